@@ -1,0 +1,216 @@
+"""One GPU, through the engine's own primary context. Any thread, inside `current()`.
+
+Addresses, streams and events are plain integers.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from gpucache.cuda import driver
+from gpucache.cuda.driver import CudaError, checked
+from gpucache.errors import InvalidArgument, Unavailable
+
+KERNEL_THREADS = 256
+THREAD_STREAM = 2  # CU_STREAM_PER_THREAD: each thread has its own
+
+
+@functools.cache
+def open_device(ordinal: int) -> "Device":
+    try:
+        return Device(driver.load(), ordinal)
+    except CudaError as error:
+        raise Unavailable(f"GPU {ordinal} cannot be used: {error}") from None
+
+
+def ordinal_of(address: int) -> int:
+    """Which GPU holds this address."""
+    cu = driver.load()
+    which = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    try:
+        return int(checked(cu.cuPointerGetAttribute, which, address))
+    except CudaError as error:
+        raise InvalidArgument(f"the tensor is not in GPU memory: {error}") from None
+
+
+class Device:
+    def __init__(self, cu: Any, ordinal: int) -> None:
+        self._cu = cu
+        self.ordinal = ordinal
+        handle = checked(cu.cuDeviceGet, ordinal)
+        self.name: str = checked(cu.cuDeviceGetName, 128, handle).partition(b"\0")[0].decode()
+        self.uuid: bytes = bytes(checked(cu.cuDeviceGetUuid, handle).bytes)
+        processors = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.processors: int = checked(cu.cuDeviceGetAttribute, processors, handle)
+        self._context = checked(cu.cuDevicePrimaryCtxRetain, handle)
+        self._fd_type = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        self._shared = cu.CUmemAllocationProp()
+        self._shared.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._shared.requestedHandleTypes = self._fd_type
+        self._locate(self._shared.location)
+        self._kernel: Any = None
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Use this device on this thread, without spoiling a graph that the engine is capturing."""
+        cu = self._cu
+        checked(cu.cuCtxPushCurrent, self._context)
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(relaxed)
+        try:
+            yield
+        finally:
+            if mode is not None:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
+            cu.cuCtxPopCurrent()
+
+    # Private memory
+
+    def free_bytes(self) -> int:
+        return int(checked(self._cu.cuMemGetInfo))
+
+    def allocate(self, size_bytes: int) -> int:
+        return int(checked(self._cu.cuMemAlloc, size_bytes))
+
+    def free(self, address: int) -> None:
+        checked(self._cu.cuMemFree, address)
+
+    def allocate_pinned(self, size_bytes: int) -> int:
+        flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
+        return int(checked(self._cu.cuMemHostAlloc, size_bytes, flags))
+
+    def free_pinned(self, address: int) -> None:
+        checked(self._cu.cuMemFreeHost, address)
+
+    def register(self, address: int, size_bytes: int) -> None:
+        """Pin host memory, so that DMA and kernels reach it at the same address."""
+        cu = self._cu
+        flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        checked(cu.cuMemHostRegister, address, size_bytes, flags)
+        status, on_device = cu.cuMemHostGetDevicePointer(address, 0)
+        if status or int(on_device) != address:
+            self.unregister(address)
+            raise CudaError("this GPU cannot reach host memory at its host address")
+
+    def unregister(self, address: int) -> None:
+        checked(self._cu.cuMemHostUnregister, address)
+
+    # Memory that other processes can map
+
+    @functools.cached_property
+    def granule_bytes(self) -> int:
+        least = self._cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        return int(checked(self._cu.cuMemGetAllocationGranularity, self._shared, least))
+
+    def create_shared(self, size_bytes: int) -> int:
+        """An FD for new memory, which lives until the last FD and mapping of it are gone."""
+        cu = self._cu
+        handle = checked(cu.cuMemCreate, size_bytes, self._shared, 0)
+        try:
+            return int(checked(cu.cuMemExportToShareableHandle, handle, self._fd_type, 0))
+        finally:
+            checked(cu.cuMemRelease, handle)
+
+    def map_shared(self, fd: int, size_bytes: int) -> int:
+        """Maps with an unmapped granule behind, so that two mappings never touch."""
+        cu = self._cu
+        access = cu.CUmemAccessDesc()
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._locate(access.location)
+        reserved_bytes = size_bytes + self.granule_bytes
+        handle = checked(cu.cuMemImportFromShareableHandle, fd, self._fd_type)
+        try:
+            with contextlib.ExitStack() as undo:
+                address = int(checked(cu.cuMemAddressReserve, reserved_bytes, 0, 0, 0))
+                undo.callback(cu.cuMemAddressFree, address, reserved_bytes)
+                checked(cu.cuMemMap, address, size_bytes, 0, handle, 0)
+                undo.callback(cu.cuMemUnmap, address, size_bytes)
+                checked(cu.cuMemSetAccess, address, size_bytes, [access], 1)
+                undo.pop_all()
+        finally:
+            cu.cuMemRelease(handle)
+        return address
+
+    def unmap_shared(self, address: int, size_bytes: int) -> None:
+        checked(self._cu.cuMemUnmap, address, size_bytes)
+        checked(self._cu.cuMemAddressFree, address, size_bytes + self.granule_bytes)
+
+    # Streams and events
+
+    def create_stream(self) -> int:
+        """Its work goes before the engine's, and does not wait for the default stream."""
+        cu = self._cu
+        _, _, highest = cu.cuCtxGetStreamPriorityRange()
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        return int(checked(cu.cuStreamCreateWithPriority, flags, highest))
+
+    def destroy_stream(self, stream: int) -> None:
+        checked(self._cu.cuStreamDestroy, stream)
+
+    def synchronize(self, stream: int) -> None:
+        checked(self._cu.cuStreamSynchronize, stream)
+
+    def create_event(self) -> int:
+        flags = self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        return int(checked(self._cu.cuEventCreate, flags))
+
+    def destroy_event(self, event: int) -> None:
+        checked(self._cu.cuEventDestroy, event)
+
+    def record(self, event: int, stream: int) -> None:
+        checked(self._cu.cuEventRecord, event, stream)
+
+    def order_after(self, stream: int, event: int) -> None:
+        checked(self._cu.cuStreamWaitEvent, stream, event, 0)
+
+    def has_happened(self, event: int) -> bool:
+        (status,) = self._cu.cuEventQuery(event)
+        if status and status != self._cu.CUresult.CUDA_ERROR_NOT_READY:
+            raise CudaError(f"cuEventQuery failed with {status.name}")
+        return not status
+
+    # Copies
+
+    def zero(self, address: int, size_bytes: int) -> None:
+        checked(self._cu.cuMemsetD8Async, address, 0, size_bytes, 0)
+        self.synchronize(0)
+
+    def copy(self, target: int, source: int, size_bytes: int, stream: int) -> None:
+        checked(self._cu.cuMemcpyAsync, target, source, size_bytes, stream)
+
+    def copy_rows(
+        self, target: tuple[int, int], source: tuple[int, int], width: int, rows: int, stream: int
+    ) -> None:
+        """One DMA of `rows` pieces of `width` bytes. Each end is an address and a pitch."""
+        if rows == 1 or target[1] == source[1] == width:
+            self.copy(target[0], source[0], width * rows, stream)
+            return
+        cu = self._cu
+        copy = cu.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+        copy.dstDevice, copy.dstPitch = target
+        copy.srcDevice, copy.srcPitch = source
+        copy.WidthInBytes, copy.Height = width, rows
+        checked(cu.cuMemcpy2DAsync, copy, stream)
+
+    def load_kernel(self) -> None:
+        if self._kernel is None:
+            text = resources.files(__package__).joinpath("copy_tiles.ptx").read_bytes() + b"\0"
+            module = checked(self._cu.cuModuleLoadData, np.frombuffer(text, np.uint8).ctypes.data)
+            self._kernel = checked(self._cu.cuModuleGetFunction, module, b"copy_tiles")
+
+    def launch(self, job: Sequence[int], thread_blocks: int, stream: int) -> None:
+        """Run `copy_tiles`. `job` holds the fields of its `Job`, in order."""
+        words = np.array([0, *job], np.int64)
+        pointers = words.ctypes.data
+        words[0] = pointers + 8
+        shape = (thread_blocks, 1, 1, KERNEL_THREADS, 1, 1)
+        checked(self._cu.cuLaunchKernel, self._kernel, *shape, 0, stream, pointers, 0)
+
+    def _locate(self, location: Any) -> None:
+        location.type = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        location.id = self.ordinal

@@ -1,0 +1,1 @@
+"""Segments, mappings, and the budget that counts them. Private."""

@@ -1,0 +1,62 @@
+"""MemoryBudget: how much the server may take, and how much it has taken. Trio thread."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpucache.errors import ConfigError
+from gpucache.memory.headroom import Headroom
+from gpucache.memory.sizes import format_size
+
+INDEX_BYTES_PER_BLOCK = 320
+MIN_ROOM_BYTES = 4 << 10
+_ROOM_BYTES_PER_BLOCK = 4 << 10
+_BLOCKS_RANGE = (1 << 17, 1 << 22)
+_DEFAULT_SHARE = 4  # by default take this part of the headroom: engines need the rest
+_MAX_DEFAULT_BYTES = 64 << 30
+
+Account = Literal["host", "gpu", "staging"]
+
+
+def max_blocks(room_bytes: int) -> int:
+    """The most blocks that a tier of this size indexes."""
+    least, most = _BLOCKS_RANGE
+    return min(max(room_bytes // _ROOM_BYTES_PER_BLOCK, least), most) if room_bytes else 0
+
+
+@dataclass(slots=True)
+class MemoryBudget:
+    limits: dict[Account, int]
+    allocated: dict[Account, int]
+    index_limit_bytes: int
+    headroom: Headroom
+
+    @classmethod
+    def plan(
+        cls, host_bytes: int | None, gpu_bytes: int, staging_bytes: int, headroom: Headroom
+    ) -> "MemoryBudget":
+        """A size that was asked for and cannot fit is refused. Only the default shrinks."""
+        if host_bytes is None:
+            share = (headroom.size_bytes - staging_bytes) // _DEFAULT_SHARE
+            host_bytes = max(1, min(share, _MAX_DEFAULT_BYTES) >> 20) << 20
+        index_bytes = (max_blocks(host_bytes) + max_blocks(gpu_bytes)) * INDEX_BYTES_PER_BLOCK
+        if host_bytes + index_bytes + staging_bytes > headroom.size_bytes:
+            raise ConfigError(
+                f"host memory of {format_size(host_bytes)} does not fit: with up to "
+                f"{format_size(index_bytes)} of index and {format_size(staging_bytes)} of staging "
+                f"it is more than the {format_size(headroom.size_bytes)} left by "
+                f"{headroom.source}; lower --host-memory"
+            )
+        limits: dict[Account, int] = {
+            "host": host_bytes,
+            "gpu": gpu_bytes,
+            "staging": staging_bytes,
+        }
+        return cls(limits, dict.fromkeys(limits, 0), index_bytes, headroom)
+
+    def charge(self, account: Account, size_bytes: int) -> None:
+        if self.allocated[account] + size_bytes > self.limits[account]:
+            raise AssertionError(f"{size_bytes} more bytes would overdraw the {account} budget")
+        self.allocated[account] += size_bytes
+
+    def refund(self, account: Account, size_bytes: int) -> None:
+        self.allocated[account] -= size_bytes

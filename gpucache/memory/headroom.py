@@ -1,0 +1,63 @@
+"""How much more memory this process may take: the least that the machine and its cgroups allow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+# By kind of hierarchy: the limit, the usage, and the lines of memory.stat that can be reclaimed.
+_FILES = {
+    "cgroup2": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "cgroup": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Headroom:
+    size_bytes: int
+    source: str
+
+
+def headroom(root: Path = Path("/")) -> Headroom:
+    available_kib = _table(root / "proc/meminfo")["MemAvailable:"]
+    found = [Headroom(available_kib << 10, "the machine's available memory")]
+    for kind, directory in _cgroup_directories(root):
+        limit_file, usage_file, reclaimable = _FILES[kind]
+        try:
+            limit = int((directory / limit_file).read_text())
+            usage = int((directory / usage_file).read_text())
+            stat = _table(directory / "memory.stat")
+        except (OSError, ValueError):  # no memory controller at this level, or "max"
+            continue
+        usage -= sum(stat.get(name, 0) for name in reclaimable)
+        found.append(Headroom(max(0, limit - max(0, usage)), f"the cgroup {directory}"))
+    return min(found)
+
+
+def _cgroup_directories(root: Path) -> Iterator[tuple[str, Path]]:
+    """Our memory cgroup and its ancestors, in each mounted hierarchy."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+        mounts = (root / "proc/self/mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    ours = {}
+    for line in memberships:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            ours["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in mounts:
+        before, _, after = line.partition(" - ")
+        (mounted, mount_point), (kind, *_, options) = before.split()[3:5], after.split()
+        if kind not in ours or (kind == "cgroup" and "memory" not in options.split(",")):
+            continue
+        inside = ours[kind].relative_to(mounted).parts if ours[kind].is_relative_to(mounted) else ()
+        for depth in range(len(inside) + 1):
+            yield kind, root.joinpath(mount_point.lstrip("/"), *inside[:depth])
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}

@@ -1,0 +1,86 @@
+"""A run of bytes that lies in pieces, and copies between two such runs. Any thread.
+
+Spans are bare addresses: whoever makes one keeps the memory alive while it is in use.
+"""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Addresses = NDArray[np.int64]
+Copy = Callable[[int, int, int], object]  # to, from, size
+
+# Taking the GIL back can cost 5 ms in a busy engine, far more than a small copy does.
+_RELEASE_GIL_FROM_BYTES = 256 << 10
+_WRITABLE = 0x200
+_pointer, _size = ctypes.c_void_p, ctypes.c_ssize_t
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, _pointer, _pointer, _size)(
+    ("memmove", ctypes.CDLL(None))
+)
+_view = ctypes.PYFUNCTYPE(ctypes.py_object, _pointer, _size, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def view_at(address: int, size_bytes: int) -> memoryview:
+    view: memoryview = _view(address, size_bytes, _WRITABLE)
+    return view
+
+
+def host_copy(target: int, source: int, size_bytes: int) -> None:
+    move = ctypes.memmove if size_bytes >= _RELEASE_GIL_FROM_BYTES else _memmove_with_gil
+    move(target, source, size_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Spans:
+    addresses: Addresses
+    bounds: Addresses  # piece i holds the run's bytes from bounds[i] to bounds[i + 1]
+
+    @classmethod
+    def of(cls, addresses: Addresses, sizes: Addresses | int) -> "Spans":
+        """Neighbouring pieces become one."""
+        bounds = np.zeros(len(addresses) + 1, np.int64)
+        bounds[1:] = sizes
+        keep = np.ones(len(bounds), np.bool_)
+        keep[1:-1] = addresses[1:] != addresses[:-1] + bounds[1:-1]
+        return cls(addresses[keep[:-1]], bounds.cumsum()[keep])
+
+    @classmethod
+    def at(cls, address: int, size_bytes: int) -> "Spans":
+        return cls(np.array([address], np.int64), np.array([0, size_bytes], np.int64))
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.bounds[-1])
+
+    def window(self, start: int, stop: int) -> "Spans":
+        """Bytes `start` to `stop` of the run; not empty."""
+        first, last = self.bounds.searchsorted([start, stop - 1], "right") - 1
+        addresses, bounds = (
+            self.addresses[first : last + 1].copy(),
+            self.bounds[first : last + 2] - start,
+        )
+        addresses[0] -= bounds[0]
+        bounds[0], bounds[-1] = 0, stop - start
+        return Spans(addresses, bounds)
+
+    def view(self) -> memoryview | None:
+        """The run as one buffer, if it is one piece."""
+        whole = len(self.addresses) == 1
+        return view_at(int(self.addresses[0]), self.size_bytes) if whole else None
+
+    def copy_to(self, target: "Spans", copy: Copy = host_copy) -> None:
+        assert target.size_bytes == self.size_bytes
+        cuts = np.union1d(self.bounds, target.bounds)
+        columns = (target._locate(cuts[:-1]), self._locate(cuts[:-1]), np.diff(cuts))
+        for to, source, size in zip(*(column.tolist() for column in columns), strict=True):
+            copy(to, source, size)
+
+    def _locate(self, offsets: Addresses) -> Addresses:
+        pieces = self.bounds.searchsorted(offsets, "right") - 1
+        located: Addresses = self.addresses[pieces] + offsets - self.bounds[pieces]
+        return located

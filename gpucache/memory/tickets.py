@@ -1,0 +1,46 @@
+"""One-use tickets: how a grant made over TLS reaches a socket that has none. Trio thread."""
+
+import secrets
+from collections import Counter
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+from gpucache.errors import Cause, Fault
+
+TICKET_BYTES = 16
+TICKET_TTL_S = 10.0
+MAX_TICKETS_PER_OWNER = 64
+
+T = TypeVar("T")
+
+
+class Tickets(Generic[T]):
+    def __init__(self) -> None:
+        self._open: dict[bytes, tuple[float, Hashable, T]] = {}  # in order of expiry
+        self._count_by_owner: Counter[Hashable] = Counter()
+
+    def issue(self, owner: Hashable, grant: T, now: float) -> bytes:
+        self.expire(now)
+        if self._count_by_owner[owner] >= MAX_TICKETS_PER_OWNER:
+            raise Fault(Cause.BUSY, f"this client has {MAX_TICKETS_PER_OWNER} unused tickets")
+        ticket = secrets.token_bytes(TICKET_BYTES)
+        self._open[ticket] = (now + TICKET_TTL_S, owner, grant)
+        self._count_by_owner[owner] += 1
+        return ticket
+
+    def redeem(self, ticket: bytes, now: float) -> T:
+        self.expire(now)
+        if ticket not in self._open:
+            raise Fault(Cause.DENIED, "the ticket is unknown, used or expired")
+        return self._remove(ticket)
+
+    def expire(self, now: float) -> None:
+        while (oldest := next(iter(self._open), None)) and self._open[oldest][0] <= now:
+            self._remove(oldest)
+
+    def _remove(self, ticket: bytes) -> T:
+        _, owner, grant = self._open.pop(ticket)
+        self._count_by_owner[owner] -= 1
+        if not self._count_by_owner[owner]:
+            del self._count_by_owner[owner]
+        return grant
