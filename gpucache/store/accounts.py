@@ -1,0 +1,71 @@
+"""Where each byte of a tier is, counted afresh from the slots and leases. Trio thread."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpucache.store.blocks import Blocks
+from gpucache.store.leases import Lease
+from gpucache.store.moves import Move
+from gpucache.store.segments import TierName
+from gpucache.store.slots import NO_ROWS, Rows
+
+
+@dataclass(frozen=True, slots=True)
+class TierAccounts:
+    """Live, filling, quarantined and free add up to allocated."""
+
+    room_bytes: int
+    allocated_bytes: int
+    live_bytes: int
+    filling_bytes: int
+    quarantined_bytes: int
+    free_bytes: int
+    blocks: int
+    segments: int
+
+
+def count(
+    blocks: Blocks, leases: Iterable[Lease], move: Move | None
+) -> dict[TierName, TierAccounts]:
+    slots = blocks.slots
+    filling, overdue, read = [NO_ROWS], [NO_ROWS], [NO_ROWS]
+    for lease in leases:
+        (overdue if not lease.active else filling if lease.is_fill else read).append(lease.rows)
+    if move is not None:
+        filling.append(move.targets)
+        read.append(move.sources)
+    held = np.concatenate(read)
+    quarantined = np.unique(np.concatenate([*overdue, held[slots.shelf[held] == 0]]))
+    groups = (np.concatenate(filling), quarantined, quarantined[slots.shelf[quarantined] != 0])
+    return {name: _count_tier(blocks, name, *groups) for name in blocks.tiers}
+
+
+def _count_tier(
+    blocks: Blocks, name: TierName, filling: Rows, quarantined: Rows, committed_in_quarantine: Rows
+) -> TierAccounts:
+    tier, slots = blocks.tiers[name], blocks.slots
+    slot_bytes = {key: each.pool.slot_bytes for key, each in tier.ready.items() if each.pool}
+
+    def size_of(rows: Rows) -> int:
+        counts = slots.count_by_segment(rows)
+        return sum(slot_bytes.get(segment, 0) * n for segment, n in counts.items())
+
+    committed = {
+        key: int(np.count_nonzero(slots.shelf[tier.ready[key].rows])) for key in slot_bytes
+    }
+    ready_bytes = sum(each.size_bytes for each in tier.ready.values())
+    retired_bytes = sum(each.size_bytes for each in tier.retired.values())
+    return TierAccounts(
+        room_bytes=tier.size.room_bytes,
+        allocated_bytes=ready_bytes + retired_bytes,
+        live_bytes=sum(n * slot_bytes[key] for key, n in committed.items())
+        - size_of(committed_in_quarantine),
+        filling_bytes=size_of(filling),
+        quarantined_bytes=size_of(quarantined) + retired_bytes,
+        free_bytes=ready_bytes
+        - sum(tier.ready[key].used * each for key, each in slot_bytes.items()),
+        blocks=sum(committed.values()),
+        segments=len(tier.ready) + len(tier.retired),
+    )

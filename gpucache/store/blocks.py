@@ -1,0 +1,126 @@
+"""The blocks in memory: finding, holding, publishing and dropping them. Trio thread."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.store import eviction
+from gpucache.store.index import Index
+from gpucache.store.segments import Segment, TierName, TierSize
+from gpucache.store.shelves import Shelf, Shelves
+from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
+from gpucache.store.tier import Tier
+
+
+class Blocks:
+    def __init__(self, sizes: Mapping[TierName, TierSize], on_change: Callable[[], None]) -> None:
+        self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
+        self.index = Index()
+        self.shelves = Shelves()
+        ids = itertools.count(1)
+        self.tiers = {
+            name: Tier(name, size, self.slots, ids, on_change) for name, size in sizes.items()
+        }
+        self.evicted = 0
+
+    def segments(self) -> Iterator[Segment]:
+        """All that exist, retired ones too."""
+        for tier in self.tiers.values():
+            yield from tier.ready.values()
+            yield from tier.retired.values()
+
+    def segment(self, segment_id: SegmentId) -> Segment | None:
+        for tier in self.tiers.values():
+            if segment := tier.ready.get(segment_id) or tier.retired.get(segment_id):
+                return segment
+        return None
+
+    def ready_in(self, tier: TierName, rows: Rows) -> NDArray[np.bool_]:
+        """For each row, whether its segment is in `tier` and is not retired."""
+        ready = self.tiers[tier].ready
+        return np.array([each in ready for each in self.slots.segment[rows].tolist()], np.bool_)
+
+    def allocate(
+        self, name: TierName, shelf: Shelf, count: int, before: int, now: float, *, patient: bool
+    ) -> tuple[Rows, bool]:
+        """Hold up to `count` free slots, evicting blocks older than `before` as needed.
+
+        Also returns whether more room is on its way. Only a patient caller gets room moved from
+        other pools, since that can take a while.
+        """
+        tier = self.tiers[name]
+        pool = tier.pool(shelf.tenant, shelf.contract.block_bytes)
+        if pool.slot_bytes > tier.size.room_bytes:
+            return NO_ROWS, False
+        while True:
+            tier.adopt(pool, count)
+            coming = tier.grow(pool, count - len(pool.free), now) if patient else 0
+            short = count - len(pool.free) - coming
+            if short <= 0:
+                break
+            if patient:
+                rows = eviction.victims(self.slots, tier, pool, short, before, now)
+            else:
+                rows = eviction.oldest(self.slots, pool, short, before)
+            if not len(rows):
+                break
+            self.evict(rows)
+        rows = tier.take(pool, count)
+        self.hold(rows)
+        return rows, coming > 0
+
+    def hold(self, rows: Rows) -> None:
+        """A row that is named twice is held once, and `let_go` counts the same way."""
+        self.slots.holds[rows] += 1
+
+    def let_go(self, rows: Rows) -> None:
+        self.slots.holds[rows] -= 1
+        self._free_unused(rows)
+
+    def publish(self, shelf: Shelf, names: Names, rows: Rows) -> None:
+        """Make held, filled slots visible. A name that is taken keeps the block that it has."""
+        won = self.index.add(names, rows) == rows
+        self.slots.name[rows[won]] = names[won]
+        self.slots.shelf[rows[won]] = shelf.id
+        shelf.blocks += int(won.sum())
+
+    def drop(self, rows: Rows) -> None:
+        """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
+        self.index.remove(self.slots.name[rows])
+        for shelf_id, count in Counter(self.slots.shelf[rows].tolist()).items():
+            self.shelves.by_id[shelf_id].blocks -= count
+        self.slots.shelf[rows] = 0
+        self._free_unused(rows)
+
+    def evict(self, rows: Rows) -> None:
+        self.evicted += len(rows)
+        self.drop(rows)
+
+    def relocate(self, sources: Rows, targets: Rows) -> None:
+        """Committed blocks now lie in `targets`. The caller holds both."""
+        slots = self.slots
+        self.index.remove(slots.name[sources])
+        self.index.add(slots.name[sources], targets)
+        for column in (slots.name, slots.stamp, slots.shelf):
+            column[targets] = column[sources]
+        slots.shelf[sources] = 0
+
+    def retire(self, segment: Segment, now: float) -> None:
+        self.drop(segment.rows[self.slots.shelf[segment.rows] != 0])
+        self.tiers[segment.tier].retire(segment, now)
+
+    def _free_unused(self, rows: Rows) -> None:
+        slots = self.slots
+        rows = rows[(slots.holds[rows] == 0) & (slots.shelf[rows] == 0)]
+        if not len(rows):
+            return
+        rows = slots.in_address_order(np.unique(rows))
+        start = 0
+        for segment_id, count in slots.count_by_segment(rows).items():
+            segment = self.segment(segment_id)
+            assert segment is not None
+            self.tiers[segment.tier].give_back(segment, rows[start : start + count][::-1])
+            start += count

@@ -1,0 +1,301 @@
+"""MemoryStore: the life of a lease, from its number to the reuse of its memory. Trio thread.
+
+Nothing here does I/O or reads a clock. The rule behind it all: a slot is reused only when every
+transfer that touches it is known to be over.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
+from gpucache.errors import Cause, Fault
+from gpucache.store import accounts
+from gpucache.store.blocks import Blocks
+from gpucache.store.holders import Holders
+from gpucache.store.leases import Credit, Holder, Lease, LeaseLimits, Progress
+from gpucache.store.moves import Moves
+from gpucache.store.segments import TierName, TierSize
+from gpucache.store.shelves import Shelf
+from gpucache.store.slots import Rows
+
+_STAMPS_PER_CHAIN = 1 << 24
+_CHAINS_REMEMBERED = 256
+
+Reserved = tuple[int, Cause | None]  # how many keys are covered, and why not all
+
+
+class MemoryStore:
+    """`on_segments` and `on_moves` are called when there may be new work of that kind to fetch."""
+
+    def __init__(
+        self,
+        sizes: Mapping[TierName, TierSize],
+        limits: LeaseLimits,
+        on_segments: Callable[[], None] = lambda: None,
+        on_moves: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.limits = limits
+        self.blocks = Blocks(sizes, on_segments)
+        self.holders = Holders(self.blocks, on_segments)
+        self.moves = Moves(self.blocks)
+        self.draining = False
+        self._on_moves = on_moves
+        self._clock = 0
+        self._active: dict[Lease, None] = {}  # in order of expiry
+        self._tenant_credit: dict[str, Credit] = defaultdict(Credit)
+
+    def leases(self) -> Iterator[Lease]:
+        for holder in self.holders:
+            yield from holder.leases.values()
+
+    def accounts(self) -> dict[TierName, accounts.TierAccounts]:
+        return accounts.count(self.blocks, self.leases(), self.moves.under_way)
+
+    # Without a lease
+
+    def contains(
+        self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
+    ) -> NDArray[np.bool_]:
+        """For each key, whether every contract has it. Looking is not using: no stamp changes."""
+        present = np.ones(len(keys) // KEY_BYTES, np.bool_)
+        for contract in contracts:
+            shelf = self.blocks.shelves.use(tenant, contract)
+            if shelf is None:
+                return np.zeros_like(present)
+            found = self.blocks.index.find(shelf.names(keys)) >= 0
+            shelf.asked_blocks += len(found)
+            shelf.found_blocks += int(found.sum())
+            present &= found
+        return present
+
+    def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
+        """Drop the blocks, and void fills of them that are under way."""
+        shelf = self.blocks.shelves.use(tenant, contract)
+        if shelf is None:
+            return
+        names = shelf.names(keys)
+        rows = self.blocks.index.find(names)
+        self.blocks.drop(np.unique(rows[rows >= 0]))
+        gone = set(names.tolist())
+        for lease in self._active:
+            if lease.is_fill and lease.shelf is shelf:
+                lease.voided.update(gone.intersection(lease.names.tolist()))
+
+    # Taking a lease: `open`, then `pin` or `reserve`
+
+    def open(
+        self,
+        holder: Holder,
+        number: int,
+        contract: EngineBlockContract,
+        now: float,
+        *,
+        is_fill: bool,
+        shared: bool = False,
+        follows: int = 0,
+    ) -> Lease:
+        """An empty lease. `follows` is the lease whose chain this one's keys continue."""
+        if number <= holder.newest_number:
+            raise Fault(Cause.LEASE_LOST, f"lease {number} was used or released already")
+        if self.draining:
+            raise Fault(Cause.DRAINING, "the server is draining")
+        credits_ = self._credits(holder)
+        if any(credit.leases >= limit.leases for credit, limit in credits_):
+            raise Fault(Cause.BUSY, "this client or its tenant holds too many leases")
+        shelf = self._shelf(holder.tenant, contract, make_way=is_fill)
+        self._clock += _STAMPS_PER_CHAIN
+        stamp = holder.chain_ends.pop(follows, self._clock)
+        shared = shared and holder.attached
+        lease = Lease(holder, number, shelf, is_fill, shared, stamp, now + self.limits.ttl_s)
+        holder.newest_number = number
+        holder.leases[number] = lease
+        self._active[lease] = None
+        for credit, _ in credits_:
+            credit.leases += 1
+        return lease
+
+    def pin(self, lease: Lease, keys: bytes) -> Cause | None:
+        """Hold the stored prefix of `keys`. Returns why, if that is less than what is stored."""
+        rows = self.blocks.index.find(lease.shelf.names(keys))
+        stored = prefix_length(rows >= 0)
+        lease.shelf.asked_blocks += len(rows)
+        lease.shelf.found_blocks += stored
+        rows = rows[: min(stored, self._blocks_allowed(lease))]
+        self._touch(lease, rows, np.arange(len(rows)))
+        self.blocks.hold(rows)
+        self._add_rows(lease, rows)
+        self._granted(lease, len(rows))
+        return Cause.BUSY if len(rows) < stored else None
+
+    def reserve(self, lease: Lease, keys: bytes, now: float, *, patient: bool) -> Reserved | None:
+        """Hold room for the keys that are not stored, as far along the chain as there is room.
+
+        A patient caller gets None while room is on its way, and calls again with the same keys.
+        """
+        if not lease.active:
+            raise Fault(Cause.LEASE_LOST, f"lease {lease.number} ended while it waited for room")
+        if not len(lease.names):
+            lease.names = lease.shelf.names(keys)
+            rows = self.blocks.index.find(lease.names)
+            self._touch(lease, rows[rows >= 0], np.flatnonzero(rows >= 0))
+            lease.positions = np.flatnonzero(rows < 0)
+        missing = len(lease.positions) - len(lease.rows)
+        wanted = min(missing, self._blocks_allowed(lease))
+        # A chain never evicts its own head, whose stamps are greater.
+        before = lease.stamp - len(lease.names)
+        rows, coming = self.blocks.allocate(
+            TierName.HOST, lease.shelf, wanted, before, now, patient=patient
+        )
+        self._add_rows(lease, rows)
+        if coming and len(rows) < wanted:
+            return None
+        held = len(lease.rows)
+        covered = int(lease.positions[held]) if len(rows) < missing else len(lease.names)
+        lease.names, lease.positions = lease.names[:covered], lease.positions[:held]
+        self.blocks.slots.stamp[lease.rows] = lease.stamp - lease.positions
+        self._granted(lease, covered)
+        short = Cause.FULL if len(rows) < wanted else Cause.BUSY if wanted < missing else None
+        return covered, short
+
+    # The server's own copies
+
+    def begin_copy(
+        self, holder: Holder, number: int, first: int, count: int, *, is_fill: bool
+    ) -> Lease:
+        """The server is about to touch these blocks. Each crosses a lane at most once."""
+        lease = holder.leases.get(number)
+        if lease is None or not lease.active:
+            raise Fault(Cause.LEASE_LOST, f"lease {number} has expired or was released")
+        progress = lease.progress[first : first + count]
+        if lease.is_fill != is_fill or not 0 < count == len(progress) or progress.any():
+            raise Fault(Cause.INVALID, f"lease {number} has no such blocks left to move")
+        progress[:] = Progress.BEGUN
+        lease.copies += 1
+        return lease
+
+    def end_copy(self, lease: Lease, first: int, moved: int) -> None:
+        lease.progress[first : first + moved] = Progress.MOVED
+        lease.copies -= 1
+        self._settle(lease)
+
+    # Ending a lease
+
+    def commit(self, holder: Holder, number: int, count: int) -> int:
+        """Publish a fill's first `count` blocks and end it. Returns its keys' stored prefix."""
+        lease = holder.leases.get(number)
+        if lease is None or not lease.is_fill:
+            raise Fault(Cause.LEASE_LOST, f"there is no fill {number}")
+        try:
+            if not lease.active or lease.shelf.id not in self.blocks.shelves.by_id:
+                raise Fault(Cause.LEASE_LOST, f"fill {number} expired before its commit")
+            if lease.copies or count > len(lease.progress):
+                raise Fault(Cause.INVALID, f"fill {number} does not hold {count} finished blocks")
+            if not lease.shared or lease.progress.any():
+                count = min(count, prefix_length(lease.progress == Progress.MOVED))
+            rows, names = lease.rows[:count], lease.names[lease.positions[:count]]
+            good = self.blocks.ready_in(TierName.HOST, rows)
+            if lease.voided:
+                good &= np.array([name not in lease.voided for name in names.tolist()], np.bool_)
+            self.blocks.publish(lease.shelf, names[good], rows[good])
+            return prefix_length(self.blocks.index.find(lease.names) >= 0)
+        finally:
+            self.release(holder, number)
+
+    def release(self, holder: Holder, number: int) -> None:
+        """The holder is done with this lease, whether it has ended, is held, or is yet to come."""
+        holder.newest_number = max(holder.newest_number, number)
+        lease = holder.leases.get(number)
+        if lease is None or lease.released:
+            return
+        # After the read, not during it: both would want the same link.
+        if lease.active and not lease.is_fill and self.moves.wish(lease.shelf, lease.rows):
+            self._on_moves()
+        lease.released = True
+        self._settle(lease)
+
+    def expire(self, now: float) -> None:
+        while (lease := next(iter(self._active), None)) and lease.expires_at <= now:
+            lease.expired = True
+            self._settle(lease)
+
+    def disconnect(self, holder: Holder) -> None:
+        """A closed connection ends what only the server can touch, and proves nothing more."""
+        holder.connections -= 1
+        if not holder.connections:
+            self._release_all(holder, shared=False)
+
+    def detach(self, holder: Holder) -> None:
+        """The holder has unmapped everything, or is dead."""
+        for segment in self.holders.imported(holder):
+            self.holders.unmapped(holder, segment)
+        holder.attached = False
+        self._release_all(holder, shared=True)
+
+    def cut_off(self, holder: Holder, now: float) -> None:
+        """Stop waiting for a stuck holder, at the price of every segment that it could touch."""
+        holder.cut_off = True
+        for segment in self.holders.imported(holder):
+            if segment.retired_at is None:
+                self.blocks.retire(segment, now)
+        self._release_all(holder, shared=True)
+        self._release_all(holder, shared=False)
+
+    def _release_all(self, holder: Holder, *, shared: bool) -> None:
+        for lease in [each for each in holder.leases.values() if each.shared == shared]:
+            self.release(holder, lease.number)
+        self.holders.forget_if_idle(holder)
+
+    def _settle(self, lease: Lease) -> None:
+        """Give an ended lease's memory back, if nobody can be touching it."""
+        if lease.active:
+            return
+        self._active.pop(lease, None)
+        if lease.copies or (lease.shared and not lease.released):
+            return
+        self.blocks.let_go(lease.rows)
+        self._charge(lease, -len(lease.rows))
+        for credit, _ in self._credits(lease.holder):
+            credit.leases -= 1
+        del lease.holder.leases[lease.number]
+        self.holders.forget_if_idle(lease.holder)
+
+    def _shelf(self, tenant: str, contract: EngineBlockContract, *, make_way: bool) -> Shelf:
+        shelves = self.blocks.shelves
+        while (shelf := shelves.use(tenant, contract)) is None:
+            if not make_way:
+                return Shelf(0, tenant, contract)  # on no record, so it has no block
+            stale = shelves.least_recent(tenant)
+            self.blocks.evict(np.flatnonzero(self.blocks.slots.shelf == stale.id))
+        return shelf
+
+    def _credits(self, holder: Holder) -> list[tuple[Credit, Credit]]:
+        tenant = self._tenant_credit[holder.tenant]
+        return [(holder.credit, self.limits.holder), (tenant, self.limits.tenant)]
+
+    def _blocks_allowed(self, lease: Lease) -> int:
+        size = lease.block_bytes
+        left = (credit.blocks_left(limit, size) for credit, limit in self._credits(lease.holder))
+        return min(self.limits.lease_bytes // size - len(lease.rows), *left)
+
+    def _charge(self, lease: Lease, blocks: int) -> None:
+        for credit, _ in self._credits(lease.holder):
+            credit.blocks += blocks
+            credit.size_bytes += blocks * lease.block_bytes
+
+    def _add_rows(self, lease: Lease, rows: Rows) -> None:
+        lease.rows = np.concatenate([lease.rows, rows])
+        self._charge(lease, len(rows))
+
+    def _touch(self, lease: Lease, rows: Rows, positions: Rows) -> None:
+        stamp = self.blocks.slots.stamp
+        stamp[rows] = np.maximum(stamp[rows], lease.stamp - positions)
+
+    def _granted(self, lease: Lease, covered: int) -> None:
+        lease.progress = np.zeros(len(lease.rows), np.int64)
+        ends = lease.holder.chain_ends
+        ends[lease.number] = lease.stamp - covered
+        if len(ends) > _CHAINS_REMEMBERED:
+            del ends[next(iter(ends))]

@@ -1,0 +1,72 @@
+"""What is known of each slot, in columns, so that no block costs a Python object. Trio thread."""
+
+from collections import Counter
+from typing import NewType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.contract import KEY_BYTES
+
+SegmentId = NewType("SegmentId", int)
+Rows = NDArray[np.int64]
+Names = NDArray[np.void]
+
+NO_ROWS: Rows = np.empty(0, np.int64)
+NAME = np.dtype(f"V{4 + KEY_BYTES}")  # a shelf's id, then a key
+
+
+class Slots:
+    """A slot is one block's room in a segment, and has a row here while the segment is cut up.
+
+    A slot is free when it is on no shelf and has no hold.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.segment = np.zeros(capacity, np.int64)
+        self.offset = np.zeros(capacity, np.int64)
+        self.stamp = np.zeros(capacity, np.int64)  # greater is more recently used
+        self.holds = np.zeros(capacity, np.int32)
+        self.shelf = np.zeros(capacity, np.uint32)  # 0 unless a committed block lies here
+        self.name: Names = np.zeros(capacity, NAME)
+        self._unused = RowStack()
+        self._fresh = 0
+
+    def cut(self, segment: SegmentId, slot_bytes: int, count: int) -> Rows:
+        reused = self._unused.pop(count)
+        fresh = np.arange(self._fresh, self._fresh + count - len(reused))
+        self._fresh += len(fresh)
+        rows = np.concatenate([reused, fresh])
+        self.segment[rows] = segment
+        self.offset[rows] = np.arange(count) * slot_bytes
+        return rows
+
+    def forget(self, rows: Rows) -> None:
+        self._unused.push(rows)
+
+    def count_by_segment(self, rows: Rows) -> Counter[SegmentId]:
+        return Counter(self.segment[rows].tolist())
+
+    def in_address_order(self, rows: Rows) -> Rows:
+        return rows[np.lexsort((self.offset[rows], self.segment[rows]))]
+
+
+class RowStack:
+    def __init__(self) -> None:
+        self._rows = NO_ROWS
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def push(self, rows: Rows) -> None:
+        end = self._count + len(rows)
+        if end > len(self._rows):
+            self._rows = np.resize(self._rows[: self._count], max(end, 2 * self._count))
+        self._rows[self._count : end] = rows
+        self._count = end
+
+    def pop(self, most: int) -> Rows:
+        start = max(0, self._count - most)
+        rows, self._count = self._rows[start : self._count].copy(), start
+        return rows

@@ -1,0 +1,183 @@
+"""One tier's room: which segments exist, and whose slots they are cut into. Trio thread.
+
+A segment is ordered, then ready, then retired. The tier only decides; its owner makes what is
+ordered and destroys what is disposable, and says when that is done.
+"""
+
+from collections.abc import Callable, Iterator
+
+from gpucache.store.segments import Pool, Segment, TierName, TierSize
+from gpucache.store.slots import NO_ROWS, Rows, SegmentId, Slots
+
+UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
+_RETRY_AFTER_FAILURE_S = 5.0
+
+
+class Tier:
+    def __init__(
+        self,
+        name: TierName,
+        size: TierSize,
+        slots: Slots,
+        ids: Iterator[int],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self.size = size
+        self.ordered: dict[SegmentId, Segment] = {}
+        self.ready: dict[SegmentId, Segment] = {}
+        self.retired: dict[SegmentId, Segment] = {}
+        self._slots = slots
+        self._ids = ids
+        self._on_change = on_change
+        self._pools: dict[tuple[str, int], Pool] = {}
+        self._unallocated_bytes = size.room_bytes
+        self._spare_bytes_to_make = size.room_bytes
+        self._no_orders_until = 0.0
+
+    # Slots
+
+    def pool(self, tenant: str, block_bytes: int) -> Pool:
+        """Not to be kept: a pool is on record only while it has segments."""
+        slot_bytes = max(block_bytes, self.size.least_slot_bytes)
+        return self._pools.get((tenant, slot_bytes)) or Pool(tenant, slot_bytes)
+
+    def take(self, pool: Pool, most: int) -> Rows:
+        """Free slots, in address order so that copies merge."""
+        rows = self._slots.in_address_order(pool.free.pop(most))
+        for segment_id, count in self._slots.count_by_segment(rows).items():
+            self.ready[segment_id].used += count
+        return rows
+
+    def give_back(self, segment: Segment, rows: Rows) -> None:
+        segment.used -= len(rows)
+        if segment.pool is not None:
+            segment.pool.free.push(rows)
+        elif not segment.used:
+            self._on_change()
+
+    # Finding room for a pool without evicting
+
+    def adopt(self, pool: Pool, wanted: int) -> None:
+        """Cut up empty segments that suit the pool until it has `wanted` free slots."""
+        if len(pool.free) >= wanted:
+            return
+        empty = [each for each in self._empty(pool) if self._suits(each, pool)]
+        for segment in sorted(empty, key=lambda each: each.tenant is None):
+            self._leave_pool(segment)
+            self._slots.forget(segment.rows)
+            count = segment.size_bytes // pool.slot_bytes
+            segment.rows = self._slots.cut(segment.id, pool.slot_bytes, count)
+            segment.pool, segment.stamp = pool, 0
+            pool.segments.append(segment)
+            pool.free.push(segment.rows[::-1])
+            self._pools[pool.tenant, pool.slot_bytes] = pool
+            self.assign(segment, pool.tenant)
+            if len(pool.free) >= wanted:
+                return
+
+    def grow(self, pool: Pool, missing: int, now: float) -> int:
+        """Order segments, and retire empty ones to make room. Returns the slots on their way."""
+        if missing <= 0:
+            return 0
+        suitable = (each for each in self.ordered.values() if self._suits(each, pool))
+        coming = sum(each.size_bytes // pool.slot_bytes for each in suitable)
+        if now < self._no_orders_until:
+            return coming
+        while coming < missing and (size := self._order_bytes(pool, self._unallocated_bytes)):
+            self._order(size, pool.tenant)
+            coming += size // pool.slot_bytes
+        laggards = self.laggards(now)
+        movable = [each for each in self._empty(pool) if not each.importers & laggards]
+        while coming + self._slots_after_retirements(pool, now) < missing and movable:
+            self.retire(movable.pop(), now)
+        return coming + self._slots_after_retirements(pool, now)
+
+    def laggards(self, now: float) -> set[str]:
+        """Importers that are late to unmap: retiring more of their segments would free nothing."""
+        return {
+            name for each in self.retired.values() if _late(each, now) for name in each.importers
+        }
+
+    def _empty(self, but: Pool) -> list[Segment]:
+        return [each for each in self.ready.values() if not each.used and each.pool is not but]
+
+    def _suits(self, segment: Segment, pool: Pool) -> bool:
+        count, waste = divmod(segment.size_bytes, pool.slot_bytes)
+        tight = waste <= max(segment.size_bytes // 16, self.size.granule_bytes - 1)
+        return segment.tenant in (None, pool.tenant) and count > 0 and tight
+
+    def _order_bytes(self, pool: Pool, room_bytes: int) -> int:
+        """The segment to make for `pool` out of `room_bytes`, or 0 if it would be a sliver."""
+        usual, granule = self.size.segment_bytes, self.size.granule_bytes
+        count = min(max(1, usual // pool.slot_bytes), room_bytes // pool.slot_bytes)
+        size = -(-count * pool.slot_bytes // granule) * granule
+        return size if size >= min(usual, self.size.room_bytes) // 4 else 0
+
+    def _slots_after_retirements(self, pool: Pool, now: float) -> int:
+        leaving = sum(each.size_bytes for each in self.retired.values() if not _late(each, now))
+        room = self._unallocated_bytes + leaving
+        return room // pool.slot_bytes if leaving and self._order_bytes(pool, room) else 0
+
+    # A segment's life
+
+    def next_order(self) -> Segment | None:
+        """What to make next: what a pool waits for, else a spare until the room is all there."""
+        spare = min(self._spare_bytes_to_make, self._unallocated_bytes, self.size.segment_bytes)
+        if spare and not self.ordered:
+            self._order(spare, None)
+        return next(iter(self.ordered.values()), None)
+
+    def made(self, segment: Segment) -> None:
+        self.ready[segment.id] = self.ordered.pop(segment.id)
+        self._on_change()
+
+    def not_made(self, segment: Segment, now: float) -> None:
+        self._unallocated_bytes += self.ordered.pop(segment.id).size_bytes
+        self._spare_bytes_to_make = 0
+        self._no_orders_until = now + _RETRY_AFTER_FAILURE_S
+        self._on_change()
+
+    def assign(self, segment: Segment, tenant: str) -> None:
+        if segment.tenant is None:
+            segment.tenant = tenant
+            self._on_change()
+
+    def retire(self, segment: Segment, now: float) -> None:
+        """None of its slots is used again. The caller has dropped its blocks."""
+        self._leave_pool(segment)
+        segment.retired_at = now
+        self.retired[segment.id] = self.ready.pop(segment.id)
+        self._on_change()
+
+    def disposable(self) -> list[Segment]:
+        return [each for each in self.retired.values() if not each.used and not each.importers]
+
+    def destroyed(self, segment: Segment) -> None:
+        self._unallocated_bytes += self.retired.pop(segment.id).size_bytes
+        self._slots.forget(segment.rows)
+        self._on_change()
+
+    def _order(self, size_bytes: int, tenant: str | None) -> None:
+        segment = Segment(SegmentId(next(self._ids)), self.name, size_bytes, tenant)
+        self.ordered[segment.id] = segment
+        self._unallocated_bytes -= size_bytes
+        self._spare_bytes_to_make = max(0, self._spare_bytes_to_make - size_bytes)
+        self._on_change()
+
+    def _leave_pool(self, segment: Segment) -> None:
+        pool, segment.pool = segment.pool, None
+        if pool is None:
+            return
+        free = pool.free.pop(len(pool.free))
+        pool.free.push(free[self._slots.segment[free] != segment.id])
+        pool.queue = pool.queue_stamps = NO_ROWS
+        pool.segments.remove(segment)
+        if not pool.segments:
+            del self._pools[pool.tenant, pool.slot_bytes]
+
+
+def _late(segment: Segment, now: float) -> bool:
+    """Retired, and someone other than the server still has a hand on it after the usual time."""
+    held = bool(segment.importers or segment.used)
+    return held and segment.retired_at is not None and now - segment.retired_at > UNMAP_PATIENCE_S
