@@ -1,0 +1,1 @@
+"""Messages, TLS and the two data paths. Private."""

@@ -1,0 +1,297 @@
+"""The client's end of the shared path: the segments that it has mapped.
+
+Transfers map what they need from any thread. A watcher thread takes the server's notices, and
+unmaps a segment as soon as it is retired and no transfer is using it.
+"""
+
+import contextlib
+import hmac
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.cuda.device import Device
+from gpucache.errors import Cause, Fault
+from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping
+from gpucache.memory.spans import Addresses, Spans
+from gpucache.transport import messages, packets
+from gpucache.transport.addresses import bindable
+from gpucache.transport.control import wait
+from gpucache.transport.deadline import Deadline
+from gpucache.transport.grant import Grant
+from gpucache.transport.stats import Tally
+
+_WARM_TIMEOUT_S = 10.0
+_CHECK_EVERY_BYTES = 64 << 20
+
+
+class Unmappable(Exception):
+    """This lease must travel by lane."""
+
+
+@dataclass(frozen=True, slots=True)
+class Places:
+    """A grant's blocks, at addresses of this process. Valid only while they are held."""
+
+    addresses: Addresses
+    on_gpu: NDArray[np.bool_]
+
+    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+        count = memory.size_bytes // grant.block_bytes
+        slots = Spans.of(self.addresses[first : first + count], grant.block_bytes)
+        source, target = (memory, slots) if grant.is_fill else (slots, memory)
+        for start in range(0, memory.size_bytes, _CHECK_EVERY_BYTES):
+            deadline.left_s()
+            stop = min(start + _CHECK_EVERY_BYTES, memory.size_bytes)
+            source.window(start, stop).copy_to(target.window(start, stop))
+        return count
+
+
+@dataclass(slots=True, eq=False)
+class _Import:
+    device: Device | None
+    mapping: Future[Mapping] = field(default_factory=Future)
+    users: int = 0
+    retired: bool = False
+
+
+class Attachment:
+    def __init__(
+        self,
+        ticket: messages.AttachTicket,
+        deadline: Deadline,
+        tally: Tally,
+        on_lost: Callable[[], None],
+    ) -> None:
+        """Raises Unmappable where the server is on another machine or out of reach."""
+        self.closing = False
+        self._tally = tally
+        self._on_lost = on_lost
+        self._changed = threading.Condition()
+        self._imports: dict[int, _Import] = {}
+        self._offered: set[int] = set()
+        self._to_warm: set[int] = set()
+        self._warm_for: Device | None = None
+        self._socket = _redeem(ticket, deadline)
+        self._watcher = threading.Thread(target=self._watch, name="gpucache-notices", daemon=True)
+        self._watcher.start()
+
+    @contextlib.contextmanager
+    def places(self, grant: Grant, device: Device | None, deadline: Deadline) -> Iterator[Places]:
+        """Hold a grant's segments, mapped so that `device`, or else the CPU, can reach them."""
+        ids, inverse = np.unique(grant.segments, return_inverse=True)
+        with self._held(ids.tolist(), device, deadline) as mappings:
+            columns = [(m.address, m.size_bytes, isinstance(m, GpuMapping)) for m in mappings]
+            base, size, on_gpu = np.array(columns, np.int64)[inverse].T
+            if (grant.offsets < 0).any() or (grant.offsets > size - grant.block_bytes).any():
+                raise Fault(Cause.CORRUPT, "the server named a place outside its segment")
+            yield Places(base + grant.offsets, on_gpu != 0)
+
+    def warm(self, device: Device) -> None:
+        """From now on, map and pin the tenant's segments in the background, ahead of their use."""
+        with self._changed:
+            if self._warm_for is None:
+                self._warm_for, self._to_warm = device, set(self._offered)
+                threading.Thread(target=self._warm, name="gpucache-warm", daemon=True).start()
+
+    def close(self) -> None:
+        """Returns at once. The watcher waits for transfers, unmaps, and tells the server."""
+        with self._changed:
+            self.closing = True
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)
+
+    def join(self, timeout_s: float) -> None:
+        if threading.current_thread() is not self._watcher:
+            self._watcher.join(timeout_s)
+
+    def abandon(self) -> None:
+        self._socket.close()
+
+    @contextlib.contextmanager
+    def _held(
+        self, ids: list[int], device: Device | None, deadline: Deadline
+    ) -> Iterator[list[Mapping]]:
+        held: dict[int, _Import] = {}
+        try:
+            mappings = []
+            for segment in ids:
+                held[segment] = self._use(segment, device)
+                mappings.append(_reachable(wait(held[segment].mapping, deadline), device, deadline))
+            yield mappings
+        finally:
+            with self._changed:
+                for entry in held.values():
+                    entry.users -= 1
+                if self.closing:
+                    self._changed.notify_all()
+            for segment, entry in held.items():
+                if entry.retired:
+                    self._unmap_if_unused(segment)
+
+    def _use(self, segment: int, device: Device | None) -> _Import:
+        with self._changed:
+            entry = self._imports.get(segment)
+            if self.closing or (entry and entry.retired):
+                raise Unmappable("the segment is being unmapped")
+            if entry is None:
+                entry = self._imports[segment] = _Import(device)
+                self._tell(messages.Want(segment, device.uuid if device else None))
+            entry.users += 1
+            return entry
+
+    def _warm(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.closing or self._to_warm)
+                if self.closing:
+                    return
+                self._to_warm.remove(segment := min(self._to_warm))
+            deadline = Deadline.after(_WARM_TIMEOUT_S)
+            with (
+                contextlib.suppress(Unmappable, Fault),
+                self._held([segment], self._warm_for, deadline),
+            ):
+                pass
+
+    def _watch(self) -> None:
+        try:
+            while True:
+                notice, fd = packets.receive(self._socket, messages.Notice)
+                try:
+                    self._heed(notice, fd)
+                finally:
+                    if fd is not None:
+                        os.close(fd)
+        except (OSError, Fault):
+            pass
+        finally:
+            self._finish()
+
+    def _heed(self, notice: messages.Notice, fd: int | None) -> None:
+        match notice:
+            case messages.Offer(segment):
+                with self._changed:
+                    self._offered.add(segment)
+                    self._to_warm.add(segment)
+                    self._changed.notify_all()
+            case messages.Unmap(segment):
+                with self._changed:
+                    self._offered.discard(segment)
+                    self._to_warm.discard(segment)
+                    if entry := self._imports.get(segment):
+                        entry.retired = True
+                self._unmap_if_unused(segment)
+            case messages.Withheld(segment, detail):
+                self._fail(segment, detail)
+            case messages.Handle(segment):
+                entry = self._imports[segment]
+                try:
+                    entry.mapping.set_result(_map(notice, fd, entry.device))
+                except (OSError, Fault) as error:
+                    self._tell(messages.Unmapped(segment))
+                    self._fail(segment, f"a segment could not be mapped: {error}")
+
+    def _fail(self, segment: int, detail: str) -> None:
+        with self._changed:
+            self._imports.pop(segment).mapping.set_exception(Unmappable(detail))
+
+    def _unmap_if_unused(self, segment: int) -> None:
+        with self._changed:
+            entry = self._imports.get(segment)
+            if entry is None or entry.users or not entry.mapping.done():
+                return
+            entry.users += 1  # so that nobody else unmaps it, and `_finish` waits for us
+        try:
+            entry.mapping.result().close()
+        except Fault as fault:
+            self._tally.fault(fault)
+        with self._changed:
+            del self._imports[segment]
+            self._tell(messages.Unmapped(segment))
+            self._changed.notify_all()
+
+    def _finish(self) -> None:
+        with self._changed:
+            asked_to, self.closing = self.closing, True
+            for segment in [key for key, each in self._imports.items() if not each.mapping.done()]:
+                self._fail(segment, "the shared path was closed")
+            self._changed.notify_all()
+        if not asked_to:
+            self._on_lost()
+        with self._changed:
+            self._changed.wait_for(lambda: not any(each.users for each in self._imports.values()))
+        for segment in list(self._imports):
+            self._unmap_if_unused(segment)
+        self._tell(messages.Detach())
+        with self._changed:
+            self._socket.close()
+
+    def _tell(self, wish: messages.Wish) -> None:
+        # A server that has not read a socket's worth of these hangs; the watcher then lets go.
+        try:
+            packets.send(self._socket, wish)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)
+
+
+def _redeem(ticket: messages.AttachTicket, deadline: Deadline) -> socket.socket:
+    path = Path(os.environ.get("GPUCACHE_SOCKET") or os.fsdecode(ticket.path))
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(packets.new_socket())
+        try:
+            sock.settimeout(deadline.left_s())
+            with bindable(path) as name:
+                sock.connect(name)
+            pidfd = os.pidfd_open(os.getpid())
+            try:
+                packets.send(sock, messages.Redeem(ticket.ticket), pidfd)
+            finally:
+                os.close(pidfd)
+            answer, _ = packets.receive(sock, messages.Attached | messages.Refused)
+        except TimeoutError:
+            raise Fault(Cause.TIMEOUT, f"{path} did not answer in time") from None
+        except (OSError, AttributeError) as error:  # some builds of Python have no pidfd_open
+            raise Unmappable(
+                f"cannot attach at {path} ({error}); if the server is on this machine, mount its "
+                "socket here and name it in GPUCACHE_SOCKET"
+            ) from None
+        if isinstance(answer, messages.Refused):
+            raise Unmappable(f"{path} refused to attach us: {answer.detail}")
+        if not hmac.compare_digest(answer.proof, ticket.proof):
+            raise Unmappable(f"{path} is not that server's socket")
+        sock.setblocking(True)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 500_000))
+        undo.pop_all()
+    return sock
+
+
+def _map(handle: messages.Handle, fd: int | None, device: Device | None) -> Mapping:
+    if fd is None:
+        raise OSError("its FD did not arrive; raise ulimit -n")
+    if not handle.on_gpu:
+        return HostMapping(fd, handle.size_bytes)
+    assert device is not None
+    return GpuMapping(fd, handle.size_bytes, device)
+
+
+def _reachable(mapping: Mapping, device: Device | None, deadline: Deadline) -> Mapping:
+    if isinstance(mapping, GpuMapping):
+        if mapping.device is not device:
+            raise Unmappable("the blocks are on a GPU that this transfer does not use")
+    elif device is not None:
+        deadline.left_s()
+        try:
+            mapping.reach_from(device)
+        except Fault as fault:
+            raise Unmappable(f"a segment could not be pinned: {fault}") from None
+    return mapping

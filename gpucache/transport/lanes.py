@@ -1,0 +1,154 @@
+"""The client's lanes to one shard: the data path over TCP. The caller's thread, and helpers."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent import futures
+
+from gpucache.errors import Cause, Fault
+from gpucache.memory.spans import Spans
+from gpucache.transport import messages, records
+from gpucache.transport.control import Control, dial, wait
+from gpucache.transport.deadline import Deadline, timed_out
+from gpucache.transport.frames import WIRE_VERSION
+from gpucache.transport.grant import Grant
+from gpucache.transport.records import TAG_BYTES, Answer, Lane, Op, Scratch
+from gpucache.transport.stats import Tally
+
+_MAX_LANES = 8
+_PART_BYTES = (1 << 20, 16 << 20)  # a lane takes this much of a transfer at a time
+_OWN_RECORD_FROM_BYTES = 256 << 10  # such a block is sealed where it lies, without a copy
+
+
+class Lanes:
+    def __init__(self, control: Control, timeout_s: float, tally: Tally) -> None:
+        self._control = control
+        self._timeout_s = timeout_s
+        self._tally = tally
+        self._count = min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
+        self._turns = threading.Semaphore(self._count)
+        self._idle: list[tuple[Lane, Scratch]] = []
+        self._sockets: set[socket.socket] = set()
+        self._max_record_bytes = records.MAX_RECORD_BYTES
+        self._helpers = futures.ThreadPoolExecutor(self._count - 1, "gpucache-lane")
+
+    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+        size = grant.block_bytes
+        least, most = _PART_BYTES
+        step = max(1, min(max(memory.size_bytes // self._count, least), most) // size)
+        count = memory.size_bytes // size
+        todo, done = deque(range(0, count, step)), set()
+        faults: list[Fault] = []
+
+        def work() -> None:
+            with contextlib.suppress(IndexError):
+                while not faults:
+                    start = todo.popleft()
+                    part = memory.window(start * size, min(start + step, count) * size)
+                    try:
+                        self._move_part(grant, first + start, part, deadline)
+                        done.add(start)
+                    except Fault as fault:
+                        faults.append(fault)
+
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
+            for _ in range(min(self._count, len(todo)) - 1):
+                helpers.append(self._helpers.submit(work))
+        try:
+            work()
+        finally:
+            todo.clear()
+            futures.wait([helper for helper in helpers if not helper.cancel()])
+        for helper in helpers:
+            if not helper.cancelled():
+                helper.result()
+        if faults:
+            self._tally.fault(faults[0])
+        return next((start for start in range(0, count, step) if start not in done), count)
+
+    def close(self) -> None:
+        """Transfers under way fail at once."""
+        self._helpers.shutdown(wait=False)
+        for sock in list(self._sockets):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(IndexError):
+            while True:
+                self._discard(self._idle.pop()[0].socket)
+
+    def abandon(self) -> None:
+        for sock in self._sockets:
+            sock.close()
+
+    def _move_part(self, grant: Grant, first: int, part: Spans, deadline: Deadline) -> None:
+        with self._borrowed(deadline) as (lane, scratch):
+            record_bytes = self._record_bytes(grant.block_bytes)
+            op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
+            request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
+            lane.send_small(request, deadline.left_s)
+            if grant.is_fill:
+                lane.send(part, record_bytes, scratch, deadline.left_s)
+            if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
+                raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
+            if not grant.is_fill:
+                lane.receive(part, record_bytes, scratch, deadline.left_s)
+        tags = -(-part.size_bytes // record_bytes) * TAG_BYTES
+        way = "sent" if grant.is_fill else "received"
+        amounts = {
+            "envelope_bytes_sent": len(request) + TAG_BYTES,
+            "envelope_bytes_received": 1 + TAG_BYTES,
+            f"payload_bytes_{way}": part.size_bytes,
+        }
+        amounts[f"envelope_bytes_{way}"] += tags
+        self._tally.add(**amounts)
+
+    def _record_bytes(self, block_bytes: int) -> int:
+        most = self._max_record_bytes
+        if block_bytes < _OWN_RECORD_FROM_BYTES:
+            return most // 2
+        return -(-block_bytes // -(-block_bytes // most))
+
+    @contextlib.contextmanager
+    def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
+        if not self._turns.acquire(timeout=deadline.left_s()):
+            raise timed_out()
+        began, held = time.monotonic(), None
+        try:
+            try:
+                held = self._idle.pop()
+            except IndexError:
+                held = self._open(deadline), Scratch()
+            yield held
+            if self._control.lost is None:
+                self._idle.append(held)
+                held = None
+        except Fault as fault:
+            # One small part in half the timeout: the shard hangs, so let later calls fail fast.
+            if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
+                self._control.end(fault)
+            raise
+        finally:
+            if held is not None:
+                self._discard(held[0].socket)
+            self._turns.release()
+
+    def _open(self, deadline: Deadline) -> Lane:
+        ticket = wait(self._control.ask(messages.OpenLane(), messages.LaneTicket), deadline)
+        self._max_record_bytes = min(records.MAX_RECORD_BYTES, ticket.max_record_bytes)
+        sock = dial(self._control.address, deadline)
+        self._sockets.add(sock)
+        try:
+            sock.sendall(records.OPENING.pack(records.LANE_MAGIC, WIRE_VERSION, ticket.ticket))
+            return Lane(sock, ticket.to_server_key, ticket.to_client_key)
+        except OSError as error:
+            self._discard(sock)
+            raise Fault(Cause.UNREACHABLE, f"a lane could not be opened: {error}") from None
+
+    def _discard(self, sock: socket.socket) -> None:
+        self._sockets.discard(sock)
+        sock.close()

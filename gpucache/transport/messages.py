@@ -1,0 +1,248 @@
+"""Every message, and its msgpack form. `docs/protocol.md` says what each means. Any thread."""
+
+from typing import Annotated, Any
+
+import msgpack
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from gpucache.contract import KEY_BYTES, MAX_CONTRACT_BYTES
+from gpucache.errors import Cause, Fault
+
+MAX_KEYS = 8192
+MAX_CONTRACTS = 64
+MAX_LOOKUP_PAIRS = 8 * MAX_KEYS  # keys times contracts
+MAX_WAIT_MS = 5000
+_MAX_ITEMS = 64  # in an array or a map
+
+Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Contract = Annotated[bytes, Meta(max_length=MAX_CONTRACT_BYTES)]
+Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
+Numbers = Annotated[bytes, Meta(max_length=MAX_KEYS * 8)]
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    """Unknown fields are ignored, so that a later release can add optional ones."""
+
+
+# Requests on the control connection
+
+
+class Hello(Message, frozen=True):
+    client: Token
+
+
+class Lookup(Message, frozen=True):
+    contracts: Annotated[list[Contract], Meta(min_length=1, max_length=MAX_CONTRACTS)]
+    keys: Keys
+
+
+class Get(Message, frozen=True):
+    lease: Number
+    contract: Contract
+    keys: Keys
+    shared: bool = False
+    follows: Number = 0
+
+
+class ReservePut(Message, frozen=True):
+    lease: Number
+    contract: Contract
+    keys: Keys
+    shared: bool = False
+    follows: Number = 0
+    wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+
+
+class Commit(Message, frozen=True):
+    generation: Token
+    lease: Number
+    count: Number
+
+
+class ReleaseCancel(Message, frozen=True):
+    generation: Token
+    leases: Numbers
+
+
+class Invalidate(Message, frozen=True):
+    contract: Contract
+    keys: Keys
+
+
+class OpenLane(Message, frozen=True):
+    pass
+
+
+class Attach(Message, frozen=True):
+    pass
+
+
+class Status(Message, frozen=True):
+    pass
+
+
+class Drain(Message, frozen=True):
+    draining: bool
+
+
+class CutOff(Message, frozen=True):
+    holder: str
+
+
+Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
+    OpenLane | Attach | Status | Drain | CutOff
+)
+
+# Replies
+
+
+class Welcome(Message, frozen=True):
+    generation: Token
+    identity: str
+    tenant: str
+    permissions: list[str]
+    max_lease_bytes: Number
+    lease_ttl_ms: Number
+
+
+class Found(Message, frozen=True):
+    present: Numbers  # a bit a key, the lowest bit first
+    cause: Cause | None = None
+
+
+class Granted(Message, frozen=True):
+    count: Number
+    positions: Numbers = b""
+    segments: Numbers = b""
+    offsets: Numbers = b""
+    cause: Cause | None = None
+
+
+class Counted(Message, frozen=True):
+    count: Number
+    cause: Cause | None = None
+
+
+class LaneTicket(Message, frozen=True):
+    ticket: Token
+    to_server_key: bytes  # both empty where lanes are not sealed
+    to_client_key: bytes
+    max_record_bytes: Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class AttachTicket(Message, frozen=True):
+    ticket: Token
+    proof: Token
+    path: bytes
+
+
+class Report(Message, frozen=True):
+    json: bytes
+
+
+class Refused(Message, frozen=True):
+    cause: Cause
+    detail: str
+
+
+Reply = Welcome | Found | Granted | Counted | LaneTicket | AttachTicket | Report | Refused
+
+# On the shared path's socket, from the client
+
+
+class Redeem(Message, frozen=True):
+    ticket: Token  # with the client's pidfd
+
+
+class Want(Message, frozen=True):
+    segment: Number
+    gpu: Token | None = None  # the UUID of the GPU that the client uses
+
+
+class Unmapped(Message, frozen=True):
+    segment: Number
+
+
+class Detach(Message, frozen=True):
+    pass
+
+
+# ... and from the server
+
+
+class Attached(Message, frozen=True):
+    proof: Token
+
+
+class Offer(Message, frozen=True):
+    segment: Number
+
+
+class Handle(Message, frozen=True):
+    segment: Number  # with the segment's FD
+    size_bytes: Number
+    on_gpu: bool
+
+
+class Withheld(Message, frozen=True):
+    segment: Number
+    detail: str
+
+
+class Unmap(Message, frozen=True):
+    segment: Number
+
+
+Wish = Redeem | Want | Unmapped | Detach
+Notice = Attached | Offer | Handle | Withheld | Unmap | Refused
+
+
+def encode(message: Message) -> bytes:
+    body: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
+    return body
+
+
+def decode(body: bytes, kinds: Any) -> Any:
+    """One of `kinds`, a union of messages."""
+    try:
+        plain = msgpack.unpackb(
+            body,
+            max_array_len=_MAX_ITEMS,
+            max_map_len=_MAX_ITEMS,
+            max_str_len=8192,
+            max_ext_len=0,
+            object_pairs_hook=_without_duplicates,
+            list_hook=_flat,
+        )
+        return msgspec.convert(plain, kinds, builtin_types=(bytes,))
+    except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise Fault(Cause.CORRUPT, f"a malformed message: {str(error)[:200]!r}") from None
+
+
+def pack_numbers(numbers: Any) -> bytes:
+    return np.asarray(numbers, "<i8").tobytes()
+
+
+def unpack_numbers(packed: bytes) -> NDArray[np.int64]:
+    if len(packed) % 8:
+        raise Fault(Cause.CORRUPT, "a packed array of numbers is cut short")
+    return np.frombuffer(packed, "<i8")
+
+
+def _without_duplicates(pairs: Any) -> dict[str, Any]:
+    pairs = list(pairs)
+    fields = dict(pairs)
+    if len(fields) != len(pairs) or any(isinstance(value, dict) for value in fields.values()):
+        raise ValueError("a field is named twice, or holds a map")
+    return fields
+
+
+def _flat(items: list[Any]) -> list[Any]:
+    # Nesting would let a small frame ask for a great many objects.
+    if any(isinstance(item, list | dict) for item in items):
+        raise ValueError("an array holds an array or a map")
+    return items

@@ -1,0 +1,43 @@
+"""The shared path's socket: one frame a packet, with at most one FD beside it. Any thread."""
+
+import os
+import socket
+from array import array
+from typing import Any
+
+from gpucache.errors import Cause, Fault
+from gpucache.transport import frames
+from gpucache.transport.messages import Message
+
+_MAX_PACKET_BYTES = 4096
+
+
+def new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def send(sock: socket.socket, message: Message, fd: int | None = None) -> None:
+    rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [fd]))]
+    sock.sendmsg([frames.pack(0, message)], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(sock: socket.socket, kinds: Any) -> tuple[Any, int | None]:
+    """A message, and the FD that came with it, which the caller must close."""
+    fds = array("i")
+    room = socket.CMSG_LEN(fds.itemsize)
+    data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, packed in ancillary:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            fds.frombytes(packed)
+    try:
+        if not data:
+            raise Fault(Cause.UNREACHABLE, "the shared path's socket was closed")
+        reader = frames.FrameReader(kinds)
+        reader.feed(data)
+        frame = reader.next_frame()
+        if frame is None or reader.mid_frame:
+            raise Fault(Cause.CORRUPT, "a packet is not one whole frame")
+        return frame.message, fds.pop() if fds else None
+    finally:
+        for fd in fds:
+            os.close(fd)
