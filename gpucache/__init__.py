@@ -1,0 +1,33 @@
+"""gpucache: get KV blocks back from a cache server instead of recomputing them."""
+
+from gpucache.client.block_cache import BlockCache
+from gpucache.client.client import Client
+from gpucache.client.connecting import connect
+from gpucache.client.paged_kv import PagedKV
+from gpucache.client.transfer import Transfer
+from gpucache.contract import EngineBlockContract
+from gpucache.errors import (
+    AuthenticationError,
+    ConfigError,
+    Error,
+    InvalidArgument,
+    PermissionDenied,
+    Unavailable,
+)
+from gpucache.transport.stats import ClientIoStats
+
+__all__ = [
+    "AuthenticationError",
+    "BlockCache",
+    "Client",
+    "ClientIoStats",
+    "ConfigError",
+    "EngineBlockContract",
+    "Error",
+    "InvalidArgument",
+    "PagedKV",
+    "PermissionDenied",
+    "Transfer",
+    "Unavailable",
+    "connect",
+]

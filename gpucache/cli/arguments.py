@@ -1,0 +1,70 @@
+"""What the commands share: flags, and how a mistake is told."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from gpucache.errors import Error
+from gpucache.memory.sizes import parse_size
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {_one_line(message)} (see {self.prog} --help)\n")
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except Error as mistake:
+        raise argparse.ArgumentTypeError(str(mistake)) from None
+
+
+def count(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (
+            text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most
+        ):
+            raise argparse.ArgumentTypeError(
+                f"{text!r:.40} is not a whole number from {least} to {most}"
+            )
+        return int(text)
+
+    return parse
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--address", metavar="HOST:PORT", help="default: $GPUCACHE_ADDRESS, then the local server"
+    )
+    parser.add_argument(
+        "--credentials",
+        metavar="PATH",
+        help="default: $GPUCACHE_CREDENTIALS, then the local server's",
+    )
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(program: str, command: Callable[[], int | None]) -> int:
+    """Run a command. A mistake is one line on stderr and status 1."""
+    try:
+        status = command()
+        sys.stdout.flush()
+    except Error as mistake:
+        print(f"{program}: {_one_line(str(mistake))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status or 0
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -1,0 +1,39 @@
+"""`gpucache`: finds the command, and loads only that one.
+
+A command is a module here with `configure(parser)` and `run(options) -> int | None`.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from gpucache.cli import arguments
+from gpucache.version import VERSION
+
+_COMMANDS = {
+    "demo": "run a model twice, and restore its KV the second time",
+    "status": "show what a server holds, and why requests miss",
+    "replay": "send a trace of requests through a server, checking every byte",
+    "bench": "measure this machine's rates beside the hardware's own",
+    "credentials": "issue credentials under the local server's CA",
+    "cluster": "drain a shard",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = arguments.Parser(prog="gpucache", description="Tools for the gpucache KV cache.")
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"gpucache.cli.{name.replace('-', '_')}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    options = parser.parse_args(words)
+    return arguments.run(f"gpucache {options.command}", lambda: options.run(options))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,49 @@
+"""`gpucache-server`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpucache.cli import arguments
+from gpucache.server import daemon, settings
+from gpucache.version import VERSION
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = arguments.Parser(
+        prog="gpucache-server",
+        description="Serve KV blocks from host and GPU memory. A flag overrides the config file.",
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=VERSION)
+    add("--config", type=Path, metavar="FILE", help="a TOML file")
+    add("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:7380; port 0 picks a free one")
+    add(
+        "--state-dir",
+        type=Path,
+        metavar="DIR",
+        help="default: $GPUCACHE_STATE_DIR, then ~/.local/state/gpucache",
+    )
+    add(
+        "--host-memory",
+        type=arguments.size,
+        metavar="SIZE",
+        help="room for blocks, such as 64GiB; default: a quarter of what is free",
+    )
+    add(
+        "--gpu-memory",
+        type=arguments.size,
+        metavar="SIZE",
+        help="room on the first visible GPU; default: none",
+    )
+    flags = vars(parser.parse_args(argv))
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+    def serve() -> None:
+        daemon.run(settings.load(**flags), lambda address: print(f"ready {address}", flush=True))
+
+    return arguments.run(parser.prog, serve)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

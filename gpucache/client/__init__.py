@@ -1,0 +1,1 @@
+"""What an engine calls. Private: import these names from `gpucache`."""

@@ -1,0 +1,82 @@
+"""BlockCache: one contract's blocks, to and from host buffers. Any thread."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpucache.client.buffers import Buffers
+from gpucache.client.layout import Layout
+from gpucache.client.paged_kv import PagedKV
+from gpucache.client.resources import Resources
+from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
+from gpucache.memory.spans import Spans
+from gpucache.routing.session import HeldLease
+from gpucache.routing.transfer import Mover
+
+
+class BlockCache:
+    """Made by `Client.cache`.
+
+    A server that is down, slow, full or rate-limiting gives a shorter prefix or a smaller count
+    within the timeout. Once a call has returned, nothing touches its buffers again.
+    """
+
+    def __init__(self, client: object, resources: Resources, contract: EngineBlockContract) -> None:
+        self.contract = contract
+        self._client = client  # a Client closes once nothing refers to it
+        self._resources = resources
+
+    def lookup(self, keys: Iterable[bytes]) -> int:
+        """The length of the stored prefix, in blocks."""
+        return prefix_length(self._resources.shards().contains([self.contract], pack_keys(keys)))
+
+    def contains(self, keys: Iterable[bytes]) -> list[bool]:
+        """For each key, whether it is stored."""
+        present = self._resources.shards().contains([self.contract], pack_keys(keys))
+        return list(present.tolist())
+
+    def put(self, keys: Iterable[bytes], blocks: Iterable[Any]) -> int:
+        """Store the blocks that are not stored yet. Returns the length of the prefix now stored."""
+        shards, packed = self._resources.shards(), pack_keys(keys)
+        mover = self._mover(packed, blocks, writable=False)
+        return shards.put(self.contract, packed, mover, shards.deadline())
+
+    def get(self, keys: Iterable[bytes]) -> list[memoryview]:
+        """The stored prefix, in memory of the caller's own."""
+        shards, size = self._resources.shards(), self.contract.block_bytes
+        blocks: list[memoryview] = []
+
+        def into_new_memory(lease: HeldLease) -> int:
+            memory = np.empty(len(lease.grant.positions) * size, np.uint8)
+            moved = lease.move(Spans.at(memory.ctypes.data, memory.size))
+            view = memory.data
+            blocks.extend(view[start : start + size] for start in range(0, moved * size, size))
+            return moved
+
+        shards.get(self.contract, pack_keys(keys), into_new_memory, shards.deadline())
+        return blocks
+
+    def get_into(self, keys: Iterable[bytes], buffers: Iterable[Any]) -> int:
+        """Returns how many buffers were filled. After a fault, the rest may hold anything."""
+        shards, packed = self._resources.shards(), pack_keys(keys)
+        mover = self._mover(packed, buffers, writable=True)
+        return shards.get(self.contract, packed, mover, shards.deadline())
+
+    def invalidate(self, keys: Iterable[bytes]) -> int:
+        """Returns how many keys, from the first, the server confirmed as gone."""
+        return self._resources.shards().invalidate(self.contract, pack_keys(keys))
+
+    def register(self, kv_tensors: Any, *, page_axis: int | None = None) -> PagedKV:
+        """The engine's paged KV: for each layer a tensor, or a (K, V) pair, on a GPU or the CPU.
+
+        The axis that counts pages is found from the shape. Name it where that is ambiguous.
+        """
+        layout = Layout.of(self.contract, kv_tensors, page_axis)
+        return PagedKV(self._client, self._resources, self.contract, layout)
+
+    def _mover(self, keys: bytes, buffers: Iterable[Any], *, writable: bool) -> Mover:
+        held = Buffers(
+            buffers, len(keys) // KEY_BYTES, self.contract.block_bytes, writable=writable
+        )
+        return lambda lease: lease.move(held.spans(lease.grant.positions))

@@ -1,0 +1,77 @@
+"""Client: an engine's connection to the cache. Any thread."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Self
+
+from gpucache.client.block_cache import BlockCache
+from gpucache.client.resources import Resources
+from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
+from gpucache.errors import InvalidArgument
+from gpucache.routing.sharded_client import Flags, ShardedClient
+from gpucache.transport.messages import MAX_CONTRACTS
+from gpucache.transport.stats import ClientIoStats
+
+
+class Client:
+    """Made by `connect`. Blocking and thread-safe; it reconnects by itself."""
+
+    def __init__(self, shards: ShardedClient) -> None:
+        self._resources = Resources(shards)
+        self._finalizer = weakref.finalize(self, self._resources.close)
+
+    def cache(self, contract: EngineBlockContract) -> BlockCache:
+        """The blocks of one contract."""
+        return BlockCache(self, self._resources, _checked(contract))
+
+    def lookup_async(
+        self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]
+    ) -> Future[int]:
+        """The length of the prefix that all of `contracts` have. Never waits."""
+        each = (
+            [contracts]
+            if isinstance(contracts, EngineBlockContract)
+            else listed("contracts", contracts)
+        )
+        if not 0 < len(each) <= MAX_CONTRACTS:
+            raise InvalidArgument(f"give 1 to {MAX_CONTRACTS} contracts, not {len(each)}")
+        length: Future[int] = Future()
+        length.set_running_or_notify_cancel()
+
+        def measure(present: Future[Flags]) -> None:
+            if mistake := present.exception():
+                length.set_exception(mistake)
+            else:
+                length.set_result(prefix_length(present.result()))
+
+        shards = self._resources.shards()
+        shards.contains_async(list(map(_checked, each)), pack_keys(keys)).add_done_callback(measure)
+        return length
+
+    def prepare_gpu(self, device: int = 0) -> None:
+        """Take the fixed GPU staging now, before the engine sizes its own cache from what is free.
+
+        Otherwise the first `register` takes it.
+        """
+        self._resources.gpu(device)
+
+    @property
+    def stats(self) -> ClientIoStats:
+        return self._resources.tally.snapshot()
+
+    def close(self) -> None:
+        """Wait for transfers under way, then let go of every socket, mapping and tensor."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _checked(contract: object) -> EngineBlockContract:
+    if not isinstance(contract, EngineBlockContract):
+        raise InvalidArgument(f"expected an EngineBlockContract, not {type(contract).__name__}")
+    return contract

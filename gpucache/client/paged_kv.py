@@ -1,0 +1,188 @@
+"""PagedKV: loads blocks into an engine's pages and saves them from there.
+
+The engine's thread only checks and queues. One worker thread loads, and one saves.
+"""
+
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+
+from gpucache.client.cpu_pages import CpuPages
+from gpucache.client.gpu_pages import GpuPages
+from gpucache.client.layout import Layout
+from gpucache.client.pages import BOUNCE_BYTES, PageCopy, Pages
+from gpucache.client.resources import Resources
+from gpucache.client.transfer import Progress, Transfer
+from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, pack_keys
+from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
+from gpucache.memory.spans import Addresses, Spans
+from gpucache.routing.session import HeldLease
+from gpucache.transport.attachment import Places
+from gpucache.transport.deadline import timed_out
+
+MAX_QUEUED_TRANSFERS = 4096
+
+
+class PagedKV:
+    """Made by `BlockCache.register`. A load and a save of the same page run in the order asked."""
+
+    def __init__(
+        self, client: object, resources: Resources, contract: EngineBlockContract, layout: Layout
+    ) -> None:
+        self.pages_per_block = layout.pages_per_block
+        self._client = client  # a Client closes once nothing refers to it
+        self._shards = resources.shards()
+        self._contract = contract
+        self._page_count = layout.page_count
+        try:
+            pages = (
+                CpuPages(layout)
+                if layout.gpu is None
+                else GpuPages(layout, *resources.gpu(layout.gpu))
+            )
+        except Fault as fault:
+            raise Unavailable(f"GPU {layout.gpu} cannot take these pages: {fault}") from None
+        self._pages: Pages = pages
+        self._tensors = layout.owners
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._queued: dict[bool, dict[Progress, None]] = {True: {}, False: {}}  # by `is_load`
+        self._workers = {
+            True: ThreadPoolExecutor(1, "gpucache-load"),
+            False: ThreadPoolExecutor(1, "gpucache-save"),
+        }
+        resources.adopt(self)
+
+    def load(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
+        """Bring the stored prefix of `keys` into the pages, after the work now queued on `stream`.
+
+        Returns at once. `page_ids` has `pages_per_block` ids for each key.
+        """
+        return self._queue(keys, page_ids, stream, is_load=True)
+
+    def save(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
+        """Store the pages of the keys that are not stored yet, after the work now on `stream`.
+
+        Returns at once. Do not write to the pages until the transfer is done or cancelled.
+        """
+        return self._queue(keys, page_ids, stream, is_load=False)
+
+    def close(self) -> None:
+        """Wait for the transfers, and let go of the tensors."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            first, self._closed = not self._closed, True
+        for worker in self._workers.values():
+            worker.shutdown()
+        if first:
+            self._pages.close()
+            self._tensors.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _queue(
+        self, keys: Iterable[bytes], page_ids: Any, stream: Any, *, is_load: bool
+    ) -> Transfer:
+        if self._pid != os.getpid():
+            raise InvalidArgument("these pages were registered before a fork; register them again")
+        packed = pack_keys(keys)
+        ids = self._checked(page_ids, len(packed) // KEY_BYTES, distinct=is_load)
+        deadline = self._shards.deadline()
+        with self._lock:
+            if self._closed:
+                raise InvalidArgument("these pages are closed; register them again")
+            progress = Progress(self._pages, self._contract.layers, ids, deadline, is_load=is_load)
+            try:
+                if len(self._queued[is_load]) >= MAX_QUEUED_TRANSFERS:
+                    raise Fault(Cause.BUSY, f"{MAX_QUEUED_TRANSFERS} transfers are queued")
+                progress.mark(stream)
+            except Fault as fault:
+                self._shards.tally.fault(fault)
+                progress.finish(0)
+            else:
+                earlier = list(self._queued[not is_load])
+                self._workers[is_load].submit(self._run, progress, packed, earlier)
+                self._queued[is_load][progress] = None
+        return Transfer(progress)
+
+    def _checked(self, page_ids: Any, blocks: int, *, distinct: bool) -> Addresses:
+        ids = integers("page_ids", page_ids)
+        if len(ids) != blocks * self.pages_per_block:
+            raise InvalidArgument(
+                f"{blocks} keys of {self.pages_per_block} page(s) each need "
+                f"{blocks * self.pages_per_block} page ids, not {len(ids)}"
+            )
+        ordered = np.sort(ids)
+        if len(ids) and (ordered[0] < 0 or ordered[-1] >= self._page_count):
+            wrong = ordered[0] if ordered[0] < 0 else ordered[-1]
+            raise InvalidArgument(f"page ids must be from 0 to {self._page_count - 1}, not {wrong}")
+        if distinct and len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise InvalidArgument(f"page {twice[0]} is named twice in one load")
+        return ids.reshape(blocks, self.pages_per_block)
+
+    def _run(self, progress: Progress, keys: bytes, earlier: list[Progress]) -> None:
+        def mover(lease: HeldLease) -> int:
+            for other in earlier:
+                clash = not other.done and np.isin(progress.page_ids, other.page_ids).any()
+                if clash and not other.wait(progress.deadline.left_s()):
+                    raise timed_out()
+            progress.follow_engine()
+            return self._move(progress, lease)
+
+        try:
+            if progress.start():
+                call = self._shards.get if progress.is_load else self._shards.put
+                progress.finish(call(self._contract, keys, mover, progress.deadline))
+        except BaseException as error:  # noqa: BLE001 - `result` raises it
+            progress.finish(error)
+        finally:
+            with self._lock:
+                del self._queued[progress.is_load][progress]
+
+    def _move(self, progress: Progress, lease: HeldLease) -> int:
+        page_ids = progress.page_ids[lease.grant.positions]
+        with lease.mapped(self._pages.device) as places:
+            if places is None:
+                return self._move_by_lane(lease, page_ids)
+            on_layers = progress.layers_arrived if progress.is_load and lease.is_last else None
+            self._pages.copy(
+                PageCopy(places, page_ids, progress.is_load, lease.deadline, on_layers)
+            )
+        return len(page_ids)
+
+    def _move_by_lane(self, lease: HeldLease, page_ids: Addresses) -> int:
+        size, is_load, done = lease.grant.block_bytes, not lease.grant.is_fill, 0
+        step = max(1, BOUNCE_BYTES // size)
+
+        def copy(count: int) -> None:
+            places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
+            self._pages.copy(
+                PageCopy(places, page_ids[done : done + count], is_load, lease.deadline)
+            )
+
+        try:
+            with self._pages.bounce(
+                max(size, BOUNCE_BYTES), lease.deadline, to_pages=is_load
+            ) as address:
+                while count := min(step, len(page_ids) - done):
+                    if not is_load:
+                        copy(count)
+                    moved = lease.move_by_lane(done, Spans.at(address, count * size))
+                    if is_load and moved:
+                        copy(moved)
+                    done += moved
+                    if moved < count:
+                        break
+        except Fault as fault:
+            self._shards.tally.fault(fault)
+        return done

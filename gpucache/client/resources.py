@@ -1,0 +1,74 @@
+"""What a Client must give back: its shards, GPU staging and registered pages. Any thread."""
+
+import contextlib
+import os
+import threading
+import weakref
+from typing import Protocol
+
+from gpucache.client.gpu_copier import GpuCopier
+from gpucache.cuda.device import open_device
+from gpucache.errors import Fault, InvalidArgument, Unavailable
+from gpucache.routing.sharded_client import ShardedClient
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Resources:
+    def __init__(self, shards: ShardedClient) -> None:
+        self.tally = shards.tally
+        self._shards = shards
+        self._closed = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._gpus: dict[int, tuple[GpuCopier, GpuCopier]] = {}
+        self._pages: weakref.WeakSet[_Closable] = weakref.WeakSet()
+
+    def shards(self) -> ShardedClient:
+        if self._closed:
+            raise InvalidArgument("this client is closed; connect again")
+        return self._shards
+
+    def gpu(self, ordinal: int) -> tuple[GpuCopier, GpuCopier]:
+        """The device's copiers: one that loads and one that saves."""
+        shards = self.shards()
+        with self._own_lock():
+            if ordinal not in self._gpus:
+                device = open_device(ordinal)
+                try:
+                    with contextlib.ExitStack() as undo:
+                        loader = undo.enter_context(contextlib.closing(GpuCopier(device)))
+                        self._gpus[ordinal] = loader, GpuCopier(device)
+                        undo.pop_all()
+                except Fault as fault:
+                    raise Unavailable(
+                        f"no room for staging on GPU {ordinal} ({fault}); call "
+                        "client.prepare_gpu() before the engine takes its memory"
+                    ) from None
+                shards.warm(device)
+            return self._gpus[ordinal]
+
+    def adopt(self, pages: _Closable) -> None:
+        with self._own_lock():
+            self._pages.add(pages)
+
+    def close(self) -> None:
+        with self._own_lock():
+            pages, gpus = list(self._pages), list(self._gpus.values())
+        for each in pages:
+            each.close()
+        self._closed = True
+        self._shards.close()
+        for pair in gpus:
+            for copier in pair:
+                copier.close()
+
+    def _own_lock(self) -> threading.Lock:
+        if self._pid != os.getpid():  # a forked child: these were the parent's
+            self._begin()
+        return self._lock

@@ -1,0 +1,1 @@
+"""Which shard is asked, and how a lost one is found again. Private."""

@@ -1,0 +1,1 @@
+"""One shard: who may do what, and the trio tasks that serve it. Private."""

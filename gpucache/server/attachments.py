@@ -1,0 +1,137 @@
+"""The server's end of the shared path: FDs out, notices out, and proof of death. Trio thread."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from gpucache.errors import Cause, Fault
+from gpucache.server.backing import Backing
+from gpucache.server.bell import Bell
+from gpucache.server.dispatch import Dispatcher
+from gpucache.server.settings import Permission
+from gpucache.store.leases import Holder
+from gpucache.store.segments import TierName
+from gpucache.store.slots import SegmentId
+from gpucache.transport import messages as m
+from gpucache.transport import packets
+
+
+class AttachedClient:
+    """One client's unix socket, from its ticket until it has detached or died."""
+
+    def __init__(
+        self, sock: socket.socket, dispatcher: Dispatcher, backing: Backing, segments: Bell
+    ) -> None:
+        self._socket = sock
+        self._dispatcher = dispatcher
+        self._store = dispatcher.store
+        self._backing = backing
+        self._segments = segments
+        self._sending = trio.StrictFIFOLock()
+
+    async def serve(self, on_redeemed: Callable[[], None]) -> None:
+        request, pidfd = await self._receive(m.Redeem)
+        try:
+            try:
+                holder, proof = self._redeem(request, pidfd)
+            except Fault as fault:
+                await self._send(m.Refused(fault.cause, str(fault)))
+                raise
+            assert pidfd is not None
+            on_redeemed()
+            holder.attached = True
+            await self._send(m.Attached(proof))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send_notices, holder)
+                nursery.start_soon(self._answer_wishes, holder, nursery.cancel_scope)
+                await trio.lowlevel.wait_readable(pidfd)
+                nursery.cancel_scope.cancel()
+            self._store.detach(holder)
+        finally:
+            if pidfd is not None:
+                os.close(pidfd)
+
+    def _redeem(self, request: m.Redeem, pidfd: int | None) -> tuple[Holder, bytes]:
+        now = trio.current_time()
+        grant = self._dispatcher.attach_tickets.redeem(request.ticket, now)
+        self._dispatcher.security.admit(grant.peer.identity, Permission.MAP, now)
+        holder = grant.peer.holder
+        if holder is None or holder.attached or holder.cut_off:
+            raise Fault(Cause.DENIED, "this client has gone, is attached already, or was cut off")
+        if pidfd is None or not _is_pidfd(pidfd):
+            raise Fault(Cause.INVALID, "a ticket must come with the client's pidfd")
+        return holder, grant.proof
+
+    async def _answer_wishes(self, holder: Holder, attached: trio.CancelScope) -> None:
+        try:
+            while True:
+                wish, fd = await self._receive(m.Want | m.Unmapped | m.Detach)
+                if fd is not None:
+                    os.close(fd)
+                if isinstance(wish, m.Detach):
+                    break
+                if isinstance(wish, m.Want):
+                    await self._hand_over(holder, wish)
+                elif segment := self._store.blocks.segment(SegmentId(wish.segment)):
+                    self._store.holders.unmapped(holder, segment)
+        except (OSError, Fault):
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            # A closed socket proves nothing: while it has an FD of ours, only its death does.
+            if self._store.holders.imported(holder):
+                return
+        attached.cancel()
+
+    async def _hand_over(self, holder: Holder, want: m.Want) -> None:
+        segment = self._store.holders.mappable(holder, SegmentId(want.segment))
+        device = self._backing.device
+        if segment is None:
+            await self._send(m.Withheld(want.segment, "the segment is retired or unknown"))
+        elif segment.tier is TierName.GPU and device is not None and want.gpu != device.uuid:
+            await self._send(
+                m.Withheld(want.segment, "they are on a GPU that this client does not use")
+            )
+        else:
+            # Its Unmap must not overtake it, and until that is answered the FD stays open.
+            segment.importers.add(holder.name)
+            handle = m.Handle(segment.id, segment.size_bytes, segment.tier is TierName.GPU)
+            await self._send(handle, self._backing.memory[segment.id].fd)
+
+    async def _send_notices(self, holder: Holder) -> None:
+        holders, tenant_count = self._store.holders, self._dispatcher.security.tenant_count
+        offered: set[SegmentId] = set()
+        withdrawn: set[SegmentId] = set()
+        while True:
+            ring = self._segments.next_ring
+            ready = {segment.id for segment in holders.offers(holder, tenant_count)}
+            retired = {each.id for each in holders.imported(holder) if each.retired_at is not None}
+            for segment in sorted(((offered - ready) | retired) - withdrawn):
+                await self._send(m.Unmap(segment))
+            for segment in sorted(ready - offered):
+                await self._send(m.Offer(segment))
+            offered, withdrawn = ready, retired
+            await ring.wait()
+
+    async def _receive(self, kinds: Any) -> tuple[Any, int | None]:
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            with contextlib.suppress(BlockingIOError):
+                return packets.receive(self._socket, kinds)
+
+    async def _send(self, notice: m.Notice, fd: int | None = None) -> None:
+        """A client that no longer reads may still have a Detach to send, so this never raises."""
+        with contextlib.suppress(OSError):
+            async with self._sending:
+                while True:
+                    await trio.lowlevel.wait_writable(self._socket)
+                    with contextlib.suppress(BlockingIOError):
+                        packets.send(self._socket, notice, fd)
+                        return
+
+
+def _is_pidfd(fd: int) -> bool:
+    return os.readlink(f"/proc/self/fd/{fd}").startswith(("anon_inode:[pidfd]", "pidfd:"))

@@ -1,0 +1,209 @@
+"""Puts one shard together and runs it until it is told to stop. The trio thread starts here."""
+
+import contextlib
+import functools
+import gc
+import os
+import resource
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from gpucache.cuda.device import Device, open_device
+from gpucache.errors import ConfigError
+from gpucache.memory.budget import MemoryBudget, max_blocks
+from gpucache.memory.headroom import headroom
+from gpucache.memory.sizes import format_size
+from gpucache.server import lanes, listeners, report
+from gpucache.server.attachments import AttachedClient
+from gpucache.server.backing import Backing
+from gpucache.server.bell import Bell
+from gpucache.server.control import ControlConnection
+from gpucache.server.dispatch import Dispatcher
+from gpucache.server.error_log import ErrorLog, log
+from gpucache.server.security import HotSecurity
+from gpucache.server.settings import Settings
+from gpucache.server.state import State
+from gpucache.store.leases import Credit, LeaseLimits
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import TierName, TierSize
+from gpucache.transport.addresses import Address
+from gpucache.transport.frames import WIRE_VERSION
+from gpucache.transport.tls import Credentials
+from gpucache.version import VERSION
+
+STOP_GRACE_S = 2.0
+MAX_LEASE_BYTES = 8 << 30
+_CLIENT_LEASES, _CLIENT_BLOCKS = 1024, 1 << 18
+_TENANT_LEASES, _TENANT_BLOCKS = 16384, 1 << 20
+_TICK_S = 0.1
+_TLS_HANDSHAKE = b"\x16"
+
+
+def run(settings: Settings, on_ready: Callable[[Address], None]) -> None:
+    """Serve until SIGTERM or SIGINT. Call it on the main thread."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.freeze()  # so that a full collection does not walk every imported module
+
+    async def main() -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            await Shard(settings).serve(on_ready, signals.__anext__)
+
+    trio.run(main)
+
+
+class Shard:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._state = State(settings.state_dir.absolute())
+        self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
+        device = _open_gpu(settings.gpu_memory)
+        self._budget = budget = MemoryBudget.plan(
+            settings.host_memory, settings.gpu_memory, lanes.STAGING_BYTES, headroom()
+        )
+        self._errors = ErrorLog()
+        self._segments, self._moves = Bell(), Bell()
+        sizes = _tier_sizes(budget, device)
+        self.store = MemoryStore(
+            sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
+        )
+        self._backing = Backing(self.store, budget, device, self._errors)
+        security = HotSecurity(settings.acl, settings.tenants)
+        self._dispatcher = Dispatcher(
+            self.store,
+            security,
+            self._report,
+            os.fsencode(self._socket_path),
+            seal_lanes=settings.seal_lanes,
+        )
+        self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
+        self._started_at = time.monotonic()
+        self._address = Address.parse(settings.listen)
+
+    async def serve(
+        self, on_ready: Callable[[Address], None], told_to_stop: Callable[[], Awaitable[object]]
+    ) -> None:
+        """If a background task fails, everything stops: a shard is never half alive."""
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._state.locked())
+            given = settings.credentials and Credentials.at(settings.credentials)
+            context = (given or self._state.own_credentials()).context(server_side=True)
+            tcp = stack.enter_context(listeners.listen_tcp(self._address))
+            unix = stack.enter_context(
+                listeners.listen_unix(self._socket_path, settings.socket_group)
+            )
+            stack.callback(self._backing.close)
+            self._address = Address(self._address.host, tcp.getsockname()[1])
+            self._state.announce(self._address)
+            self._log_start()
+            on_ready(self._address)
+            async with trio.open_nursery() as nursery:
+                door = listeners.Door(self._errors)
+                nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
+                nursery.start_soon(door.accept, unix, self._serve_unix)
+                nursery.start_soon(self._expire_leases)
+                for tier in self.store.blocks.tiers.values():
+                    nursery.start_soon(self._backing.keep_segments, tier, self._segments)
+                if self._backing.device is not None:
+                    nursery.start_soon(self._backing.move_blocks, self._moves)
+                await told_to_stop()
+                await self._drain()
+                nursery.cancel_scope.cancel()
+
+    async def _serve_tcp(
+        self, context: ssl.SSLContext, sock: socket.socket, known: Callable[[], None]
+    ) -> None:
+        await trio.lowlevel.wait_readable(sock)
+        if sock.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
+            await self._lanes.serve(sock, known)
+            return
+        with trio.socket.socket(fileno=sock.detach()) as trio_socket:
+            connection = ControlConnection(
+                trio.SocketStream(trio_socket), context, self._dispatcher, self._segments
+            )
+            try:
+                await connection.serve(known)
+            finally:
+                self._lanes.close_for(connection.peer)
+
+    async def _serve_unix(self, sock: socket.socket, known: Callable[[], None]) -> None:
+        await AttachedClient(sock, self._dispatcher, self._backing, self._segments).serve(known)
+
+    async def _expire_leases(self) -> None:
+        while True:
+            await trio.sleep(_TICK_S)
+            self.store.expire(trio.current_time())
+
+    async def _drain(self) -> None:
+        log.info("stopping")
+        self.store.draining = True
+        with trio.move_on_after(STOP_GRACE_S):
+            while any(lease.active for lease in self.store.leases()):  # noqa: ASYNC110
+                await trio.sleep(_TICK_S / 10)
+
+    def _segments_changed(self) -> None:
+        self._segments.ring()
+        self._moves.ring()
+
+    def _report(self) -> dict[str, Any]:
+        device = self._backing.device
+        return {
+            "address": str(self._address),
+            "version": VERSION,
+            "wire_version": WIRE_VERSION,
+            "generation": self._dispatcher.generation.hex(),
+            "uptime_s": round(time.monotonic() - self._started_at, 3),
+            "gpu": device and device.name,
+            **report.describe_store(self.store, self._budget),
+            "host_kernel_bytes": self._backing.kernel_bytes(),
+            "shortfalls": dict(self._dispatcher.shortfalls),
+            "errors": dict(self._errors.counts),
+        }
+
+    def _log_start(self) -> None:
+        sizes = (format_size(self._budget.limits[tier]) for tier in ("host", "gpu"))
+        log.info("host tier %s, GPU tier %s, state in %s", *sizes, self._state.path)
+        if not self._settings.acl:
+            log.warning("the ACL is empty, so nobody is admitted")
+        if not self._settings.seal_lanes:
+            log.warning("lanes are not sealed: blocks cross the network in the clear")
+
+
+def _open_gpu(size_bytes: int) -> Device | None:
+    if not size_bytes:
+        return None
+    device = open_device(0)
+    with device.current():
+        free_bytes, granule_bytes = device.free_bytes(), device.granule_bytes
+    if size_bytes > free_bytes or size_bytes < granule_bytes:
+        raise ConfigError(
+            f"GPU memory of {format_size(size_bytes)} does not fit {device.name}; give "
+            f"--gpu-memory from {format_size(granule_bytes)} to the {format_size(free_bytes)} free"
+        )
+    return device
+
+
+def _tier_sizes(budget: MemoryBudget, device: Device | None) -> dict[TierName, TierSize]:
+    host, gpu = budget.limits["host"], budget.limits["gpu"]
+    sizes = {TierName.HOST: TierSize(host, max_blocks(host))}
+    if device is not None:
+        granule = device.granule_bytes
+        sizes[TierName.GPU] = TierSize(gpu - gpu % granule, max_blocks(gpu), granule)
+    return sizes
+
+
+def _lease_limits(settings: Settings) -> LeaseLimits:
+    leases = settings.leases
+    return LeaseLimits(
+        ttl_s=leases.seconds,
+        lease_bytes=min(MAX_LEASE_BYTES, leases.client_bytes, leases.tenant_bytes),
+        holder=Credit(_CLIENT_LEASES, _CLIENT_BLOCKS, leases.client_bytes),
+        tenant=Credit(_TENANT_LEASES, _TENANT_BLOCKS, leases.tenant_bytes),
+    )

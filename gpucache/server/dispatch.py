@@ -1,0 +1,238 @@
+"""From a request to its reply: admit, then ask the store. No I/O. Trio thread."""
+
+import functools
+import json
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract, decode
+from gpucache.errors import Cause, Fault, InvalidArgument
+from gpucache.memory.tickets import Tickets
+from gpucache.server.security import HotSecurity
+from gpucache.server.settings import Permission
+from gpucache.store.leases import Holder, Lease
+from gpucache.store.memory_store import MemoryStore
+from gpucache.transport import messages as m
+from gpucache.transport.records import MAX_RECORD_BYTES
+
+_LANE_KEY_BYTES = 32
+_decode = functools.lru_cache(maxsize=1024)(decode)
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    """One control connection."""
+
+    identity: str
+    holder: Holder | None = None  # from its Hello until it closes
+
+
+@dataclass(frozen=True, slots=True)
+class LaneGrant:
+    peer: Peer
+    to_server_key: bytes
+    to_client_key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class AttachGrant:
+    peer: Peer
+    proof: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """A fill whose room is on its way. Pass it to `resume` when segments change, and at `until`."""
+
+    lease: Lease
+    keys: bytes
+    limited: Cause | None
+    until: float
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        store: MemoryStore,
+        security: HotSecurity,
+        report: Callable[[], dict[str, Any]],
+        socket_path: bytes,
+        *,
+        seal_lanes: bool,
+    ) -> None:
+        self.generation = secrets.token_bytes(16)
+        self.store = store
+        self.security = security
+        self.lane_tickets: Tickets[LaneGrant] = Tickets()
+        self.attach_tickets: Tickets[AttachGrant] = Tickets()
+        self.shortfalls: Counter[str] = Counter()
+        self._report = report
+        self._socket_path = socket_path
+        self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
+
+    def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | Waiting:
+        return self._answer(lambda: self._handle(peer, request, now))
+
+    def resume(self, waiting: Waiting, now: float) -> m.Reply | Waiting:
+        return self._answer(lambda: self._reserve(waiting, now, patient=now < waiting.until))
+
+    def hang_up(self, peer: Peer) -> None:
+        holder, peer.holder = peer.holder, None
+        if holder is not None:
+            self.store.disconnect(holder)
+
+    def _answer(self, work: Callable[[], m.Reply | Waiting]) -> m.Reply | Waiting:
+        try:
+            reply = work()
+        except Fault as fault:
+            reply = m.Refused(fault.cause, str(fault))
+        except InvalidArgument as mistake:
+            reply = m.Refused(Cause.INVALID, str(mistake))
+        if cause := getattr(reply, "cause", None):
+            self.shortfalls[cause.value] += 1
+        return reply
+
+    def _handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | Waiting:
+        if isinstance(request, m.Hello):
+            return self._hello(peer, request)
+        if (holder := peer.holder) is None:
+            raise Fault(Cause.INVALID, "the first request must be Hello")
+        if holder.cut_off:
+            raise Fault(Cause.CUT_OFF, "an operator has cut this client off")
+        admit = functools.partial(self.security.admit, peer.identity, now=now)
+        match request:
+            case m.Lookup():
+                return self._lookup(holder, request, admit)
+            case m.Get() | m.ReservePut():
+                return self._lease(holder, request, admit, now)
+            case m.Commit():
+                admit(Permission.WRITE)
+                self._check_generation(request.generation)
+                return m.Counted(self.store.commit(holder, request.lease, request.count))
+            case m.ReleaseCancel():
+                self.security.identify(peer.identity)
+                self._check_generation(request.generation)
+                numbers = m.unpack_numbers(request.leases).tolist()
+                for number in numbers:
+                    self.store.release(holder, number)
+                return m.Counted(len(numbers))
+            case m.Invalidate():
+                contract = _decode(request.contract)
+                keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
+                self.store.invalidate(holder.tenant, contract, keys)
+                return m.Counted(len(keys) // KEY_BYTES, limited)
+            case m.OpenLane():
+                self.security.identify(peer.identity)
+                secret = [secrets.token_bytes(self._lane_key_bytes) for _ in range(2)]
+                ticket = self.lane_tickets.issue(holder, LaneGrant(peer, *secret), now)
+                return m.LaneTicket(ticket, secret[0], secret[1], MAX_RECORD_BYTES)
+            case m.Attach():
+                admit(Permission.MAP)
+                grant = AttachGrant(peer, secrets.token_bytes(16))
+                ticket = self.attach_tickets.issue(holder, grant, now)
+                return m.AttachTicket(ticket, grant.proof, self._socket_path)
+            case _:
+                admit(Permission.OPERATE)
+                return self._operate(request, now)
+
+    def _hello(self, peer: Peer, request: m.Hello) -> m.Welcome:
+        entry = self.security.identify(peer.identity)
+        if peer.holder is not None:
+            raise Fault(Cause.INVALID, "this connection has said Hello already")
+        name = f"{peer.identity}/{request.client.hex()}"
+        peer.holder = self.store.holders.connect(name, entry.tenant)
+        limits = self.store.limits
+        permissions = sorted(permission.value for permission in entry.permissions)
+        lease_terms = (limits.lease_bytes, int(limits.ttl_s * 1000))
+        return m.Welcome(self.generation, peer.identity, entry.tenant, permissions, *lease_terms)
+
+    def _lookup(self, holder: Holder, request: m.Lookup, admit: Callable[..., int]) -> m.Found:
+        if len(request.contracts) * len(request.keys) > m.MAX_LOOKUP_PAIRS * KEY_BYTES:
+            raise Fault(Cause.INVALID, f"keys times contracts is over {m.MAX_LOOKUP_PAIRS}")
+        contracts = [_decode(each) for each in request.contracts]
+        keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
+        present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
+        present[: len(keys) // KEY_BYTES] = self.store.contains(holder.tenant, contracts, keys)
+        return m.Found(np.packbits(present, bitorder="little").tobytes(), limited)
+
+    def _lease(
+        self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
+    ) -> m.Granted | Waiting:
+        contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
+        permission = Permission.WRITE if is_fill else Permission.READ
+        keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
+        terms = {"is_fill": is_fill, "shared": request.shared}
+        try:
+            lease = self.store.open(
+                holder, request.lease, contract, now, follows=request.follows, **terms
+            )
+        except Fault:
+            self.security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
+            raise
+        if isinstance(request, m.ReservePut):
+            waiting = Waiting(lease, keys, limited, now + request.wait_ms / 1000)
+            return self._reserve(waiting, now, patient=True)
+        short = self.store.pin(lease, keys)
+        all_hit = len(lease.rows) * KEY_BYTES == len(keys)
+        return self._granted(lease, keys, len(lease.rows), limited if all_hit else short)
+
+    def _reserve(self, waiting: Waiting, now: float, *, patient: bool) -> m.Granted | Waiting:
+        reserved = self.store.reserve(waiting.lease, waiting.keys, now, patient=patient)
+        if reserved is None:
+            return waiting
+        covered, short = reserved
+        return self._granted(waiting.lease, waiting.keys, covered, short or waiting.limited)
+
+    def _granted(self, lease: Lease, keys: bytes, count: int, cause: Cause | None) -> m.Granted:
+        rows, slots = lease.rows, self.store.blocks.slots
+        self.security.refund(
+            lease.holder.tenant, (len(keys) // KEY_BYTES - len(rows)) * lease.block_bytes
+        )
+        if not len(rows):
+            self.store.release(lease.holder, lease.number)
+        placed = rows if lease.shared else rows[:0]
+        arrays = (lease.positions, slots.segment[placed], slots.offset[placed])
+        positions, segments, offsets = map(m.pack_numbers, arrays)
+        return m.Granted(count, positions, segments, offsets, cause)
+
+    def _operate(self, request: m.Status | m.Drain | m.CutOff, now: float) -> m.Report:
+        if isinstance(request, m.Drain):
+            self.store.draining = request.draining
+        elif isinstance(request, m.CutOff):
+            if (holder := self.store.holders.find(request.holder)) is None:
+                raise Fault(
+                    Cause.INVALID,
+                    f"there is no holder {request.holder!r:.200}; see gpucache status",
+                )
+            self.store.cut_off(holder, now)
+        return m.Report(json.dumps(self._report()).encode())
+
+    def _check_generation(self, generation: bytes) -> None:
+        if generation != self.generation:
+            raise Fault(Cause.LEASE_LOST, "the lease is from before the server restarted")
+
+
+def _admitted(
+    admit: Callable[..., int],
+    permission: Permission,
+    contracts: list[EngineBlockContract],
+    keys: bytes,
+    block_bytes: int = 0,
+) -> tuple[bytes, Cause | None]:
+    """The keys that may go on to the store, and why not all."""
+    count, rest = divmod(len(keys), KEY_BYTES)
+    if rest:
+        raise Fault(Cause.INVALID, f"keys must be {KEY_BYTES} bytes each")
+    allowed = admit(
+        permission,
+        namespaces=[contract.namespace for contract in contracts],
+        keys=count,
+        items_per_key=len(contracts),
+        bytes_per_key=block_bytes,
+    )
+    return keys[: allowed * KEY_BYTES], Cause.RATE_LIMITED if allowed < count else None

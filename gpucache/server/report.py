@@ -1,0 +1,86 @@
+"""What `gpucache status` shows, as plain data. No I/O. Trio thread."""
+
+import dataclasses
+import heapq
+from typing import Any
+
+from gpucache.contract import describe
+from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
+from gpucache.store.leases import Holder
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import TierName
+from gpucache.store.shelves import Shelf
+
+_MAX_CONTRACTS = 64
+_MAX_HOLDERS = 128
+
+
+def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
+    shelves = [shelf for shelf in store.blocks.shelves if shelf.blocks or shelf.asked_blocks]
+    stocked = heapq.nlargest(_MAX_CONTRACTS // 2, shelves, key=lambda shelf: shelf.blocks)
+    others = (shelf for shelf in shelves if shelf not in stocked)
+    asked = heapq.nlargest(_MAX_CONTRACTS // 2, others, key=lambda shelf: shelf.asked_blocks)
+    holders = sorted(store.holders, key=lambda each: (-_overdue(each), -each.credit.size_bytes))
+    blocks = len(store.blocks.index)
+    return {
+        "draining": store.draining,
+        "blocks": blocks,
+        "evicted_blocks": store.blocks.evicted,
+        "promoted_blocks": store.moves.moved[TierName.GPU],
+        "demoted_blocks": store.moves.moved[TierName.HOST],
+        "leases": sum(len(holder.leases) for holder in holders),
+        "tiers": {name.value: dataclasses.asdict(each) for name, each in store.accounts().items()},
+        "budget": {
+            **{f"{account}_bytes": size for account, size in budget.allocated.items()},
+            "index_bytes": blocks * INDEX_BYTES_PER_BLOCK,
+            "staging_limit_bytes": budget.limits["staging"],
+            "index_limit_bytes": budget.index_limit_bytes,
+            "headroom_at_start_bytes": budget.headroom.size_bytes,
+        },
+        "contract_count": len(shelves),
+        "contracts": [_describe_shelf(shelf, shelves) for shelf in stocked + asked],
+        "holder_count": len(holders),
+        "holders": [_describe_holder(holder) for holder in holders[:_MAX_HOLDERS]],
+    }
+
+
+def _describe_shelf(shelf: Shelf, shelves: list[Shelf]) -> dict[str, Any]:
+    fields = describe(shelf.contract)
+    described = {
+        "tenant": shelf.tenant,
+        "contract": fields,
+        "block_bytes": shelf.contract.block_bytes,
+        "blocks": shelf.blocks,
+        "asked_blocks": shelf.asked_blocks,
+        "found_blocks": shelf.found_blocks,
+    }
+    if shelf.asked_blocks and not shelf.found_blocks:
+        stocked = (other for other in shelves if other.blocks and other is not shelf)
+        nearby = heapq.nlargest(_MAX_CONTRACTS, stocked, key=lambda other: other.blocks)
+        mine = {"tenant": shelf.tenant, **fields}
+        differences = [_differences(mine, other) for other in nearby]
+        described["nearest_stored"] = min(differences, key=len, default=None)
+    return described
+
+
+def _differences(mine: dict[str, Any], other: Shelf) -> dict[str, str]:
+    """The other's value of each field that differs, shortened to keep the report bounded."""
+    theirs = {"tenant": other.tenant, **describe(other.contract)}
+    return {name: f"{value!r:.200}" for name, value in theirs.items() if value != mine[name]}
+
+
+def _describe_holder(holder: Holder) -> dict[str, Any]:
+    return {
+        "name": holder.name,
+        "tenant": holder.tenant,
+        "connected": holder.connections > 0,
+        "attached": holder.attached,
+        "cut_off": holder.cut_off,
+        "leases": len(holder.leases),
+        "expired_leases": _overdue(holder),
+        "credit_bytes": holder.credit.size_bytes,
+    }
+
+
+def _overdue(holder: Holder) -> int:
+    return sum(lease.expired for lease in holder.leases.values())

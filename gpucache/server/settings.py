@@ -1,0 +1,154 @@
+"""The server's settings: defaults, then the TOML file, then the flags."""
+
+import dataclasses
+import difflib
+import os
+import re
+import tomllib
+import typing
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from gpucache.errors import ConfigError
+from gpucache.memory.budget import MIN_ROOM_BYTES
+from gpucache.memory.sizes import format_size, parse_size
+from gpucache.transport.addresses import Address, StateDirectory
+
+_MAX_FILE_BYTES = 4 << 20
+
+Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Size(int):
+    """Bytes, written as a number or as text like "8GiB"."""
+
+
+class Permission(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    INVALIDATE = "invalidate"
+    MAP = "map"
+    OPERATE = "operate"
+
+
+@dataclass(frozen=True, slots=True)
+class AclEntry:
+    identity: Name
+    tenant: Name
+    permissions: frozenset[Permission]
+    namespaces: frozenset[Name] = frozenset("*")
+
+
+@dataclass(frozen=True, slots=True)
+class TenantRates:
+    items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
+    bytes_per_second: Size | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseSettings:
+    seconds: Annotated[float, Meta(ge=0.05, le=3600)] = 30.0
+    client_bytes: Size = Size(32 << 30)
+    tenant_bytes: Size = Size(256 << 30)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    listen: str = "127.0.0.1:7380"
+    state_dir: Path = field(default_factory=lambda: StateDirectory.default().path)
+    host_memory: Size | None = None
+    gpu_memory: Size = Size(0)
+    credentials: Path | None = None
+    socket: Path | None = None
+    socket_group: Name | None = None
+    seal_lanes: bool = True
+    leases: LeaseSettings = LeaseSettings()
+    tenants: dict[str, TenantRates] = field(default_factory=dict)
+    acl: tuple[AclEntry, ...] = (AclEntry("default", "default", frozenset(Permission)),)
+
+
+def load(config: Path | None, **flags: Any) -> Settings:
+    """A flag that is None was not given."""
+    settings = Settings() if config is None else _read(config)
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = dataclasses.replace(settings, **given)
+    _check(settings)
+    return settings
+
+
+def _read(path: Path) -> Settings:
+    def convert_own_types(kind: type, value: Any) -> Any:
+        if kind is Size and type(value) in (int, str):
+            return Size(parse_size(str(value)))
+        if kind is Path and isinstance(value, str) and value and "\0" not in value:
+            return path.absolute().parent / os.path.expanduser(value)
+        raise TypeError(f"{value!r:.40} is not a {kind.__name__.lower()}")
+
+    def with_place(kind: type, value: Any) -> Any:
+        try:
+            return convert_own_types(kind, value)
+        except ConfigError as error:
+            raise ValueError(str(error)) from None  # msgspec adds the key to this kind
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is over {format_size(_MAX_FILE_BYTES)}")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = tomllib.loads(text)
+        _refuse_unknown_keys(table, Settings, text)
+        return msgspec.convert(table, Settings, dec_hook=with_place)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from None
+
+
+def _refuse_unknown_keys(value: Any, kind: Any, text: str) -> None:
+    if isinstance(value, dict) and dataclasses.is_dataclass(kind):
+        known = typing.get_type_hints(kind)
+        for key, inner in value.items():
+            if key not in known:
+                found = re.search(rf"^[ \t\[\"']*{re.escape(key)}\b", text, re.MULTILINE)
+                line = f"line {text.count(chr(10), 0, found.start()) + 1}: " if found else ""
+                near = difflib.get_close_matches(key, known, 1)
+                hint = f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(known)}"
+                raise ValueError(f"{line}unknown key {key!r}; {hint}")
+            _refuse_unknown_keys(inner, known[key], text)
+    elif isinstance(value, dict | list) and typing.get_origin(kind) in (dict, tuple):
+        is_table = typing.get_origin(kind) is dict
+        for inner in value.values() if isinstance(value, dict) else value:
+            _refuse_unknown_keys(inner, typing.get_args(kind)[is_table], text)
+
+
+def _check(settings: Settings) -> None:
+    Address.parse(settings.listen)
+    if settings.host_memory is not None and settings.host_memory < MIN_ROOM_BYTES:
+        raise ConfigError(
+            f"host memory must be at least {format_size(MIN_ROOM_BYTES)}, not "
+            f"{format_size(settings.host_memory)}; give a unit, as in 8GiB"
+        )
+    if not settings.leases.client_bytes or not settings.leases.tenant_bytes:
+        raise ConfigError("leases.client_bytes and leases.tenant_bytes must be above 0")
+    seen = set()
+    for entry in settings.acl:
+        if entry.identity in seen:
+            raise ConfigError(f"the ACL names the identity {entry.identity!r} twice")
+        seen.add(entry.identity)
+        whole = {Permission.READ, Permission.WRITE} <= entry.permissions and "*" in entry.namespaces
+        if Permission.MAP in entry.permissions and not whole:
+            raise ConfigError(
+                f"{entry.identity!r} has 'map', which exposes all its tenant's blocks; add "
+                "'read', 'write' and the namespace '*', or take 'map' away"
+            )
+    for tenant, rates in settings.tenants.items():
+        if all(entry.tenant != tenant for entry in settings.acl):
+            raise ConfigError(f"[tenants] names {tenant!r}, but no ACL entry has that tenant")
+        if rates.bytes_per_second == 0:
+            raise ConfigError(f"bytes_per_second of {tenant!r} must be above 0, or left out")

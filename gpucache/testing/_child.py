@@ -1,0 +1,36 @@
+"""The process behind an EmbeddedServer. It stops when its parent does, however that ends."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from gpucache.errors import Error
+from gpucache.server import daemon, settings
+
+
+def _stop_with_parent(pid: int) -> None:
+    while os.getppid() == pid:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> None:
+    flags = json.loads(sys.argv[1])
+    threading.Thread(target=_stop_with_parent, args=[flags.pop("parent")], daemon=True).start()
+    config, state_dir = Path(flags.pop("config")), Path(flags.pop("state_dir"))
+    logging.basicConfig(level=logging.WARNING, format="gpucache-server: %(message)s")
+    try:
+        loaded = settings.load(config, state_dir=state_dir, **flags)
+        daemon.run(loaded, lambda address: print(f"ready {address}", flush=True))
+    except Error as mistake:
+        print(f"failed {mistake}", flush=True)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

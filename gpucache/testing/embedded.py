@@ -1,0 +1,102 @@
+"""EmbeddedServer: a real server in a child process, for a test, a demo or a benchmark."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from gpucache.client.client import Client
+from gpucache.client.connecting import connect
+from gpucache.errors import ConfigError, Unavailable
+from gpucache.memory.sizes import parse_size
+
+_START_S = 120.0
+_STOP_S = 30.0
+
+
+class EmbeddedServer:
+    """Starts at once, on a free loopback port, and ends with its `with` block or with this process.
+
+    `config` is the text of a config file. Without `state_dir`, a temporary one is used.
+    """
+
+    def __init__(
+        self,
+        host_memory: int | str = "256MiB",
+        gpu_memory: int | str = 0,
+        *,
+        config: str = "",
+        state_dir: str | os.PathLike[str] | None = None,
+        listen: str = "127.0.0.1:0",
+    ) -> None:
+        sizes = {
+            "host_memory": parse_size(str(host_memory)),
+            "gpu_memory": parse_size(str(gpu_memory)),
+        }
+        self._scratch = tempfile.TemporaryDirectory(prefix="gpucache-")
+        self.state_dir = Path(state_dir or Path(self._scratch.name, "state"))
+        self.credentials = self.state_dir / "credentials" / "default.pem"
+        config_file = Path(self._scratch.name, "config.toml")
+        config_file.write_text(config)
+        flags = {
+            "config": str(config_file),
+            "state_dir": str(self.state_dir),
+            "listen": listen,
+            **sizes,
+        }
+        command = [
+            sys.executable,
+            "-m",
+            f"{__package__}._child",
+            json.dumps({**flags, "parent": os.getpid()}),
+        ]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        )
+        try:
+            self.address = self._await_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def connect(self, **options: Any) -> Client:
+        """`gpucache.connect` with this server's address and default credentials."""
+        return connect(self.address, self.credentials, **options)
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # a test may have stopped it
+        try:
+            self._process.wait(_STOP_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        if self._process.stdout is not None:
+            self._process.stdout.close()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _await_ready(self) -> str:
+        output, poller = self._process.stdout, select.poll()
+        assert output is not None
+        poller.register(output, select.POLLIN)
+        word, _, rest = (output.readline() if poller.poll(_START_S * 1000) else "").partition(" ")
+        if word == "ready":
+            return rest.strip()
+        if word == "failed":
+            raise ConfigError(rest.strip())
+        raise Unavailable("the embedded server did not start; its log is on stderr")

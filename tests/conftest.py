@@ -1,0 +1,51 @@
+import contextlib
+import functools
+
+import pytest
+from hypothesis import settings
+
+import gpucache
+from gpucache.cuda import driver
+from gpucache.testing import EmbeddedServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        driver.load()
+    except gpucache.Unavailable as why:
+        return str(why)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _why_no_gpu():
+        pytest.skip(_why_no_gpu())
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_server(monkeypatch, tmp_path):
+    """No test finds a server, or a state directory, that it did not make."""
+    for name in ("GPUCACHE_ADDRESS", "GPUCACHE_CREDENTIALS", "GPUCACHE_SOCKET"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(tmp_path / "default-state"))
+
+
+@pytest.fixture
+def start_server():
+    """Takes EmbeddedServer's arguments. Its servers end with the test."""
+    with contextlib.ExitStack() as servers:
+        yield lambda *args, **options: servers.enter_context(EmbeddedServer(*args, **options))
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server("64MiB")
+
+
+@pytest.fixture(params=["tcp", "shared"])
+def data_path(request):
+    return request.param
