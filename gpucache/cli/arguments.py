@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from gpucache.errors import Error
@@ -12,7 +13,7 @@ from gpucache.memory.sizes import parse_size
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {_one_line(message)} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {one_line(message)} (see {self.prog} --help)\n")
 
 
 def size(text: str) -> int:
@@ -20,6 +21,12 @@ def size(text: str) -> int:
         return parse_size(text)
     except Error as mistake:
         raise argparse.ArgumentTypeError(str(mistake)) from None
+
+
+def path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would take for the working directory
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.expanduser(text))
 
 
 def count(least: int, most: int) -> Callable[[str], int]:
@@ -56,7 +63,7 @@ def run(program: str, command: Callable[[], int | None]) -> int:
         status = command()
         sys.stdout.flush()
     except Error as mistake:
-        print(f"{program}: {_one_line(str(mistake))}", file=sys.stderr)
+        print(f"{program}: {one_line(str(mistake))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -66,5 +73,6 @@ def run(program: str, command: Callable[[], int | None]) -> int:
     return status or 0
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
+    """With control characters spelled out, so that nobody's text can steer the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from gpucache.cli import arguments
 from gpucache.server import daemon, settings
@@ -16,11 +15,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("--version", action="version", version=VERSION)
-    add("--config", type=Path, metavar="FILE", help="a TOML file")
+    add("--config", type=arguments.path, metavar="FILE", help="a TOML file")
     add("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:7380; port 0 picks a free one")
     add(
         "--state-dir",
-        type=Path,
+        type=arguments.path,
         metavar="DIR",
         help="default: $GPUCACHE_STATE_DIR, then ~/.local/state/gpucache",
     )

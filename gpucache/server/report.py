@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+import json
 from typing import Any
 
 from gpucache.contract import describe
@@ -13,6 +14,8 @@ from gpucache.store.shelves import Shelf
 
 _MAX_CONTRACTS = 64
 _MAX_HOLDERS = 128
+_MAX_DIFFERENCES = 16
+_MAX_TEXT_BYTES = 160
 
 
 def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
@@ -57,16 +60,37 @@ def _describe_shelf(shelf: Shelf, shelves: list[Shelf]) -> dict[str, Any]:
     if shelf.asked_blocks and not shelf.found_blocks:
         stocked = (other for other in shelves if other.blocks and other is not shelf)
         nearby = heapq.nlargest(_MAX_CONTRACTS, stocked, key=lambda other: other.blocks)
-        mine = {"tenant": shelf.tenant, **fields}
-        differences = [_differences(mine, other) for other in nearby]
+        mine = _identity(shelf)
+        differences = [_differences(mine, _identity(other)) for other in nearby]
         described["nearest_stored"] = min(differences, key=len, default=None)
     return described
 
 
-def _differences(mine: dict[str, Any], other: Shelf) -> dict[str, str]:
-    """The other's value of each field that differs, shortened to keep the report bounded."""
-    theirs = {"tenant": other.tenant, **describe(other.contract)}
-    return {name: f"{value!r:.200}" for name, value in theirs.items() if value != mine[name]}
+def _identity(shelf: Shelf) -> dict[str, str]:
+    """All that keeps one shelf's blocks from another's. As text, since in Python True == 1."""
+    fields = {"tenant": shelf.tenant, **describe(shelf.contract)}
+    extra = {f"extra.{name}": value for name, value in fields.pop("extra").items()}
+    return {name: repr(value) for name, value in (fields | extra).items()}
+
+
+def _differences(asked: dict[str, str], stored: dict[str, str]) -> list[dict[str, str]]:
+    """Few and shortened, so that the report fits in a frame."""
+    names = [name for name in asked | stored if asked.get(name) != stored.get(name)]
+    return [
+        {
+            "field": _shortened(name),
+            "asked": _shortened(asked.get(name, "unset")),
+            "stored": _shortened(stored.get(name, "unset")),
+        }
+        for name in names[:_MAX_DIFFERENCES]
+    ]
+
+
+def _shortened(text: str) -> str:
+    if len(json.dumps(text)) <= _MAX_TEXT_BYTES:
+        return text
+    kept = _MAX_TEXT_BYTES // (4 if text.isascii() else 24)  # JSON spends up to 12 on a character
+    return f"{text[:kept]}...{text[-kept:]}"
 
 
 def _describe_holder(holder: Holder) -> dict[str, Any]:
