@@ -1,0 +1,96 @@
+"""`gpucache bench`: the product's rates beside the hardware's, taken in turns in one run."""
+
+import argparse
+import json
+import os
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from gpucache.cli import arguments
+from gpucache.cli.measuring import buffers, pages
+from gpucache.cli.measuring.workload import LAYERS, Row, Workload
+from gpucache.cuda.device import Device, open_device
+from gpucache.errors import ConfigError, Unavailable
+from gpucache.memory.sizes import format_size
+from gpucache.version import VERSION
+
+_BLOCK_UNIT_BYTES = 2 * LAYERS * 16
+_MAX_BLOCKS = 1 << 17
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--size", type=arguments.size, default=1 << 30, help="bytes a transfer; default: 1GiB")
+    add("--block-bytes", type=arguments.size, default=2 << 20, metavar="SIZE", help="default: 2MiB")
+    add("--rounds", type=arguments.count(1, 1000), default=7, metavar="N", help="default: 7")
+    add("--only", choices=["gpu", "cpu"], help="default: both, where there is a GPU")
+    arguments.add_json_flag(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    workload = _workload(options)
+    device, no_gpu = None, None
+    if options.only != "cpu":
+        try:
+            device = open_device(0)
+        except Unavailable as why:
+            if options.only == "gpu":
+                raise
+            no_gpu = str(why)
+    rows = []
+    with Console(stderr=True).status("measuring", refresh_per_second=0.2) as progress:
+        for row in _measure(workload, device, with_cpu=options.only != "gpu"):
+            rows.append(row.summary())
+            progress.update(f"measured {row.work}")
+    report = {
+        "version": VERSION,
+        "gpu": device and device.name,
+        "gpu_rows_skipped": no_gpu,
+        "cpus": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "size_bytes": workload.size_bytes,
+        "block_bytes": workload.block_bytes,
+        "rounds": workload.rounds,
+        "rows": rows,
+    }
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report)
+
+
+def _workload(options: argparse.Namespace) -> Workload:
+    if not options.block_bytes or options.block_bytes % _BLOCK_UNIT_BYTES:
+        raise ConfigError(f"--block-bytes must be a multiple of {format_size(_BLOCK_UNIT_BYTES)}")
+    blocks = options.size // options.block_bytes
+    if not 0 < blocks <= _MAX_BLOCKS:
+        raise ConfigError(f"--size must hold from 1 to {_MAX_BLOCKS} blocks, not {blocks}")
+    return Workload.that_fits(blocks, options.block_bytes, options.rounds)
+
+
+def _measure(workload: Workload, device: Device | None, *, with_cpu: bool) -> Iterator[Row]:
+    if device is not None:
+        yield from pages.measure(workload, device)
+    if with_cpu:
+        yield from buffers.measure(workload)
+
+
+def _show(report: dict[str, Any]) -> None:
+    size, block = format_size(report["size_bytes"]), format_size(report["block_bytes"])
+    print(f"{size} in blocks of {block}, median of {report['rounds']} rounds, every byte checked")
+    print(f"{report['cpus']} CPUs, {report['gpu'] or report['gpu_rows_skipped'] or 'GPU not used'}")
+    table = Table("work", "GB/s", "spread", "floor", "GB/s", "ratio", box=None, pad_edge=False)
+    for row in report["rows"]:
+        table.add_row(
+            row["work"],
+            f"{row['gb_per_s']:.1f}",
+            f"{row['min_gb_per_s']:.1f}-{row['max_gb_per_s']:.1f}",
+            row["floor"],
+            f"{row['floor_gb_per_s']:.1f}",
+            f"{row['ratio']:.0%}",
+        )
+    Console().print(table)

@@ -1,0 +1,1 @@
+"""What `gpucache bench` measures. Engine and server are always separate processes."""

@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from gpucache.cli.main import main
+from gpucache.memory.spans import Spans
+
+SMALL = ["bench", "--size", "8MiB", "--block-bytes", "512KiB", "--rounds", "1"]
+
+
+@pytest.mark.parametrize(
+    ("only", "work"),
+    [
+        ("cpu", ["shared get", "shared put", "tcp get", "tcp put"]),
+        pytest.param(
+            "gpu",
+            ["host tier to pages", "pages to host tier", "GPU tier to pages"],
+            marks=pytest.mark.gpu,
+        ),
+    ],
+)
+def test_each_row_stands_beside_its_floor(capsys, only, work):
+    assert main([*SMALL, "--only", only, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["work"] for row in rows] == work
+    for row in rows:
+        assert row["ratio"] == pytest.approx(row["gb_per_s"] / row["floor_gb_per_s"], 0.1, 0.02)
+
+
+def test_a_path_that_loses_bytes_gets_no_rate(capsys, monkeypatch):
+    monkeypatch.setattr(Spans, "copy_to", lambda *_: None)
+    assert main([*SMALL, "--only", "cpu"]) == 1
+    assert (
+        capsys.readouterr().err.strip()
+        == "gpucache bench: shared get gave wrong bytes; please report this"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--block-bytes", "1000"], "a multiple of 1 KiB"),
+        (["--size", "1KiB"], "from 1 to"),
+        (["--size", "64TiB", "--block-bytes", "1GiB"], "lower --size"),
+    ],
+)
+def test_an_impossible_size_is_refused_in_one_line(capsys, flags, complaint):
+    assert main(["bench", *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert complaint in line
