@@ -1,5 +1,6 @@
 """The caller's host buffers, checked and turned into spans. The caller's thread."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,8 @@ class Buffers:
         self._blocks = [
             self._pieces(index, buffer, block_bytes) for index, buffer in enumerate(each)
         ]
+        if writable:
+            self._refuse_overlap()
 
     def spans(self, positions: Addresses) -> Spans:
         pieces = [piece for position in positions.tolist() for piece in self._blocks[position]]
@@ -40,32 +43,36 @@ class Buffers:
         return [piece for piece in pieces if piece[1]]
 
     def _locate(self, index: int, part: Any) -> tuple[int, int]:
-        try:
-            array = np.frombuffer(part, np.uint8)
-        except (TypeError, ValueError, BufferError):
-            tensor = tensors.describe(part, f"buffer {index}")
-            if tensor.gpu is not None:
-                raise InvalidArgument(
-                    f"buffer {index} is on a GPU; use register() for pages"
-                ) from None
-            if not tensor.contiguous:
-                raise InvalidArgument(
-                    f"buffer {index} is not contiguous; pass its pieces"
-                ) from None
-            owner, address, size, writable = (
-                tensor.owner,
-                tensor.address,
-                tensor.size_bytes,
-                tensor.writable,
-            )
-        else:
-            owner, address, size, writable = (
-                array,
-                array.ctypes.data,
-                array.size,
-                array.flags.writeable,
-            )
+        owner, address, size, writable = _memory_of(part, f"buffer {index}")
         if self._writable and not writable:
             raise InvalidArgument(f"buffer {index} is read-only; pass a bytearray or an array")
         self._owners.append(owner)
         return address, size
+
+    def _refuse_overlap(self) -> None:
+        """`[bytearray(n)] * count` would end with one block's bytes under every key."""
+        pieces = sorted((*piece, i) for i, block in enumerate(self._blocks) for piece in block)
+        for (address, size, one), (following, _, other) in itertools.pairwise(pieces):
+            if address + size > following:
+                raise InvalidArgument(
+                    f"buffers {one} and {other} overlap; give each block memory of its own"
+                )
+
+
+def _memory_of(part: Any, name: str) -> tuple[object, int, int, bool]:
+    """What keeps it alive, its address, its size, and whether it may be written."""
+    try:
+        view = memoryview(part)
+    except (TypeError, ValueError, BufferError):
+        tensor = tensors.describe(part, name)
+        if tensor.gpu is not None:
+            raise InvalidArgument(f"{name} is on a GPU; use register() for pages") from None
+        if tensor.contiguous:
+            return tensor.owner, tensor.address, tensor.size_bytes, tensor.writable
+    else:
+        if view.format.lstrip("@=<>") == "O":
+            raise InvalidArgument(f"{name} holds Python objects; pass bytes or numbers")
+        if view.c_contiguous:
+            array = np.frombuffer(view, np.uint8)
+            return array, array.ctypes.data, array.size, not view.readonly
+    raise InvalidArgument(f"{name} is not contiguous; pass its pieces")

@@ -1,5 +1,6 @@
 """Client: an engine's connection to the cache. Any thread."""
 
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -9,7 +10,8 @@ from gpucache.client.block_cache import BlockCache
 from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
 from gpucache.errors import InvalidArgument
-from gpucache.routing.sharded_client import Flags, ShardedClient
+from gpucache.routing.lookup import Flags
+from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.messages import MAX_CONTRACTS
 from gpucache.transport.stats import ClientIoStats
 
@@ -19,7 +21,7 @@ class Client:
 
     def __init__(self, shards: ShardedClient) -> None:
         self._resources = Resources(shards)
-        self._finalizer = weakref.finalize(self, self._resources.close)
+        self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
 
     def cache(self, contract: EngineBlockContract) -> BlockCache:
         """The blocks of one contract."""
@@ -28,7 +30,10 @@ class Client:
     def lookup_async(
         self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]
     ) -> Future[int]:
-        """The length of the prefix that all of `contracts` have. Never waits."""
+        """The length of the prefix that all of `contracts` have. Never waits.
+
+        The future's callbacks run on the thread that reads replies, so they must not wait either.
+        """
         each = (
             [contracts]
             if isinstance(contracts, EngineBlockContract)
@@ -62,13 +67,22 @@ class Client:
 
     def close(self) -> None:
         """Wait for transfers under way, then let go of every socket, mapping and tensor."""
-        self._finalizer()
+        if self._finalizer.detach():
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _close_abandoned(resources: Resources) -> None:
+    if not threading.main_thread().is_alive():  # Python is exiting
+        resources.close()
+        return
+    # The collector runs in any thread, even one of ours that holds a lock which closing needs.
+    threading.Thread(target=resources.close, name="gpucache-close", daemon=True).start()
 
 
 def _checked(contract: object) -> EngineBlockContract:

@@ -42,7 +42,8 @@ def open_shards(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     data_path: Literal["auto", "tcp", "shared"] = "tcp",
 ) -> ShardedClient:
-    if not isinstance(timeout_s, int | float) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
+    is_number = isinstance(timeout_s, int | float) and not isinstance(timeout_s, bool)
+    if not is_number or not 0 < timeout_s <= _MAX_TIMEOUT_S:
         raise InvalidArgument(
             f"timeout must be above 0 and at most {_MAX_TIMEOUT_S} seconds, not {timeout_s!r}"
         )
@@ -56,7 +57,9 @@ def open_shards(
             f"no credentials: there is no {state.credentials_file()}; pass the server's "
             "credentials/default.pem, or name it in GPUCACHE_CREDENTIALS"
         )
-    found = Credentials.at(Path(path).expanduser() if path else state.credentials_file())
+    if path and "-----BEGIN" in path:  # an error that named this "path" would print the key
+        raise InvalidArgument("credentials must be the path of a PEM file, not its text")
+    found = Credentials.at(Path(os.path.expanduser(path)) if path else state.credentials_file())
     return ShardedClient(
         locate, Dialing(found.context(server_side=False), timeout_s, data_path, Tally())
     )
@@ -65,9 +68,10 @@ def open_shards(
 def _given(name: str, value: object) -> str | None:
     if value is None:
         return os.environ.get(f"GPUCACHE_{name.upper()}") or None
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise InvalidArgument(f"{name} must be text or a path, not {value!r:.60}")
-    return os.fsdecode(value)
+    return text
 
 
 def _locator(address: str | None, state: StateDirectory) -> Callable[[], Address]:

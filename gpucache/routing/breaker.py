@@ -24,5 +24,6 @@ class Breaker:
         self.retry_at = now + self._pause_s
         self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
 
-    def succeeded(self) -> None:
+    def succeeded(self, now: float) -> None:
         self.tripped_by, self._pause_s = None, _FIRST_PAUSE_S
+        self.retry_at = now + self._pause_s  # a shard that greets and hangs up is not spun on

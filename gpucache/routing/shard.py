@@ -123,6 +123,7 @@ class Shard:
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            self._conclude(Fault(Cause.CANCELLED, "the client was closed"))
             self._changed.notify_all()
             session = self._session
         if session is not None:
@@ -164,43 +165,53 @@ class Shard:
         return time.monotonic() - began > _SLOW_SHARE * self._dialing.timeout_s
 
     def _dial_until_connected(self) -> None:
-        while attempt := self._next_attempt():
+        while self._await_turn():
             began = time.monotonic()
             try:
                 session = self._connect()
             except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
-                slow = error if isinstance(error, Fault) and self._was_slow(began) else None
+                why = error
+                if not isinstance(why, Error | Fault):  # out of FDs or threads, say
+                    why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
+                slow = why if isinstance(why, Fault) and self._was_slow(began) else None
                 with self._changed:
                     self._breaker.failed(time.monotonic(), slow)
-                    self._attempt = None
-                attempt.set_exception(error)
+                    self._conclude(why)
                 continue
             with self._changed:
                 if self._session and self._session.welcome.generation != session.welcome.generation:
                     self._unreleased.clear()
-                self._session, self._attempt, closed = session, None, self._closed
-                self._breaker.succeeded()
+                self._session, closed = session, self._closed
+                self._breaker.succeeded(time.monotonic())
+                self._attachment_lost()  # in case that was before this session was the latest
                 if self._unreleased:
                     self.release(session)
                 if self._warm_for is not None:
                     self.warm(self._warm_for)
+                self._conclude(session)
             if closed:
                 self._end(session)
-            attempt.set_result(session)
 
-    def _next_attempt(self) -> Future[Session] | None:
-        """Waits for the breaker's pause, or for a caller. None when the dialer's work is done."""
+    def _conclude(self, outcome: Session | Exception) -> None:
+        """Answer the callers who wait for a connection. The lock is held."""
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        if isinstance(outcome, Session):
+            attempt.set_result(outcome)
+        else:
+            attempt.set_exception(outcome)
+
+    def _await_turn(self) -> bool:
+        """Waits for the breaker's pause, or for a caller. False when the dialer's work is done."""
         with self._changed:
             if not (self._session and self._session.alive):
                 pause_s = self._breaker.retry_at - time.monotonic()
                 self._changed.wait_for(lambda: self._closed or self._attempt, pause_s)
                 if not self._closed:
-                    self._attempt = self._attempt or Future()
-                    return self._attempt
-            if self._attempt is not None:
-                self._attempt.set_exception(Fault(Cause.CANCELLED, "the client was closed"))
-            self._dialer = self._attempt = None
-            return None
+                    return True
+            self._dialer = None
+            return False
 
     def _connect(self) -> Session:
         dialing, previous = self._dialing, self._session
@@ -212,6 +223,7 @@ class Shard:
                 self._client_id = secrets.token_bytes(16)
                 if attachment is not None:
                     attachment.close()
+                attachment = None
         deadline = Deadline.after(dialing.timeout_s)
         control = Control(
             self._locate(), dialing.tls, dialing.timeout_s, dialing.tally, self._notice_loss
@@ -220,7 +232,8 @@ class Shard:
             welcome = wait(control.ask(messages.Hello(self._client_id), messages.Welcome), deadline)
             if previous and attachment and previous.welcome.generation != welcome.generation:
                 attachment.close()
-            if (attachment is None or attachment.closing) and dialing.data_path != "tcp":
+                attachment = None
+            if attachment is None and dialing.data_path != "tcp":
                 attachment = self._attach(control, deadline)
         except BaseException:
             control.close()

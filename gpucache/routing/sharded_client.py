@@ -5,18 +5,15 @@ This is where a Fault stops: it is counted, and the caller gets a shorter prefix
 
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
+from gpucache.contract import EngineBlockContract, encode
 from gpucache.cuda.device import Device
 from gpucache.errors import Error, Fault, Unavailable
+from gpucache.routing.lookup import Flags, Lookup, batches
 from gpucache.routing.shard import Dialing, Shard
 from gpucache.routing.transfer import Mover, Transfer
 from gpucache.transport import messages
@@ -25,7 +22,6 @@ from gpucache.transport.control import wait
 from gpucache.transport.deadline import Deadline
 
 T = TypeVar("T")
-Flags = NDArray[np.bool_]
 
 
 class ShardedClient:
@@ -45,46 +41,35 @@ class ShardedClient:
         return Deadline.after(self._timeout_s)
 
     def contains(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Flags:
-        deadline, present = self.deadline(), np.zeros(len(keys) // KEY_BYTES, np.bool_)
-        with self._missing_on_fault():
-            self._shard.session(deadline)
-            return wait(self.contains_async(contracts, keys), deadline)
-        return present
+        """For each key, whether all the contracts have it."""
+        deadline, lookup = self.deadline(), Lookup(contracts, keys)
+        if keys:
+            with self._missing_on_fault():
+                lookup.ask(self._shard.session(deadline).control)
+                lookup.collect(deadline)
+        return lookup.present
 
     def contains_async(
         self, contracts: Sequence[EngineBlockContract], keys: bytes
     ) -> Future[Flags]:
-        """For each key, whether all the contracts have it. Never waits, not even to connect."""
+        """Never waits, not even to connect."""
         result: Future[Flags] = Future()
         result.set_running_or_notify_cancel()
-        present = np.zeros(len(keys) // KEY_BYTES, np.bool_)
-        step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
-        encoded = [encode(contract) for contract in contracts]
-        answers: list[Future[messages.Found]] = []
-        with self._missing_on_fault():
-            control = self._shard.session(None).control
-            for batch in _batches(keys, step):
-                answers.append(control.ask(messages.Lookup(encoded, batch), messages.Found))
+        deadline, lookup = self.deadline(), Lookup(contracts, keys)
+        if keys:
+            with self._missing_on_fault():
+                lookup.ask(self._shard.session(None).control)
 
         def collect() -> None:
             try:
                 with self._missing_on_fault():
-                    for index, answer in enumerate(answers):
-                        found, part = answer.result(), present[index * step : (index + 1) * step]
-                        bits = np.frombuffer(found.present, np.uint8)
-                        part[:] = (
-                            np.unpackbits(bits, count=len(part), bitorder="little")
-                            if len(bits)
-                            else 0
-                        )
-                        if found.cause is not None:
-                            raise Fault(found.cause, "the server looked up fewer keys than asked")
+                    lookup.collect(deadline)
             except Error as mistake:
                 result.set_exception(mistake)
             else:
-                result.set_result(present)
+                result.set_result(lookup.present)
 
-        _when_all_done(answers, collect)
+        lookup.when_answered(collect)
         return result
 
     def get(
@@ -102,7 +87,7 @@ class ShardedClient:
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
         deadline, confirmed = self.deadline(), 0
         with self._missing_on_fault():
-            for batch in _batches(keys, messages.MAX_KEYS):
+            for batch in batches(keys, messages.MAX_KEYS):
                 request = messages.Invalidate(encode(contract), batch)
                 reply = wait(
                     self._shard.session(deadline).control.ask(request, messages.Counted), deadline
@@ -149,23 +134,6 @@ class ShardedClient:
             yield
         except Fault as fault:
             self.tally.fault(fault)
-
-
-def _batches(keys: bytes, count: int) -> Iterator[bytes]:
-    step = count * KEY_BYTES
-    return (keys[start : start + step] for start in range(0, len(keys), step))
-
-
-def _when_all_done(futures: Sequence[Future[T]], then: Callable[[], None]) -> None:
-    pending = threading.Semaphore(len(futures))
-
-    def one_done(_: object = None) -> None:
-        if not pending.acquire(blocking=False):
-            then()
-
-    for future in futures:
-        future.add_done_callback(one_done)
-    one_done()
 
 
 def _after_fork() -> None:

@@ -22,7 +22,10 @@ from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
 
 Mover = Callable[[HeldLease], int]
-"""Moves a lease's blocks, returns how many from the first are good, and then touches none again."""
+"""Moves a lease's blocks, returns how many from the first are good, and then touches none again.
+
+If that is not all of them, it has counted the fault.
+"""
 
 _FIRST_FILL_BYTES = 64 << 20  # small, so that copying starts soon
 _FILL_BYTES = 256 << 20
@@ -66,6 +69,7 @@ class Transfer:
 
     def put(self, mover: Mover) -> None:
         outcomes: list[tuple[_Batch, Future[messages.Counted] | int]] = []
+        counted = False  # a call counts only its first fault
         try:
             with contextlib.closing(self._leases()) as leases:
                 for batch, count, lease in leases:
@@ -73,10 +77,15 @@ class Transfer:
                     moved = mover(lease) if wanted else 0
                     if self._deadline.cancelled:  # the engine may have reused the pages
                         break
+                    counted = moved < wanted
                     outcomes.append((batch, self._commit(batch, moved) if wanted else count))
                     if moved < wanted:
                         break
-        finally:
+        except Fault as fault:
+            if not counted:
+                self._session.tally.fault(fault)
+            counted = True
+        try:
             for batch, outcome in outcomes:
                 stored = (
                     outcome if isinstance(outcome, int) else wait(outcome, self._deadline).count
@@ -84,6 +93,9 @@ class Transfer:
                 self.done += min(stored, batch.count)
                 if stored < batch.count:
                     break
+        except Fault:
+            if not counted:
+                raise
 
     def _leases(self) -> Generator[tuple[_Batch, int, HeldLease], None, None]:
         """Each lease, with the number of keys that it covers. All are ended, whatever happens."""

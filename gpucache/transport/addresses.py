@@ -45,7 +45,7 @@ class StateDirectory:
     @classmethod
     def default(cls) -> "StateDirectory":
         if named := os.environ.get("GPUCACHE_STATE_DIR"):
-            return cls(Path(named).expanduser())
+            return cls(Path(os.path.expanduser(named)))
         base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return cls(Path(base, "gpucache"))
 

@@ -209,7 +209,8 @@ class Attachment:
             entry = self._imports.get(segment)
             if entry is None or entry.users or not entry.mapping.done():
                 return
-            entry.users += 1  # so that nobody else unmaps it, and `_finish` waits for us
+            entry.retired = True
+            entry.users += 1  # so that nobody else unmaps it
         try:
             entry.mapping.result().close()
         except Fault as fault:
@@ -231,8 +232,9 @@ class Attachment:
             self._changed.wait_for(lambda: not any(each.users for each in self._imports.values()))
         for segment in list(self._imports):
             self._unmap_if_unused(segment)
-        self._tell(messages.Detach())
         with self._changed:
+            self._changed.wait_for(lambda: not self._imports)  # a transfer may be unmapping one
+            self._tell(messages.Detach())
             self._socket.close()
 
     def _tell(self, wish: messages.Wish) -> None:
@@ -248,8 +250,8 @@ def _redeem(ticket: messages.AttachTicket, deadline: Deadline) -> socket.socket:
     path = Path(os.environ.get("GPUCACHE_SOCKET") or os.fsdecode(ticket.path))
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(packets.new_socket())
+        sock.settimeout(deadline.left_s())
         try:
-            sock.settimeout(deadline.left_s())
             with bindable(path) as name:
                 sock.connect(name)
             pidfd = os.pidfd_open(os.getpid())
@@ -257,10 +259,12 @@ def _redeem(ticket: messages.AttachTicket, deadline: Deadline) -> socket.socket:
                 packets.send(sock, messages.Redeem(ticket.ticket), pidfd)
             finally:
                 os.close(pidfd)
-            answer, _ = packets.receive(sock, messages.Attached | messages.Refused)
+            answer, stray_fd = packets.receive(sock, messages.Attached | messages.Refused)
+            if stray_fd is not None:
+                os.close(stray_fd)
         except TimeoutError:
             raise Fault(Cause.TIMEOUT, f"{path} did not answer in time") from None
-        except (OSError, AttributeError) as error:  # some builds of Python have no pidfd_open
+        except (OSError, Fault, AttributeError) as error:  # some Pythons have no pidfd_open
             raise Unmappable(
                 f"cannot attach at {path} ({error}); if the server is on this machine, mount its "
                 "socket here and name it in GPUCACHE_SOCKET"

@@ -86,13 +86,18 @@ class Control:
         deadline = Deadline.after(timeout_s)
         self._socket = dial(address, deadline)
         try:
+            self.peer = Address(*self._socket.getpeername()[:2])  # needs no name to be resolved
             self._shake_hands(deadline)
             self._wake = os.eventfd(0)
         except (OSError, Fault) as error:
             self._socket.close()
             raise self._explain(error) from None
         self._thread = threading.Thread(target=self._listen, name="gpucache-control", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self.abandon()
+            raise
 
     def ask(self, request: messages.Message, expects: type[T]) -> Future[T]:
         """Callbacks on the future run on the listening thread, and must not wait."""
@@ -123,7 +128,7 @@ class Control:
     def close(self) -> None:
         self.end(Fault(Cause.CANCELLED, "the client was closed"))
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(self._timeout_s)  # it may be in a caller's callback
 
     def abandon(self) -> None:
         """In a forked child: let go of the parent's FDs without disturbing its connection."""
@@ -150,7 +155,8 @@ class Control:
         except Exception as error:  # noqa: BLE001 - whatever ends this thread must reach the askers
             self.end(self._explain(error))
         assert self.lost is not None
-        self.abandon()
+        with self._lock:  # `end` may be about to write to the FD, whose number could be reused
+            self.abandon()
         self._on_lost()
         while self._asked:
             self._asked.popitem()[1].future.set_exception(self._explain(self.lost))

@@ -31,6 +31,7 @@ class Lanes:
         self._tally = tally
         self._count = min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
         self._turns = threading.Semaphore(self._count)
+        self._lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self._idle: list[tuple[Lane, Scratch]] = []
         self._sockets: set[socket.socket] = set()
         self._max_record_bytes = records.MAX_RECORD_BYTES
@@ -45,25 +46,27 @@ class Lanes:
         faults: list[Fault] = []
 
         def work() -> None:
-            with contextlib.suppress(IndexError):
-                while not faults:
+            while not faults:
+                try:
                     start = todo.popleft()
-                    part = memory.window(start * size, min(start + step, count) * size)
-                    try:
-                        self._move_part(grant, first + start, part, deadline)
-                        done.add(start)
-                    except Fault as fault:
-                        faults.append(fault)
+                except IndexError:
+                    return
+                part = memory.window(start * size, min(start + step, count) * size)
+                try:
+                    self._move_part(grant, first + start, part, deadline)
+                    done.add(start)
+                except Fault as fault:
+                    faults.append(fault)
 
         helpers = []
-        with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
-            for _ in range(min(self._count, len(todo)) - 1):
-                helpers.append(self._helpers.submit(work))
         try:
+            with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
+                for _ in range(min(self._count, len(todo)) - 1):
+                    helpers.append(self._helpers.submit(work))
             work()
         finally:
             todo.clear()
-            futures.wait([helper for helper in helpers if not helper.cancel()])
+            _outlast([helper for helper in helpers if not helper.cancel()])
         for helper in helpers:
             if not helper.cancelled():
                 helper.result()
@@ -74,12 +77,13 @@ class Lanes:
     def close(self) -> None:
         """Transfers under way fail at once."""
         self._helpers.shutdown(wait=False)
-        for sock in list(self._sockets):
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-        with contextlib.suppress(IndexError):
-            while True:
-                self._discard(self._idle.pop()[0].socket)
+        with self._lock:
+            for sock in self._sockets:
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+            idle, self._idle = self._idle, []
+        for lane, _ in idle:
+            self._discard(lane.socket)
 
     def abandon(self) -> None:
         for sock in self._sockets:
@@ -119,14 +123,14 @@ class Lanes:
             raise timed_out()
         began, held = time.monotonic(), None
         try:
-            try:
-                held = self._idle.pop()
-            except IndexError:
-                held = self._open(deadline), Scratch()
+            with self._lock:
+                held = self._idle.pop() if self._idle else None
+            held = held or (self._open(deadline), Scratch())
             yield held
-            if self._control.lost is None:
-                self._idle.append(held)
-                held = None
+            with self._lock:
+                if self._control.lost is None:
+                    self._idle.append(held)
+                    held = None
         except Fault as fault:
             # One small part in half the timeout: the shard hangs, so let later calls fail fast.
             if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
@@ -140,8 +144,10 @@ class Lanes:
     def _open(self, deadline: Deadline) -> Lane:
         ticket = wait(self._control.ask(messages.OpenLane(), messages.LaneTicket), deadline)
         self._max_record_bytes = min(records.MAX_RECORD_BYTES, ticket.max_record_bytes)
-        sock = dial(self._control.address, deadline)
-        self._sockets.add(sock)
+        # Not by name: a resolver knows no deadline, and may name another machine this time.
+        sock = dial(self._control.peer, deadline)
+        with self._lock:
+            self._sockets.add(sock)
         try:
             sock.sendall(records.OPENING.pack(records.LANE_MAGIC, WIRE_VERSION, ticket.ticket))
             return Lane(sock, ticket.to_server_key, ticket.to_client_key)
@@ -150,5 +156,15 @@ class Lanes:
             raise Fault(Cause.UNREACHABLE, f"a lane could not be opened: {error}") from None
 
     def _discard(self, sock: socket.socket) -> None:
-        self._sockets.discard(sock)
+        with self._lock:
+            self._sockets.discard(sock)
         sock.close()
+
+
+def _outlast(helpers: list[futures.Future[None]]) -> None:
+    """Even a signal handler's exception waits for them: they write to the caller's memory."""
+    try:
+        futures.wait(helpers)
+    except BaseException:
+        _outlast(helpers)
+        raise
