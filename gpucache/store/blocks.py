@@ -1,7 +1,7 @@
 """The blocks in memory: finding, holding, publishing and dropping them. Trio thread."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpucache.store import eviction
 from gpucache.store.index import Index
-from gpucache.store.segments import Segment, TierName, TierSize
+from gpucache.store.segments import Pool, Segment, TierName, TierSize
 from gpucache.store.shelves import Shelf, Shelves
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tier import Tier
@@ -79,6 +79,12 @@ class Blocks:
     def let_go(self, rows: Rows) -> None:
         self.slots.holds[rows] -= 1
         self._free_unused(rows)
+        self._requeue(rows)
+
+    def touch(self, rows: Rows, stamps: Rows) -> None:
+        """These blocks were used. A stamp never falls."""
+        np.maximum.at(self.slots.stamp, rows, stamps)
+        self._requeue(rows)
 
     def publish(self, shelf: Shelf, names: Names, rows: Rows) -> None:
         """Make held, filled slots visible. A name that is taken keeps the block that it has."""
@@ -111,6 +117,22 @@ class Blocks:
     def retire(self, segment: Segment, now: float) -> None:
         self.drop(segment.rows[self.slots.shelf[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
+
+    def _requeue(self, rows: Rows) -> None:
+        """A chain's tail, or a block that was held for long, can be older than those queued."""
+        slots = self.slots
+        rows = rows[slots.evictable(rows)]
+        if not len(rows):
+            return
+        ids, stamps = slots.segment[rows], slots.stamp[rows]
+        by_pool: dict[Pool, list[SegmentId]] = defaultdict(list)
+        for segment_id in set(ids.tolist()):
+            if (segment := self.segment(segment_id)) and segment.pool:
+                by_pool[segment.pool].append(segment_id)
+        for pool, own in by_pool.items():
+            old = stamps < pool.queue.horizon
+            if old.any() and len(due := rows[old & np.isin(ids, own)]):
+                pool.queue.enter(slots, due)
 
     def _free_unused(self, rows: Rows) -> None:
         slots = self.slots

@@ -21,7 +21,7 @@ from gpucache.store.segments import TierName, TierSize
 from gpucache.store.shelves import Shelf
 from gpucache.store.slots import Rows
 
-_STAMPS_PER_CHAIN = 1 << 24
+_STAMPS_PER_CHAIN = 1 << 20  # small enough that 63 bits of stamps last for years
 _CHAINS_REMEMBERED = 256
 
 Reserved = tuple[int, Cause | None]  # how many keys are covered, and why not all
@@ -82,7 +82,7 @@ class MemoryStore:
         gone = set(names.tolist())
         for lease in self._active:
             if lease.is_fill and lease.shelf is shelf:
-                lease.voided.update(gone.intersection(lease.names.tolist()))
+                lease.voided.update(gone.intersection(lease.names[lease.positions].tolist()))
 
     # Taking a lease: `open`, then `pin` or `reserve`
 
@@ -124,8 +124,8 @@ class MemoryStore:
         lease.shelf.asked_blocks += len(rows)
         lease.shelf.found_blocks += stored
         rows = rows[: min(stored, self._blocks_allowed(lease))]
-        self._touch(lease, rows, np.arange(len(rows)))
         self.blocks.hold(rows)
+        self._touch(lease, rows)
         self._add_rows(lease, rows)
         self._granted(lease, len(rows))
         return Cause.BUSY if len(rows) < stored else None
@@ -140,7 +140,8 @@ class MemoryStore:
         if not len(lease.names):
             lease.names = lease.shelf.names(keys)
             rows = self.blocks.index.find(lease.names)
-            self._touch(lease, rows[rows >= 0], np.flatnonzero(rows >= 0))
+            self._touch(lease, rows)
+            self._note_chain_end(lease, len(rows))  # its follower may come while it waits
             lease.positions = np.flatnonzero(rows < 0)
         missing = len(lease.positions) - len(lease.rows)
         wanted = min(missing, self._blocks_allowed(lease))
@@ -189,7 +190,7 @@ class MemoryStore:
         if lease is None or not lease.is_fill:
             raise Fault(Cause.LEASE_LOST, f"there is no fill {number}")
         try:
-            if not lease.active or lease.shelf.id not in self.blocks.shelves.by_id:
+            if not lease.active or lease.shelf not in self.blocks.shelves:
                 raise Fault(Cause.LEASE_LOST, f"fill {number} expired before its commit")
             if lease.copies or count > len(lease.progress):
                 raise Fault(Cause.INVALID, f"fill {number} does not hold {count} finished blocks")
@@ -200,7 +201,9 @@ class MemoryStore:
             if lease.voided:
                 good &= np.array([name not in lease.voided for name in names.tolist()], np.bool_)
             self.blocks.publish(lease.shelf, names[good], rows[good])
-            return prefix_length(self.blocks.index.find(lease.names) >= 0)
+            stored = self.blocks.index.find(lease.names)
+            self._touch(lease, stored)  # a head that another writer won must outlive our tail
+            return prefix_length(stored >= 0)
         finally:
             self.release(holder, number)
 
@@ -289,12 +292,16 @@ class MemoryStore:
         lease.rows = np.concatenate([lease.rows, rows])
         self._charge(lease, len(rows))
 
-    def _touch(self, lease: Lease, rows: Rows, positions: Rows) -> None:
-        stamp = self.blocks.slots.stamp
-        stamp[rows] = np.maximum(stamp[rows], lease.stamp - positions)
+    def _touch(self, lease: Lease, rows: Rows) -> None:
+        """`rows` has the row of each of the lease's keys, or -1."""
+        positions = np.flatnonzero(rows >= 0)
+        self.blocks.touch(rows[positions], lease.stamp - positions)
 
     def _granted(self, lease: Lease, covered: int) -> None:
         lease.progress = np.zeros(len(lease.rows), np.int64)
+        self._note_chain_end(lease, covered)
+
+    def _note_chain_end(self, lease: Lease, covered: int) -> None:
         ends = lease.holder.chain_ends
         ends[lease.number] = lease.stamp - covered
         if len(ends) > _CHAINS_REMEMBERED:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.slots import NO_ROWS, Rows, RowStack, SegmentId
 
-_MIB = 1 << 20
+# A room is cut into this many segments while they stay below this size.
+_SEGMENT_STEPS = ((32, 16 << 20), (128, 256 << 20), (1024, 1 << 40))
 
 
 class TierName(StrEnum):
@@ -22,7 +24,9 @@ class TierSize:
     @property
     def segment_bytes(self) -> int:
         """The usual segment: small enough to share out the room, large enough for long copies."""
-        wanted = max(min(self.room_bytes // 32, 256 * _MIB), self.room_bytes // 1024, 64 << 10)
+        # Each pool needs a segment of its own, so their number bounds the pools that fit at once.
+        room = self.room_bytes
+        wanted = max(64 << 10, *(min(room // parts, most) for parts, most in _SEGMENT_STEPS))
         return max(1 << wanted.bit_length() - 1, self.granule_bytes)
 
     @property
@@ -41,6 +45,8 @@ class Segment:
     rows: Rows = field(default_factory=lambda: NO_ROWS)
     used: int = 0  # slots that are not free
     stamp: float = 0  # the mean stamp of its blocks when last looked at
+    held_slot: int = 0  # which of its rows was held when last looked at
+    awaited_until: float = 0  # while it is new, it is kept for the pool that ordered it
     importers: set[str] = field(default_factory=set)
     retired_at: float | None = None
 
@@ -53,6 +59,4 @@ class Pool:
     slot_bytes: int
     segments: list[Segment] = field(default_factory=list)
     free: RowStack = field(default_factory=RowStack)
-    # The next blocks to evict, oldest first, and the stamps that they had when they were listed.
-    queue: Rows = field(default_factory=lambda: NO_ROWS)
-    queue_stamps: Rows = field(default_factory=lambda: NO_ROWS)
+    queue: EvictionQueue = field(default_factory=EvictionQueue)

@@ -44,6 +44,10 @@ class Slots:
     def forget(self, rows: Rows) -> None:
         self._unused.push(rows)
 
+    def evictable(self, rows: Rows) -> NDArray[np.bool_]:
+        evictable: NDArray[np.bool_] = (self.shelf[rows] != 0) & (self.holds[rows] == 0)
+        return evictable
+
     def count_by_segment(self, rows: Rows) -> Counter[SegmentId]:
         return Counter(self.segment[rows].tolist())
 

@@ -6,11 +6,13 @@ ordered and destroys what is disposable, and says when that is done.
 
 from collections.abc import Callable, Iterator
 
+from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.segments import Pool, Segment, TierName, TierSize
-from gpucache.store.slots import NO_ROWS, Rows, SegmentId, Slots
+from gpucache.store.slots import Rows, SegmentId, Slots
 
 UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
 _RETRY_AFTER_FAILURE_S = 5.0
+_AWAITED_S = 1.0  # a fill that still waits asks again sooner than this
 
 
 class Tier:
@@ -31,8 +33,8 @@ class Tier:
         self._ids = ids
         self._on_change = on_change
         self._pools: dict[tuple[str, int], Pool] = {}
-        self._unallocated_bytes = size.room_bytes
-        self._spare_bytes_to_make = size.room_bytes
+        self._unallocated_bytes = size.room_bytes - size.room_bytes % size.granule_bytes
+        self._spare_bytes_to_make = self._unallocated_bytes
         self._no_orders_until = 0.0
 
     # Slots
@@ -68,7 +70,8 @@ class Tier:
             self._slots.forget(segment.rows)
             count = segment.size_bytes // pool.slot_bytes
             segment.rows = self._slots.cut(segment.id, pool.slot_bytes, count)
-            segment.pool, segment.stamp = pool, 0
+            segment.pool = pool
+            segment.stamp = segment.held_slot = segment.awaited_until = 0
             pool.segments.append(segment)
             pool.free.push(segment.rows[::-1])
             self._pools[pool.tenant, pool.slot_bytes] = pool
@@ -80,20 +83,45 @@ class Tier:
         """Order segments, and retire empty ones to make room. Returns the slots on their way."""
         if missing <= 0:
             return 0
-        suitable = (each for each in self.ordered.values() if self._suits(each, pool))
-        coming = sum(each.size_bytes // pool.slot_bytes for each in suitable)
+        coming = 0
+        for segment in self.ordered.values():
+            if self._suits(segment, pool):
+                segment.awaited_until = now + _AWAITED_S
+                coming += segment.size_bytes // pool.slot_bytes
         if now < self._no_orders_until:
             return coming
         while coming < missing and (size := self._order_bytes(pool, self._unallocated_bytes)):
-            self._order(size, pool.tenant)
+            self._order(size, pool.tenant).awaited_until = now + _AWAITED_S
             coming += size // pool.slot_bytes
-        laggards = self.laggards(now)
-        movable = [each for each in self._empty(pool) if not each.importers & laggards]
-        while coming + self._slots_after_retirements(pool, now) < missing and movable:
-            self.retire(movable.pop(), now)
-        return coming + self._slots_after_retirements(pool, now)
+        movable, room = self._movable(pool, now), self._room_soon(now)
+        if self._order_bytes(pool, room + sum(each.size_bytes for each in movable)):
+            while movable and coming + self._slots_in(pool, room) < missing:
+                room += movable[-1].size_bytes
+                self.retire(movable.pop(), now)
+        return coming + (self._slots_in(pool, room) if room > self._unallocated_bytes else 0)
 
-    def laggards(self, now: float) -> set[str]:
+    # Whose blocks are worth evicting for a pool
+
+    def donors(self, pool: Pool, now: float) -> list[Segment]:
+        """Other pools' segments whose room could reach `pool` once they are empty."""
+        others = [each for each in self.ready.values() if each.used and each.pool is not pool]
+        if now < self._no_orders_until:
+            return [each for each in others if self._suits(each, pool)]
+        laggards = self._laggards(now)
+        return [each for each in others if not each.importers & laggards or self._suits(each, pool)]
+
+    def could_serve(self, pool: Pool, given_bytes: int, now: float) -> bool:
+        """Whether `pool` would gain a slot if donors of this size were emptied."""
+        empty_bytes = sum(each.size_bytes for each in self._movable(pool, now))
+        return self._order_bytes(pool, self._room_soon(now) + empty_bytes + given_bytes) > 0
+
+    def _movable(self, pool: Pool, now: float) -> list[Segment]:
+        """Taking a segment that another pool waits for would have the two trade it for ever."""
+        laggards = self._laggards(now)
+        unclaimed = (each for each in self._empty(pool) if each.awaited_until <= now)
+        return [each for each in unclaimed if not each.importers & laggards]
+
+    def _laggards(self, now: float) -> set[str]:
         """Importers that are late to unmap: retiring more of their segments would free nothing."""
         return {
             name for each in self.retired.values() if _late(each, now) for name in each.importers
@@ -114,10 +142,12 @@ class Tier:
         size = -(-count * pool.slot_bytes // granule) * granule
         return size if size >= min(usual, self.size.room_bytes) // 4 else 0
 
-    def _slots_after_retirements(self, pool: Pool, now: float) -> int:
+    def _room_soon(self, now: float) -> int:
         leaving = sum(each.size_bytes for each in self.retired.values() if not _late(each, now))
-        room = self._unallocated_bytes + leaving
-        return room // pool.slot_bytes if leaving and self._order_bytes(pool, room) else 0
+        return self._unallocated_bytes + leaving
+
+    def _slots_in(self, pool: Pool, room_bytes: int) -> int:
+        return room_bytes // pool.slot_bytes if self._order_bytes(pool, room_bytes) else 0
 
     # A segment's life
 
@@ -158,12 +188,13 @@ class Tier:
         self._slots.forget(segment.rows)
         self._on_change()
 
-    def _order(self, size_bytes: int, tenant: str | None) -> None:
+    def _order(self, size_bytes: int, tenant: str | None) -> Segment:
         segment = Segment(SegmentId(next(self._ids)), self.name, size_bytes, tenant)
         self.ordered[segment.id] = segment
         self._unallocated_bytes -= size_bytes
         self._spare_bytes_to_make = max(0, self._spare_bytes_to_make - size_bytes)
         self._on_change()
+        return segment
 
     def _leave_pool(self, segment: Segment) -> None:
         pool, segment.pool = segment.pool, None
@@ -171,7 +202,7 @@ class Tier:
             return
         free = pool.free.pop(len(pool.free))
         pool.free.push(free[self._slots.segment[free] != segment.id])
-        pool.queue = pool.queue_stamps = NO_ROWS
+        pool.queue = EvictionQueue()
         pool.segments.remove(segment)
         if not pool.segments:
             del self._pools[pool.tenant, pool.slot_bytes]
