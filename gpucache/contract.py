@@ -147,11 +147,13 @@ class EngineBlockContract:
     def _media_marks(self, media: Iterable[tuple[int, int, bytes | str]]) -> dict[int, bytes]:
         items = []
         for item in listed("media", media):
-            if not isinstance(item, tuple | list) or len(item) != 3 or not item[2]:
+            if not isinstance(item, tuple | list) or len(item) != 3:
                 raise InvalidArgument("each of media must be (first token, token count, hash)")
             first = _whole("a media item's first token", item[0], 0, 1 << 40)
             count = _whole("a media item's token count", item[1], 1, 1 << 40)
-            items.append((first, count, _as_bytes("a media hash", item[2])))
+            if not (digest := _as_bytes("a media hash", item[2])):
+                raise InvalidArgument("a media hash must not be empty")
+            items.append((first, count, digest))
         marks: dict[int, bytes] = defaultdict(bytes)
         for first, count, digest in sorted(items):
             mark = struct.pack("<qqq", _MEDIA_MARK, first, count) + _with_length(digest)
@@ -219,6 +221,8 @@ def integers(name: str, values: Any) -> NDArray[np.int64]:
         raise InvalidArgument(
             f"{name} must be a flat sequence of integers, not {array.dtype} of shape {array.shape}"
         )
+    if array.dtype.kind == "u" and array.size and int(array.max()) >= 1 << 63:
+        raise InvalidArgument(f"each of {name} must be less than 2**63")
     return array.astype(np.int64, copy=False)
 
 
@@ -271,6 +275,7 @@ def _dtype_name(dtype: object) -> str:
         dtype = str(dtype)
     _check_text("dtype", dtype)
     name = str(dtype).lower().removeprefix("torch.")
+    _check_text("dtype", name)
     return _DTYPE_ALIASES.get(name, name)
 
 

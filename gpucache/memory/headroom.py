@@ -1,5 +1,6 @@
 """How much more memory this process may take: the least that the machine and its cgroups allow."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -29,10 +30,11 @@ def headroom(root: Path = Path("/")) -> Headroom:
         try:
             limit = int((directory / limit_file).read_text())
             usage = int((directory / usage_file).read_text())
-            stat = _table(directory / "memory.stat")
         except (OSError, ValueError):  # no memory controller at this level, or "max"
             continue
-        usage -= sum(stat.get(name, 0) for name in reclaimable)
+        with contextlib.suppress(OSError):  # some sandboxes give a limit but no statistics
+            stat = _table(directory / "memory.stat")
+            usage -= sum(stat.get(name, 0) for name in reclaimable)
         found.append(Headroom(max(0, limit - max(0, usage)), f"the cgroup {directory}"))
     return min(found)
 
