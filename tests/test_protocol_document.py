@@ -1,0 +1,54 @@
+"""Clients in other languages are written from docs/protocol.md, so it must be true."""
+
+import hashlib
+import re
+import struct
+import typing
+from pathlib import Path
+
+import pytest
+
+from gpucache import contract, errors
+from gpucache.transport import frames, messages
+
+DOCUMENT = (Path(__file__).parents[1] / "docs/protocol.md").read_text()
+KEYS = [bytes.fromhex(each) for each in re.findall(r"^  ([0-9a-f]{64})$", DOCUMENT, re.MULTILINE)]
+
+
+def test_the_test_vector_is_what_the_client_makes():
+    encoded = re.search(r"```json\n(.*)\n", DOCUMENT)[1].encode()
+    example = contract.decode(encoded)
+    assert contract.encode(example) == encoded
+    assert example.keys(range(1, 8)) == KEYS[:3]
+    assert example.keys([1, 2], "s", adapter="a", media=[(1, 1, "h")]) == KEYS[3:4]
+    assert example.keys_from_hashes([7, "ab"]) == KEYS[4:]
+    assert frames.pack(1, messages.Hello(bytes(range(16)))).hex() in DOCUMENT
+
+
+def test_the_test_vector_follows_from_the_recipe():
+    def sized(*parts):
+        return b"".join(struct.pack("<Q", len(part)) + part for part in parts)
+
+    def digest(*parts):
+        seed = sized(b"gpucache keys 1", b"org/model", b"r1", b"bfloat16", b"2", b"default")
+        return hashlib.sha256(seed + b"".join(parts)).digest()
+
+    def i64(*numbers):
+        return struct.pack(f"<{len(numbers)}q", *numbers)
+
+    plain = [digest(sized(b"tokens", b"", b""), i64(*range(1, end))) for end in (3, 5, 7)]
+    marked = digest(sized(b"tokens", b"s", b"a"), i64(-(2**63), 1, 1), sized(b"h"), i64(1, 2))
+    hashed = [digest(sized(b"hashes"), each) for each in (b"i7", b"bab")]
+    assert [*plain[:2], plain[1][:8] + plain[2][8:], marked, *hashed] == KEYS
+
+
+@pytest.mark.parametrize(
+    "message", typing.get_args(messages.Request | messages.Reply | messages.Wish | messages.Notice)
+)
+def test_every_message_is_described_with_all_its_fields(message):
+    [row] = re.findall(rf"^\| `{message.__name__}` \|.*", DOCUMENT, re.MULTILINE)
+    assert [name for name in message.__struct_fields__ if f"`{name}`" not in row] == []
+
+
+def test_every_cause_is_described():
+    assert [cause for cause in errors.Cause if f"`{cause}`" not in DOCUMENT] == []
