@@ -70,7 +70,7 @@ def _memory_of(part: Any, name: str) -> tuple[object, int, int, bool]:
         if tensor.contiguous:
             return tensor.owner, tensor.address, tensor.size_bytes, tensor.writable
     else:
-        if view.format.lstrip("@=<>") == "O":
+        if "O" in "".join(view.format.split(":")[::2]):  # between colons are fields' names
             raise InvalidArgument(f"{name} holds Python objects; pass bytes or numbers")
         if view.c_contiguous:
             array = np.frombuffer(view, np.uint8)

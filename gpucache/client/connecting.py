@@ -59,7 +59,12 @@ def open_shards(
         )
     if path and "-----BEGIN" in path:  # an error that named this "path" would print the key
         raise InvalidArgument("credentials must be the path of a PEM file, not its text")
-    found = Credentials.at(Path(os.path.expanduser(path)) if path else state.credentials_file())
+    try:
+        found = Credentials.at(Path(os.path.expanduser(path)) if path else state.credentials_file())
+    except OSError as error:
+        raise AuthenticationError(
+            f"cannot read the credentials {path!r:.200}: {error.strerror}"
+        ) from None
     return ShardedClient(
         locate, Dialing(found.context(server_side=False), timeout_s, data_path, Tally())
     )

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Cause, Fault
+from gpucache.errors import Cause, Fault, InvalidArgument
 from gpucache.routing.session import HeldLease
 from gpucache.routing.shard import Shard
 from gpucache.transport import messages
@@ -87,9 +87,7 @@ class Transfer:
             counted = True
         try:
             for batch, outcome in outcomes:
-                stored = (
-                    outcome if isinstance(outcome, int) else wait(outcome, self._deadline).count
-                )
+                stored = outcome if isinstance(outcome, int) else self._committed(outcome)
                 self.done += min(stored, batch.count)
                 if stored < batch.count:
                     break
@@ -163,6 +161,12 @@ class Transfer:
 
         answer.add_done_callback(release_if_unsure)
         return answer
+
+    def _committed(self, answer: Future[messages.Counted]) -> int:
+        try:
+            return wait(answer, self._deadline).count
+        except InvalidArgument as refusal:  # it overtook a broken lane's end: no caller's mistake
+            raise Fault(Cause.LEASE_LOST, str(refusal)) from None
 
     def _release(self, batch: _Batch | None) -> None:
         if batch is not None and not batch.ended:
