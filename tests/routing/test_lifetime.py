@@ -1,0 +1,157 @@
+"""What a client holds over a long life, and how that life ends."""
+
+import gc
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import gpucache
+from gpucache.transport import frames
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.footprint import client_threads, fd_count, mapped_segments
+from tests.support.module_server import module_server
+from tests.support.proxy import Proxy
+from tests.support.servers import eventually, status
+
+CONTRACT = contract_of(256 << 10)
+KEYS = chain(CONTRACT, 12)
+BLOCKS = blocks_for(CONTRACT, KEYS)
+PRELUDE = """
+import os, sys, threading, gpucache
+from tests.support.blocks import *
+client = gpucache.connect(sys.argv[1], sys.argv[2], data_path=sys.argv[3], timeout=60)
+cache = client.cache(contract_of(256 << 10))
+keys = chain(cache.contract, 12)
+blocks = blocks_for(cache.contract, keys)
+assert cache.put(keys, blocks) == 12 and cache.get(keys) == blocks
+"""
+
+server = module_server("64MiB")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left_behind(server):
+    gc.collect()
+    fds, threads, segments = fd_count(), client_threads(), mapped_segments()
+    yield
+    eventually(lambda: client_threads() <= threads and fd_count() <= fds, within_s=15)
+    assert mapped_segments() <= segments
+    eventually(lambda: status(server)["holder_count"] == 1, within_s=15)
+
+
+def run(server, data_path, code):
+    arguments = [server.address, server.credentials, data_path]
+    return subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + code, *arguments],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=50,
+    )
+
+
+def test_many_requests_need_the_same_few_fds_and_threads(server, data_path):
+    fds, threads = fd_count(), client_threads()
+    with server.connect(data_path=data_path) as client:
+        cache = client.cache(CONTRACT)
+        for _ in range(60):
+            assert cache.put(KEYS, BLOCKS) == len(cache.get(KEYS)) == cache.lookup(KEYS) == 12
+        assert fd_count() - fds <= 11
+        assert len(client_threads() - threads) <= 9
+
+
+def test_connections_cut_at_any_moment_give_no_wrong_byte_and_leak_nothing(server, data_path):
+    stop, threads = threading.Event(), client_threads()
+
+    def work():
+        while not stop.is_set():
+            cache.invalidate(KEYS[6:])
+            cache.put(KEYS, BLOCKS)
+            got = list(map(bytes, cache.get(KEYS)))
+            assert got == BLOCKS[: len(got)]
+
+    with Proxy(server) as proxy, proxy.connect(data_path=data_path) as client:
+        cache = client.cache(CONTRACT)
+        with ThreadPoolExecutor(3) as pool:
+            workers = [pool.submit(work) for _ in range(3)]
+            for pause_ms in range(30):
+                stop.wait(pause_ms / 1000)
+                proxy.heal()
+            stop.set()
+        assert [worker.result() for worker in workers] == [None] * 3
+        assert client.stats.faults["unreachable"]
+        eventually(lambda: cache.put(KEYS, BLOCKS) == 12)
+        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+        eventually(lambda: len(client_threads() - threads) <= 9)
+        assert client.stats.payload_bytes_received == 0 or data_path == "tcp"
+
+
+def test_closing_during_calls_gives_right_bytes_a_miss_or_a_clear_error(server, data_path):
+    def work(cache):
+        with pytest.raises(gpucache.InvalidArgument, match="closed"):
+            while True:
+                got = list(map(bytes, cache.get(KEYS)))
+                assert got == BLOCKS[: len(got)]
+
+    for pause_ms in range(0, 40, 4):
+        with ThreadPoolExecutor(4) as pool, server.connect(data_path=data_path) as client:
+            client.cache(CONTRACT).put(KEYS, BLOCKS)
+            workers = [pool.submit(work, client.cache(CONTRACT)) for _ in range(4)]
+            threading.Event().wait(pause_ms / 1000)
+        assert [worker.result() for worker in workers] == [None] * 4
+
+
+def test_a_client_that_nothing_refers_to_closes_itself(server, data_path):
+    threads = client_threads()
+    cache = server.connect(data_path=data_path).cache(CONTRACT)
+    gc.collect()
+    assert cache.put(KEYS, BLOCKS) == 12
+    del cache
+    eventually(lambda: client_threads() <= threads)
+
+
+def test_a_client_collected_under_one_of_its_own_locks_does_not_deadlock(server, monkeypatch):
+    threads, clients = client_threads(), [server.connect()]
+    shards, feed = clients[0]._resources.shards(), frames.FrameReader.feed
+
+    def collect_and_feed(reader, data):
+        clients.clear()
+        feed(reader, data)
+
+    monkeypatch.setattr(frames.FrameReader, "feed", collect_and_feed)
+    shards.contains_async([CONTRACT], KEYS[0])
+    eventually(lambda: client_threads() <= threads, within_s=15)
+
+
+def test_a_forked_child_is_a_client_of_its_own(server, data_path):
+    code = """
+for use in (True, False):
+    if not (child := os.fork()):
+        assert "memfd:gpucache" not in open("/proc/self/maps").read()
+        assert not use or cache.get(keys) == blocks
+        sys.exit()
+    assert cache.get(keys) == blocks
+    assert os.waitpid(child, 0)[1] == 0
+assert cache.get(keys) == blocks and not client.stats.faults
+"""
+    done = run(server, data_path, code)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_python_exits_quietly_with_a_client_open_and_busy(server, data_path):
+    code = """
+def work():
+    try:
+        while True:
+            cache.get(keys)
+    except gpucache.InvalidArgument:
+        pass
+threading.Thread(target=work, daemon=True).start()
+cache.get(keys)
+"""
+    done = run(server, data_path, code)
+    assert (done.returncode, done.stderr) == (0, "")

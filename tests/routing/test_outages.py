@@ -1,0 +1,175 @@
+"""A server that restarts, hangs, drips or is not there."""
+
+import os
+import signal
+import socket
+import threading
+import time
+
+import pytest
+
+import gpucache
+from gpucache.routing import shard
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.footprint import client_threads, mapped_segments
+from tests.support.module_server import module_server
+from tests.support.proxy import Proxy, drip, swallow
+from tests.support.servers import eventually, status
+
+CONTRACT = contract_of(4096)
+KEYS = chain(CONTRACT, 4)
+BLOCKS = blocks_for(CONTRACT, KEYS)
+TIMEOUT_S = 1.0
+SLACK_S = 3.0
+
+server = module_server("64MiB")
+
+
+def every_call(client):
+    cache = client.cache(CONTRACT)
+    return [
+        len(cache.get(KEYS)),
+        cache.get_into(KEYS, [bytearray(4096) for _ in KEYS]),
+        cache.put(KEYS, BLOCKS),
+        cache.lookup(KEYS),
+        sum(cache.contains(KEYS)),
+        client.lookup_async([CONTRACT], KEYS).result(30),
+        cache.invalidate(KEYS),
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _running_again(server):
+    yield
+    os.kill(server.pid, signal.SIGCONT)
+
+
+def stop(server):
+    os.kill(server.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+
+
+def assert_one_slow_miss_then_fast_ones(client, caplog):
+    before, began = client.stats.faults.get("timeout", 0), time.monotonic()
+    assert client.cache(CONTRACT).get(KEYS) == []
+    for _ in range(5):
+        assert every_call(client) == [0] * 7
+    assert time.monotonic() - began < TIMEOUT_S + SLACK_S
+    assert client.stats.faults == {"timeout": before + 36}
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("data_path", "ending"),
+    [("tcp", signal.SIGKILL), ("shared", signal.SIGKILL), ("shared", signal.SIGTERM)],
+)
+def test_an_idle_client_unmaps_and_reconnects_when_the_server_restarts(
+    start_server, tmp_path, data_path, ending
+):
+    before = mapped_segments()
+    first = start_server("64MiB", state_dir=tmp_path)
+    with first.connect(data_path=data_path) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.put(KEYS, BLOCKS) == 4
+        assert (mapped_segments() > before) == (data_path == "shared")
+        os.kill(first.pid, ending)
+        first.close()
+        eventually(lambda: mapped_segments() <= before)
+        second = start_server("64MiB", state_dir=tmp_path, listen=first.address)
+        eventually(lambda: status(second)["holder_count"] == 2)
+        assert cache.get(KEYS) == []
+        assert cache.put(KEYS, BLOCKS) == 4
+        assert cache.get(KEYS) == BLOCKS
+        assert client.stats.faults == {}
+        assert (client.stats.shared_bytes_read > 0) == (data_path == "shared")
+
+
+def test_a_hung_server_costs_one_timeout_and_is_found_again(server, data_path, caplog):
+    with server.connect(data_path=data_path, timeout=TIMEOUT_S) as client:
+        cache = client.cache(CONTRACT)
+        eventually(lambda: cache.put(KEYS, BLOCKS) == 4)
+        stop(server)
+        assert_one_slow_miss_then_fast_ones(client, caplog)
+        os.kill(server.pid, signal.SIGCONT)
+        eventually(lambda: cache.get(KEYS) == BLOCKS)
+        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+
+
+@pytest.mark.parametrize(("data_path", "trouble"), [("tcp", drip), ("shared", swallow)])
+def test_a_network_that_drips_or_drops_costs_one_timeout(server, data_path, trouble, caplog):
+    with Proxy(server) as proxy, proxy.connect(data_path=data_path, timeout=TIMEOUT_S) as client:
+        cache = client.cache(CONTRACT)
+        eventually(lambda: cache.put(KEYS, BLOCKS) == 4)
+        proxy.to_client = trouble
+        assert_one_slow_miss_then_fast_ones(client, caplog)
+        proxy.heal()
+        eventually(lambda: cache.get(KEYS) == BLOCKS)
+        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+
+
+def test_a_server_that_is_not_up_yet_gives_misses_until_it_is(start_server, tmp_path, caplog):
+    first = start_server("64MiB", state_dir=tmp_path)
+    first.close()
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        client = gpucache.connect(address, first.credentials)
+        assert every_call(client) == [0] * 7
+    with client:
+        assert client.stats.faults == {"unreachable": 8}
+        (record,) = caplog.records
+        assert address in record.message
+        start_server("64MiB", state_dir=tmp_path, listen=address)
+        assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 4
+
+
+def test_a_lookup_that_times_out_is_counted_once(server):
+    with server.connect(timeout=TIMEOUT_S) as client:
+        stop(server)
+        assert client.cache(CONTRACT).lookup(KEYS) == 0
+        eventually(lambda: any(each.name == "gpucache-dial" for each in client_threads()))
+    assert client.stats.faults == {"timeout": 1}
+
+
+def test_lookup_async_returns_while_the_server_reads_nothing(server):
+    keys = [os.urandom(32)] * 50_000
+    with server.connect(timeout=120) as client:
+        client.cache(CONTRACT).put(keys[:1], BLOCKS[:1])
+        stop(server)
+        futures = [client.lookup_async([CONTRACT], keys) for _ in range(8)]  # past any buffer
+        assert not any(future.done() for future in futures)
+        os.kill(server.pid, signal.SIGCONT)
+        assert [future.result(60) for future in futures] == [len(keys)] * 8
+
+
+def test_requests_past_the_limit_miss_at_once_and_close_answers_the_rest(server):
+    with server.connect(timeout=120, data_path="tcp") as client:
+        stop(server)
+        futures = [client.lookup_async([CONTRACT], KEYS) for _ in range(4100)]
+        assert [future.done() for future in futures] == [False] * 4096 + [True] * 4
+        assert client.stats.faults == {"busy": 4}
+    assert {future.result(0) for future in futures} == {0}
+
+
+def test_close_ends_a_call_that_waits_for_a_connection(server):
+    with Proxy(server) as proxy, proxy.connect(timeout=120) as client:
+        proxy.to_client = swallow
+        proxy.links[0].cut()
+        eventually(lambda: len(proxy.links) == 2)
+        threading.Timer(0.3, client.close).start()
+        began = time.monotonic()
+        assert client.cache(CONTRACT).lookup(KEYS) == 0
+        assert time.monotonic() - began < 30
+
+
+@pytest.mark.parametrize("error", [OSError(24, "Too many open files"), RuntimeError("no thread")])
+def test_running_out_of_fds_or_threads_while_connecting_is_a_miss(server, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(shard, "Attachment", fail)
+    with server.connect() as client:
+        assert every_call(client) == [0] * 7
+        monkeypatch.undo()
+        eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == 4)

@@ -1,0 +1,145 @@
+"""Lanes through a network that alters, cuts or delays their records."""
+
+import signal
+import threading
+import time
+import uuid
+
+import pytest
+
+from gpucache.transport.lanes import Lanes
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.module_server import module_server
+from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once
+from tests.support.servers import eventually, status
+
+CONTRACT = contract_of(512 << 10)
+COUNT = 8
+
+server = module_server("64MiB")
+unsealed_server = module_server("64MiB", config="seal_lanes = false")
+
+
+def fresh():
+    keys = chain(CONTRACT, COUNT, uuid.uuid4())
+    return keys, blocks_for(CONTRACT, keys)
+
+
+def cut(link, chunk):
+    link.cut()
+    return []
+
+
+@pytest.fixture(params=["server", "unsealed_server"])
+def proxy(request):
+    with Proxy(request.getfixturevalue(request.param)) as running:
+        yield running
+
+
+@pytest.mark.parametrize("offset", [0, 3 << 20])
+@pytest.mark.parametrize(("harm", "cause"), [(flip, "corrupt"), (cut, "unreachable")])
+def test_a_harmed_read_is_a_counted_miss(proxy, harm, cause, offset):
+    keys, blocks = fresh()
+    with proxy.connect(data_path="tcp", timeout=30) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.put(keys, blocks) == COUNT
+        proxy.to_client = on_lanes(after(offset, once(harm)))
+        got = list(map(bytes, cache.get(keys)))
+        assert len(got) < COUNT
+        assert got == blocks[: len(got)]
+        assert client.stats.faults == {cause: 1}
+        assert client.stats.payload_bytes_received < COUNT * CONTRACT.block_bytes
+        assert list(map(bytes, cache.get(keys))) == blocks
+
+
+@pytest.mark.parametrize("offset", [30, 3 << 20])
+@pytest.mark.parametrize("harm", [flip, cut])
+def test_a_harmed_write_stores_only_right_blocks(proxy, harm, offset):
+    keys, blocks = fresh()
+    with proxy.connect(data_path="tcp", timeout=30) as client:
+        cache = client.cache(CONTRACT)
+        proxy.to_server = on_lanes(after(offset, once(harm)))
+        stored = cache.put(keys, blocks)
+        assert stored < COUNT
+        assert sum(client.stats.faults.values()) == 1
+        assert cache.contains(keys) == [index < stored for index in range(COUNT)]
+        assert cache.put(keys, blocks) == COUNT
+        assert list(map(bytes, cache.get(keys))) == blocks
+
+
+def test_a_commit_that_overtakes_a_broken_lane_is_a_miss_and_no_error(server):
+    keys, blocks = fresh()
+    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=30) as client:
+        cache = client.cache(CONTRACT)
+        proxy.to_server = on_lanes(after(3 << 20, lose))  # the server still waits for the rest
+        stored = cache.put(keys, blocks)
+        assert stored == cache.lookup(keys) < COUNT
+        assert client.stats.faults == {"unreachable": 1}
+        proxy.heal()
+        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+
+
+def test_nothing_touches_the_buffers_after_a_timeout(unsealed_server):
+    keys, blocks = fresh()
+    returned = threading.Event()
+
+    def delay(link, chunk):
+        returned.wait(30)
+        return [chunk]
+
+    with Proxy(unsealed_server) as proxy, proxy.connect(data_path="tcp", timeout=1) as client:
+        cache = client.cache(CONTRACT)
+        eventually(lambda: cache.put(keys, blocks) == COUNT)
+        proxy.to_client = on_lanes(after(100_000, delay))
+        buffers = [bytearray(CONTRACT.block_bytes) for _ in keys]
+        assert cache.get_into(keys, buffers) == 0
+        as_returned = list(map(bytes, buffers))
+        returned.set()
+        eventually(lambda: len(cache.get(keys)) == COUNT)
+        assert any(map(any, as_returned))
+        assert buffers == as_returned
+
+
+@pytest.mark.parametrize("way", ["to_client", "to_server"])
+def test_a_dripping_lane_is_one_timeout(server, way):
+    keys, blocks = fresh()
+    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=1) as client:
+        cache = client.cache(CONTRACT)
+        if way == "to_client":
+            eventually(lambda: cache.put(keys, blocks) == COUNT)
+        before, began = client.stats.faults.get("timeout", 0), time.monotonic()
+        setattr(proxy, way, on_lanes(after(1000, drip)))
+        assert not (cache.get(keys) if way == "to_client" else cache.put(keys, blocks))
+        assert time.monotonic() - began < 4
+        assert client.stats.faults == {"timeout": before + 1}
+        proxy.heal()
+        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+
+
+def test_an_interrupted_call_outlasts_its_helpers(server, monkeypatch):
+    keys, blocks = fresh()
+    move_part, helping, helped = Lanes._move_part, threading.Event(), threading.Event()
+
+    def interrupt_the_waiting_caller(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            helping.wait(30)
+        elif not helping.is_set():
+            helping.set()
+            time.sleep(0.3)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.3)
+            helped.set()
+
+    with server.connect(data_path="tcp") as client:
+        cache = client.cache(CONTRACT)
+        cache.put(keys, blocks)
+        monkeypatch.setattr(Lanes, "_move_part", interrupt_the_waiting_caller)
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                cache.get(keys)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        assert helped.is_set()
+        monkeypatch.setattr(Lanes, "_move_part", move_part)
+        assert list(map(bytes, cache.get(keys))) == blocks
