@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from gpucache.cli import arguments
+from gpucache.errors import Unavailable
 from gpucache.server import daemon, settings
 from gpucache.version import VERSION
 
@@ -39,7 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
     def serve() -> None:
-        daemon.run(settings.load(**flags), lambda address: print(f"ready {address}", flush=True))
+        chosen = settings.load(**flags)
+        try:
+            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True))
+        except Unavailable as missing:
+            cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
+            raise Unavailable(f"{missing}{cure}") from None
 
     return arguments.run(parser.prog, serve)
 

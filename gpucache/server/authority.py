@@ -1,5 +1,6 @@
 """The CA that a server makes for itself, and the credentials that it signs."""
 
+import contextlib
 import datetime
 import secrets
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from gpucache.transport.tls import OWN_CA_ORGANIZATION, SHARD_NAME
+from gpucache.errors import AuthenticationError
+from gpucache.transport.tls import OWN_CA_ORGANIZATION, SHARD_NAME, Credentials
 
 _LIFETIME = datetime.timedelta(days=3650)
 _CLOCK_SKEW = datetime.timedelta(days=1)
@@ -66,6 +68,33 @@ class Authority:
             builder = builder.add_extension(extension, critical=False)
         chain = (builder.sign(self.key, hashes.SHA256()), self.certificate)
         return _key_pem(key) + b"".join(certificate.public_bytes(_PEM) for certificate in chain)
+
+
+def check_can_serve(credentials: Credentials) -> None:
+    """OpenSSL would start with a certificate that every client then refuses."""
+    credentials.context(server_side=True)
+    path = credentials.certificate
+    try:
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        extensions = certificate.extensions
+    except (OSError, ValueError):
+        return  # OpenSSL has read it, and is the judge of forms that this parser is stricter on
+    why = why_out_of_date(certificate)
+    with contextlib.suppress(x509.ExtensionNotFound):
+        usages = extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+        if ExtendedKeyUsageOID.SERVER_AUTH not in usages:
+            why = "is not for servers (it lacks the usage serverAuth)"
+    if why:
+        raise AuthenticationError(f"the certificate {path} {why}; give the server another")
+
+
+def why_out_of_date(certificate: x509.Certificate) -> str | None:
+    now = datetime.datetime.now(datetime.UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
+    if now < certificate.not_valid_before_utc:
+        return f"is not valid until {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+    return None
 
 
 def _builder(

@@ -17,9 +17,12 @@ from msgspec import Meta
 from gpucache.errors import ConfigError
 from gpucache.memory.budget import MIN_ROOM_BYTES
 from gpucache.memory.sizes import format_size, parse_size
+from gpucache.server.authority import check_can_serve
 from gpucache.transport.addresses import Address, StateDirectory
+from gpucache.transport.tls import Credentials
 
 _MAX_FILE_BYTES = 4 << 20
+_MAX_SIZE_BYTES = 1 << 50
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -84,10 +87,13 @@ def load(config: Path | None, **flags: Any) -> Settings:
 def _read(path: Path) -> Settings:
     def convert_own_types(kind: type, value: Any) -> Any:
         if kind is Size and type(value) in (int, str):
-            return Size(parse_size(str(value)))
+            if (size := parse_size(str(value))) > _MAX_SIZE_BYTES:
+                raise ValueError(f"{value!r:.40} is over {format_size(_MAX_SIZE_BYTES)}")
+            return Size(size)
         if kind is Path and isinstance(value, str) and value and "\0" not in value:
             return path.absolute().parent / os.path.expanduser(value)
-        raise TypeError(f"{value!r:.40} is not a {kind.__name__.lower()}")
+        example = '"8GiB"' if kind is Size else '"/var/lib/gpucache"'
+        raise TypeError(f"{value!r:.40} is not a {kind.__name__.lower()} like {example}")
 
     def with_place(kind: type, value: Any) -> Any:
         try:
@@ -101,8 +107,8 @@ def _read(path: Path) -> Settings:
         if len(data) > _MAX_FILE_BYTES:
             raise ValueError(f"it is over {format_size(_MAX_FILE_BYTES)}")
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = tomllib.loads(text)
-        _refuse_unknown_keys(table, Settings, text)
+        table = _parse(text)
+        _refuse_unknown_words(table, Settings, text)
         return msgspec.convert(table, Settings, dec_hook=with_place)
     except OSError as error:
         raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
@@ -110,7 +116,22 @@ def _read(path: Path) -> Settings:
         raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from None
 
 
-def _refuse_unknown_keys(value: Any, kind: Any, text: str) -> None:
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # Spelled out, the line shows what an editor hides: a no-break space, a curly quote.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        raise ValueError(f"not TOML: {error}: {line!a:.120}") from None
+
+
+def _refuse_unknown_words(value: Any, kind: Any, text: str) -> None:
+    """msgspec would pass over an unknown key, and name no cure for the rest."""
+    if kind is Permission and value not in list(Permission):
+        raise ValueError(f"{value!r:.40} is not a permission; use {', '.join(Permission)}")
+    if isinstance(value, dict) and kind == tuple[AclEntry, ...]:
+        raise ValueError("the ACL is a list; begin each entry with [[acl]]")
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):
         known = typing.get_type_hints(kind)
         for key, inner in value.items():
@@ -119,12 +140,14 @@ def _refuse_unknown_keys(value: Any, kind: Any, text: str) -> None:
                 line = f"line {text.count(chr(10), 0, found.start()) + 1}: " if found else ""
                 near = difflib.get_close_matches(key, known, 1)
                 hint = f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(known)}"
-                raise ValueError(f"{line}unknown key {key!r}; {hint}")
-            _refuse_unknown_keys(inner, known[key], text)
-    elif isinstance(value, dict | list) and typing.get_origin(kind) in (dict, tuple):
+                if key in typing.get_type_hints(Settings):
+                    hint = "move it above the first [table]"
+                raise ValueError(f"{line}unknown key {key!r:.80}; {hint}")
+            _refuse_unknown_words(inner, known[key], text)
+    elif isinstance(value, dict | list) and typing.get_origin(kind) in (dict, tuple, frozenset):
         is_table = typing.get_origin(kind) is dict
         for inner in value.values() if isinstance(value, dict) else value:
-            _refuse_unknown_keys(inner, typing.get_args(kind)[is_table], text)
+            _refuse_unknown_words(inner, typing.get_args(kind)[is_table], text)
 
 
 def _check(settings: Settings) -> None:
@@ -136,8 +159,29 @@ def _check(settings: Settings) -> None:
         )
     if not settings.leases.client_bytes or not settings.leases.tenant_bytes:
         raise ConfigError("leases.client_bytes and leases.tenant_bytes must be above 0")
+    if settings.credentials is not None:
+        check_can_serve(Credentials.at(settings.credentials))
+    if settings.socket_group is not None:
+        _check_name(settings.socket_group)
+    _check_acl(settings)
+
+
+def _check_name(name: str) -> None:
+    if not name.isprintable() or name != name.strip():
+        raise ConfigError(f"the name {name!a:.80} has an invisible character; take it out")
+
+
+def _check_acl(settings: Settings) -> None:
     seen = set()
     for entry in settings.acl:
+        for name in (entry.identity, entry.tenant, *entry.namespaces):
+            _check_name(name)
+        for name in (entry.identity, *entry.namespaces - {"*"}):
+            if name.endswith("*"):
+                raise ConfigError(
+                    f"the ACL has no patterns, so {name!r:.80} would not match; write each name "
+                    "out, or give '*' alone as the namespace"
+                )
         if entry.identity in seen:
             raise ConfigError(f"the ACL names the identity {entry.identity!r} twice")
         seen.add(entry.identity)
@@ -149,6 +193,10 @@ def _check(settings: Settings) -> None:
             )
     for tenant, rates in settings.tenants.items():
         if all(entry.tenant != tenant for entry in settings.acl):
-            raise ConfigError(f"[tenants] names {tenant!r}, but no ACL entry has that tenant")
+            known = ", ".join(sorted({repr(entry.tenant) for entry in settings.acl})) or "none"
+            raise ConfigError(
+                f"[tenants] names {tenant!r:.80}, but no ACL entry has that tenant; "
+                f"the ACL has {known:.200}"
+            )
         if rates.bytes_per_second == 0:
             raise ConfigError(f"bytes_per_second of {tenant!r} must be above 0, or left out")

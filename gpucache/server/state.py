@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpucache.errors import ConfigError
-from gpucache.server.authority import Authority
+from gpucache.server.authority import Authority, why_out_of_date
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.tls import Credentials
 
@@ -63,7 +63,8 @@ class State(StateDirectory):
         with self._explained():
             if not self._ca_file.exists():
                 raise ConfigError(
-                    f"there is no CA in {self.path}; start gpucache-server there once"
+                    f"there is no CA in {self.path}; give the --state-dir of a server that has "
+                    "started once, without credentials of yours in its config"
                 )
             self._check_format()
             if path.exists():
@@ -82,12 +83,18 @@ class State(StateDirectory):
 
     def _authority(self) -> Authority:
         try:
-            return Authority.from_pem(self._ca_file.read_bytes())
+            authority = Authority.from_pem(self._ca_file.read_bytes())
         except (ValueError, TypeError):
             raise ConfigError(
                 f"{self._ca_file} is not a CA's key and certificate; restore it, or delete it and "
                 "issue all credentials again"
             ) from None
+        if why := why_out_of_date(authority.certificate):
+            raise ConfigError(
+                f"{self._ca_file} {why}; set the clock, or delete it and "
+                "issue all credentials again"
+            )
+        return authority
 
     def _check_format(self) -> None:
         path = self.path / "format"
