@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +36,7 @@ def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
                 try:
                     if (ids := _whole_blocks(line, block_tokens)) is None:
                         continue
-                except (ValueError, RecursionError, msgspec.DecodeError) as error:
+                except ValueError as error:
                     why = str(error).replace("`$.", "`")
                     raise ConfigError(f"{path}, line {number}: {why}") from None
                 requests.append(ids)
@@ -66,10 +67,16 @@ def _whole_blocks(line: str, block_tokens: int) -> list[int] | None:
     if not (line := line.lstrip("\ufeff").strip()):  # joined files have a mark at each seam
         return None
     try:
-        request = msgspec.json.decode(line, type=_Line, strict=False)
-    except msgspec.DecodeError as error:
+        # The standard parser, which takes the NaN that Python writes into fields we do not read.
+        request = msgspec.convert(json.loads(line), _Line, strict=False)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        why = (
+            f"bad JSON at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         raise ValueError(
-            f'{error}; write one request a line, like {{"input_length": 600, "hash_ids": [0, 1]}}'
+            f'{why}; write one request a line, like {{"input_length": 600, "hash_ids": [0, 1]}}'
         ) from None
     whole, rest = divmod(request.input_length, block_tokens)
     if len(request.hash_ids) not in (whole, whole + bool(rest)):

@@ -1,0 +1,119 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gpucache.cli import main, replay
+from tests.cli.commands import command, complaint, output, report, words_for
+from tests.support.servers import eventually, status
+
+CONVERSATION = Path(__file__).parents[3] / "shared/traces/conversation.jsonl"
+needs_conversation = pytest.mark.skipif(
+    not CONVERSATION.exists(), reason=f"Mooncake's conversation trace is not at {CONVERSATION}"
+)
+COUNTS = ("requests", "blocks", "hit_blocks", "corrupt_blocks")
+
+
+def write_trace(path, chains):
+    """Each request ends in a partial block, whose id must never be stored."""
+    lines = ({"input_length": 512 * len(ids) + 7, "hash_ids": [*ids, 99]} for ids in chains)
+    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    return path
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return write_trace(tmp_path / "trace.jsonl", [[0, 1, 2], [0, 1, 3, 4], [], [5], [0, 1, 2]])
+
+
+def run_replay(server, trace, *flags, block_bytes=4096):
+    return command("replay", trace, "--block-bytes", block_bytes, *flags, server=server)
+
+
+def test_a_replay_hits_the_prefixes_that_came_before(server, trace, data_path):
+    found = report(run_replay(server, trace, "--json", "--data-path", data_path, block_bytes=1001))
+    assert [found[name] for name in COUNTS] == [5, 11, 5, 0]
+    assert (found["get"]["bytes"], found["put"]["bytes"]) == (5 * 1001, 6 * 1001)
+    assert found[f"{data_path}_bytes"] == 11 * 1001
+    assert status(server)["blocks"] == 6
+
+
+def test_a_request_too_long_to_hold_goes_in_parts(server, trace, monkeypatch, capsys):
+    monkeypatch.setattr(replay, "_WINDOW_BYTES", 2 * 4096)
+    assert main.main(words_for("replay", trace, "--block-bytes", 4096, server=server)[3:]) == 0
+    assert "5 of 11 blocks (45.5%)" in capsys.readouterr().out
+
+
+DAMAGE = {
+    "none": lambda own, other: own,
+    "last bit": lambda own, other: own[:-1] + bytes([own[-1] ^ 1]),
+    "halves swapped": lambda own, other: own[2048:] + own[:2048],
+    "another block": lambda own, other: other,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_block_with_wrong_bytes_is_counted_and_fails_the_replay(server, trace, damage):
+    output(run_replay(server, trace))
+    with server.connect() as client:
+        cache = client.cache(replay.replay_contract(4096))
+        keys = cache.contract.keys_from_hashes([0, 1, 3, 4])[2:]
+        own, other = map(bytes, cache.get(keys))
+        cache.invalidate(keys[:1])
+        assert cache.put(keys[:1], [DAMAGE[damage](own, other)]) == 1
+    result = run_replay(server, trace, "--json")
+    corrupt = int(damage != "none")
+    assert [json.loads(result.stdout)[name] for name in COUNTS] == [5, 11, 11, corrupt]
+    assert result.returncode == corrupt
+    assert ("wrong bytes" in result.stderr) == corrupt
+
+
+def test_a_bad_line_stops_the_replay_before_anything_is_sent(server, trace):
+    trace.write_text(trace.read_text() + "oops\n")
+    assert "line 6" in complaint(run_replay(server, trace))
+    assert status(server)["contracts"] == []
+
+
+def test_an_unreachable_server_is_an_error_and_not_a_hit_rate(start_server, trace, tmp_path):
+    server = start_server(state_dir=tmp_path / "state")
+    server.close()
+    result = run_replay(server, trace, "--json")
+    assert f"cannot reach {server.address}" in complaint(result)
+    assert result.stdout == ""
+
+
+def test_a_server_that_stops_midway_fails_the_replay(start_server, tmp_path):
+    server = start_server(state_dir=tmp_path / "state")
+    trace = write_trace(tmp_path / "long.jsonl", [[0]] * 3000)
+    words = words_for("replay", trace, "--block-bytes", 4096, "--json", server=server)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+        eventually(lambda: status(server)["blocks"])
+        server.close()
+        printed, told = run.communicate()
+    assert run.returncode == 1
+    assert "did not serve the whole trace" in told
+    assert json.loads(printed)["faults"]["unreachable"]
+
+
+@pytest.mark.parametrize("size", ["0", "2GiB", "big"])
+def test_an_impossible_block_size_is_refused(trace, size):
+    assert "--block-bytes" in complaint(run_replay(None, trace, block_bytes=size))
+
+
+@needs_conversation
+@pytest.mark.timeout(900)
+def test_real_traffic_hits_every_repeated_prefix_when_all_fits(start_server, data_path):
+    found = report(
+        run_replay(start_server("768MiB"), CONVERSATION, "--json", "--data-path", data_path)
+    )
+    assert [found[name] for name in COUNTS] == [12_031, 276_491, 105_592, 0]
+    assert found[f"{data_path}_bytes"] == 276_491 * 4096
+
+
+@needs_conversation
+@pytest.mark.timeout(900)
+def test_real_traffic_in_little_room_hits_within_a_point_of_exact_lru(start_server):
+    found = report(run_replay(start_server(8192 * 4096), CONVERSATION, "--json"))
+    assert found["corrupt_blocks"] == 0
+    assert found["hit_rate"] == pytest.approx(0.197, abs=0.01)

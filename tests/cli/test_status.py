@@ -1,0 +1,94 @@
+import pytest
+
+from tests.cli.commands import command, complaint, contract, output, report
+
+TOKENS = range(64)
+
+
+def store(client, contract, salt=b""):
+    keys = contract.keys(TOKENS, salt)
+    assert client.cache(contract).put(keys, [bytes(contract.block_bytes)] * len(keys)) == len(keys)
+
+
+def ask(client, contract):
+    return client.cache(contract).lookup(contract.keys(TOKENS))
+
+
+@pytest.fixture
+def client(server):
+    with server.connect() as client:
+        yield client
+
+
+def test_status_shows_the_tiers_and_what_is_stored(server, client):
+    store(client, contract())
+    assert ask(client, contract()) == 4
+    text = output(command("status", server=server))
+    [host] = [line.split() for line in text.splitlines() if line.startswith("host")]
+    assert (host[1:3], host[5:7]) == (["64", "MiB"], ["16", "KiB"])
+    assert "org/model@one" in text
+    assert "never hit" not in text
+    assert report(command("status", "--json", server=server))["tiers"]["host"]["blocks"] == 4
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "difference"),
+    [
+        ({}, {"revision": "two"}, "revision: asked 'two', stored 'one'"),
+        ({"extra": {"order": "kv"}}, {}, "extra.order: asked unset, stored 'kv'"),
+        ({"extra": {"fp8": 1}}, {"extra": {"fp8": True}}, "extra.fp8: asked True, stored 1"),
+    ],
+)
+def test_status_names_the_field_in_which_the_nearest_contract_differs(
+    server, client, stored, asked, difference
+):
+    store(client, contract(model="org/other", dtype="int8", layers=3))
+    store(client, contract(**stored))
+    assert ask(client, contract(**asked)) == 0
+    assert f"differs in:\n    {difference}\n\n" in output(command("status", server=server))
+
+
+def test_status_says_when_only_the_keys_differ(server, client):
+    store(client, contract(), salt=b"another")
+    assert ask(client, contract()) == 0
+    assert "4 stored blocks have other keys" in output(command("status", server=server))
+
+
+def test_status_says_when_nothing_was_ever_saved(server, client):
+    assert ask(client, contract()) == 0
+    assert "check that an engine saves" in output(command("status", server=server))
+
+
+def test_a_clients_text_is_neither_markup_nor_an_escape(server, client):
+    store(client, contract(model="[/b]:bug:{x}", extra={"[red]": "\x1b[2J\nforged"}))
+    ask(client, contract())
+    text = output(command("status", server=server))
+    assert "[/b]:bug:{x}@one" in text
+    assert r"extra.[red]: asked unset, stored '\x1b[2J\nforged'" in text
+    assert "\x1b" not in text
+
+
+def test_status_fits_its_frame_with_many_large_contracts(server, client):
+    for number in range(70):
+        extra = {f"{name}{'😀' * 12}": f"{number}{'😀' * 12}" for name in range(50)}
+        (store if number % 2 else ask)(client, contract(extra=extra))
+    assert "and 6 more contracts" in output(command("status", server=server))
+
+
+def test_status_finds_the_local_server_by_its_state_directory(server, monkeypatch):
+    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(server.state_dir))
+    assert report(command("status", "--json"))["address"] == server.address
+
+
+def test_status_with_no_server_says_how_to_name_one():
+    assert "GPUCACHE_ADDRESS" in complaint(command("status"))
+
+
+def test_status_needs_the_operate_permission(start_server):
+    server = start_server(config='[[acl]]\nidentity="default"\ntenant="a"\npermissions=["read"]')
+    assert "'operate'" in complaint(command("status", server=server))
+
+
+def test_another_servers_credentials_get_one_line(server, start_server):
+    flags = ["--address", server.address, "--credentials", start_server().credentials]
+    assert "not trusted" in complaint(command("status", *flags))
