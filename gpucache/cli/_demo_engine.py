@@ -20,7 +20,7 @@ from gpucache.engines.transformers import PrefixCache
 
 _TIMEOUT_S = 60.0
 _CPU_WARM_UP_TOKENS = 4 * BLOCK_TOKENS
-_GREEDY = {"do_sample": False, "num_beams": 1, "max_new_tokens": NEW_TOKENS}
+_GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "max_new_tokens": NEW_TOKENS}
 
 
 def prepare(model: str, tokens: int | None) -> Plan:

@@ -108,7 +108,7 @@ def _check(plan: Plan, computed: Outcome, restored: Outcome) -> None:
 def _engine_process() -> Iterator[Callable[..., Any]]:
     """A fresh process, as a function that runs one of `_demo_engine`'s steps there."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _end_with_parent) as process:
+    with ProcessPoolExecutor(1, spawn, _set_up_engine_process) as process:
         try:
             yield lambda step, *values: process.submit(_step, step, *values).result()
         except BrokenProcessPool:
@@ -118,15 +118,17 @@ def _engine_process() -> Iterator[Callable[..., Any]]:
             ) from None
 
 
-def _end_with_parent() -> None:
-    def watch() -> None:
+def _set_up_engine_process() -> None:
+    def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
+    # Spinning threads make torch many times slower as soon as anything else wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.stdout = sys.stderr  # a library's chatter must not spoil --json
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _step(name: str, *values: object) -> object:

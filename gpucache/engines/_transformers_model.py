@@ -4,6 +4,8 @@ import hashlib
 import inspect
 import json
 import os
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,7 +117,7 @@ def contract_of(
             "config": hashlib.sha256(
                 json.dumps(config, sort_keys=True, default=str).encode()
             ).hexdigest(),
-            "weights_sample": _weights_sample(model),
+            "weights_sample": _sample_digest(model.parameters()),
         },
     )
 
@@ -135,22 +137,26 @@ def _hub_commit(config: Any) -> str:
     )
 
 
-def _weights_sample(model: Any) -> str:
+def weights_stamp(model: Any) -> tuple[str, list[tuple[int, int]]]:
+    """Changes when the weights are moved, cast, trained, merged or loaded anew."""
+    weights = list(model.parameters())
+    # Versions see any write but one through `.data`, which is how adapters are merged.
+    versions = [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]
+    return _sample_digest(weights), versions
+
+
+def _sample_digest(weights: Iterable[torch.Tensor]) -> str:
     """Tells apart weights that wrongly share a revision, as after fine-tuning or a merge."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        digest.update(f"{weight.dtype}{tuple(weight.shape)}".encode())
+    samples = defaultdict(list)
+    for weight in weights:
         # A quantiser's own tensor class may not allow slicing; its config still counts.
-        if type(data := weight.data) is torch.Tensor and data.numel():
-            step = data.numel() // _SAMPLES_A_TENSOR | 1  # odd, to visit every column
-            sample = data.flatten()[::step].clone(memory_format=torch.contiguous_format)
-            digest.update(sample.view(torch.uint8).cpu().numpy().tobytes())
+        if type(data := weight.data) is torch.Tensor:
+            step = data.numel() // _SAMPLES_A_TENSOR | 1  # odd, so as not to stay in one column
+            samples[data.dtype, data.device].append(data.flatten()[::step])
+    digest = hashlib.sha256()
+    for alike in samples.values():
+        digest.update(torch.cat(alike).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
-
-
-def weights_stamp(weights: list[torch.Tensor]) -> list[tuple[int, int]]:
-    """Changes when a weight is moved, cast, trained or loaded anew. Reads no device memory."""
-    return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]
 
 
 def active_adapters(model: Any) -> list[str]:

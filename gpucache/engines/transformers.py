@@ -73,8 +73,7 @@ class PrefixCache:
         self._model = model
         self._cache_keyword = inspection.cache_keyword(model)
         self._shape = inspection.probe(model)
-        self._weights = list(model.parameters())
-        self._stamp = inspection.weights_stamp(self._weights)
+        self._stamp = inspection.weights_stamp(self._model)
         self._logged: set[str] = set()
         self.contract = inspection.contract_of(
             model, self._shape, revision, block_tokens, namespace
@@ -194,7 +193,7 @@ class PrefixCache:
             raise InvalidArgument("input_ids must be a tensor of the shape [batch, tokens]")
         if self._model.training:
             raise InvalidArgument("the model is in training mode; call model.eval()")
-        if inspection.weights_stamp(self._weights) != self._stamp:
+        if inspection.weights_stamp(self._model) != self._stamp:
             raise InvalidArgument(
                 "the model's weights changed or moved; make a new PrefixCache with their revision"
             )
