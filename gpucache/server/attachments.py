@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -12,6 +11,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
 from gpucache.server.dispatch import Dispatcher
+from gpucache.server.door import Known
 from gpucache.server.settings import Permission
 from gpucache.store.leases import Holder
 from gpucache.store.segments import TierName
@@ -33,16 +33,16 @@ class AttachedClient:
         self._segments = segments
         self._sending = trio.StrictFIFOLock()
 
-    async def serve(self, on_redeemed: Callable[[], None]) -> None:
+    async def serve(self, known: Known) -> None:
         request, pidfd = await self._receive(m.Redeem)
         try:
             try:
                 holder, proof = self._redeem(request, pidfd)
+                known(holder.tenant)
             except Fault as fault:
                 await self._send(m.Refused(fault.cause, str(fault)))
                 raise
             assert pidfd is not None
-            on_redeemed()
             holder.attached = True
             await self._send(m.Attached(proof))
             async with trio.open_nursery() as nursery:

@@ -3,18 +3,19 @@
 import contextlib
 import math
 import ssl
-from collections.abc import Callable
 
 import trio
 
 from gpucache.errors import Fault
 from gpucache.server.bell import Bell
 from gpucache.server.dispatch import Dispatcher, Peer, Waiting
+from gpucache.server.door import Known
 from gpucache.store.tier import UNMAP_PATIENCE_S
 from gpucache.transport import frames, messages
 from gpucache.transport.tls import TlsSession
 
 STALL_S = 10.0  # the longest that a half-sent frame, or an unread reply, may hold a connection
+MAX_HELLO_BYTES = 4 << 10  # a stranger gets no large buffer
 _RECEIVE_BYTES = 256 << 10
 
 
@@ -31,33 +32,54 @@ class ControlConnection:
         self._dispatcher = dispatcher
         self._segments = segments
         self._tls = TlsSession(context)
-        self._frames = frames.FrameReader(messages.Request)
+        self._frames = frames.FrameReader(messages.Request, MAX_HELLO_BYTES)
         self._sending = trio.StrictFIFOLock()
 
-    async def serve(self, on_welcome: Callable[[], None]) -> None:
+    async def serve(self, known: Known) -> None:
         """Returns or raises when the connection is over."""
         try:
-            async with trio.open_nursery() as waits:
-                while frame := await self._next_frame():
-                    greeted = self.peer.holder is not None
-                    self.peer.identity = self.peer.identity or self._tls.peer_identity()
-                    reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
-                    if isinstance(reply, Waiting):
-                        waits.start_soon(self._wait_for_room, frame.request_id, reply)
-                        continue
-                    await self._send(frame.request_id, reply)
-                    if self.peer.holder is None:
-                        break
-                    if not greeted:
-                        on_welcome()
-                waits.cancel_scope.cancel()
-        finally:
-            self._dispatcher.hang_up(self.peer)
+            try:
+                async with trio.open_nursery() as waits:
+                    if await self._greet(known):
+                        await self._answer_requests(waits)
+                    waits.cancel_scope.cancel()
+            finally:
+                self._dispatcher.hang_up(self.peer)
+        except* (ssl.SSLError, Fault):
+            await self._let_client_read()
+            raise
+        await self._let_client_read()
+
+    async def _greet(self, known: Known) -> bool:
+        if (frame := await self._next_frame()) is None:
+            return False
+        self.peer.identity = self._tls.peer_identity()
+        reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
+        assert not isinstance(reply, Waiting)
+        if isinstance(reply, messages.Welcome):
+            try:
+                known(reply.tenant)
+            except Fault as fault:
+                await self._send(frame.request_id, messages.Refused(fault.cause, str(fault)))
+                raise
+        await self._send(frame.request_id, reply)
+        return isinstance(reply, messages.Welcome)
+
+    async def _answer_requests(self, waits: trio.Nursery) -> None:
+        self._frames.max_body_bytes = frames.MAX_BODY_BYTES
+        while frame := await self._next_frame():
+            reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
+            if isinstance(reply, Waiting):
+                waits.start_soon(self._wait_for_room, frame.request_id, reply)
+            else:
+                await self._send(frame.request_id, reply)
 
     async def _next_frame(self) -> frames.Frame | None:
         try:
             stalled_at = None
             while (frame := self._frames.next_frame()) is None:
+                if self._tls.closed_by_peer:
+                    return None
                 if self._frames.mid_frame:
                     stalled_at = stalled_at or trio.current_time() + STALL_S
                 with trio.fail_at(stalled_at or math.inf):
@@ -68,11 +90,9 @@ class ControlConnection:
                 await self._flush()
         except ssl.SSLError:
             await self._flush()  # the alert tells the client what is wrong with its certificate
-            await self._let_client_read()
             raise
         except Fault as fault:
             await self._send(0, messages.Refused(fault.cause, str(fault)))
-            await self._let_client_read()
             raise
         return frame
 
@@ -87,8 +107,8 @@ class ControlConnection:
                     min(waiting.until, trio.current_time() + UNMAP_PATIENCE_S / 4)
                 ):
                     await ring.wait()
-        except trio.Cancelled:  # the client never learnt its places, so it cannot be touching them
-            self._dispatcher.store.release(waiting.lease.holder, waiting.lease.number)
+        except trio.Cancelled:  # the connection has ended
+            self._dispatcher.give_up(waiting)
             raise
         await self._send(request_id, reply)
 
@@ -106,10 +126,7 @@ class ControlConnection:
 
     async def _let_client_read(self) -> None:
         """Closing with unread input would reset the connection, and lose our last words."""
-        with (
-            trio.move_on_after(1),
-            contextlib.suppress(trio.BrokenResourceError, trio.BusyResourceError),
-        ):
+        with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
             await self._stream.send_eof()
             while await self._stream.receive_some(_RECEIVE_BYTES):
                 pass

@@ -25,6 +25,7 @@ from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
 from gpucache.server.control import ControlConnection
 from gpucache.server.dispatch import Dispatcher
+from gpucache.server.door import Door, Known
 from gpucache.server.error_log import ErrorLog, log
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Settings
@@ -105,7 +106,7 @@ class Shard:
             self._log_start()
             on_ready(self._address)
             async with trio.open_nursery() as nursery:
-                door = listeners.Door(self._errors)
+                door = Door(self._errors, self._dispatcher.security.tenant_count)
                 nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
                 nursery.start_soon(door.accept, unix, self._serve_unix)
                 nursery.start_soon(self._expire_leases)
@@ -117,9 +118,7 @@ class Shard:
                 await self._drain()
                 nursery.cancel_scope.cancel()
 
-    async def _serve_tcp(
-        self, context: ssl.SSLContext, sock: socket.socket, known: Callable[[], None]
-    ) -> None:
+    async def _serve_tcp(self, context: ssl.SSLContext, sock: socket.socket, known: Known) -> None:
         await trio.lowlevel.wait_readable(sock)
         if sock.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
             await self._lanes.serve(sock, known)
@@ -133,7 +132,7 @@ class Shard:
             finally:
                 self._lanes.close_for(connection.peer)
 
-    async def _serve_unix(self, sock: socket.socket, known: Callable[[], None]) -> None:
+    async def _serve_unix(self, sock: socket.socket, known: Known) -> None:
         await AttachedClient(sock, self._dispatcher, self._backing, self._segments).serve(known)
 
     async def _expire_leases(self) -> None:
@@ -203,7 +202,8 @@ def _lease_limits(settings: Settings) -> LeaseLimits:
     leases = settings.leases
     return LeaseLimits(
         ttl_s=leases.seconds,
-        lease_bytes=min(MAX_LEASE_BYTES, leases.client_bytes, leases.tenant_bytes),
+        # It goes on the wire, which takes a plain int and no Size.
+        lease_bytes=int(min(MAX_LEASE_BYTES, leases.client_bytes, leases.tenant_bytes)),
         holder=Credit(_CLIENT_LEASES, _CLIENT_BLOCKS, leases.client_bytes),
         tenant=Credit(_TENANT_LEASES, _TENANT_BLOCKS, leases.tenant_bytes),
     )

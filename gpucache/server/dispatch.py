@@ -81,6 +81,14 @@ class Dispatcher:
     def resume(self, waiting: Waiting, now: float) -> m.Reply | Waiting:
         return self._answer(lambda: self._reserve(waiting, now, patient=now < waiting.until))
 
+    def give_up(self, waiting: Waiting) -> None:
+        """The client never learnt this fill's places, so it cannot be touching them."""
+        lease = waiting.lease
+        self.security.refund(
+            lease.holder.tenant, len(waiting.keys) // KEY_BYTES * lease.block_bytes
+        )
+        self.store.release(lease.holder, lease.number)
+
     def hang_up(self, peer: Peer) -> None:
         holder, peer.holder = peer.holder, None
         if holder is not None:
@@ -182,7 +190,11 @@ class Dispatcher:
         return self._granted(lease, keys, len(lease.rows), limited if all_hit else short)
 
     def _reserve(self, waiting: Waiting, now: float, *, patient: bool) -> m.Granted | Waiting:
-        reserved = self.store.reserve(waiting.lease, waiting.keys, now, patient=patient)
+        try:
+            reserved = self.store.reserve(waiting.lease, waiting.keys, now, patient=patient)
+        except Fault:
+            self.give_up(waiting)
+            raise
         if reserved is None:
             return waiting
         covered, short = reserved

@@ -10,7 +10,7 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import trio
 
@@ -18,6 +18,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.server.backing import Backing
 from gpucache.server.dispatch import Dispatcher, Peer
+from gpucache.server.door import Known
 from gpucache.server.settings import Permission
 from gpucache.store.leases import Lease
 from gpucache.transport import records
@@ -50,7 +51,7 @@ class LaneServer:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 
-    async def serve(self, sock: socket.socket, on_redeemed: Callable[[], None]) -> None:
+    async def serve(self, sock: socket.socket, known: Known) -> None:
         magic, version, ticket = records.OPENING.unpack(await _receive(sock, records.OPENING.size))
         if (magic, version) != (records.LANE_MAGIC, WIRE_VERSION):
             raise Fault(Cause.CORRUPT, "neither TLS nor a lane of this version")
@@ -58,7 +59,7 @@ class LaneServer:
         peer = grant.peer
         if peer.holder is None or len(self._sockets.get(peer, ())) >= MAX_LANES_PER_CONNECTION:
             raise Fault(Cause.BUSY, "the lane's connection has closed, or has too many lanes")
-        on_redeemed()
+        known(peer.holder.tenant)
         siblings = self._sockets.setdefault(peer, set())
         siblings.add(sock)
         try:
@@ -83,6 +84,7 @@ class LaneServer:
             answer = Answer.LEASE_LOST if fault.cause is Cause.LEASE_LOST else Answer.REFUSED
             with contextlib.suppress(OSError):
                 lane.socket.send(lane.outgoing.close_small(bytes([answer])), socket.MSG_DONTWAIT)
+                await _let_client_read(lane.socket)
             raise
         moved = 0
         try:
@@ -128,6 +130,18 @@ class LaneServer:
             yield scratch
         finally:
             self._idle_scratch.append(scratch)
+
+
+async def _let_client_read(sock: socket.socket) -> None:
+    """A writer reads its answer only once it has sent, and closing on it would lose the answer."""
+    sock.shutdown(socket.SHUT_WR)
+    unused = bytearray(256 << 10)  # with MSG_TRUNC the kernel drops the bytes and copies none
+    with trio.move_on_after(1):
+        while True:
+            await trio.lowlevel.wait_readable(sock)
+            with contextlib.suppress(BlockingIOError):
+                if not sock.recv_into(unused, 0, socket.MSG_DONTWAIT | socket.MSG_TRUNC):
+                    return
 
 
 async def _receive(sock: socket.socket, size_bytes: int) -> bytes:

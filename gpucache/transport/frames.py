@@ -32,7 +32,8 @@ def pack(request_id: int, message: messages.Message) -> bytes:
 
 
 class FrameReader:
-    def __init__(self, kinds: Any) -> None:
+    def __init__(self, kinds: Any, max_body_bytes: int = MAX_BODY_BYTES) -> None:
+        self.max_body_bytes = max_body_bytes
         self._kinds = kinds
         self._buffer = bytearray()
 
@@ -52,8 +53,8 @@ class FrameReader:
             raise Fault(Cause.CORRUPT, "a frame does not start with gpucache's magic")
         if version != WIRE_VERSION:
             raise OtherVersion(version)
-        if length > MAX_BODY_BYTES:
-            raise Fault(Cause.CORRUPT, f"a frame of {length} bytes is over {MAX_BODY_BYTES}")
+        if length > self.max_body_bytes:
+            raise Fault(Cause.CORRUPT, f"a frame of {length} bytes is over {self.max_body_bytes}")
         end = HEADER.size + length
         if len(self._buffer) < end:
             return None

@@ -71,17 +71,21 @@ class TlsSession:
             self._incoming, self._outgoing, server_name is None, server_name
         )
         self.established = False
+        self.closed_by_peer = False
 
     def receive(self, data: bytes) -> bytes:
         """Take bytes from the socket, and return the plaintext that they complete."""
+        if self.closed_by_peer:  # OpenSSL reads no further, so the bytes would pile up
+            return b""
         self._incoming.write(data)
         pieces = []
         with contextlib.suppress(ssl.SSLWantReadError):
             if not self.established:
                 self._tls.do_handshake()
                 self.established = True
-            while self._incoming.pending and (piece := self._tls.read(1 << 14)):
-                pieces.append(piece)
+            while self._incoming.pending and not self.closed_by_peer:
+                pieces.append(self._tls.read(1 << 14))
+                self.closed_by_peer = not pieces[-1]
         return b"".join(pieces)
 
     def send(self, plaintext: bytes) -> None:
