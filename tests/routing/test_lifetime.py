@@ -115,7 +115,7 @@ def test_a_client_that_nothing_refers_to_closes_itself(server, data_path):
 
 
 def test_a_client_collected_under_one_of_its_own_locks_does_not_deadlock(server, monkeypatch):
-    threads, clients = client_threads(), [server.connect()]
+    threads, clients = client_threads(), [server.connect(data_path="tcp")]
     shards, feed = clients[0]._resources.shards(), frames.FrameReader.feed
 
     def collect_and_feed(reader, data):

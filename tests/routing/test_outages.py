@@ -157,10 +157,10 @@ def test_close_ends_a_call_that_waits_for_a_connection(server):
         proxy.to_client = swallow
         proxy.links[0].cut()
         eventually(lambda: len(proxy.links) == 2)
-        threading.Timer(0.3, client.close).start()
-        began = time.monotonic()
-        assert client.cache(CONTRACT).lookup(KEYS) == 0
-        assert time.monotonic() - began < 30
+        cache = client.cache(CONTRACT)
+        threading.Timer(0.5, client.close).start()
+        assert cache.lookup(KEYS) == 0
+        assert client.stats.faults == {"cancelled": 1}
 
 
 @pytest.mark.parametrize("error", [OSError(24, "Too many open files"), RuntimeError("no thread")])
