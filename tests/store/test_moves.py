@@ -81,3 +81,15 @@ def test_a_failed_copy_leaves_the_block_where_it_was():
     rig.store.moves.finish(rig.store.moves.plan(rig.now), copied=False)
     assert rig.store.moves.plan(rig.now) is None
     assert (rig.accounts(HOST).blocks, rig.accounts(GPU).free_bytes) == (2, 16 * MIB)
+
+
+def test_a_block_does_not_rise_into_a_segment_that_was_retired_meanwhile():
+    rig = Rig(64 * MIB, 16 * MIB)
+    rig.put(keys("a", 2), MIB)
+    rig.get(keys("a", 2), MIB)
+    move, stuck = rig.store.moves.plan(rig.now), rig.holder(name="stuck")
+    for segment in rig.store.blocks.tiers[GPU].ready.values():
+        segment.importers.add(stuck.name)
+    rig.store.cut_off(stuck, rig.now)
+    rig.store.moves.finish(move, copied=True)
+    assert rig.accounts(HOST).blocks == 2
