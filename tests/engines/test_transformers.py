@@ -1,0 +1,303 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+import gpucache
+from gpucache.engines._transformers_model import cache_keyword
+from gpucache.engines.transformers import PrefixCache
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GREEDY = {"do_sample": False, "max_new_tokens": 8}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+TINY = {
+    "vocab_size": 200,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 16, "v_head_dim": 8}
+
+
+def tiny(kind="llama", seed=0, **overrides):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **{**TINY, **overrides})
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def prompt(length, rows=1):
+    return torch.randint(5, 200, (rows, length), generator=torch.Generator().manual_seed(1))
+
+
+def run(prefixes, tokens, **arguments):
+    """The output, and how many tokens were restored for it."""
+    before = prefixes.restored_tokens
+    output = prefixes.generate(tokens, **{**GREEDY, **arguments})
+    return output, prefixes.restored_tokens - before
+
+
+def in_place(model, tokens, kv, kept):
+    kv = copy.deepcopy(kv)
+    kv.crop(kept - kv.get_seq_length())
+    mask = torch.ones_like(tokens)
+    return model.generate(tokens, attention_mask=mask, **{cache_keyword(model): kv}, **GREEDY)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """On a busy machine, torch's threads spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        model = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32", local_files_only=True)
+        return model, transformers.AutoTokenizer.from_pretrained(SMOL, local_files_only=True)
+    except OSError:
+        pytest.skip(f"{SMOL} is not on disk; `gpucache demo` downloads it")
+
+
+@pytest.fixture
+def client(server):
+    with server.connect(timeout=60) as client:
+        yield client
+
+
+def chat(tokenizer, *turns):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+
+
+def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, smol):
+    model, tokenizer = smol
+    tokens = chat(tokenizer, "My cat is called Biscuit. What is my cat called?")["input_ids"]
+    kv, prefixes = DynamicCache(), PrefixCache(client, model, revision="1")
+    run(prefixes, tokens, past_key_values=kv)
+    output, restored = run(prefixes, tokens)
+    assert restored == 32
+    assert torch.equal(output, in_place(model, tokens, kv, restored))
+
+    blocks, keys = client.cache(prefixes.contract), prefixes.contract.keys(tokens[0])
+    negated = [-torch.frombuffer(block, dtype=torch.float32) for block in blocks.get(keys)]
+    blocks.invalidate(keys)
+    blocks.put(keys, negated)
+    altered, restored = run(prefixes, tokens)
+    assert restored == 32
+    assert not torch.equal(altered, output)
+
+
+def test_a_chats_next_turn_restores_the_models_own_answer(client, smol):
+    model, tokenizer = smol
+    prefixes, question = PrefixCache(client, model, revision="1"), "Describe the sea."
+    first = chat(tokenizer, question)
+    asked = first["input_ids"].shape[1]
+    output = prefixes.generate(**first, do_sample=False, max_new_tokens=24)
+    answer = tokenizer.decode(output[0, asked:], skip_special_tokens=True)
+    second = chat(tokenizer, question, answer, "And the sky?")
+    assert torch.equal(prefixes.generate(**second, **GREEDY), model.generate(**second, **GREEDY))
+    assert prefixes.restored_tokens > asked
+
+
+def test_the_revision_is_the_hub_commit_or_must_be_stated(client, smol, tmp_path):
+    revision = PrefixCache(client, smol[0]).contract.revision
+    assert transformers.utils.cached_file(SMOL, "config.json", local_files_only=True).endswith(
+        f"/{revision}/config.json"
+    )
+    tiny().save_pretrained(tmp_path)
+    for model in (tiny(), AutoModelForCausalLM.from_pretrained(tmp_path)):
+        with pytest.raises(gpucache.InvalidArgument, match="pass revision="):
+            PrefixCache(client, model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "dtype", "overrides"),
+    [
+        ("llama", torch.bfloat16, {}),
+        ("qwen3", torch.float32, {"num_key_value_heads": 1}),
+        ("gpt2", torch.float16, {}),
+        ("deepseek_v3", torch.float32, LATENT),
+    ],
+)
+def test_another_client_restores_bit_equal_kv(server, data_path, device, kind, dtype, overrides):
+    model, tokens = tiny(kind, **overrides).to(device, dtype), prompt(70).to(device)
+    saved, loaded = DynamicCache(), DynamicCache()
+    for kv, expected in ((saved, 0), (loaded, 64)):
+        with server.connect(data_path=data_path, timeout=60) as client:
+            output, restored = run(PrefixCache(client, model, revision="1"), tokens, cache=kv)
+        assert restored == expected
+    for ours, theirs in zip(loaded.layers, saved.layers, strict=True):
+        assert torch.equal(ours.keys[:, :, :64], theirs.keys[:, :, :64])
+        assert torch.equal(ours.values[:, :, :64], theirs.values[:, :, :64])
+    assert torch.equal(output, in_place(model, tokens, saved, 64))
+
+
+def test_only_whole_blocks_are_restored_and_one_token_is_left_to_compute(client):
+    model, tokens = tiny(), prompt(64)
+    prefixes = PrefixCache(client, model, revision="1")
+    run(prefixes, tokens)
+    for length, expected in {1: 0, 16: 0, 17: 16, 32: 16, 33: 32, 64: 48}.items():
+        output, restored = run(prefixes, tokens[:, :length], return_dict_in_generate=True)
+        assert restored == expected
+        assert torch.equal(output.sequences, model.generate(tokens[:, :length], **GREEDY))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("left", [0, 2])
+def test_blocks_lost_between_lookup_and_load_are_recomputed(client, monkeypatch, device, left):
+    prefixes = PrefixCache(client, tiny().to(device), revision="1")
+    expected, _ = run(prefixes, tokens := prompt(70).to(device))
+    lookup = gpucache.BlockCache.lookup
+
+    def lookup_then_lose(blocks, keys):
+        found = lookup(blocks, keys)
+        blocks.invalidate(keys[left : left + 1])
+        return found
+
+    monkeypatch.setattr(gpucache.BlockCache, "lookup", lookup_then_lose)
+    output, restored = run(prefixes, tokens)
+    assert restored == 16 * left
+    assert torch.equal(output, expected)
+
+
+def test_whatever_changes_the_kv_misses(client):
+    def restored(model, revision="1", salt=b""):
+        return run(PrefixCache(client, model, revision=revision), prompt(40), salt=salt)[1]
+
+    quantised = tiny()
+    quantised.config.quantization_config = {"quant_method": "gptq", "bits": 4}
+    assert [restored(tiny()), restored(tiny())] == [0, 32]
+    assert restored(tiny(), salt="another user") == 0
+    assert restored(tiny(), revision="2") == 0
+    assert restored(tiny(seed=1)) == 0
+    assert restored(tiny().bfloat16()) == 0
+    assert restored(tiny(rope_parameters={"rope_type": "default", "rope_theta": 99.0})) == 0
+    assert restored(quantised) == 0
+
+
+def test_a_peft_adapter_must_be_named_and_has_its_own_blocks(client):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny(), lora).eval()
+    prefixes, tokens = PrefixCache(client, model, revision="1"), prompt(40)
+    with pytest.raises(gpucache.InvalidArgument, match="adapter 'default' is active"):
+        run(prefixes, tokens)
+    assert [run(prefixes, tokens, adapter=name)[1] for name in "aab"] == [0, 32, 0]
+    assert torch.equal(run(prefixes, tokens, adapter="a")[0], model.generate(tokens, **GREEDY))
+    with model.disable_adapter():
+        assert run(prefixes, tokens)[1] == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.half(),
+        lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
+        lambda model: model.model.layers[0].self_attn.k_proj.weight.data.add_(0.1),
+    ],
+)
+def test_weights_that_change_under_it_are_refused(client, change):
+    prefixes = PrefixCache(client, model := tiny(), revision="1")
+    change(model)
+    with pytest.raises(gpucache.InvalidArgument, match="weights changed"):
+        run(prefixes, prompt(40))
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments"),
+    [
+        (2, {}),
+        (1, {"num_beams": 2}),
+        (1, {"generation_config": transformers.GenerationConfig(num_beams=2)}),
+        (1, {"do_sample": True, "top_k": 1, "num_return_sequences": 2}),
+        (1, {"attention_mask": (torch.arange(40) > 2).long()[None]}),
+        (1, {"pad_token_id": int(prompt(40)[0, 0])}),
+        (1, {"use_cache": False}),
+        (1, {"prefill_chunk_size": 8}),
+        (1, {"prompt_lookup_num_tokens": 3}),
+    ],
+)
+def test_batches_beams_and_padding_run_as_usual_without_the_cache(client, rows, arguments):
+    prefixes = PrefixCache(client, model := tiny(), revision="1")
+    run(prefixes, prompt(20))
+    output, restored = run(prefixes, tokens := prompt(40, rows), **arguments)
+    assert torch.equal(output, model.generate(tokens, **{**GREEDY, **arguments}))
+    assert restored == 0
+    assert client.cache(prefixes.contract).lookup(prefixes.contract.keys(tokens[0])) == 1
+
+
+def test_inputs_and_caches_that_it_cannot_restore_are_refused_by_name(client):
+    prefixes, used = PrefixCache(client, model := tiny(), revision="1"), DynamicCache()
+    run(prefixes, prompt(20), past_key_values=used)
+    for name, arguments in {
+        "pixel_values": {"pixel_values": torch.zeros(1)},
+        "inputs_embeds": {"inputs_embeds": torch.zeros(1, 20, 64)},
+        "position_ids": {"position_ids": torch.arange(20)[None] + 5},
+        "StaticCache": {"past_key_values": transformers.StaticCache(model.config, 64)},
+        "quantized": {"cache_implementation": "quantized"},
+        "already holds": {"cache": used},
+        "no PEFT adapter": {"adapter": "a"},
+        "salt": {"salt": 7},
+    }.items():
+        with pytest.raises(gpucache.InvalidArgument, match=name):
+            run(prefixes, prompt(20), **arguments)
+    assert run(prefixes, prompt(20), cache_implementation="dynamic")[1] == 16
+    with pytest.raises(gpucache.InvalidArgument, match="input_ids"):
+        run(prefixes, [1, 2, 3])
+    model.train()
+    with pytest.raises(gpucache.InvalidArgument, match="training"):
+        run(prefixes, prompt(20))
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        ("SlidingWindow", lambda: tiny("mistral", sliding_window=8)),
+        ("Mamba", lambda: tiny("mamba")),
+        ("dynamic RoPE", lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0})),
+        ("not causal", lambda: tiny("bert")),
+        ("meta", lambda: tiny().to("meta")),
+        ("not str", lambda: SMOL),
+        (
+            "encoder-decoder",
+            lambda: transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1)
+            ),
+        ),
+        (
+            "multimodal",
+            lambda: transformers.LlavaForConditionalGeneration(
+                transformers.LlavaConfig(
+                    text_config={"model_type": "llama", **TINY},
+                    vision_config={"hidden_size": 24, "num_hidden_layers": 1},
+                )
+            ),
+        ),
+    ],
+)
+def test_models_that_it_cannot_restore_are_refused_by_name(client, name, build):
+    with pytest.raises(gpucache.InvalidArgument, match=name):
+        PrefixCache(client, build(), revision="1")
+
+
+@pytest.mark.parametrize("gone", ["server", "client"])
+def test_losing_the_cache_costs_only_recomputation(server, client, gone):
+    prefixes = PrefixCache(client, tiny(), revision="1")
+    expected, _ = run(prefixes, prompt(40))
+    {"server": server, "client": client}[gone].close()
+    output, restored = run(prefixes, prompt(40))
+    assert restored == 0
+    assert torch.equal(output, expected)
