@@ -1,0 +1,152 @@
+import datetime
+import ipaddress
+import ssl
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import gpucache
+from gpucache.server.authority import Authority
+from gpucache.transport.tls import SHARD_NAME, Credentials
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.server_process import acl
+from tests.support.wire import dial
+
+PEM = serialization.Encoding.PEM
+CONTRACT = contract_of()
+KEYS = chain(CONTRACT, 2)
+LOOPBACK = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+
+
+def certify(common_name, by=None, names=(), days=(-1, 1)):
+    """A key and its certificate; with nobody to sign it, a CA."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name.from_rfc4514_string(f"CN={common_name}")
+    start, end = (datetime.datetime.now(datetime.UTC) + datetime.timedelta(each) for each in days)
+    issuer = by.certificate.subject if by else subject
+    builder = x509.CertificateBuilder(
+        issuer, subject, key.public_key(), x509.random_serial_number(), start, end
+    ).add_extension(x509.BasicConstraints(by is None, None), critical=True)
+    if names:
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    return Authority(key, builder.sign(by.key if by else key, hashes.SHA256()))
+
+
+def directory_of(path, holder, trusting):
+    path.mkdir()
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    (path / "tls.key").write_bytes(holder.key.private_bytes(PEM, *plain))
+    (path / "tls.crt").write_bytes(holder.certificate.public_bytes(PEM))
+    (path / "ca.crt").write_bytes(trusting.certificate.public_bytes(PEM))
+    return path
+
+
+def round_trip(address, credentials):
+    with gpucache.connect(address, credentials, timeout=30) as client:
+        cache = client.cache(CONTRACT)
+        cache.put(KEYS, blocks_for(CONTRACT, KEYS))
+        assert list(map(bytes, cache.get(KEYS))) == blocks_for(CONTRACT, KEYS)
+
+
+@pytest.fixture(scope="module")
+def server(launch_for_module):
+    return launch_for_module(config=acl("default", "default") + acl(SHARD_NAME, "default"))
+
+
+@pytest.fixture(scope="module")
+def own_ca(server):
+    return Authority.from_pem((server.state_dir / "private" / "ca.pem").read_bytes())
+
+
+def test_a_certificate_of_the_server_s_ca_is_welcome(server, own_ca, tmp_path):
+    round_trip(server.address, directory_of(tmp_path / "c", certify("default", own_ca), own_ca))
+
+
+@pytest.mark.parametrize("flaw", ["another CA", "expired", "not yet valid", "self-signed"])
+def test_the_server_refuses_a_flawed_certificate(server, own_ca, tmp_path, flaw):
+    holder = {
+        "another CA": certify("default", Authority.create()),
+        "expired": certify("default", own_ca, days=(-2, -1)),
+        "not yet valid": certify("default", own_ca, days=(1, 2)),
+        "self-signed": certify("default"),
+    }[flaw]
+    with pytest.raises(gpucache.AuthenticationError, match="refused our certificate"):
+        round_trip(server.address, directory_of(tmp_path / "c", holder, own_ca))
+
+
+def test_the_server_s_certificate_is_no_client_s(server):
+    with pytest.raises(gpucache.AuthenticationError, match="refused our certificate"):
+        round_trip(server.address, server.state_dir / "private" / "server.pem")
+
+
+@pytest.mark.parametrize("flaw", ["CERTIFICATE_REQUIRED", "PROTOCOL_VERSION"])
+def test_the_server_insists_on_a_certificate_and_on_tls_1_3(server, flaw):
+    context = ssl.create_default_context(cafile=server.credentials)
+    if flaw == "PROTOCOL_VERSION":
+        context = Credentials.at(server.credentials).context(server_side=False)
+        context.minimum_version = context.maximum_version = ssl.TLSVersion.TLSv1_2
+    with (
+        pytest.raises(ssl.SSLError, match=flaw),
+        context.wrap_socket(dial(server), server_hostname=SHARD_NAME) as sock,
+    ):
+        sock.recv(1)
+
+
+def test_a_client_distrusts_a_server_of_another_ca(server, tmp_path):
+    (tmp_path / "other.pem").write_bytes(Authority.create().client_credentials("default"))
+    with pytest.raises(gpucache.AuthenticationError, match="is not trusted"):
+        round_trip(server.address, tmp_path / "other.pem")
+
+
+def test_a_client_s_certificate_cannot_pose_as_a_server(server, launch):
+    impostor = launch(
+        config=f'credentials = "{server.credentials_of(SHARD_NAME)}"',
+        patch="from gpucache.server import settings; settings.check_can_serve = lambda _: None",
+    )
+    with pytest.raises(gpucache.AuthenticationError, match=r"is not trusted.*purpose"):
+        round_trip(impostor.address, server.credentials)
+
+
+def test_under_an_outside_ca_the_server_s_name_is_checked_and_a_uri_is_the_identity(
+    launch, tmp_path
+):
+    ca, uri = certify("a company"), "spiffe://example.test/engine"
+    serving = directory_of(tmp_path / "s", certify("cache", ca, [LOOPBACK]), ca)
+    server = launch(config=f'credentials = "{serving}"\n' + acl(uri, "t") + acl("plain", "t"))
+
+    def client(name, *uris):
+        holder = certify(name, ca, list(map(x509.UniformResourceIdentifier, uris)))
+        return directory_of(tmp_path / f"{name}{len(uris)}", holder, ca)
+
+    round_trip(server.address, client("unlisted", uri))
+    round_trip(server.address, plain := client("plain"))
+    with pytest.raises(gpucache.PermissionDenied, match="/other"):
+        round_trip(server.address, client("plain", "spiffe://example.test/other"))
+    with pytest.raises(gpucache.AuthenticationError, match="mismatch"):
+        round_trip(server.address.replace("127.0.0.1", "localhost"), plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("tls.key", None, "cannot read"),
+        ("tls.key", b"junk", "not an unencrypted PEM key"),
+        ("tls.key", certify("other").to_pem(), "not an unencrypted PEM key"),
+        ("tls.crt", b"", "not an unencrypted PEM key"),
+        ("ca.crt", b"", "holds no CA certificate"),
+        ("ca.crt", b"\xff junk", "holds no CA certificate"),
+    ],
+    ids=["no key", "junk key", "another's key", "empty certificate", "empty CA", "junk CA"],
+)
+def test_broken_credentials_get_one_line(tmp_path, name, content, complaint):
+    ca = certify("a company")
+    path = directory_of(tmp_path / "c", certify("client", ca), ca)
+    (path / name).unlink()
+    if content is not None:
+        (path / name).write_bytes(content)
+    with pytest.raises(gpucache.AuthenticationError, match=complaint) as raised:
+        Credentials.at(path).context(server_side=False)
+    assert name in str(raised.value)
+    assert "\n" not in str(raised.value)

@@ -1,0 +1,83 @@
+import signal
+
+import pytest
+
+from gpucache.contract import encode
+from gpucache.errors import Cause
+from gpucache.transport import messages as m
+from gpucache.transport.records import Answer, Op
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.servers import eventually
+from tests.support.wire import dial, refusal, until_closed
+
+CONTRACT = contract_of()
+KEYS = chain(CONTRACT, 2)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+def test_a_stopping_server_refuses_new_leases_and_finishes_old_ones(launch, stop):
+    server = launch(patch="from gpucache.server import daemon; daemon.STOP_GRACE_S = 3600")
+    wire = server.wire()
+    wire.put(CONTRACT, KEYS)
+    wire.pin(CONTRACT, KEYS)
+    server.process.send_signal(stop)
+    eventually(lambda: "stopping" in server.log.read_text())
+    assert refusal(wire.pin(CONTRACT, KEYS)) is Cause.DRAINING
+    assert wire.lane().read(2, 2, 4096) == blocks_for(CONTRACT, KEYS)
+    wire.release(2)
+    assert server.exit_code() == 0
+
+
+def test_stuck_transfers_do_not_keep_the_server_from_stopping_cleanly(launch):
+    server = launch("64MiB", config="leases.seconds = 3600", patch="lanes.RECORD_STALL_S = 3600")
+    wire, large = server.wire(), contract_of(1 << 20)
+    wire.put(large, keys := chain(large, 24))
+    wire.pin(large, keys)
+    reading, writing = wire.lane(), wire.lane()
+    assert reading.exchange(reading.request(Op.READ, 2, 24, 1 << 20)) is Answer.OK
+    wire.reserve(CONTRACT, KEYS)
+    writing.socket.sendall(writing.request(Op.WRITE, 3, 2, 4096) + b"half")
+    wire.attach()
+    wire.pin(large, keys, shared=True)
+    server.enter_context(dial(server))
+
+    server.process.terminate()
+    assert server.exit_code() == 0
+    assert server.process.stdout.read() == ""
+    assert "Traceback" not in server.log.read_text()
+    assert not (server.state_dir / "socket" / "shared.sock").exists()
+
+
+def test_a_segment_that_cannot_be_made_is_counted_and_the_server_carries_on(launch):
+    patch = """
+from gpucache.store import tier
+tier._RETRY_AFTER_FAILURE_S = 0.1
+real = mappings.create_host
+def fail_once(*_):
+    mappings.create_host = real
+    raise OSError(12, "planted")
+mappings.create_host = fail_once
+"""
+    server = launch(patch=patch)
+    eventually(lambda: server.errors("host_segment") == 1)
+    wire = server.wire()
+    eventually(lambda: wire.reserve(CONTRACT, KEYS).count)
+    wire.put(CONTRACT, KEYS)
+    assert "planted" in server.log.read_text()
+
+
+@pytest.mark.parametrize("task", ["MemoryStore.expire", "mappings.create_host"])
+def test_a_bug_in_a_background_task_ends_the_server(launch, task):
+    server = launch(patch=f"def bug(*_): raise RuntimeError('planted')\n{task} = bug")
+    assert server.exit_code() == 1
+    assert "planted" in server.log.read_text()
+    assert not (server.state_dir / "socket" / "shared.sock").exists()
+
+
+def test_a_bug_met_by_one_connection_is_counted_and_ends_that_one(launch):
+    server = launch(patch="def bug(*_): raise RuntimeError('planted')\nMemoryStore.contains = bug")
+    unlucky, other = server.wire(), server.wire()
+    unlucky.send(m.Lookup([encode(CONTRACT)], KEYS[0]))
+    assert until_closed(unlucky.socket) == b""
+    other.put(CONTRACT, KEYS)
+    assert server.errors("connection_bug") == 1

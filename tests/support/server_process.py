@@ -1,0 +1,69 @@
+"""The gpucache-server command in a child process, with identities, a log and an exit code."""
+
+import contextlib
+import json
+import subprocess
+import sys
+
+from gpucache.server.state import State
+from tests.support.servers import status
+from tests.support.wire import PATIENCE_S, Wire
+
+EVERYTHING = ["read", "write", "invalidate", "map", "operate"]
+_PROGRAM = """
+from gpucache.cli.server import main
+from gpucache.memory import mappings, tickets
+from gpucache.server import control, dispatch, door, lanes
+from gpucache.store.memory_store import MemoryStore
+{patch}
+raise SystemExit(main())
+"""
+
+
+def acl(identity, tenant, permissions=EVERYTHING, namespaces=("*",)):
+    fields = {"identity": identity, "tenant": tenant}
+    fields |= {"permissions": permissions, "namespaces": namespaces}
+    return "[[acl]]\n" + "".join(f"{key} = {json.dumps(each)}\n" for key, each in fields.items())
+
+
+class ServerProcess(contextlib.ExitStack):
+    """`patch` is Python that runs before the server does, to shorten a wait or plant a fault."""
+
+    def __init__(self, directory, host_memory="16MiB", *, config="", patch=""):
+        super().__init__()
+        self.state_dir = directory / "state"
+        self.credentials = self.state_dir / "credentials" / "default.pem"
+        self.log = directory / "log"
+        (directory / "config.toml").write_text(config)
+        flags = ["--config", directory / "config.toml", "--state-dir", self.state_dir]
+        flags += ["--listen", "127.0.0.1:0", "--host-memory", str(host_memory)]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM.format(patch=patch), *flags],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.enter_context(self.process)
+        self.callback(self.process.kill)
+        word, _, self.address = self.process.stdout.readline().strip().partition(" ")
+        assert word == "ready", self.log.read_text()
+
+    def credentials_of(self, identity):
+        state = State(self.state_dir)
+        path = state.credentials_file(identity)
+        return path if path.exists() else state.issue(identity)
+
+    def wire(self, identity="default", **options):
+        return self.enter_context(Wire(self, self.credentials_of(identity), **options))
+
+    def errors(self, kind):
+        return status(self)["errors"].get(kind, 0)
+
+    def exit_code(self):
+        return self.process.wait(PATIENCE_S)
+
+    def kernel_says(self, field):
+        """A size in bytes from /proc/PID/status."""
+        with open(f"/proc/{self.process.pid}/status") as lines:
+            return next(int(each.split()[1]) << 10 for each in lines if each.startswith(field))
