@@ -54,7 +54,9 @@ def _why_not(model: Any) -> str | None:
         return "it is a multimodal model"
     if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
         return "it keeps a recurrent state (as Mamba does) or a cache class of its own"
-    if not getattr(config, "is_causal", True) or not getattr(config, "is_decoder", True):
+    # GPT-NeoX also says that it is no decoder; only BERT's kin, which can be either, mean it.
+    encodes = hasattr(config, "add_cross_attention") and not getattr(config, "is_decoder", True)
+    if encodes or not getattr(config, "is_causal", True):
         return "its attention is not causal"
     if other := {type(layer) for layer in DynamicCache(config=config).layers} - {DynamicLayer}:
         names = ", ".join(sorted(kind.__name__ for kind in other))

@@ -129,6 +129,7 @@ def test_the_revision_is_the_hub_commit_or_must_be_stated(client, smol, tmp_path
         ("llama", torch.bfloat16, {}),
         ("qwen3", torch.float32, {"num_key_value_heads": 1}),
         ("gpt2", torch.float16, {}),
+        ("gpt_neox", torch.float32, {}),
         ("deepseek_v3", torch.float32, LATENT),
     ],
 )
