@@ -52,6 +52,8 @@ def restore(plan: Plan, address: str, credentials: Path) -> Outcome:
 @contextlib.contextmanager
 def _warm_engine(plan: Plan, address: str, credentials: Path) -> Iterator[tuple[Any, PrefixCache]]:
     _quieten()
+    # cuDNN's attention rounds differently from run to run, which would change tokens by itself.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         with gpucache.connect(address, credentials, timeout=_TIMEOUT_S) as client:
             if plan.device == "cuda":

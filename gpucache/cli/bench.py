@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--size", type=arguments.size, default=1 << 30, help="bytes a transfer; default: 1GiB")
     add("--block-bytes", type=arguments.size, default=2 << 20, metavar="SIZE", help="default: 2MiB")
-    add("--rounds", type=arguments.count(1, 1000), default=7, metavar="N", help="default: 7")
+    add("--rounds", type=arguments.count(1, 1000), default=5, metavar="N", help="default: 5")
     add("--only", choices=["gpu", "cpu"], help="default: both, where there is a GPU")
     arguments.add_json_flag(parser)
 
@@ -81,14 +81,17 @@ def _measure(workload: Workload, device: Device | None, *, with_cpu: bool) -> It
 
 def _show(report: dict[str, Any]) -> None:
     size, block = format_size(report["size_bytes"]), format_size(report["block_bytes"])
-    print(f"{size} in blocks of {block}, median of {report['rounds']} rounds, every byte checked")
+    print(f"{size} in blocks of {block}, median of {report['rounds']} rounds")
     print(f"{report['cpus']} CPUs, {report['gpu'] or report['gpu_rows_skipped'] or 'GPU not used'}")
-    table = Table("work", "GB/s", "spread", "floor", "GB/s", "ratio", box=None, pad_edge=False)
+    table = Table(
+        "work", "GB/s", "spread", "after idle", "floor", "GB/s", "ratio", box=None, pad_edge=False
+    )
     for row in report["rows"]:
         table.add_row(
             row["work"],
             f"{row['gb_per_s']:.1f}",
             f"{row['min_gb_per_s']:.1f}-{row['max_gb_per_s']:.1f}",
+            f"{row['after_idle_gb_per_s']:.1f}",
             row["floor"],
             f"{row['floor_gb_per_s']:.1f}",
             f"{row['ratio']:.0%}",

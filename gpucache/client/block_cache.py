@@ -1,6 +1,7 @@
 """BlockCache: one contract's blocks, to and from host buffers. Any thread."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,30 +39,26 @@ class BlockCache:
 
     def put(self, keys: Iterable[bytes], blocks: Iterable[Any]) -> int:
         """Store the blocks that are not stored yet. Returns the length of the prefix now stored."""
-        shards, packed = self._resources.shards(), pack_keys(keys)
-        mover = self._mover(packed, blocks, writable=False)
-        return shards.put(self.contract, packed, mover, shards.deadline())
+        return self._move_buffers(keys, blocks, is_fill=True)
 
     def get(self, keys: Iterable[bytes]) -> list[memoryview]:
         """The stored prefix, in memory of the caller's own."""
-        shards, size = self._resources.shards(), self.contract.block_bytes
+        size = self.contract.block_bytes
         blocks: list[memoryview] = []
 
-        def into_new_memory(lease: HeldLease) -> int:
+        def into_new_memory(lease: HeldLease) -> AbstractContextManager[int]:
             memory = np.empty(len(lease.grant.positions) * size, np.uint8)
             moved = lease.move(Spans.at(memory.ctypes.data, memory.size))
             view = memory.data
             blocks.extend(view[start : start + size] for start in range(0, moved * size, size))
-            return moved
+            return nullcontext(moved)
 
-        shards.get(self.contract, pack_keys(keys), into_new_memory, shards.deadline())
-        return blocks
+        count = self._move(pack_keys(keys), into_new_memory, is_fill=False)
+        return blocks[:count]
 
     def get_into(self, keys: Iterable[bytes], buffers: Iterable[Any]) -> int:
         """Returns how many buffers were filled. After a fault, the rest may hold anything."""
-        shards, packed = self._resources.shards(), pack_keys(keys)
-        mover = self._mover(packed, buffers, writable=True)
-        return shards.get(self.contract, packed, mover, shards.deadline())
+        return self._move_buffers(keys, buffers, is_fill=False)
 
     def invalidate(self, keys: Iterable[bytes]) -> int:
         """Returns how many keys, from the first, the server confirmed as gone."""
@@ -75,8 +72,17 @@ class BlockCache:
         layout = Layout.of(self.contract, kv_tensors, page_axis)
         return PagedKV(self._client, self._resources, self.contract, layout)
 
-    def _mover(self, keys: bytes, buffers: Iterable[Any], *, writable: bool) -> Mover:
-        held = Buffers(
-            buffers, len(keys) // KEY_BYTES, self.contract.block_bytes, writable=writable
-        )
-        return lambda lease: lease.move(held.spans(lease.grant.positions))
+    def _move_buffers(self, keys: Iterable[bytes], buffers: Iterable[Any], *, is_fill: bool) -> int:
+        packed, size = pack_keys(keys), self.contract.block_bytes
+        held = Buffers(buffers, len(packed) // KEY_BYTES, size, writable=not is_fill)
+
+        def mover(lease: HeldLease) -> AbstractContextManager[int]:
+            return nullcontext(lease.move(held.spans(lease.grant.positions)))
+
+        return self._move(packed, mover, is_fill=is_fill)
+
+    def _move(self, keys: bytes, mover: Mover, *, is_fill: bool) -> int:
+        shards = self._resources.shards()
+        transfer = shards.transfer(self.contract, keys, is_fill=is_fill, deadline=shards.deadline())
+        with closing(transfer):
+            return transfer.run(mover)

@@ -24,7 +24,8 @@ class CpuPages:
         self._layout = layout
         self._views = [_pages_view(part, layout.page_count) for part in layout.parts]
 
-    def copy(self, job: PageCopy) -> None:
+    @contextlib.contextmanager
+    def copying(self, job: PageCopy) -> Iterator[None]:
         layout, addresses = self._layout, job.places.addresses
         stretches = [
             (
@@ -40,8 +41,9 @@ class CpuPages:
                     for blocks, page_ids in stretches:
                         self._copy_part(job, part, pages, blocks, page_ids)
             if job.on_layers:
-                job.on_layers(end, None)
+                job.on_layers(end, [])
             first = end
+        yield
 
     def _copy_part(
         self,
@@ -74,7 +76,7 @@ class CpuPages:
 
     def reach(self, event: int, deadline: Deadline) -> None: ...
 
-    def order(self, stream: Any, event: int) -> None: ...
+    def order(self, stream: Any, events: list[int]) -> None: ...
 
     def discard(self, events: list[int]) -> None: ...
 

@@ -22,6 +22,7 @@ from gpucache.transport.deadline import Deadline, timed_out
 RING_SLOT_BYTES = 32 << 20
 TABLE_ENTRIES = 1 << 17  # block addresses and page ids of one round
 _RING_SLOTS = 2
+_ROUNDS_QUEUED = 2
 _LEAST_DMA_BYTES = 1 << 20
 _THREAD_BLOCKS_OVER_PCIE = 32  # enough to fill the link
 _THREAD_BLOCKS_A_PROCESSOR = 4
@@ -40,9 +41,18 @@ class Band:
 
 @dataclass(frozen=True, slots=True)
 class _Slot:
+    """Its own stream keeps its DMA and its kernel in order, and lets the slots overlap."""
+
     address: int
-    filled: int
-    emptied: int
+    stream: int
+
+
+@dataclass(slots=True)
+class _Table:
+    on_device: int
+    on_host: int
+    events: list[int]  # one for each stream
+    pending: int = 0  # how many of them stand after its round's copies
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,34 +79,46 @@ class GpuCopier:
                 return value
 
             device.load_kernel()
-            self._dma, self._kernels = (
-                own(device.create_stream(), device.destroy_stream) for _ in "ab"
-            )
-            self._table_at = own(device.allocate(8 * TABLE_ENTRIES), device.free)
-            self._table_from = own(device.allocate_pinned(8 * TABLE_ENTRIES), device.free_pinned)
-            self._table = np.frombuffer(view_at(self._table_from, 8 * TABLE_ENTRIES), np.int64)
+            self._main, *slot_streams = self._streams = [
+                own(device.create_stream(), device.destroy_stream) for _ in range(1 + _RING_SLOTS)
+            ]
             self._ring = itertools.cycle(
-                [
-                    _Slot(
-                        own(device.allocate(RING_SLOT_BYTES), device.free),
-                        own(device.create_event(), device.destroy_event),
-                        own(device.create_event(), device.destroy_event),
-                    )
-                    for _ in range(_RING_SLOTS)
-                ]
+                [_Slot(own(device.allocate(RING_SLOT_BYTES), device.free), s) for s in slot_streams]
             )
+            tables = [
+                _Table(
+                    own(device.allocate(8 * TABLE_ENTRIES), device.free),
+                    own(device.allocate_pinned(8 * TABLE_ENTRIES), device.free_pinned),
+                    [own(device.create_event(), device.destroy_event) for _ in self._streams],
+                )
+                for _ in range(_ROUNDS_QUEUED)
+            ]
+            self._tables = itertools.cycle(tables)
             self._owned = owned.pop_all()
 
-    def copy(self, job: PageCopy, bands: list[Band], block_bytes: int) -> None:
+    @contextlib.contextmanager
+    def copying(self, job: PageCopy, bands: list[Band], block_bytes: int) -> Iterator[None]:
+        """The thread that is inside may start its next copy, which then follows without a gap."""
         count, per_block = job.page_ids.shape
         step = TABLE_ENTRIES // (1 + per_block)
-        with self._turn(job.deadline), self.device.current():
-            for start in range(0, count, step):
-                try:
-                    self._queue_round(job, slice(start, start + step), bands, block_bytes)
-                finally:
-                    self.device.synchronize(self._kernels)
-                    self.device.synchronize(self._dma)
+        with self._turn(job.deadline):
+            try:
+                with self.device.current():
+                    for start in range(0, count, step):
+                        table = next(self._tables)
+                        self._finish(table)
+                        chosen = slice(start, start + step)
+                        self._queue_round(job, chosen, table, bands, block_bytes)
+                        if chosen.stop < count:  # the last round's events must stand for them all
+                            self._finish(table)
+                yield
+                with self.device.current():
+                    self._finish(table)
+            except BaseException:
+                with self.device.current():
+                    for stream in self._streams:
+                        self.device.synchronize(stream)
+                raise
 
     @contextlib.contextmanager
     def bounce(self, size_bytes: int, deadline: Deadline) -> Iterator[int]:
@@ -113,34 +135,51 @@ class GpuCopier:
             self._owned.close()
 
     def _queue_round(
-        self, job: PageCopy, chosen: slice, bands: list[Band], block_bytes: int
+        self, job: PageCopy, chosen: slice, table: _Table, bands: list[Band], block_bytes: int
     ) -> None:
-        blocks = self._upload(job, chosen)
+        device, blocks = self.device, self._upload(job, chosen, table)
         on_host = blocks.addresses[blocks.on_gpu :]
         stretches = list(runs(on_host, block_bytes)) if len(on_host) else []
+        streams = self._streams if stretches else [self._main]
+        if stretches:
+            device.record(table.events[0], self._main)
+            for stream in streams[1:]:
+                device.order_after(stream, table.events[0])
         for band in bands:
             job.deadline.left_s()
             if blocks.on_gpu:
                 self._launch(blocks, band, 0, blocks.on_gpu)
-            if len(on_host) * (band.stop - band.start) >= len(stretches) * _LEAST_DMA_BYTES:
+            if len(on_host) * (band.stop - band.start) > len(stretches) * _LEAST_DMA_BYTES:
                 self._through_ring(blocks, band, stretches, block_bytes, job.deadline)
-            else:
+            elif stretches:
                 self._launch(blocks, band, blocks.on_gpu, len(on_host), _THREAD_BLOCKS_OVER_PCIE)
             if job.on_layers and band.layers_done and chosen.stop >= len(job.page_ids):
-                event = self.device.create_event()
-                self.device.record(event, self._kernels)
-                job.on_layers(band.layers_done, event)
+                events = [device.create_event() for _ in streams]
+                for event, stream in zip(events, streams, strict=True):
+                    device.record(event, stream)
+                job.on_layers(band.layers_done, events)
+        for event, stream in zip(table.events, streams, strict=False):
+            device.record(event, stream)
+        table.pending = len(streams)
 
-    def _upload(self, job: PageCopy, chosen: slice) -> _Round:
-        on_gpu = job.places.on_gpu[chosen]
-        # In address order, host blocks make the longest stretches.
-        order = np.lexsort((job.places.addresses[chosen], ~on_gpu))
-        addresses, page_ids = job.places.addresses[chosen][order], job.page_ids[chosen][order]
+    def _finish(self, table: _Table) -> None:
+        for event in table.events[: table.pending]:
+            self.device.wait_for(event)
+        table.pending = 0
+
+    def _upload(self, job: PageCopy, chosen: slice, table: _Table) -> _Round:
+        addresses, page_ids = job.places.addresses[chosen], job.page_ids[chosen]
+        on_gpu = int(np.count_nonzero(job.places.on_gpu[chosen]))
+        if on_gpu < len(addresses):
+            # In address order, host blocks make the longest stretches.
+            order = np.lexsort((addresses, ~job.places.on_gpu[chosen]))
+            addresses, page_ids = addresses[order], page_ids[order]
         count, entries = len(addresses), len(addresses) + page_ids.size
-        self._table[:count], self._table[count:entries] = addresses, page_ids.ravel()
-        self.device.copy(self._table_at, self._table_from, 8 * entries, self._kernels)
-        tables = (self._table_at, self._table_at + 8 * count)
-        return _Round(addresses, int(on_gpu.sum()), *tables, page_ids.shape[1], job.to_pages)
+        words = np.frombuffer(view_at(table.on_host, 8 * entries), np.int64)
+        words[:count], words[count:] = addresses, page_ids.ravel()
+        self.device.copy(table.on_device, table.on_host, 8 * entries, self._main)
+        tables = (table.on_device, table.on_device + 8 * count)
+        return _Round(addresses, on_gpu, *tables, page_ids.shape[1], job.to_pages)
 
     def _through_ring(
         self,
@@ -150,28 +189,20 @@ class GpuCopier:
         block_bytes: int,
         deadline: Deadline,
     ) -> None:
-        device, width = self.device, band.stop - band.start
+        width = band.stop - band.start
         pitch = -(-width // 16) * 16
-        first_stream, second_stream = (self._dma, self._kernels)[:: 1 if blocks.to_pages else -1]
         for chunk in _chunks(stretches, RING_SLOT_BYTES // pitch):
             deadline.left_s()
             slot, first, count = next(self._ring), chunk[0][0], chunk[-1][1] - chunk[0][0]
-            staged = (slot.address - band.start, pitch)
-            device.order_after(first_stream, slot.emptied)
             if not blocks.to_pages:
-                self._launch(blocks, band, blocks.on_gpu + first, count, staged=staged)
-                device.record(slot.filled, first_stream)
-                device.order_after(second_stream, slot.filled)
+                self._launch(blocks, band, blocks.on_gpu + first, count, staged=(slot, pitch))
             for start, stop in chunk:
                 ring = (slot.address + (start - first) * pitch, pitch)
                 host = (int(blocks.addresses[blocks.on_gpu + start]) + band.start, block_bytes)
                 target, source = (ring, host) if blocks.to_pages else (host, ring)
-                device.copy_rows(target, source, width, stop - start, self._dma)
+                self.device.copy_rows(target, source, width, stop - start, slot.stream)
             if blocks.to_pages:
-                device.record(slot.filled, first_stream)
-                device.order_after(second_stream, slot.filled)
-                self._launch(blocks, band, blocks.on_gpu + first, count, staged=staged)
-            device.record(slot.emptied, second_stream)
+                self._launch(blocks, band, blocks.on_gpu + first, count, staged=(slot, pitch))
 
     def _launch(
         self,
@@ -180,9 +211,12 @@ class GpuCopier:
         first: int,
         count: int,
         thread_blocks: int | None = None,
-        staged: tuple[int, int] | None = None,
+        staged: tuple[_Slot, int] | None = None,
     ) -> None:
-        where = (0, *staged) if staged else (blocks.addresses_at + 8 * first, 0, 0)
+        where, stream = (blocks.addresses_at + 8 * first, 0, 0), self._main
+        if staged is not None:
+            slot, pitch = staged
+            where, stream = (0, slot.address - band.start, pitch), slot.stream
         page_ids = blocks.page_ids_at + 8 * first * blocks.pages_per_block
         job = (
             band.tiles_address,
@@ -195,7 +229,7 @@ class GpuCopier:
         )
         most = thread_blocks or _THREAD_BLOCKS_A_PROCESSOR * self.device.processors
         needed = -(-count * band.tile_count * 32 // KERNEL_THREADS)
-        self.device.launch(job, min(most, needed), self._kernels)
+        self.device.launch(job, min(most, needed), stream)
 
     @contextlib.contextmanager
     def _turn(self, deadline: Deadline) -> Iterator[None]:

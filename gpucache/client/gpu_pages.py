@@ -56,18 +56,20 @@ class GpuPages:
                 time.sleep(min(pause_s, deadline.left_s()))
                 pause_s = min(2 * pause_s, longest_s)
 
-    def order(self, stream: Any, event: int) -> None:
+    def order(self, stream: Any, events: list[int]) -> None:
+        handle = _stream_handle(stream, self._device.ordinal)
         with self._device.current():
-            self._device.order_after(_stream_handle(stream, self._device.ordinal), event)
+            for event in events:
+                self._device.order_after(handle, event)
 
     def discard(self, events: list[int]) -> None:
         with contextlib.suppress(Fault), self._device.current():
             for event in events:
                 self._device.destroy_event(event)
 
-    def copy(self, job: PageCopy) -> None:
+    def copying(self, job: PageCopy) -> AbstractContextManager[None]:
         copier = self._loader if job.to_pages else self._saver
-        copier.copy(job, self._bands[job.on_layers is not None], self._layout.block_bytes)
+        return copier.copying(job, self._bands[job.on_layers is not None], self._layout.block_bytes)
 
     def bounce(
         self, size_bytes: int, deadline: Deadline, *, to_pages: bool

@@ -3,10 +3,12 @@
 The engine's thread only checks and queues. One worker thread loads, and one saves.
 """
 
+import contextlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +22,7 @@ from gpucache.client.transfer import Progress, Transfer
 from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, pack_keys
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses, Spans
+from gpucache.routing import transfer as routing
 from gpucache.routing.session import HeldLease
 from gpucache.transport.attachment import Places
 from gpucache.transport.deadline import timed_out
@@ -95,24 +98,33 @@ class PagedKV:
     ) -> Transfer:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
-        packed = pack_keys(keys)
-        ids = self._checked(page_ids, len(packed) // KEY_BYTES, distinct=is_load)
-        deadline = self._shards.deadline()
-        with self._lock:
+        packed, deadline = pack_keys(keys), self._shards.deadline()
+        leases = self._shards.transfer(
+            self._contract, packed, is_fill=not is_load, deadline=deadline
+        )
+        with self._lock, contextlib.ExitStack() as undo:
             if self._closed:
                 raise InvalidArgument("these pages are closed; register them again")
+            queued = self._queued[is_load]
+            undo.callback(leases.close)
+            # From this thread, since a worker can wait long for the GIL; and before the checks,
+            # which then cost nothing.
+            if all(each.done for each in queued):
+                leases.ask_early()
+            ids = self._checked(page_ids, len(packed) // KEY_BYTES, distinct=is_load)
             progress = Progress(self._pages, self._contract.layers, ids, deadline, is_load=is_load)
+            undo.callback(progress.finish, 0)
             try:
-                if len(self._queued[is_load]) >= MAX_QUEUED_TRANSFERS:
+                if len(queued) >= MAX_QUEUED_TRANSFERS:
                     raise Fault(Cause.BUSY, f"{MAX_QUEUED_TRANSFERS} transfers are queued")
                 progress.mark(stream)
             except Fault as fault:
                 self._shards.tally.fault(fault)
-                progress.finish(0)
             else:
                 earlier = list(self._queued[not is_load])
-                self._workers[is_load].submit(self._run, progress, packed, earlier)
-                self._queued[is_load][progress] = None
+                self._workers[is_load].submit(self._run, progress, leases, earlier)
+                queued[progress] = None
+                undo.pop_all()
         return Transfer(progress)
 
     def _checked(self, page_ids: Any, blocks: int, *, distinct: bool) -> Addresses:
@@ -130,35 +142,37 @@ class PagedKV:
             raise InvalidArgument(f"page {twice[0]} is named twice in one load")
         return ids.reshape(blocks, self.pages_per_block)
 
-    def _run(self, progress: Progress, keys: bytes, earlier: list[Progress]) -> None:
-        def mover(lease: HeldLease) -> int:
+    def _run(self, progress: Progress, leases: routing.Transfer, earlier: list[Progress]) -> None:
+        def mover(lease: HeldLease) -> AbstractContextManager[int]:
             for other in earlier:
                 clash = not other.done and np.isin(progress.page_ids, other.page_ids).any()
                 if clash and not other.wait(progress.deadline.left_s()):
                     raise timed_out()
-            progress.follow_engine()
-            return self._move(progress, lease)
+            progress.follow_engine(progress.deadline)
+            return self._moving(progress, lease)
 
         try:
             if progress.start():
-                call = self._shards.get if progress.is_load else self._shards.put
-                progress.finish(call(self._contract, keys, mover, progress.deadline))
+                progress.glance_at_engine()  # while the first request is on its way
+                progress.finish(leases.run(mover))
         except BaseException as error:  # noqa: BLE001 - `result` raises it
             progress.finish(error)
         finally:
+            leases.close()
             with self._lock:
                 del self._queued[progress.is_load][progress]
 
-    def _move(self, progress: Progress, lease: HeldLease) -> int:
+    @contextlib.contextmanager
+    def _moving(self, progress: Progress, lease: HeldLease) -> Iterator[int]:
         page_ids = progress.page_ids[lease.grant.positions]
         with lease.mapped(self._pages.device) as places:
             if places is None:
-                return self._move_by_lane(lease, page_ids)
+                yield self._move_by_lane(lease, page_ids)
+                return
             on_layers = progress.layers_arrived if progress.is_load and lease.is_last else None
-            self._pages.copy(
-                PageCopy(places, page_ids, progress.is_load, lease.deadline, on_layers)
-            )
-        return len(page_ids)
+            job = PageCopy(places, page_ids, progress.is_load, lease.deadline, on_layers)
+            with self._pages.copying(job):
+                yield len(page_ids)
 
     def _move_by_lane(self, lease: HeldLease, page_ids: Addresses) -> int:
         size, is_load, done = lease.grant.block_bytes, not lease.grant.is_fill, 0
@@ -166,9 +180,9 @@ class PagedKV:
 
         def copy(count: int) -> None:
             places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
-            self._pages.copy(
-                PageCopy(places, page_ids[done : done + count], is_load, lease.deadline)
-            )
+            job = PageCopy(places, page_ids[done : done + count], is_load, lease.deadline)
+            with self._pages.copying(job):
+                pass
 
         try:
             with self._pages.bounce(

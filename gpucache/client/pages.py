@@ -23,8 +23,8 @@ class PageCopy:
     page_ids: Addresses  # a row for each block
     to_pages: bool
     deadline: Deadline
-    # Called with n once the layers below n are in place, or queued before the event beside it.
-    on_layers: Callable[[int, int | None], None] | None = None
+    # Called with n once the layers below n are in place, or queued before the events beside it.
+    on_layers: Callable[[int, list[int]], None] | None = None
 
 
 class Pages(Protocol):
@@ -37,18 +37,18 @@ class Pages(Protocol):
     def reach(self, event: int, deadline: Deadline) -> None:
         """Wait until the engine's work before a mark is done."""
 
-    def order(self, stream: Any, event: int) -> None:
-        """Make the engine's stream wait for one of our events. The engine's thread."""
+    def order(self, stream: Any, events: list[int]) -> None:
+        """Make the engine's stream wait for our events. The engine's thread."""
 
     def discard(self, events: list[int]) -> None: ...
 
-    def copy(self, job: PageCopy) -> None:
-        """Whether it returns or raises, nothing is still being copied."""
+    def copying(self, job: PageCopy) -> AbstractContextManager[None]:
+        """Entering starts the copy. After leaving, or a failure, nothing is still being copied."""
 
     def bounce(
         self, size_bytes: int, deadline: Deadline, *, to_pages: bool
     ) -> AbstractContextManager[int]:
-        """The address of host memory that `copy` can reach."""
+        """The address of host memory that `copying` can reach."""
 
     def close(self) -> None: ...
 

@@ -54,9 +54,9 @@ class Progress:
         self._pages = pages
         self._layers = layers
         self._changed = threading.Condition()
-        self._started = False
+        self._started = self._followed = False
         self._outcome: int | BaseException = 0
-        self._arrived: list[tuple[int, int | None]] = []  # layers, and the event that they precede
+        self._arrived: list[tuple[int, list[int]]] = []  # layers, and the events after them
         self._stream: int | None = None
         self._mark: int | None = None
 
@@ -68,19 +68,24 @@ class Progress:
             self._started = True
             return not self.done
 
-    def follow_engine(self) -> None:
-        if self._mark is not None:
-            self._pages.reach(self._mark, self.deadline)
+    def glance_at_engine(self) -> None:
+        with contextlib.suppress(Fault):
+            self.follow_engine(Deadline(0))
 
-    def layers_arrived(self, layers: int, event: int | None) -> None:
+    def follow_engine(self, deadline: Deadline) -> None:
+        if self._mark is not None and not self._followed:
+            self._pages.reach(self._mark, deadline)
+            self._followed = True
+
+    def layers_arrived(self, layers: int, events: list[int]) -> None:
         with self._changed:
-            self._arrived.append((layers, event))
+            self._arrived.append((layers, events))
             self._changed.notify_all()
 
     def finish(self, outcome: int | BaseException) -> None:
         with self._changed:
             self._outcome, self.done = outcome, True
-            events = [self._mark, *(event for _, event in self._arrived)]
+            events = [self._mark, *(event for _, events in self._arrived for event in events)]
             self._pages.discard([event for event in events if event is not None])
             self._changed.notify_all()
 
@@ -102,11 +107,9 @@ class Progress:
             self._changed.wait_for(lambda: self.done or any(n > layer for n, _ in self._arrived))
             if self.done:
                 return
-            event = next(event for layers, event in self._arrived if layers > layer)
-            if event is None:
-                return
+            events = next(events for layers, events in self._arrived if layers > layer)
             with contextlib.suppress(Fault):
-                self._pages.order(self._stream if stream is None else stream, event)
+                self._pages.order(self._stream if stream is None else stream, events)
                 return
         self.wait(None)
 

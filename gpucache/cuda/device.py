@@ -167,6 +167,9 @@ class Device:
     def order_after(self, stream: int, event: int) -> None:
         checked(self._cu.cuStreamWaitEvent, stream, event, 0)
 
+    def wait_for(self, event: int) -> None:
+        checked(self._cu.cuEventSynchronize, event)
+
     def has_happened(self, event: int) -> bool:
         (status,) = self._cu.cuEventQuery(event)
         if status and status != self._cu.CUresult.CUDA_ERROR_NOT_READY:

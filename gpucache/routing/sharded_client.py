@@ -15,7 +15,7 @@ from gpucache.cuda.device import Device
 from gpucache.errors import Error, Fault, Unavailable
 from gpucache.routing.lookup import Flags, Lookup, batches
 from gpucache.routing.shard import Dialing, Shard
-from gpucache.routing.transfer import Mover, Transfer
+from gpucache.routing.transfer import Transfer
 from gpucache.transport import messages
 from gpucache.transport.addresses import Address
 from gpucache.transport.control import wait
@@ -72,17 +72,11 @@ class ShardedClient:
         lookup.when_answered(collect)
         return result
 
-    def get(
-        self, contract: EngineBlockContract, keys: bytes, mover: Mover, deadline: Deadline
-    ) -> int:
-        """Pin the stored prefix and let `mover` read it. Returns the blocks read."""
-        return self._transfer(contract, keys, mover, deadline, is_fill=False)
-
-    def put(
-        self, contract: EngineBlockContract, keys: bytes, mover: Mover, deadline: Deadline
-    ) -> int:
-        """Let `mover` write the blocks that are missing. Returns the prefix now stored."""
-        return self._transfer(contract, keys, mover, deadline, is_fill=True)
+    def transfer(
+        self, contract: EngineBlockContract, keys: bytes, *, is_fill: bool, deadline: Deadline
+    ) -> Transfer:
+        """A put of the blocks that are missing, or a get of the stored prefix."""
+        return Transfer(self._shard, self.tally, contract, keys, deadline, is_fill=is_fill)
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
         deadline, confirmed = self.deadline(), 0
@@ -111,22 +105,6 @@ class ShardedClient:
     def close(self) -> None:
         _open_clients.discard(self)
         self._shard.close()
-
-    def _transfer(
-        self,
-        contract: EngineBlockContract,
-        keys: bytes,
-        mover: Mover,
-        deadline: Deadline,
-        *,
-        is_fill: bool,
-    ) -> int:
-        transfer = None
-        if keys:
-            with self._missing_on_fault():
-                transfer = Transfer(self._shard, contract, keys, deadline, is_fill=is_fill)
-                (transfer.put if is_fill else transfer.get)(mover)
-        return transfer.done if transfer else 0
 
     @contextlib.contextmanager
     def _missing_on_fault(self) -> Iterator[None]:

@@ -1,135 +1,151 @@
-"""One get or put on one shard, as a pipeline of leases. The caller's thread.
+"""One get or put on one shard, as a pipeline of leases. One thread at a time.
 
-The next lease is asked for while the present one's bytes move, and no commit is waited for until
-the end.
+The next lease is asked for while the present one's bytes move, its copy is queued before the
+present one's is waited for, and no commit is waited for until the end.
 """
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Cause, Fault, InvalidArgument
-from gpucache.routing.session import HeldLease
+from gpucache.errors import Cause, Error, Fault, InvalidArgument
+from gpucache.routing.session import HeldLease, Session
 from gpucache.routing.shard import Shard
 from gpucache.transport import messages
 from gpucache.transport.control import wait
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
+from gpucache.transport.stats import Tally
 
-Mover = Callable[[HeldLease], int]
-"""Moves a lease's blocks, returns how many from the first are good, and then touches none again.
-
-If that is not all of them, it has counted the fault.
+Mover = Callable[[HeldLease], AbstractContextManager[int]]
+"""Entering starts to move a lease's blocks, and gives how many from the first will be good; if that
+is not all of them, it has counted the fault. After leaving, it touches none of them again.
 """
 
-_FIRST_FILL_BYTES = 64 << 20  # small, so that copying starts soon
+# The first and last fills are small, because nothing hides the wait for their RPCs.
+_EDGE_FILL_BYTES = 128 << 20
 _FILL_BYTES = 256 << 20
 _LANE_PIN_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
 
 
 @dataclass(slots=True)
 class _Batch:
+    session: Session
     start: int
     count: int
     number: int
     granted: Future[messages.Granted]
+    moving: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    good: int = 0  # of its keys, how many from the first were read, or are stored if not committed
+    committed: Future[messages.Counted] | None = None
     ended: bool = False  # the server has been, or need not be, told that we are done
 
 
 class Transfer:
+    """Whoever makes one closes it."""
+
     def __init__(
         self,
         shard: Shard,
+        tally: Tally,
         contract: EngineBlockContract,
         keys: bytes,
         deadline: Deadline,
         *,
         is_fill: bool,
     ) -> None:
-        self.done = 0  # the prefix that was read or stored; right even after a Fault
         self._shard = shard
+        self._tally = tally
         self._contract = contract
         self._keys = keys
         self._deadline = deadline
         self._is_fill = is_fill
-        self._session = shard.session(deadline)
+        self._batches: list[_Batch] = []
+        self._faulted = False
 
-    def get(self, mover: Mover) -> None:
-        with contextlib.closing(self._leases()) as leases:
-            for _, count, lease in leases:
-                moved = mover(lease) if count else 0
-                self.done += moved
-                if moved < count:
-                    return
+    def ask_early(self) -> None:
+        """Send the first request now, if that takes no waiting. Any trouble is left to `run`."""
+        if self._keys:
+            with contextlib.suppress(Fault, Error):
+                self._ask(self._shard.session(None))
 
-    def put(self, mover: Mover) -> None:
-        outcomes: list[tuple[_Batch, Future[messages.Counted] | int]] = []
-        counted = False  # a call counts only its first fault
-        try:
-            with contextlib.closing(self._leases()) as leases:
-                for batch, count, lease in leases:
-                    wanted = len(lease.grant.positions)
-                    moved = mover(lease) if wanted else 0
-                    if self._deadline.cancelled:  # the engine may have reused the pages
-                        break
-                    counted = moved < wanted
-                    outcomes.append((batch, self._commit(batch, moved) if wanted else count))
-                    if moved < wanted:
-                        break
-        except Fault as fault:
-            if not counted:
-                self._session.tally.fault(fault)
-            counted = True
-        try:
-            for batch, outcome in outcomes:
-                stored = outcome if isinstance(outcome, int) else self._committed(outcome)
-                self.done += min(stored, batch.count)
-                if stored < batch.count:
+    def run(self, mover: Mover) -> int:
+        """The prefix that was read or is stored. When this ends, nothing is still moving."""
+        with self._first_fault_counted(), contextlib.ExitStack() as moving:
+            if self._keys and not self._batches:
+                self._ask(self._shard.session(self._deadline))
+            for index, batch in enumerate(self._batches):  # which grows meanwhile
+                moving.callback(batch.moving.close)
+                whole = self._start(batch, mover)
+                if index:
+                    self._batches[index - 1].moving.close()
+                    self._release(self._batches[index - 1])
+                if not whole:
                     break
-        except Fault:
-            if not counted:
-                raise
+        done = 0
+        with self._first_fault_counted():
+            for batch in self._batches:
+                good = self._stored(batch.committed) if batch.committed else batch.good
+                done += min(good, batch.count)
+                if good < batch.count:
+                    break
+        return done
 
-    def _leases(self) -> Generator[tuple[_Batch, int, HeldLease], None, None]:
-        """Each lease, with the number of keys that it covers. All are ended, whatever happens."""
-        following: _Batch | None = self._ask(0, 0)
-        batch = None
-        try:
-            while following is not None:
-                batch, following = following, None
-                reply = wait(batch.granted, self._deadline)
-                grant = self._grant(batch, reply)
-                batch.ended = not len(grant.positions)
-                if reply.cause is not None:
-                    detail = f"{self._session.control.address} granted less than was asked"
-                    self._session.tally.fault(Fault(reply.cause, detail))
-                end = batch.start + batch.count
-                if reply.count == batch.count and end * KEY_BYTES < len(self._keys):
-                    following = self._ask(end, batch.number)
-                yield (
-                    batch,
-                    reply.count,
-                    HeldLease(self._session, grant, self._deadline, not following),
-                )
-                self._release(batch)
-        finally:
+    def close(self) -> None:
+        """Apart from `run`, so that its result need not wait for the last release to be sent."""
+        for batch in self._batches:
             self._release(batch)
-            self._release(following)
 
-    def _ask(self, start: int, follows: int) -> _Batch:
-        session, left_s = self._session, self._deadline.left_s()
-        shared = session.attachment is not None
+    def _start(self, batch: _Batch, mover: Mover) -> bool:
+        """Returns whether all that was granted is on its way."""
+        session, reply = batch.session, wait(batch.granted, self._deadline)
+        grant = self._grant(batch, reply)
+        if reply.cause is not None:
+            self._count(Fault(reply.cause, f"{session.control.address} granted less than asked"))
+        if not len(grant.positions):
+            batch.good, batch.ended = reply.count, True
+        end = batch.start + batch.count
+        more = reply.count == batch.count and end * KEY_BYTES < len(self._keys)
+        moved = 0
+        if more and session.attachment is None:  # lanes return only when their bytes have moved
+            self._ask(session)
+        if not batch.ended:
+            lease = HeldLease(session, grant, self._deadline, is_last=not more)
+            moved = batch.moving.enter_context(self._moving(batch, mover(lease)))
+        whole = moved == len(grant.positions)
+        self._faulted |= not whole
+        if more and whole and batch is self._batches[-1]:
+            self._ask(session)
+        return whole
+
+    @contextlib.contextmanager
+    def _moving(self, batch: _Batch, move: AbstractContextManager[int]) -> Iterator[int]:
+        with move as moved:
+            yield moved
+        if not self._is_fill:
+            batch.good = moved
+        elif not self._deadline.cancelled:  # or the engine may have reused the pages
+            self._commit(batch, moved)
+
+    def _ask(self, session: Session) -> None:
+        """For the keys after the last batch's."""
+        left_s, last = self._deadline.left_s(), self._batches[-1] if self._batches else None
+        start, follows = (last.start + last.count, last.number) if last else (0, 0)
+        shared, size = session.attachment is not None, self._contract.block_bytes
         most_bytes = session.welcome.max_lease_bytes
         if self._is_fill:
-            most_bytes = min(most_bytes, _FILL_BYTES if start else _FIRST_FILL_BYTES)
+            before_edge = (len(self._keys) // KEY_BYTES - start) * size - _EDGE_FILL_BYTES
+            wanted = min(max(before_edge, _EDGE_FILL_BYTES), _FILL_BYTES)
+            most_bytes = min(most_bytes, wanted if start else _EDGE_FILL_BYTES)
         elif not shared:
             most_bytes = min(most_bytes, _LANE_PIN_BYTES)
-        count = max(1, min(most_bytes // self._contract.block_bytes, messages.MAX_KEYS))
+        count = max(1, min(most_bytes // size, messages.MAX_KEYS))
         keys = self._keys[start * KEY_BYTES : (start + count) * KEY_BYTES]
 
         def request(number: int) -> messages.Message:
@@ -137,38 +153,52 @@ class Transfer:
             wait_ms = min(int(left_s * 1000 / 2), messages.MAX_WAIT_MS)
             return messages.ReservePut(*common, wait_ms) if self._is_fill else messages.Get(*common)
 
-        return _Batch(start, len(keys) // KEY_BYTES, *self._shard.take_lease(session, request))
+        lease = self._shard.take_lease(session, request)
+        self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))
 
     def _grant(self, batch: _Batch, reply: messages.Granted) -> Grant:
         segments, offsets = map(messages.unpack_numbers, (reply.segments, reply.offsets))
         count = min(reply.count, batch.count)
-        positions = messages.unpack_numbers(reply.positions) if self._is_fill else np.arange(count)
-        fits = count == reply.count and bool(((positions >= 0) & (positions < count)).all())
+        positions, fits = np.arange(count), count == reply.count
+        if self._is_fill:
+            positions = messages.unpack_numbers(reply.positions)
+            fits = fits and not (positions.view(np.uint64) >= count).any()
         if not fits or len(segments) != len(offsets) or len(segments) not in (0, len(positions)):
             raise Fault(Cause.CORRUPT, "the server granted what was not asked for")
         size = self._contract.block_bytes
         return Grant(batch.number, self._is_fill, size, positions + batch.start, segments, offsets)
 
-    def _commit(self, batch: _Batch, count: int) -> Future[messages.Counted]:
-        session = self._session
+    def _commit(self, batch: _Batch, count: int) -> None:
+        session = batch.session
         request = messages.Commit(session.welcome.generation, batch.number, count)
         answer = session.control.ask(request, messages.Counted)
-        batch.ended = True
+        batch.committed, batch.ended = answer, True
 
         def release_if_unsure(answer: Future[Any]) -> None:
             if answer.exception():
                 self._shard.release(session, batch.number)
 
         answer.add_done_callback(release_if_unsure)
-        return answer
 
-    def _committed(self, answer: Future[messages.Counted]) -> int:
+    def _stored(self, committed: Future[messages.Counted]) -> int:
         try:
-            return wait(answer, self._deadline).count
+            return wait(committed, self._deadline).count
         except InvalidArgument as refusal:  # it overtook a broken lane's end: no caller's mistake
             raise Fault(Cause.LEASE_LOST, str(refusal)) from None
 
-    def _release(self, batch: _Batch | None) -> None:
-        if batch is not None and not batch.ended:
+    def _release(self, batch: _Batch) -> None:
+        if not batch.ended:
             batch.ended = True
-            self._shard.release(self._session, batch.number)
+            self._shard.release(batch.session, batch.number)
+
+    @contextlib.contextmanager
+    def _first_fault_counted(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            self._count(fault)
+
+    def _count(self, fault: Fault) -> None:
+        if not self._faulted:
+            self._faulted = True
+            self._tally.fault(fault)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import ssl
 
 import trio
@@ -33,6 +34,7 @@ class ControlConnection:
         self._segments = segments
         self._tls = TlsSession(context)
         self._frames = frames.FrameReader(messages.Request, MAX_HELLO_BYTES)
+        self._unsent = bytearray()
         self._sending = trio.StrictFIFOLock()
 
     async def serve(self, known: Known) -> None:
@@ -119,10 +121,20 @@ class ControlConnection:
     async def _flush(self) -> None:
         if not self._tls.has_output:
             return
+        # Almost every reply fits the socket at once, and need not wait for a turn of the loop.
+        if self._send_what_fits():
+            await trio.lowlevel.checkpoint()
+            return
         with trio.fail_after(STALL_S):
             async with self._sending:
-                if data := self._tls.for_socket():
-                    await self._stream.send_all(data)
+                while not self._send_what_fits():
+                    await self._stream.socket.wait_writable()
+
+    def _send_what_fits(self) -> bool:
+        self._unsent += self._tls.for_socket()
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: os.write(self._stream.socket.fileno(), self._unsent)]
+        return not self._unsent
 
     async def _let_client_read(self) -> None:
         """Closing with unread input would reset the connection, and lose our last words."""

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.contract import prefix_length
 from gpucache.store import eviction
 from gpucache.store.index import Index
 from gpucache.store.segments import Pool, Segment, TierName, TierSize
 from gpucache.store.shelves import Shelf, Shelves
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tier import Tier
+
+_LONG_CHAIN = 64
+_CHAINS_KEPT = 64
 
 
 class Blocks:
@@ -25,6 +29,25 @@ class Blocks:
             name: Tier(name, size, self.slots, ids, on_change) for name, size in sizes.items()
         }
         self.evicted = 0
+        self._lately_found: dict[bytes, Rows] = {}  # by the chain's first name, the oldest first
+
+    def stored_prefix(self, names: Names) -> Rows:
+        """The rows of the names before the first that is missing."""
+        # An engine looks a chain up and then gets it; checking the same rows beats finding them.
+        rows = self._lately_found.get(names[:1].tobytes(), NO_ROWS)[: len(names)]
+        if len(rows) == len(names) and self.slots.lie_in(rows, names):
+            return rows
+        rows = self.find(names)
+        return rows[: prefix_length(rows >= 0)]
+
+    def find(self, names: Names) -> Rows:
+        """The row of each name, or -1."""
+        rows = self.index.find(names)
+        if len(rows) >= _LONG_CHAIN and rows[0] >= 0:
+            self._lately_found[names[:1].tobytes()] = rows[: prefix_length(rows >= 0)]
+            if len(self._lately_found) > _CHAINS_KEPT:
+                del self._lately_found[next(iter(self._lately_found))]
+        return rows
 
     def segments(self) -> Iterator[Segment]:
         """All that exist, retired ones too."""
@@ -83,6 +106,8 @@ class Blocks:
 
     def touch(self, rows: Rows, stamps: Rows) -> None:
         """These blocks were used. A stamp never falls."""
+        if not len(rows):
+            return
         np.maximum.at(self.slots.stamp, rows, stamps)
         self._requeue(rows)
 
@@ -139,7 +164,8 @@ class Blocks:
         rows = rows[(slots.holds[rows] == 0) & (slots.shelf[rows] == 0)]
         if not len(rows):
             return
-        rows = slots.in_address_order(np.unique(rows))
+        rows = slots.in_address_order(rows)
+        rows = rows[np.append(True, rows[1:] != rows[:-1])]
         start = 0
         for segment_id, count in slots.count_by_segment(rows).items():
             segment = self.segment(segment_id)

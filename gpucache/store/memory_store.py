@@ -65,7 +65,7 @@ class MemoryStore:
             shelf = self.blocks.shelves.use(tenant, contract)
             if shelf is None:
                 return np.zeros_like(present)
-            found = self.blocks.index.find(shelf.names(keys)) >= 0
+            found = self.blocks.find(shelf.names(keys)) >= 0
             shelf.asked_blocks += len(found)
             shelf.found_blocks += int(found.sum())
             present &= found
@@ -119,9 +119,9 @@ class MemoryStore:
 
     def pin(self, lease: Lease, keys: bytes) -> Cause | None:
         """Hold the stored prefix of `keys`. Returns why, if that is less than what is stored."""
-        rows = self.blocks.index.find(lease.shelf.names(keys))
-        stored = prefix_length(rows >= 0)
-        lease.shelf.asked_blocks += len(rows)
+        rows = self.blocks.stored_prefix(lease.shelf.names(keys))
+        stored = len(rows)
+        lease.shelf.asked_blocks += len(keys) // KEY_BYTES
         lease.shelf.found_blocks += stored
         rows = rows[: min(stored, self._blocks_allowed(lease))]
         self.blocks.hold(rows)

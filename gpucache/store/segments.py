@@ -7,7 +7,7 @@ from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.slots import NO_ROWS, Rows, RowStack, SegmentId
 
 # A room is cut into this many segments while they stay below this size.
-_SEGMENT_STEPS = ((32, 16 << 20), (128, 256 << 20), (1024, 1 << 40))
+_SEGMENT_STEPS = ((32, 64 << 20), (128, 256 << 20), (1024, 1 << 40))
 
 
 class TierName(StrEnum):

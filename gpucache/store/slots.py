@@ -48,6 +48,10 @@ class Slots:
         evictable: NDArray[np.bool_] = (self.shelf[rows] != 0) & (self.holds[rows] == 0)
         return evictable
 
+    def lie_in(self, rows: Rows, names: Names) -> bool:
+        """Whether exactly these committed blocks lie in these rows."""
+        return bool(self.shelf[rows].all()) and self.name.take(rows).tobytes() == names.tobytes()
+
     def count_by_segment(self, rows: Rows) -> Counter[SegmentId]:
         return Counter(self.segment[rows].tolist())
 

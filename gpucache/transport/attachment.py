@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +59,8 @@ class Places:
 class _Import:
     device: Device | None
     mapping: Future[Mapping] = field(default_factory=Future)
+    # For each device that can reach it: its address, its size, and whether it is on the GPU.
+    reach: dict[Device | None, tuple[int, int, bool]] = field(default_factory=dict)
     users: int = 0
     retired: bool = False
 
@@ -87,11 +89,11 @@ class Attachment:
     @contextlib.contextmanager
     def places(self, grant: Grant, device: Device | None, deadline: Deadline) -> Iterator[Places]:
         """Hold a grant's segments, mapped so that `device`, or else the CPU, can reach them."""
-        ids, inverse = np.unique(grant.segments, return_inverse=True)
-        with self._held(ids.tolist(), device, deadline) as mappings:
-            columns = [(m.address, m.size_bytes, isinstance(m, GpuMapping)) for m in mappings]
-            base, size, on_gpu = np.array(columns, np.int64)[inverse].T
-            if (grant.offsets < 0).any() or (grant.offsets > size - grant.block_bytes).any():
+        ids = sorted(set(grant.segments.tolist()))
+        with self._held(ids, device, deadline) as held:
+            columns = np.array([ids, *zip(*(each.reach[device] for each in held), strict=True)])
+            _, base, size, on_gpu = columns.take(columns[0].searchsorted(grant.segments), axis=1)
+            if grant.offsets.min() < 0 or (size - grant.offsets).min() < grant.block_bytes:
                 raise Fault(Cause.CORRUPT, "the server named a place outside its segment")
             yield Places(base + grant.offsets, on_gpu != 0)
 
@@ -119,14 +121,19 @@ class Attachment:
     @contextlib.contextmanager
     def _held(
         self, ids: list[int], device: Device | None, deadline: Deadline
-    ) -> Iterator[list[Mapping]]:
+    ) -> Iterator[Iterable[_Import]]:
         held: dict[int, _Import] = {}
         try:
-            mappings = []
-            for segment in ids:
-                held[segment] = self._use(segment, device)
-                mappings.append(_reachable(wait(held[segment].mapping, deadline), device, deadline))
-            yield mappings
+            while len(held) < len(ids):
+                # All that are ready go in one turn of the lock, then the next that is not.
+                with self._changed:
+                    for segment in ids[len(held) :]:
+                        held[segment] = entry = self._use(segment, device)
+                        if device not in entry.reach:
+                            break
+                if device not in entry.reach:
+                    entry.reach[device] = _reach(wait(entry.mapping, deadline), device, deadline)
+            yield held.values()
         finally:
             with self._changed:
                 for entry in held.values():
@@ -138,15 +145,14 @@ class Attachment:
                     self._unmap_if_unused(segment)
 
     def _use(self, segment: int, device: Device | None) -> _Import:
-        with self._changed:
-            entry = self._imports.get(segment)
-            if self.closing or (entry and entry.retired):
-                raise Unmappable("the segment is being unmapped")
-            if entry is None:
-                entry = self._imports[segment] = _Import(device)
-                self._tell(messages.Want(segment, device.uuid if device else None))
-            entry.users += 1
-            return entry
+        entry = self._imports.get(segment)
+        if self.closing or (entry and entry.retired):
+            raise Unmappable("the segment is being unmapped")
+        if entry is None:
+            entry = self._imports[segment] = _Import(device)
+            self._tell(messages.Want(segment, device.uuid if device else None))
+        entry.users += 1
+        return entry
 
     def _warm(self) -> None:
         while True:
@@ -288,7 +294,7 @@ def _map(handle: messages.Handle, fd: int | None, device: Device | None) -> Mapp
     return GpuMapping(fd, handle.size_bytes, device)
 
 
-def _reachable(mapping: Mapping, device: Device | None, deadline: Deadline) -> Mapping:
+def _reach(mapping: Mapping, device: Device | None, deadline: Deadline) -> tuple[int, int, bool]:
     if isinstance(mapping, GpuMapping):
         if mapping.device is not device:
             raise Unmappable("the blocks are on a GPU that this transfer does not use")
@@ -298,4 +304,4 @@ def _reachable(mapping: Mapping, device: Device | None, deadline: Deadline) -> M
             mapping.reach_from(device)
         except Fault as fault:
             raise Unmappable(f"a segment could not be pinned: {fault}") from None
-    return mapping
+    return mapping.address, mapping.size_bytes, isinstance(mapping, GpuMapping)

@@ -87,7 +87,7 @@ def test_an_engine_that_is_killed_with_segments_mapped_leaves_no_pin_and_no_gpu_
         pages, keys = client.cache(contract).register(kv), contract.keys(range(512))
         assert pages.save(keys, range(32)).result() == pages.load(keys, range(32)).result() == 32
         input()
-        GpuPages.copy = lambda *_: (print("holding", flush=True), time.sleep(600))
+        GpuPages.copying = lambda *_: (print("holding", flush=True), time.sleep(600))
         pages.load(keys, range(32)).result()
     """
     command = [sys.executable, "-c", textwrap.dedent(program)]

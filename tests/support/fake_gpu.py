@@ -101,6 +101,8 @@ class FakeDevice:
         self._run(stream, lambda: happened)
         return True
 
+    wait_for = has_happened
+
     def zero(self, address, size_bytes):
         ctypes.memset(address, 0, size_bytes)
 

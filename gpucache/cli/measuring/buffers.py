@@ -27,7 +27,7 @@ def measure(workload: Workload) -> Iterator[Row]:
             ("tcp", "plain sockets", by_sockets),
         ]
         for path, floor_name, floor in paths:
-            gets, puts = (Row(f"{path} {way}", floor_name, content.size) for way in ("get", "put"))
+            gets, puts = (Row(f"{path} {way}", floor_name, workload) for way in ("get", "put"))
             with server.connect(timeout=TIMEOUT_S, data_path=path) as client:
                 for _ in range(WARM_UP_ROUNDS + workload.rounds):
                     _one_round(
@@ -44,10 +44,10 @@ def _one_round(
     gets: Row,
     puts: Row,
 ) -> None:
-    keys, found = workload.fresh_keys(), np.ones_like(content)
+    chains, found = workload.fresh_chains(), np.ones_like(content)
     blocks, buffers = (list(each.reshape(workload.blocks, -1)) for each in (content, found))
-    workload.expect_all(puts.time(floor, lambda: cache.put(keys, blocks)))
-    workload.expect_all(gets.time(floor, lambda: cache.get_into(keys, buffers)))
+    puts.time(floor, lambda keys: cache.put(keys, blocks), chains)
+    gets.time(floor, lambda keys: cache.get_into(keys, buffers), chains[-1:] * len(chains))
     expect_equal(found, content, gets.work)
 
 

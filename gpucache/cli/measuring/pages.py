@@ -1,13 +1,14 @@
 """Both tiers to and from shuffled GPU pages, beside plain copies of as many bytes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpucache.cli.measuring.workload import (
+    BURST,
     LAYERS,
     TIMEOUT_S,
     WARM_UP_ROUNDS,
@@ -42,18 +43,14 @@ def measure(workload: Workload, device: Device) -> Iterator[Row]:
 
 
 def _host_tier(workload: Workload, engine: "_Engine") -> list[Row]:
-    saves = Row("pages to host tier", "pinned copy", workload.size_bytes)
-    loads = Row("host tier to pages", "pinned copy", workload.size_bytes)
+    saves = Row("pages to host tier", "pinned copy", workload)
+    loads = Row("host tier to pages", "pinned copy", workload)
     with workload.server() as server, engine.registered(server) as pages:
 
         def one_round() -> None:
-            keys, saved_from = workload.fresh_keys(), engine.fill()
-            workload.expect_all(
-                saves.time(engine.copy_out, lambda: pages.save(keys, saved_from).result())
-            )
-            into = engine.clear()
-            workload.expect_all(loads.time(engine.copy_in, lambda: pages.load(keys, into).result()))
-            engine.check(saved_from, into, loads.work)
+            chains, saved_from = workload.fresh_chains(), engine.fill()
+            saves.time(engine.copy_out, lambda keys: pages.save(keys, saved_from).result(), chains)
+            _time_loads(loads, engine.copy_in, engine, pages, chains[-1], saved_from)
 
         for _ in range(WARM_UP_ROUNDS + workload.rounds):
             one_round()
@@ -61,25 +58,29 @@ def _host_tier(workload: Workload, engine: "_Engine") -> list[Row]:
 
 
 def _gpu_tier(workload: Workload, engine: "_Engine") -> Row:
-    loads = Row("GPU tier to pages", "device copy", workload.size_bytes)
+    loads = Row("GPU tier to pages", "device copy", workload)
     with workload.server(gpu_tier=True) as server, engine.registered(server) as pages:
-        keys, saved_from = workload.fresh_keys(), engine.fill()
-        workload.expect_all(pages.save(keys, saved_from).result())
-        workload.expect_all(pages.load(keys, saved_from).result())
-        await_status(
-            server, "promote", lambda now: now["tiers"]["gpu"]["blocks"] == workload.blocks
-        )
-
-        def one_round() -> None:
-            into = engine.clear()
-            workload.expect_all(
-                loads.time(engine.copy_across, lambda: pages.load(keys, into).result())
-            )
-            engine.check(saved_from, into, loads.work)
-
+        keys, saved_from = workload.fresh_chains()[0], engine.fill()
+        pages.save(keys, saved_from).result()
+        pages.load(keys, saved_from).result()
+        await_status(server, "promote", lambda now: now["tiers"]["gpu"]["blocks"] == len(keys))
         for _ in range(WARM_UP_ROUNDS + workload.rounds):
-            one_round()
+            _time_loads(loads, engine.copy_across, engine, pages, keys, saved_from)
     return loads
+
+
+def _time_loads(
+    row: Row,
+    floor: Callable[[], None],
+    engine: "_Engine",
+    pages: PagedKV,
+    keys: list[bytes],
+    saved_from: list[int],
+) -> None:
+    """Each load has pages of its own order, so the check shows that the last one moved all."""
+    orders = [engine.shuffled() for _ in range(BURST)]
+    row.time(floor, lambda into: pages.load(keys, into).result(), orders)
+    engine.check(saved_from, orders[-1], row.work)
 
 
 class _Engine:
@@ -108,14 +109,10 @@ class _Engine:
             yield client.cache(self._workload.contract).register(layers, page_axis=1)
 
     def fill(self) -> list[int]:
-        """Returns the pages in a new order, as does `clear`."""
+        """Put the content in the pages, and return them in a new order."""
         self._seen[:] = self._content
         self._copy(self._kv, self._pinned)
-        return self._shuffled()
-
-    def clear(self) -> list[int]:
-        self._device.zero(self._kv, self._workload.size_bytes)
-        return self._shuffled()
+        return self.shuffled()
 
     def check(self, saved_from: list[int], into: list[int], work: str) -> None:
         self._copy(self._pinned, self._kv)
@@ -135,5 +132,5 @@ class _Engine:
         self._device.copy(target, source, self._workload.size_bytes, 0)
         self._device.synchronize(0)
 
-    def _shuffled(self) -> list[int]:
+    def shuffled(self) -> list[int]:
         return list(self._random.permutation(self._workload.blocks).tolist())

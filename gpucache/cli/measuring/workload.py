@@ -3,11 +3,10 @@
 import contextlib
 import json
 import secrets
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,11 @@ from gpucache.transport import messages
 
 LAYERS = 32
 TIMEOUT_S = 120.0
-WARM_UP_ROUNDS = 2  # they fill the room, so that every timed put also evicts
+WARM_UP_ROUNDS = 1  # it fills the room, so that every timed put also evicts
+BURST = 4  # transfers a round. The first finds both processes idle and their caches cold.
 _COPIES_IN_MEMORY = 6
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +55,10 @@ class Workload:
         fields: dict[str, Any] = {"model": "bench", "revision": "1", "dtype": "uint8", **shape}
         return EngineBlockContract(**fields)
 
-    def fresh_keys(self) -> list[bytes]:
-        return self.contract.keys(np.arange(16 * self.blocks), salt=secrets.token_bytes(16))
+    def fresh_chains(self) -> list[list[bytes]]:
+        """The keys for each put of a burst."""
+        tokens = np.arange(16 * self.blocks)
+        return [self.contract.keys(tokens, salt=secrets.token_bytes(16)) for _ in range(BURST)]
 
     def random_bytes(self) -> NDArray[np.uint8]:
         words = np.random.default_rng().integers(0, 2**64, self.size_bytes // 8, np.uint64)
@@ -74,44 +78,44 @@ class Workload:
             )
             yield server
 
-    def expect_all(self, moved: int) -> None:
-        if moved != self.blocks:
-            raise Error(
-                f"only {moved} of {self.blocks} blocks moved, so there is no rate to report"
-            )
-
 
 @dataclass(frozen=True, slots=True)
 class Row:
     work: str
     floor: str
-    size_bytes: int
+    workload: Workload
     times_s: list[float] = field(default_factory=list)
     floor_times_s: list[float] = field(default_factory=list)
 
-    def time(self, floor: Callable[[], object], work: Callable[[], int]) -> int:
-        """One round. Returns what `work` did."""
-        began = time.perf_counter()
-        floor()
-        between = time.perf_counter()
-        moved = work()
-        self.times_s.append(time.perf_counter() - between)
-        self.floor_times_s.append(between - began)
-        return moved
+    def time(self, floor: Callable[[], object], work: Callable[[T], int], burst: list[T]) -> None:
+        """One round: the floor and the work in turns, once for each item of `burst`."""
+        for item in burst:
+            began = time.perf_counter()
+            floor()
+            between = time.perf_counter()
+            moved = work(item)
+            self.times_s.append(time.perf_counter() - between)
+            self.floor_times_s.append(between - began)
+            if moved != self.workload.blocks:
+                raise Error(f"{self.work} moved only {moved} blocks, so there is no rate to report")
 
     def summary(self) -> dict[str, Any]:
         rates, floors = (
-            [self.size_bytes / each / 1e9 for each in times[WARM_UP_ROUNDS:]]
+            self.workload.size_bytes / 1e9 / np.reshape(times, (-1, BURST))[WARM_UP_ROUNDS:]
             for times in (self.times_s, self.floor_times_s)
+        )
+        rate, first, floor = (
+            float(np.median(each)) for each in (rates[:, 1:], rates[:, 0], floors)
         )
         return {
             "work": self.work,
-            "gb_per_s": round(statistics.median(rates), 2),
-            "min_gb_per_s": round(min(rates), 2),
-            "max_gb_per_s": round(max(rates), 2),
+            "gb_per_s": round(rate, 2),
+            "min_gb_per_s": round(float(rates[:, 1:].min()), 2),
+            "max_gb_per_s": round(float(rates[:, 1:].max()), 2),
+            "after_idle_gb_per_s": round(first, 2),
             "floor": self.floor,
-            "floor_gb_per_s": round(statistics.median(floors), 2),
-            "ratio": round(statistics.median(rates) / statistics.median(floors), 3),
+            "floor_gb_per_s": round(floor, 2),
+            "ratio": round(rate / floor, 3),
         }
 
 
