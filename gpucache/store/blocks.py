@@ -16,7 +16,7 @@ from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tier import Tier
 
 _LONG_CHAIN = 64
-_CHAINS_KEPT = 64
+_CHAINS_KEPT = 8
 
 
 class Blocks:
