@@ -16,7 +16,7 @@ _COMMANDS = {
     "replay": "send a trace of requests through a server, checking every byte",
     "bench": "measure this machine's rates beside the hardware's own",
     "credentials": "issue credentials under the local server's CA",
-    "cluster": "drain a shard",
+    "cluster": "make, show and change a fleet of shards",
 }
 
 

@@ -1,0 +1,1 @@
+"""The cold tier: packs of blocks in an object store or a directory. Private."""
