@@ -17,6 +17,8 @@ _COMMANDS = {
     "bench": "measure this machine's rates beside the hardware's own",
     "credentials": "issue credentials under the local server's CA",
     "cluster": "make, show and change a fleet of shards",
+    "cold": "look after the cold tier: collect orphans, rotate its key",
+    "engine-spike": "check an engine's block ABI against what a server holds",
 }
 
 
