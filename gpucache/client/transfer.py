@@ -85,9 +85,9 @@ class Progress:
     def finish(self, outcome: int | BaseException) -> None:
         with self._changed:
             self._outcome, self.done = outcome, True
-            events = [self._mark, *(event for _, events in self._arrived for event in events)]
-            self._pages.discard([event for event in events if event is not None])
             self._changed.notify_all()
+        events = [self._mark, *(event for _, events in self._arrived for event in events)]
+        self._pages.discard([event for event in events if event is not None])
 
     def wait(self, timeout_s: float | None) -> bool:
         with self._changed:

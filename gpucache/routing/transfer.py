@@ -28,9 +28,11 @@ Mover = Callable[[HeldLease], AbstractContextManager[int]]
 is not all of them, it has counted the fault. After leaving, it touches none of them again.
 """
 
-# The first and last fills are small, because nothing hides the wait for their RPCs.
-_EDGE_FILL_BYTES = 128 << 20
+# Nothing hides the wait for the first fill's room, or for the last one's commit. So the first is
+# just long enough to hide the second's RPC, and the last is committed while the server is awake.
+_FIRST_FILL_BYTES = 128 << 20
 _FILL_BYTES = 256 << 20
+_LAST_FILL_BYTES = 48 << 20
 _LANE_PIN_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
 
 
@@ -140,9 +142,9 @@ class Transfer:
         shared, size = session.attachment is not None, self._contract.block_bytes
         most_bytes = session.welcome.max_lease_bytes
         if self._is_fill:
-            before_edge = (len(self._keys) // KEY_BYTES - start) * size - _EDGE_FILL_BYTES
-            wanted = min(max(before_edge, _EDGE_FILL_BYTES), _FILL_BYTES)
-            most_bytes = min(most_bytes, wanted if start else _EDGE_FILL_BYTES)
+            before_last = (len(self._keys) // KEY_BYTES - start) * size - _LAST_FILL_BYTES
+            wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
+            most_bytes = min(most_bytes, wanted if start else _FIRST_FILL_BYTES)
         elif not shared:
             most_bytes = min(most_bytes, _LANE_PIN_BYTES)
         count = max(1, min(most_bytes // size, messages.MAX_KEYS))

@@ -1,6 +1,7 @@
 """What a block and a request cost the server. Work is measured in memory, not in time."""
 
 import gc
+import importlib
 import tracemalloc
 
 import pytest
@@ -14,6 +15,7 @@ from tests.store.rig import HOST, KIB, MIB, Rig, contract, keys
 
 @pytest.fixture
 def traced():
+    importlib.import_module("numpy.ma")  # NumPy would import it in the middle of the count
     tracemalloc.start()
     yield
     tracemalloc.stop()
