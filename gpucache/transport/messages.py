@@ -38,6 +38,7 @@ class Hello(Message, frozen=True):
 class Lookup(Message, frozen=True):
     contracts: Annotated[list[Contract], Meta(min_length=1, max_length=MAX_CONTRACTS)]
     keys: Keys
+    epoch: Number = 0  # the one that the keys were routed by; 0 from a client that knows no fleet
 
 
 class Get(Message, frozen=True):
@@ -46,6 +47,7 @@ class Get(Message, frozen=True):
     keys: Keys
     shared: bool = False
     follows: Number = 0
+    epoch: Number = 0
 
 
 class ReservePut(Message, frozen=True):
@@ -55,12 +57,14 @@ class ReservePut(Message, frozen=True):
     shared: bool = False
     follows: Number = 0
     wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+    epoch: Number = 0
 
 
 class Commit(Message, frozen=True):
     generation: Token
     lease: Number
     count: Number
+    mutation: Number = 0  # above 0, a second request of this number gets the first one's reply
 
 
 class ReleaseCancel(Message, frozen=True):
@@ -71,6 +75,12 @@ class ReleaseCancel(Message, frozen=True):
 class Invalidate(Message, frozen=True):
     contract: Contract
     keys: Keys
+    epoch: Number = 0
+    mutation: Number = 0
+
+
+class ReadSnapshot(Message, frozen=True):
+    pass
 
 
 class OpenLane(Message, frozen=True):
@@ -93,8 +103,18 @@ class CutOff(Message, frozen=True):
     holder: str
 
 
+class Fence(Message, frozen=True):
+    name: str  # the shard that the operator takes this server for
+    current: bytes  # the published snapshot; empty before the first
+
+
+class Publish(Message, frozen=True):
+    snapshot: bytes
+
+
+Operation = Status | Drain | CutOff | Fence | Publish
 Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
-    OpenLane | Attach | Status | Drain | CutOff
+    ReadSnapshot | OpenLane | Attach | Operation
 )
 
 # Replies
@@ -107,6 +127,8 @@ class Welcome(Message, frozen=True):
     permissions: list[str]
     max_lease_bytes: Number
     lease_ttl_ms: Number
+    retention_ms: Number = 0  # how long a numbered mutation is remembered
+    shard: str = ""  # its name in its fleet, if it is in one
 
 
 class Found(Message, frozen=True):
@@ -140,6 +162,10 @@ class AttachTicket(Message, frozen=True):
     path: bytes
 
 
+class Published(Message, frozen=True):
+    snapshot: bytes  # empty where the server knows none
+
+
 class Report(Message, frozen=True):
     json: bytes
 
@@ -149,7 +175,9 @@ class Refused(Message, frozen=True):
     detail: str
 
 
-Reply = Welcome | Found | Granted | Counted | LaneTicket | AttachTicket | Report | Refused
+Reply = (
+    Welcome | Found | Granted | Counted | LaneTicket | AttachTicket | Published | Report | Refused
+)
 
 # On the shared path's socket, from the client
 

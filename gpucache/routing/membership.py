@@ -1,0 +1,185 @@
+"""Who is in a fleet, and which shard owns a key. No I/O. Any thread.
+
+The arithmetic is all in integers, so that a client in another language gets the same table.
+`docs/protocol.md` spells it out.
+"""
+
+import functools
+import hashlib
+import ipaddress
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.contract import KEY_BYTES, ROUTE_BYTES
+from gpucache.errors import ConfigError
+from gpucache.transport.addresses import Address
+
+SLOT_BITS = 16
+SLOTS = 1 << SLOT_BITS
+MAX_SHARDS = 1024
+MAX_WEIGHT = 1000
+MAX_EPOCH = 2**63 - 1
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_MAX_ADDRESS_CHARS = 260
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOG_BITS = 24
+
+Owners = NDArray[np.uint16]  # positions in `Snapshot.shards`
+SlotMask = NDArray[np.bool_]  # a flag for each slot
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One shard of a fleet. Its name and weight decide what it owns; its address does not."""
+
+    name: str
+    address: str
+    weight: int = 1
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if type(self.weight) is not int or not 1 <= self.weight <= MAX_WEIGHT:
+            raise ConfigError(
+                f"the weight of {self.name} must be a whole number from 1 to {MAX_WEIGHT}, "
+                f"not {self.weight!r:.40}"
+            )
+        object.__setattr__(self, "address", _canonical(self.name, self.address))
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Snapshot:
+    """A fleet's members in one epoch, in order of name."""
+
+    epoch: int
+    shards: tuple[Member, ...]
+
+    def __init__(self, epoch: int, shards: Iterable[Member]) -> None:
+        if type(epoch) is not int or not 1 <= epoch <= MAX_EPOCH:
+            raise ConfigError(f"an epoch is a whole number from 1 up, not {epoch!r:.40}")
+        object.__setattr__(self, "epoch", epoch)
+        object.__setattr__(self, "shards", checked_members(shards))
+
+
+def check_name(name: str) -> None:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ConfigError(f"a shard's name is up to 63 letters, digits and . _ -, not {name!a:.80}")
+
+
+def checked_members(shards: Iterable[Member]) -> tuple[Member, ...]:
+    members = tuple(shards)
+    if not members:
+        raise ConfigError("the fleet would have no shard; list at least one")
+    if len(members) > MAX_SHARDS:
+        raise ConfigError(f"a fleet has at most {MAX_SHARDS} shards, not {len(members)}")
+    names: set[str] = set()
+    by_address: dict[str, Member] = {}
+    for member in members:
+        if not isinstance(member, Member):
+            raise ConfigError(f"a shard must be a Member, not {member!r:.60}")
+        if member.name.lower() in names:
+            raise ConfigError(f"the shard {member.name} is listed twice; give each its own name")
+        names.add(member.name.lower())
+        if (other := by_address.setdefault(member.address, member)) is not member:
+            raise ConfigError(
+                f"{other.name} and {member.name} are both at {member.address}; list a server once"
+            )
+    return tuple(sorted(members, key=lambda member: member.name))
+
+
+def slots_of(keys: bytes) -> NDArray[np.intp]:
+    """The slot of each packed key."""
+    routes = np.frombuffer(keys, "<u8")[:: KEY_BYTES // ROUTE_BYTES]
+    return (routes * _GOLDEN >> np.uint64(64 - SLOT_BITS)).astype(np.intp)
+
+
+def owner_table(snapshot: Snapshot) -> Owners:
+    """Each slot's owner; read-only. Keep it: `table[slots_of(keys)]` routes packed keys."""
+    return _table(tuple((member.name, member.weight) for member in snapshot.shards))
+
+
+def slots_owned(snapshot: Snapshot, name: str) -> SlotMask:
+    is_named = np.array([member.name == name for member in snapshot.shards])
+    return is_named[owner_table(snapshot)]
+
+
+def moved_share(before: Snapshot, after: Snapshot) -> float:
+    """The share of the slots, and so of the keys, whose owner differs."""
+    places = {member.name: place for place, member in enumerate(after.shards)}
+    renumbered = np.array([places.get(member.name, -1) for member in before.shards])
+    return float(np.mean(renumbered[owner_table(before)] != owner_table(after)))
+
+
+@functools.lru_cache(maxsize=32)
+def _table(members: tuple[tuple[str, int], ...]) -> Owners:
+    by_weight = defaultdict(list)
+    for place, (name, weight) in enumerate(members):
+        by_weight[weight].append((place, name))
+    # Among equal weights the greatest draw wins, so only that one needs its logarithm.
+    finalists = ((weight, *_greatest_draws(rivals)) for weight, rivals in by_weight.items())
+    weight, best_draws, owners = next(finalists)
+    if len(by_weight) > 1:
+        best_costs = _costs(best_draws, weight)
+        for weight, draws, places in finalists:
+            costs = _costs(draws, weight)
+            wins = (costs < best_costs) | ((costs == best_costs) & (draws > best_draws))
+            for best, rival in ((best_costs, costs), (best_draws, draws), (owners, places)):
+                np.copyto(best, rival, where=wins)
+    owners.flags.writeable = False
+    return owners
+
+
+def _greatest_draws(rivals: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], Owners]:
+    steps = np.arange(1, SLOTS + 1, dtype=np.uint64) * _GOLDEN
+    best, owners = np.zeros(SLOTS, np.uint64), np.full(SLOTS, rivals[0][0], np.uint16)
+    for place, name in rivals:
+        # SplitMix64, seeded by the name: its nth output is the shard's draw for slot n.
+        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+        draws = steps + np.uint64(seed)
+        draws ^= draws >> np.uint64(30)
+        draws *= np.uint64(0xBF58476D1CE4E5B9)
+        draws ^= draws >> np.uint64(27)
+        draws *= np.uint64(0x94D049BB133111EB)
+        draws ^= draws >> np.uint64(31)
+        owners[draws > best] = place
+        np.maximum(best, draws, out=best)
+    return best, owners
+
+
+def _costs(draws: NDArray[np.uint64], weight: int) -> NDArray[np.int64]:
+    """-log2(draw / 2**64) / weight in fixed point. Each squaring yields a bit of the logarithm."""
+    top = (draws >> np.uint64(33)).astype(np.int64) | 1
+    log = np.frexp(top)[1].astype(np.int64) - 1
+    mantissa = top << (30 - log)
+    for _ in range(_LOG_BITS):
+        mantissa = mantissa * mantissa >> 30
+        bit = mantissa >> 31
+        mantissa >>= bit
+        log = log << 1 | bit
+    costs: NDArray[np.int64] = (((31 << _LOG_BITS) - log) << 16) // weight
+    return costs
+
+
+def _canonical(name: str, text: str) -> str:
+    """One spelling for each address, so that a server cannot be listed twice under two."""
+    if not isinstance(text, str) or len(text) > _MAX_ADDRESS_CHARS:
+        raise ConfigError(f"the address of {name} must be text, HOST:PORT, not {text!r:.60}")
+    try:
+        address = Address.parse(text)
+    except ConfigError as error:
+        raise ConfigError(f"the shard {name}: {error}") from None
+    try:
+        number = ipaddress.ip_address(address.host)
+        host, reachable = str(number), not number.is_unspecified
+    except ValueError:
+        host, reachable = address.host.lower(), ":" not in address.host
+    if not (reachable and address.port):
+        raise ConfigError(
+            f"the shard {name}: no client can dial {address}; write the address that they reach"
+        )
+    return str(Address(host, address.port))
