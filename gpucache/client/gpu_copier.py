@@ -75,7 +75,7 @@ class GpuCopier:
         with contextlib.ExitStack() as owned, device.current():
 
             def own(value: int, release: Callable[[int], None]) -> int:
-                owned.callback(self._release, release, value)
+                owned.callback(self.release, release, value)
                 return value
 
             device.load_kernel()
@@ -128,6 +128,11 @@ class GpuCopier:
                 with self.device.current():
                     self._bounce = (self.device.allocate_pinned(size_bytes), size_bytes)
             yield self._bounce[0]
+
+    def upload(self, address: int, table: Addresses) -> None:
+        """On a stream of ours, so as not to wait for the engine's work."""
+        self.device.copy(address, table.ctypes.data, table.nbytes, self._main)
+        self.device.synchronize(self._main)
 
     def close(self) -> None:
         with self._lock:
@@ -243,9 +248,9 @@ class GpuCopier:
     def _free_bounce(self) -> None:
         (address, _), self._bounce = self._bounce, (0, 0)
         if address:
-            self._release(self.device.free_pinned, address)
+            self.release(self.device.free_pinned, address)
 
-    def _release(self, release: Callable[[int], None], value: int) -> None:
+    def release(self, release: Callable[[int], None], value: int) -> None:
         with contextlib.suppress(Fault), self.device.current():  # a dead context has freed it
             release(value)
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -30,8 +31,9 @@ class GpuPages:
         tiles = np.ascontiguousarray(tiles[np.argsort(tiles[:, 0])])
         with device.current():
             self._tiles_at = device.allocate(tiles.nbytes)
-            device.copy(self._tiles_at, tiles.ctypes.data, tiles.nbytes, 0)
-            device.synchronize(0)
+            self._free = weakref.finalize(self, loader.release, device.free, self._tiles_at)
+            self._free.atexit = False
+            loader.upload(self._tiles_at, tiles)
         self._bands = {
             by_layer: self._cut(tiles, layer_groups(layout.layers, by_layer=by_layer))
             for by_layer in (False, True)
@@ -77,8 +79,7 @@ class GpuPages:
         return (self._loader if to_pages else self._saver).bounce(size_bytes, deadline)
 
     def close(self) -> None:
-        with contextlib.suppress(Fault), self._device.current():
-            self._device.free(self._tiles_at)
+        self._free()
 
     def _cut(self, tiles: Addresses, group_ends: list[int]) -> list[Band]:
         layout = self._layout

@@ -107,11 +107,14 @@ class PagedKV:
                 raise InvalidArgument("these pages are closed; register them again")
             queued = self._queued[is_load]
             undo.callback(leases.close)
-            # From this thread, since a worker can wait long for the GIL; and before the checks,
-            # which then cost nothing.
-            if all(each.done for each in queued):
+            # The first request leaves from this thread, since a worker can wait long for the GIL.
+            # A Get overlaps the checks; a ReservePut evicts, so it follows them.
+            is_next = all(each.done for each in queued)
+            if is_next and is_load:
                 leases.ask_early()
             ids = self._checked(page_ids, len(packed) // KEY_BYTES, distinct=is_load)
+            if is_next and not is_load:
+                leases.ask_early()
             progress = Progress(self._pages, self._contract.layers, ids, deadline, is_load=is_load)
             undo.callback(progress.finish, 0)
             try:
@@ -134,12 +137,12 @@ class PagedKV:
                 f"{blocks} keys of {self.pages_per_block} page(s) each need "
                 f"{blocks * self.pages_per_block} page ids, not {len(ids)}"
             )
-        ordered = np.sort(ids)
-        if len(ids) and (ordered[0] < 0 or ordered[-1] >= self._page_count):
-            wrong = ordered[0] if ordered[0] < 0 else ordered[-1]
-            raise InvalidArgument(f"page ids must be from 0 to {self._page_count - 1}, not {wrong}")
-        if distinct and len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
-            raise InvalidArgument(f"page {twice[0]} is named twice in one load")
+        if len(wrong := ids[ids.view(np.uint64) >= self._page_count]):
+            raise InvalidArgument(
+                f"page ids must be from 0 to {self._page_count - 1}, not {wrong[0]}"
+            )
+        if distinct and len(set(ids.tolist())) < len(ids):
+            raise InvalidArgument(f"page {np.bincount(ids).argmax()} is named twice in one load")
         return ids.reshape(blocks, self.pages_per_block)
 
     def _run(self, progress: Progress, leases: routing.Transfer, earlier: list[Progress]) -> None:
