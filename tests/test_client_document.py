@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import gpucache
+
+TEXT = (Path(__file__).parent.parent / "docs" / "client.md").read_text()
+
+
+def test_the_examples_run_against_the_local_server(start_server, monkeypatch):
+    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(start_server("256MiB").state_dir))
+    examples = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
+    names = {}
+    exec("\n".join(examples), names)
+    assert names["kv_tensors"][31][1, 9].tobytes() == bytes([2]) * (16 * 8 * 128 * 2)
+
+
+def test_every_error_class_is_explained():
+    errors = [name for name in gpucache.__all__ if name != "Error" and _is_error(name)]
+    assert errors
+    assert [name for name in errors if f"`{name}`" not in TEXT] == []
+
+
+def _is_error(name):
+    value = getattr(gpucache, name)
+    return isinstance(value, type) and issubclass(value, gpucache.Error)
