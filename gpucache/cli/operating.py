@@ -4,30 +4,62 @@ import argparse
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from gpucache.client.connecting import open_shards
+from gpucache.errors import ConfigError
+from gpucache.routing.directory import names_directory
 from gpucache.routing.shard import PathChoice
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport import messages
+from gpucache.transport.addresses import StateDirectory
 
 Report = dict[str, Any]
+
+
+def directory_named(options: argparse.Namespace) -> str | None:
+    """The fleet's directory, if the command is aimed at a fleet and not at one server."""
+    if address := options.address or os.environ.get("GPUCACHE_ADDRESS"):
+        return address if names_directory(address) else None
+    state = StateDirectory.default()
+    is_fleets = not state.address_file.exists() and (state.path / "fleet.toml").exists()
+    return str(state.path / "fleet.toml") if is_fleets else None
+
+
+def directory(options: argparse.Namespace) -> str:
+    if (found := directory_named(options)) is None:
+        raise ConfigError(
+            "no fleet is named; give --address, or set GPUCACHE_ADDRESS, to its snapshot's path "
+            "(such as ./fleet.toml) or etcd:// URL"
+        )
+    return found
+
+
+def fleet_credentials(options: argparse.Namespace) -> str | None:
+    return options.credentials
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """The command reports faults itself. Without a handler, logging would print them as well."""
+    log, silence = logging.getLogger("gpucache"), logging.NullHandler()
+    log.addHandler(silence)
+    try:
+        yield
+    finally:
+        log.removeHandler(silence)
 
 
 @contextlib.contextmanager
 def connected(
     options: argparse.Namespace, data_path: PathChoice = "tcp"
 ) -> Iterator[ShardedClient]:
-    # The command reports faults itself. Without a handler, logging would print each one as well.
-    log, silence = logging.getLogger("gpucache"), logging.NullHandler()
-    log.addHandler(silence)
-    try:
+    with quiet():
         shards = open_shards(options.address, options.credentials, data_path=data_path)
         with contextlib.closing(shards):
             yield shards
-    finally:
-        log.removeHandler(silence)
 
 
 def ask(shards: ShardedClient, request: messages.Message) -> Report:

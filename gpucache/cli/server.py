@@ -36,6 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="SIZE",
         help="room on the first visible GPU; default: none",
     )
+    add(
+        "--credentials",
+        type=arguments.path,
+        metavar="PATH",
+        help="its key, certificate and CA; default: from a CA of its own",
+    )
+    add("--membership", metavar="DIRECTORY", help="its fleet's snapshot: a path or an etcd:// URL")
+    add("--name", metavar="NAME", help="its name in that snapshot")
     flags = vars(parser.parse_args(argv))
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpucache.cli import arguments, operating
+from gpucache.cli import arguments, cluster_status, operating
 from gpucache.cli.operating import Report
 from gpucache.memory.sizes import format_size
 from gpucache.transport import messages
@@ -27,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    if operating.directory_named(options) is not None:
+        cluster_status.run(options)
+        return
     with operating.connected(options) as shards:
         report = operating.ask(shards, messages.Status())
     if options.json:
@@ -45,6 +48,13 @@ def run(options: argparse.Namespace) -> None:
 def _server(report: Report) -> Iterator[RenderableType]:
     uptime = datetime.timedelta(seconds=int(report["uptime_s"]))
     yield _text(f"gpucache {report['version']} at {report['address']}, up {uptime}", "bold")
+    if member := report["membership"]:
+        yield _text(
+            "Shard {name} of {directory}: epoch {epoch}, {share:.1%} of the keys; "
+            "{dropped_blocks:,} blocks dropped with their slots".format_map(member)
+        )
+        if member["directory_trouble"]:
+            yield _text(f"Not following: {member['directory_trouble']}", "yellow")
     if report["draining"]:
         yield _text(
             "Draining: new leases are refused until gpucache cluster drain --undo", "yellow"

@@ -108,6 +108,12 @@ def slots_owned(snapshot: Snapshot, name: str) -> SlotMask:
     return is_named[owner_table(snapshot)]
 
 
+def shares(snapshot: Snapshot) -> list[float]:
+    """Each shard's share of the slots, and so of the keys."""
+    counts = np.bincount(owner_table(snapshot), minlength=len(snapshot.shards))
+    return [count / SLOTS for count in counts.tolist()]
+
+
 def moved_share(before: Snapshot, after: Snapshot) -> float:
     """The share of the slots, and so of the keys, whose owner differs."""
     places = {member.name: place for place, member in enumerate(after.shards)}

@@ -12,6 +12,7 @@ from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
 from gpucache.server.dispatch import Dispatcher
 from gpucache.server.door import Known
+from gpucache.server.error_log import ErrorLog
 from gpucache.server.settings import Permission
 from gpucache.store.leases import Holder
 from gpucache.store.segments import TierName
@@ -24,13 +25,19 @@ class AttachedClient:
     """One client's unix socket, from its ticket until it has detached or died."""
 
     def __init__(
-        self, sock: socket.socket, dispatcher: Dispatcher, backing: Backing, segments: Bell
+        self,
+        sock: socket.socket,
+        dispatcher: Dispatcher,
+        backing: Backing,
+        segments: Bell,
+        errors: ErrorLog,
     ) -> None:
         self._socket = sock
         self._dispatcher = dispatcher
         self._store = dispatcher.store
         self._backing = backing
         self._segments = segments
+        self._errors = errors
         self._sending = trio.StrictFIFOLock()
 
     async def serve(self, known: Known) -> None:
@@ -97,9 +104,16 @@ class AttachedClient:
             )
         else:
             # Its Unmap must not overtake it, and until that is answered the FD stays open.
+            had_it = holder.name in segment.importers
             segment.importers.add(holder.name)
             handle = m.Handle(segment.id, segment.size_bytes, segment.tier is TierName.GPU)
-            await self._send(handle, self._backing.memory[segment.id].fd)
+            try:
+                await self._deliver(handle, self._backing.memory[segment.id].fd)
+            except OSError as error:  # too many FDs are in flight, say
+                if not had_it:
+                    self._store.holders.unmapped(holder, segment)
+                self._note(error)
+                await self._send(m.Withheld(segment.id, f"no FD could be sent: {error.strerror}"))
 
     async def _send_notices(self, holder: Holder) -> None:
         holders, tenant_count = self._store.holders, self._dispatcher.security.tenant_count
@@ -122,15 +136,27 @@ class AttachedClient:
             with contextlib.suppress(BlockingIOError):
                 return packets.receive(self._socket, kinds)
 
-    async def _send(self, notice: m.Notice, fd: int | None = None) -> None:
+    async def _send(self, notice: m.Notice) -> None:
         """A client that no longer reads may still have a Detach to send, so this never raises."""
-        with contextlib.suppress(OSError):
-            async with self._sending:
-                while True:
-                    await trio.lowlevel.wait_writable(self._socket)
-                    with contextlib.suppress(BlockingIOError):
-                        packets.send(self._socket, notice, fd)
-                        return
+        try:
+            await self._deliver(notice)
+        except OSError as error:
+            self._note(error)
+            # It would wait for this notice for ever. The end of them all makes it unmap everything.
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    async def _deliver(self, notice: m.Notice, fd: int | None = None) -> None:
+        async with self._sending:
+            while True:
+                await trio.lowlevel.wait_writable(self._socket)
+                with contextlib.suppress(BlockingIOError):
+                    packets.send(self._socket, notice, fd)
+                    return
+
+    def _note(self, error: OSError) -> None:
+        if not isinstance(error, ConnectionError):
+            self._errors.note("shared_path_send", error)
 
 
 def _is_pidfd(fd: int) -> bool:

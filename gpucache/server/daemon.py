@@ -27,6 +27,9 @@ from gpucache.server.control import ControlConnection
 from gpucache.server.dispatch import Dispatcher
 from gpucache.server.door import Door, Known
 from gpucache.server.error_log import ErrorLog, log
+from gpucache.server.membership import Membership
+from gpucache.server.mutations import Mutations
+from gpucache.server.ownership import Ownership
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Settings
 from gpucache.server.state import State
@@ -75,6 +78,16 @@ class Shard:
             sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
         )
         self._backing = Backing(self.store, budget, device, self._errors)
+        self.ownership = Ownership(settings.name or "", self.store)
+        self._membership = None
+        if settings.membership is not None:
+            self._membership = Membership(
+                settings.membership,
+                self._state.path / "last-snapshot.toml",
+                self.ownership,
+                self.store.sweep,
+                self._errors,
+            )
         security = HotSecurity(settings.acl, settings.tenants)
         self._dispatcher = Dispatcher(
             self.store,
@@ -82,6 +95,8 @@ class Shard:
             self._report,
             os.fsencode(self._socket_path),
             seal_lanes=settings.seal_lanes,
+            ownership=self.ownership,
+            mutations=Mutations(settings.retry_seconds),
         )
         self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
         self._started_at = time.monotonic()
@@ -96,6 +111,8 @@ class Shard:
             stack.enter_context(self._state.locked())
             given = settings.credentials and Credentials.at(settings.credentials)
             context = (given or self._state.own_credentials()).context(server_side=True)
+            if self._membership is not None:
+                self._membership.start()
             tcp = stack.enter_context(listeners.listen_tcp(self._address))
             unix = stack.enter_context(
                 listeners.listen_unix(self._socket_path, settings.socket_group)
@@ -110,6 +127,8 @@ class Shard:
                 nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
                 nursery.start_soon(door.accept, unix, self._serve_unix)
                 nursery.start_soon(self._expire_leases)
+                if self._membership is not None:
+                    nursery.start_soon(self._membership.follow)
                 for tier in self.store.blocks.tiers.values():
                     nursery.start_soon(self._backing.keep_segments, tier, self._segments)
                 if self._backing.device is not None:
@@ -133,7 +152,8 @@ class Shard:
                 self._lanes.close_for(connection.peer)
 
     async def _serve_unix(self, sock: socket.socket, known: Known) -> None:
-        await AttachedClient(sock, self._dispatcher, self._backing, self._segments).serve(known)
+        client = AttachedClient(sock, self._dispatcher, self._backing, self._segments, self._errors)
+        await client.serve(known)
 
     async def _expire_leases(self) -> None:
         while True:
@@ -160,6 +180,7 @@ class Shard:
             "generation": self._dispatcher.generation.hex(),
             "uptime_s": round(time.monotonic() - self._started_at, 3),
             "gpu": device and device.name,
+            "membership": self._membership and self._membership.describe(),
             **report.describe_store(self.store, self._budget),
             "host_kernel_bytes": self._backing.kernel_bytes(),
             "shortfalls": dict(self._dispatcher.shortfalls),

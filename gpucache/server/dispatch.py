@@ -10,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from gpucache.contract import KEY_BYTES, EngineBlockContract, decode
-from gpucache.errors import Cause, Fault, InvalidArgument
+from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_length
+from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.memory.tickets import Tickets
+from gpucache.routing.membership_text import from_text
+from gpucache.server.mutations import Mutations
+from gpucache.server.ownership import Ownership
+from gpucache.server.sample import sample
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Permission
 from gpucache.store.leases import Holder, Lease
@@ -64,10 +68,14 @@ class Dispatcher:
         socket_path: bytes,
         *,
         seal_lanes: bool,
+        ownership: Ownership | None = None,
+        mutations: Mutations | None = None,
     ) -> None:
         self.generation = secrets.token_bytes(16)
         self.store = store
         self.security = security
+        self.ownership = ownership or Ownership("", store)
+        self.mutations = mutations or Mutations()
         self.lane_tickets: Tickets[LaneGrant] = Tickets()
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
@@ -99,7 +107,7 @@ class Dispatcher:
             reply = work()
         except Fault as fault:
             reply = m.Refused(fault.cause, str(fault))
-        except InvalidArgument as mistake:
+        except (InvalidArgument, ConfigError) as mistake:
             reply = m.Refused(Cause.INVALID, str(mistake))
         if cause := getattr(reply, "cause", None):
             self.shortfalls[cause.value] += 1
@@ -119,9 +127,7 @@ class Dispatcher:
             case m.Get() | m.ReservePut():
                 return self._lease(holder, request, admit, now)
             case m.Commit():
-                admit(Permission.WRITE)
-                self._check_generation(request.generation)
-                return m.Counted(self.store.commit(holder, request.lease, request.count))
+                return self._commit(holder, request, admit, now)
             case m.ReleaseCancel():
                 self.security.identify(peer.identity)
                 self._check_generation(request.generation)
@@ -130,10 +136,14 @@ class Dispatcher:
                     self.store.release(holder, number)
                 return m.Counted(len(numbers))
             case m.Invalidate():
+                return self._invalidate(holder, request, admit, now)
+            case m.ReadSnapshot():
+                self.security.identify(peer.identity)
+                return m.Published(self.ownership.snapshot_text)
+            case m.Sample():
                 contract = _decode(request.contract)
-                keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
-                self.store.invalidate(holder.tenant, contract, keys)
-                return m.Counted(len(keys) // KEY_BYTES, limited)
+                admit(Permission.READ, namespaces=[contract.namespace], keys=1)
+                return m.Sampled(*sample(self.store.blocks, holder.tenant, contract))
             case m.OpenLane():
                 self.security.identify(peer.identity)
                 secret = [secrets.token_bytes(self._lane_key_bytes) for _ in range(2)]
@@ -156,16 +166,29 @@ class Dispatcher:
         peer.holder = self.store.holders.connect(name, entry.tenant)
         limits = self.store.limits
         permissions = sorted(permission.value for permission in entry.permissions)
-        lease_terms = (limits.lease_bytes, int(limits.ttl_s * 1000))
-        return m.Welcome(self.generation, peer.identity, entry.tenant, permissions, *lease_terms)
+        return m.Welcome(
+            self.generation,
+            peer.identity,
+            entry.tenant,
+            permissions,
+            max_lease_bytes=limits.lease_bytes,
+            lease_ttl_ms=int(limits.ttl_s * 1000),
+            retention_ms=int(self.mutations.retention_s * 1000),
+            shard=self.ownership.name,
+        )
 
     def _lookup(self, holder: Holder, request: m.Lookup, admit: Callable[..., int]) -> m.Found:
         if len(request.contracts) * len(request.keys) > m.MAX_LOOKUP_PAIRS * KEY_BYTES:
             raise Fault(Cause.INVALID, f"keys times contracts is over {m.MAX_LOOKUP_PAIRS}")
         contracts = [_decode(each) for each in request.contracts]
         keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
+        self.ownership.check_epoch(request.epoch)
+        found = self.store.contains(holder.tenant, contracts, keys)
+        if not self.ownership.serves_all and not (served := self.ownership.serves(keys)).all():
+            found &= served
+            limited = self.ownership.served_prefix(keys)[1]
         present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
-        present[: len(keys) // KEY_BYTES] = self.store.contains(holder.tenant, contracts, keys)
+        present[: len(found)] = found
         return m.Found(np.packbits(present, bitorder="little").tobytes(), limited)
 
     def _lease(
@@ -176,12 +199,18 @@ class Dispatcher:
         keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
         terms = {"is_fill": is_fill, "shared": request.shared}
         try:
+            self.ownership.check_epoch(request.epoch)
             lease = self.store.open(
                 holder, request.lease, contract, now, follows=request.follows, **terms
             )
         except Fault:
             self.security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
             raise
+        served, not_served = self.ownership.served_prefix(keys)
+        if not_served is not None:
+            refused = (len(keys) - len(served)) // KEY_BYTES
+            self.security.refund(holder.tenant, refused * contract.block_bytes)
+            keys, limited = served, not_served
         if isinstance(request, m.ReservePut):
             waiting = Waiting(lease, keys, limited, now + request.wait_ms / 1000)
             return self._reserve(waiting, now, patient=True)
@@ -212,9 +241,41 @@ class Dispatcher:
         positions, segments, offsets = map(m.pack_numbers, arrays)
         return m.Granted(count, positions, segments, offsets, cause)
 
-    def _operate(self, request: m.Status | m.Drain | m.CutOff, now: float) -> m.Report:
+    def _commit(
+        self, holder: Holder, request: m.Commit, admit: Callable[..., int], now: float
+    ) -> m.Counted:
+        admit(Permission.WRITE)
+        self._check_generation(request.generation)
+        what = (request.lease, request.count)
+        if (reply := self.mutations.recall(holder, request.mutation, what, now)) is None:
+            reply = m.Counted(self.store.commit(holder, *what))
+            self.mutations.remember(holder, request.mutation, what, reply, now)
+        return reply
+
+    def _invalidate(
+        self, holder: Holder, request: m.Invalidate, admit: Callable[..., int], now: float
+    ) -> m.Counted:
+        contract, what = _decode(request.contract), (request.contract, request.keys)
+        # A repeat is refused by neither rate nor epoch: that would say that it had not applied.
+        admit(Permission.INVALIDATE, namespaces=[contract.namespace])
+        if (reply := self.mutations.recall(holder, request.mutation, what, now)) is not None:
+            return reply
+        keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
+        self.ownership.check_epoch(request.epoch)
+        owned = prefix_length(self.ownership.owns(keys))
+        self.store.invalidate(holder.tenant, contract, keys[: owned * KEY_BYTES])
+        reply = m.Counted(owned, Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited)
+        self.mutations.remember(holder, request.mutation, what, reply, now)
+        return reply
+
+    def _operate(self, request: m.Operation, now: float) -> m.Report:
         if isinstance(request, m.Drain):
             self.store.draining = request.draining
+        elif isinstance(request, m.Fence):
+            current = from_text(request.current, "the snapshot") if request.current else None
+            self.ownership.fence(request.name, current)
+        elif isinstance(request, m.Publish):
+            self.ownership.publish(from_text(request.snapshot, "the snapshot"))
         elif isinstance(request, m.CutOff):
             if (holder := self.store.holders.find(request.holder)) is None:
                 raise Fault(

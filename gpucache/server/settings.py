@@ -17,7 +17,9 @@ from msgspec import Meta
 from gpucache.errors import ConfigError
 from gpucache.memory.budget import MIN_ROOM_BYTES
 from gpucache.memory.sizes import format_size, parse_size
+from gpucache.routing.membership import check_name
 from gpucache.server.authority import check_can_serve
+from gpucache.server.mutations import DEFAULT_RETENTION_S
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.tls import Credentials
 
@@ -70,6 +72,9 @@ class Settings:
     socket: Path | None = None
     socket_group: Name | None = None
     seal_lanes: bool = True
+    membership: Name | None = None
+    name: str | None = None
+    retry_seconds: Annotated[float, Meta(ge=1, le=86400)] = DEFAULT_RETENTION_S
     leases: LeaseSettings = LeaseSettings()
     tenants: dict[str, TenantRates] = field(default_factory=dict)
     acl: tuple[AclEntry, ...] = (AclEntry("default", "default", frozenset(Permission)),)
@@ -109,10 +114,12 @@ def _read(path: Path) -> Settings:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         table = _parse(text)
         _refuse_unknown_words(table, Settings, text)
+        if isinstance(place := table.get("membership"), str) and "://" not in place:
+            table["membership"] = str(with_place(Path, place))
         return msgspec.convert(table, Settings, dec_hook=with_place)
     except OSError as error:
         raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from None
 
 
@@ -163,6 +170,10 @@ def _check(settings: Settings) -> None:
         check_can_serve(Credentials.at(settings.credentials))
     if settings.socket_group is not None:
         _check_name(settings.socket_group)
+    if (settings.membership is None) != (settings.name is None):
+        raise ConfigError("a shard of a fleet needs both --membership and --name; give the other")
+    if settings.name is not None:
+        check_name(settings.name)
     _check_acl(settings)
 
 

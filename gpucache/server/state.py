@@ -5,10 +5,11 @@ import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpucache.errors import ConfigError
+from gpucache.routing.membership import check_name
 from gpucache.server.authority import Authority, why_out_of_date
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.tls import Credentials
@@ -39,8 +40,8 @@ class State(StateDirectory):
         finally:
             os.close(lock)
 
-    def own_credentials(self) -> Credentials:
-        """The server's, under its own CA. A first start makes the CA and the default client's."""
+    def make_authority(self) -> None:
+        """Make the CA and the default client's credentials, where missing. The lock is held."""
         with self._explained():
             if not self._ca_file.exists():
                 authority = Authority.create()
@@ -50,8 +51,13 @@ class State(StateDirectory):
             authority = self._authority()
             if not self.credentials_file().exists():
                 write_atomically(self.credentials_file(), authority.client_credentials("default"))
-            path = self._ca_file.with_name("server.pem")
-            write_atomically(path, authority.server_credentials())
+
+    def own_credentials(self) -> Credentials:
+        """The server's, under its own CA."""
+        self.make_authority()
+        path = self._ca_file.with_name("server.pem")
+        with self._explained():
+            write_atomically(path, self._authority().server_credentials())
         return Credentials.at(path)
 
     def issue(self, identity: str) -> Path:
@@ -59,17 +65,26 @@ class State(StateDirectory):
             raise ConfigError(
                 f"an identity is up to 64 letters, digits and . _ @ -, not {identity!r:.80}"
             )
-        path = self.credentials_file(identity)
+        return self._issue(
+            self.credentials_file(identity), lambda ca: ca.client_credentials(identity)
+        )
+
+    def issue_shard(self, name: str) -> Path:
+        """For a server on another machine, which then needs no copy of the CA's key."""
+        check_name(name)
+        return self._issue(self.path / "shards" / f"{name}.pem", Authority.server_credentials)
+
+    def _issue(self, path: Path, make: Callable[[Authority], bytes]) -> Path:
         with self._explained():
             if not self._ca_file.exists():
                 raise ConfigError(
                     f"there is no CA in {self.path}; give the --state-dir of a server that has "
-                    "started once, without credentials of yours in its config"
+                    "started once with a CA of its own, or run gpucache credentials init"
                 )
             self._check_format()
             if path.exists():
                 raise ConfigError(f"{path} exists already; use it, or move it away")
-            write_atomically(path, self._authority().client_credentials(identity))
+            write_atomically(path, make(self._authority()))
         return path
 
     def announce(self, address: Address) -> None:

@@ -18,8 +18,9 @@ from gpucache.store.holders import Holders
 from gpucache.store.leases import Credit, Holder, Lease, LeaseLimits, Progress
 from gpucache.store.moves import Moves
 from gpucache.store.segments import TierName, TierSize
-from gpucache.store.shelves import Shelf
+from gpucache.store.shelves import Shelf, keys_of
 from gpucache.store.slots import Rows
+from gpucache.store.sweep import KeyTest, Sweep
 
 _STAMPS_PER_CHAIN = 1 << 20  # small enough that 63 bits of stamps last for years
 _CHAINS_REMEMBERED = 256
@@ -40,7 +41,8 @@ class MemoryStore:
         self.limits = limits
         self.blocks = Blocks(sizes, on_segments)
         self.holders = Holders(self.blocks, on_segments)
-        self.moves = Moves(self.blocks)
+        self.sweep = Sweep(self.blocks)
+        self.moves = Moves(self.blocks, self.sweep)
         self.draining = False
         self._on_moves = on_moves
         self._clock = 0
@@ -83,6 +85,15 @@ class MemoryStore:
         for lease in self._active:
             if lease.is_fill and lease.shelf is shelf:
                 lease.voided.update(gone.intersection(lease.names[lease.positions].tolist()))
+
+    def disown(self, doomed: KeyTest) -> None:
+        """Void the fills of these keys, whosever they are, and begin to sweep their blocks away."""
+        for lease in self._active:
+            if lease.is_fill:
+                names = lease.names[lease.positions]
+                lease.voided.update(names[doomed(keys_of(names))].tolist())
+        self.sweep.begin(doomed)
+        self.sweep.step()
 
     # Taking a lease: `open`, then `pin` or `reserve`
 
@@ -192,8 +203,8 @@ class MemoryStore:
         try:
             if not lease.active or lease.shelf not in self.blocks.shelves:
                 raise Fault(Cause.LEASE_LOST, f"fill {number} expired before its commit")
-            if lease.copies or count > len(lease.progress):
-                raise Fault(Cause.INVALID, f"fill {number} does not hold {count} finished blocks")
+            if count > len(lease.progress):
+                raise Fault(Cause.INVALID, f"fill {number} does not hold {count} blocks")
             if not lease.shared or lease.progress.any():
                 count = min(count, prefix_length(lease.progress == Progress.MOVED))
             rows, names = lease.rows[:count], lease.names[lease.positions[:count]]
@@ -202,6 +213,8 @@ class MemoryStore:
                 good &= np.array([name not in lease.voided for name in names.tolist()], np.bool_)
             self.blocks.publish(lease.shelf, names[good], rows[good])
             stored = self.blocks.index.find(lease.names)
+            if self.sweep.pending:
+                stored[self.sweep.covers(lease.names)] = -1
             self._touch(lease, stored)  # a head that another writer won must outlive our tail
             return prefix_length(stored >= 0)
         finally:

@@ -10,6 +10,7 @@ from gpucache.store.blocks import Blocks
 from gpucache.store.segments import TierName
 from gpucache.store.shelves import Shelf
 from gpucache.store.slots import Names, Rows
+from gpucache.store.sweep import Sweep
 
 _MAX_WISHES = 256
 _MAX_MOVE_BYTES = 256 << 20
@@ -26,16 +27,19 @@ class Move:
 class Moves:
     """A block lies in one tier. Readers keep using its old slot until its copy is complete."""
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, sweep: Sweep) -> None:
         self.under_way: Move | None = None
         self.moved = dict.fromkeys(TierName, 0)
         self._blocks = blocks
+        self._sweep = sweep
         self._wishes: deque[tuple[Shelf, Names]] = deque(maxlen=_MAX_WISHES)
 
     def wish(self, shelf: Shelf, rows: Rows) -> bool:
         """These blocks were read. Returns whether any of them should rise."""
         blocks = self._blocks
         if TierName.GPU not in blocks.tiers:
+            return False
+        if blocks.tiers[TierName.HOST].ready.keys().isdisjoint(blocks.slots.segment[rows].tolist()):
             return False
         rows = rows[blocks.ready_in(TierName.HOST, rows)]
         if len(rows):
@@ -57,6 +61,8 @@ class Moves:
         blocks = self._blocks
         if copied:
             good = (blocks.slots.shelf[move.sources] != 0) & blocks.ready_in(move.to, move.targets)
+            # Or it could land in a row that the sweep has passed.
+            good &= ~self._sweep.covers(blocks.slots.name[move.sources])
             blocks.relocate(move.sources[good], move.targets[good])
             self.moved[move.to] += int(good.sum())
         else:

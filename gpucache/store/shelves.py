@@ -29,6 +29,10 @@ class Shelf:
         return names.view(NAME).ravel()
 
 
+def keys_of(names: Names) -> bytes:
+    return np.frombuffer(names.tobytes(), np.uint8).reshape(-1, NAME.itemsize)[:, 4:].tobytes()
+
+
 class Shelves:
     def __init__(self) -> None:
         self.by_id: dict[int, Shelf] = {}

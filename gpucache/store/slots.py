@@ -32,6 +32,11 @@ class Slots:
         self._unused = RowStack()
         self._fresh = 0
 
+    @property
+    def rows_used(self) -> int:
+        """No row from this one on has ever been a slot."""
+        return self._fresh
+
     def cut(self, segment: SegmentId, slot_bytes: int, count: int) -> Rows:
         reused = self._unused.pop(count)
         fresh = np.arange(self._fresh, self._fresh + count - len(reused))

@@ -1,6 +1,7 @@
 """Every message, and its msgpack form. `docs/protocol.md` says what each means. Any thread."""
 
-from typing import Annotated, Any
+import functools
+from typing import Annotated, Any, get_args
 
 import msgpack
 import msgspec
@@ -83,6 +84,10 @@ class ReadSnapshot(Message, frozen=True):
     pass
 
 
+class Sample(Message, frozen=True):
+    contract: Contract
+
+
 class OpenLane(Message, frozen=True):
     pass
 
@@ -114,7 +119,7 @@ class Publish(Message, frozen=True):
 
 Operation = Status | Drain | CutOff | Fence | Publish
 Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
-    ReadSnapshot | OpenLane | Attach | Operation
+    ReadSnapshot | Sample | OpenLane | Attach | Operation
 )
 
 # Replies
@@ -166,6 +171,11 @@ class Published(Message, frozen=True):
     snapshot: bytes  # empty where the server knows none
 
 
+class Sampled(Message, frozen=True):
+    contract: Contract
+    key: Annotated[bytes, Meta(max_length=KEY_BYTES)]
+
+
 class Report(Message, frozen=True):
     json: bytes
 
@@ -176,7 +186,16 @@ class Refused(Message, frozen=True):
 
 
 Reply = (
-    Welcome | Found | Granted | Counted | LaneTicket | AttachTicket | Published | Report | Refused
+    Welcome
+    | Found
+    | Granted
+    | Counted
+    | LaneTicket
+    | AttachTicket
+    | Published
+    | Sampled
+    | Report
+    | Refused
 )
 
 # On the shared path's socket, from the client
@@ -246,7 +265,10 @@ def decode(body: bytes, kinds: Any) -> Any:
             object_pairs_hook=_without_duplicates,
             list_hook=_flat,
         )
-        return msgspec.convert(plain, kinds, builtin_types=(bytes,))
+        tag = plain.get("type") if isinstance(plain, dict) else None
+        if (kind := _by_tag(kinds).get(tag)) is None:
+            raise ValueError("its type is missing, or has no place here")
+        return msgspec.convert(plain, kind, builtin_types=(bytes,))
     except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise Fault(Cause.CORRUPT, f"a malformed message: {str(error)[:200]!r}") from None
 
@@ -259,6 +281,12 @@ def unpack_numbers(packed: bytes) -> NDArray[np.int64]:
     if len(packed) % 8:
         raise Fault(Cause.CORRUPT, "a packed array of numbers is cut short")
     return np.frombuffer(packed, "<i8")
+
+
+@functools.cache
+def _by_tag(kinds: Any) -> dict[object, type[Message]]:
+    """Given the union itself, msgspec would work this out anew for each message."""
+    return {kind.__name__: kind for kind in get_args(kinds) or [kinds]}
 
 
 def _without_duplicates(pairs: Any) -> dict[str, Any]:

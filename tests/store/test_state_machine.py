@@ -230,7 +230,7 @@ class StoreMachine(RuleBasedStateMachine):
         args = (self.store.commit, hold.client.holder, hold.lease.number, count)
         if not hold.is_fill or not hold.active:
             refused(Cause.LEASE_LOST, *args)
-        elif hold.copy is not None or count > len(hold.places):
+        elif count > len(hold.places):
             refused(Cause.INVALID, *args)
         else:
             for at in range(count):

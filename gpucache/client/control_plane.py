@@ -1,0 +1,85 @@
+"""ControlPlane: an operator's hold on a fleet. It blocks; any thread may call."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from gpucache.client.connecting import open_shards
+from gpucache.errors import Error, Unavailable
+from gpucache.routing import control_plane as steps
+from gpucache.routing.control_plane import MembershipChange
+from gpucache.routing.directory import ShardDirectory, published
+from gpucache.routing.membership import Member, Snapshot
+from gpucache.transport import messages
+
+_SHARDS_AT_ONCE = 64
+
+Report = dict[str, Any]
+
+
+class ControlPlane:
+    """`directory` is a snapshot's path or an `etcd://` URL. `credentials` are as for `connect`."""
+
+    def __init__(
+        self, directory: str | os.PathLike[str], credentials: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._directory = ShardDirectory.open(directory)
+        self._credentials = credentials
+
+    def snapshot(self) -> Snapshot:
+        """The published one."""
+        return published(self._directory)
+
+    def apply_membership(
+        self, shards: Iterable[Member], *, epoch: int | None = None, dry_run: bool = False
+    ) -> MembershipChange:
+        """Make exactly these the fleet's shards, or raise an `Error` that says why not.
+
+        With `epoch`, only as that epoch. If this is interrupted, call it again. A dry run asks
+        no shard and changes nothing.
+        """
+        if dry_run:
+            return steps.plan(self._directory.read(), shards, epoch)
+        change, answer = steps.change_membership(shards, epoch), None
+        while True:
+            try:
+                step = change.send(answer)
+            except StopIteration as end:
+                done: MembershipChange = end.value
+                return done
+            answer = self._perform(step)
+
+    def _perform(self, step: steps.Read | steps.Ask | steps.Swap) -> Any:
+        if isinstance(step, steps.Read):
+            return self._directory.read()
+        if isinstance(step, steps.Ask):
+            answers = ask_shards(step.calls, self._credentials).items()
+            return {name: str(each) for name, each in answers if isinstance(each, Error)}
+        try:
+            return self._directory._publish(step.snapshot)
+        except Unavailable as trouble:
+            raise Unavailable(
+                f"{trouble}. Epoch {step.snapshot.epoch} may or may not be published: apply the "
+                "same batch again"
+            ) from None
+
+
+def ask_shards(
+    calls: Sequence[tuple[Member, messages.Message]], credentials: str | os.PathLike[str] | None
+) -> dict[str, Report | Error]:
+    """Make operators' calls side by side. Each shard's status, or why there is none, by name."""
+
+    def ask(call: tuple[Member, messages.Message]) -> Report | Error:
+        member, request = call
+        try:
+            with contextlib.closing(open_shards(member.address, credentials)) as server:
+                report: Report = json.loads(server.operate(request, messages.Report).json)
+                return report
+        except Error as why:
+            return why
+
+    with ThreadPoolExecutor(_SHARDS_AT_ONCE, "gpucache-operate") as pool:
+        return dict(zip((member.name for member, _ in calls), pool.map(ask, calls), strict=True))

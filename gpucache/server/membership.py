@@ -1,0 +1,105 @@
+"""Keeps a shard's Ownership in step with its fleet's directory. Trio thread."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from gpucache.errors import Error
+from gpucache.routing.directory import Follower, ShardDirectory
+from gpucache.routing.membership import Snapshot
+from gpucache.server.bell import Bell
+from gpucache.server.error_log import ErrorLog, log
+from gpucache.server.ownership import Ownership, SlotChange
+from gpucache.server.state import write_atomically
+from gpucache.store.sweep import Sweep
+
+_SWEEP_PAUSE_S = 0.002  # lets a request take its several turns of the loop between two steps
+
+
+class Membership:
+    """`last_seen` is a file for the newest snapshot, in case a start finds the directory down."""
+
+    def __init__(
+        self, location: str, last_seen: Path, ownership: Ownership, sweep: Sweep, errors: ErrorLog
+    ) -> None:
+        self._directory = ShardDirectory.open(location)
+        self._last_seen = last_seen
+        self._ownership = ownership
+        self._sweep = sweep
+        self._errors = errors
+        self._trouble: str | None = None
+        self._changed = Bell()
+        ownership.on_change.append(self._announce)
+
+    def start(self) -> None:
+        """Learn what it can before the first request. This waits for the directory, briefly."""
+        saved = None
+        try:
+            saved = ShardDirectory.open(self._last_seen).read()
+        except Error as trouble:
+            self._errors.note("last_snapshot", trouble)
+        try:
+            current = self._directory.read()
+        except Error as trouble:
+            self._heard(trouble)
+            current = saved
+        if current is not None:
+            # Going by way of the saved one tells the listeners what changed while it was down.
+            if saved is not None and saved.epoch < current.epoch:
+                self._ownership.adopt(saved)
+            self._ownership.adopt(current)
+
+    async def follow(self) -> None:
+        token = trio.lowlevel.current_trio_token()
+
+        def on_read(outcome: Snapshot | Error) -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(self._heard, outcome)
+
+        with contextlib.closing(Follower(self._directory, on_read)) as follower:
+            self._ownership.on_behind = follower.poke
+            while True:
+                ring = self._changed.next_ring
+                await self._save()
+                while self._sweep.pending:
+                    self._sweep.step()
+                    await trio.sleep(_SWEEP_PAUSE_S)
+                await ring.wait()
+
+    def describe(self) -> dict[str, Any]:
+        where = {"directory": self._directory.location, "directory_trouble": self._trouble}
+        return self._ownership.describe() | where
+
+    def _heard(self, outcome: Snapshot | Error) -> None:
+        ownership, trouble = self._ownership, None
+        if isinstance(outcome, Error):
+            trouble = str(outcome)
+        else:
+            ownership.adopt(outcome)
+            if outcome.epoch < ownership.epoch:
+                trouble = f"the directory is at epoch {outcome.epoch}, behind this shard"
+            elif outcome != ownership.snapshot:
+                trouble = f"epoch {outcome.epoch} was edited; undo that, and use cluster apply"
+        # A read that began before an operator's Publish arrived is old without being wrong.
+        overtaken = isinstance(outcome, Snapshot) and outcome.epoch < ownership.epoch
+        if trouble and trouble != self._trouble and not overtaken:
+            self._errors.note("directory", trouble)
+        self._trouble = trouble
+
+    def _announce(self, change: SlotChange) -> None:
+        log.info(
+            "epoch %d: gained %.1f%% of the keys, and lost %.1f%%",
+            change.snapshot.epoch,
+            100 * change.gained.mean(),
+            100 * change.lost.mean(),
+        )
+        self._changed.ring()
+
+    async def _save(self) -> None:
+        try:
+            if text := self._ownership.snapshot_text:
+                await trio.to_thread.run_sync(write_atomically, self._last_seen, text, 0o644)
+        except OSError as error:
+            self._errors.note("last_snapshot", error)
