@@ -44,24 +44,25 @@ class BlockCache:
     def get(self, keys: Iterable[bytes]) -> list[memoryview]:
         """The stored prefix, in memory of the caller's own."""
         size = self.contract.block_bytes
-        blocks: list[memoryview] = []
+        blocks: dict[int, memoryview] = {}
 
         def into_new_memory(lease: HeldLease) -> AbstractContextManager[int]:
             memory = np.empty(len(lease.grant.positions) * size, np.uint8)
             moved = lease.move(Spans.at(memory.ctypes.data, memory.size))
             view = memory.data
-            blocks.extend(view[start : start + size] for start in range(0, moved * size, size))
+            for index, position in enumerate(lease.grant.positions[:moved].tolist()):
+                blocks[position] = view[index * size : (index + 1) * size]
             return nullcontext(moved)
 
         count = self._move(pack_keys(keys), into_new_memory, is_fill=False)
-        return blocks[:count]
+        return [blocks[position] for position in range(count)]
 
     def get_into(self, keys: Iterable[bytes], buffers: Iterable[Any]) -> int:
-        """Returns how many buffers were filled. After a fault, the rest may hold anything."""
+        """Returns how many buffers were filled. The rest may hold anything."""
         return self._move_buffers(keys, buffers, is_fill=False)
 
     def invalidate(self, keys: Iterable[bytes]) -> int:
-        """Returns how many keys, from the first, the server confirmed as gone."""
+        """Returns how many keys their owners confirmed as gone."""
         return self._resources.shards().invalidate(self.contract, pack_keys(keys))
 
     def register(self, kv_tensors: Any, *, page_axis: int | None = None) -> PagedKV:

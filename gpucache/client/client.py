@@ -10,7 +10,7 @@ from gpucache.client.block_cache import BlockCache
 from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
 from gpucache.errors import InvalidArgument
-from gpucache.routing.lookup import Flags
+from gpucache.routing.owners import Flags
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.messages import MAX_CONTRACTS
 from gpucache.transport.stats import ClientIoStats
@@ -63,7 +63,7 @@ class Client:
 
     @property
     def stats(self) -> ClientIoStats:
-        return self._resources.tally.snapshot()
+        return self._resources.stats()
 
     def close(self) -> None:
         """Wait for transfers under way, then let go of every socket, mapping and tensor."""

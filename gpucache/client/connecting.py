@@ -1,6 +1,8 @@
 """`connect`: from arguments, the environment and the state directory to a Client."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +10,15 @@ from typing import Literal
 
 from gpucache.client.client import Client
 from gpucache.errors import AuthenticationError, ConfigError, InvalidArgument
+from gpucache.routing.directory import Follower, ShardDirectory, names_directory
+from gpucache.routing.fleet import Fleet
+from gpucache.routing.ledger import Ledger
+from gpucache.routing.owners import OneServer
+from gpucache.routing.pool import Pool
 from gpucache.routing.shard import Dialing
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.addresses import Address, StateDirectory
+from gpucache.transport.network import Sockets
 from gpucache.transport.stats import Tally
 from gpucache.transport.tls import Credentials
 
@@ -24,16 +32,24 @@ def connect(
     *,
     timeout: float = DEFAULT_TIMEOUT_S,
     data_path: Literal["auto", "tcp", "shared"] = "auto",
+    local: str | None = None,
+    retry_mutations: bool = False,
 ) -> Client:
-    """Connect to the server at `address`, "host:port".
+    """Connect to a server, "host:port", or to a fleet: its snapshot's path or `etcd://` URL.
 
     `credentials` is one PEM file with key, certificate and CA, or a directory with `tls.key`,
     `tls.crt` and `ca.crt`. Both default to `GPUCACHE_ADDRESS` and `GPUCACHE_CREDENTIALS`, and then
     to what the local server left in its state directory. `timeout` bounds each call, in seconds.
 
+    `local` is the "host:port" of a server on this machine that takes the same credentials. It is
+    read first, filled from the fleet's hits, and written and invalidated beside the fleet.
+
+    `retry_mutations` sends a commit or an invalidation again when its connection breaks. The
+    servers must remember requests for longer than `timeout`, so that it applies once.
+
     A server that is down is no error: calls miss until it is up.
     """
-    return Client(open_shards(address, credentials, timeout, data_path))
+    return Client(open_shards(address, credentials, timeout, data_path, local, retry_mutations))
 
 
 def open_shards(
@@ -41,6 +57,8 @@ def open_shards(
     credentials: str | os.PathLike[str] | None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     data_path: Literal["auto", "tcp", "shared"] = "tcp",
+    local: str | None = None,
+    retry_mutations: bool = False,
 ) -> ShardedClient:
     is_number = isinstance(timeout_s, int | float) and not isinstance(timeout_s, bool)
     if not is_number or not 0 < timeout_s <= _MAX_TIMEOUT_S:
@@ -49,25 +67,48 @@ def open_shards(
         )
     if data_path not in ("auto", "tcp", "shared"):
         raise InvalidArgument(f"data_path must be 'auto', 'tcp' or 'shared', not {data_path!r}")
-    state = StateDirectory.default()
-    locate = _locator(_given("address", address), state)
-    path = _given("credentials", credentials)
-    if path is None and not os.path.exists(state.credentials_file()):
+    if not isinstance(local, str | None):
+        raise InvalidArgument(f"local must be a server's HOST:PORT, not {local!r:.60}")
+    if not isinstance(retry_mutations, bool):
+        raise InvalidArgument(f"retry_mutations must be True or False, not {retry_mutations!r:.60}")
+    state, where = StateDirectory.default(), _given("address", address)
+    target = (
+        ShardDirectory.open(where) if where and names_directory(where) else _locator(where, state)
+    )
+    locate_local = None if local is None else _locator(local, state)
+    states = [state]
+    if isinstance(target, ShardDirectory) and os.path.isfile(target.location):
+        states.insert(0, StateDirectory(Path(target.location).parent))  # as `cluster up` leaves it
+    tls, tally = (
+        _credentials(_given("credentials", credentials), states).context(server_side=False),
+        Tally(),
+    )
+    ledger = Ledger(timeout_s) if retry_mutations else None
+    dialing = Dialing(Sockets(tls, timeout_s, tally), timeout_s, data_path, tally, ledger)
+    local_server = OneServer(locate_local, dialing) if locate_local else None
+    if local_server and data_path == "shared":  # that is asked of the local server alone
+        dialing = dataclasses.replace(dialing, data_path="auto")
+    if isinstance(target, ShardDirectory):
+        fleet = Fleet(functools.partial(Follower, target), dialing, Pool(dialing))
+        return ShardedClient(fleet, dialing, local_server)
+    return ShardedClient(OneServer(target, dialing), dialing, local_server)
+
+
+def _credentials(path: str | None, states: list[StateDirectory]) -> Credentials:
+    defaults = [state.credentials_file() for state in states]
+    if path is None and not (path := next(map(str, filter(os.path.exists, defaults)), None)):
         raise AuthenticationError(
-            f"no credentials: there is no {state.credentials_file()}; pass the server's "
+            f"no credentials: there is no {defaults[-1]}; pass the server's "
             "credentials/default.pem, or name it in GPUCACHE_CREDENTIALS"
         )
-    if path and "-----BEGIN" in path:  # an error that named this "path" would print the key
+    if "-----BEGIN" in path:  # an error that named this "path" would print the key
         raise InvalidArgument("credentials must be the path of a PEM file, not its text")
     try:
-        found = Credentials.at(Path(os.path.expanduser(path)) if path else state.credentials_file())
+        return Credentials.at(Path(os.path.expanduser(path)))
     except OSError as error:
         raise AuthenticationError(
             f"cannot read the credentials {path!r:.200}: {error.strerror}"
         ) from None
-    return ShardedClient(
-        locate, Dialing(found.context(server_side=False), timeout_s, data_path, Tally())
-    )
 
 
 def _given(name: str, value: object) -> str | None:
@@ -80,7 +121,7 @@ def _given(name: str, value: object) -> str | None:
 
 
 def _locator(address: str | None, state: StateDirectory) -> Callable[[], Address]:
-    last = Address.parse(address) if address else state.address()
+    last = state.address() if address is None else Address.parse(address)
 
     def locate() -> Address:
         """The local server may come back on another port."""

@@ -18,7 +18,7 @@ class _Closable(Protocol):
 
 class Resources:
     def __init__(self, shards: ShardedClient) -> None:
-        self.tally = shards.tally
+        self.stats = shards.stats
         self._shards = shards
         self._closed = False
         self._begin()

@@ -19,6 +19,10 @@ class Breaker:
     retry_at: float = 0.0
     _pause_s: float = _FIRST_PAUSE_S
 
+    @property
+    def failing(self) -> bool:
+        return self.tripped_by is not None or self._pause_s > _FIRST_PAUSE_S
+
     def failed(self, now: float, slow: Fault | None) -> None:
         self.tripped_by = slow
         self.retry_at = now + self._pause_s

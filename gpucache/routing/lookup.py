@@ -1,54 +1,84 @@
-"""One lookup on one shard, as pipelined requests. The caller's thread, then any."""
+"""A lookup: pipelined requests to each owner. The caller's thread, then any."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Fault
+from gpucache.errors import Error, Fault
+from gpucache.routing.crew import Crew
+from gpucache.routing.owners import Flags, Leg, counted
 from gpucache.transport import messages
-from gpucache.transport.control import Control, wait
 from gpucache.transport.deadline import Deadline
-
-Flags = NDArray[np.bool_]
 
 
 class Lookup:
-    def __init__(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> None:
-        self.present: Flags = np.zeros(len(keys) // KEY_BYTES, np.bool_)  # right after a Fault too
-        self._contracts = [encode(contract) for contract in contracts]
-        self._keys = keys
-        self._step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
-        self._answers: list[Future[messages.Found]] = []
+    """Sets the flags of the keys that its legs find. They are right after a Fault too."""
 
-    def ask(self, control: Control) -> None:
-        for batch in batches(self._keys, self._step):
-            request = messages.Lookup(self._contracts, batch)
-            self._answers.append(control.ask(request, messages.Found))
+    def __init__(
+        self, contracts: Sequence[EngineBlockContract], legs: list[Leg], present: Flags
+    ) -> None:
+        self._contracts = [encode(contract) for contract in contracts]
+        self._step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
+        self._legs = legs
+        self._present = present
+        self._answers: list[list[Future[messages.Found]]] = [[] for _ in legs]
+        self._unasked: dict[int, Fault | Error] = {}
+
+    def ask_early(self) -> None:
+        """Ask the shards that are connected."""
+        for index in range(len(self._legs)):
+            self._ask(index, None)
+
+    def finish(self, crew: Crew, deadline: Deadline) -> None:
+        # Side by side: a shard that is slow to connect must not keep the others from being asked.
+        if self._unasked:
+            crew.run([functools.partial(self._ask, index, deadline) for index in self._unasked])
+        self.collect(deadline)
 
     def collect(self, deadline: Deadline) -> None:
-        for index, answer in enumerate(self._answers):
-            found = wait(answer, deadline)
-            part = self.present[index * self._step : (index + 1) * self._step]
-            bits = np.unpackbits(np.frombuffer(found.present, np.uint8), bitorder="little")
-            part[: len(bits)] = bits[: len(part)]
-            if found.cause is not None:
-                raise Fault(found.cause, "the server looked up fewer keys than asked")
+        for index, leg in enumerate(self._legs):
+            with counted(leg.on_fault):
+                if why := self._unasked.get(index):
+                    raise why
+                self._collect(leg, self._answers[index], deadline)
 
     def when_answered(self, then: Callable[[], None]) -> None:
-        """Call `then`, once, as soon as `collect` would not wait."""
-        pending = threading.Semaphore(len(self._answers))
+        """Call `then`, once, as soon as all that was asked is answered or has failed."""
+        answers = [answer for each in self._answers for answer in each]
+        pending = threading.Semaphore(len(answers))
 
         def one_done(_: object = None) -> None:
             if not pending.acquire(blocking=False):
                 then()
 
-        for answer in self._answers:
+        for answer in answers:
             answer.add_done_callback(one_done)
         one_done()
+
+    def _ask(self, index: int, deadline: Deadline | None) -> None:
+        leg = self._legs[index]
+        try:
+            control = leg.shard.session(deadline).control
+            self._answers[index] = [
+                control.ask(messages.Lookup(self._contracts, batch, leg.epoch), messages.Found)
+                for batch in batches(leg.keys, self._step)
+            ]
+            self._unasked.pop(index, None)
+        except (Fault, Error) as why:
+            self._unasked[index] = why
+
+    def _collect(self, leg: Leg, answers: list[Future[messages.Found]], deadline: Deadline) -> None:
+        for start, answer in zip(range(0, leg.size, self._step), answers, strict=True):
+            reply = deadline.wait(answer)
+            bits = np.unpackbits(np.frombuffer(reply.present, np.uint8), bitorder="little")
+            found = start + bits[: min(self._step, leg.size - start)].nonzero()[0]
+            self._present[found if leg.positions is None else leg.positions[found]] = True
+            if reply.cause is not None:
+                raise Fault(reply.cause, "the server looked up fewer keys than asked")
 
 
 def batches(keys: bytes, count: int) -> Iterator[bytes]:

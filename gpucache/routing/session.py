@@ -7,26 +7,32 @@ from dataclasses import dataclass
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
-from gpucache.transport.attachment import Attachment, Places, Unmappable
-from gpucache.transport.control import Control
+from gpucache.transport.attachment import Places, Unmappable
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import DataPath, Grant
-from gpucache.transport.lanes import Lanes
 from gpucache.transport.messages import Welcome
+from gpucache.transport.network import LanePath, SharedPath
+from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    control: Control
+    control: Requests
+    client_id: bytes
     welcome: Welcome
-    lanes: Lanes
-    attachment: Attachment | None
+    lanes: LanePath
+    attachment: SharedPath | None
     tally: Tally
 
     @property
     def alive(self) -> bool:
         return self.control.lost is None
+
+    def continues(self, earlier: "Session") -> bool:
+        """Whether the server is the same process, and knows us by the same name."""
+        same_server = self.welcome.generation == earlier.welcome.generation
+        return same_server and self.client_id == earlier.client_id
 
     def lost_to(self, cause: Cause) -> Fault | None:
         why = self.control.lost
@@ -38,7 +44,7 @@ class HeldLease:
     session: Session
     grant: Grant
     deadline: Deadline
-    is_last: bool  # of its call
+    is_last: bool  # every other block of its call is in place, or was queued before by this thread
 
     @contextlib.contextmanager
     def mapped(self, device: Device | None) -> Iterator[Places | None]:

@@ -7,10 +7,7 @@ past its deadline, even for a name to resolve.
 import contextlib
 import itertools
 import logging
-import secrets
-import ssl
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,86 +16,123 @@ from typing import Any, Literal
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable
 from gpucache.routing.breaker import Breaker
+from gpucache.routing.ledger import Ledger
 from gpucache.routing.session import Session
 from gpucache.transport import messages
 from gpucache.transport.addresses import Address
-from gpucache.transport.attachment import Attachment, Unmappable
-from gpucache.transport.control import Control, wait
+from gpucache.transport.attachment import Unmappable
 from gpucache.transport.deadline import Deadline
-from gpucache.transport.lanes import Lanes
+from gpucache.transport.network import Network, SharedPath
+from gpucache.transport.requests import Requests
+from gpucache.transport.scheduler import SYSTEM, Scheduler
 from gpucache.transport.stats import Tally
 
 PathChoice = Literal["auto", "tcp", "shared"]
 _SLOW_SHARE = 0.25  # a failure that took this much of the timeout trips the breaker
+_LASTING_REFUSALS = (Cause.DRAINING, Cause.STALE_EPOCH, Cause.SHARD_BEHIND)
 
 
 @dataclass(frozen=True, slots=True)
 class Dialing:
-    tls: ssl.SSLContext
+    network: Network
     timeout_s: float
     data_path: PathChoice
     tally: Tally
+    ledger: Ledger | None = None  # if mutations are retried
+    scheduler: Scheduler = SYSTEM
+
+    def deadline(self) -> Deadline:
+        return Deadline.after(self.timeout_s, self.scheduler)
 
 
 class Shard:
-    def __init__(self, locate: Callable[[], Address], dialing: Dialing) -> None:
+    def __init__(
+        self, locate: Callable[[], Address], dialing: Dialing, breaker: Breaker | None = None
+    ) -> None:
+        self.dialing = dialing
         self._locate = locate
-        self._dialing = dialing
+        self._now = dialing.scheduler.now
         self._closed = False
         self._warm_for: Device | None = None
-        self._begin()
+        self._begin(breaker or Breaker())
 
-    def _begin(self) -> None:
-        self._changed = threading.Condition()
-        self._breaker = Breaker()
-        self._client_id = secrets.token_bytes(16)
+    def _begin(self, breaker: Breaker) -> None:
+        self.breaker = breaker
+        self.is_dialing = False
+        self.refusal: Cause | None = None  # why its last lease was refused, if that may last
+        self._lock = threading.RLock()
+        self._roused: Future[None] = Future()  # ends the dialer's pause
+        self._client_id = self.dialing.scheduler.token()
         self._session: Session | None = None  # the latest, alive or not
         self._attempt: Future[Session] | None = None
-        self._dialer: threading.Thread | None = None
         self._numbers = itertools.count(1)
         self._unreleased: set[int] = set()
+
+    @property
+    def connected(self) -> bool:
+        return self._session is not None and self._session.alive
+
+    @property
+    def attached(self) -> bool:
+        return self._session is not None and self._session.attachment is not None
+
+    @property
+    def is_down(self) -> bool:
+        return not self.connected and self.breaker.failing
+
+    @property
+    def unreleased(self) -> int:
+        return len(self._unreleased)
+
+    def count(self, fault: Fault) -> None:
+        self.dialing.tally.fault(fault)
+        if fault.cause in _LASTING_REFUSALS:
+            self.refusal = fault.cause
 
     def session(self, deadline: Deadline | None) -> Session:
         """The live session. With no deadline, this does not wait for a connection."""
         if (session := self._session) and session.alive:
             return session
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise Fault(Cause.CANCELLED, "the client was closed")
             if (session := self._session) and session.alive:
                 return session
-            self._notice_loss()
-            if tripped := self._breaker.tripped_by:
+            self.dial()
+            if tripped := self.breaker.tripped_by:
                 raise Fault(tripped.cause, str(tripped))
             if deadline is None:
                 raise Fault(Cause.UNREACHABLE, "there is no connection to the server")
             attempt = self._attempt = self._attempt or Future()
-            self._changed.notify_all()
-        began = time.monotonic()
+            self._rouse()
+        began = self._now()
         try:
-            return wait(attempt, deadline)
+            return deadline.wait(attempt)
         except Fault as fault:
-            with self._changed:
+            with self._lock:
                 if not attempt.done() and self._was_slow(began):
-                    self._breaker.tripped_by = fault
+                    self.breaker.tripped_by = fault
             raise
 
     def take_lease(
         self, session: Session, request: Callable[[int], messages.Message]
     ) -> tuple[int, Future[messages.Granted]]:
         """Number a lease and ask for it in one step: the server wants numbers in rising order."""
-        with self._changed:
+        with self._lock:
             number = next(self._numbers)
             return number, session.control.ask(request(number), messages.Granted)
 
     def release(self, taken_on: Session, *numbers: int) -> None:
         """Returns at once. It is sent again on each new connection until it is answered."""
-        with self._changed:
+        with self._lock:
             session = self._session
             if session is None or session.welcome.generation != taken_on.welcome.generation:
                 return
             self._unreleased.update(numbers)
-            sent, self._unreleased = sorted(self._unreleased), set()
+            if not self._unreleased:
+                return
+            sent = sorted(self._unreleased)[: messages.MAX_KEYS]
+            self._unreleased.difference_update(sent)
             request = messages.ReleaseCancel(
                 session.welcome.generation, messages.pack_numbers(sent)
             )
@@ -111,23 +145,33 @@ class Shard:
         def again_if_lost(answer: Future[Any]) -> None:
             if answer.exception() and not session.alive:
                 self.release(session, *sent)
+            elif self._unreleased:  # there were too many for one request, or too many requests
+                self.release(session)
 
         answer.add_done_callback(again_if_lost)
 
     def warm(self, device: Device) -> None:
-        with self._changed:
+        with self._lock:
             self._warm_for = device
             if self._session and self._session.attachment:
                 self._session.attachment.warm(device)
 
     def close(self) -> None:
-        with self._changed:
+        """Returns at once."""
+        with self._lock:
             self._closed = True
             self._conclude(Fault(Cause.CANCELLED, "the client was closed"))
-            self._changed.notify_all()
+            self._rouse()
             session = self._session
         if session is not None:
             self._end(session)
+
+    def join(self) -> None:
+        """After `close`: wait until its sockets are closed and its segments unmapped."""
+        if session := self._session:
+            session.control.join()
+            if session.attachment is not None:
+                session.attachment.join(self.dialing.timeout_s)
 
     def after_fork(self) -> None:
         """The child is a new client. What the parent has open stays the parent's."""
@@ -136,37 +180,37 @@ class Shard:
                 if part is not None:
                     part.abandon()
         self._warm_for = None
-        self._begin()
+        self._begin(Breaker())
 
     def _end(self, session: Session) -> None:
         session.control.close()
         session.lanes.close()
         if session.attachment is not None:
             session.attachment.close()
-            session.attachment.join(self._dialing.timeout_s)
 
-    def _notice_loss(self) -> None:
+    def dial(self) -> None:
         """Start dialing, unless there is a live session or that has begun."""
-        with self._changed:
+        with self._lock:
             session = self._session
-            if self._closed or self._dialer is not None or (session and session.alive):
+            if self._closed or self.is_dialing or (session and session.alive):
                 return
             if session is not None:
                 session.lanes.close()
-                self._breaker.tripped_by = session.lost_to(Cause.TIMEOUT)
-            dialer = threading.Thread(
-                target=self._dial_until_connected, name="gpucache-dial", daemon=True
-            )
+                self.breaker.tripped_by = session.lost_to(Cause.TIMEOUT)
             with contextlib.suppress(RuntimeError):  # Python is exiting
-                dialer.start()
-                self._dialer = dialer
+                self.dialing.scheduler.start(self._dial_until_connected, "gpucache-dial")
+                self.is_dialing = True
+
+    def _rouse(self) -> None:
+        if not self._roused.done():
+            self._roused.set_result(None)
 
     def _was_slow(self, began: float) -> bool:
-        return time.monotonic() - began > _SLOW_SHARE * self._dialing.timeout_s
+        return self._now() - began > _SLOW_SHARE * self.dialing.timeout_s
 
     def _dial_until_connected(self) -> None:
         while self._await_turn():
-            began = time.monotonic()
+            began = self._now()
             try:
                 session = self._connect()
             except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
@@ -174,15 +218,15 @@ class Shard:
                 if not isinstance(why, Error | Fault):  # out of FDs or threads, say
                     why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
                 slow = why if isinstance(why, Fault) and self._was_slow(began) else None
-                with self._changed:
-                    self._breaker.failed(time.monotonic(), slow)
+                with self._lock:
+                    self.breaker.failed(self._now(), slow)
                     self._conclude(why)
                 continue
-            with self._changed:
+            with self._lock:
                 if self._session and self._session.welcome.generation != session.welcome.generation:
                     self._unreleased.clear()
-                self._session, closed = session, self._closed
-                self._breaker.succeeded(time.monotonic())
+                self._session, closed, self.refusal = session, self._closed, None
+                self.breaker.succeeded(self._now())
                 self._attachment_lost()  # in case that was before this session was the latest
                 if self._unreleased:
                     self.release(session)
@@ -204,32 +248,33 @@ class Shard:
 
     def _await_turn(self) -> bool:
         """Waits for the breaker's pause, or for a caller. False when the dialer's work is done."""
-        with self._changed:
-            if not (self._session and self._session.alive):
-                pause_s = self._breaker.retry_at - time.monotonic()
-                self._changed.wait_for(lambda: self._closed or self._attempt, pause_s)
-                if not self._closed:
-                    return True
-            self._dialer = None
-            return False
+        with self._lock:
+            self._roused = roused = Future()
+            pauses = not (self.connected or self._closed or self._attempt)
+        if pauses:
+            with contextlib.suppress(Fault):
+                Deadline(self.breaker.retry_at, scheduler=self.dialing.scheduler).wait(roused)
+        with self._lock:
+            self.is_dialing = not (self.connected or self._closed)
+            return self.is_dialing
 
     def _connect(self) -> Session:
-        dialing, previous = self._dialing, self._session
+        dialing, previous = self.dialing, self._session
         attachment = previous.attachment if previous else None
         if previous is not None:
             previous.lanes.close()
             if previous.lost_to(Cause.CUT_OFF) or (attachment and attachment.closing):
                 # Detaching settles all that the old name held.
-                self._client_id = secrets.token_bytes(16)
+                self._client_id = dialing.scheduler.token()
                 if attachment is not None:
                     attachment.close()
                 attachment = None
-        deadline = Deadline.after(dialing.timeout_s)
-        control = Control(
-            self._locate(), dialing.tls, dialing.timeout_s, dialing.tally, self._notice_loss
-        )
+        deadline = dialing.deadline()
+        control = dialing.network.control(self._locate(), self.dial)
         try:
-            welcome = wait(control.ask(messages.Hello(self._client_id), messages.Welcome), deadline)
+            welcome = deadline.wait(control.ask(messages.Hello(self._client_id), messages.Welcome))
+            if dialing.ledger:
+                dialing.ledger.check_retention(welcome.retention_ms / 1000, control.address)
             if previous and attachment and previous.welcome.generation != welcome.generation:
                 attachment.close()
                 attachment = None
@@ -238,16 +283,16 @@ class Shard:
         except BaseException:
             control.close()
             raise
-        lanes = Lanes(control, dialing.timeout_s, dialing.tally)
-        return Session(control, welcome, lanes, attachment, dialing.tally)
+        lanes = dialing.network.lanes(control)
+        return Session(control, self._client_id, welcome, lanes, attachment, dialing.tally)
 
-    def _attach(self, control: Control, deadline: Deadline) -> Attachment | None:
-        tally = self._dialing.tally
+    def _attach(self, control: Requests, deadline: Deadline) -> SharedPath | None:
+        tally = self.dialing.tally
         try:
-            ticket = wait(control.ask(messages.Attach(), messages.AttachTicket), deadline)
-            return Attachment(ticket, deadline, tally, self._attachment_lost)
+            ticket = deadline.wait(control.ask(messages.Attach(), messages.AttachTicket))
+            return self.dialing.network.attach(ticket, deadline, self._attachment_lost)
         except (Unmappable, PermissionDenied) as why:
-            if self._dialing.data_path == "shared" and self._session is None:
+            if self.dialing.data_path == "shared" and self._session is None:
                 if isinstance(why, PermissionDenied):
                     raise
                 raise Unavailable(f"data_path='shared' is not possible: {why}") from None

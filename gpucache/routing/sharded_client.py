@@ -1,123 +1,183 @@
-"""ShardedClient: sends each request to the shard that owns its keys. Any thread.
+"""ShardedClient: sends each request to the shards that own its keys. Any thread.
 
 This is where a Fault stops: it is counted, and the caller gets a shorter prefix.
 """
 
 import contextlib
+import dataclasses
+import functools
+import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gpucache.contract import EngineBlockContract, encode
+import numpy as np
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.cuda.device import Device
-from gpucache.errors import Error, Fault, Unavailable
-from gpucache.routing.lookup import Flags, Lookup, batches
-from gpucache.routing.shard import Dialing, Shard
-from gpucache.routing.transfer import Transfer
+from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
+from gpucache.routing.crew import Crew
+from gpucache.routing.fleet_transfer import FleetTransfer
+from gpucache.routing.local import Backfills, LocalFirstGet, PutBeside
+from gpucache.routing.lookup import batches
+from gpucache.routing.mutation import Mutation
+from gpucache.routing.owners import Flags, Leg, OneServer, Owners, counted
+from gpucache.routing.search import Search
+from gpucache.routing.shard import Dialing
+from gpucache.routing.transfer import Call, ShardTransfer, Transfer
 from gpucache.transport import messages
-from gpucache.transport.addresses import Address
-from gpucache.transport.control import wait
 from gpucache.transport.deadline import Deadline
+from gpucache.transport.stats import ClientIoStats
 
 T = TypeVar("T")
+_FIRST_SHARE = 0.6  # of the timeout, for the first of the local server and the fleet
 
 
 class ShardedClient:
-    def __init__(self, locate: Callable[[], Address], dialing: Dialing) -> None:
+    def __init__(self, owners: Owners, dialing: Dialing, local: OneServer | None = None) -> None:
         self.tally = dialing.tally
-        self._timeout_s = dialing.timeout_s
-        self._shard = Shard(locate, dialing)
+        self._dialing = dialing
+        self._owners = owners
+        self._local = local
+        self._sources: list[Owners] = [local, owners] if local else [owners]
+        self._crew = Crew(dialing.scheduler)
+        self._backfills = Backfills(local, owners, self._crew, dialing) if local else None
         _open_clients.add(self)
         try:
-            with self._missing_on_fault():
-                self._shard.session(self.deadline())
+            for source, deadline in zip(self._sources, self._in_turn(), strict=True):
+                source.connect(deadline)
         except BaseException:
             self.close()
             raise
 
     def deadline(self) -> Deadline:
-        return Deadline.after(self._timeout_s)
+        return self._dialing.deadline()
 
     def contains(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Flags:
         """For each key, whether all the contracts have it."""
-        deadline, lookup = self.deadline(), Lookup(contracts, keys)
-        if keys:
-            with self._missing_on_fault():
-                lookup.ask(self._shard.session(deadline).control)
-                lookup.collect(deadline)
-        return lookup.present
+        return self._search(contracts, keys).run()
 
     def contains_async(
         self, contracts: Sequence[EngineBlockContract], keys: bytes
     ) -> Future[Flags]:
         """Never waits, not even to connect."""
-        result: Future[Flags] = Future()
-        result.set_running_or_notify_cancel()
-        deadline, lookup = self.deadline(), Lookup(contracts, keys)
-        if keys:
-            with self._missing_on_fault():
-                lookup.ask(self._shard.session(None).control)
-
-        def collect() -> None:
-            try:
-                with self._missing_on_fault():
-                    lookup.collect(deadline)
-            except Error as mistake:
-                result.set_exception(mistake)
-            else:
-                result.set_result(lookup.present)
-
-        lookup.when_answered(collect)
-        return result
+        return self._search(contracts, keys).start()
 
     def transfer(
         self, contract: EngineBlockContract, keys: bytes, *, is_fill: bool, deadline: Deadline
     ) -> Transfer:
         """A put of the blocks that are missing, or a get of the stored prefix."""
-        return Transfer(self._shard, self.tally, contract, keys, deadline, is_fill=is_fill)
+        call, owners = Call(contract, is_fill, deadline), self._owners
+        if self._local and self._backfills:
+            if is_fill:
+                return PutBeside((self._local, owners), self._crew, call, keys)
+            return LocalFirstGet((self._local, owners), self._crew, self._backfills, call, keys)
+        if isinstance(owners, OneServer):
+            return ShardTransfer(owners.leg(keys), call)
+        return FleetTransfer(owners, self._crew, call, keys)
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
-        deadline, confirmed = self.deadline(), 0
-        with self._missing_on_fault():
-            for batch in batches(keys, messages.MAX_KEYS):
-                request = messages.Invalidate(encode(contract), batch)
-                reply = wait(
-                    self._shard.session(deadline).control.ask(request, messages.Counted), deadline
-                )
-                confirmed += reply.count
-                if reply.cause is not None:
-                    raise Fault(reply.cause, "the server invalidated fewer keys than asked")
-        return confirmed
+        """How many keys their owners confirmed, and the local server too if there is one."""
+        everywhere = np.ones(len(keys) // KEY_BYTES, np.bool_)
+        # The fleet first, or the local server could be filled from it again.
+        for source, deadline in zip(reversed(self._sources), self._in_turn(), strict=True):
+            confirmed = np.zeros_like(everywhere)
+            source.await_refresh(deadline)
+            with contextlib.closing(source.waves(keys)) as waves:
+                for legs in waves:
+                    jobs = [functools.partial(_invalidate, leg, contract, deadline) for leg in legs]
+                    for leg, count in zip(legs, self._crew.run(jobs), strict=True):
+                        confirmed[leg.first(count)] = True
+            everywhere &= confirmed
+        return int(everywhere.sum())
 
     def operate(self, request: messages.Message, expects: type[T]) -> T:
-        """An operator's call, which has no miss to fall back on."""
+        """An operator's call to one server, which has no miss to fall back on."""
+        if not isinstance(self._owners, OneServer):
+            raise InvalidArgument("this is for one server; give its HOST:PORT, not a snapshot")
+        return self.ask_each(request, expects)[0]
+
+    def ask_each(self, request: messages.Message, expects: type[T]) -> list[T]:
+        """The replies of the shards that answer. `Unavailable` if none does."""
         deadline = self.deadline()
-        try:
-            return wait(self._shard.session(deadline).control.ask(request, expects), deadline)
-        except Fault as fault:
-            raise Unavailable(f"{fault}; is gpucache-server running there?") from None
+
+        def ask(leg: Leg) -> T | Fault:
+            try:
+                return deadline.wait(leg.shard.session(deadline).control.ask(request, expects))
+            except Fault as fault:
+                return fault
+
+        with contextlib.closing(self._owners.everyone()) as waves:
+            each = (self._crew.run([functools.partial(ask, leg) for leg in legs]) for legs in waves)
+            outcomes = list(itertools.chain.from_iterable(each))
+        if replies := [outcome for outcome in outcomes if not isinstance(outcome, Fault)]:
+            return replies
+        if not outcomes:
+            raise Unavailable("the fleet's snapshot cannot be read; is its directory up?")
+        raise Unavailable(f"{outcomes[0]}; is gpucache-server running there?")
+
+    def stats(self) -> ClientIoStats:
+        shards = [shard for source in self._sources for shard in source.open_shards()]
+        refusals, ledger = [shard.refusal for shard in shards], self._dialing.ledger
+        return dataclasses.replace(
+            self.tally.snapshot(),
+            epoch=self._owners.epoch,
+            shards=sum(source.size for source in self._sources),
+            shards_connected=sum(shard.connected for shard in shards),
+            shards_down=sum(shard.is_down for shard in shards),
+            shards_fenced=sum(each in (Cause.STALE_EPOCH, Cause.SHARD_BEHIND) for each in refusals),
+            shards_draining=refusals.count(Cause.DRAINING),
+            quarantined_leases=sum(shard.unreleased for shard in shards),
+            ledger_entries=ledger.size(self._dialing.scheduler.now()) if ledger else 0,
+        )
 
     def warm(self, device: Device) -> None:
-        self._shard.warm(device)
+        for source in self._sources:
+            source.warm(device)
 
     def close(self) -> None:
         _open_clients.discard(self)
-        self._shard.close()
+        if self._backfills:
+            self._backfills.close()
+        for source in self._sources:
+            source.close()
+        self._crew.close()
+        self._dialing.network.close()
 
-    @contextlib.contextmanager
-    def _missing_on_fault(self) -> Iterator[None]:
-        try:
-            yield
-        except Fault as fault:
-            self.tally.fault(fault)
+    def _in_turn(self) -> list[Deadline]:
+        """A deadline for each source, so that one that hangs leaves time to the other."""
+        deadline = self.deadline()
+        return [deadline.share(_FIRST_SHARE), deadline] if self._local else [deadline]
+
+    def _search(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Search:
+        turns = list(zip(self._sources, self._in_turn(), strict=True))
+        return Search(turns, self._crew, self.tally, contracts, keys)
+
+    def _after_fork(self) -> None:
+        dialing = self._dialing
+        parts = (self.tally, *self._sources, dialing.network, dialing.ledger, self._backfills)
+        for part in (*parts, self._crew):
+            if part is not None:
+                part.after_fork()
+
+
+def _invalidate(leg: Leg, contract: EngineBlockContract, deadline: Deadline) -> int:
+    confirmed = 0
+    with counted(leg.on_fault):
+        for batch in batches(leg.keys, messages.MAX_KEYS):
+            request = functools.partial(messages.Invalidate, encode(contract), batch, leg.epoch)
+            reply = Mutation(leg.shard, leg.shard.session(deadline), request).result(deadline)
+            confirmed += reply.count
+            if reply.cause is not None:
+                raise Fault(reply.cause, "the server invalidated fewer keys than asked")
+    return confirmed
 
 
 def _after_fork() -> None:
     for client in _open_clients:
-        client.tally.after_fork()
-        client._shard.after_fork()
+        client._after_fork()
 
 
 _open_clients: "weakref.WeakSet[ShardedClient]" = weakref.WeakSet()

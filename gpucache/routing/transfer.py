@@ -5,27 +5,28 @@ present one's is waited for, and no commit is waited for until the end.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Cause, Error, Fault, InvalidArgument
+from gpucache.routing.mutation import Mutation
+from gpucache.routing.owners import Leg
 from gpucache.routing.session import HeldLease, Session
-from gpucache.routing.shard import Shard
 from gpucache.transport import messages
-from gpucache.transport.control import wait
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
-from gpucache.transport.stats import Tally
 
 Mover = Callable[[HeldLease], AbstractContextManager[int]]
 """Entering starts to move a lease's blocks, and gives how many from the first will be good; if that
 is not all of them, it has counted the fault. After leaving, it touches none of them again.
+A call's leases come in any order and on several threads, but each is entered and left on one.
 """
 
 # Nothing hides the wait for the first fill's room, or for the last one's commit. So the first is
@@ -34,6 +35,30 @@ _FIRST_FILL_BYTES = 128 << 20
 _FILL_BYTES = 256 << 20
 _LAST_FILL_BYTES = 48 << 20
 _LANE_PIN_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
+
+
+class Transfer(Protocol):
+    """Whoever makes one closes it."""
+
+    def ask_early(self) -> None:
+        """Send the first requests now, if that takes no waiting. Any trouble is left to `run`."""
+
+    def run(self, mover: Mover) -> int:
+        """The prefix that was read or is stored. When this ends, nothing is still moving."""
+
+    def close(self) -> None:
+        """Apart from `run`, so that its result need not wait for the last release to be sent."""
+
+
+@dataclass(slots=True)
+class Call:
+    """What the legs of a get or a put have in common."""
+
+    contract: EngineBlockContract
+    is_fill: bool
+    deadline: Deadline
+    start: int = 0  # how many of the caller's keys come before these, and are done
+    is_final: bool = True  # whether a miss ends the call
 
 
 @dataclass(slots=True)
@@ -45,40 +70,50 @@ class _Batch:
     granted: Future[messages.Granted]
     moving: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     good: int = 0  # of its keys, how many from the first were read, or are stored if not committed
-    committed: Future[messages.Counted] | None = None
+    committed: Mutation | None = None
     ended: bool = False  # the server has been, or need not be, told that we are done
 
 
-class Transfer:
-    """Whoever makes one closes it."""
-
-    def __init__(
-        self,
-        shard: Shard,
-        tally: Tally,
-        contract: EngineBlockContract,
-        keys: bytes,
-        deadline: Deadline,
-        *,
-        is_fill: bool,
-    ) -> None:
-        self._shard = shard
-        self._tally = tally
-        self._contract = contract
-        self._keys = keys
-        self._deadline = deadline
-        self._is_fill = is_fill
+class ShardTransfer:
+    def __init__(self, leg: Leg, call: Call) -> None:
+        self.leg = leg
+        self._call = call
+        self._shard = leg.shard
+        self._contract = call.contract
+        self._keys = leg.keys
+        self._deadline = call.deadline
+        self._is_fill = call.is_fill
         self._batches: list[_Batch] = []
         self._faulted = False
 
+    @property
+    def has_asked(self) -> bool:
+        return bool(self._batches)
+
     def ask_early(self) -> None:
-        """Send the first request now, if that takes no waiting. Any trouble is left to `run`."""
         if self._keys:
             with contextlib.suppress(Fault, Error):
                 self._ask(self._shard.session(None))
 
+    def ask(self, patience: Deadline) -> None:
+        with self._first_fault_counted():
+            self._ask(self._shard.session(patience))
+
+    def first_miss(self, patience: Deadline) -> int | None:
+        """The position of the first key that the first pin was asked for and lacks."""
+        with self._first_fault_counted():
+            for batch in self._batches[:1]:
+                count = self._reply(batch, patience).count
+                batch.ended = not count
+                return self.leg.position(count) if count < batch.count else None
+        return self.leg.position(0)
+
+    def stop_at(self, position: int) -> bool:
+        """Read nothing from that position on. Returns whether anything is left."""
+        self._keys = self._keys[: self.leg.count_before(position) * KEY_BYTES]
+        return bool(self._keys)
+
     def run(self, mover: Mover) -> int:
-        """The prefix that was read or is stored. When this ends, nothing is still moving."""
         with self._first_fault_counted(), contextlib.ExitStack() as moving:
             if self._keys and not self._batches:
                 self._ask(self._shard.session(self._deadline))
@@ -87,7 +122,8 @@ class Transfer:
                 whole = self._start(batch, mover)
                 if index:
                     self._batches[index - 1].moving.close()
-                    self._release(self._batches[index - 1])
+                    if not self._batches[index - 1].committed:
+                        self._release(self._batches[index - 1])
                 if not whole:
                     break
         done = 0
@@ -100,16 +136,22 @@ class Transfer:
         return done
 
     def close(self) -> None:
-        """Apart from `run`, so that its result need not wait for the last release to be sent."""
         for batch in self._batches:
-            self._release(batch)
+            if not (batch.committed and batch.committed.confirmed):
+                self._release(batch)
+
+    def _reply(self, batch: _Batch, deadline: Deadline) -> messages.Granted:
+        reply = deadline.wait(batch.granted)
+        self._shard.refusal = None
+        if reply.cause is not None:
+            address = batch.session.control.address
+            self._count(Fault(reply.cause, f"{address} granted less than asked"))
+        return reply
 
     def _start(self, batch: _Batch, mover: Mover) -> bool:
         """Returns whether all that was granted is on its way."""
-        session, reply = batch.session, wait(batch.granted, self._deadline)
+        session, reply = batch.session, self._reply(batch, self._deadline)
         grant = self._grant(batch, reply)
-        if reply.cause is not None:
-            self._count(Fault(reply.cause, f"{session.control.address} granted less than asked"))
         if not len(grant.positions):
             batch.good, batch.ended = reply.count, True
         end = batch.start + batch.count
@@ -118,7 +160,9 @@ class Transfer:
         if more and session.attachment is None:  # lanes return only when their bytes have moved
             self._ask(session)
         if not batch.ended:
-            lease = HeldLease(session, grant, self._deadline, is_last=not more)
+            ends_call = not more and (self._call.is_final or reply.count == batch.count)
+            is_last = ends_call and self.leg.positions is None
+            lease = HeldLease(session, grant, self._deadline, is_last)
             moved = batch.moving.enter_context(self._moving(batch, mover(lease)))
         whole = moved == len(grant.positions)
         self._faulted |= not whole
@@ -142,6 +186,8 @@ class Transfer:
         shared, size = session.attachment is not None, self._contract.block_bytes
         most_bytes = session.welcome.max_lease_bytes
         if self._is_fill:
+            if ledger := self._shard.dialing.ledger:  # or the bytes would move for nothing
+                ledger.check_room(self._deadline.scheduler.now())
             before_last = (len(self._keys) // KEY_BYTES - start) * size - _LAST_FILL_BYTES
             wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
             most_bytes = min(most_bytes, wanted if start else _FIRST_FILL_BYTES)
@@ -153,7 +199,9 @@ class Transfer:
         def request(number: int) -> messages.Message:
             common = (number, encode(self._contract), keys, shared, follows)
             wait_ms = min(int(left_s * 1000 / 2), messages.MAX_WAIT_MS)
-            return messages.ReservePut(*common, wait_ms) if self._is_fill else messages.Get(*common)
+            if self._is_fill:
+                return messages.ReservePut(*common, wait_ms=wait_ms, epoch=self.leg.epoch)
+            return messages.Get(*common, epoch=self.leg.epoch)
 
         lease = self._shard.take_lease(session, request)
         self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))
@@ -167,24 +215,24 @@ class Transfer:
             fits = fits and not (positions.view(np.uint64) >= count).any()
         if not fits or len(segments) != len(offsets) or len(segments) not in (0, len(positions)):
             raise Fault(Cause.CORRUPT, "the server granted what was not asked for")
+        wanted = len(self._keys) // KEY_BYTES - batch.start
+        if wanted < count:  # another shard's miss came first
+            positions, segments, offsets = positions[:wanted], segments[:wanted], offsets[:wanted]
+        if self.leg.positions is None:
+            positions = positions + (batch.start + self._call.start)
+        else:
+            positions = self.leg.positions[positions + batch.start] + self._call.start
         size = self._contract.block_bytes
-        return Grant(batch.number, self._is_fill, size, positions + batch.start, segments, offsets)
+        return Grant(batch.number, self._is_fill, size, positions, segments, offsets)
 
     def _commit(self, batch: _Batch, count: int) -> None:
-        session = batch.session
-        request = messages.Commit(session.welcome.generation, batch.number, count)
-        answer = session.control.ask(request, messages.Counted)
-        batch.committed, batch.ended = answer, True
+        generation = batch.session.welcome.generation
+        request = functools.partial(messages.Commit, generation, batch.number, count)
+        batch.committed = Mutation(self._shard, batch.session, request)
 
-        def release_if_unsure(answer: Future[Any]) -> None:
-            if answer.exception():
-                self._shard.release(session, batch.number)
-
-        answer.add_done_callback(release_if_unsure)
-
-    def _stored(self, committed: Future[messages.Counted]) -> int:
+    def _stored(self, committed: Mutation) -> int:
         try:
-            return wait(committed, self._deadline).count
+            return committed.result(self._deadline).count
         except InvalidArgument as refusal:  # it overtook a broken lane's end: no caller's mistake
             raise Fault(Cause.LEASE_LOST, str(refusal)) from None
 
@@ -203,4 +251,4 @@ class Transfer:
     def _count(self, fault: Fault) -> None:
         if not self._faulted:
             self._faulted = True
-            self._tally.fault(fault)
+            self.leg.on_fault(fault)

@@ -24,7 +24,6 @@ from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.transport import messages, packets
 from gpucache.transport.addresses import bindable
-from gpucache.transport.control import wait
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
 from gpucache.transport.stats import Tally
@@ -132,7 +131,7 @@ class Attachment:
                         if device not in entry.reach:
                             break
                 if device not in entry.reach:
-                    entry.reach[device] = _reach(wait(entry.mapping, deadline), device, deadline)
+                    entry.reach[device] = _reach(deadline.wait(entry.mapping), device, deadline)
             yield held.values()
         finally:
             with self._changed:

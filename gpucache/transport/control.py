@@ -1,10 +1,6 @@
-"""The client's end of a control connection. Any thread asks; one thread of its own listens.
-
-Asking never blocks. A request that stays unanswered for the whole timeout ends the connection.
-"""
+"""The client's end of a control connection. Any thread asks; one thread of its own listens."""
 
 import contextlib
-import itertools
 import os
 import select
 import socket
@@ -12,44 +8,15 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from gpucache.errors import (
-    AuthenticationError,
-    Cause,
-    ConfigError,
-    Error,
-    Fault,
-    InvalidArgument,
-    PermissionDenied,
-)
+from gpucache.errors import AuthenticationError, Cause, ConfigError, Error, Fault
 from gpucache.transport import frames, messages, tls
 from gpucache.transport.addresses import Address
-from gpucache.transport.deadline import Deadline, timed_out
+from gpucache.transport.deadline import Deadline
+from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
-MAX_REQUESTS_IN_FLIGHT = 4096
 _RECEIVE_BYTES = 64 << 10
-_MISTAKES = {Cause.DENIED: PermissionDenied, Cause.INVALID: InvalidArgument}
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class _Asked:
-    future: Future[Any]
-    expects: type
-    size_bytes: int
-    overdue_at: float
-
-
-def wait(future: Future[T], deadline: Deadline) -> T:
-    try:
-        return future.result(0 if future.done() else deadline.left_s())
-    except TimeoutError:
-        raise timed_out() from None
 
 
 def dial(address: Address, deadline: Deadline) -> socket.socket:
@@ -63,7 +30,7 @@ def dial(address: Address, deadline: Deadline) -> socket.socket:
     return sock
 
 
-class Control:
+class Control(Requests):
     def __init__(
         self,
         address: Address,
@@ -72,21 +39,14 @@ class Control:
         tally: Tally,
         on_lost: Callable[[], None],
     ) -> None:
-        self.address = address
-        self.lost: Exception | None = None
-        self._timeout_s = timeout_s
-        self._tally = tally
-        self._on_lost = on_lost
-        self._lock = threading.Lock()
+        super().__init__(address, timeout_s, tally, on_lost, time.monotonic)
         self._tls = tls.TlsSession(context, tls.expected_name(context, address.host))
         self._frames = frames.FrameReader(messages.Reply)
         self._unsent = bytearray()
-        self._asked: dict[int, _Asked] = {}  # oldest first
-        self._ids = itertools.count(1)
         deadline = Deadline.after(timeout_s)
         self._socket = dial(address, deadline)
         try:
-            self.peer = Address(*self._socket.getpeername()[:2])  # needs no name to be resolved
+            self.peer = Address(*self._socket.getpeername()[:2])
             self._shake_hands(deadline)
             self._wake = os.eventfd(0)
         except (OSError, Fault) as error:
@@ -99,42 +59,26 @@ class Control:
             self.abandon()
             raise
 
-    def ask(self, request: messages.Message, expects: type[T]) -> Future[T]:
-        """Callbacks on the future run on the listening thread, and must not wait."""
-        future: Future[T] = Future()
-        with self._lock:
-            if self.lost is not None:
-                raise self._explain(self.lost)
-            if len(self._asked) >= MAX_REQUESTS_IN_FLIGHT:
-                raise Fault(Cause.BUSY, f"{MAX_REQUESTS_IN_FLIGHT} requests await an answer")
-            request_id = next(self._ids)
-            frame = frames.pack(request_id, request)
-            overdue_at = time.monotonic() + self._timeout_s
-            self._asked[request_id] = _Asked(future, expects, len(frame), overdue_at)
-            # The listener meets the same error, and ends the connection.
-            with contextlib.suppress(OSError):
-                self._tls.send(frame)
-                self._flush()
-            if self._unsent:
-                os.eventfd_write(self._wake, 1)
-        return future
-
-    def end(self, why: Exception) -> None:
-        with self._lock:
-            if self.lost is None:
-                self.lost = why
-                os.eventfd_write(self._wake, 1)
-
-    def close(self) -> None:
-        self.end(Fault(Cause.CANCELLED, "the client was closed"))
+    def join(self) -> None:
         if threading.current_thread() is not self._thread:
             self._thread.join(self._timeout_s)  # it may be in a caller's callback
 
     def abandon(self) -> None:
-        """In a forked child: let go of the parent's FDs without disturbing its connection."""
         if self._socket.fileno() != -1:
             self._socket.close()
             os.close(self._wake)
+
+    def _send(self, request_id: int, request: messages.Message) -> int:
+        frame = frames.pack(request_id, request)
+        with contextlib.suppress(OSError):  # the listener meets the same error, and ends all
+            self._tls.send(frame)
+            self._flush()
+        if self._unsent:
+            self._rouse()
+        return len(frame)
+
+    def _rouse(self) -> None:
+        os.eventfd_write(self._wake, 1)
 
     def _shake_hands(self, deadline: Deadline) -> None:
         self._tls.receive(b"")
@@ -154,20 +98,17 @@ class Control:
                 self._listen_once(poller)
         except Exception as error:  # noqa: BLE001 - whatever ends this thread must reach the askers
             self.end(self._explain(error))
-        assert self.lost is not None
         with self._lock:  # `end` may be about to write to the FD, whose number could be reused
             self.abandon()
-        self._on_lost()
-        while self._asked:
-            self._asked.popitem()[1].future.set_exception(self._explain(self.lost))
+        self._wind_up()
 
     def _listen_once(self, poller: "select.poll") -> None:
         with self._lock:
             self._flush()
             poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-            oldest = next(iter(self._asked.values()), None)
+            overdue_at = self._overdue_at()
         # A later request is never overdue before this sleep ends, so it need not wake us.
-        sleep_s = oldest.overdue_at - time.monotonic() if oldest else self._timeout_s
+        sleep_s = self._timeout_s if overdue_at is None else overdue_at - time.monotonic()
         events = dict(poller.poll(max(0.0, sleep_s) * 1000))
         if self._wake in events:
             os.eventfd_read(self._wake)
@@ -179,26 +120,6 @@ class Control:
                 self._answer(frame)
         elif sleep_s <= 0:
             raise TimeoutError
-
-    def _answer(self, frame: frames.Frame) -> None:
-        reply, asked = frame.message, self._asked.get(frame.request_id)
-        refused = isinstance(reply, messages.Refused)
-        if asked is None or not (refused or isinstance(reply, asked.expects)):
-            raise Fault(Cause.CORRUPT, reply.detail if refused else "a reply answers no request")
-        with self._lock:
-            del self._asked[frame.request_id]
-        self._tally.add(
-            rpcs=1, envelope_bytes_sent=asked.size_bytes, envelope_bytes_received=frame.size_bytes
-        )
-        if not refused:
-            asked.future.set_result(reply)
-        elif mistake := _MISTAKES.get(reply.cause):
-            asked.future.set_exception(mistake(reply.detail))
-        else:
-            fault = Fault(reply.cause, f"{self.address}: {reply.detail}")
-            if reply.cause is Cause.CUT_OFF:
-                self.end(fault)
-            asked.future.set_exception(fault)
 
     def _read(self) -> bytes:
         if data := self._socket.recv(_RECEIVE_BYTES):
@@ -212,7 +133,6 @@ class Control:
                 del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
 
     def _explain(self, error: Exception) -> Error | Fault:
-        """A fresh exception for each asker: a mistake if someone must act, else a fault."""
         where = self.address
         if isinstance(error, ssl.SSLCertVerificationError):
             return AuthenticationError(
@@ -231,10 +151,4 @@ class Control:
             )
         if isinstance(error, frames.OtherVersion):
             return ConfigError(f"{where}: {error}")
-        if isinstance(error, Fault):
-            return Fault(error.cause, str(error))
-        if isinstance(error, Error):
-            return type(error)(str(error))
-        if isinstance(error, TimeoutError):
-            return Fault(Cause.TIMEOUT, f"{where} did not answer in {self._timeout_s:g} s")
-        return Fault(Cause.UNREACHABLE, f"the connection to {where} broke: {error}")
+        return super()._explain(error)

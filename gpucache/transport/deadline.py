@@ -1,27 +1,43 @@
 """The moment by which a call must return. Any thread."""
 
-import time
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
 
 from gpucache.errors import Cause, Fault
+from gpucache.transport.scheduler import SYSTEM, Scheduler
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
 class Deadline:
     at: float
     cancelled: bool = False
+    scheduler: Scheduler = SYSTEM
 
     @classmethod
-    def after(cls, seconds: float) -> "Deadline":
-        return cls(time.monotonic() + seconds)
+    def after(cls, seconds: float, scheduler: Scheduler = SYSTEM) -> "Deadline":
+        return cls(scheduler.now() + seconds, False, scheduler)
 
     def left_s(self) -> float:
         """The time left. Raises once there is none, or once the call was cancelled."""
         if self.cancelled:
             raise Fault(Cause.CANCELLED, "the transfer was cancelled")
-        if (left := self.at - time.monotonic()) <= 0:
+        if (left := self.at - self.scheduler.now()) <= 0:
             raise timed_out()
         return left
+
+    def share(self, part: float) -> "Deadline":
+        """For a step that must leave time to those after it."""
+        now = self.scheduler.now()
+        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler)
+
+    def wait(self, future: Future[T]) -> T:
+        try:
+            return self.scheduler.result(future, 0 if future.done() else self.left_s())
+        except TimeoutError:
+            raise timed_out() from None
 
 
 def timed_out() -> Fault:

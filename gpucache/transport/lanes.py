@@ -12,30 +12,45 @@ from concurrent import futures
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport import messages, records
-from gpucache.transport.control import Control, dial, wait
+from gpucache.transport.control import dial
 from gpucache.transport.deadline import Deadline, timed_out
 from gpucache.transport.frames import WIRE_VERSION
 from gpucache.transport.grant import Grant
 from gpucache.transport.records import TAG_BYTES, Answer, Lane, Op, Scratch
+from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
-_MAX_LANES = 8
+_MAX_LANES = 8  # to one shard
+MAX_IDLE_LANES = 128  # to all of them
+_SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
 _PART_BYTES = (1 << 20, 16 << 20)  # a lane takes this much of a transfer at a time
 _OWN_RECORD_FROM_BYTES = 256 << 10  # such a block is sealed where it lies, without a copy
 
 
+class LanePool:
+    """What a client's lanes to all shards share, so that a large fleet takes no more of it."""
+
+    def __init__(self) -> None:
+        self.per_shard = min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
+        helpers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
+        self.helpers = futures.ThreadPoolExecutor(helpers, "gpucache-lane")
+        self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
+        self.idle: dict[Lane, Lanes] = {}  # the least recently used first
+        self.scratch: list[Scratch] = []
+
+
 class Lanes:
-    def __init__(self, control: Control, timeout_s: float, tally: Tally) -> None:
+    def __init__(self, control: Requests, pool: LanePool, timeout_s: float, tally: Tally) -> None:
         self._control = control
+        self._pool = pool
         self._timeout_s = timeout_s
         self._tally = tally
-        self._count = min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
+        self._count = pool.per_shard
         self._turns = threading.Semaphore(self._count)
-        self._lock = threading.Lock()  # no socket is shut down while its FD is being closed
-        self._idle: list[tuple[Lane, Scratch]] = []
+        self._lock = pool.lock
+        self._idle: list[Lane] = []
         self._sockets: set[socket.socket] = set()
         self._max_record_bytes = records.MAX_RECORD_BYTES
-        self._helpers = futures.ThreadPoolExecutor(self._count - 1, "gpucache-lane")
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         size = grant.block_bytes
@@ -62,11 +77,11 @@ class Lanes:
         try:
             with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
                 for _ in range(min(self._count, len(todo)) - 1):
-                    helpers.append(self._helpers.submit(work))
+                    helpers.append(self._pool.helpers.submit(work))
             work()
         finally:
             todo.clear()
-            _outlast([helper for helper in helpers if not helper.cancel()])
+            deadline.scheduler.outlast(helper for helper in helpers if not helper.cancel())
         for helper in helpers:
             if not helper.cancelled():
                 helper.result()
@@ -76,14 +91,12 @@ class Lanes:
 
     def close(self) -> None:
         """Transfers under way fail at once."""
-        self._helpers.shutdown(wait=False)
         with self._lock:
             for sock in self._sockets:
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
-            idle, self._idle = self._idle, []
-        for lane, _ in idle:
-            self._discard(lane.socket)
+            while self._idle:
+                self._close_idle(self._idle[-1])
 
     def abandon(self) -> None:
         for sock in self._sockets:
@@ -121,28 +134,46 @@ class Lanes:
     def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
         if not self._turns.acquire(timeout=deadline.left_s()):
             raise timed_out()
-        began, held = time.monotonic(), None
+        began, pool = time.monotonic(), self._pool
+        with self._lock:
+            scratch = pool.scratch.pop() if pool.scratch else None
+            if lane := self._idle.pop() if self._idle else None:
+                del pool.idle[lane]
         try:
-            with self._lock:
-                held = self._idle.pop() if self._idle else None
-            held = held or (self._open(deadline), Scratch())
-            yield held
+            scratch, lane = scratch or Scratch(), lane or self._open(deadline)
+            yield lane, scratch
             with self._lock:
                 if self._control.lost is None:
-                    self._idle.append(held)
-                    held = None
+                    self._keep(lane)
+                    lane = None
         except Fault as fault:
             # One small part in half the timeout: the shard hangs, so let later calls fail fast.
             if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
                 self._control.end(fault)
             raise
         finally:
-            if held is not None:
-                self._discard(held[0].socket)
+            if lane is not None:
+                self._discard(lane.socket)
+            if scratch is not None:
+                pool.scratch.append(scratch)
             self._turns.release()
 
+    def _keep(self, lane: Lane) -> None:
+        idle = self._pool.idle
+        if len(idle) >= MAX_IDLE_LANES:
+            oldest, owner = next(iter(idle.items()))
+            owner._close_idle(oldest)
+        self._idle.append(lane)
+        idle[lane] = self
+
+    def _close_idle(self, lane: Lane) -> None:
+        self._idle.remove(lane)
+        del self._pool.idle[lane]
+        self._sockets.discard(lane.socket)
+        lane.socket.close()
+
     def _open(self, deadline: Deadline) -> Lane:
-        ticket = wait(self._control.ask(messages.OpenLane(), messages.LaneTicket), deadline)
+        ticket = deadline.wait(self._control.ask(messages.OpenLane(), messages.LaneTicket))
         self._max_record_bytes = min(records.MAX_RECORD_BYTES, ticket.max_record_bytes)
         # Not by name: a resolver knows no deadline, and may name another machine this time.
         sock = dial(self._control.peer, deadline)
@@ -159,12 +190,3 @@ class Lanes:
         with self._lock:
             self._sockets.discard(sock)
         sock.close()
-
-
-def _outlast(helpers: list[futures.Future[None]]) -> None:
-    """Even a signal handler's exception waits for them: they write to the caller's memory."""
-    try:
-        futures.wait(helpers)
-    except BaseException:
-        _outlast(helpers)
-        raise

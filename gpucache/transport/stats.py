@@ -28,6 +28,22 @@ class ClientIoStats:
     faults: Mapping[str, int] = field(default_factory=dict)
     """By cause, how often a call got less than it asked for. An absent block is no fault."""
 
+    epoch: int = 0
+    """This and the rest tell the present state. 0 without a fleet."""
+    shards: int = 0
+    """With the local server, if there is one."""
+    shards_connected: int = 0
+    shards_down: int = 0
+    """Those in the pool whose last dial failed, or that have hung."""
+    shards_fenced: int = 0
+    """Those that refused the last lease over its epoch: theirs is newer, or far older."""
+    shards_draining: int = 0
+    """Those that refused the last lease because they drain."""
+    quarantined_leases: int = 0
+    """Leases that wait for a connection to be released on; their shard may hold their memory."""
+    ledger_entries: int = 0
+    """With `retry_mutations`, the mutations whose outcome is not known."""
+
 
 class Tally:
     def __init__(self) -> None:

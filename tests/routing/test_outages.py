@@ -9,7 +9,7 @@ import time
 import pytest
 
 import gpucache
-from gpucache.routing import shard
+from gpucache.transport import network
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, mapped_segments
 from tests.support.module_server import module_server
@@ -168,7 +168,7 @@ def test_running_out_of_fds_or_threads_while_connecting_is_a_miss(server, monkey
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(shard, "Attachment", fail)
+    monkeypatch.setattr(network, "Attachment", fail)
     with server.connect() as client:
         assert every_call(client) == [0] * 7
         monkeypatch.undo()

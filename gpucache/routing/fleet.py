@@ -1,0 +1,182 @@
+"""A client's view of a fleet: the newest snapshot that it knows, and its open shards.
+
+Any thread. Snapshots come from the directory's follower, and from a shard that refuses the epoch.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Protocol
+
+from gpucache.cuda.device import Device
+from gpucache.errors import Cause, Error, Fault, Unavailable
+from gpucache.memory.spans import Addresses
+from gpucache.routing.membership import Snapshot
+from gpucache.routing.membership_text import from_text
+from gpucache.routing.owners import Leg, Waves, counted
+from gpucache.routing.pool import Pool
+from gpucache.routing.routes import Routes
+from gpucache.routing.shard import Dialing, Shard
+from gpucache.transport import messages
+from gpucache.transport.addresses import Address
+from gpucache.transport.deadline import Deadline
+
+MAX_LEGS_AT_ONCE = 32
+_REFRESH_SHARE = 0.25  # of the timeout
+
+
+class Following(Protocol):
+    def poke(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Follow = Callable[[Callable[[Snapshot | Error], None]], Following]
+
+
+class Fleet:
+    def __init__(self, follow: Follow, dialing: Dialing, pool: Pool) -> None:
+        self._follow = follow
+        self._dialing = dialing
+        self._pool = pool
+        self._routes: Routes | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._lock = threading.Lock()
+        self._first_read: Future[Snapshot | Error] = Future()
+        self._refresh: Future[None] | None = None
+        self._follower: Following | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._routes.epoch if self._routes else 0
+
+    @property
+    def size(self) -> int:
+        return len(self._routes.addresses) if self._routes else 0
+
+    @property
+    def refreshing(self) -> bool:
+        return self._refresh is not None
+
+    def await_refresh(self, deadline: Deadline) -> None:
+        if refresh := self._refresh:
+            with contextlib.suppress(Fault):
+                deadline.share(_REFRESH_SHARE).wait(refresh)
+
+    def waves(self, keys: bytes) -> Waves:
+        return self._waves(lambda routes: routes.split(keys))
+
+    def everyone(self) -> Waves:
+        return self._waves(lambda routes: ((each, b"", None) for each in routes.addresses))
+
+    def connect(self, deadline: Deadline) -> None:
+        """A directory that is down is no error, just as a server that is down is none."""
+        self._following()
+        with counted(self._dialing.tally.fault):
+            first = deadline.wait(self._first_read)
+            if isinstance(first, Error) and not isinstance(first, Unavailable):
+                raise first
+        with contextlib.closing(self.everyone()) as waves:
+            legs = next(waves, [])
+            for leg in legs:
+                leg.shard.dial()
+            for leg in legs:
+                with counted(leg.on_fault):
+                    leg.shard.session(deadline)
+
+    def open_shards(self) -> list[Shard]:
+        return self._pool.shards()
+
+    def warm(self, device: Device) -> None:
+        self._pool.warm(device)
+
+    def close(self) -> None:
+        if self._follower is not None:
+            self._follower.close()
+        self._pool.close()
+
+    def after_fork(self) -> None:
+        self._pool.after_fork()
+        self._begin()
+
+    def _following(self) -> Following:
+        """A forked child that never calls starts no thread."""
+        if self._follower is None:
+            with self._lock:
+                self._follower = self._follower or self._follow(self._on_read)
+        return self._follower
+
+    def _waves(
+        self, split: Callable[[Routes], Iterable[tuple[Address, bytes, Addresses | None]]]
+    ) -> Waves:
+        self._following()
+        if (routes := self._routes) is None:
+            self._dialing.tally.fault(Fault(Cause.UNREACHABLE, "the fleet's snapshot is not known"))
+            return
+        most = max(1, min(MAX_LEGS_AT_ONCE, self._pool.capacity // 2))
+        legs: list[Leg] = []
+        held: list[Address] = []
+        try:
+            for address, keys, positions in split(routes):
+                if len(legs) == most:
+                    yield legs
+                    self._pool.let_go(held)
+                    legs, held = [], []
+                try:
+                    shard = self._pool.hold(address)
+                except Fault as fault:
+                    self._dialing.tally.fault(fault)
+                    continue
+                held.append(address)
+                on_fault = functools.partial(self._on_fault, shard, routes.epoch)
+                legs.append(Leg(shard, routes.epoch, keys, positions, on_fault))
+            if legs:
+                yield legs
+        finally:
+            self._pool.let_go(held)
+
+    def _on_read(self, outcome: Snapshot | Error) -> None:
+        if isinstance(outcome, Snapshot):
+            self._adopt(outcome)
+        elif self._first_read.done() or isinstance(outcome, Unavailable):
+            self._dialing.tally.log_once("directory", f"{outcome}; routing as before meanwhile")
+        if not self._first_read.done():
+            self._first_read.set_result(outcome)
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        if snapshot.epoch > self.epoch:
+            routes = Routes(snapshot)
+            with self._lock:
+                if snapshot.epoch > self.epoch:
+                    self._pool.keep_only(routes.addresses)
+                    self._routes = routes
+
+    def _on_fault(self, shard: Shard, epoch: int, fault: Fault) -> None:
+        shard.count(fault)
+        if fault.cause is not Cause.STALE_EPOCH:
+            return
+        self._following().poke()
+        with self._lock, contextlib.suppress(Fault, Error, RuntimeError):
+            if self._refresh is None and epoch == self.epoch:
+                # The shard has the newer snapshot, even while the directory is down.
+                control = shard.session(None).control
+                answer = control.ask(messages.ReadSnapshot(), messages.Published)
+                work = functools.partial(self._take_snapshot, answer, str(control.address))
+                self._dialing.scheduler.start(work, "gpucache-refresh")
+                self._refresh = Future()
+
+    def _take_snapshot(self, answer: Future[messages.Published], source: str) -> None:
+        """On a thread of its own, since a large fleet's table takes a while to make."""
+        deadline = self._dialing.deadline().share(_REFRESH_SHARE)
+        try:
+            with contextlib.suppress(Fault, Error):
+                self._adopt(from_text(deadline.wait(answer).snapshot, source))
+        finally:
+            with self._lock:
+                refresh, self._refresh = self._refresh, None
+            if refresh is not None:
+                refresh.set_result(None)

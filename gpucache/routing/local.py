@@ -1,0 +1,146 @@
+"""A server on the engine's own machine, in front of the fleet: read first, written beside it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract
+from gpucache.errors import Error, Fault
+from gpucache.memory.spans import Spans
+from gpucache.routing.crew import Crew
+from gpucache.routing.fleet_transfer import FleetTransfer
+from gpucache.routing.owners import OneServer, Owners
+from gpucache.routing.session import HeldLease
+from gpucache.routing.shard import Dialing
+from gpucache.routing.transfer import Call, Mover, ShardTransfer
+from gpucache.transport.deadline import Deadline
+
+MAX_QUEUED_BACKFILLS = 64
+
+
+class Backfills:
+    """Copies the fleet's hits to the local server, on one thread of its own.
+
+    The blocks are fetched again, since the caller's pages are not ours to read. The local fill is
+    reserved before the fleet is asked, and an invalidation reaches the fleet first: so it either
+    makes that read miss or voids that fill.
+    """
+
+    def __init__(self, local: OneServer, fleet: Owners, crew: Crew, dialing: Dialing) -> None:
+        self._local = local
+        self._fleet = fleet
+        self._crew = crew
+        self._dialing = dialing
+        self._worker = Crew(dialing.scheduler, 1, MAX_QUEUED_BACKFILLS)
+        self._closed = False
+        self._under_way: Deadline | None = None
+
+    def wish(self, contract: EngineBlockContract, keys: bytes) -> None:
+        """Returns at once. With the queue full, the next hit will ask again."""
+        with contextlib.suppress(Fault):
+            self._worker.start(functools.partial(self._fill, contract, keys))
+
+    def close(self) -> None:
+        self._closed = True
+        if deadline := self._under_way:
+            deadline.cancelled = True
+        self._worker.close()
+
+    def after_fork(self) -> None:
+        self._worker.after_fork()
+
+    def _fill(self, contract: EngineBlockContract, keys: bytes) -> None:
+        self._under_way = deadline = self._dialing.deadline()
+        if self._closed:
+            return
+        transfer = ShardTransfer(self._local.leg(keys), Call(contract, True, deadline))
+        try:
+            with contextlib.closing(transfer):
+                transfer.run(functools.partial(self._from_fleet, contract, keys))
+        except Error as mistake:
+            self._dialing.tally.log_once("backfill", f"the local server is not filled: {mistake}")
+
+    @contextlib.contextmanager
+    def _from_fleet(
+        self, contract: EngineBlockContract, keys: bytes, fill: HeldLease
+    ) -> Iterator[int]:
+        size, positions = contract.block_bytes, fill.grant.positions
+        wanted = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)[positions].tobytes()
+        with fill.mapped(None) as places:
+            bounce = np.empty(0 if places else len(positions) * size, np.uint8)
+            room = (
+                places.addresses
+                if places
+                else bounce.ctypes.data + size * np.arange(len(positions))
+            )
+
+            def into_room(pin: HeldLease) -> contextlib.AbstractContextManager[int]:
+                return contextlib.nullcontext(pin.move(Spans.of(room[pin.grant.positions], size)))
+
+            call = Call(contract, False, fill.deadline)
+            with contextlib.closing(FleetTransfer(self._fleet, self._crew, call, wanted)) as read:
+                count = read.run(into_room)
+            if count and not places:
+                count = fill.move_by_lane(0, Spans.at(bounce.ctypes.data, count * size))
+        yield count
+
+
+class LocalFirstGet:
+    """The two take turns, each from the other's first miss, so a get finds what a lookup did."""
+
+    def __init__(
+        self, sources: tuple[Owners, Owners], crew: Crew, fills: Backfills, call: Call, keys: bytes
+    ) -> None:
+        self._sources = sources
+        self._crew = crew
+        self._backfills = fills
+        self._call = call
+        self._keys = keys
+        self._step = self._step_from(sources[0], 0)
+        self._from_fleet = 0  # where the last of the fleet's hits ends
+
+    def ask_early(self) -> None:
+        self._step.ask_early()
+
+    def run(self, mover: Mover) -> int:
+        done, turn = self._step.run(mover), 1
+        while done * KEY_BYTES < len(self._keys):
+            self._step.close()
+            self._step = self._step_from(self._sources[turn], done)
+            if not (more := self._step.run(mover)):
+                break
+            done += more
+            self._from_fleet = done if turn else self._from_fleet
+            turn ^= 1
+        return done
+
+    def close(self) -> None:
+        self._step.close()
+        # With its head, so that the local server evicts this chain's tail first too.
+        if hits := self._keys[: self._from_fleet * KEY_BYTES]:
+            self._from_fleet = 0
+            self._backfills.wish(self._call.contract, hits)
+
+    def _step_from(self, source: Owners, start: int) -> FleetTransfer:
+        call = dataclasses.replace(self._call, start=start, is_final=False)
+        return FleetTransfer(source, self._crew, call, self._keys[start * KEY_BYTES :])
+
+
+class PutBeside:
+    def __init__(self, targets: tuple[Owners, Owners], crew: Crew, call: Call, keys: bytes) -> None:
+        self._crew = crew
+        self._puts = [FleetTransfer(target, crew, call, keys) for target in targets]
+
+    def ask_early(self) -> None:
+        for put in self._puts:
+            put.ask_early()
+
+    def run(self, mover: Mover) -> int:
+        return max(self._crew.run([functools.partial(put.run, mover) for put in self._puts]))
+
+    def close(self) -> None:
+        for put in self._puts:
+            put.close()

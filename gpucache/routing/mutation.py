@@ -1,0 +1,62 @@
+"""One commit or invalidation. It is sent once, unless the client opted into retries. One thread."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from gpucache.errors import Error, Fault
+from gpucache.routing.session import Session
+from gpucache.routing.shard import Shard
+from gpucache.transport import messages
+from gpucache.transport.deadline import Deadline
+
+MAX_SENDS = 3
+
+
+class Mutation:
+    def __init__(
+        self, shard: Shard, session: Session, request: Callable[[int], messages.Message]
+    ) -> None:
+        """Sends it. `request` is given its number in the ledger, or 0."""
+        self._shard = shard
+        self._ledger = shard.dialing.ledger
+        self._number = self._ledger.enter(shard.dialing.scheduler.now()) if self._ledger else 0
+        self._request = request(self._number)
+        self._sends = 0
+        try:
+            self._send(session)
+        except (Fault, Error):
+            self._settle()
+            raise
+
+    @property
+    def confirmed(self) -> bool:
+        return self._answer.done() and self._answer.exception() is None
+
+    def result(self, deadline: Deadline) -> messages.Counted:
+        while True:
+            try:
+                return deadline.wait(self._answer)
+            except Fault:
+                if not self._number or self._session.alive or self._sends >= MAX_SENDS:
+                    raise
+                session = self._shard.session(deadline)
+                deadline.left_s()
+                if not session.continues(self._session):  # nobody there remembers the first
+                    raise
+                self._send(session)
+
+    def _send(self, session: Session) -> None:
+        self._answer = session.control.ask(self._request, messages.Counted)
+        self._session = session
+        self._sends += 1
+
+        def settle_if_answered(answer: Future[messages.Counted]) -> None:
+            if session.alive or answer.exception() is None:
+                self._settle()
+
+        if self._number:
+            self._answer.add_done_callback(settle_if_answered)
+
+    def _settle(self) -> None:
+        if self._ledger:
+            self._ledger.settle(self._number)

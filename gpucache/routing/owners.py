@@ -1,0 +1,126 @@
+"""Who is asked about which of a call's keys. Any thread."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.contract import KEY_BYTES
+from gpucache.cuda.device import Device
+from gpucache.errors import Fault
+from gpucache.memory.spans import Addresses
+from gpucache.routing.shard import Dialing, Shard
+from gpucache.transport.addresses import Address
+from gpucache.transport.deadline import Deadline
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass(slots=True)
+class Leg:
+    """One shard's part of a call."""
+
+    shard: Shard
+    epoch: int
+    keys: bytes
+    positions: Addresses | None  # of its keys among the call's, rising; None if it has them all
+    on_fault: Callable[[Fault], None]
+
+    @property
+    def size(self) -> int:
+        return len(self.keys) // KEY_BYTES
+
+    def position(self, index: int) -> int:
+        return index if self.positions is None else int(self.positions[index])
+
+    def count_before(self, position: int) -> int:
+        if self.positions is None:
+            return min(position, self.size)
+        return int(self.positions.searchsorted(position))
+
+    def first(self, count: int) -> slice | Addresses:
+        """Picks its first keys out of an array with an item for each of the call's."""
+        return slice(count) if self.positions is None else self.positions[:count]
+
+
+Waves = Generator[list[Leg], None, None]
+
+
+class Owners(Protocol):
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def refreshing(self) -> bool:
+        """Whether a shard has refused the epoch, and the next is on its way."""
+
+    def await_refresh(self, deadline: Deadline) -> None: ...
+
+    def waves(self, keys: bytes) -> Waves:
+        """The legs by their first key, some at a time. Their shards stay open until the next."""
+
+    def everyone(self) -> Waves:
+        """A leg with no keys for each shard."""
+
+    def connect(self, deadline: Deadline) -> None:
+        """Raises the caller's mistakes, and counts faults."""
+
+    def open_shards(self) -> list[Shard]: ...
+
+    def warm(self, device: Device) -> None: ...
+
+    def close(self) -> None: ...
+
+    def after_fork(self) -> None: ...
+
+
+class OneServer:
+    epoch, size, refreshing = 0, 1, False
+
+    def __init__(self, locate: Callable[[], Address], dialing: Dialing) -> None:
+        self._shard = Shard(locate, dialing)
+
+    def leg(self, keys: bytes) -> Leg:
+        return Leg(self._shard, 0, keys, None, self._shard.count)
+
+    def await_refresh(self, deadline: Deadline) -> None:
+        pass
+
+    def waves(self, keys: bytes) -> Waves:
+        if keys:
+            yield [self.leg(keys)]
+
+    def everyone(self) -> Waves:
+        yield [self.leg(b"")]
+
+    def connect(self, deadline: Deadline) -> None:
+        with counted(self._shard.count):
+            self._shard.session(deadline)
+
+    def open_shards(self) -> list[Shard]:
+        return [self._shard]
+
+    def warm(self, device: Device) -> None:
+        self._shard.warm(device)
+
+    def close(self) -> None:
+        self._shard.close()
+        self._shard.join()
+
+    def after_fork(self) -> None:
+        self._shard.after_fork()
+
+
+@contextlib.contextmanager
+def counted(on_fault: Callable[[Fault], None]) -> Generator[None, None, None]:
+    """Where a Fault stops: it is counted, and the caller gets less."""
+    try:
+        yield
+    except Fault as fault:
+        on_fault(fault)

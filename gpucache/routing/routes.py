@@ -1,0 +1,38 @@
+"""One epoch's route table, and how it splits a call's keys. Immutable. No I/O."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpucache.contract import KEY_BYTES
+from gpucache.memory.spans import Addresses
+from gpucache.routing.membership import Snapshot, owner_table, slots_of
+from gpucache.transport.addresses import Address
+
+_KEY = np.dtype((np.void, KEY_BYTES))
+
+
+class Routes:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.epoch = snapshot.epoch
+        self.addresses = tuple(Address.parse(member.address) for member in snapshot.shards)
+        self._table = owner_table(snapshot)
+
+    def split(self, keys: bytes) -> Iterator[tuple[Address, bytes, Addresses | None]]:
+        """Each owner, in order of its first key, with its keys and their positions (None: all)."""
+        owners = self._table[slots_of(keys)]
+        if not len(owners):
+            return
+        order = owners.argsort(kind="stable")
+        grouped = owners[order]
+        starts = ((grouped[1:] != grouped[:-1]).nonzero()[0] + 1).tolist()
+        if not starts:
+            yield self.addresses[owners[0]], keys, None
+            return
+        packed, starts = np.frombuffer(keys, _KEY)[order].tobytes(), [0, *starts]
+        spans = itertools.pairwise([*starts, len(order)])
+        groups = zip(order[starts].tolist(), grouped[starts].tolist(), spans, strict=True)
+        for _, owner, (start, stop) in sorted(groups):
+            own_keys = packed[start * KEY_BYTES : stop * KEY_BYTES]
+            yield self.addresses[owner], own_keys, order[start:stop]

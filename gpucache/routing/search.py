@@ -1,0 +1,110 @@
+"""One call's lookups: the local server if there is one, then the owners. Any thread."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract
+from gpucache.errors import Error, Fault
+from gpucache.routing.crew import Crew
+from gpucache.routing.lookup import Lookup
+from gpucache.routing.owners import Flags, OneServer, Owners, Waves
+from gpucache.transport.deadline import Deadline
+from gpucache.transport.stats import Tally
+
+
+class Search:
+    def __init__(
+        self,
+        turns: list[tuple[Owners, Deadline]],
+        crew: Crew,
+        tally: Tally,
+        contracts: Sequence[EngineBlockContract],
+        keys: bytes,
+    ) -> None:
+        self._turns = turns
+        self._crew = crew
+        self._tally = tally
+        self._contracts = contracts
+        self._keys = keys
+        self._present: Flags = np.zeros(len(keys) // KEY_BYTES, np.bool_)
+
+    def run(self) -> Flags:
+        while self._unfinished():
+            source, deadline = self._turns.pop(0)
+            source.await_refresh(deadline)
+            epoch = source.epoch
+            self._look(source, deadline)
+            if source.refreshing or source.epoch != epoch:  # a lookup pins nothing: ask again
+                source.await_refresh(deadline)
+                self._look(source, deadline)
+        return self._present
+
+    def start(self) -> Future[Flags]:
+        """Never waits. It takes a thread only to connect to a fleet's shard, or to refresh."""
+        result: Future[Flags] = Future()
+        result.set_running_or_notify_cancel()
+        self._go_on(result)
+        return result
+
+    def _unfinished(self) -> bool:
+        return bool(self._turns) and not self._present.all()
+
+    def _look(self, source: Owners, deadline: Deadline) -> None:
+        with contextlib.closing(source.waves(self._keys)) as waves:
+            for legs in waves:
+                lookup = Lookup(self._contracts, legs, self._present)
+                lookup.ask_early()
+                lookup.finish(self._crew, deadline)
+
+    def _go_on(self, result: Future[Flags]) -> None:
+        if not self._unfinished():
+            result.set_result(self._present)
+            return
+        source = self._turns[0][0]
+        waves = source.waves(self._keys)
+        legs = next(waves, [])
+        at_once = isinstance(source, OneServer) or (
+            not source.refreshing
+            and sum(leg.size for leg in legs) == len(self._present)
+            and all(leg.shard.connected or leg.shard.is_down for leg in legs)
+        )
+        if at_once:
+            lookup = Lookup(self._contracts, legs, self._present)
+            lookup.ask_early()
+            lookup.when_answered(functools.partial(self._answered, lookup, waves, result))
+        else:
+            waves.close()
+            self._hand_over(result)
+
+    def _answered(self, lookup: Lookup, waves: Waves, result: Future[Flags]) -> None:
+        source, deadline = self._turns[0]
+        try:
+            with contextlib.closing(waves):
+                lookup.collect(deadline)
+        except Error as mistake:
+            result.set_exception(mistake)
+            return
+        if source.refreshing:
+            self._hand_over(result)
+        else:
+            del self._turns[0]
+            self._go_on(result)
+
+    def _hand_over(self, result: Future[Flags]) -> None:
+        def run() -> None:
+            try:
+                present = self.run()
+            except Exception as error:  # noqa: BLE001 - it goes to whoever waits for the result
+                result.set_exception(error)
+            else:
+                result.set_result(present)
+
+        try:
+            self._crew.start(run)
+        except Fault as fault:
+            self._tally.fault(fault)
+            result.set_result(self._present)

@@ -1,0 +1,78 @@
+"""How a client reaches shards: control, lanes and the shared path. A simulation brings its own."""
+
+import ssl
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from gpucache.cuda.device import Device
+from gpucache.transport.addresses import Address
+from gpucache.transport.attachment import Attachment, Places
+from gpucache.transport.control import Control
+from gpucache.transport.deadline import Deadline
+from gpucache.transport.grant import DataPath, Grant
+from gpucache.transport.lanes import LanePool, Lanes
+from gpucache.transport.messages import AttachTicket
+from gpucache.transport.requests import Requests
+from gpucache.transport.stats import Tally
+
+
+class LanePath(DataPath, Protocol):
+    def close(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class SharedPath(Protocol):
+    closing: bool
+
+    def places(
+        self, grant: Grant, device: Device | None, deadline: Deadline
+    ) -> AbstractContextManager[Places]: ...
+
+    def warm(self, device: Device) -> None: ...
+
+    def close(self) -> None: ...
+
+    def join(self, timeout_s: float) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class Network(Protocol):
+    def control(self, address: Address, on_lost: Callable[[], None]) -> Requests: ...
+
+    def lanes(self, control: Requests) -> LanePath: ...
+
+    def attach(
+        self, ticket: AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
+    ) -> SharedPath: ...
+
+    def close(self) -> None: ...
+
+    def after_fork(self) -> None: ...
+
+
+class Sockets:
+    def __init__(self, tls: ssl.SSLContext, timeout_s: float, tally: Tally) -> None:
+        self._tls = tls
+        self._timeout_s = timeout_s
+        self._tally = tally
+        self._lane_pool = LanePool()
+
+    def control(self, address: Address, on_lost: Callable[[], None]) -> Requests:
+        return Control(address, self._tls, self._timeout_s, self._tally, on_lost)
+
+    def lanes(self, control: Requests) -> LanePath:
+        return Lanes(control, self._lane_pool, self._timeout_s, self._tally)
+
+    def attach(
+        self, ticket: AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
+    ) -> SharedPath:
+        return Attachment(ticket, deadline, self._tally, on_lost)
+
+    def close(self) -> None:
+        self._lane_pool.helpers.shutdown(wait=False)
+
+    def after_fork(self) -> None:
+        self._lane_pool = LanePool()
