@@ -3,6 +3,7 @@
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.client import Client
 from gpucache.client.connecting import connect
+from gpucache.client.control_plane import ControlPlane
 from gpucache.client.paged_kv import PagedKV
 from gpucache.client.transfer import Transfer
 from gpucache.contract import EngineBlockContract
@@ -14,6 +15,8 @@ from gpucache.errors import (
     PermissionDenied,
     Unavailable,
 )
+from gpucache.routing.control_plane import MembershipChange
+from gpucache.routing.membership import Member, Snapshot
 from gpucache.transport.stats import ClientIoStats
 
 __all__ = [
@@ -22,11 +25,15 @@ __all__ = [
     "Client",
     "ClientIoStats",
     "ConfigError",
+    "ControlPlane",
     "EngineBlockContract",
     "Error",
     "InvalidArgument",
+    "Member",
+    "MembershipChange",
     "PagedKV",
     "PermissionDenied",
+    "Snapshot",
     "Transfer",
     "Unavailable",
     "connect",

@@ -44,12 +44,24 @@ def count(least: int, most: int) -> Callable[[str], int]:
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--address", metavar="HOST:PORT", help="default: $GPUCACHE_ADDRESS, then the local server"
+        "--address",
+        metavar="ADDRESS",
+        help="HOST:PORT, or a fleet's snapshot path or etcd:// URL; default: $GPUCACHE_ADDRESS, "
+        "then the local server",
     )
     parser.add_argument(
         "--credentials",
         metavar="PATH",
         help="default: $GPUCACHE_CREDENTIALS, then the local server's",
+    )
+
+
+def add_state_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state-dir",
+        type=path,
+        metavar="DIR",
+        help="default: $GPUCACHE_STATE_DIR, then ~/.local/state/gpucache",
     )
 
 

@@ -1,82 +1,23 @@
 """`gpucache cluster`: what an operator does to shards. Each action sets `act`."""
 
 import argparse
-import json
-import time
 
-from gpucache.cli import arguments, operating
-from gpucache.cli.operating import Report
-from gpucache.errors import Unavailable
-from gpucache.routing.sharded_client import ShardedClient
-from gpucache.transport import messages
+from gpucache.cli import cluster_drain, cluster_membership, cluster_up
 
-_POLL_S = 0.25
-_HOLDERS_NAMED = 3
+_ACTIONS = {
+    "up": ("run a fleet on this machine until it is stopped", cluster_up.configure),
+    "init": ("publish a new fleet's first snapshot", cluster_membership.configure_init),
+    "show": ("print the published snapshot", cluster_membership.configure_show),
+    "apply": ("fence the shards, and publish the next epoch", cluster_membership.configure_apply),
+    "drain": ("refuse new leases, and wait for the old ones", cluster_drain.configure),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
-    summary = "refuse new leases, and wait for the old ones"
-    _configure_drain(actions.add_parser("drain", help=summary, description=summary))
+    for name, (summary, configure_action) in _ACTIONS.items():
+        configure_action(actions.add_parser(name, help=summary, description=summary))
 
 
 def run(options: argparse.Namespace) -> None:
     options.act(options)
-
-
-def _configure_drain(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(act=_drain)
-    add = parser.add_mutually_exclusive_group().add_argument
-    add(
-        "--timeout",
-        type=arguments.count(0, 86400),
-        default=60,
-        metavar="SECONDS",
-        help="fail if leases remain after this long; default: %(default)s",
-    )
-    add("--undo", action="store_true", help="grant leases again")
-    add(
-        "--cut-off",
-        type=_holder,
-        metavar="HOLDER",
-        help="only give up on this stuck holder, and on every block that it has mapped",
-    )
-    arguments.add_server_flags(parser)
-    arguments.add_json_flag(parser)
-
-
-def _holder(text: str) -> str:
-    if not (text.isprintable() and 0 < len(text) <= 2000):
-        raise argparse.ArgumentTypeError(f"{text!r:.40} is no holder's name; see gpucache status")
-    return text
-
-
-def _drain(options: argparse.Namespace) -> None:
-    with operating.connected(options) as shards:
-        if options.cut_off:
-            report = operating.ask(shards, messages.CutOff(options.cut_off))
-            outcome = f"has cut off {options.cut_off}"
-        elif options.undo:
-            report = operating.ask(shards, messages.Drain(draining=False))
-            outcome = "grants leases again"
-        else:
-            report = _drained(shards, options.timeout)
-            outcome = "is drained, and refuses new leases until --undo or a restart"
-    print(json.dumps(report) if options.json else f"{report['address']} {outcome}")
-
-
-def _drained(shards: ShardedClient, timeout_s: float) -> Report:
-    give_up_at = time.monotonic() + timeout_s
-    report = operating.ask(shards, messages.Drain(draining=True))
-    while report["leases"]:
-        if time.monotonic() >= give_up_at:
-            names = [holder["name"] for holder in report["holders"] if holder["leases"]]
-            raise Unavailable(
-                f"still draining after {timeout_s} s: {report['leases']} leases remain, first "
-                f"those of {', '.join(names[:_HOLDERS_NAMED])}; wait, or use --cut-off HOLDER"
-            )
-        time.sleep(_POLL_S)
-        report = operating.ask(shards, messages.Status())
-        if not report["draining"]:
-            raise Unavailable("the drain was undone, or the server restarted; drain it again")
-    return report

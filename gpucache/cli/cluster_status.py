@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> None:
     snapshot = published(directory)
     with operating.quiet():
         calls = [(member, messages.Status()) for member in snapshot.shards]
-        answers = ask_shards(calls, operating.fleet_credentials(options))
+        answers = ask_shards(calls, directory, options.credentials)
     fleet = {"directory": directory.location, **describe(snapshot)}
     for shard in fleet["shards"]:
         answer = answers[shard["name"]]

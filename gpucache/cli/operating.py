@@ -37,10 +37,6 @@ def directory(options: argparse.Namespace) -> str:
     return found
 
 
-def fleet_credentials(options: argparse.Namespace) -> str | None:
-    return options.credentials
-
-
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """The command reports faults itself. Without a handler, logging would print them as well."""

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -47,9 +48,9 @@ def run(options: argparse.Namespace) -> None:
     contract = replay_contract(options.block_bytes, options.block_tokens)
     requests = read_trace(options.trace, options.block_tokens)
     with operating.connected(options, options.data_path) as shards, Client(shards) as client:
-        # As an operator's call, this raises where a lookup would miss.
-        shards.operate(messages.Lookup([encode(contract)], b""), messages.Found)
-        replay, stderr = _Replay(client.cache(contract)), Console(stderr=True)
+        # Unlike a lookup, this raises if nobody answers.
+        shards.ask_each(messages.Lookup([encode(contract)], b""), messages.Found)
+        replay, stderr = Replay(client.cache(contract)), Console(stderr=True)
         for ids in track(
             requests, "replay", console=stderr, transient=True, disable=not stderr.is_terminal
         ):
@@ -58,11 +59,12 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(report) if options.json else _in_words(report), flush=True)
     if report["corrupt_blocks"]:
         raise Error(f"{report['corrupt_blocks']} blocks came back with wrong bytes")
-    if causes := [cause.value for cause in _SPOILERS if cause in report["faults"]]:
-        raise Error(
-            f"the server did not serve the whole trace ({', '.join(causes)}), so the hit rate is "
-            "too low; see gpucache status"
-        )
+    if causes := ", ".join(cause for cause in _SPOILERS if cause in report["faults"]):
+        spoilt = f"did not serve the whole trace ({causes}), so the hit rate is too low"
+        if operating.directory_named(options) is None:
+            raise Error(f"the server {spoilt}; see gpucache status")
+        # A fleet is meant to lose shards, and this is how to measure what that costs.
+        print(f"Some shards {spoilt}; see gpucache status.", file=sys.stderr)
 
 
 def replay_contract(
@@ -72,7 +74,7 @@ def replay_contract(
         raise InvalidArgument(f"--block-bytes must be from 1 to {format_size(MAX_BLOCK_BYTES)}")
     return EngineBlockContract(
         model="gpucache/replay",
-        revision="1",  # names the bytes that `_Replay` makes: change them together
+        revision="1",  # names the bytes that `Replay` makes: change them together
         dtype="uint8",
         layers=1,
         kv_heads=1,
@@ -82,12 +84,12 @@ def replay_contract(
     )
 
 
-class _Replay:
+class Replay:
     def __init__(self, cache: BlockCache) -> None:
         self._cache = cache
         self._block_bytes = cache.contract.block_bytes
         self._pattern = np.random.PCG64(0).random_raw(-(-self._block_bytes // 8))
-        self._requests = self._blocks = self._hit_blocks = self._corrupt_blocks = 0
+        self._requests = self._blocks = self.hit_blocks = self.corrupt_blocks = 0
         self._get_s: list[float] = []
         self._put_s: list[float] = []
         self._began = time.perf_counter()
@@ -98,7 +100,7 @@ class _Replay:
         keys = self._cache.contract.keys_from_hashes(ids)
         step, unbroken = _WINDOW_BYTES // self._block_bytes, True
         for start in range(0, len(ids), step):
-            part, blocks = keys[start : start + step], self._bytes_of(ids[start : start + step])
+            part, blocks = keys[start : start + step], self.bytes_of(ids[start : start + step])
             unbroken = unbroken and self._get(part, blocks) == len(part)
             if not unbroken:
                 # All the keys, as an engine gives them: only the missing blocks move, and the
@@ -112,9 +114,9 @@ class _Replay:
         return {
             "requests": self._requests,
             "blocks": self._blocks,
-            "hit_blocks": self._hit_blocks,
-            "corrupt_blocks": self._corrupt_blocks,
-            "hit_rate": self._hit_blocks / max(1, self._blocks),
+            "hit_blocks": self.hit_blocks,
+            "corrupt_blocks": self.corrupt_blocks,
+            "hit_rate": self.hit_blocks / max(1, self._blocks),
             "block_bytes": self._block_bytes,
             "elapsed_s": elapsed_s,
             "requests_per_s": self._requests / elapsed_s,
@@ -130,11 +132,11 @@ class _Replay:
         began = time.perf_counter()
         hits = self._cache.get_into(keys, found)
         self._get_s.append(time.perf_counter() - began)
-        self._hit_blocks += hits
-        self._corrupt_blocks += int((found[:hits] != expected[:hits]).any(axis=1).sum())
+        self.hit_blocks += hits
+        self.corrupt_blocks += int((found[:hits] != expected[:hits]).any(axis=1).sum())
         return hits
 
-    def _bytes_of(self, ids: Sequence[int]) -> NDArray[np.uint8]:
+    def bytes_of(self, ids: Sequence[int]) -> NDArray[np.uint8]:
         """Each word depends on its block's id and on its place, so a misplaced one shows."""
         seeds = np.array([xxhash.xxh3_64_intdigest(b"%d" % each) for each in ids], np.uint64)
         words = (seeds[:, None] ^ self._pattern).astype("<u8", copy=False)

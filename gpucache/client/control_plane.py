@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from gpucache.client.connecting import open_shards
@@ -14,10 +15,12 @@ from gpucache.routing.control_plane import MembershipChange
 from gpucache.routing.directory import ShardDirectory, published
 from gpucache.routing.membership import Member, Snapshot
 from gpucache.transport import messages
+from gpucache.transport.addresses import StateDirectory
 
 _SHARDS_AT_ONCE = 64
 
 Report = dict[str, Any]
+_Path = str | os.PathLike[str]
 
 
 class ControlPlane:
@@ -56,7 +59,7 @@ class ControlPlane:
         if isinstance(step, steps.Read):
             return self._directory.read()
         if isinstance(step, steps.Ask):
-            answers = ask_shards(step.calls, self._credentials).items()
+            answers = ask_shards(step.calls, self._directory, self._credentials).items()
             return {name: str(each) for name, each in answers if isinstance(each, Error)}
         try:
             return self._directory._publish(step.snapshot)
@@ -67,10 +70,20 @@ class ControlPlane:
             ) from None
 
 
+def fleet_credentials(given: _Path | None, directory: ShardDirectory) -> _Path | None:
+    """What to give for one of its shards: an address alone does not lead to a fleet's own."""
+    beside = StateDirectory(Path(directory.location).parent).credentials_file()
+    is_default = given is None and not os.environ.get("GPUCACHE_CREDENTIALS")
+    return beside if is_default and os.path.exists(beside) else given
+
+
 def ask_shards(
-    calls: Sequence[tuple[Member, messages.Message]], credentials: str | os.PathLike[str] | None
+    calls: Sequence[tuple[Member, messages.Message]],
+    directory: ShardDirectory,
+    credentials: _Path | None,
 ) -> dict[str, Report | Error]:
     """Make operators' calls side by side. Each shard's status, or why there is none, by name."""
+    credentials = fleet_credentials(credentials, directory)
 
     def ask(call: tuple[Member, messages.Message]) -> Report | Error:
         member, request = call

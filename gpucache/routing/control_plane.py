@@ -58,7 +58,7 @@ def plan(current: Snapshot | None, shards: Iterable[Member], epoch: int | None) 
             f"epoch {after.epoch} is not newer than the published epoch {current.epoch}; look at "
             f"gpucache cluster show, then write epoch = {following}"
         )
-    if after.epoch > following:
+    if current and after.epoch > following:  # a first one may go on from a directory that was lost
         raise ConfigError(f"the next epoch is {following}, not {after.epoch}; write that, or none")
     return MembershipChange(current, after, moved_share(current, after) if current else 0.0)
 

@@ -14,6 +14,10 @@ from gpucache.transport.addresses import Address
 _MIN_PAUSE_S = 0.05  # between two reads, however often the follower is poked
 
 
+class NothingPublished(ConfigError):
+    pass
+
+
 class ShardDirectory(abc.ABC):
     """The one published snapshot of a fleet. Any thread may call, in a forked child too."""
 
@@ -45,14 +49,14 @@ class ShardDirectory(abc.ABC):
         return self._decoded(self._load())
 
     def _publish(self, snapshot: Snapshot) -> bool:
-        """Compare and swap: False, and no change, unless the epoch before it is the published one.
+        """Compare and swap: False, and no change, if any epoch is published but the one before.
 
         After `Unavailable` it may or may not have been published.
         """
 
         def follows(text: bytes | None) -> bool:
             current = self._decoded(text)
-            return (current.epoch if current else 0) == snapshot.epoch - 1
+            return current is None or current.epoch == snapshot.epoch - 1
 
         return self._swap(follows, to_text(snapshot))
 
@@ -132,7 +136,7 @@ class Follower:
 
 def published(directory: ShardDirectory) -> Snapshot:
     if (snapshot := directory.read()) is None:
-        raise ConfigError(
+        raise NothingPublished(
             f"there is no snapshot at {directory.location}; check that, or make one with "
             "gpucache cluster init"
         )

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from gpucache.errors import Error
-from gpucache.routing.directory import Follower, ShardDirectory
+from gpucache.routing.directory import Follower, NothingPublished, ShardDirectory, published
 from gpucache.routing.membership import Snapshot
 from gpucache.server.bell import Bell
 from gpucache.server.error_log import ErrorLog, log
@@ -40,8 +40,13 @@ class Membership:
             saved = ShardDirectory.open(self._last_seen).read()
         except Error as trouble:
             self._errors.note("last_snapshot", trouble)
+        current: Snapshot | None
         try:
-            current = self._directory.read()
+            current = published(self._directory)
+        except NothingPublished as trouble:  # a fleet that is yet to be made, or was ended
+            log.info("it owns no key, since %s", trouble)
+            self._trouble = str(trouble)
+            return
         except Error as trouble:
             self._heard(trouble)
             current = saved

@@ -72,7 +72,10 @@ class State(StateDirectory):
     def issue_shard(self, name: str) -> Path:
         """For a server on another machine, which then needs no copy of the CA's key."""
         check_name(name)
-        return self._issue(self.path / "shards" / f"{name}.pem", Authority.server_credentials)
+        return self._issue(self.shard_credentials_file(name), Authority.server_credentials)
+
+    def shard_credentials_file(self, name: str) -> Path:
+        return self.path / "shards" / f"{name}.pem"
 
     def _issue(self, path: Path, make: Callable[[Authority], bytes]) -> Path:
         with self._explained():
