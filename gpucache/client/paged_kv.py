@@ -99,6 +99,7 @@ class PagedKV:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
         packed, deadline = pack_keys(keys), self._shards.deadline()
+        deadline.eager = self._pages.device is not None  # it spins on the GPU anyway
         leases = self._shards.transfer(
             self._contract, packed, is_fill=not is_load, deadline=deadline
         )

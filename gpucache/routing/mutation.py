@@ -33,6 +33,8 @@ class Mutation:
         return self._answer.done() and self._answer.exception() is None
 
     def result(self, deadline: Deadline) -> messages.Counted:
+        if deadline.eager:
+            self._session.control.hasten(self._answer)
         while True:
             try:
                 return deadline.wait(self._answer)

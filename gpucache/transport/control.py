@@ -8,6 +8,8 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 from gpucache.errors import AuthenticationError, Cause, ConfigError, Error, Fault
 from gpucache.transport import frames, messages, tls
@@ -17,6 +19,7 @@ from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
 _RECEIVE_BYTES = 64 << 10
+_SPIN_S = 0.002
 
 
 def dial(address: Address, deadline: Deadline) -> socket.socket:
@@ -43,6 +46,7 @@ class Control(Requests):
         self._tls = tls.TlsSession(context, tls.expected_name(context, address.host))
         self._frames = frames.FrameReader(messages.Reply)
         self._unsent = bytearray()
+        self._reading = threading.Lock()
         deadline = Deadline.after(timeout_s)
         self._socket = dial(address, deadline)
         try:
@@ -58,6 +62,20 @@ class Control(Requests):
         except RuntimeError:
             self.abandon()
             raise
+
+    def hasten(self, answer: Future[Any]) -> None:
+        # Waking the listener, which then wakes us, takes as long as the server's own work.
+        give_up_at = time.monotonic() + _SPIN_S
+        try:
+            while not answer.done() and self.lost is None and time.monotonic() < give_up_at:
+                if not self._reading.acquire(timeout=_SPIN_S):
+                    return
+                try:
+                    self._take_answers()
+                finally:
+                    self._reading.release()
+        except (OSError, Fault) as error:
+            self.end(self._explain(error))
 
     def join(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -98,7 +116,7 @@ class Control(Requests):
                 self._listen_once(poller)
         except Exception as error:  # noqa: BLE001 - whatever ends this thread must reach the askers
             self.end(self._explain(error))
-        with self._lock:  # `end` may be about to write to the FD, whose number could be reused
+        with self._reading, self._lock:  # others may be about to use FDs whose numbers get reused
             self.abandon()
         self._wind_up()
 
@@ -113,13 +131,23 @@ class Control(Requests):
         if self._wake in events:
             os.eventfd_read(self._wake)
         if events.get(self._socket.fileno(), 0) & ~select.POLLOUT:
-            data = self._read()
-            with self._lock:
-                self._frames.feed(self._tls.receive(data))
-            while frame := self._frames.next_frame():
-                self._answer(frame)
-        elif sleep_s <= 0:
+            with self._reading:
+                self._take_answers()
+        elif sleep_s <= 0 and self._is_oldest(overdue_at):
             raise TimeoutError
+
+    def _is_oldest(self, overdue_at: float | None) -> bool:
+        with self._reading, self._lock:  # a caller may have read its own answer meanwhile
+            return self._overdue_at() == overdue_at
+
+    def _take_answers(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if self.lost is None:
+                data = self._read()
+                with self._lock:
+                    self._frames.feed(self._tls.receive(data))
+                while frame := self._frames.next_frame():
+                    self._answer(frame)
 
     def _read(self) -> bytes:
         if data := self._socket.recv(_RECEIVE_BYTES):

@@ -15,6 +15,7 @@ class Deadline:
     at: float
     cancelled: bool = False
     scheduler: Scheduler = SYSTEM
+    eager: bool = False  # the caller would rather spin a moment for an answer than sleep
 
     @classmethod
     def after(cls, seconds: float, scheduler: Scheduler = SYSTEM) -> "Deadline":
@@ -31,7 +32,7 @@ class Deadline:
     def share(self, part: float) -> "Deadline":
         """For a step that must leave time to those after it."""
         now = self.scheduler.now()
-        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler)
+        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler, self.eager)
 
     def wait(self, future: Future[T]) -> T:
         try:

@@ -51,7 +51,7 @@ class Requests(ABC):
         self._ids = itertools.count(1)
 
     def ask(self, request: messages.Message, expects: type[T]) -> Future[T]:
-        """Callbacks on the future run on the listening thread, and must not wait."""
+        """Callbacks on the future run on whichever thread reads the answer, and must not wait."""
         future: Future[T] = Future()
         with self._lock:
             if self.lost is not None:
@@ -63,6 +63,9 @@ class Requests(ABC):
             overdue_at = self._now() + self._timeout_s
             self._asked[request_id] = _Asked(future, expects, size_bytes, overdue_at)
         return future
+
+    def hasten(self, answer: Future[Any]) -> None:  # noqa: B027 - only a real socket can
+        """Spend a moment of this thread on getting the answer sooner."""
 
     def end(self, why: Exception) -> None:
         with self._lock:
