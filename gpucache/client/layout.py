@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpucache.client import abi
 from gpucache.client.tensors import Tensor, describe
-from gpucache.contract import EngineBlockContract, layer_sizes, listed
+from gpucache.contract import ITEM_BYTES, EngineBlockContract, layer_sizes, listed
 from gpucache.errors import InvalidArgument
 
 MAX_PAGES_PER_BLOCK = 1024
@@ -78,27 +79,34 @@ def _layers(contract: EngineBlockContract, kv_tensors: Any) -> list[list[Tensor]
     given = listed(
         "kv_tensors", kv_tensors.values() if isinstance(kv_tensors, Mapping) else kv_tensors
     )
-    if len(given) != contract.layers:
-        raise InvalidArgument(f"the contract has {contract.layers} layers, not {len(given)}")
+    _agree(contract, {"layers": len(given)}, "the tensors")
     layers = []
     for index, layer in enumerate(given):
         values = layer if isinstance(layer, list | tuple) and layer else [layer]
         layers.append([describe(value, f"layer {index}") for value in values])
         for tensor in layers[-1]:
-            if problem := _problem(contract, tensor, layers[0][0]):
+            if problem := _problem(tensor, layers[0][0]):
                 raise InvalidArgument(f"layer {index} {problem}")
+            if contract.layer_bytes is None and tensor.float_type:
+                _agree(contract, {"dtype": tensor.float_type}, f"layer {index}")
     return layers
 
 
-def _problem(contract: EngineBlockContract, tensor: Tensor, first: Tensor) -> str | None:
+def _agree(contract: EngineBlockContract, found: Mapping[str, Any], where: str) -> None:
+    if wrong := abi.differences(contract, found):
+        raise InvalidArgument(
+            f"{abi.explain(wrong, 'the contract', where)}; correct the contract, "
+            "or give layer_bytes or page_axis for pages of another form"
+        )
+
+
+def _problem(tensor: Tensor, first: Tensor) -> str | None:
     if tensor.gpu != first.gpu:
         return "is not on layer 0's device; use a contract for each device"
     if not tensor.writable:
         return "is read-only"
     if not tensor.shape or not tensor.size_bytes:
         return f"has no pages: its shape is {tensor.shape}"
-    if contract.layer_bytes is None and tensor.float_type not in (None, contract.dtype):
-        return f"is {tensor.float_type}, but the contract's dtype is {contract.dtype}"
     reach = tensor.item_bytes
     for stride, count in sorted(zip(map(abs, tensor.strides), tensor.shape, strict=True)):
         if count > 1 and stride < reach:
@@ -132,15 +140,45 @@ def _page_axis(
             for axis in candidates
             if _holds_tokens(contract, shape[axis + 1 :], pages_per_block(axis))
         ]
+    if not axes or (pages_per_block(axes[0]) == 1 and _is_recut(contract, tensors, axes[0])):
+        _agree(contract, _geometry(contract, tensors), f"layer {layer}, of the shape {shape}")
     if not axes:
+        fields = (
+            "layer_bytes" if contract.layer_bytes else "dtype, kv_heads, head_dim, block_tokens"
+        )
         raise InvalidArgument(
             f"layer {layer} has the shape {shape} in {tensors[0].item_bytes}-byte items, whose "
-            f"pages do not make up the contract's {size} bytes a layer; check dtype, kv_heads, "
-            "head_dim and block_tokens, or give layer_bytes or page_axis"
+            f"pages do not make up the contract's {size} bytes a layer; check {fields} "
+            "and page_axis"
         )
     if len(axes) > 1 and shape[0] > 1:
         raise InvalidArgument(f"axis 0 or 1 of the shape {shape} could count pages; give page_axis")
     return axes[0]
+
+
+def _is_recut(contract: EngineBlockContract, tensors: list[Tensor], page_axis: int) -> bool:
+    """Whether a page of the right size has an axis for each field, but with other lengths."""
+    page = [count for axis, count in enumerate(tensors[0].shape) if axis != page_axis]
+    if len(tensors) == 1 and page[:1] == [2]:
+        del page[0]
+    elif len(tensors) != 2:
+        return False
+    stated = [contract.block_tokens, contract.kv_heads, contract.head_dim]
+    # An axis of one is what merging two leaves behind.
+    return len(page) == len(stated) and 1 not in page and sorted(page) != sorted(stated)
+
+
+def _geometry(contract: EngineBlockContract, tensors: list[Tensor]) -> dict[str, int]:
+    """The fields that a usual shape shows: tokens and heads in either order, then a head."""
+    first = tensors[0]
+    has_axes = len(first.shape) == (5 if len(tensors) == 1 else 4)
+    if contract.layer_bytes or first.item_bytes != ITEM_BYTES[contract.dtype] or not has_axes:
+        return {}
+    tokens, heads, head_dim = first.shape[-3:]
+    in_order = tokens == contract.block_tokens or heads == contract.kv_heads
+    if not in_order and (heads == contract.block_tokens or tokens == contract.kv_heads):
+        tokens, heads = heads, tokens
+    return {"kv_heads": heads, "head_dim": head_dim, "block_tokens": tokens}
 
 
 def _holds_tokens(contract: EngineBlockContract, inner: tuple[int, ...], pages: int) -> bool:
