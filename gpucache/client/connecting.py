@@ -71,16 +71,12 @@ def open_shards(
         raise InvalidArgument(f"local must be a server's HOST:PORT, not {local!r:.60}")
     if not isinstance(retry_mutations, bool):
         raise InvalidArgument(f"retry_mutations must be True or False, not {retry_mutations!r:.60}")
-    state, where = StateDirectory.default(), _given("address", address)
-    target = (
-        ShardDirectory.open(where) if where and names_directory(where) else _locator(where, state)
-    )
+    state, where = StateDirectory.default(), find_address(address)
+    is_fleet = where is not None and names_directory(where)
+    target = ShardDirectory.open(where) if where and is_fleet else _locator(where, state)
     locate_local = None if local is None else _locator(local, state)
-    states = [state]
-    if isinstance(target, ShardDirectory) and os.path.isfile(target.location):
-        states.insert(0, StateDirectory(Path(target.location).parent))  # as `cluster up` leaves it
     tls, tally = (
-        _credentials(_given("credentials", credentials), states).context(server_side=False),
+        _credentials(find_credentials(credentials, where)).context(server_side=False),
         Tally(),
     )
     ledger = Ledger(timeout_s) if retry_mutations else None
@@ -94,20 +90,39 @@ def open_shards(
     return ShardedClient(OneServer(target, dialing), dialing, local_server)
 
 
-def _credentials(path: str | None, states: list[StateDirectory]) -> Credentials:
-    defaults = [state.credentials_file() for state in states]
-    if path is None and not (path := next(map(str, filter(os.path.exists, defaults)), None)):
-        raise AuthenticationError(
-            f"no credentials: there is no {defaults[-1]}; pass the server's "
-            "credentials/default.pem, or name it in GPUCACHE_CREDENTIALS"
-        )
-    if "-----BEGIN" in path:  # an error that named this "path" would print the key
-        raise InvalidArgument("credentials must be the path of a PEM file, not its text")
+def find_address(given: object) -> str | None:
+    """None for the local server, whose address may change."""
+    state = StateDirectory.default()
+    address, fleet = _given("address", given), state.path / "fleet.toml"
+    if address is None and not os.path.exists(state.address_file) and os.path.exists(fleet):
+        return str(fleet)
+    return address
+
+
+def find_credentials(given: object, address: str | None) -> Path:
+    """By default those beside a snapshot file, as `cluster up` leaves them, else the local ones."""
+    if path := _given("credentials", given):
+        if "-----BEGIN" in path:  # an error that named this "path" would print the key
+            raise InvalidArgument("credentials must be the path of a PEM file, not its text")
+        return Path(os.path.expanduser(path))
+    states = [StateDirectory.default()]
+    if address and names_directory(address) and "://" not in address:
+        states.insert(0, StateDirectory(Path(os.path.expanduser(address)).parent))
+    for state in states:
+        if os.path.exists(state.credentials_file()):
+            return state.credentials_file()
+    raise AuthenticationError(
+        f"no credentials: there is no {states[0].credentials_file()}; pass the server's "
+        "credentials/default.pem, or name it in GPUCACHE_CREDENTIALS"
+    )
+
+
+def _credentials(path: Path) -> Credentials:
     try:
-        return Credentials.at(Path(os.path.expanduser(path)))
+        return Credentials.at(path)
     except OSError as error:
         raise AuthenticationError(
-            f"cannot read the credentials {path!r:.200}: {error.strerror}"
+            f"cannot read the credentials {str(path)!r:.200}: {error.strerror}"
         ) from None
 
 
