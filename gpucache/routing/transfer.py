@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Cause, Error, Fault, InvalidArgument
+from gpucache.errors import Cause, Error, Fault
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import Leg
 from gpucache.routing.session import HeldLease, Session
@@ -129,7 +129,9 @@ class ShardTransfer:
         done = 0
         with self._first_fault_counted():
             for batch in self._batches:
-                good = self._stored(batch.committed) if batch.committed else batch.good
+                good = (
+                    batch.committed.result(self._deadline).count if batch.committed else batch.good
+                )
                 done += min(good, batch.count)
                 if good < batch.count:
                     break
@@ -231,12 +233,6 @@ class ShardTransfer:
         generation = batch.session.welcome.generation
         request = functools.partial(messages.Commit, generation, batch.number, count)
         batch.committed = Mutation(self._shard, batch.session, request)
-
-    def _stored(self, committed: Mutation) -> int:
-        try:
-            return committed.result(self._deadline).count
-        except InvalidArgument as refusal:  # it overtook a broken lane's end: no caller's mistake
-            raise Fault(Cause.LEASE_LOST, str(refusal)) from None
 
     def _release(self, batch: _Batch) -> None:
         if not batch.ended:
