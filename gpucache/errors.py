@@ -54,3 +54,8 @@ class Fault(Exception):
     def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(detail)
         self.cause = cause
+
+
+def one_line(text: str) -> str:
+    """With control characters spelled out, so that nobody's text can steer a terminal or a log."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpucache.errors import Error
+from gpucache.errors import one_line as one_line
 from gpucache.memory.sizes import parse_size
 
 
@@ -83,8 +84,3 @@ def run(program: str, command: Callable[[], int | None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status or 0
-
-
-def one_line(text: str) -> str:
-    """With control characters spelled out, so that nobody's text can steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

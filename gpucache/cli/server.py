@@ -1,11 +1,10 @@
 """`gpucache-server`."""
 
-import logging
 from collections.abc import Sequence
 
 from gpucache.cli import arguments
 from gpucache.errors import Unavailable
-from gpucache.server import daemon, settings
+from gpucache.server import daemon, logs, settings
 from gpucache.version import VERSION
 
 
@@ -44,11 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add("--membership", metavar="DIRECTORY", help="its fleet's snapshot: a path or an etcd:// URL")
     add("--name", metavar="NAME", help="its name in that snapshot")
+    add("--metrics", metavar="HOST:PORT", help="serve /metrics, /healthz and /readyz over HTTP")
+    add("--log-format", type=logs.LogFormat, choices=list(logs.LogFormat), help="default: text")
     flags = vars(parser.parse_args(argv))
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
     def serve() -> None:
         chosen = settings.load(**flags)
+        logs.start(chosen.log_format)
         try:
             daemon.run(chosen, lambda address: print(f"ready {address}", flush=True))
         except Unavailable as missing:

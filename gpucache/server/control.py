@@ -70,11 +70,12 @@ class ControlConnection:
     async def _answer_requests(self, waits: trio.Nursery) -> None:
         self._frames.max_body_bytes = frames.MAX_BODY_BYTES
         while frame := await self._next_frame():
-            reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
+            arrived_at = trio.current_time()
+            reply = self._dispatcher.handle(self.peer, frame.message, arrived_at)
             if isinstance(reply, Waiting):
-                waits.start_soon(self._wait_for_room, frame.request_id, reply)
+                waits.start_soon(self._wait_for_room, frame, arrived_at, reply)
             else:
-                await self._send(frame.request_id, reply)
+                await self._reply(frame, arrived_at, reply)
 
     async def _next_frame(self) -> frames.Frame | None:
         try:
@@ -98,7 +99,9 @@ class ControlConnection:
             raise
         return frame
 
-    async def _wait_for_room(self, request_id: int, waiting: Waiting) -> None:
+    async def _wait_for_room(
+        self, frame: frames.Frame, arrived_at: float, waiting: Waiting
+    ) -> None:
         try:
             while True:
                 ring = self._segments.next_ring
@@ -112,7 +115,11 @@ class ControlConnection:
         except trio.Cancelled:  # the connection has ended
             self._dispatcher.give_up(waiting)
             raise
-        await self._send(request_id, reply)
+        await self._reply(frame, arrived_at, reply)
+
+    async def _reply(self, frame: frames.Frame, arrived_at: float, reply: messages.Reply) -> None:
+        self._dispatcher.latencies.observe(frame.message, trio.current_time() - arrived_at)
+        await self._send(frame.request_id, reply)
 
     async def _send(self, request_id: int, reply: messages.Reply) -> None:
         self._tls.send(frames.pack(request_id, reply))

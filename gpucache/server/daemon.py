@@ -19,7 +19,7 @@ from gpucache.errors import ConfigError
 from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.memory.headroom import headroom
 from gpucache.memory.sizes import format_size
-from gpucache.server import lanes, listeners, report
+from gpucache.server import lanes, listeners, report, systemd
 from gpucache.server.attachments import AttachedClient
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
@@ -101,6 +101,7 @@ class Shard:
         self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
+        self._routes_address: Address | None = None
 
     async def serve(
         self, on_ready: Callable[[Address], None], told_to_stop: Callable[[], Awaitable[object]]
@@ -117,16 +118,21 @@ class Shard:
             unix = stack.enter_context(
                 listeners.listen_unix(self._socket_path, settings.socket_group)
             )
+            serve_routes = self._open_routes(stack)
             stack.callback(self._backing.close)
             self._address = Address(self._address.host, tcp.getsockname()[1])
             self._state.announce(self._address)
             self._log_start()
             on_ready(self._address)
+            systemd.notify("READY=1")
             async with trio.open_nursery() as nursery:
                 door = Door(self._errors, self._dispatcher.security.tenant_count)
                 nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
                 nursery.start_soon(door.accept, unix, self._serve_unix)
                 nursery.start_soon(self._expire_leases)
+                nursery.start_soon(systemd.feed_watchdog)
+                if serve_routes is not None:
+                    nursery.start_soon(serve_routes)
                 if self._membership is not None:
                     nursery.start_soon(self._membership.follow)
                 for tier in self.store.blocks.tiers.values():
@@ -136,6 +142,28 @@ class Shard:
                 await told_to_stop()
                 await self._drain()
                 nursery.cancel_scope.cancel()
+
+    def _open_routes(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
+        if self._settings.metrics is None:
+            return None
+        # Imported here, since they would delay every other start.
+        from gpucache.server.metrics import Metrics
+        from gpucache.server.routes import Routes
+
+        asked = Address.parse(self._settings.metrics)
+        listener = stack.enter_context(listeners.listen_tcp(asked))
+        self._routes_address = Address(asked.host, listener.getsockname()[1])
+        log.info("metrics at http://%s/metrics", self._routes_address)
+        metrics = Metrics(self._report, self._dispatcher.latencies)
+        routes = Routes(metrics.render, self._why_not_ready)
+        return functools.partial(Door(self._errors, 1).accept, listener, routes.serve)
+
+    def _why_not_ready(self) -> str | None:
+        if self.store.draining:
+            return "draining"
+        if self.ownership.name and not self.ownership.epoch:
+            return "it has yet to read its fleet's snapshot"
+        return None
 
     async def _serve_tcp(self, context: ssl.SSLContext, sock: socket.socket, known: Known) -> None:
         await trio.lowlevel.wait_readable(sock)
@@ -162,6 +190,7 @@ class Shard:
 
     async def _drain(self) -> None:
         log.info("stopping")
+        systemd.notify("STOPPING=1")
         self.store.draining = True
         with trio.move_on_after(STOP_GRACE_S):
             while any(lease.active for lease in self.store.leases()):  # noqa: ASYNC110
@@ -175,6 +204,8 @@ class Shard:
         device = self._backing.device
         return {
             "address": str(self._address),
+            "metrics_address": self._routes_address and str(self._routes_address),
+            "not_ready": self._why_not_ready(),
             "version": VERSION,
             "wire_version": WIRE_VERSION,
             "generation": self._dispatcher.generation.hex(),

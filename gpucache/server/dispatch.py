@@ -14,6 +14,7 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_len
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.memory.tickets import Tickets
 from gpucache.routing.membership_text import from_text
+from gpucache.server.latencies import Latencies
 from gpucache.server.mutations import Mutations
 from gpucache.server.ownership import Ownership
 from gpucache.server.sample import sample
@@ -79,6 +80,7 @@ class Dispatcher:
         self.lane_tickets: Tickets[LaneGrant] = Tickets()
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
+        self.latencies = Latencies()
         self._report = report
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0

@@ -13,4 +13,6 @@ class ErrorLog:
     def note(self, kind: str, detail: object, traceback: BaseException | None = None) -> None:
         self.counts[kind] += 1
         if self.counts[kind].bit_count() == 1:  # the 1st, 2nd, 4th, ... time
-            log.warning("%s (%d so far): %s", kind, self.counts[kind], detail, exc_info=traceback)
+            fields = {"error": kind, "count": self.counts[kind]}
+            text = f"{kind} ({self.counts[kind]} so far): {detail}"
+            log.warning("%s", text, exc_info=traceback, extra={"fields": fields})

@@ -19,6 +19,7 @@ from gpucache.memory.budget import MIN_ROOM_BYTES
 from gpucache.memory.sizes import format_size, parse_size
 from gpucache.routing.membership import check_name
 from gpucache.server.authority import check_can_serve
+from gpucache.server.logs import LogFormat
 from gpucache.server.mutations import DEFAULT_RETENTION_S
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.tls import Credentials
@@ -72,6 +73,8 @@ class Settings:
     socket: Path | None = None
     socket_group: Name | None = None
     seal_lanes: bool = True
+    metrics: str | None = None
+    log_format: LogFormat = LogFormat.TEXT
     membership: Name | None = None
     name: str | None = None
     retry_seconds: Annotated[float, Meta(ge=1, le=86400)] = DEFAULT_RETENTION_S
@@ -135,8 +138,9 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _refuse_unknown_words(value: Any, kind: Any, text: str) -> None:
     """msgspec would pass over an unknown key, and name no cure for the rest."""
-    if kind is Permission and value not in list(Permission):
-        raise ValueError(f"{value!r:.40} is not a permission; use {', '.join(Permission)}")
+    if kind in (Permission, LogFormat) and value not in list(kind):
+        what = "permission" if kind is Permission else "log format"
+        raise ValueError(f"{value!r:.40} is not a {what}; use {', '.join(kind)}")
     if isinstance(value, dict) and kind == tuple[AclEntry, ...]:
         raise ValueError("the ACL is a list; begin each entry with [[acl]]")
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):
@@ -159,6 +163,8 @@ def _refuse_unknown_words(value: Any, kind: Any, text: str) -> None:
 
 def _check(settings: Settings) -> None:
     Address.parse(settings.listen)
+    if settings.metrics is not None:
+        Address.parse(settings.metrics)
     if settings.host_memory is not None and settings.host_memory < MIN_ROOM_BYTES:
         raise ConfigError(
             f"host memory must be at least {format_size(MIN_ROOM_BYTES)}, not "
