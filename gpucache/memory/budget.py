@@ -32,13 +32,19 @@ class MemoryBudget:
 
     @classmethod
     def plan(
-        cls, host_bytes: int | None, gpu_bytes: int, staging_bytes: int, headroom: Headroom
+        cls,
+        host_bytes: int | None,
+        gpu_bytes: int,
+        staging_bytes: int,
+        headroom: Headroom,
+        other_index_bytes: int = 0,
     ) -> "MemoryBudget":
         """A size that was asked for and cannot fit is refused. Only the default shrinks."""
         if host_bytes is None:
-            share = (headroom.size_bytes - staging_bytes) // _DEFAULT_SHARE
+            share = (headroom.size_bytes - staging_bytes - other_index_bytes) // _DEFAULT_SHARE
             host_bytes = max(1, min(share, _MAX_DEFAULT_BYTES) >> 20) << 20
         index_bytes = (max_blocks(host_bytes) + max_blocks(gpu_bytes)) * INDEX_BYTES_PER_BLOCK
+        index_bytes += other_index_bytes
         if host_bytes + index_bytes + staging_bytes > headroom.size_bytes:
             raise ConfigError(
                 f"host memory of {format_size(host_bytes)} does not fit: with up to "
