@@ -1,0 +1,5 @@
+import sys
+
+from gpucache.testing.simulation.command import main
+
+sys.exit(main())

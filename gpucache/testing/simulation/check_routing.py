@@ -1,0 +1,68 @@
+"""The checkers of routing: what a client may send, and what a shard may make of epochs."""
+
+from collections import Counter
+
+from gpucache.contract import KEY_BYTES
+from gpucache.errors import Cause
+from gpucache.store.leases import Holder
+from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.testing.simulation.world import World
+from gpucache.transport import messages
+
+_ROUTED = messages.Lookup | messages.Get | messages.ReservePut | messages.Invalidate
+
+
+class SendChecker:
+    """One client's."""
+
+    def __init__(self, world: World, *, retries: bool) -> None:
+        self._world = world
+        self._retries = retries
+        self._sent: Counter[tuple[object, ...]] = Counter()
+
+    def sent(self, shard: str, request: messages.Message) -> None:
+        world, errand = self._world, self._world.clock.task.errand
+        if isinstance(request, _ROUTED) and request.epoch:
+            owners = set(world.owners(request.epoch, request.keys))
+            world.require(owners == {shard}, "a shard was asked for a key that it does not own")
+        if isinstance(request, messages.Get):
+            # The first key tells: a transfer's leases follow one another.
+            self._once((errand, shard, request.keys[:KEY_BYTES]), "a Get was sent again")
+        if isinstance(request, messages.Commit | messages.Invalidate):
+            if not self._retries:
+                self._once((errand, shard, request), "a mutation was sent again by default")
+            world.require(bool(request.mutation) == self._retries, "a retry could apply twice")
+
+    def _once(self, what: tuple[object, ...], otherwise: str) -> None:
+        self._sent[what] += 1
+        self._world.require(self._sent[what] == 1, otherwise)
+
+
+class EpochChecker:
+    def __init__(self, shard: SimulatedShard) -> None:
+        self._shard = shard
+        self._world = shard.world
+        self._mutations = 0
+        self._applied: set[tuple[str, int]] = set()
+
+    def asked(self, holder: Holder, request: messages.Request) -> None:
+        self._mutations = self._shard.store.mutations
+
+    def answered(self, holder: Holder, request: messages.Request, reply: messages.Reply) -> None:
+        world, own = self._world, self._shard.ownership.epoch
+        if isinstance(request, _ROUTED) and getattr(reply, "cause", None) is Cause.STALE_EPOCH:
+            world.require(request.epoch < own, "an epoch was refused before a newer was published")
+        if isinstance(request, messages.Get | messages.Lookup) and 0 < request.epoch < own:
+            world.require(isinstance(reply, messages.Refused), "an epoch that is over was served")
+        if isinstance(request, messages.Commit | messages.Invalidate) and request.mutation:
+            mutation = (holder.name, request.mutation)
+            if self._shard.store.mutations > self._mutations:
+                world.require(mutation not in self._applied, "a retried mutation applied twice")
+                self._applied.add(mutation)
+            elif mutation in self._applied:
+                world.note("mutation_recalled")
+
+    def settled(self) -> None:
+        snapshot = self._shard.ownership.snapshot
+        is_published = snapshot is None or snapshot in self._world.published
+        self._world.require(is_published, "a shard took up a snapshot that was never published")

@@ -1,0 +1,112 @@
+"""A simulated control connection. As over TCP, each way is in order until something is lost."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gpucache.errors import Cause, Fault
+from gpucache.server.dispatch import Peer
+from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.testing.simulation.world import TIMEOUT_S
+from gpucache.transport import frames, messages
+from gpucache.transport.addresses import Address
+from gpucache.transport.requests import Requests
+from gpucache.transport.stats import Tally
+
+_DUPLICATED = messages.Get | messages.ReservePut | messages.Invalidate
+_REPLAYED = messages.Commit | messages.ReleaseCancel  # these name their generation
+
+
+class Connection(Requests):
+    def __init__(
+        self,
+        shard: SimulatedShard,
+        address: Address,
+        identity: str,
+        tally: Tally,
+        on_lost: Callable[[], None],
+    ) -> None:
+        self._world = world = shard.world
+        super().__init__(address, TIMEOUT_S, tally, on_lost, world.clock.now)
+        self.shard = shard
+        self.at_server = Peer(identity)
+        self.on_send: Callable[[messages.Message], None] = lambda request: None
+        self.successor = self  # the same client's next connection to this address
+        self._open_at_server = True
+        self._arrives_at = {"server": 0.0, "client": 0.0}
+        self._silent: set[str] = set()
+        shard.on_crash.append(self._crashed)
+
+    def join(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+    def _send(self, request_id: int, request: Any) -> int:
+        world = self._world
+        self.on_send(request)
+        world.clock.after(TIMEOUT_S + 1e-6, self._end_if_overdue)
+        self._carry("server", functools.partial(self._serve, request_id, request))
+        return 0
+
+    def _serve(self, request_id: int, request: messages.Request) -> None:
+        def answer(reply: messages.Reply) -> None:
+            self._carry("client", functools.partial(self._receive, request_id, reply))
+
+        if not (self.shard.up and self._open_at_server):
+            return
+        self.shard.handle(self.at_server, request, answer)
+        world = self._world
+        if isinstance(request, _DUPLICATED | _REPLAYED) and world.happens("duplicate"):
+            delay_s = world.chance.choice((0.01, 2)) * world.chance.random()
+            world.clock.after(delay_s, functools.partial(self._serve_again, request))
+
+    def _serve_again(self, request: messages.Request) -> None:
+        """Its reply goes nowhere."""
+        on = self
+        while isinstance(request, _REPLAYED) and on.successor is not on:
+            on = on.successor
+        if on.shard.up and on.at_server.holder is not None:
+            on.shard.handle(on.at_server, request, lambda reply: None)
+
+    def _receive(self, request_id: int, reply: messages.Reply) -> None:
+        if self.lost is None:
+            self._answer(frames.Frame(request_id, reply, 0))
+
+    def _carry(self, to: str, arrive: Callable[[], None]) -> None:
+        world = self._world
+        if to in self._silent:
+            return
+        if world.happens("loss"):
+            self._silent.add(to)
+        elif world.happens("reset"):
+            self._silent.add(to)
+            world.clock.after(world.latency_s(), self._reset)
+        else:
+            at = max(self._arrives_at[to], world.clock.time_s + world.latency_s())
+            self._arrives_at[to] = at
+            world.clock.at(at, arrive)
+
+    def _end_if_overdue(self) -> None:
+        if (overdue_at := self._overdue_at()) is not None and overdue_at <= self._now():
+            self.end(self._explain(TimeoutError()))
+
+    def _reset(self) -> None:
+        self.end(Fault(Cause.UNREACHABLE, "the connection was reset"))
+
+    def _crashed(self) -> None:
+        if not self._world.happens("loss"):  # a machine that loses power says nothing
+            self._world.clock.after(self._world.latency_s(), self._reset)
+
+    def _rouse(self) -> None:
+        clock = self._world.clock
+        clock.after(0, self._wind_up)
+        unnoticed_s = self._world.chance.uniform(0, 2) if self._silent else 0.001
+        clock.at(max(self._arrives_at["server"], clock.time_s) + unnoticed_s, self._hang_up)
+
+    def _hang_up(self) -> None:
+        self._open_at_server = False
+        if self.shard.up:
+            self.shard.dispatcher.hang_up(self.at_server)
+            self.shard.settle()

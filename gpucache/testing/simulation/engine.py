@@ -1,0 +1,161 @@
+"""A simulated engine: the real Client, called from a few threads with random work."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+from gpucache.client.buffers import Buffers
+from gpucache.client.client import Client
+from gpucache.contract import EngineBlockContract, pack_keys
+from gpucache.errors import Error
+from gpucache.routing.fleet import Fleet
+from gpucache.routing.ledger import Ledger
+from gpucache.routing.membership import Snapshot
+from gpucache.routing.owners import OneServer
+from gpucache.routing.pool import Pool
+from gpucache.routing.session import HeldLease
+from gpucache.routing.shard import Dialing
+from gpucache.routing.sharded_client import ShardedClient
+from gpucache.testing.simulation.check_bytes import BlockChecker
+from gpucache.testing.simulation.check_routing import SendChecker
+from gpucache.testing.simulation.network import SimulatedNetwork
+from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
+from gpucache.testing.simulation.workload import CONTRACTS, Workload
+from gpucache.testing.simulation.world import BLOCK_BYTES, TIMEOUT_S, World
+from gpucache.transport.addresses import Address
+
+LOCAL = "local"
+
+
+class _Following:
+    def __init__(self, world: World, on_read: Callable[[Snapshot | Error], None]) -> None:
+        self._world = world
+        self._on_read = on_read
+        world.followers.append(on_read)
+        self.poke()
+
+    def poke(self) -> None:
+        self._world.read_directory(self._on_read)
+
+    def close(self) -> None:
+        self._world.followers.remove(self._on_read)
+
+
+class Engine:
+    def __init__(
+        self, world: World, shards: Mapping[str, SimulatedShard], blocks: BlockChecker
+    ) -> None:
+        """Connects, so a task must make it."""
+        chance = world.chance
+        self._world, self._blocks = world, blocks
+        self._tenant = chance.choices(TENANTS, (5, 1))[0]
+        nearby = [name for name in shards if chance.random() < 0.5]
+        self._network = network = SimulatedNetwork(world, shards, self._tenant, nearby)
+        self._ledger_size = chance.choice((0, 3, 16))
+        ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
+        network.on_send = SendChecker(world, retries=ledger is not None).sent
+        dialing = Dialing(network, TIMEOUT_S, "auto", network.tally, ledger, world.clock)
+        has_local, pool = chance.random() < 0.25, Pool(dialing, chance.choice((2, 8, 8)))
+        self._most_connections = pool.capacity + has_local
+        local = OneServer(lambda: Address(LOCAL, 1), dialing) if has_local else None
+        fleet = Fleet(functools.partial(_Following, world), dialing, pool)
+        self._shards = ShardedClient(fleet, dialing, local)
+        self._client = Client(self._shards)
+
+    def call(self, workload: Workload) -> None:
+        world, chance = self._world, self._world.chance
+        calls = (self._put, self._get, self._lookup, self._invalidate)
+        (call,) = chance.choices(calls, (4, 4, 1, 1.5))
+        contract, keys = workload.to_put() if call == self._put else workload.to_find()
+        began, pauses = world.clock.time_s, self._network.pauses
+        with world.clock.errand():
+            count = call(contract, keys)
+        world.note(call.__name__.strip("_"), count)
+        in_time = world.clock.time_s - began <= 1.01 * TIMEOUT_S
+        was_paused = self._network.pauses > pauses
+        world.require(in_time or was_paused, f"a call took {world.clock.time_s - began:.2f} s")
+        entries = self._client.stats.ledger_entries if self._ledger_size else 0
+        world.require(entries <= self._ledger_size, "the retry ledger is over its bound")
+
+    def check_recovery(self) -> None:
+        """All is well again: with no help, the client must store and find a block."""
+        world, contract, keys = self._world, CONTRACTS[0], [self._world.chance.randbytes(32)]
+        for _ in range(4):  # a call may be the first to learn of an outage that is long over
+            with world.clock.errand():
+                if self._put(contract, keys) == self._get(contract, keys) == 1:
+                    break
+            world.clock.sleep(2 * TIMEOUT_S)
+        else:
+            world.require(False, f"a client never recovered: {self._client.stats}")
+
+    def check_at_rest(self) -> None:
+        world, stats = self._world, self._client.stats
+        world.require(stats.epoch == len(world.published), "a client never learnt the last epoch")
+        connections = sum(each.lost is None for each in self._network.connections)
+        world.require(connections <= self._most_connections, "a client has too many connections")
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _put(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
+        blocks = self._blocks.new_blocks(self._tenant, contract, keys)
+        if self._world.happens("cancel"):
+            count = self._cancelled(contract, keys, blocks, is_fill=True)
+        else:
+            count = self._client.cache(contract).put(keys, blocks)
+        self._blocks.returned(blocks)
+        return count
+
+    def _get(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
+        cache, buffers = self._client.cache(contract), [bytearray(BLOCK_BYTES) for _ in keys]
+        got: list[bytearray] | list[memoryview]
+        if self._world.happens("cancel"):
+            got = buffers[: self._cancelled(contract, keys, buffers, is_fill=False)]
+        elif self._world.chance.random() < 0.5:
+            got = buffers[: cache.get_into(keys, buffers)]
+        else:
+            got = cache.get(keys)
+        self._blocks.got(self._tenant, contract, keys, got)
+        self._blocks.returned(buffers)
+        self._world.counts["hit_blocks"] += len(got)
+        return len(got)
+
+    def _lookup(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
+        if self._world.chance.random() < 0.5:
+            return self._client.cache(contract).lookup(keys)
+        began = self._world.clock.time_s
+        answer = self._client.lookup_async([contract], keys)
+        self._world.require(self._world.clock.time_s == began, "lookup_async waited")
+        return self._world.clock.result(answer, None)
+
+    def _invalidate(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
+        return self._client.cache(contract).invalidate(keys)
+
+    def _cancelled(
+        self,
+        contract: EngineBlockContract,
+        keys: list[bytes],
+        buffers: list[bytearray],
+        *,
+        is_fill: bool,
+    ) -> int:
+        """As PagedKV drives a transfer, with a cancellation in the middle of it."""
+        held = Buffers(buffers, len(keys), BLOCK_BYTES, writable=not is_fill)
+        deadline, clock = self._shards.deadline(), self._world.clock
+
+        def mover(lease: HeldLease) -> AbstractContextManager[int]:
+            return nullcontext(lease.move(held.spans(lease.grant.positions)))
+
+        def cancel() -> None:
+            deadline.cancelled = True
+            if is_fill:  # a cancelled save's pages are the engine's at once
+                self._blocks.returned(buffers)
+
+        clock.after(self._world.chance.uniform(0, 0.015), cancel)
+        transfer = self._shards.transfer(
+            contract, pack_keys(keys), is_fill=is_fill, deadline=deadline
+        )
+        with contextlib.closing(transfer):
+            transfer.ask_early()
+            return transfer.run(mover)

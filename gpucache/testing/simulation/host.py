@@ -1,0 +1,157 @@
+"""HostSimulation: puts one run together from its seed, and gives the verdict."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gpucache.errors import InvalidArgument
+from gpucache.routing.membership import Snapshot
+from gpucache.testing.simulation.check_accounts import AccountChecker
+from gpucache.testing.simulation.check_bytes import BlockChecker, HitChecker
+from gpucache.testing.simulation.check_routing import EpochChecker
+from gpucache.testing.simulation.engine import LOCAL, Engine
+from gpucache.testing.simulation.operator import Operator, members
+from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.testing.simulation.workload import Workload
+from gpucache.testing.simulation.world import TIMEOUT_S, Violation, World
+from gpucache.transport import messages
+
+_NAMES = ["a", "b", "c"]
+_ENGINES, _THREADS = 2, 2
+DEFAULT_CALLS = 24
+_MAX_CALLS = 400
+_SETTLE_S = 5 * TIMEOUT_S  # longer than any message, pause or read of the directory takes
+
+
+@dataclass(frozen=True, slots=True)
+class SimulationReport:
+    digest: str
+    """Of every event and its time. Equal for equal arguments, within one release."""
+    counts: Mapping[str, int]
+    """How often each kind of call, request, refusal and trouble came up."""
+
+
+class HostSimulation:
+    """Engines, shards and operators on a bad network, all decided by `seed`.
+
+    `calls` is how many calls the engines make between them.
+    """
+
+    def __init__(self, seed: int, *, calls: int = DEFAULT_CALLS) -> None:
+        if type(seed) is not int or seed < 0:
+            raise InvalidArgument(f"seed must be a whole number from 0 up, not {seed!r:.40}")
+        if type(calls) is not int or not 1 <= calls <= _MAX_CALLS:
+            raise InvalidArgument(f"calls must be from 1 to {_MAX_CALLS}, not {calls!r:.40}")
+        self._seed, self._calls = seed, calls
+
+    def run(self) -> SimulationReport:
+        """Raises AssertionError, with the seed and the first finding, if a checker objects."""
+        world = World(self._seed)
+        world.clock.start(_Run(world, self._calls).play, "simulation")
+        stuck = world.clock.run()
+        world.require(not stuck, f"these never ended: {', '.join(stuck)}")
+        if world.failures:
+            time_s, error = world.failures[0]
+            is_finding = isinstance(error, Violation)
+            what = f"seed {self._seed}, at {time_s:.3f} s: {error if is_finding else repr(error)}"
+            raise AssertionError(what) from (None if is_finding else error)
+        return SimulationReport(world.digest.hexdigest(), dict(world.counts))
+
+
+class _Run:
+    def __init__(self, world: World, calls: int) -> None:
+        self._world = world
+        self._calls_left = calls
+        self._upset_rate = world.chance.choice((0, 0.1, 0.25))
+        self._workload = Workload(world.chance)
+        self._blocks = BlockChecker(world)
+        self._shards: dict[str, SimulatedShard] = {}
+        self._accounts: dict[str, AccountChecker] = {}
+        self._engines: list[Engine] = []
+        self._tasks = world.clock.workers(_MAX_CALLS, "actor")
+        self._started: list[Callable[[], None]] = []  # each waits for one task
+
+    def play(self) -> None:
+        world = self._world
+        world.swap(Snapshot(1, members(self._some_names())))
+        for name in (*_NAMES, LOCAL):
+            self._start_shard(name)
+        world.clock.sleep(0.05)
+        for _ in range(_ENGINES):
+            self._start(self._run_engine)
+        while self._started:
+            self._started.pop()()
+        world.calm()
+        world.clock.sleep(_SETTLE_S)
+        for shard in self._shards.values():
+            shard.store.draining = False
+        for engine in self._engines:
+            engine.check_recovery()
+        world.clock.sleep(_SETTLE_S)
+        # Before the clients close, since that would give back whatever they have forgotten.
+        for checker in self._accounts.values():
+            checker.at_rest()
+        for engine in self._engines:
+            engine.check_at_rest()
+            engine.close()
+        self._blocks.finish()
+
+    def _start(self, work: Callable[[], object]) -> None:
+        task = self._tasks.submit(work)
+
+        def wait() -> None:
+            try:
+                self._world.clock.result(task, None)
+            except Exception as error:  # noqa: BLE001 - it fails the run, which must still wind up
+                self._world.fail(error)
+
+        self._started.append(wait)
+
+    def _run_engine(self) -> None:
+        self._engines.append(engine := Engine(self._world, self._shards, self._blocks))
+        for _ in range(_THREADS):
+            self._start(functools.partial(self._make_calls, engine))
+
+    def _make_calls(self, engine: Engine) -> None:
+        chance = self._world.chance
+        while self._calls_left:
+            self._calls_left -= 1
+            if chance.random() < self._upset_rate:
+                upsets = (self._change_membership, self._restart, self._drain, self._cut_off)
+                self._start(chance.choices(upsets, (5, 2, 0.5, 0.5))[0])
+            engine.call(self._workload)
+            self._world.clock.sleep(chance.choice((0.001, 0.02, 0.3)) * chance.random())
+
+    def _start_shard(self, name: str) -> None:
+        self._shards[name] = shard = SimulatedShard(self._world, name, in_fleet=name != LOCAL)
+        self._accounts[name] = accounts = AccountChecker(shard)
+        shard.checkers += [HitChecker(shard), accounts, EpochChecker(shard)]
+
+    def _some_names(self) -> list[str]:
+        return self._world.chance.sample(_NAMES, self._world.chance.randint(1, len(_NAMES)))
+
+    def _some_shard(self) -> SimulatedShard:
+        return self._world.chance.choice(list(self._shards.values()))
+
+    def _change_membership(self) -> None:
+        Operator(self._world, self._shards).apply(self._some_names())
+
+    def _restart(self) -> None:
+        if (shard := self._some_shard()).up:
+            self._world.note("restart", shard.name)
+            shard.crash()
+            self._world.clock.sleep(self._world.chance.choice((0.001, 0.1, 1.5)))
+            self._start_shard(shard.name)
+
+    def _drain(self) -> None:
+        (member,) = members([self._some_shard().name])
+        operator = Operator(self._world, self._shards)
+        for draining in (True, False):
+            operator.ask(member, messages.Drain(draining))
+            self._world.clock.sleep(0.2)
+
+    def _cut_off(self) -> None:
+        shard = self._some_shard()
+        if holders := [holder.name for holder in shard.store.holders if holder.attached]:
+            request = messages.CutOff(self._world.chance.choice(holders))
+            Operator(self._world, self._shards).ask(members([shard.name])[0], request)

@@ -1,0 +1,81 @@
+"""One simulated client's way to the shards."""
+
+from collections.abc import Callable, Mapping
+
+from gpucache.errors import Cause, Fault
+from gpucache.testing.simulation.connection import Connection
+from gpucache.testing.simulation.paths import SimulatedAttachment, SimulatedLanes
+from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.testing.simulation.world import TIMEOUT_S, World
+from gpucache.transport import messages
+from gpucache.transport.addresses import Address
+from gpucache.transport.attachment import Unmappable
+from gpucache.transport.deadline import Deadline, timed_out
+from gpucache.transport.requests import Requests
+from gpucache.transport.stats import Tally
+
+
+class _QuietTally(Tally):
+    def log_once(self, topic: str, text: str, level: int = 0) -> None:
+        pass
+
+
+class SimulatedNetwork:
+    """A shard's host is its name. Those in `nearby` are on the client's machine."""
+
+    def __init__(
+        self, world: World, shards: Mapping[str, SimulatedShard], identity: str, nearby: list[str]
+    ) -> None:
+        self.tally = _QuietTally()
+        self.connections: list[Connection] = []
+        self.on_send: Callable[[str, messages.Message], None] = lambda shard, request: None
+        self.pauses = 0
+        self._world = world
+        self._shards = shards
+        self._identity = identity
+        self._nearby = nearby
+
+    def control(self, address: Address, on_lost: Callable[[], None]) -> Connection:
+        world, name = self._world, address.host
+        wait_s = TIMEOUT_S if world.happens("loss") else world.latency_s()
+        world.clock.sleep(min(wait_s, TIMEOUT_S))
+        if wait_s >= TIMEOUT_S:
+            raise timed_out()
+        if not self._shards[name].up:
+            raise Fault(Cause.UNREACHABLE, f"{name} refused the connection")
+        connection = Connection(self._shards[name], address, self._identity, self.tally, on_lost)
+        connection.on_send = lambda request: self.on_send(name, request)
+        for earlier in self.connections:
+            if earlier.address == address:
+                earlier.successor = connection
+        self.connections.append(connection)
+        return connection
+
+    def lanes(self, control: Requests) -> SimulatedLanes:
+        assert isinstance(control, Connection)
+        return SimulatedLanes(control, self.tally)
+
+    def attach(
+        self, ticket: messages.AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
+    ) -> SimulatedAttachment:
+        for shard in (self._shards[name] for name in self._nearby if self._shards[name].up):
+            try:
+                grant = shard.dispatcher.attach_tickets.redeem(
+                    ticket.ticket, self._world.clock.time_s
+                )
+            except Fault:
+                continue
+            if (holder := grant.peer.holder) and not (holder.attached or holder.cut_off):
+                return SimulatedAttachment(shard, holder, self._pause, on_lost)
+        raise Unmappable("that shard is on another machine")
+
+    def close(self) -> None:
+        pass
+
+    def after_fork(self) -> None:
+        pass
+
+    def _pause(self) -> None:
+        if self._world.happens("pause"):
+            self.pauses += 1
+            self._world.clock.sleep(self._world.chance.uniform(0, 2 * TIMEOUT_S))

@@ -1,0 +1,184 @@
+"""Simulated lanes and shared path. They move real bytes, and take simulated time over it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.cuda.device import Device
+from gpucache.errors import Cause, Fault
+from gpucache.memory.spans import Spans
+from gpucache.store.leases import Holder, Lease
+from gpucache.store.slots import SegmentId
+from gpucache.testing.simulation.connection import Connection
+from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.transport.attachment import Places, Unmappable
+from gpucache.transport.deadline import Deadline
+from gpucache.transport.grant import Grant
+from gpucache.transport.stats import Tally
+
+
+def _spans(array: NDArray[np.uint8]) -> Spans:
+    return Spans.at(array.ctypes.data, array.size)
+
+
+class SimulatedLanes:
+    def __init__(self, connection: Connection, tally: Tally) -> None:
+        self._connection = connection
+        self._shard = connection.shard
+        self._world = connection.shard.world
+        self._tally = tally
+        self._under_way: list[Future[None]] = []
+
+    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+        """The server's copy goes on when the client gives up, as a real worker thread's does."""
+        wire = np.zeros(memory.size_bytes, np.uint8)
+        arrived: Future[None] = Future()
+        try:
+            deadline.left_s()
+            if self._connection.lost is not None:
+                raise Fault(Cause.UNREACHABLE, "the lanes are closed")
+            if grant.is_fill:
+                memory.copy_to(_spans(wire))
+            self._under_way.append(arrived)
+            self._later(lambda: self._begin(grant, first, wire, arrived))
+            deadline.wait(arrived)
+        except Fault as fault:
+            self._tally.fault(fault)
+            return 0
+        finally:
+            if not grant.is_fill:  # after a fault too: what fails its tag has been written
+                _spans(wire).copy_to(memory)
+        return memory.size_bytes // grant.block_bytes
+
+    def close(self) -> None:
+        for arrived in self._under_way:
+            _conclude(arrived, Cause.UNREACHABLE)
+
+    def abandon(self) -> None:
+        pass
+
+    def _later(self, event: Callable[[], None]) -> None:
+        self._world.clock.after(self._world.latency_s(), event)
+
+    def _begin(
+        self, grant: Grant, first: int, wire: NDArray[np.uint8], arrived: Future[None]
+    ) -> None:
+        shard, holder = self._shard, self._connection.at_server.holder
+        if not shard.up or holder is None:
+            _conclude(arrived, Cause.UNREACHABLE)
+            return
+        count = wire.size // grant.block_bytes
+        try:
+            lease = shard.store.begin_copy(
+                holder, grant.number, first, count, is_fill=grant.is_fill
+            )
+        except Fault:
+            _conclude(arrived, Cause.LEASE_LOST)
+            return
+        addresses = shard.addresses(lease.rows[first : first + count])
+        shard.touched[arrived] = addresses.tolist()
+        slots = Spans.of(addresses, grant.block_bytes)
+        self._later(lambda: self._end(lease, first, slots, wire, arrived))
+
+    def _end(
+        self, lease: Lease, first: int, slots: Spans, wire: NDArray[np.uint8], arrived: Future[None]
+    ) -> None:
+        shard = self._shard
+        is_cut = not shard.up or self._world.happens("lane_cut")
+        size = wire.size // 2 + 1 if is_cut else wire.size
+        source, target = (_spans(wire), slots) if lease.is_fill else (slots, _spans(wire))
+        source.window(0, size).copy_to(target.window(0, size))
+        del shard.touched[arrived]
+        shard.store.end_copy(lease, first, 0 if is_cut else size // lease.block_bytes)
+        self._later(lambda: _conclude(arrived, Cause.UNREACHABLE if is_cut else None))
+
+
+def _conclude(arrived: Future[None], cause: Cause | None) -> None:
+    if arrived.done():
+        return
+    if cause is None:
+        arrived.set_result(None)
+    else:
+        arrived.set_exception(Fault(cause, "a lane failed"))
+
+
+@dataclass(frozen=True, slots=True)
+class _SlowPlaces(Places):
+    pause: Callable[[], None]
+
+    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+        deadline.left_s()
+        self.pause()  # past the last look at the deadline, as a stopped process can be
+        return Places.move(self, grant, first, memory, Deadline(np.inf))
+
+
+class SimulatedAttachment:
+    def __init__(
+        self,
+        shard: SimulatedShard,
+        holder: Holder,
+        pause: Callable[[], None],
+        on_lost: Callable[[], None],
+    ) -> None:
+        self.closing = False
+        self._shard = shard
+        self._holder = holder
+        self._pause = pause
+        self._on_lost = on_lost
+        self._users: Counter[int] = Counter()
+        holder.attached = True
+        shard.on_crash.append(lambda: shard.world.clock.after(0.001, self._lost))
+        shard.on_segments.append(self._unmap)
+
+    @contextlib.contextmanager
+    def places(self, grant: Grant, device: Device | None, deadline: Deadline) -> Iterator[Places]:
+        shard, ids = self._shard, sorted(set(grant.segments.tolist()))
+        segments = [shard.store.holders.mappable(self._holder, SegmentId(each)) for each in ids]
+        if self.closing or not all(segments):
+            raise Unmappable("the segment is being unmapped")
+        for segment in filter(None, segments):
+            segment.importers.add(self._holder.name)
+        addresses, copy = shard.locate(grant.segments, grant.offsets), object()
+        self._users.update(ids)
+        shard.touched[copy] = addresses.tolist()
+        try:
+            yield _SlowPlaces(addresses, np.zeros(len(addresses), np.bool_), self._pause)
+        finally:
+            del shard.touched[copy]
+            self._users.subtract(ids)
+            self._unmap()
+
+    def warm(self, device: Device) -> None:
+        pass
+
+    def close(self) -> None:
+        if not self.closing:
+            self.closing = True
+            self._shard.world.clock.after(0.001, self._unmap)
+
+    def join(self, timeout_s: float) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+    def _lost(self) -> None:
+        if not self.closing:
+            self.closing = True
+            self._on_lost()
+
+    def _unmap(self) -> None:
+        store, holder = self._shard.store, self._holder
+        if not self._shard.up or self._unmap not in self._shard.on_segments:
+            return
+        for segment in store.holders.imported(holder):
+            if segment.retired_at is not None and not self._users[segment.id]:
+                store.holders.unmapped(holder, segment)
+        if self.closing and not self._users.total():
+            self._shard.on_segments = [e for e in self._shard.on_segments if e != self._unmap]
+            store.detach(holder)

@@ -1,0 +1,49 @@
+"""What the simulated engines ask for: a few chains of keys, so that their calls collide."""
+
+import random
+
+from gpucache.contract import EngineBlockContract
+from gpucache.testing.simulation.world import BLOCK_BYTES
+
+# Two ranks of one engine: their keys are equal, and their blocks must be kept apart.
+CONTRACTS = [
+    EngineBlockContract(
+        model="simulated",
+        revision="1",
+        dtype="uint8",
+        layers=1,
+        kv_heads=1,
+        head_dim=BLOCK_BYTES // 2,
+        block_tokens=1,
+        tp_rank=rank,
+        tp_size=2,
+    )
+    for rank in range(2)
+]
+
+
+class Workload:
+    def __init__(self, chance: random.Random) -> None:
+        self._chance = chance
+        # Two chains that share their head, and one of arbitrary keys, whose owners interleave.
+        head = [chance.randrange(1 << 30) for _ in range(2)]
+        tokens = [head + [tail] * chance.choice((4, 6, 15)) for tail in range(2)]
+        self._chains = [CONTRACTS[0].keys(each) for each in tokens]
+        self._chains.append([chance.randbytes(32) for _ in range(6)])
+        self._lately_put: list[tuple[EngineBlockContract, list[bytes]]] = []
+
+    def to_put(self) -> tuple[EngineBlockContract, list[bytes]]:
+        self._lately_put = [*self._lately_put[-2:], self._any()]
+        return self._lately_put[-1]
+
+    def to_find(self) -> tuple[EngineBlockContract, list[bytes]]:
+        """Mostly what was put a moment ago, or is being put; sometimes under the other contract."""
+        if not self._lately_put or self._chance.random() < 0.15:
+            return self._any()
+        contract, keys = self._chance.choice(self._lately_put)
+        return self._chance.choice(CONTRACTS) if self._chance.random() < 0.2 else contract, keys
+
+    def _any(self) -> tuple[EngineBlockContract, list[bytes]]:
+        chance = self._chance
+        chain, contract = chance.choice(self._chains), chance.choices(CONTRACTS, (4, 1))[0]
+        return contract, chain[chance.choice((0, 0, 0, 2)) : chance.randint(3, len(chain))]
