@@ -1,0 +1,195 @@
+"""What this shard knows to be in the cold tier. No I/O. Trio thread.
+
+A tombstone kills its blocks in every pack, but for packs that name it as older than themselves.
+That needs no clock, and holds for packs that nobody has seen yet.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+
+import msgspec
+import numpy as np
+
+from gpucache.cold.format import Header, Manifest, Marks, Tombstone, names_in
+from gpucache.cold.mark_index import MarkIndex, Numbers
+from gpucache.cold.pack import payload_bytes
+
+# An entry is 16 bytes, and a merge holds up to three and a half copies for a moment.
+ENTRY_BYTES = 56
+OBJECT_BYTES = 1024  # its record here, and its lines in a listing
+
+
+class Pack(msgspec.Struct, gc=False, eq=False):
+    """Its times are by the store's clock."""
+
+    name: str
+    key_number: int
+    blocks: int
+    payload_bytes: int
+    size_bytes: int
+    after: str  # the names of the tombstones that spare it, with spaces between
+    scopes: frozenset[bytes]  # shared by the packs of one tenant and contract
+    retention_s: int
+    written_at: float
+    renewed_at: float = -math.inf
+    used_at: float = -math.inf
+    broken: bool = False  # a read failed; the next survey gives it another chance
+    flushed: bool = False
+    doomed: bool = False  # its deletion has begun
+    number: int = 0
+
+    @property
+    def fresh_at(self) -> float:
+        return max(self.written_at, self.renewed_at)
+
+    @property
+    def last_use(self) -> float:
+        return max(self.written_at, self.renewed_at, self.used_at)
+
+    @classmethod
+    def of(
+        cls,
+        header: Header,
+        manifest: Manifest,
+        manifest_bytes: int,
+        scopes: frozenset[bytes],
+        written_at: float,
+    ) -> "Pack":
+        payload = payload_bytes(manifest)
+        sizes = (manifest.blocks, payload, payload + manifest_bytes)
+        after = " ".join(names_in(manifest.after))
+        return cls(
+            header.name, header.key_number, *sizes, after, scopes, manifest.retention_s, written_at
+        )
+
+
+class Grave(msgspec.Struct, gc=False, eq=False):
+    """A tombstone, as the catalog has it."""
+
+    name: str
+    tombstone: Tombstone
+    written_at: float | None  # None until it is durable
+    number: int = 0
+
+    @property
+    def marks(self) -> Marks:
+        return np.frombuffer(self.tombstone.marks, "<u8")
+
+    def flushes(self, pack: Pack) -> bool:
+        return self.tombstone.scope in pack.scopes and self.name not in pack.after
+
+
+class Catalog:
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.packs: dict[str, Pack] = {}
+        self.graves: dict[str, Grave] = {}
+        self.index = MarkIndex()
+        self.blocks = 0
+        # A tombstone that cannot be read may kill any block of a pack written before this.
+        self.distrusted_before = -math.inf
+        self._dead_blocks = 0
+        self._flushes: dict[str, Grave] = {}
+        self._by_number: dict[int, Pack | Grave] = {}
+        self._numbers = itertools.count(1)
+
+    @property
+    def size_bytes(self) -> int:
+        entries = self.blocks + self._dead_blocks
+        return entries * ENTRY_BYTES + len(self._by_number) * OBJECT_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        return self.size_bytes >= self.limit_bytes
+
+    @property
+    def graves_share(self) -> float:
+        """The part of its limit that tombstones take."""
+        size_bytes = self._dead_blocks * ENTRY_BYTES + len(self.graves) * OBJECT_BYTES
+        return size_bytes / self.limit_bytes
+
+    @property
+    def needs_merge(self) -> bool:
+        return self.index.scattered or len(self.index) > 1.125 * (self.blocks + self._dead_blocks)
+
+    def add_pack(self, pack: Pack, marks: Marks) -> None:
+        if self.packs.setdefault(pack.name, pack) is pack:
+            self.blocks += pack.blocks
+            pack.flushed = any(grave.flushes(pack) for grave in self._flushes.values())
+            self._enter(pack, marks)
+
+    def add_grave(self, grave: Grave) -> None:
+        if self.graves.setdefault(grave.name, grave) is grave:
+            self._dead_blocks += len(grave.marks)
+            self._enter(grave, grave.marks)
+            if grave.tombstone.scope:
+                self._flushes[grave.name] = grave
+                for pack in self.packs.values():
+                    pack.flushed |= grave.flushes(pack)
+
+    def forget(self, record: Pack | Grave) -> bool:
+        """Returns whether it was known."""
+        if self._by_number.pop(record.number, None) is None:
+            return False
+        if isinstance(record, Pack):
+            self.blocks -= self.packs.pop(record.name).blocks
+        else:
+            self._dead_blocks -= len(self.graves.pop(record.name).marks)
+            self._flushes.pop(record.name, None)
+        return True
+
+    def numbers(self) -> Numbers:
+        """Those whose entries a merge must keep."""
+        return np.fromiter(self._by_number, np.int64, len(self._by_number))
+
+    def locate(self, marks: Marks) -> list[Pack | None]:
+        """For each block, the newest pack that may serve it."""
+        copies, graves = self._matches(marks)
+        located: list[Pack | None] = [None] * len(marks)
+        for position, pack in copies:
+            best = located[position]
+            if self._serves(pack, graves.get(position)) and (
+                best is None or best.written_at < pack.written_at
+            ):
+                located[position] = pack
+        return located
+
+    def still_serves(self, pack: Pack, marks: Marks) -> list[bool]:
+        """Whether blocks that were read from `pack` have not been invalidated since."""
+        graves = self._matches(marks)[1]
+        return [self._serves(pack, graves.get(position)) for position in range(len(marks))]
+
+    def graves_of(self, marks: Marks, scopes: frozenset[bytes]) -> set[str]:
+        """The tombstones that a new pack of these blocks must name."""
+        flushes = {name for name, each in self._flushes.items() if each.tombstone.scope in scopes}
+        return flushes.union(*self._matches(marks)[1].values())
+
+    def killed_by(self, grave: Grave) -> set[Pack]:
+        """The packs that hold a block which only this tombstone may be keeping dead."""
+        killed = {pack for _, pack in self._matches(grave.marks)[0] if grave.name not in pack.after}
+        return killed.union(
+            filter(grave.flushes, self.packs.values() if grave.tombstone.scope else ())
+        )
+
+    def _enter(self, record: Pack | Grave, marks: Marks) -> None:
+        record.number = next(self._numbers)
+        self._by_number[record.number] = record
+        if len(marks):
+            self.index.add(marks, record.number)
+
+    def _matches(self, marks: Marks) -> tuple[list[tuple[int, Pack]], dict[int, list[str]]]:
+        copies: list[tuple[int, Pack]] = []
+        graves: dict[int, list[str]] = defaultdict(list)
+        for position, number in self.index.find(marks):
+            record = self._by_number.get(number)
+            if type(record) is Pack:
+                copies.append((position, record))
+            elif record is not None:
+                graves[position].append(record.name)
+        return copies, graves
+
+    def _serves(self, pack: Pack, graves: list[str] | None) -> bool:
+        if pack.broken or pack.flushed or pack.doomed or pack.written_at < self.distrusted_before:
+            return False
+        return graves is None or all(name in pack.after for name in graves)

@@ -1,0 +1,122 @@
+"""The cluster's key file, and every key that is derived from it. Any thread."""
+
+import contextlib
+import json
+import os
+import secrets
+import struct
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
+
+from gpucache.errors import ConfigError
+
+ROOT = 0  # the number of the key that never rotates
+MAX_KEYS = 256
+_FILE_FORMAT = 1
+_MAX_FILE_BYTES = 64 << 10
+
+_Number = Annotated[int, msgspec.Meta(ge=0, lt=(1 << 32) - 1)]
+_Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
+class _File(msgspec.Struct):
+    format: int
+    keys: dict[_Number, _Hex]
+
+
+@dataclass(frozen=True, slots=True)
+class Keyring:
+    """The newest key seals packs. The root seals what every shard must be able to read whatever
+    other keys it has: tombstones and renewals, which hold neither blocks nor their keys.
+    """
+
+    keys: dict[int, bytes] = field(repr=False)
+
+    @classmethod
+    def create(cls) -> "Keyring":
+        return cls({ROOT: secrets.token_bytes(32)}).rotated()
+
+    @classmethod
+    def read(cls, path: Path) -> "Keyring":
+        try:
+            with path.open("rb") as file:
+                stored = msgspec.json.decode(file.read(_MAX_FILE_BYTES), type=_File)
+        except OSError as error:
+            raise ConfigError(f"cannot read the cold key {path}: {error.strerror}") from None
+        except (msgspec.DecodeError, UnicodeError):
+            stored = _File(0, {})
+        if stored.format != _FILE_FORMAT or ROOT not in stored.keys or len(stored.keys) < 2:
+            raise ConfigError(
+                f"{path} is not a cold key file of this release; copy it from another shard, or "
+                "delete it and lose what is stored"
+            )
+        return cls({number: bytes.fromhex(key) for number, key in stored.keys.items()})
+
+    @classmethod
+    def read_or_create(cls, path: Path) -> "Keyring":
+        if not os.path.lexists(path):
+            cls.create()._place(path, _link_unless_there)
+        return cls.read(path)
+
+    def save(self, path: Path) -> None:
+        self._place(path.resolve(), os.replace)
+
+    @property
+    def newest(self) -> int:
+        return max(self.keys)
+
+    @property
+    def cluster_id(self) -> bytes:
+        return self.derive(ROOT, b"cluster")[:8]
+
+    def is_retired(self, number: int) -> bool:
+        return number < self.newest and number not in self.keys
+
+    def rotated(self) -> "Keyring":
+        if len(self.keys) >= MAX_KEYS:
+            raise ConfigError(f"the key file has {MAX_KEYS} keys; retire the old ones first")
+        return Keyring({**self.keys, self.newest + 1: secrets.token_bytes(32)})
+
+    def without_old_keys(self) -> "Keyring":
+        return Keyring({number: self.keys[number] for number in (ROOT, self.newest)})
+
+    def derive(self, number: int, *purpose: bytes) -> bytes:
+        parts = (b"gpucache cold 1", *purpose)
+        info = b"".join(struct.pack("<I", len(part)) + part for part in parts)
+        return HKDFExpand(SHA256(), 32, info).derive(self.keys[number])
+
+    def _place(self, path: Path, place: Callable[[str, Path], None]) -> None:
+        keys = {number: key.hex() for number, key in self.keys.items()}
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+            try:
+                with open(fd, "w") as file:
+                    with contextlib.suppress(OSError):  # root may rotate the server's file
+                        os.fchown(fd, path.stat().st_uid, path.stat().st_gid)
+                        os.fchmod(fd, path.stat().st_mode)
+                    print(json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2), file=file)
+                    file.flush()
+                    os.fsync(fd)
+                place(temporary, path)
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+        except OSError as error:
+            raise ConfigError(f"cannot write the cold key {path}: {error.strerror}") from None
+
+
+def key_file_of(state_dir: Path) -> Path:
+    return state_dir / "private" / "cold.key"
+
+
+def _link_unless_there(source: str, target: Path) -> None:
+    """Shards that share the file may start together, and must end up with one key."""
+    with contextlib.suppress(FileExistsError):
+        os.link(source, target)

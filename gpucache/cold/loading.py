@@ -1,0 +1,49 @@
+"""From a listing to what the catalog lacks, and from stored objects to its records. Any thread."""
+
+import functools
+from collections.abc import Collection, Container
+
+from gpucache.cold import format as fmt
+from gpucache.cold.adapter import ColdFault, Listing, Trouble
+from gpucache.cold.catalog import Pack
+from gpucache.cold.format import Manifest, Marker, Marks
+from gpucache.cold.keyring import Keyring
+from gpucache.contract import EngineBlockContract, decode
+from gpucache.errors import InvalidArgument
+
+
+def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[str]]:
+    """The names that are new, the newest first, and those that have gone."""
+    objects = listing.objects
+    new = [name for name in objects if name not in known and fmt.NAME.fullmatch(name)]
+    new.sort(key=lambda name: -int(objects[name].written_at))
+    return new, [name for name in known if name not in objects]
+
+
+class PackReader:
+    """A pack that this shard could not serve is none of its business, to reclaim either."""
+
+    def __init__(self, ring: Keyring, tenants: Container[str]) -> None:
+        """It uses only the ring's root, which never rotates."""
+        self.scopes = functools.lru_cache(1024)(functools.partial(fmt.scopes, ring))
+        self._tenants = tenants
+
+    def read(self, ring: Keyring, name: str, data: bytes, written_at: float) -> tuple[Pack, Marks]:
+        header, manifest = fmt.unseal(ring, name, data, Manifest)
+        tenant, contract = manifest.tenant, _decoded(manifest.contract)
+        if not (
+            contract and contract.block_bytes == manifest.block_bytes and tenant in self._tenants
+        ):
+            raise ColdFault(
+                Trouble.OTHER_IDENTITY, f"pack {name} is of an unknown tenant or contract"
+            )
+        pack = Pack.of(header, manifest, len(data), self.scopes(tenant, contract), written_at)
+        return pack, Marker(ring, tenant, manifest.contract).marks(manifest.keys)
+
+
+@functools.lru_cache(maxsize=256)
+def _decoded(contract: bytes) -> EngineBlockContract | None:
+    try:
+        return decode(contract)
+    except InvalidArgument:
+        return None

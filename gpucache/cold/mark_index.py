@@ -1,0 +1,75 @@
+"""From a mark to the numbers that were entered with it, in a few sorted arrays. Trio thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.cold.format import Marks
+
+Numbers = NDArray[np.int64]
+
+_INLINE_ENTRIES = 1 << 15  # a merge of this many takes about a millisecond
+_MAX_LARGE_RUNS = 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Run:
+    marks: Marks  # sorted
+    numbers: Numbers
+
+    def __len__(self) -> int:
+        return len(self.marks)
+
+
+def merged(runs: Sequence[Run], kept: Numbers | None = None) -> Run:
+    """Any thread: runs never change, and NumPy lets go of the GIL."""
+    marks = np.concatenate([run.marks for run in runs])
+    numbers = np.concatenate([run.numbers for run in runs])
+    if kept is not None:
+        keep = np.isin(numbers, kept)
+        marks, numbers = marks[keep], numbers[keep]
+    order = marks.argsort(kind="stable")
+    return Run(marks[order], numbers[order])
+
+
+class MarkIndex:
+    """Small runs merge as they come. Large ones wait for `take_runs` and `replace`."""
+
+    def __init__(self) -> None:
+        self._large: list[Run] = []
+        self._small: list[Run] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self._large + self._small))
+
+    @property
+    def scattered(self) -> bool:
+        return len(self._large) > _MAX_LARGE_RUNS
+
+    def add(self, marks: Marks, number: int) -> None:
+        run = Run(np.sort(marks), np.full(len(marks), number))
+        while self._small and len(self._small[-1]) <= 4 * len(run):
+            run = merged([self._small.pop(), run])
+        (self._small if len(run) < _INLINE_ENTRIES else self._large).append(run)
+
+    def find(self, marks: Marks) -> list[tuple[int, int]]:
+        """Each match, as a position in `marks` and a number."""
+        found: list[tuple[int, int]] = []
+        for run in self._large + self._small:
+            first = run.marks.searchsorted(marks)
+            counts = run.marks.searchsorted(marks, "right") - first
+            if counts.any():
+                positions = np.arange(len(marks)).repeat(counts)
+                entries = (first + counts - counts.cumsum())[positions] + np.arange(len(positions))
+                found += zip(positions.tolist(), run.numbers[entries].tolist(), strict=True)
+        return found
+
+    def take_runs(self) -> list[Run]:
+        """All the runs so far. They go on serving until they are replaced."""
+        self._large, self._small = self._large + self._small, []
+        return list(self._large)
+
+    def replace(self, old: Sequence[Run], new: Run) -> None:
+        self._large[: len(old)] = [new]

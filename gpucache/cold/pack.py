@@ -1,0 +1,203 @@
+"""A pack: sealing blocks into one, publishing it, and reading blocks back. Worker threads."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from gpucache.cold import format as fmt
+from gpucache.cold.adapter import Adapter, ColdFault, Trouble
+from gpucache.cold.format import DIGEST_BYTES, HEADER_BYTES, Header, Kind, Manifest
+from gpucache.cold.keyring import Keyring
+from gpucache.contract import KEY_BYTES
+from gpucache.memory.spans import Addresses, Spans, view_at
+
+_TAG_BYTES = 16
+_LEAST_RECORD_BYTES = 64 << 10  # small blocks share a record, since each call waits for the GIL
+READ_STAGING_BYTES = 3 * fmt.MAX_RECORD_BYTES  # what one `read_into` allocates at most
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    tenant: str
+    contract: bytes
+    block_bytes: int
+    keys: bytes
+    after: bytes
+    retention_s: int
+
+    @property
+    def plain_bytes(self) -> int:
+        return len(self.keys) // KEY_BYTES * self.block_bytes
+
+
+def payload_bytes(manifest: Manifest) -> int:
+    return _sealed_bytes(manifest.blocks * manifest.block_bytes, manifest.record_bytes)
+
+
+def staging_bytes(blocks: int, block_bytes: int) -> int:
+    """The size of a Draft's buffer."""
+    record_bytes = _record_bytes(block_bytes)
+    return _sealed_bytes(blocks * block_bytes, record_bytes) + record_bytes
+
+
+class Draft:
+    """`fill` it, `seal` it once, then `put_payload` and `put_manifest`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.name = fmt.new_name()
+        self._contents = contents
+        blocks = len(contents.keys) // KEY_BYTES
+        self._buffer = np.empty(staging_bytes(blocks, contents.block_bytes), np.uint8)
+        # At the buffer's end, so that each record is sealed into bytes already done with.
+        self._plain = self._buffer[-contents.plain_bytes :]
+        self._payload = self._buffer.data[:0]
+        self._manifest = b""
+
+    def fill(self, copy_to: Callable[[Spans], None]) -> None:
+        copy_to(Spans.at(self._plain.ctypes.data, len(self._plain)))
+
+    def seal(self, ring: Keyring) -> tuple[Header, Manifest]:
+        assert not self._manifest, "a key and nonce must never seal twice"
+        contents, plain, sealed = self._contents, self._plain.data, self._buffer.data
+        size, record_bytes = contents.block_bytes, _record_bytes(contents.block_bytes)
+        blocks = (plain[at : at + size] for at in range(0, len(plain), size))
+        manifest = Manifest(
+            tenant=contents.tenant,
+            contract=contents.contract,
+            block_bytes=size,
+            record_bytes=record_bytes,
+            keys=contents.keys,
+            digests=b"".join(map(xxhash.xxh3_64_digest, blocks)),
+            after=contents.after,
+            retention_s=contents.retention_s,
+        )
+        header = Header.new(ring, Kind.PAYLOAD, self.name)
+        cipher, end = _cipher(ring, header, manifest), HEADER_BYTES
+        sealed[:end] = header.packed()
+        for number, at in enumerate(range(0, len(plain), record_bytes)):
+            record = plain[at : at + record_bytes]
+            start, end = end, end + len(record) + _TAG_BYTES
+            cipher.encrypt_into(_nonce(number), record, None, sealed[start:end])
+        self._payload, self._manifest = sealed[:end], fmt.seal(ring, self.name, manifest)
+        # Nothing is published that a reader would refuse.
+        return fmt.unseal(ring, self.name, self._manifest, Manifest)
+
+    def put_payload(self, adapter: Adapter, until: float) -> None:
+        path = Kind.PAYLOAD.path(self.name)
+        adapter.put(path, self._payload, until)
+        check_size(adapter, self.name, len(self._payload), until)
+
+    def put_manifest(self, adapter: Adapter, until: float) -> int:
+        """Returns its size."""
+        adapter.put(Kind.MANIFEST.path(self.name), self._manifest, until)
+        return len(self._manifest)
+
+
+def check_size(adapter: Adapter, name: str, size_bytes: int, until: float) -> None:
+    path = Kind.PAYLOAD.path(name)
+    if (found := adapter.size(path, until)) != size_bytes:
+        raise ColdFault(Trouble.TRUNCATED, f"{path} has {found} bytes, not {size_bytes}")
+
+
+class Room:
+    """Where blocks are read to, one address each. Once `revoke` returns, none is touched again."""
+
+    def __init__(self, spans: Spans, block_bytes: int) -> None:
+        shifts = np.repeat(
+            spans.addresses - spans.bounds[:-1], np.diff(spans.bounds) // block_bytes
+        )
+        self.addresses = shifts + np.arange(0, spans.size_bytes, block_bytes)
+        self._lock = threading.Lock()
+        self._revoked = False
+
+    def revoke(self) -> None:
+        self._revoked = True
+        with self._lock:
+            pass
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._revoked:
+            self._lock.release()
+            raise ColdFault(Trouble.TIMEOUT, "the read was given up on")
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class OpenPack:
+    def __init__(self, ring: Keyring, name: str, data: bytes) -> None:
+        """`data` is its manifest, as stored."""
+        header, self.manifest = fmt.unseal(ring, name, data, Manifest)
+        self._header = Header(Kind.PAYLOAD, header.key_number, header.cluster_id, name)
+        self._ring = ring
+
+    def places(self, tenant: str, contract: bytes, keys: list[bytes]) -> list[int]:
+        """Where each key's block is in the pack. The catalog only suggests; this decides."""
+        manifest = self.manifest
+        stored = np.frombuffer(manifest.keys, f"V{KEY_BYTES}").tolist()
+        places = dict(zip(stored, range(manifest.blocks), strict=True))
+        same = (manifest.tenant, manifest.contract) == (tenant, contract)
+        if not same or not all(key in places for key in keys):
+            raise ColdFault(Trouble.OTHER_IDENTITY, f"pack {self._header.name} holds other blocks")
+        return [places[key] for key in keys]
+
+    def read_into(self, adapter: Adapter, places: Addresses, room: Room, until: float) -> None:
+        """Every block has been verified where it lies when this returns."""
+        size, digests = self.manifest.block_bytes, self.manifest.digests
+        for run in np.split(np.arange(len(places)), np.flatnonzero(np.diff(places) != 1) + 1):
+            target = Spans.of(room.addresses[run], size)
+            self._read_run(adapter, int(places[run[0]]) * size, target, room, until)
+        for place, address in zip(places.tolist(), room.addresses.tolist(), strict=True):
+            with room:
+                digest = xxhash.xxh3_64_digest(view_at(address, size))
+            if digest != digests[place * DIGEST_BYTES : (place + 1) * DIGEST_BYTES]:
+                raise ColdFault(Trouble.CORRUPT, f"pack {self._header.name} has a wrong digest")
+
+    def _read_run(
+        self, adapter: Adapter, start: int, target: Spans, room: Room, until: float
+    ) -> None:
+        """`start` is the run's place among the pack's plain bytes."""
+        manifest, path = self.manifest, Kind.PAYLOAD.path(self._header.name)
+        cipher, step = _cipher(self._ring, self._header, manifest), manifest.record_bytes
+        stop, total = start + target.size_bytes, manifest.blocks * manifest.block_bytes
+        first, last = start - start % step, min(stop + -stop % step, total)
+        with adapter.read(path, *(_sealed_bytes(at, step) for at in (first, last)), until) as read:
+            for at in range(first, last, step):
+                size_bytes = min(step, total - at)
+                record, nonce = read(size_bytes + _TAG_BYTES), _nonce(at // step)
+                low, high = max(at, start), min(at + size_bytes, stop)
+                part = target.window(low - start, high - start)
+                try:
+                    with room:
+                        if high - low == size_bytes and (whole := part.view()):
+                            cipher.decrypt_into(nonce, record, None, whole)
+                        else:
+                            plain = np.frombuffer(cipher.decrypt(nonce, record, None), np.uint8)
+                            Spans.at(plain.ctypes.data + low - at, high - low).copy_to(part)
+                except InvalidTag:
+                    raise ColdFault(Trouble.CORRUPT, f"{path} is damaged") from None
+
+
+def _record_bytes(block_bytes: int) -> int:
+    """Where it can be, a record is whole blocks or an equal part of one."""
+    if block_bytes < _LEAST_RECORD_BYTES:
+        return _LEAST_RECORD_BYTES // block_bytes * block_bytes
+    return -(-block_bytes // -(-block_bytes // fmt.MAX_RECORD_BYTES))
+
+
+def _sealed_bytes(plain_bytes: int, record_bytes: int) -> int:
+    return HEADER_BYTES + plain_bytes + -(-plain_bytes // record_bytes) * _TAG_BYTES
+
+
+def _cipher(ring: Keyring, header: Header, manifest: Manifest) -> AESGCM:
+    return header.cipher(ring, manifest.tenant.encode(), manifest.contract)
+
+
+def _nonce(number: int) -> bytes:
+    return number.to_bytes(12, "little")

@@ -1,0 +1,70 @@
+"""What to delete and what to renew. No I/O. Any thread, since it changes nothing."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from gpucache.cold.catalog import ENTRY_BYTES, OBJECT_BYTES, Pack
+
+HIGH_SHARE, LOW_SHARE = 0.9, 0.8  # of a limit: reclaim starts at one and ends at the other
+_RENEWALS_PER_RETENTION = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Excess:
+    """How much must go, of the store and of the catalog."""
+
+    stored_bytes: float
+    catalog_bytes: float
+
+    def __bool__(self) -> bool:
+        return self.stored_bytes > 0 or self.catalog_bytes > 0
+
+
+def over(used_bytes: int, limit_bytes: int | None) -> float:
+    if limit_bytes is None or used_bytes <= HIGH_SHARE * limit_bytes:
+        return 0
+    return used_bytes - LOW_SHARE * limit_bytes
+
+
+def victims(packs: Iterable[Pack], excess: Excess, now: float) -> list[Pack]:
+    """Enrolled packs that were flushed or had expired by `now`, then the least recently used ones.
+
+    Those already doomed count as gone, or a store that refuses deletions would have all doomed.
+    """
+
+    def must_go(pack: Pack) -> bool:
+        return pack.doomed or pack.flushed or pack.last_use + pack.retention_s <= now
+
+    enrolled = (pack for pack in packs if pack.retention_s)
+    chosen = []
+    for pack in sorted(enrolled, key=lambda each: -math.inf if must_go(each) else each.last_use):
+        if not (excess or must_go(pack)):
+            break
+        chosen.append(pack)
+        excess = Excess(
+            excess.stored_bytes - pack.size_bytes,
+            excess.catalog_bytes - pack.blocks * ENTRY_BYTES - OBJECT_BYTES,
+        )
+    return [pack for pack in chosen if not pack.doomed]
+
+
+def due_for_renewal(packs: Iterable[Pack]) -> list[Pack]:
+    """Few enough that a pack in constant use costs a few renewals in each retention."""
+    return [
+        pack
+        for pack in packs
+        if pack.retention_s
+        and not pack.doomed
+        and pack.used_at - pack.fresh_at > pack.retention_s / _RENEWALS_PER_RETENTION
+    ]
+
+
+def is_spent(
+    written_at: float, names: Iterable[str], packs: Mapping[str, Pack], unread: Mapping[str, object]
+) -> bool:
+    """Whether each pack that a renewal names has gone, or has a later renewal."""
+    return all(
+        packs[name].renewed_at > written_at if name in packs else name not in unread
+        for name in names
+    )
