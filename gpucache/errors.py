@@ -41,6 +41,7 @@ class Cause(StrEnum):
     STALE_EPOCH = "stale_epoch"
     SHARD_BEHIND = "shard_behind"
     NOT_OWNER = "not_owner"
+    COLD = "cold"
     UNREACHABLE = "unreachable"
     TIMEOUT = "timeout"
     CORRUPT = "corrupt"

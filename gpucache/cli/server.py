@@ -41,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="PATH",
         help="its key, certificate and CA; default: from a CA of its own",
     )
+    add("--cold", metavar="PLACE", help="s3://BUCKET/PREFIX or a directory, for the cold tier")
     add("--membership", metavar="DIRECTORY", help="its fleet's snapshot: a path or an etcd:// URL")
     add("--name", metavar="NAME", help="its name in that snapshot")
     add("--metrics", metavar="HOST:PORT", help="serve /metrics, /healthz and /readyz over HTTP")

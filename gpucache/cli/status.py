@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpucache.cli import arguments, cluster_status, operating
+from gpucache.cli import arguments, cluster_status, cold_status, operating
 from gpucache.cli.operating import Report
 from gpucache.memory.sizes import format_size
 from gpucache.transport import messages
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(report))
         return
     console = Console()
-    for section in (_server, _memory, _contracts, _holders, _trouble):
+    for section in (_server, _memory, _cold, _contracts, _holders, _trouble):
         parts = list(section(report))
         if parts and section is not _server:
             console.print()
@@ -82,6 +82,11 @@ def _memory(report: Report) -> Iterator[RenderableType]:
         "{staging_bytes} of {staging_limit_bytes}; {headroom_at_start_bytes} was free at the "
         "start".format_map(budget)
     )
+
+
+def _cold(report: Report) -> Iterator[RenderableType]:
+    if report["cold"]:
+        yield from (_text(*line) for line in cold_status.lines(report["cold"]))
 
 
 def _contracts(report: Report) -> Iterator[RenderableType]:

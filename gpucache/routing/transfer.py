@@ -202,10 +202,10 @@ class ShardTransfer:
 
         def request(number: int) -> messages.Message:
             common = (number, encode(self._contract), keys, shared, follows)
-            wait_ms = min(int(left_s * 1000 / 2), messages.MAX_WAIT_MS)
+            wait_ms = messages.wait_within(left_s)
             if self._is_fill:
                 return messages.ReservePut(*common, wait_ms=wait_ms, epoch=self.leg.epoch)
-            return messages.Get(*common, epoch=self.leg.epoch)
+            return messages.Get(*common, epoch=self.leg.epoch, wait_ms=wait_ms)
 
         lease = self._shard.take_lease(session, request)
         self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))

@@ -26,12 +26,12 @@ class ControlConnection:
         stream: trio.SocketStream,
         context: ssl.SSLContext,
         dispatcher: Dispatcher,
-        segments: Bell,
+        progress: Bell,
     ) -> None:
         self.peer = Peer("")
         self._stream = stream
         self._dispatcher = dispatcher
-        self._segments = segments
+        self._progress = progress
         self._tls = TlsSession(context)
         self._frames = frames.FrameReader(messages.Request, MAX_HELLO_BYTES)
         self._unsent = bytearray()
@@ -73,7 +73,7 @@ class ControlConnection:
             arrived_at = trio.current_time()
             reply = self._dispatcher.handle(self.peer, frame.message, arrived_at)
             if isinstance(reply, Waiting):
-                waits.start_soon(self._wait_for_room, frame, arrived_at, reply)
+                waits.start_soon(self._answer_later, frame, arrived_at, reply)
             else:
                 await self._reply(frame, arrived_at, reply)
 
@@ -99,12 +99,10 @@ class ControlConnection:
             raise
         return frame
 
-    async def _wait_for_room(
-        self, frame: frames.Frame, arrived_at: float, waiting: Waiting
-    ) -> None:
+    async def _answer_later(self, frame: frames.Frame, arrived_at: float, waiting: Waiting) -> None:
         try:
             while True:
-                ring = self._segments.next_ring
+                ring = self._progress.next_ring
                 reply = self._dispatcher.resume(waiting, trio.current_time())
                 if not isinstance(reply, Waiting):
                     break

@@ -19,7 +19,7 @@ from gpucache.errors import ConfigError
 from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.memory.headroom import headroom
 from gpucache.memory.sizes import format_size
-from gpucache.server import lanes, listeners, report, systemd
+from gpucache.server import cold_tier, lanes, listeners, report, systemd
 from gpucache.server.attachments import AttachedClient
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
@@ -68,11 +68,16 @@ class Shard:
         self._state = State(settings.state_dir.absolute())
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
         device = _open_gpu(settings.gpu_memory)
+        cold_staging_bytes, cold_index_bytes = cold_tier.memory_needs(settings.cold)
         self._budget = budget = MemoryBudget.plan(
-            settings.host_memory, settings.gpu_memory, lanes.STAGING_BYTES, headroom()
+            settings.host_memory,
+            settings.gpu_memory,
+            lanes.STAGING_BYTES + cold_staging_bytes,
+            headroom(),
+            cold_index_bytes,
         )
         self._errors = ErrorLog()
-        self._segments, self._moves = Bell(), Bell()
+        self._segments, self._moves, self._progress = Bell(), Bell(), Bell()
         sizes = _tier_sizes(budget, device)
         self.store = MemoryStore(
             sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
@@ -88,6 +93,12 @@ class Shard:
                 self.store.sweep,
                 self._errors,
             )
+        self._cold = None
+        if settings.cold.location is not None:
+            self._cold = cold_tier.ColdTier(
+                settings, self.store, self._backing, budget, self._progress, self._errors
+            )
+            self.ownership.on_change.append(self._cold.follow_epoch)
         security = HotSecurity(settings.acl, settings.tenants)
         self._dispatcher = Dispatcher(
             self.store,
@@ -96,6 +107,7 @@ class Shard:
             os.fsencode(self._socket_path),
             seal_lanes=settings.seal_lanes,
             ownership=self.ownership,
+            cold=self._cold and self._cold.requests,
             mutations=Mutations(settings.retry_seconds),
         )
         self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
@@ -123,9 +135,11 @@ class Shard:
             self._address = Address(self._address.host, tcp.getsockname()[1])
             self._state.announce(self._address)
             self._log_start()
-            on_ready(self._address)
-            systemd.notify("READY=1")
             async with trio.open_nursery() as nursery:
+                if self._cold is not None:
+                    await nursery.start(self._cold.run)
+                on_ready(self._address)
+                systemd.notify("READY=1")
                 door = Door(self._errors, self._dispatcher.security.tenant_count)
                 nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
                 nursery.start_soon(door.accept, unix, self._serve_unix)
@@ -141,6 +155,8 @@ class Shard:
                     nursery.start_soon(self._backing.move_blocks, self._moves)
                 await told_to_stop()
                 await self._drain()
+                if self._cold is not None:
+                    await self._cold.finish_writing()
                 nursery.cancel_scope.cancel()
 
     def _open_routes(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
@@ -172,7 +188,7 @@ class Shard:
             return
         with trio.socket.socket(fileno=sock.detach()) as trio_socket:
             connection = ControlConnection(
-                trio.SocketStream(trio_socket), context, self._dispatcher, self._segments
+                trio.SocketStream(trio_socket), context, self._dispatcher, self._progress
             )
             try:
                 await connection.serve(known)
@@ -199,6 +215,7 @@ class Shard:
     def _segments_changed(self) -> None:
         self._segments.ring()
         self._moves.ring()
+        self._progress.ring()
 
     def _report(self) -> dict[str, Any]:
         device = self._backing.device
@@ -213,6 +230,7 @@ class Shard:
             "gpu": device and device.name,
             "membership": self._membership and self._membership.describe(),
             **report.describe_store(self.store, self._budget),
+            "cold": self._cold and self._cold.describe(),
             "host_kernel_bytes": self._backing.kernel_bytes(),
             "shortfalls": dict(self._dispatcher.shortfalls),
             "errors": dict(self._errors.counts),

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from gpucache.cold.catalog import Grave
 from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_length
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.memory.tickets import Tickets
 from gpucache.routing.membership_text import from_text
+from gpucache.server.cold_requests import ColdRequests
 from gpucache.server.latencies import Latencies
 from gpucache.server.mutations import Mutations
 from gpucache.server.ownership import Ownership
@@ -52,12 +54,11 @@ class AttachGrant:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """A fill whose room is on its way. Pass it to `resume` when segments change, and at `until`."""
+    """A request whose answer is on its way. Pass it to `resume` on any progress, and at `until`."""
 
-    lease: Lease
-    keys: bytes
-    limited: Cause | None
     until: float
+    attempt: Callable[[float, bool], m.Reply | None]  # given the time, and whether it may wait on
+    undo: Callable[[], None] = lambda: None
 
 
 class Dispatcher:
@@ -71,12 +72,14 @@ class Dispatcher:
         seal_lanes: bool,
         ownership: Ownership | None = None,
         mutations: Mutations | None = None,
+        cold: ColdRequests | None = None,
     ) -> None:
         self.generation = secrets.token_bytes(16)
         self.store = store
         self.security = security
         self.ownership = ownership or Ownership("", store)
         self.mutations = mutations or Mutations()
+        self.cold = cold
         self.lane_tickets: Tickets[LaneGrant] = Tickets()
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
@@ -89,15 +92,10 @@ class Dispatcher:
         return self._answer(lambda: self._handle(peer, request, now))
 
     def resume(self, waiting: Waiting, now: float) -> m.Reply | Waiting:
-        return self._answer(lambda: self._reserve(waiting, now, patient=now < waiting.until))
+        return self._answer(lambda: self._attempt(waiting, now, patient=now < waiting.until))
 
     def give_up(self, waiting: Waiting) -> None:
-        """The client never learnt this fill's places, so it cannot be touching them."""
-        lease = waiting.lease
-        self.security.refund(
-            lease.holder.tenant, len(waiting.keys) // KEY_BYTES * lease.block_bytes
-        )
-        self.store.release(lease.holder, lease.number)
+        waiting.undo()
 
     def hang_up(self, peer: Peer) -> None:
         holder, peer.holder = peer.holder, None
@@ -185,17 +183,23 @@ class Dispatcher:
         contracts = [_decode(each) for each in request.contracts]
         keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
         self.ownership.check_epoch(request.epoch)
-        found = self.store.contains(holder.tenant, contracts, keys)
+        if self.cold is None:
+            found = self.store.contains(holder.tenant, contracts, keys)
+        else:
+            found = self.cold.contains(holder.tenant, contracts, keys, request.wait_ms)
         if not self.ownership.serves_all and not (served := self.ownership.serves(keys)).all():
             found &= served
             limited = self.ownership.served_prefix(keys)[1]
+        if self.cold is not None and request.refill:
+            prefix = keys[: prefix_length(found) * KEY_BYTES]
+            self.cold.refill_early(holder.tenant, contracts, prefix)
         present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
         present[: len(found)] = found
         return m.Found(np.packbits(present, bitorder="little").tobytes(), limited)
 
     def _lease(
         self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
-    ) -> m.Granted | Waiting:
+    ) -> m.Reply | Waiting:
         contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
         permission = Permission.WRITE if is_fill else Permission.READ
         keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
@@ -213,23 +217,47 @@ class Dispatcher:
             refused = (len(keys) - len(served)) // KEY_BYTES
             self.security.refund(holder.tenant, refused * contract.block_bytes)
             keys, limited = served, not_served
-        if isinstance(request, m.ReservePut):
-            waiting = Waiting(lease, keys, limited, now + request.wait_ms / 1000)
-            return self._reserve(waiting, now, patient=True)
+        until = now + request.wait_ms / 1000
+        undo = functools.partial(self._take_back, lease, keys)
+        if is_fill:
+            reserve = functools.partial(self._reserve, lease, keys, limited)
+            return self._attempt(Waiting(until, reserve, undo), now, patient=True)
         short = self.store.pin(lease, keys)
+        get = self.cold and self.cold.continue_get(lease, keys, short, request.wait_ms, now)
+        if get is None:
+            return self._pinned(lease, keys, limited, short)
+
+        def refilled(now: float, patient: bool) -> m.Granted | None:
+            over = get.advance(now, patient=patient)
+            return self._pinned(lease, keys, limited, get.short) if over else None
+
+        return self._attempt(Waiting(until, refilled, undo), now, patient=now < until)
+
+    def _attempt(self, waiting: Waiting, now: float, *, patient: bool) -> m.Reply | Waiting:
+        try:
+            return waiting.attempt(now, patient) or waiting
+        except Fault:
+            waiting.undo()
+            raise
+
+    def _take_back(self, lease: Lease, keys: bytes) -> None:
+        """The client never learnt this lease's places, so it cannot be touching them."""
+        self.security.refund(lease.holder.tenant, len(keys) // KEY_BYTES * lease.block_bytes)
+        self.store.release(lease.holder, lease.number)
+
+    def _reserve(
+        self, lease: Lease, keys: bytes, limited: Cause | None, now: float, patient: bool
+    ) -> m.Granted | None:
+        if (reserved := self.store.reserve(lease, keys, now, patient=patient)) is None:
+            return None
+        covered, short = reserved
+        return self._granted(lease, keys, covered, short or limited)
+
+    def _pinned(
+        self, lease: Lease, keys: bytes, limited: Cause | None, short: Cause | None
+    ) -> m.Granted:
         all_hit = len(lease.rows) * KEY_BYTES == len(keys)
         return self._granted(lease, keys, len(lease.rows), limited if all_hit else short)
-
-    def _reserve(self, waiting: Waiting, now: float, *, patient: bool) -> m.Granted | Waiting:
-        try:
-            reserved = self.store.reserve(waiting.lease, waiting.keys, now, patient=patient)
-        except Fault:
-            self.give_up(waiting)
-            raise
-        if reserved is None:
-            return waiting
-        covered, short = reserved
-        return self._granted(waiting.lease, waiting.keys, covered, short or waiting.limited)
 
     def _granted(self, lease: Lease, keys: bytes, count: int, cause: Cause | None) -> m.Granted:
         rows, slots = lease.rows, self.store.blocks.slots
@@ -250,13 +278,16 @@ class Dispatcher:
         self._check_generation(request.generation)
         what = (request.lease, request.count)
         if (reply := self.mutations.recall(holder, request.mutation, what, now)) is None:
+            lease = holder.leases.get(request.lease)
             reply = m.Counted(self.store.commit(holder, *what))
+            if self.cold is not None and lease is not None:
+                self.cold.note_commit(lease, reply.count)
             self.mutations.remember(holder, request.mutation, what, reply, now)
         return reply
 
     def _invalidate(
         self, holder: Holder, request: m.Invalidate, admit: Callable[..., int], now: float
-    ) -> m.Counted:
+    ) -> m.Reply | Waiting:
         contract, what = _decode(request.contract), (request.contract, request.keys)
         # A repeat is refused by neither rate nor epoch: that would say that it had not applied.
         admit(Permission.INVALIDATE, namespaces=[contract.namespace])
@@ -265,10 +296,39 @@ class Dispatcher:
         keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
         self.ownership.check_epoch(request.epoch)
         owned = prefix_length(self.ownership.owns(keys))
-        self.store.invalidate(holder.tenant, contract, keys[: owned * KEY_BYTES])
-        reply = m.Counted(owned, Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited)
-        self.mutations.remember(holder, request.mutation, what, reply, now)
-        return reply
+        cause = Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited
+        keys = keys[: owned * KEY_BYTES]
+        self.store.invalidate(holder.tenant, contract, keys)
+
+        def remembered(reply: m.Counted) -> m.Counted:
+            self.mutations.remember(holder, request.mutation, what, reply, now)
+            return reply
+
+        confirmed = functools.partial(remembered, m.Counted(owned, cause))
+        if self.cold is None or not keys:
+            return confirmed()
+        grave = self.cold.invalidate(holder.tenant, contract, keys)
+        unconfirmed = remembered(m.Counted(0, Cause.COLD))  # what a repeat gets meanwhile
+        return self._when_buried(grave, request.wait_ms, now, confirmed, unconfirmed)
+
+    def _when_buried(
+        self,
+        grave: Grave | None,
+        wait_ms: int,
+        now: float,
+        confirmed: Callable[[], m.Reply],
+        otherwise: m.Reply,
+    ) -> m.Reply | Waiting:
+        """Nothing is confirmed before its tombstone is durable."""
+        if grave is None:
+            return otherwise
+
+        def attempt(now: float, patient: bool) -> m.Reply | None:
+            if grave.written_at is not None:
+                return confirmed()
+            return None if patient else otherwise
+
+        return Waiting(now + wait_ms / 1000, attempt)
 
     def _operate(self, request: m.Operation, now: float) -> m.Report:
         if isinstance(request, m.Drain):

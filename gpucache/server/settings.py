@@ -64,6 +64,20 @@ class LeaseSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class ColdSettings:
+    location: Name | None = None
+    endpoint: Name | None = None
+    key_file: Path | None = None
+    size: Size | None = None
+    retention_seconds: Annotated[int, Meta(ge=1, le=10 * 365 * 86400)] = 7 * 86400
+    latency_ms: Annotated[int, Meta(ge=0, le=3600_000)] = 0
+    timeout_seconds: Annotated[float, Meta(ge=0.05, le=60)] = 20.0
+    flush_seconds: Annotated[float, Meta(ge=0, le=3600)] = 20.0
+    buffer_memory: Size = Size(256 << 20)
+    catalog_memory: Size = Size(256 << 20)
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     listen: str = "127.0.0.1:7380"
     state_dir: Path = field(default_factory=lambda: StateDirectory.default().path)
@@ -79,6 +93,7 @@ class Settings:
     name: str | None = None
     retry_seconds: Annotated[float, Meta(ge=1, le=86400)] = DEFAULT_RETENTION_S
     leases: LeaseSettings = LeaseSettings()
+    cold: ColdSettings = ColdSettings()
     tenants: dict[str, TenantRates] = field(default_factory=dict)
     acl: tuple[AclEntry, ...] = (AclEntry("default", "default", frozenset(Permission)),)
 
@@ -87,6 +102,8 @@ def load(config: Path | None, **flags: Any) -> Settings:
     """A flag that is None was not given."""
     settings = Settings() if config is None else _read(config)
     given = {name: value for name, value in flags.items() if value is not None}
+    if "cold" in given:
+        given["cold"] = dataclasses.replace(settings.cold, location=given["cold"])
     settings = dataclasses.replace(settings, **given)
     _check(settings)
     return settings
@@ -119,6 +136,11 @@ def _read(path: Path) -> Settings:
         _refuse_unknown_words(table, Settings, text)
         if isinstance(place := table.get("membership"), str) and "://" not in place:
             table["membership"] = str(with_place(Path, place))
+        if isinstance(cold := table.get("cold"), str):
+            cold = table["cold"] = {"location": cold}
+        place = cold.get("location") if isinstance(cold, dict) else None
+        if isinstance(place, str) and "://" not in place:
+            table["cold"]["location"] = str(with_place(Path, place))
         return msgspec.convert(table, Settings, dec_hook=with_place)
     except OSError as error:
         raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
@@ -181,6 +203,21 @@ def _check(settings: Settings) -> None:
     if settings.name is not None:
         check_name(settings.name)
     _check_acl(settings)
+    _check_cold(settings.cold)
+
+
+def _check_cold(cold: ColdSettings) -> None:
+    location = cold.location
+    if location is None:
+        return
+    is_s3 = location.startswith("s3://")
+    if not is_s3 and (not location or "://" in location or location.startswith("s3:")):
+        raise ConfigError(f"--cold takes s3://BUCKET/PREFIX or a directory, not {location!r:.80}")
+    if cold.endpoint is not None and not is_s3:
+        raise ConfigError("cold.endpoint is for S3; take it out, or give s3://BUCKET/PREFIX")
+    for name in ("size", "buffer_memory", "catalog_memory"):
+        if (size := getattr(cold, name)) is not None and size < 1 << 20:
+            raise ConfigError(f"cold.{name} must be at least 1 MiB; give a unit, as in 8GiB")
 
 
 def _check_name(name: str) -> None:

@@ -23,6 +23,7 @@ class EmbeddedServer:
     """Starts at once, on a free loopback port, and ends with its `with` block or with this process.
 
     `config` is the text of a config file. Without `state_dir`, a temporary one is used.
+    `cold` is as in `--cold`; its key is in the state directory.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class EmbeddedServer:
         config: str = "",
         state_dir: str | os.PathLike[str] | None = None,
         listen: str = "127.0.0.1:0",
+        cold: str | os.PathLike[str] | None = None,
     ) -> None:
         sizes = {
             "host_memory": parse_size(str(host_memory)),
@@ -47,6 +49,7 @@ class EmbeddedServer:
             "config": str(config_file),
             "state_dir": str(self.state_dir),
             "listen": listen,
+            "cold": None if cold is None else os.fspath(cold),
             **sizes,
         }
         command = [

@@ -23,6 +23,7 @@ Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Contract = Annotated[bytes, Meta(max_length=MAX_CONTRACT_BYTES)]
 Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
 Numbers = Annotated[bytes, Meta(max_length=MAX_KEYS * 8)]
+Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -40,6 +41,8 @@ class Lookup(Message, frozen=True):
     contracts: Annotated[list[Contract], Meta(min_length=1, max_length=MAX_CONTRACTS)]
     keys: Keys
     epoch: Number = 0  # the one that the keys were routed by; 0 from a client that knows no fleet
+    wait_ms: Wait = 0  # that of the Get which may follow
+    refill: bool = False
 
 
 class Get(Message, frozen=True):
@@ -49,6 +52,7 @@ class Get(Message, frozen=True):
     shared: bool = False
     follows: Number = 0
     epoch: Number = 0
+    wait_ms: Wait = 0
 
 
 class ReservePut(Message, frozen=True):
@@ -57,7 +61,7 @@ class ReservePut(Message, frozen=True):
     keys: Keys
     shared: bool = False
     follows: Number = 0
-    wait_ms: Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)] = 0
+    wait_ms: Wait = 0
     epoch: Number = 0
 
 
@@ -78,6 +82,7 @@ class Invalidate(Message, frozen=True):
     keys: Keys
     epoch: Number = 0
     mutation: Number = 0
+    wait_ms: Wait = MAX_WAIT_MS
 
 
 class ReadSnapshot(Message, frozen=True):
@@ -271,6 +276,11 @@ def decode(body: bytes, kinds: Any) -> Any:
         return msgspec.convert(plain, kind, builtin_types=(bytes,))
     except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise Fault(Cause.CORRUPT, f"a malformed message: {str(error)[:200]!r}") from None
+
+
+def wait_within(left_s: float) -> int:
+    """The `wait_ms` of a call with this much time left. The other half is for moving bytes."""
+    return min(max(0, int(left_s * 1000 / 2)), MAX_WAIT_MS)
 
 
 def pack_numbers(numbers: Any) -> bytes:
