@@ -6,7 +6,7 @@ import time
 
 from gpucache.cli import arguments, operating
 from gpucache.cli.operating import Report
-from gpucache.client.control_plane import fleet_credentials
+from gpucache.client.connecting import find_credentials
 from gpucache.errors import ConfigError, Unavailable
 from gpucache.routing.directory import ShardDirectory, published
 from gpucache.routing.sharded_client import ShardedClient
@@ -65,7 +65,7 @@ def _aimed_at_one_server(options: argparse.Namespace) -> argparse.Namespace:
     addresses = {member.name: member.address for member in published(directory).shards}
     if options.shard not in addresses:
         raise ConfigError(f"give --shard one of this fleet's names: {', '.join(addresses):.200}")
-    credentials = fleet_credentials(options.credentials, directory)
+    credentials = find_credentials(options.credentials, directory.location)
     return argparse.Namespace(address=addresses[options.shard], credentials=credentials)
 
 

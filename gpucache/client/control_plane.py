@@ -5,22 +5,19 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-from gpucache.client.connecting import open_shards
+from gpucache.client.connecting import find_credentials, open_shards
 from gpucache.errors import Error, Unavailable
 from gpucache.routing import control_plane as steps
 from gpucache.routing.control_plane import MembershipChange
 from gpucache.routing.directory import ShardDirectory, published
 from gpucache.routing.membership import Member, Snapshot
 from gpucache.transport import messages
-from gpucache.transport.addresses import StateDirectory
 
 _SHARDS_AT_ONCE = 64
 
 Report = dict[str, Any]
-_Path = str | os.PathLike[str]
 
 
 class ControlPlane:
@@ -70,25 +67,18 @@ class ControlPlane:
             ) from None
 
 
-def fleet_credentials(given: _Path | None, directory: ShardDirectory) -> _Path | None:
-    """What to give for one of its shards: an address alone does not lead to a fleet's own."""
-    beside = StateDirectory(Path(directory.location).parent).credentials_file()
-    is_default = given is None and not os.environ.get("GPUCACHE_CREDENTIALS")
-    return beside if is_default and os.path.exists(beside) else given
-
-
 def ask_shards(
     calls: Sequence[tuple[Member, messages.Message]],
     directory: ShardDirectory,
-    credentials: _Path | None,
+    credentials: str | os.PathLike[str] | None,
 ) -> dict[str, Report | Error]:
     """Make operators' calls side by side. Each shard's status, or why there is none, by name."""
-    credentials = fleet_credentials(credentials, directory)
 
     def ask(call: tuple[Member, messages.Message]) -> Report | Error:
         member, request = call
         try:
-            with contextlib.closing(open_shards(member.address, credentials)) as server:
+            found = find_credentials(credentials, directory.location)
+            with contextlib.closing(open_shards(member.address, found)) as server:
                 report: Report = json.loads(server.operate(request, messages.Report).json)
                 return report
         except Error as why:

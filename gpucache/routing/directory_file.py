@@ -23,8 +23,7 @@ class FileDirectory(ShardDirectory):
 
     def _load(self) -> bytes | None:
         try:
-            # Without O_NONBLOCK, opening a pipe would wait for its writer.
-            with open(os.open(self.location, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            with open(self.location, "rb", opener=_open_at_once) as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     raise OSError(0, "Not a file")
                 return file.read(MAX_TEXT_BYTES + 1)
@@ -48,6 +47,11 @@ class FileDirectory(ShardDirectory):
                 f"cannot write the snapshot {path}: {error.strerror}; its folder must exist and "
                 "be writable"
             ) from None
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """Opening a pipe would wait for its writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 @contextlib.contextmanager

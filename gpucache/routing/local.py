@@ -89,44 +89,39 @@ class Backfills:
 
 
 class LocalFirstGet:
-    """The two take turns, each from the other's first miss, so a get finds what a lookup did."""
+    """The local server's prefix, then the fleet's from its first miss on."""
 
     def __init__(
         self, sources: tuple[Owners, Owners], crew: Crew, fills: Backfills, call: Call, keys: bytes
     ) -> None:
-        self._sources = sources
+        local, self._fleet = sources
         self._crew = crew
         self._backfills = fills
         self._call = call
         self._keys = keys
-        self._step = self._step_from(sources[0], 0)
-        self._from_fleet = 0  # where the last of the fleet's hits ends
+        self._step = FleetTransfer(local, crew, dataclasses.replace(call, is_final=False), keys)
+        self._to_fill = b""
 
     def ask_early(self) -> None:
         self._step.ask_early()
 
     def run(self, mover: Mover) -> int:
-        done, turn = self._step.run(mover), 1
-        while done * KEY_BYTES < len(self._keys):
+        done = self._step.run(mover)
+        if rest := self._keys[done * KEY_BYTES :]:
             self._step.close()
-            self._step = self._step_from(self._sources[turn], done)
-            if not (more := self._step.run(mover)):
-                break
-            done += more
-            self._from_fleet = done if turn else self._from_fleet
-            turn ^= 1
+            call = dataclasses.replace(self._call, start=done)
+            self._step = FleetTransfer(self._fleet, self._crew, call, rest)
+            if more := self._step.run(mover):
+                done += more
+                # With its head, so that the local server evicts this chain's tail first too.
+                self._to_fill = self._keys[: done * KEY_BYTES]
         return done
 
     def close(self) -> None:
         self._step.close()
-        # With its head, so that the local server evicts this chain's tail first too.
-        if hits := self._keys[: self._from_fleet * KEY_BYTES]:
-            self._from_fleet = 0
-            self._backfills.wish(self._call.contract, hits)
-
-    def _step_from(self, source: Owners, start: int) -> FleetTransfer:
-        call = dataclasses.replace(self._call, start=start, is_final=False)
-        return FleetTransfer(source, self._crew, call, self._keys[start * KEY_BYTES :])
+        keys, self._to_fill = self._to_fill, b""
+        if keys:
+            self._backfills.wish(self._call.contract, keys)
 
 
 class PutBeside:

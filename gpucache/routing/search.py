@@ -15,6 +15,8 @@ from gpucache.routing.owners import Flags, OneServer, Owners, Waves
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.stats import Tally
 
+_PROMPT_SHARE = 0.01  # of the timeout
+
 
 class Search:
     def __init__(
@@ -26,6 +28,7 @@ class Search:
         keys: bytes,
     ) -> None:
         self._turns = turns
+        self._prompt_until = turns[-1][1].share(_PROMPT_SHARE).at
         self._crew = crew
         self._tally = tally
         self._contracts = contracts
@@ -90,8 +93,12 @@ class Search:
             return
         if source.refreshing:
             self._hand_over(result)
+            return
+        del self._turns[0]
+        # With no thread to wait, only a request's own timeout ends it, and that begins afresh.
+        if self._unfinished() and deadline.scheduler.now() > self._prompt_until:
+            self._hand_over(result)
         else:
-            del self._turns[0]
             self._go_on(result)
 
     def _hand_over(self, result: Future[Flags]) -> None:
