@@ -1,0 +1,48 @@
+"""vLLM's KV tensors as pages of opaque bytes. It needs torch, but not vLLM. The worker's thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gpucache.errors import InvalidArgument
+
+_AXES = "BPHNC"  # blocks, a block's kernel pages, heads, tokens, content
+
+
+@dataclass(frozen=True, slots=True)
+class PageViews:
+    """For `register(layers, page_axis=0)`: index `i` of each layer is vLLM's block `i`."""
+
+    layers: list[torch.Tensor]
+    layer_bytes: list[int]
+    byte_order: str
+
+
+def page_views(layers: Sequence[torch.Tensor], block_states: Sequence[int]) -> PageViews:
+    """`block_states` says how far one block reaches along each layer's token axis.
+
+    vLLM shows every layer as [kernel pages, heads, tokens, content] whatever its order in memory,
+    and attention kernels read a page in ways of their own. So a block is taken as it lies.
+    """
+    views, orders = [], {}
+    for layer, states in zip(layers, block_states, strict=True):
+        if not _is_paged(layer, states):
+            raise InvalidArgument(
+                f"vLLM's KV of the shape {tuple(getattr(layer, 'shape', ()))} is not [pages, "
+                f"heads, tokens, content] with {states} tokens a block; use another "
+                "--attention-backend, or run without gpucache"
+            )
+        view = layer.view(torch.uint8).unflatten(0, (-1, states // layer.shape[2]))
+        inner = sorted(range(1, view.ndim), key=view.stride, reverse=True)
+        views.append(view.permute(0, *inner))
+        # An axis of one item has no place in memory.
+        orders[" ".join(f"{_AXES[a]}{view.shape[a]}" for a in inner if view.shape[a] > 1)] = None
+    return PageViews(views, [view[0].numel() for view in views], ", ".join(orders))
+
+
+def _is_paged(layer: object, states: int) -> bool:
+    if not isinstance(layer, torch.Tensor) or layer.ndim != 4 or layer.stride(3) != 1:
+        return False
+    pages, rest = divmod(states, layer.shape[2])
+    return not rest and layer.shape[0] % pages == 0
