@@ -38,6 +38,7 @@ _FIRST_SHARE = 0.6  # of the timeout, for the first of the local server and the 
 class ShardedClient:
     def __init__(self, owners: Owners, dialing: Dialing, local: OneServer | None = None) -> None:
         self.tally = dialing.tally
+        self.network = dialing.network
         self._dialing = dialing
         self._owners = owners
         self._local = local
