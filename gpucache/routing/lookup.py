@@ -19,12 +19,18 @@ class Lookup:
     """Sets the flags of the keys that its legs find. They are right after a Fault too."""
 
     def __init__(
-        self, contracts: Sequence[EngineBlockContract], legs: list[Leg], present: Flags
+        self,
+        contracts: Sequence[EngineBlockContract],
+        legs: list[Leg],
+        present: Flags,
+        *,
+        refill: bool,
     ) -> None:
         self._contracts = [encode(contract) for contract in contracts]
         self._step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
         self._legs = legs
         self._present = present
+        self._refill = refill
         self._answers: list[list[Future[messages.Found]]] = [[] for _ in legs]
         self._unasked: dict[int, Fault | Error] = {}
 
@@ -61,10 +67,11 @@ class Lookup:
 
     def _ask(self, index: int, deadline: Deadline | None) -> None:
         leg = self._legs[index]
+        terms = (leg.epoch, messages.wait_within(leg.shard.dialing.timeout_s), self._refill)
         try:
             control = leg.shard.session(deadline).control
             self._answers[index] = [
-                control.ask(messages.Lookup(self._contracts, batch, leg.epoch), messages.Found)
+                control.ask(messages.Lookup(self._contracts, batch, *terms), messages.Found)
                 for batch in batches(leg.keys, self._step)
             ]
             self._unasked.pop(index, None)

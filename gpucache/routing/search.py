@@ -33,6 +33,7 @@ class Search:
         self._tally = tally
         self._contracts = contracts
         self._keys = keys
+        self._refill = False
         self._present: Flags = np.zeros(len(keys) // KEY_BYTES, np.bool_)
 
     def run(self) -> Flags:
@@ -50,6 +51,7 @@ class Search:
         """Never waits. It takes a thread only to connect to a fleet's shard, or to refresh."""
         result: Future[Flags] = Future()
         result.set_running_or_notify_cancel()
+        self._refill = True  # an engine's scheduler asks this way, and loads next
         self._go_on(result)
         return result
 
@@ -59,7 +61,7 @@ class Search:
     def _look(self, source: Owners, deadline: Deadline) -> None:
         with contextlib.closing(source.waves(self._keys)) as waves:
             for legs in waves:
-                lookup = Lookup(self._contracts, legs, self._present)
+                lookup = Lookup(self._contracts, legs, self._present, refill=self._refill)
                 lookup.ask_early()
                 lookup.finish(self._crew, deadline)
 
@@ -76,7 +78,7 @@ class Search:
             and all(leg.shard.connected or leg.shard.is_down for leg in legs)
         )
         if at_once:
-            lookup = Lookup(self._contracts, legs, self._present)
+            lookup = Lookup(self._contracts, legs, self._present, refill=self._refill)
             lookup.ask_early()
             lookup.when_answered(functools.partial(self._answered, lookup, waves, result))
         else:

@@ -168,8 +168,15 @@ def _invalidate(leg: Leg, contract: EngineBlockContract, deadline: Deadline) -> 
     confirmed = 0
     with counted(leg.on_fault):
         for batch in batches(leg.keys, messages.MAX_KEYS):
-            request = functools.partial(messages.Invalidate, encode(contract), batch, leg.epoch)
-            reply = Mutation(leg.shard, leg.shard.session(deadline), request).result(deadline)
+            session = leg.shard.session(deadline)
+            request = functools.partial(
+                messages.Invalidate,
+                encode(contract),
+                batch,
+                leg.epoch,
+                wait_ms=messages.wait_within(deadline.left_s()),
+            )
+            reply = Mutation(leg.shard, session, request).result(deadline)
             confirmed += reply.count
             if reply.cause is not None:
                 raise Fault(reply.cause, "the server invalidated fewer keys than asked")
