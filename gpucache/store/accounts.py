@@ -30,7 +30,7 @@ def count(
     blocks: Blocks, leases: Iterable[Lease], move: Move | None
 ) -> dict[TierName, TierAccounts]:
     slots = blocks.slots
-    filling, overdue, read = [NO_ROWS], [NO_ROWS], [NO_ROWS]
+    filling, overdue, read = [NO_ROWS], [NO_ROWS], [blocks.lent]
     for lease in leases:
         (overdue if not lease.active else filling if lease.is_fill else read).append(lease.rows)
     if move is not None:

@@ -1,5 +1,6 @@
 """The blocks in memory: finding, holding, publishing and dropping them. Trio thread."""
 
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +14,7 @@ from gpucache.store.index import Index
 from gpucache.store.segments import Pool, Segment, TierName, TierSize
 from gpucache.store.shelves import Shelf, Shelves
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
+from gpucache.store.tenants import Tenant, Tenants
 from gpucache.store.tier import Tier
 
 _LONG_CHAIN = 64
@@ -24,18 +26,24 @@ class Blocks:
         self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
         self.index = Index()
         self.shelves = Shelves()
+        self.tenants: Tenants = defaultdict(Tenant)
         ids = itertools.count(1)
         self.tiers = {
             name: Tier(name, size, self.slots, ids, on_change) for name, size in sizes.items()
         }
-        self.evicted = 0
+        self.lent = NO_ROWS
+        self.gpu_away = False  # suspended: its blocks are kept, and miss
         self._lately_found: dict[bytes, Rows] = {}  # by the chain's first name, the oldest first
+
+    @property
+    def evicted(self) -> int:
+        return sum(each.evicted_blocks for each in self.tenants.values())
 
     def stored_prefix(self, names: Names) -> Rows:
         """The rows of the names before the first that is missing."""
         # An engine looks a chain up and then gets it; checking the same rows beats finding them.
         rows = self._lately_found.get(names[:1].tobytes(), NO_ROWS)[: len(names)]
-        if len(rows) == len(names) and self.slots.lie_in(rows, names):
+        if len(rows) == len(names) and not self.gpu_away and self.slots.lie_in(rows, names):
             return rows
         rows = self.find(names)
         return rows[: prefix_length(rows >= 0)]
@@ -43,6 +51,8 @@ class Blocks:
     def find(self, names: Names) -> Rows:
         """The row of each name, or -1."""
         rows = self.index.find(names)
+        if self.gpu_away:
+            rows = np.where(self.ready_in(TierName.HOST, rows), rows, -1)
         if len(rows) >= _LONG_CHAIN and rows[0] >= 0:
             self._lately_found[names[:1].tobytes()] = rows[: prefix_length(rows >= 0)]
             if len(self._lately_found) > _CHAINS_KEPT:
@@ -66,28 +76,48 @@ class Blocks:
         ready = self.tiers[tier].ready
         return np.array([each in ready for each in self.slots.segment[rows].tolist()], np.bool_)
 
+    def count_by_tier(self, rows: Rows) -> dict[str, int]:
+        """Of committed blocks."""
+        on_gpu = 0
+        if len(self.tiers) > 1:
+            counts, host = self.slots.count_by_segment(rows), self.tiers[TierName.HOST].ready
+            on_gpu = sum(count for segment, count in counts.items() if segment not in host)
+        return {TierName.HOST: len(rows) - on_gpu, TierName.GPU: on_gpu}
+
     def allocate(
-        self, name: TierName, shelf: Shelf, count: int, before: int, now: float, *, patient: bool
+        self,
+        name: TierName,
+        shelf: Shelf,
+        count: int,
+        before: int | None,
+        now: float,
+        *,
+        patient: bool,
     ) -> tuple[Rows, bool]:
-        """Hold up to `count` free slots, evicting blocks older than `before` as needed.
+        """Hold up to `count` free slots, evicting blocks older than `before` unless it is None.
 
         Also returns whether more room is on its way. Only a patient caller gets room moved from
         other pools, since that can take a while.
         """
         tier = self.tiers[name]
         pool = tier.pool(shelf.tenant, shelf.contract.block_bytes)
-        if pool.slot_bytes > tier.size.room_bytes:
+        if pool.slot_bytes > tier.most_bytes(pool.tenant):
             return NO_ROWS, False
+        if pool.tenant in tier.shares:
+            count = self._make_way_in_quota(tier, pool, count, before)
         while True:
             tier.adopt(pool, count)
             coming = tier.grow(pool, count - len(pool.free), now) if patient else 0
             short = count - len(pool.free) - coming
-            if short <= 0:
+            if short <= 0 or before is None:
                 break
-            if patient:
-                rows = eviction.victims(self.slots, tier, pool, short, before, now)
-            else:
+            if not patient:
                 rows = eviction.oldest(self.slots, pool, short, before)
+            elif not (
+                tier.is_owed(pool, coming)
+                and len(rows := eviction.borrowed(self.slots, tier, pool, now))
+            ):
+                rows = eviction.victims(self.slots, tier, pool, short, before, now)
             if not len(rows):
                 break
             self.evict(rows)
@@ -104,6 +134,17 @@ class Blocks:
         self._free_unused(rows)
         self._requeue(rows)
 
+    @contextlib.contextmanager
+    def lending(self, rows: Rows) -> Iterator[None]:
+        """Hold blocks for a copy of the server's own, one at a time. It is no use of them."""
+        self.lent = rows
+        self.hold(rows)
+        try:
+            yield
+        finally:
+            self.lent = NO_ROWS
+            self.let_go(rows)
+
     def touch(self, rows: Rows, stamps: Rows) -> None:
         """These blocks were used. A stamp never falls."""
         if not len(rows):
@@ -116,19 +157,24 @@ class Blocks:
         won = self.index.add(names, rows) == rows
         self.slots.name[rows[won]] = names[won]
         self.slots.shelf[rows[won]] = shelf.id
-        shelf.blocks += int(won.sum())
+        count, tenant = int(np.count_nonzero(won)), self.tenants[shelf.tenant]
+        shelf.blocks += count
+        tenant.stored_blocks += count
+        tenant.written_bytes += count * shelf.contract.block_bytes
 
-    def drop(self, rows: Rows) -> None:
+    def drop(self, rows: Rows, *, evicted: bool = False) -> None:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
         self.index.remove(self.slots.name[rows])
         for shelf_id, count in Counter(self.slots.shelf[rows].tolist()).items():
-            self.shelves.by_id[shelf_id].blocks -= count
+            shelf = self.shelves.by_id[shelf_id]
+            shelf.blocks -= count
+            if evicted and not shelf.flushed:
+                self.tenants[shelf.tenant].evicted_blocks += count
         self.slots.shelf[rows] = 0
         self._free_unused(rows)
 
     def evict(self, rows: Rows) -> None:
-        self.evicted += len(rows)
-        self.drop(rows)
+        self.drop(rows, evicted=True)
 
     def relocate(self, sources: Rows, targets: Rows) -> None:
         """Committed blocks now lie in `targets`. The caller holds both."""
@@ -142,6 +188,19 @@ class Blocks:
     def retire(self, segment: Segment, now: float) -> None:
         self.drop(segment.rows[self.slots.shelf[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
+
+    def _make_way_in_quota(self, tier: Tier, pool: Pool, count: int, before: int | None) -> int:
+        """Evict the tenant's own until `count` more slots fit its quota. Returns how many do."""
+        tenant = pool.tenant
+        # What is over a quota that was lowered is trimmed in the background, and not by this put.
+        most_bytes = max(tier.most_bytes(tenant), tier.taken_bytes(tenant))
+        while (left_bytes := most_bytes - tier.taken_bytes(tenant)) < count * pool.slot_bytes:
+            excess_bytes = 0 if before is None else count * pool.slot_bytes - left_bytes
+            rows = eviction.tenants_oldest(self.slots, tier, tenant, excess_bytes, before or 0)
+            if not len(rows):
+                return left_bytes // pool.slot_bytes
+            self.evict(rows)
+        return count
 
     def _requeue(self, rows: Rows) -> None:
         """A chain's tail, or a block that was held for long, can be older than those queued."""

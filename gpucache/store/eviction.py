@@ -1,13 +1,15 @@
 """Which blocks leave a tier first: the least recently used. Trio thread.
 
 Within a pool that is exact. Room moves between pools a segment at a time, when a segment's blocks
-are on average older than those that the pool in need would otherwise lose.
+are on average older than those that the pool in need would otherwise lose. A guarantee
+comes before age: a tenant never gives room from within its own, and is given room up to it.
 """
 
 import heapq
+import math
 
 from gpucache.store.segments import Pool, Segment
-from gpucache.store.slots import Rows, Slots
+from gpucache.store.slots import NO_ROWS, Rows, Slots
 from gpucache.store.tier import Tier
 
 
@@ -15,10 +17,43 @@ def victims(slots: Slots, tier: Tier, pool: Pool, wanted: int, before: int, now:
     """Unheld blocks of one pool, older than the stamp `before`, whose leaving gives `pool` room."""
     own = oldest(slots, pool, wanted, before)
     bar = int(slots.stamp[own[-1]]) if len(own) == wanted else before
+    rows = _oldest_segment(slots, tier, pool, tier.donors(pool, now), bar, now)
+    return rows if len(rows) else own
+
+
+def borrowed(slots: Slots, tier: Tier, pool: Pool, now: float) -> Rows:
+    """Another tenant's blocks, however new, that lie in room which is guaranteed to `pool`'s."""
+    donors = [each for each in tier.donors(pool, now) if each.tenant != pool.tenant]
+    return _oldest_segment(slots, tier, pool, donors, math.inf, now)
+
+
+def tenants_oldest(
+    slots: Slots, tier: Tier, tenant: str, size_bytes: int, before: int, most: float = math.inf
+) -> Rows:
+    """Up to `size_bytes` of unheld blocks, from whichever of the tenant's pools has its oldest."""
+    if size_bytes <= 0:
+        return NO_ROWS
+    fronts = (
+        oldest(slots, pool, int(min(most, -(-size_bytes // pool.slot_bytes))), before)
+        for pool in tier.pools_of(tenant)
+    )
+    return min(filter(len, fronts), key=lambda rows: slots.stamp[rows[0]], default=NO_ROWS)
+
+
+def oldest(slots: Slots, pool: Pool, wanted: int, before: int) -> Rows:
+    """Up to `wanted` of the pool's own unheld blocks that are older than `before`, oldest first."""
+    rows = pool.queue.front(slots, wanted, (segment.rows for segment in pool.segments))
+    return rows[slots.stamp[rows] < before]
+
+
+def _oldest_segment(
+    slots: Slots, tier: Tier, pool: Pool, segments: list[Segment], bar: float, now: float
+) -> Rows:
+    """The blocks of the unheld segment whose mean stamp is least, if that is below `bar`."""
     # Blocks only get newer, so a remembered mean is a lower bound: most need no second look.
     donors = [
         (each.stamp, each.id, each)
-        for each in tier.donors(pool, now)
+        for each in segments
         if each.stamp < bar and not _held(slots, each)
     ]
     heapq.heapify(donors)
@@ -27,19 +62,12 @@ def victims(slots: Slots, tier: Tier, pool: Pool, wanted: int, before: int, now:
         rows: Rows = segment.rows[slots.shelf[segment.rows] != 0]
         mean = float(slots.stamp[rows].mean())
         if mean <= segment.stamp:
-            given = sum(each.size_bytes for _, _, each in donors)
-            return rows if tier.could_serve(pool, given, now) else own
+            return rows if tier.could_serve(pool, [each for *_, each in donors], now) else NO_ROWS
         segment.stamp = mean
         heapq.heappop(donors)
         if mean < bar:
             heapq.heappush(donors, (mean, segment.id, segment))
-    return own
-
-
-def oldest(slots: Slots, pool: Pool, wanted: int, before: int) -> Rows:
-    """Up to `wanted` of the pool's own unheld blocks that are older than `before`, oldest first."""
-    rows = pool.queue.front(slots, wanted, (segment.rows for segment in pool.segments))
-    return rows[slots.stamp[rows] < before]
+    return NO_ROWS
 
 
 def _held(slots: Slots, segment: Segment) -> bool:

@@ -42,7 +42,8 @@ class Holders:
         offered: list[Segment] = []
         for tier in self._blocks.tiers.values():
             own = [each for each in tier.ready.values() if each.tenant == holder.tenant]
-            owed = tier.size.room_bytes // tenant_count - sum(each.size_bytes for each in own)
+            share = min(tier.size.room_bytes // tenant_count, tier.most_bytes(holder.tenant))
+            owed = share - sum(each.size_bytes for each in own)
             for spare in tier.ready.values():
                 if spare.tenant is None and spare.size_bytes <= owed:
                     tier.assign(spare, holder.tenant)

@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.store.segments import TierName
 from gpucache.store.shelves import Shelf
 from gpucache.store.slots import NAME, NO_ROWS, Names, Rows
 
@@ -44,6 +45,7 @@ class Holder:
     connections: int = 0
     attached: bool = False
     cut_off: bool = False
+    gpu_tier: TierName | None = TierName.GPU  # where what it reads should rise to
 
 
 class Progress(IntEnum):
@@ -69,6 +71,7 @@ class Lease:
     names: Names = field(default_factory=lambda: np.empty(0, NAME))
     positions: Rows = field(default_factory=lambda: NO_ROWS)
     voided: set[bytes] = field(default_factory=set)
+    missed: int = 0  # a pin's keys that were not stored, counted when it ends
     copies: int = 0  # the server's own, under way
     expired: bool = False
     released: bool = False

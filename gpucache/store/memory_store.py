@@ -4,23 +4,26 @@ Nothing here does I/O or reads a clock. The rule behind it all: a slot is reused
 transfer that touches it is known to be over.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
-from gpucache.errors import Cause, Fault
+from gpucache.errors import Cause, ConfigError, Fault
+from gpucache.memory.sizes import format_size
 from gpucache.store import accounts
 from gpucache.store.blocks import Blocks
+from gpucache.store.credits import Credits
 from gpucache.store.holders import Holders
-from gpucache.store.leases import Credit, Holder, Lease, LeaseLimits, Progress
+from gpucache.store.leases import Holder, Lease, LeaseLimits, Progress
 from gpucache.store.moves import Moves
 from gpucache.store.segments import TierName, TierSize
-from gpucache.store.shelves import Shelf, keys_of
+from gpucache.store.shelves import Selection, Shelf, keys_of
 from gpucache.store.slots import Rows
 from gpucache.store.sweep import KeyTest, Sweep
+from gpucache.store.tenants import Miss, Quota
+from gpucache.store.tidying import Tidying
 
 _STAMPS_PER_CHAIN = 1 << 20  # small enough that 63 bits of stamps last for years
 _CHAINS_REMEMBERED = 256
@@ -43,11 +46,12 @@ class MemoryStore:
         self.holders = Holders(self.blocks, on_segments)
         self.sweep = Sweep(self.blocks)
         self.moves = Moves(self.blocks, self.sweep)
+        self.tidying = Tidying(self.blocks)
+        self.credits = Credits(limits, self.blocks.tenants)
         self.draining = False
         self._on_moves = on_moves
         self._clock = 0
         self._active: dict[Lease, None] = {}  # in order of expiry
-        self._tenant_credit: dict[str, Credit] = defaultdict(Credit)
 
     def leases(self) -> Iterator[Lease]:
         for holder in self.holders:
@@ -56,22 +60,58 @@ class MemoryStore:
     def accounts(self) -> dict[TierName, accounts.TierAccounts]:
         return accounts.count(self.blocks, self.leases(), self.moves.under_way)
 
+    def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
+        """These replace all earlier ones. Nothing changes if the guarantees do not fit."""
+        room_bytes = self.blocks.tiers[TierName.HOST].size.room_bytes
+        if (promised := sum(each.guaranteed_bytes for each in quotas.values())) > room_bytes:
+            raise ConfigError(
+                f"the tenants' guaranteed_memory adds up to {format_size(promised)}, but host "
+                f"memory is {format_size(room_bytes)}; lower them, or raise --host-memory"
+            )
+        for name in {*self.blocks.tenants, *quotas}:
+            self.blocks.tenants[name].quota = quotas.get(name, Quota())
+        for tier in self.blocks.tiers.values():
+            tier.shares = {
+                name: quota.share(tier.size.room_bytes, room_bytes)
+                for name, quota in quotas.items()
+                if quota.guaranteed_bytes or quota.most_bytes is not None
+            }
+
     # Without a lease
 
     def contains(
-        self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
+        self,
+        tenant: str,
+        contracts: Sequence[EngineBlockContract],
+        keys: bytes,
+        elsewhere: Callable[[Shelf, bytes, NDArray[np.bool_]], None] | None = None,
     ) -> NDArray[np.bool_]:
-        """For each key, whether every contract has it. Looking is not using: no stamp changes."""
+        """For each key, whether every contract has it. Looking is not using: no stamp changes.
+
+        `elsewhere` sets the flags of the blocks that lie outside memory.
+        """
         present = np.ones(len(keys) // KEY_BYTES, np.bool_)
         for contract in contracts:
             shelf = self.blocks.shelves.use(tenant, contract)
             if shelf is None:
                 return np.zeros_like(present)
-            found = self.blocks.find(shelf.names(keys)) >= 0
+            names = shelf.names(keys)
+            found = self.blocks.find(names) >= 0
+            if elsewhere is not None:
+                elsewhere(shelf, keys, found)
             shelf.asked_blocks += len(found)
-            shelf.found_blocks += int(found.sum())
+            shelf.found_blocks += int(np.count_nonzero(found))
+            if missed := len(found) - int(np.count_nonzero(found)):
+                first = names[found.argmin()].tobytes()
+                self.blocks.tenants[tenant].note_lookup_misses(Miss.on(shelf), missed, first)
             present &= found
         return present
+
+    def use(self, shelf: Shelf, keys: bytes) -> int:
+        """A chain is used without a lease. Returns the stamp of its first key."""
+        self._clock += _STAMPS_PER_CHAIN
+        self._touch(self._clock, self.blocks.index.find(shelf.names(keys)))
+        return self._clock
 
     def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
         """Drop the blocks, and void fills of them that are under way."""
@@ -85,6 +125,18 @@ class MemoryStore:
         for lease in self._active:
             if lease.is_fill and lease.shelf is shelf:
                 lease.voided.update(gone.intersection(lease.names[lease.positions].tolist()))
+
+    def flush(self, selection: Selection) -> int:
+        """These blocks miss from now on, and their fills store nothing. Returns how many they are.
+
+        It takes no longer for more blocks: `tidying` frees their slots afterwards.
+        """
+        shelves = self.blocks.shelves
+        covered = [each for each in shelves if selection.covers(each.tenant, each.contract)]
+        for shelf in covered:
+            shelves.flush(shelf)
+            self.blocks.tenants[shelf.tenant].flushed_blocks += shelf.blocks
+        return sum(each.blocks for each in covered)
 
     def disown(self, doomed: KeyTest) -> None:
         """Void the fills of these keys, whosever they are, and begin to sweep their blocks away."""
@@ -113,33 +165,38 @@ class MemoryStore:
             raise Fault(Cause.LEASE_LOST, f"lease {number} was used or released already")
         if self.draining:
             raise Fault(Cause.DRAINING, "the server is draining")
-        credits_ = self._credits(holder)
-        if any(credit.leases >= limit.leases for credit, limit in credits_):
+        if not self.credits.allows_another_lease(holder):
             raise Fault(Cause.BUSY, "this client or its tenant holds too many leases")
         shelf = self._shelf(holder.tenant, contract, make_way=is_fill)
         self._clock += _STAMPS_PER_CHAIN
         stamp = holder.chain_ends.pop(follows, self._clock)
-        shared = shared and holder.attached
+        # What only the server touches cannot end in quarantine.
+        shared &= holder.attached and not self.blocks.tenants[holder.tenant].quarantine_is_full
         lease = Lease(holder, number, shelf, is_fill, shared, stamp, now + self.limits.ttl_s)
         holder.newest_number = number
         holder.leases[number] = lease
         self._active[lease] = None
-        for credit, _ in credits_:
-            credit.leases += 1
+        self.credits.charge(lease, leases=1)
         return lease
 
     def pin(self, lease: Lease, keys: bytes) -> Cause | None:
         """Hold the stored prefix of `keys`. Returns why, if that is less than what is stored."""
-        rows = self.blocks.stored_prefix(lease.shelf.names(keys))
+        names, tenant = lease.shelf.names(keys), self.blocks.tenants[lease.holder.tenant]
+        rows = self.blocks.stored_prefix(names)
         stored = len(rows)
-        lease.shelf.asked_blocks += len(keys) // KEY_BYTES
-        lease.shelf.found_blocks += stored
-        rows = rows[: min(stored, self._blocks_allowed(lease))]
-        self.blocks.hold(rows)
-        self._touch(lease, rows)
-        self._add_rows(lease, rows)
-        self._granted(lease, len(rows))
-        return Cause.BUSY if len(rows) < stored else None
+        if stored < len(names) and not tenant.was_counted(names[stored].tobytes()):
+            lease.missed = len(names) - stored
+        lease.shelf.asked_blocks += len(names)
+        tenant.hit_blocks.update(self.blocks.count_by_tier(self._hold(lease, rows)))
+        return Cause.BUSY if len(lease.rows) < stored else None
+
+    def extend_pin(self, lease: Lease, keys: bytes) -> Cause | None:
+        """Like `pin` with the same keys, for the blocks that the cold tier has refilled since."""
+        rows = self.blocks.stored_prefix(lease.shelf.names(keys[len(lease.rows) * KEY_BYTES :]))
+        held = len(self._hold(lease, rows))
+        lease.missed = max(0, lease.missed - held)
+        self.blocks.tenants[lease.holder.tenant].hit_blocks["cold"] += held
+        return Cause.BUSY if held < len(rows) else None
 
     def reserve(self, lease: Lease, keys: bytes, now: float, *, patient: bool) -> Reserved | None:
         """Hold room for the keys that are not stored, as far along the chain as there is room.
@@ -151,11 +208,11 @@ class MemoryStore:
         if not len(lease.names):
             lease.names = lease.shelf.names(keys)
             rows = self.blocks.index.find(lease.names)
-            self._touch(lease, rows)
+            self._touch(lease.stamp, rows)
             self._note_chain_end(lease, len(rows))  # its follower may come while it waits
             lease.positions = np.flatnonzero(rows < 0)
         missing = len(lease.positions) - len(lease.rows)
-        wanted = min(missing, self._blocks_allowed(lease))
+        wanted = min(missing, self.credits.blocks_allowed(lease))
         # A chain never evicts its own head, whose stamps are greater.
         before = lease.stamp - len(lease.names)
         rows, coming = self.blocks.allocate(
@@ -201,6 +258,8 @@ class MemoryStore:
         if lease is None or not lease.is_fill:
             raise Fault(Cause.LEASE_LOST, f"there is no fill {number}")
         try:
+            if lease.active and lease.shelf.flushed:
+                return 0
             if not lease.active or lease.shelf not in self.blocks.shelves:
                 raise Fault(Cause.LEASE_LOST, f"fill {number} expired before its commit")
             if count > len(lease.progress):
@@ -215,7 +274,7 @@ class MemoryStore:
             stored = self.blocks.index.find(lease.names)
             if self.sweep.pending:
                 stored[self.sweep.covers(lease.names)] = -1
-            self._touch(lease, stored)  # a head that another writer won must outlive our tail
+            self._touch(lease.stamp, stored)  # a head that another writer won outlives our tail
             return prefix_length(stored >= 0)
         finally:
             self.release(holder, number)
@@ -227,7 +286,11 @@ class MemoryStore:
         if lease is None or lease.released:
             return
         # After the read, not during it: both would want the same link.
-        if lease.active and not lease.is_fill and self.moves.wish(lease.shelf, lease.rows):
+        if (
+            lease.active
+            and not lease.is_fill
+            and self.moves.wish(lease.shelf, lease.rows, holder.gpu_tier)
+        ):
             self._on_moves()
         lease.released = True
         self._settle(lease)
@@ -235,6 +298,7 @@ class MemoryStore:
     def expire(self, now: float) -> None:
         while (lease := next(iter(self._active), None)) and lease.expires_at <= now:
             lease.expired = True
+            self._note_quarantine(lease, 1)
             self._settle(lease)
 
     def disconnect(self, holder: Holder) -> None:
@@ -272,9 +336,13 @@ class MemoryStore:
         if lease.copies or (lease.shared and not lease.released):
             return
         self.blocks.let_go(lease.rows)
-        self._charge(lease, -len(lease.rows))
-        for credit, _ in self._credits(lease.holder):
-            credit.leases -= 1
+        self.credits.charge(lease, leases=-1, blocks=-len(lease.rows))
+        if lease.expired:
+            self._note_quarantine(lease, -1)
+        if lease.missed:
+            self.blocks.tenants[lease.holder.tenant].missed_blocks[Miss.on(lease.shelf)] += (
+                lease.missed
+            )
         del lease.holder.leases[lease.number]
         self.holders.forget_if_idle(lease.holder)
 
@@ -287,31 +355,33 @@ class MemoryStore:
             self.blocks.evict(np.flatnonzero(self.blocks.slots.shelf == stale.id))
         return shelf
 
-    def _credits(self, holder: Holder) -> list[tuple[Credit, Credit]]:
-        tenant = self._tenant_credit[holder.tenant]
-        return [(holder.credit, self.limits.holder), (tenant, self.limits.tenant)]
-
-    def _blocks_allowed(self, lease: Lease) -> int:
-        size = lease.block_bytes
-        left = (credit.blocks_left(limit, size) for credit, limit in self._credits(lease.holder))
-        return min(self.limits.lease_bytes // size - len(lease.rows), *left)
-
-    def _charge(self, lease: Lease, blocks: int) -> None:
-        for credit, _ in self._credits(lease.holder):
-            credit.blocks += blocks
-            credit.size_bytes += blocks * lease.block_bytes
+    def _note_quarantine(self, lease: Lease, sign: int) -> None:
+        tenant = self.blocks.tenants[lease.holder.tenant]
+        tenant.quarantined_bytes += sign * len(lease.rows) * lease.block_bytes
 
     def _add_rows(self, lease: Lease, rows: Rows) -> None:
         lease.rows = np.concatenate([lease.rows, rows])
-        self._charge(lease, len(rows))
+        self.credits.charge(lease, blocks=len(rows))
 
-    def _touch(self, lease: Lease, rows: Rows) -> None:
-        """`rows` has the row of each of the lease's keys, or -1."""
+    def _hold(self, pin: Lease, found: Rows) -> Rows:
+        """Add to a pin as many of the blocks that continue it as its credit allows."""
+        rows = found[: self.credits.blocks_allowed(pin)]
+        pin.shelf.found_blocks += len(found)
+        self.blocks.tenants[pin.holder.tenant].read_bytes += len(rows) * pin.block_bytes
+        self.blocks.hold(rows)
+        self._touch(pin.stamp - len(pin.rows), rows)
+        self._add_rows(pin, rows)
+        self._granted(pin, len(pin.rows))
+        return rows
+
+    def _touch(self, stamp: int, rows: Rows) -> None:
+        """`rows` has the row of each of a chain's keys, or -1; `stamp` is for the first."""
         positions = np.flatnonzero(rows >= 0)
-        self.blocks.touch(rows[positions], lease.stamp - positions)
+        self.blocks.touch(rows[positions], stamp - positions)
 
     def _granted(self, lease: Lease, covered: int) -> None:
-        lease.progress = np.zeros(len(lease.rows), np.int64)
+        new = np.zeros(len(lease.rows) - len(lease.progress), np.int64)
+        lease.progress = np.concatenate([lease.progress, new])
         self._note_chain_end(lease, covered)
 
     def _note_chain_end(self, lease: Lease, covered: int) -> None:

@@ -7,10 +7,11 @@ import numpy as np
 
 from gpucache.store import eviction
 from gpucache.store.blocks import Blocks
-from gpucache.store.segments import TierName
+from gpucache.store.segments import Pool, TierName
 from gpucache.store.shelves import Shelf
-from gpucache.store.slots import Names, Rows
+from gpucache.store.slots import NO_ROWS, Names, Rows
 from gpucache.store.sweep import Sweep
+from gpucache.store.tier import Tier
 
 _MAX_WISHES = 256
 _MAX_MOVE_BYTES = 256 << 20
@@ -32,28 +33,28 @@ class Moves:
         self.moved = dict.fromkeys(TierName, 0)
         self._blocks = blocks
         self._sweep = sweep
-        self._wishes: deque[tuple[Shelf, Names]] = deque(maxlen=_MAX_WISHES)
+        self._wishes: deque[tuple[Shelf, Names, Tier]] = deque(maxlen=_MAX_WISHES)
 
-    def wish(self, shelf: Shelf, rows: Rows) -> bool:
+    def wish(self, shelf: Shelf, rows: Rows, to: TierName | None = TierName.GPU) -> bool:
         """These blocks were read. Returns whether any of them should rise."""
         blocks = self._blocks
-        if TierName.GPU not in blocks.tiers:
+        if to is None or to not in blocks.tiers:
             return False
         if blocks.tiers[TierName.HOST].ready.keys().isdisjoint(blocks.slots.segment[rows].tolist()):
             return False
         rows = rows[blocks.ready_in(TierName.HOST, rows)]
         if len(rows):
-            self._wishes.append((shelf, blocks.slots.name[rows]))
+            self._wishes.append((shelf, blocks.slots.name[rows], blocks.tiers[to]))
         return len(rows) > 0
 
     def plan(self, now: float) -> Move | None:
         """The next copy, which the caller makes and then passes to `finish`."""
         while self._wishes and self.under_way is None:
-            shelf, names = self._wishes[0]
+            shelf, names, gpu = self._wishes[0]
             rows = self._still_on_host(shelf, names)
-            if not len(rows):
+            if shelf.flushed or not len(rows):
                 self._wishes.popleft()
-            elif not self._promote(shelf, rows, now):
+            elif not self._promote(gpu, shelf, rows, now):
                 break
         return self.under_way
 
@@ -81,10 +82,10 @@ class Moves:
         rows = rows[: max(1, most_bytes // shelf.contract.block_bytes)]
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
-    def _promote(self, shelf: Shelf, rows: Rows, now: float) -> bool:
+    def _promote(self, gpu: Tier, shelf: Shelf, rows: Rows, now: float) -> bool:
         """Take one step towards `rows` rising. Returns False to wait for a segment."""
-        blocks, gpu = self._blocks, self._blocks.tiers[TierName.GPU]
-        targets, coming = blocks.allocate(gpu.name, shelf, len(rows), 0, now, patient=True)
+        blocks = self._blocks
+        targets, coming = blocks.allocate(gpu.name, shelf, len(rows), None, now, patient=True)
         if len(targets):
             self._start(gpu.name, rows[: len(targets)], targets, shelf)
             return True
@@ -92,11 +93,25 @@ class Moves:
             return False
         pool = gpu.pool(shelf.tenant, shelf.contract.block_bytes)
         before = int(blocks.slots.stamp[rows].min())
-        leaving = eviction.victims(blocks.slots, gpu, pool, len(rows), before, now)
-        if not len(leaving) or pool.slot_bytes > gpu.size.room_bytes:
+        if not len(leaving := self._making_way(gpu, pool, len(rows), before, now)):
             self._wishes.popleft()
             return True
         return self._demote(leaving, now)
+
+    def _making_way(self, gpu: Tier, pool: Pool, wanted: int, before: int, now: float) -> Rows:
+        """Blocks whose leaving the GPU tier gives `pool` room there."""
+        slots, most_bytes = self._blocks.slots, gpu.most_bytes(pool.tenant)
+        if pool.slot_bytes > most_bytes:
+            return NO_ROWS
+        if (
+            pool.tenant in gpu.shares
+            and gpu.taken_bytes(pool.tenant) + pool.slot_bytes > most_bytes
+        ):
+            size_bytes = wanted * pool.slot_bytes
+            return eviction.tenants_oldest(slots, gpu, pool.tenant, size_bytes, before)
+        if gpu.is_owed(pool) and len(rows := eviction.borrowed(slots, gpu, pool, now)):
+            return rows
+        return eviction.victims(slots, gpu, pool, wanted, before, now)
 
     def _demote(self, rows: Rows, now: float) -> bool:
         """The newest get host room from older blocks. Those that find none are dropped."""

@@ -13,6 +13,16 @@ _SEGMENT_STEPS = ((32, 64 << 20), (128, 256 << 20), (1024, 1 << 40))
 class TierName(StrEnum):
     HOST = "host"
     GPU = "gpu"
+    GPU1 = "gpu1"
+    GPU2 = "gpu2"
+    GPU3 = "gpu3"
+    GPU4 = "gpu4"
+    GPU5 = "gpu5"
+    GPU6 = "gpu6"
+    GPU7 = "gpu7"
+
+
+GPU_TIERS = [name for name in TierName if name is not TierName.HOST]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +43,14 @@ class TierSize:
     def least_slot_bytes(self) -> int:
         """A smaller block still takes this much room, so that the index stays in bounds."""
         return -(-self.room_bytes // self.max_blocks)
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A tenant's part of one tier."""
+
+    guaranteed_bytes: int
+    most_bytes: int
 
 
 @dataclass(slots=True, eq=False)
@@ -58,5 +76,10 @@ class Pool:
     tenant: str
     slot_bytes: int
     segments: list[Segment] = field(default_factory=list)
+    slots: int = 0
     free: RowStack = field(default_factory=RowStack)
     queue: EvictionQueue = field(default_factory=EvictionQueue)
+
+    @property
+    def taken_bytes(self) -> int:
+        return (self.slots - len(self.free)) * self.slot_bytes

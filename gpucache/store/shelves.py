@@ -21,6 +21,7 @@ class Shelf:
     blocks: int = 0
     asked_blocks: int = 0
     found_blocks: int = 0
+    flushed: bool = False  # nobody can name its blocks any more, though they still take room
 
     def names(self, keys: bytes) -> Names:
         names = np.empty((len(keys) // KEY_BYTES, NAME.itemsize // 4), np.uint32)
@@ -29,22 +30,39 @@ class Shelf:
         return names.view(NAME).ravel()
 
 
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """What a flush is for. None stands for any."""
+
+    tenant: str | None = None
+    namespace: str | None = None
+    model: str | None = None
+
+    def covers(self, tenant: str, contract: EngineBlockContract) -> bool:
+        return (
+            self.tenant in (None, tenant)
+            and self.namespace in (None, contract.namespace)
+            and self.model in (None, contract.model)
+        )
+
+
 def keys_of(names: Names) -> bytes:
     return np.frombuffer(names.tobytes(), np.uint8).reshape(-1, NAME.itemsize)[:, 4:].tobytes()
 
 
 class Shelves:
     def __init__(self) -> None:
-        self.by_id: dict[int, Shelf] = {}
+        self.by_id: dict[int, Shelf] = {}  # flushed ones too, until they are empty
+        self._flushed: list[Shelf] = []
         # Each tenant's are in order of use, the least recent first.
         self._by_tenant: dict[str, dict[EngineBlockContract, Shelf]] = defaultdict(dict)
         self._last_id = 0
 
     def __iter__(self) -> Iterator[Shelf]:
-        return iter(self.by_id.values())
+        return (each for each in self.by_id.values() if not each.flushed)
 
     def __contains__(self, shelf: Shelf) -> bool:
-        return self.by_id.get(shelf.id) is shelf
+        return self.by_id.get(shelf.id) is shelf and not shelf.flushed
 
     def use(self, tenant: str, contract: EngineBlockContract) -> Shelf | None:
         """The contract's shelf, made if need be; None if the tenant's are all taken and stocked."""
@@ -60,6 +78,20 @@ class Shelves:
             self.by_id[shelf.id] = shelf
         own[contract] = shelf
         return shelf
+
+    def flush(self, shelf: Shelf) -> None:
+        """Its contract gets a new shelf, and so new names, when it is next used."""
+        del self._by_tenant[shelf.tenant][shelf.contract]
+        shelf.flushed = True
+        self._flushed.append(shelf)
+
+    def flushed_ids(self) -> list[int]:
+        """Of the flushed shelves that still have blocks. The others are forgotten."""
+        for shelf in self._flushed:
+            if not shelf.blocks:
+                del self.by_id[shelf.id]
+        self._flushed = [each for each in self._flushed if each.blocks]
+        return [each.id for each in self._flushed]
 
     def least_recent(self, tenant: str) -> Shelf:
         return next(iter(self._by_tenant[tenant].values()))

@@ -4,10 +4,11 @@ A segment is ordered, then ready, then retired. The tier only decides; its owner
 ordered and destroys what is disposable, and says when that is done.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from gpucache.store.eviction_queue import EvictionQueue
-from gpucache.store.segments import Pool, Segment, TierName, TierSize
+from gpucache.store.segments import Pool, Segment, Share, TierName, TierSize
 from gpucache.store.slots import Rows, SegmentId, Slots
 
 UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
@@ -29,6 +30,7 @@ class Tier:
         self.ordered: dict[SegmentId, Segment] = {}
         self.ready: dict[SegmentId, Segment] = {}
         self.retired: dict[SegmentId, Segment] = {}
+        self.shares: dict[str, Share] = {}  # of the tenants that have a quota
         self._slots = slots
         self._ids = ids
         self._on_change = on_change
@@ -36,6 +38,27 @@ class Tier:
         self._unallocated_bytes = size.room_bytes - size.room_bytes % size.granule_bytes
         self._spare_bytes_to_make = self._unallocated_bytes
         self._no_orders_until = 0.0
+        self._promised_until = 0.0  # room that was cleared for a guarantee is for nobody else
+
+    # Tenants
+
+    def pools_of(self, tenant: str) -> list[Pool]:
+        return [each for each in self._pools.values() if each.tenant == tenant]
+
+    def taken_bytes(self, tenant: str) -> int:
+        """Its slots that are not free: what its quota bounds."""
+        return sum(each.taken_bytes for each in self.pools_of(tenant))
+
+    def most_bytes(self, tenant: str) -> int:
+        return self.shares[tenant].most_bytes if tenant in self.shares else self.size.room_bytes
+
+    def is_owed(self, pool: Pool, coming: int = 0) -> bool:
+        """Whether its tenant's segments, and `coming` more slots, are short of its guarantee."""
+        if (share := self.shares.get(pool.tenant)) is None or not share.guaranteed_bytes:
+            return False
+        own = (each for own in self.pools_of(pool.tenant) for each in own.segments)
+        held_bytes = sum(each.size_bytes for each in own if each.used or each.pool is pool)
+        return held_bytes + coming * pool.slot_bytes < share.guaranteed_bytes
 
     # Slots
 
@@ -73,6 +96,7 @@ class Tier:
             segment.pool = pool
             segment.stamp = segment.held_slot = segment.awaited_until = 0
             pool.segments.append(segment)
+            pool.slots += count
             pool.free.push(segment.rows[::-1])
             self._pools[pool.tenant, pool.slot_bytes] = pool
             self.assign(segment, pool.tenant)
@@ -88,7 +112,7 @@ class Tier:
             if self._suits(segment, pool):
                 segment.awaited_until = now + _AWAITED_S
                 coming += segment.size_bytes // pool.slot_bytes
-        if now < self._no_orders_until:
+        if not self._may_order(pool, now):
             return coming
         while coming < missing and (size := self._order_bytes(pool, self._unallocated_bytes)):
             self._order(size, pool.tenant).awaited_until = now + _AWAITED_S
@@ -98,22 +122,46 @@ class Tier:
             while movable and coming + self._slots_in(pool, room) < missing:
                 room += movable[-1].size_bytes
                 self.retire(movable.pop(), now)
-        return coming + (self._slots_in(pool, room) if room > self._unallocated_bytes else 0)
+        awaits_room = room > self._unallocated_bytes
+        if self.is_owed(pool):
+            self._promised_until = now + _AWAITED_S if awaits_room and coming < missing else 0
+        return coming + (self._slots_in(pool, room) if awaits_room else 0)
+
+    def _may_order(self, pool: Pool, now: float) -> bool:
+        return now >= self._no_orders_until and (now >= self._promised_until or self.is_owed(pool))
 
     # Whose blocks are worth evicting for a pool
 
     def donors(self, pool: Pool, now: float) -> list[Segment]:
         """Other pools' segments whose room could reach `pool` once they are empty."""
         others = [each for each in self.ready.values() if each.used and each.pool is not pool]
-        if now < self._no_orders_until:
+        if self.shares:
+            surplus = self._surplus(others, pool)
+            others = [each for each in others if each.size_bytes <= surplus[each.tenant]]
+        if not self._may_order(pool, now):
             return [each for each in others if self._suits(each, pool)]
         laggards = self._laggards(now)
         return [each for each in others if not each.importers & laggards or self._suits(each, pool)]
 
-    def could_serve(self, pool: Pool, given_bytes: int, now: float) -> bool:
-        """Whether `pool` would gain a slot if donors of this size were emptied."""
+    def could_serve(self, pool: Pool, donors: list[Segment], now: float) -> bool:
+        """Whether `pool` would gain a slot if as many of these were emptied as guarantees allow."""
+        surplus = self._surplus([each for each in self.ready.values() if each.used], pool)
+        given_bytes = 0
+        for each in donors:
+            if each.size_bytes <= surplus[each.tenant]:
+                surplus[each.tenant] -= each.size_bytes
+                given_bytes += each.size_bytes
         empty_bytes = sum(each.size_bytes for each in self._movable(pool, now))
         return self._order_bytes(pool, self._room_soon(now) + empty_bytes + given_bytes) > 0
+
+    def _surplus(self, used: list[Segment], pool: Pool) -> Counter[str | None]:
+        """The bytes of these segments that each tenant can be made to give to `pool`."""
+        surplus: Counter[str | None] = Counter()
+        for each in used:
+            surplus[each.tenant] += each.size_bytes
+        for tenant in self.shares.keys() & surplus.keys() - {pool.tenant}:
+            surplus[tenant] -= self.shares[tenant].guaranteed_bytes
+        return surplus
 
     def _movable(self, pool: Pool, now: float) -> list[Segment]:
         """Taking a segment that another pool waits for would have the two trade it for ever."""
@@ -149,12 +197,26 @@ class Tier:
     def _slots_in(self, pool: Pool, room_bytes: int) -> int:
         return room_bytes // pool.slot_bytes if self._order_bytes(pool, room_bytes) else 0
 
+    # Room that is used outside the tier
+
+    @property
+    def overdrawn_bytes(self) -> int:
+        """How much must be destroyed before the room that was lent is there."""
+        return max(0, -self._unallocated_bytes)
+
+    def lend(self, size_bytes: int) -> None:
+        """A negative size gives it back."""
+        self._unallocated_bytes -= size_bytes
+        if size_bytes < 0:
+            self._spare_bytes_to_make -= size_bytes
+        self._on_change()
+
     # A segment's life
 
     def next_order(self) -> Segment | None:
         """What to make next: what a pool waits for, else a spare until the room is all there."""
         spare = min(self._spare_bytes_to_make, self._unallocated_bytes, self.size.segment_bytes)
-        if spare and not self.ordered:
+        if spare > 0 and not self.ordered:
             self._order(spare, None)
         return next(iter(self.ordered.values()), None)
 
@@ -204,6 +266,7 @@ class Tier:
         pool.free.push(free[self._slots.segment[free] != segment.id])
         pool.queue = EvictionQueue()
         pool.segments.remove(segment)
+        pool.slots -= len(segment.rows)
         if not pool.segments:
             del self._pools[pool.tenant, pool.slot_bytes]
 

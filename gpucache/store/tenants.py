@@ -1,0 +1,73 @@
+"""What each tenant may take of the store, and what it has done there. Trio thread."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from gpucache.store.segments import Share
+from gpucache.store.shelves import Shelf
+
+_MISSES_REMEMBERED = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    """None is no limit. The first two are of the host tier; the GPU tier is shared out alike."""
+
+    most_bytes: int | None = None
+    guaranteed_bytes: int = 0
+    leased_bytes: int | None = None
+    quarantined_bytes: int | None = None
+
+    def share(self, room_bytes: int, host_bytes: int) -> Share:
+        """Of a tier with this room."""
+        most_bytes = host_bytes if self.most_bytes is None else min(self.most_bytes, host_bytes)
+        parts = (self.guaranteed_bytes, most_bytes)
+        return Share(*(each * room_bytes // host_bytes for each in parts))
+
+
+class Miss(StrEnum):
+    """These words are in the status report."""
+
+    CONTRACT = "contract"  # memory holds no block of that contract
+    KEY = "key"
+
+    @classmethod
+    def on(cls, shelf: Shelf) -> "Miss":
+        return cls.KEY if shelf.blocks else cls.CONTRACT
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    """Only `quarantined_bytes` ever falls."""
+
+    quota: Quota = Quota()
+    quarantined_bytes: int = 0  # of leases that expired and may still be touched
+    hit_blocks: Counter[str] = field(default_factory=Counter)  # by tier
+    missed_blocks: Counter[Miss] = field(default_factory=Counter)
+    stored_blocks: int = 0
+    evicted_blocks: int = 0
+    flushed_blocks: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    _first_misses: dict[bytes, None] = field(default_factory=dict)
+
+    @property
+    def quarantine_is_full(self) -> bool:
+        most = self.quota.quarantined_bytes
+        return most is not None and self.quarantined_bytes >= most
+
+    def note_lookup_misses(self, why: Miss, count: int, first_name: bytes) -> None:
+        self.missed_blocks[why] += count
+        self._first_misses[first_name] = None
+        if len(self._first_misses) > _MISSES_REMEMBERED:
+            del self._first_misses[next(iter(self._first_misses))]
+
+    def was_counted(self, first_name: bytes) -> bool:
+        """Whether a get that misses from this name on only repeats what its lookup missed."""
+        counted = first_name in self._first_misses
+        self._first_misses.pop(first_name, None)
+        return counted
+
+
+Tenants = defaultdict[str, Tenant]
