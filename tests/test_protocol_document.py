@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpucache import contract, errors
+from gpucache.routing import membership, membership_text
+from gpucache.server import lanes, mutations
 from gpucache.transport import frames, messages
 
 DOCUMENT = (Path(__file__).parents[1] / "docs/protocol.md").read_text()
@@ -52,3 +54,19 @@ def test_every_message_is_described_with_all_its_fields(message):
 
 def test_every_cause_is_described():
     assert [cause for cause in errors.Cause if f"`{cause}`" not in DOCUMENT] == []
+
+
+def test_the_limits_are_the_code_s():
+    snapshot_kib = membership_text.MAX_TEXT_BYTES >> 10
+    limits = {
+        "a frame's body": f"{frames.MAX_BODY_BYTES >> 20} MiB",
+        "keys in a request": messages.MAX_KEYS,
+        "contracts in a lookup": f"{messages.MAX_CONTRACTS}; {messages.MAX_LOOKUP_PAIRS:,}",
+        "`wait_ms`": messages.MAX_WAIT_MS,
+        "lanes for a control connection": lanes.MAX_LANES_PER_CONNECTION,
+        "a tenant's remembered mutations": f"{mutations.MAX_PER_TENANT:,}",
+        "a snapshot": f"{membership.MAX_SHARDS} shards; {snapshot_kib} KiB",
+    }
+    table = DOCUMENT.partition("## Limits")[2]
+    for what, limit in limits.items():
+        assert re.search(rf"^\| {what}[^|]*\| {limit}[; ]", table, re.MULTILINE), what
