@@ -15,7 +15,10 @@ class Credits:
     def lease_bytes(self, tenant: str) -> int:
         """The most that one lease may hold."""
         own = self._tenants[tenant].quota.leased_bytes
-        return self._limits.lease_bytes if own is None else min(own, self._limits.lease_bytes)
+        most_bytes = self._limits.lease_bytes
+        return (
+            most_bytes if own is None else min(int(own), most_bytes)
+        )  # the wire takes no subclass
 
     def allows_another_lease(self, holder: Holder) -> bool:
         return all(credit.leases < limit.leases for credit, limit in self._bounded(holder))

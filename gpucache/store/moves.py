@@ -1,6 +1,6 @@
 """Promotion to the GPU tier and demotion from it: what to copy next. Trio thread."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +30,7 @@ class Moves:
 
     def __init__(self, blocks: Blocks, sweep: Sweep) -> None:
         self.under_way: Move | None = None
-        self.moved = dict.fromkeys(TierName, 0)
+        self.moved: Counter[TierName] = Counter()
         self._blocks = blocks
         self._sweep = sweep
         self._wishes: deque[tuple[Shelf, Names, Tier]] = deque(maxlen=_MAX_WISHES)

@@ -5,7 +5,7 @@ ordered and destroys what is disposable, and says when that is done.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.segments import Pool, Segment, Share, TierName, TierSize
@@ -41,6 +41,9 @@ class Tier:
         self._promised_until = 0.0  # room that was cleared for a guarantee is for nobody else
 
     # Tenants
+
+    def pools(self) -> Iterable[Pool]:
+        return self._pools.values()
 
     def pools_of(self, tenant: str) -> list[Pool]:
         return [each for each in self._pools.values() if each.tenant == tenant]

@@ -33,7 +33,7 @@ def test_a_chain_longer_than_the_gpu_tier_raises_its_head_once():
     for _ in range(3):
         assert read(rig, keys("a", 40)) == 40
     assert on_gpu(rig, keys("a", 40)) == [True] * 16 + [False] * 24
-    assert rig.store.moves.moved == {GPU: 16, HOST: 0}
+    assert rig.store.moves.moved == {GPU: 16}
 
 
 def test_two_full_tiers_swap_blocks_for_the_price_of_one_batch():

@@ -1,0 +1,78 @@
+"""`gpucache flush`: forget a tenant's, a namespace's or a model's blocks, on every shard."""
+
+import argparse
+import json
+
+from gpucache.cli import arguments, operating
+from gpucache.cli.operating import Report
+from gpucache.client.connecting import DEFAULT_TIMEOUT_S
+from gpucache.client.control_plane import ask_shards
+from gpucache.errors import Error, InvalidArgument, Unavailable
+from gpucache.routing.directory import ShardDirectory, published
+from gpucache.transport import messages
+
+_MAX_NAME_CHARS = 1024
+_WAIT_MS = int(800 * DEFAULT_TIMEOUT_S)  # so that a slow cold tier is told apart from a dead shard
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("which blocks", "Given together, all must match.")
+    group.add_argument("--tenant", type=_name, metavar="NAME")
+    group.add_argument("--namespace", type=_name, metavar="NAME")
+    group.add_argument("--model", type=_name, metavar="NAME", help="of any revision")
+    group.add_argument("--all", action="store_true", help="every block of every tenant")
+    arguments.add_server_flags(parser)
+    arguments.add_json_flag(parser)
+
+
+def _name(text: str) -> str:
+    # An unset shell variable must not widen a flush.
+    if not 0 < len(text) <= _MAX_NAME_CHARS or any("\ud800" <= each <= "\udfff" for each in text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.40} is not a name of 1 to {_MAX_NAME_CHARS} characters of UTF-8"
+        )
+    return text
+
+
+def run(options: argparse.Namespace) -> None:
+    names = (options.tenant, options.namespace, options.model)
+    if options.all == any(names):
+        raise InvalidArgument("give --tenant, --namespace or --model, or else --all alone")
+    answers = _ask(options, messages.Flush(*names, _WAIT_MS))
+    done = {name: each for name, each in answers.items() if not isinstance(each, Error)}
+    failed = {name: str(each) for name, each in answers.items() if isinstance(each, Error)}
+    report = {
+        "flushed_blocks": sum(each["flushed_blocks"] for each in done.values()),
+        "cold": any(each["cold"] for each in done.values()),
+        "shards": {name: each["flushed_blocks"] for name, each in done.items()},
+        "failed": failed,
+    }
+    if options.json or done:
+        print(json.dumps(report) if options.json else _in_words(report), flush=True)
+    if failed:
+        raise Unavailable(
+            f"not flushed on {', '.join(failed):.200} ({next(iter(failed.values()))}); "
+            "run this again when every shard answers"
+        )
+
+
+def _ask(options: argparse.Namespace, request: messages.Flush) -> dict[str, Report | Error]:
+    if (location := operating.directory_named(options)) is None:
+        with operating.connected(options) as server:
+            report = operating.ask(server, request)
+        return {report["address"]: report}
+    directory = ShardDirectory.open(location)
+    with operating.quiet():
+        calls = [(member, request) for member in published(directory).shards]
+        return ask_shards(calls, directory, options.credentials)
+
+
+def _in_words(report: Report) -> str:
+    line = f"Flushed {report['flushed_blocks']:,} blocks from memory"
+    if (shards := len(report["shards"]) + len(report["failed"])) > 1:
+        line += f" on {len(report['shards'])} of {shards} shards"
+    if report["cold"]:
+        line += ", and all that match from the cold tier"
+    if not report["flushed_blocks"]:
+        line += ". Names must match exactly; gpucache status lists those in memory"
+    return f"{line}."

@@ -1,0 +1,43 @@
+"""Each tenant's part of the status report. No I/O. Trio thread."""
+
+import heapq
+from collections import Counter
+from typing import Any
+
+from gpucache.store.blocks import Blocks
+from gpucache.store.credits import Credits
+from gpucache.store.segments import TierName
+from gpucache.store.tenants import Miss
+
+MAX_TENANTS = 256
+_TIERS = (TierName.HOST.value, TierName.GPU.value, "cold")
+
+
+def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, dict[str, Any]]:
+    """Those that hold most, so that the report fits in a frame."""
+    host: Counter[str] = Counter()
+    gpu: Counter[str] = Counter()
+    for tier in blocks.tiers.values():
+        for pool in tier.pools():
+            (host if tier.name is TierName.HOST else gpu)[pool.tenant] += pool.taken_bytes
+    described = {}
+    for name in sorted(heapq.nlargest(MAX_TENANTS, blocks.tenants, key=host.__getitem__)):
+        tenant = blocks.tenants[name]
+        described[name] = {
+            "held_bytes": host[name],
+            "gpu_held_bytes": gpu[name],
+            "quota_bytes": tenant.quota.most_bytes,
+            "guaranteed_bytes": tenant.quota.guaranteed_bytes,
+            "leased_bytes": credits_.by_tenant[name].size_bytes,
+            "quarantined_bytes": tenant.quarantined_bytes,
+            "quarantine_is_full": tenant.quarantine_is_full,
+            "asked_blocks": tenant.hit_blocks.total() + tenant.missed_blocks.total(),
+            "hit_blocks": {tier: tenant.hit_blocks[tier] for tier in _TIERS},
+            "missed_blocks": {why.value: tenant.missed_blocks[why] for why in Miss},
+            "stored_blocks": tenant.stored_blocks,
+            "evicted_blocks": tenant.evicted_blocks,
+            "flushed_blocks": tenant.flushed_blocks,
+            "read_bytes": tenant.read_bytes,
+            "written_bytes": tenant.written_bytes,
+        }
+    return described
