@@ -17,6 +17,7 @@ _COMMANDS = {
     "bench": "measure this machine's rates beside the hardware's own",
     "credentials": "issue credentials under the local server's CA",
     "cluster": "make, show and change a fleet of shards",
+    "flush": "forget the blocks of a tenant, a namespace or a model",
     "cold": "look after the cold tier: collect orphans, rotate its key",
     "engine-spike": "check an engine's block ABI against what a server holds",
 }

@@ -69,9 +69,13 @@ class ControlConnection:
 
     async def _answer_requests(self, waits: trio.Nursery) -> None:
         self._frames.max_body_bytes = frames.MAX_BODY_BYTES
+        turns, tenant = self._dispatcher.turns, self.peer.holder.tenant if self.peer.holder else ""
         while frame := await self._next_frame():
             arrived_at = trio.current_time()
-            reply = self._dispatcher.handle(self.peer, frame.message, arrived_at)
+            await turns.wait(tenant)
+            began_at = trio.current_time()
+            reply = self._dispatcher.handle(self.peer, frame.message, began_at)
+            turns.charge(tenant, began_at, trio.current_time())
             if isinstance(reply, Waiting):
                 waits.start_soon(self._answer_later, frame, arrived_at, reply)
             else:

@@ -30,6 +30,7 @@ from gpucache.server.error_log import ErrorLog, log
 from gpucache.server.membership import Membership
 from gpucache.server.mutations import Mutations
 from gpucache.server.ownership import Ownership
+from gpucache.server.quotas import quotas_of
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Settings
 from gpucache.server.state import State
@@ -46,6 +47,7 @@ MAX_LEASE_BYTES = 8 << 30
 _CLIENT_LEASES, _CLIENT_BLOCKS = 1024, 1 << 18
 _TENANT_LEASES, _TENANT_BLOCKS = 16384, 1 << 20
 _TICK_S = 0.1
+_TIDYING_PAUSE_S = 0.001
 _TLS_HANDSHAKE = b"\x16"
 
 
@@ -82,6 +84,7 @@ class Shard:
         self.store = MemoryStore(
             sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
         )
+        self.store.set_quotas(quotas_of(settings))
         self._backing = Backing(self.store, budget, device, self._errors)
         self.ownership = Ownership(settings.name or "", self.store)
         self._membership = None
@@ -143,7 +146,7 @@ class Shard:
                 door = Door(self._errors, self._dispatcher.security.tenant_count)
                 nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
                 nursery.start_soon(door.accept, unix, self._serve_unix)
-                nursery.start_soon(self._expire_leases)
+                nursery.start_soon(self._expire_and_tidy)
                 nursery.start_soon(systemd.feed_watchdog)
                 if serve_routes is not None:
                     nursery.start_soon(serve_routes)
@@ -199,9 +202,9 @@ class Shard:
         client = AttachedClient(sock, self._dispatcher, self._backing, self._segments, self._errors)
         await client.serve(known)
 
-    async def _expire_leases(self) -> None:
+    async def _expire_and_tidy(self) -> None:
         while True:
-            await trio.sleep(_TICK_S)
+            await trio.sleep(_TIDYING_PAUSE_S if self.store.tidying.step() else _TICK_S)
             self.store.expire(trio.current_time())
 
     async def _drain(self) -> None:

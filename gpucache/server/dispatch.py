@@ -22,8 +22,10 @@ from gpucache.server.ownership import Ownership
 from gpucache.server.sample import sample
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Permission
+from gpucache.server.turns import Turns
 from gpucache.store.leases import Holder, Lease
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.shelves import Selection
 from gpucache.transport import messages as m
 from gpucache.transport.records import MAX_RECORD_BYTES
 
@@ -84,6 +86,7 @@ class Dispatcher:
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
+        self.turns = Turns()
         self._report = report
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
@@ -171,7 +174,7 @@ class Dispatcher:
             peer.identity,
             entry.tenant,
             permissions,
-            max_lease_bytes=limits.lease_bytes,
+            max_lease_bytes=self.store.credits.lease_bytes(entry.tenant),
             lease_ttl_ms=int(limits.ttl_s * 1000),
             retention_ms=int(self.mutations.retention_s * 1000),
             shard=self.ownership.name,
@@ -330,7 +333,9 @@ class Dispatcher:
 
         return Waiting(now + wait_ms / 1000, attempt)
 
-    def _operate(self, request: m.Operation, now: float) -> m.Report:
+    def _operate(self, request: m.Operation, now: float) -> m.Reply | Waiting:
+        if isinstance(request, m.Flush):
+            return self._flush(request, now)
         if isinstance(request, m.Drain):
             self.store.draining = request.draining
         elif isinstance(request, m.Fence):
@@ -346,6 +351,19 @@ class Dispatcher:
                 )
             self.store.cut_off(holder, now)
         return m.Report(json.dumps(self._report()).encode())
+
+    def _flush(self, request: m.Flush, now: float) -> m.Reply | Waiting:
+        names = (request.tenant, request.namespace, request.model)
+        flushed = {"flushed_blocks": self.store.flush(Selection(*names))}
+
+        def confirmed() -> m.Report:
+            return m.Report(json.dumps(self._report() | flushed).encode())
+
+        if self.cold is None:
+            return confirmed()
+        why = "memory is flushed, but the cold tier did not confirm; see gpucache status"
+        grave = self.cold.flush(*names)
+        return self._when_buried(grave, request.wait_ms, now, confirmed, m.Refused(Cause.COLD, why))
 
     def _check_generation(self, generation: bytes) -> None:
         if generation != self.generation:

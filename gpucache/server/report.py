@@ -7,6 +7,7 @@ from typing import Any
 
 from gpucache.contract import describe
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
+from gpucache.server.tenant_report import describe_tenants
 from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName
@@ -40,6 +41,7 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
             "index_limit_bytes": budget.index_limit_bytes,
             "headroom_at_start_bytes": budget.headroom.size_bytes,
         },
+        "tenants": describe_tenants(store.blocks, store.credits),
         "contract_count": len(shelves),
         "contracts": [_describe_shelf(shelf, shelves) for shelf in stocked + asked],
         "holder_count": len(holders),

@@ -54,6 +54,10 @@ class AclEntry:
 class TenantRates:
     items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
     bytes_per_second: Size | None = None
+    memory: Size | None = None
+    guaranteed_memory: Size = Size(0)
+    leased_memory: Size | None = None
+    quarantined_memory: Size | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,5 +256,13 @@ def _check_acl(settings: Settings) -> None:
                 f"[tenants] names {tenant!r:.80}, but no ACL entry has that tenant; "
                 f"the ACL has {known:.200}"
             )
+        for key in ("memory", "leased_memory", "quarantined_memory"):
+            if (size := getattr(rates, key)) is not None and size < MIN_ROOM_BYTES:
+                raise ConfigError(
+                    f"{key} of {tenant!r} must be at least {format_size(MIN_ROOM_BYTES)}; "
+                    "give a unit, as in 8GiB, or leave it out"
+                )
+        if rates.memory is not None and rates.guaranteed_memory > rates.memory:
+            raise ConfigError(f"guaranteed_memory of {tenant!r} is over its memory; lower it")
         if rates.bytes_per_second == 0:
             raise ConfigError(f"bytes_per_second of {tenant!r} must be above 0, or left out")

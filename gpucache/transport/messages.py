@@ -113,6 +113,13 @@ class CutOff(Message, frozen=True):
     holder: str
 
 
+class Flush(Message, frozen=True):
+    tenant: str | None = None  # None stands for any
+    namespace: str | None = None
+    model: str | None = None
+    wait_ms: Wait = MAX_WAIT_MS
+
+
 class Fence(Message, frozen=True):
     name: str  # the shard that the operator takes this server for
     current: bytes  # the published snapshot; empty before the first
@@ -122,7 +129,7 @@ class Publish(Message, frozen=True):
     snapshot: bytes
 
 
-Operation = Status | Drain | CutOff | Fence | Publish
+Operation = Status | Drain | CutOff | Flush | Fence | Publish
 Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
     ReadSnapshot | Sample | OpenLane | Attach | Operation
 )
