@@ -28,6 +28,8 @@ MAX_EPOCH = 2**63 - 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _MAX_ADDRESS_CHARS = 260
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SLOT_SHIFT = np.uint64(64 - SLOT_BITS)
+_ROUTE = np.dtype("<u8")
 _LOG_BITS = 24
 
 Owners = NDArray[np.uint16]  # positions in `Snapshot.shards`
@@ -47,7 +49,7 @@ class Member:
         if type(self.weight) is not int or not 1 <= self.weight <= MAX_WEIGHT:
             raise ConfigError(
                 f"the weight of {self.name} must be a whole number from 1 to {MAX_WEIGHT}, "
-                f"not {self.weight!r:.40}"
+                f"without quotes, not {self.weight!r:.40}"
             )
         object.__setattr__(self, "address", _canonical(self.name, self.address))
 
@@ -94,8 +96,8 @@ def checked_members(shards: Iterable[Member]) -> tuple[Member, ...]:
 
 def slots_of(keys: bytes) -> NDArray[np.intp]:
     """The slot of each packed key."""
-    routes = np.frombuffer(keys, "<u8")[:: KEY_BYTES // ROUTE_BYTES]
-    return (routes * _GOLDEN >> np.uint64(64 - SLOT_BITS)).astype(np.intp)
+    routes = np.frombuffer(keys, _ROUTE)[:: KEY_BYTES // ROUTE_BYTES]
+    return (routes * _GOLDEN >> _SLOT_SHIFT).astype(np.intp)
 
 
 def owner_table(snapshot: Snapshot) -> Owners:

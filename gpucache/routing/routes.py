@@ -26,13 +26,13 @@ class Routes:
             return
         order = owners.argsort(kind="stable")
         grouped = owners[order]
-        starts = ((grouped[1:] != grouped[:-1]).nonzero()[0] + 1).tolist()
-        if not starts:
-            yield self.addresses[owners[0]], keys, None
+        ends = (grouped[1:] != grouped[:-1]).nonzero()[0].tolist()
+        if not ends:
+            yield self.addresses[owners.item(0)], keys, None
             return
-        packed, starts = np.frombuffer(keys, _KEY)[order].tobytes(), [0, *starts]
-        spans = itertools.pairwise([*starts, len(order)])
-        groups = zip(order[starts].tolist(), grouped[starts].tolist(), spans, strict=True)
-        for _, owner, (start, stop) in sorted(groups):
+        packed = np.frombuffer(keys, _KEY).take(order).tobytes()
+        edges = [0, *[end + 1 for end in ends], len(order)]
+        spans = [(order.item(start), start, stop) for start, stop in itertools.pairwise(edges)]
+        for _, start, stop in sorted(spans):
             own_keys = packed[start * KEY_BYTES : stop * KEY_BYTES]
-            yield self.addresses[owner], own_keys, order[start:stop]
+            yield self.addresses[grouped.item(start)], own_keys, order[start:stop]
