@@ -1,0 +1,104 @@
+"""A server on the engine's own machine, in front of a fleet."""
+
+import threading
+
+import pytest
+
+import gpucache
+from gpucache.transport import messages as m
+from tests.support.blocks import blocks_for
+from tests.support.members import CONTRACT, stopped
+from tests.support.servers import eventually, status
+from tests.support.wire import Wire
+
+
+@pytest.fixture(scope="module")
+def local(running):
+    with running.start_outsider("local") as server:
+        yield server
+
+
+@pytest.fixture
+def keys(new_keys):
+    return new_keys("ab", "abbaab")
+
+
+@pytest.fixture
+def blocks(keys):
+    return blocks_for(CONTRACT, keys)
+
+
+def held_by(server, keys):
+    with Wire(server) as wire:
+        return sum(wire.contains(CONTRACT, keys))
+
+
+def store(where, keys):
+    with where.connect(timeout=30) as client:
+        assert client.cache(CONTRACT).put(keys, blocks_for(CONTRACT, keys)) == len(keys)
+
+
+def test_a_put_goes_to_both_and_a_hit_asks_no_shard(fleet, local, keys, blocks, sent, data_path):
+    with fleet.connect(local=local.address, data_path=data_path) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.put(keys, blocks) == 6
+        assert cache.get(keys) == blocks
+        assert cache.lookup(keys) == client.lookup_async([CONTRACT], keys).result(30) == 6
+        assert set(sent.to(m.Get | m.Lookup)) == {local.address}
+        assert (client.stats.shards, client.stats.faults) == (3, {})
+    with fleet.connect() as client:
+        assert client.cache(CONTRACT).get(keys) == blocks
+
+
+@pytest.mark.parametrize("head", [0, 2])
+def test_the_fleet_goes_on_from_the_local_prefix_and_its_hits_are_copied_there(
+    fleet, local, keys, blocks, head, data_path
+):
+    store(local, keys[:head])
+    store(fleet, keys[head:5])
+    with fleet.connect(local=local.address, data_path=data_path) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.lookup(keys) == 5
+        assert cache.get(keys) == blocks[:5]
+        eventually(lambda: held_by(local, keys) == 5)
+        assert client.stats.faults == {}
+    with Wire(local) as wire:
+        assert wire.get(CONTRACT, keys) == blocks[:5]
+
+
+def test_an_invalidation_reaches_both_and_voids_a_copy_under_way(fleet, local, keys, blocks, sent):
+    store(fleet, keys)
+    copied, go_on = threading.Event(), threading.Event()
+
+    def hold_the_commit(request):
+        if isinstance(request, m.Commit):
+            copied.set()
+            go_on.wait(30)
+
+    sent.before = hold_the_commit
+    with fleet.connect(local=local.address) as client, fleet.connect(local=local.address) as other:
+        assert client.cache(CONTRACT).get(keys) == blocks
+        assert copied.wait(30)
+        assert other.cache(CONTRACT).invalidate(keys[3:]) == 3
+        go_on.set()
+        eventually(lambda: status(local)["leases"] == 0)
+        assert held_by(local, keys) == 3
+        assert client.cache(CONTRACT).get(keys) == blocks[:3]
+
+
+@pytest.mark.parametrize("hung", ["local", "a"])
+def test_either_serves_while_the_other_hangs(fleet, local, keys, blocks, hung):
+    with fleet.connect(local=local.address, timeout=3) as client:
+        cache = client.cache(CONTRACT)
+        eventually(lambda: cache.put(keys, blocks) == 6 and held_by(local, keys) == 6)
+        with stopped(local if hung == "local" else fleet.servers[hung]):
+            assert cache.get(keys) == blocks
+            if hung == "local":
+                eventually(lambda: client.stats.shards_down == 1)
+                assert cache.put(keys, blocks) == cache.lookup(keys) == 6
+                assert cache.invalidate(keys) == 0  # its copies may still be there
+
+
+def test_a_wrong_local_address_is_a_mistake(fleet):
+    with pytest.raises(gpucache.ConfigError, match="HOST:PORT"):
+        fleet.connect(local="localhost")

@@ -1,0 +1,104 @@
+"""Real shards under one CA that follow one directory, and keys by their owners."""
+
+import contextlib
+import itertools
+import os
+import signal
+
+import gpucache
+from gpucache.routing.membership import owner_table, slots_of
+from gpucache.server.state import State
+from gpucache.testing import EmbeddedServer
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.servers import status
+
+CONTRACT = contract_of(4096)
+
+
+def snapshot_of(epoch, names):
+    """For shards that are never dialled. Each name is one letter."""
+    return gpucache.Snapshot(epoch, [gpucache.Member(name, f"{name}.invalid:1") for name in names])
+
+
+def owner(names, key):
+    return sorted(names)[owner_table(snapshot_of(1, names))[slots_of(key)[0]]]
+
+
+def key_owned(salt="", **owners):
+    """`key_owned(ab="a", abc="c")` is a's among a and b, and c's once c has joined."""
+    keys = (chain(CONTRACT, 1, f"{salt}{number}")[0] for number in itertools.count())
+    return next(k for k in keys if all(owner(names, k) == one for names, one in owners.items()))
+
+
+def keys_owned(salt, names, owners):
+    """A key for each letter of `owners`, which is that shard's among `names`."""
+    return [key_owned(f"{salt}{at}/", **{names: one}) for at, one in enumerate(owners)]
+
+
+@contextlib.contextmanager
+def stopped(server):
+    os.kill(server.pid, signal.SIGSTOP)
+    try:
+        os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+        yield
+    finally:
+        os.kill(server.pid, signal.SIGCONT)
+
+
+def put(client, key):
+    return client.cache(CONTRACT).put([key], blocks_for(CONTRACT, [key])) == 1
+
+
+def hits(client, key):
+    found = list(map(bytes, client.cache(CONTRACT).get([key])))
+    assert found in ([], blocks_for(CONTRACT, [key]))
+    return bool(found)
+
+
+class Members(contextlib.ExitStack):
+    def __init__(self, home, location=None):
+        super().__init__()
+        self.location = str(location or home / "fleet.toml")
+        self.servers = {}
+        self._state = State(home)
+        with self._state.locked():
+            self._state.make_authority()
+        self.credentials = self._state.credentials_file()
+        self.plane = gpucache.ControlPlane(self.location, self.credentials)
+
+    def start(self, name, listen="127.0.0.1:0"):
+        """Again under the same name, it has the same state directory."""
+        pem = self._state.shard_credentials_file(name)
+        if not pem.exists():
+            self._state.issue_shard(name)
+        config = f'name = "{name}"\nmembership = "{self.location}"\ncredentials = "{pem}"\n'
+        self.servers[name] = self.start_outsider(name, config, listen)
+        return self.servers[name]
+
+    def start_outsider(self, name, config=None, listen="127.0.0.1:0"):
+        """A server under the same CA. By default it is in no fleet."""
+        config = config or f'credentials = "{self._state.issue_shard(name)}"'
+        options = {"config": config, "state_dir": self._state.path / name, "listen": listen}
+        server = self.enter_context(EmbeddedServer("16MiB", **options))
+        server.credentials = self.credentials
+        return server
+
+    def kill(self, name):
+        os.kill(self.servers[name].pid, signal.SIGKILL)
+        self.servers[name].close()
+
+    def restart(self, name):
+        """At the same address."""
+        return self.start(name, self.servers[name].address)
+
+    def named(self, names):
+        return [gpucache.Member(name, self.servers[name].address) for name in names]
+
+    def apply(self, names, **options):
+        return self.plane.apply_membership(self.named(names), **options)
+
+    def membership(self, name):
+        return status(self.servers[name])["membership"]
+
+    def connect(self, timeout=30, **options):
+        return gpucache.connect(self.location, self.credentials, timeout=timeout, **options)
