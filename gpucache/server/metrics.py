@@ -17,6 +17,36 @@ from gpucache.server.latencies import BOUNDS_S, Latencies
 Report = dict[str, Any]
 Rows = Iterable[Sequence[Any]]  # each is the labels' values, then the figure
 _STATES = ("live", "filling", "quarantined", "free")
+# These have the same names in the report.
+_TENANT_GAUGES = {
+    "held_bytes": "Host memory that a tenant holds",
+    "gpu_held_bytes": "GPU memory that a tenant holds",
+    "quota_bytes": "A tenant's quota, where it has one",
+    "guaranteed_bytes": "A tenant's guaranteed share",
+    "leased_bytes": "What a tenant's leases hold",
+    "quarantined_bytes": "What a tenant's expired leases hold",
+}
+_TENANT_COUNTERS = {
+    "stored_blocks": "Blocks committed",
+    "evicted_blocks": "Blocks evicted",
+    "flushed_blocks": "Blocks flushed",
+    "read_bytes": "Bytes granted to gets",
+    "written_bytes": "Bytes committed",
+}
+_COLD_GAUGES = {
+    "blocks": "Blocks that the cold tier can refill",
+    "stored_bytes": "The size of the cold tier's objects",
+    "queued_bytes": "Bytes that wait to be written",
+    "queued_tombstones": "Tombstones that wait to be written",
+    "queued_deletions": "Packs that wait to be deleted",
+}
+_COLD_COUNTERS = {
+    "refilled_bytes": "Bytes read from the cold tier",
+    "written_bytes": "Bytes written to the cold tier",
+    "lost_blocks": "Blocks that left memory before they were written",
+    "late_gets": "Gets that stopped waiting for a refill",
+    "skipped_gets": "Gets that skipped a slow or failing cold tier",
+}
 
 
 class Metrics(Collector):
@@ -32,7 +62,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         report = self._report()
-        for section in (_server, _memory, _trouble):
+        for section in (_server, _memory, _tenants, _cold, _trouble):
             yield from section(report)
         yield _latency(self._latencies)
 
@@ -58,6 +88,31 @@ def _memory(report: Report) -> Iterator[Metric]:
     yield _gauge("blocks", "Blocks in memory", "tier", ((name, t["blocks"]) for name, t in tiers))
     moves = [("gpu", report["promoted_blocks"]), ("host", report["demoted_blocks"])]
     yield _counter("moved_blocks", "Blocks moved into a tier from another", "tier", moves)
+
+
+def _tenants(report: Report) -> Iterator[Metric]:
+    tenants = report["tenants"].items()
+    for name, label, meaning in (
+        ("hit_blocks", "tier", "Blocks that hit"),
+        ("missed_blocks", "cause", "Blocks that missed"),
+    ):
+        rows = ((tenant, *pair) for tenant, each in tenants for pair in each[name].items())
+        yield _counter(name, meaning, f"tenant {label}", rows)
+    for make, figures in ((_gauge, _TENANT_GAUGES), (_counter, _TENANT_COUNTERS)):
+        for name, meaning in figures.items():
+            known = ((tenant, each[name]) for tenant, each in tenants if each[name] is not None)
+            yield make(name, meaning, "tenant", known)
+
+
+def _cold(report: Report) -> Iterator[Metric]:
+    if not (cold := report["cold"]):
+        return
+    yield _gauge("cold_failing", "1 while it is skipped", "", [[cold["state"] == "failing"]])
+    for make, figures in ((_gauge, _COLD_GAUGES), (_counter, _COLD_COUNTERS)):
+        for name, meaning in figures.items():
+            yield make(f"cold_{name}", meaning, "", [[cold[name]]])
+    errors = ((stage, *pair) for stage, causes in cold["errors"].items() for pair in causes.items())
+    yield _counter("cold_errors", "Failed calls to the cold tier", "stage cause", errors)
 
 
 def _trouble(report: Report) -> Iterator[Metric]:
