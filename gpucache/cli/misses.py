@@ -1,0 +1,77 @@
+"""Why nothing hits, in words, from the status reports of one server or of a fleet's shards."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from gpucache.cli.operating import Report
+
+_KEYS_DIFFER = (
+    "its {blocks:,} stored blocks have other keys. Either no prefix has come twice yet, or the "
+    "keys differ: compare the tokens, salt, adapter and the engine's hash seed."
+)
+_REFUSALS = {
+    "denied": "were denied: see the audit log, and the ACL",
+    "rate_limited": "were over a tenant's rate: raise it under [tenants]",
+    "draining": "met a drain: run gpucache cluster drain --undo",
+    "full": "found no room: see quarantine and the tenants' quotas",
+    "not_owner": "went to a shard that does not own the keys: give engines the fleet's snapshot",
+}
+
+
+def contract_name(fields: Report) -> str:
+    words = [f"{fields['model']}@{fields['revision']}", fields["dtype"]]
+    words += [
+        f"{kind} {fields[f'{kind}_rank']}/{fields[f'{kind}_size']}"
+        for kind in ("tp", "pp", "cp")
+        if fields[f"{kind}_size"] > 1
+    ]
+    if fields["namespace"] != "default":
+        words.append(f"in {fields['namespace']}")
+    return " ".join(words)
+
+
+def why_it_never_hits(name: str, shelf: Report) -> Iterator[str]:
+    why = _KEYS_DIFFER.format_map(shelf) if shelf["blocks"] else "none of its blocks is stored."
+    yield f"{name} has never hit: {why}"
+    if shelf["nearest_stored"]:
+        yield "  The nearest stored contract differs in:"
+        for difference in shelf["nearest_stored"]:
+            yield "    {field}: asked {asked}, stored {stored}".format_map(difference)
+    elif not shelf["blocks"]:
+        yield "  Nor is any other contract's: check that an engine saves to this server."
+
+
+def never_hit(reports: Iterable[Report]) -> Iterator[str]:
+    """Each contract that has been asked for, and that no shard has ever found a block of."""
+    shelves: dict[str, list[Report]] = {}
+    for report in reports:
+        for shelf in report["contracts"]:
+            identity = json.dumps([shelf["tenant"], shelf["contract"]], sort_keys=True)
+            shelves.setdefault(identity, []).append(shelf)
+    for parts in shelves.values():
+        if any(each["asked_blocks"] for each in parts) and not any(
+            each["found_blocks"] for each in parts
+        ):
+            nearest = (each["nearest_stored"] for each in parts if each.get("nearest_stored"))
+            whole = {
+                "blocks": sum(each["blocks"] for each in parts),
+                "nearest_stored": min(nearest, key=len, default=None),
+            }
+            name = f"{contract_name(parts[0]['contract'])} of {parts[0]['tenant']}"
+            yield from why_it_never_hits(name, whole)
+
+
+def why_no_hits(counts: Counter[str]) -> Iterator[str]:
+    """For a time without a hit. `counts` has what was counted in it, refusals by their cause."""
+    refusals = [
+        f"{counts[cause]:,} requests {why}" for cause, why in _REFUSALS.items() if counts[cause]
+    ]
+    yield from refusals
+    if not counts["missed"]:
+        if not refusals:
+            yield "No engine asks for blocks: compare its GPUCACHE_ADDRESS, and read its log."
+    elif not counts["stored"]:
+        yield "Engines ask but save nothing: check their 'write' permission, and read their logs."
+    elif counts["evicted"]:
+        yield "Blocks may go before they are used again: size it with gpucache replay --sweep."

@@ -1,0 +1,24 @@
+"""Text and tables for the terminal. Names come from clients, so nothing is read as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from gpucache.errors import one_line
+
+
+def table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    made = Table(
+        *(Column(name, overflow="fold") for name in names),
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
+        box=None,
+        pad_edge=False,
+    )
+    for row in rows:
+        made.add_row(*map(text, row))
+    return made
+
+
+def text(words: str, style: str = "") -> Text:
+    return Text(one_line(words), style)
