@@ -12,7 +12,7 @@ from gpucache.client import abi
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.client import Client
 from gpucache.contract import ITEM_BYTES, EngineBlockContract, decode, describe, encode, layer_sizes
-from gpucache.errors import Error, Unavailable
+from gpucache.errors import Error, Unavailable, one_line
 from gpucache.transport import messages
 
 
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
         report = {"compatible": not wrong, "differences": found, "stored": describe(stored)}
         print(json.dumps(report | {"imported_bytes": 0 if wrong else stated.block_bytes}))
     elif not wrong:
-        name = arguments.one_line(f"{stated.model}@{stated.revision}")
+        name = one_line(f"{stated.model}@{stated.revision}")
         print(f"compatible: imported a block of {name}, {stated.block_bytes:,} bytes, bit for bit")
     if wrong:
         raise Error(

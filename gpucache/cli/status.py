@@ -1,32 +1,32 @@
-"""`gpucache status`. Names come from clients, so everything is printed as Text, never as markup."""
+"""`gpucache status`, and its sections for one server."""
 
 import argparse
 import datetime
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.console import Console, RenderableType
-from rich.table import Column, Table
 from rich.text import Text
 
-from gpucache.cli import arguments, cluster_status, cold_status, operating
+from gpucache.cli import arguments, cluster_status, cold_status, misses, operating, status_watch
 from gpucache.cli.operating import Report
+from gpucache.cli.screen import table, text
 from gpucache.memory.sizes import format_size
 from gpucache.transport import messages
 
 _ACCOUNTS = ("room", "allocated", "live", "filling", "quarantined", "free")
-_KEYS_DIFFER = (
-    "its {blocks:,} stored blocks have other keys. Either no prefix has come twice yet, or the "
-    "keys differ: compare the tokens, salt, adapter and the engine's hash seed."
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_server_flags(parser)
-    arguments.add_json_flag(parser)
+    form = parser.add_mutually_exclusive_group()
+    arguments.add_json_flag(form)
+    form.add_argument("--watch", action="store_true", help="show rates live, until Ctrl-C")
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.watch:
+        status_watch.run(options)
     if operating.directory_named(options) is not None:
         cluster_status.run(options)
         return
@@ -47,24 +47,22 @@ def run(options: argparse.Namespace) -> None:
 
 def _server(report: Report) -> Iterator[RenderableType]:
     uptime = datetime.timedelta(seconds=int(report["uptime_s"]))
-    yield _text(f"gpucache {report['version']} at {report['address']}, up {uptime}", "bold")
+    yield text(f"gpucache {report['version']} at {report['address']}, up {uptime}", "bold")
     if member := report["membership"]:
-        yield _text(
+        yield text(
             "Shard {name} of {directory}: epoch {epoch}, {share:.1%} of the keys; "
             "{dropped_blocks:,} blocks dropped with their slots".format_map(member)
         )
         if member["directory_trouble"]:
-            yield _text(f"Not following: {member['directory_trouble']}", "yellow")
+            yield text(f"Not following: {member['directory_trouble']}", "yellow")
     if report["draining"]:
-        yield _text(
-            "Draining: new leases are refused until gpucache cluster drain --undo", "yellow"
-        )
-    yield _text(
+        yield text("Draining: new leases are refused until gpucache cluster drain --undo", "yellow")
+    yield text(
         f"{report['blocks']:,} blocks, {report['evicted_blocks']:,} evicted; "
         f"{report['leases']:,} leases"
     )
     if report["gpu"]:
-        yield _text(
+        yield text(
             f"{report['gpu']}: {report['promoted_blocks']:,} blocks promoted, "
             f"{report['demoted_blocks']:,} demoted"
         )
@@ -75,9 +73,9 @@ def _memory(report: Report) -> Iterator[RenderableType]:
         (name, *(format_size(tier[f"{each}_bytes"]) for each in _ACCOUNTS))
         for name, tier in report["tiers"].items()
     )
-    yield _table(["tier"], _ACCOUNTS, rows)
+    yield table(["tier"], _ACCOUNTS, rows)
     budget = {name: format_size(size) for name, size in report["budget"].items()}
-    yield _text(
+    yield text(
         "Budget: blocks {host_bytes}, index {index_bytes} of {index_limit_bytes}, staging "
         "{staging_bytes} of {staging_limit_bytes}; {headroom_at_start_bytes} was free at the "
         "start".format_map(budget)
@@ -86,19 +84,19 @@ def _memory(report: Report) -> Iterator[RenderableType]:
 
 def _cold(report: Report) -> Iterator[RenderableType]:
     if report["cold"]:
-        yield from (_text(*line) for line in cold_status.lines(report["cold"]))
+        yield from (text(*line) for line in cold_status.lines(report["cold"]))
 
 
 def _contracts(report: Report) -> Iterator[RenderableType]:
     shelves = report["contracts"]
     if not shelves:
-        yield _text("Nothing is stored, and nothing has been asked for.")
+        yield text("Nothing is stored, and nothing has been asked for.")
         return
     rows = (
         (
             str(number),
             shelf["tenant"],
-            _contract_name(shelf["contract"]),
+            misses.contract_name(shelf["contract"]),
             format_size(shelf["block_bytes"]),
             f"{shelf['blocks']:,}",
             f"{shelf['asked_blocks']:,}",
@@ -106,74 +104,36 @@ def _contracts(report: Report) -> Iterator[RenderableType]:
         )
         for number, shelf in enumerate(shelves, 1)
     )
-    yield _table(["#", "tenant", "contract"], ["block", "stored", "asked", "found"], rows)
+    yield table(["#", "tenant", "contract"], ["block", "stored", "asked", "found"], rows)
     if more := report["contract_count"] - len(shelves):
-        yield _text(f"... and {more:,} more contracts")
+        yield text(f"... and {more:,} more contracts")
     for number, shelf in enumerate(shelves, 1):
         if "nearest_stored" in shelf:
-            yield from _why_it_never_hits(number, shelf)
-
-
-def _contract_name(fields: Report) -> str:
-    words = [f"{fields['model']}@{fields['revision']}", fields["dtype"]]
-    words += [
-        f"{kind} {fields[f'{kind}_rank']}/{fields[f'{kind}_size']}"
-        for kind in ("tp", "pp", "cp")
-        if fields[f"{kind}_size"] > 1
-    ]
-    if fields["namespace"] != "default":
-        words.append(f"in {fields['namespace']}")
-    return " ".join(words)
-
-
-def _why_it_never_hits(number: int, shelf: Report) -> Iterator[Text]:
-    why = _KEYS_DIFFER.format_map(shelf) if shelf["blocks"] else "none of its blocks is stored."
-    yield _text(f"Contract {number} has never hit: {why}", "yellow")
-    if shelf["nearest_stored"]:
-        yield _text("  The nearest stored contract differs in:")
-        for difference in shelf["nearest_stored"]:
-            yield _text("    {field}: asked {asked}, stored {stored}".format_map(difference))
-    elif not shelf["blocks"]:
-        yield _text("  Nor is any other contract's: check that an engine saves to this server.")
+            why = misses.why_it_never_hits(f"Contract {number}", shelf)
+            yield from (text(line, "yellow") for line in why)
 
 
 def _holders(report: Report) -> Iterator[RenderableType]:
     holders = report["holders"]
     attached = sum(holder["attached"] for holder in holders)
     shown = "" if len(holders) == report["holder_count"] else f" of the first {len(holders)}"
-    yield _text(f"Clients: {report['holder_count']:,} with this one; {attached}{shown} attached")
+    yield text(f"Clients: {report['holder_count']:,} with this one; {attached}{shown} attached")
     for holder in holders:
         name, credit = holder["name"], format_size(holder["credit_bytes"])
         if holder["cut_off"]:
-            yield _text(f"  {name} is cut off; what it mapped returns when it unmaps or dies")
+            yield text(f"  {name} is cut off; what it mapped returns when it unmaps or dies")
         elif holder["expired_leases"]:
-            yield _text(
+            yield text(
                 f"  {name} is stuck: it holds {credit}, and {holder['expired_leases']} of its "
                 f"{holder['leases']} leases have expired. End its process, or give its name to "
                 "gpucache cluster drain --cut-off",
                 "red",
             )
         elif holder["leases"]:
-            yield _text(f"  {name} holds {credit} in {holder['leases']} leases")
+            yield text(f"  {name} holds {credit} in {holder['leases']} leases")
 
 
 def _trouble(report: Report) -> Iterator[RenderableType]:
     for title, name in (("Requests cut short", "shortfalls"), ("Errors", "errors")):
         if counts := ", ".join(f"{cause} {count:,}" for cause, count in report[name].items()):
-            yield _text(f"{title}: {counts}", "yellow")
-
-
-def _table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(
-        *(Column(name, overflow="fold") for name in names),
-        *(Column(name, justify="right", no_wrap=True) for name in figures),
-        box=None,
-        pad_edge=False,
-    )
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(arguments.one_line(text), style)
+            yield text(f"{title}: {counts}", "yellow")
