@@ -1,0 +1,76 @@
+"""Which of SGLang's host pools can be stored, and under which contract. SGLang's scheduler."""
+
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import l3_page_span
+from sglang.srt.runtime_context import get_serving, published_quantization
+
+from gpucache.contract import EngineBlockContract
+from gpucache.errors import ConfigError
+
+_POOL_NAMES = ("kv", "swa", "indexer", "mamba", "draft")
+# Exact classes, since a subclass may keep state that its parent's pieces leave out.
+_SPLIT_OVER_RANKS = ("MHATokenToKVPoolHost", "AsymmetricMHATokenToKVPoolHost", "MambaPoolHost")
+_POOL_CLASSES = (*_SPLIT_OVER_RANKS, "MLATokenToKVPoolHost", "DSAIndexerPoolHost")
+_LAYOUTS = ("page_first", "page_first_direct", "page_head", "layer_first")
+# What decides a page's bytes, of those that a pool has.
+_TRAITS = (
+    *("layout", "storage_format_tag", "dtype", "layer_num", "start_layer", "end_layer"),
+    *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "dsa_kv_cache_store_fp8"),
+    *("num_mamba_layers", "temporal_dtype", "temporal_state_elem_size", "conv_state_elem_sizes"),
+)
+
+
+def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
+    """A block is one page. Few layouts keep a layer's bytes together, so it has one "layer"."""
+    kind = type(pool).__name__
+    if name not in _POOL_NAMES or kind not in _POOL_CLASSES:
+        raise _refusal(name, kind, "this kind of pool is not supported")
+    if pool.layout not in _LAYOUTS:
+        raise _refusal(name, kind, f"the layout {pool.layout!r} is not supported")
+    if config.dcp_size > 1 or config.unified_suffixes or config.unified_pool_plans:
+        raise _refusal(name, kind, "decode context parallelism and unified keys are not supported")
+    span = l3_page_span(pool)
+    try:
+        _, sizes = pool.get_page_buffer_meta(torch.arange(span))
+    except (ValueError, NotImplementedError, AttributeError) as why:
+        raise _refusal(name, kind, f"it gives no zero-copy pages ({why})") from None
+    # SGLang appends the logical dtype, which the pool lacks: every FP8 is uint8 there.
+    model, _, dtype = (config.model_name or "").rpartition("-dtype_")
+    if not model:
+        raise ConfigError("SGLang gave no model name and KV dtype; set --served-model-name")
+    traits = {each: getattr(pool, each, None) for each in _TRAITS}
+    stored_once = config.is_rank_replicated and kind not in _SPLIT_OVER_RANKS
+    return EngineBlockContract(
+        model=model,
+        revision=config.extra_config["revision"],
+        namespace=config.extra_config.get("namespace", "default"),
+        dtype=dtype,
+        layers=1,
+        layer_bytes=[sum(sizes)],
+        kv_heads=getattr(pool, "head_num", 1),
+        head_dim=getattr(pool, "head_dim", None) or getattr(pool, "kv_cache_dim", 1),
+        block_tokens=span,
+        tp_rank=0 if stored_once else config.tp_rank,
+        tp_size=1 if stored_once else config.tp_size,
+        pp_rank=config.pp_rank,
+        pp_size=config.pp_size,
+        cp_rank=config.attn_cp_rank,
+        cp_size=config.attn_cp_size,
+        extra={
+            "engine": "sglang",
+            "quantization": published_quantization() or "none",
+            "weight_version": str(get_serving().weight_version),
+            "pool": name,
+            "pool_class": kind,
+            **{each: str(value) for each, value in traits.items() if value is not None},
+        },
+    )
+
+
+def _refusal(name: str, kind: str, why: str) -> ConfigError:
+    return ConfigError(
+        f"gpucache cannot store SGLang's {name!r} pool ({kind}): {why}; "
+        "change that, or start without this storage backend"
+    )
