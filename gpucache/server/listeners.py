@@ -16,7 +16,7 @@ from gpucache.transport.addresses import Address, bindable
 _BACKLOG = 1024
 
 
-def listen_tcp(address: Address) -> socket.socket:
+def listen_tcp(address: Address, flag: str = "--listen") -> socket.socket:
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         family, *_, where = found[0]
@@ -24,7 +24,7 @@ def listen_tcp(address: Address) -> socket.socket:
         sock = socket.create_server(where, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except OSError as error:
         why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConfigError(f"cannot listen on {address}: {why}; give another --listen") from None
+        raise ConfigError(f"cannot listen on {address}: {why}; give another {flag}") from None
     # Connections inherit these. A vanished machine is noticed within a minute.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gpucache.errors import Cause, Fault
+from gpucache.server.registers import Revocations
 from gpucache.server.settings import AclEntry, Permission, TenantRates
 
 
@@ -22,23 +23,46 @@ class _Bucket:
         return max(int(self.level // cost), self.level >= self.rate)
 
 
+def _bucket(rate: float | None, earlier: _Bucket | None) -> _Bucket | None:
+    if not rate:
+        return None
+    return _Bucket(rate, earlier.level, earlier.filled_at) if earlier else _Bucket(rate, rate)
+
+
 class HotSecurity:
     def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantRates]) -> None:
+        self._buckets: dict[str, list[_Bucket | None]] = {}
+        self.configure(acl, rates)
+        self.set_revocations(Revocations())
+
+    def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantRates]) -> None:
+        """What a tenant has spent stays spent."""
         self._acl = {entry.identity: entry for entry in acl}
         self.tenant_count = len({entry.tenant for entry in self._acl.values()})
-        self._buckets = {
-            tenant: [
-                _Bucket(r, r) if r else None for r in (each.items_per_second, each.bytes_per_second)
-            ]
-            for tenant, each in rates.items()
-        }
+        self._rates, earlier, self._buckets = rates, self._buckets, {}
+        for tenant, each in rates.items():
+            both = (each.items_per_second, each.bytes_per_second)
+            self._buckets[tenant] = list(map(_bucket, both, earlier.get(tenant, (None, None))))
 
-    def identify(self, identity: str) -> AclEntry:
-        if entry := self._acl.get(identity):
+    def set_revocations(self, revocations: Revocations) -> None:
+        self.revocations = revocations
+        self._banned = {each.identity for each in revocations.revoked if each.key is None}
+        self._revoked_keys = {each.key for each in revocations.revoked if each.key}
+
+    def most_connections(self, tenant: str) -> int | None:
+        return self._rates[tenant].connections if tenant in self._rates else None
+
+    def identify(self, identity: str, key: str = "") -> AclEntry:
+        """`key` is its certificate's. A connection that has shown it once need not again."""
+        if identity in self._banned:
+            why = "has been revoked; use another"
+        elif key in self._revoked_keys:
+            why = "has a certificate that was revoked; get credentials with a new key"
+        elif entry := self._acl.get(identity):
             return entry
-        raise Fault(
-            Cause.DENIED, f"the identity {identity!r:.200} is not in the server's ACL; add it there"
-        )
+        else:
+            why = "is not in the server's ACL; add it there"
+        raise Fault(Cause.DENIED, f"the identity {identity!r:.200} {why}")
 
     def admit(
         self,

@@ -1,16 +1,18 @@
 """The state directory, as its server keeps it. `docs/operating.md` lists its files."""
 
 import contextlib
+import datetime
 import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpucache.errors import ConfigError
 from gpucache.routing.membership import check_name
-from gpucache.server.authority import Authority, why_out_of_date
+from gpucache.server.authority import OWN_SERVER_LIFETIME, Authority, why_out_of_date
+from gpucache.server.registers import Issued, Revocations
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.tls import Credentials
 
@@ -40,77 +42,124 @@ class State(StateDirectory):
         finally:
             os.close(lock)
 
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Held to write credentials or a register: commands do so beside the running server."""
+        with self._explained():
+            self._check_format()
+            directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                fcntl.flock(directory, fcntl.LOCK_EX)
+                yield
+            finally:
+                os.close(directory)
+
     def make_authority(self) -> None:
         """Make the CA and the default client's credentials, where missing. The lock is held."""
-        with self._explained():
-            if not self._ca_file.exists():
-                authority = Authority.create()
-                # The CA goes last: a start that dies before then is still a first start.
-                write_atomically(self.credentials_file(), authority.client_credentials("default"))
-                write_atomically(self._ca_file, authority.to_pem())
-            authority = self._authority()
-            if not self.credentials_file().exists():
-                write_atomically(self.credentials_file(), authority.client_credentials("default"))
+        with self.changing():
+            is_first = not self.ca_file.exists()
+            authority = Authority.create() if is_first else self.authority()
+            if is_first or not self.credentials_file().exists():
+                self.write_client(authority, "default")
+            if not self.revocations_file.exists():
+                self.write_revocations(Revocations())
+            if is_first:  # last, so that a start that dies before then is still a first start
+                write_atomically(self.ca_file, authority.to_pem())
 
     def own_credentials(self) -> Credentials:
-        """The server's, under its own CA."""
+        """Fresh ones for the server, under its own CA."""
         self.make_authority()
-        path = self._ca_file.with_name("server.pem")
-        with self._explained():
-            write_atomically(path, self._authority().server_credentials())
-        return Credentials.at(path)
+        with self.changing():
+            pem = self.authority().server_credentials(OWN_SERVER_LIFETIME)
+            write_atomically(self.server_file, pem)
+        return Credentials.at(self.server_file)
 
-    def issue(self, identity: str) -> Path:
-        if not _IDENTITY.fullmatch(identity):
-            raise ConfigError(
-                f"an identity is up to 64 letters, digits and . _ @ -, not {identity!r:.80}"
-            )
-        return self._issue(
-            self.credentials_file(identity), lambda ca: ca.client_credentials(identity)
-        )
+    def issue(self, identity: str, lifetime: datetime.timedelta | None = None) -> Path:
+        check_identity(identity)
+        with self._issuing(path := self.credentials_file(identity)) as authority:
+            self.write_client(authority, identity, lifetime)
+        return path
 
     def issue_shard(self, name: str) -> Path:
         """For a server on another machine, which then needs no copy of the CA's key."""
         check_name(name)
-        return self._issue(self.shard_credentials_file(name), Authority.server_credentials)
-
-    def shard_credentials_file(self, name: str) -> Path:
-        return self.path / "shards" / f"{name}.pem"
-
-    def _issue(self, path: Path, make: Callable[[Authority], bytes]) -> Path:
-        with self._explained():
-            if not self._ca_file.exists():
-                raise ConfigError(
-                    f"there is no CA in {self.path}; give the --state-dir of a server that has "
-                    "started once with a CA of its own, or run gpucache credentials init"
-                )
-            self._check_format()
-            if path.exists():
-                raise ConfigError(f"{path} exists already; use it, or move it away")
-            write_atomically(path, make(self._authority()))
+        with self._issuing(path := self.shard_credentials_file(name)) as authority:
+            write_atomically(path, authority.server_credentials())
         return path
+
+    @contextlib.contextmanager
+    def _issuing(self, path: Path) -> Iterator[Authority]:
+        self.require_authority()
+        with self.changing():
+            if path.exists():
+                raise ConfigError(
+                    f"{path} exists already; use it, or replace it with gpucache credentials renew"
+                )
+            yield self.authority()
+
+    def write_client(
+        self, authority: Authority, identity: str, lifetime: datetime.timedelta | None = None
+    ) -> None:
+        """The record goes first, so that there is no key that cannot be revoked."""
+        pem = authority.client_credentials(identity, lifetime)
+        issued = Issued.read(self.issued_file, missing_ok=True)
+        write_atomically(self.issued_file, issued.adding(pem).to_json())
+        write_atomically(self.credentials_file(identity), pem)
+
+    def revoke(self, more: Revocations) -> Revocations:
+        """Add to the list, and return all of it."""
+        with self.changing():
+            before = Revocations.read(self.revocations_file, missing_ok=True)
+            if (after := before | more) != before:
+                self.write_revocations(after)
+        return after
+
+    def write_revocations(self, revocations: Revocations) -> None:
+        write_atomically(self.revocations_file, revocations.to_json(), 0o644)
 
     def announce(self, address: Address) -> None:
         local = Address(_WILDCARDS.get(address.host, address.host), address.port)
         with self._explained():
             write_atomically(self.address_file, f"{local}\n".encode(), 0o644)
 
+    def shard_credentials_file(self, name: str) -> Path:
+        return self.path / "shards" / f"{name}.pem"
+
     @property
-    def _ca_file(self) -> Path:
+    def ca_file(self) -> Path:
         return self.path / "private" / "ca.pem"
 
-    def _authority(self) -> Authority:
+    @property
+    def server_file(self) -> Path:
+        return self.path / "private" / "server.pem"
+
+    @property
+    def issued_file(self) -> Path:
+        return self.path / "private" / "issued.json"
+
+    @property
+    def revocations_file(self) -> Path:
+        return self.path / "revoked.json"
+
+    def require_authority(self) -> None:
+        if not os.path.exists(self.ca_file):
+            raise ConfigError(
+                f"there is no CA in {self.path}; give the --state-dir of a server that has "
+                "started once with a CA of its own, or run gpucache credentials init"
+            )
+
+    def authority(self, *, out_of_date_ok: bool = False) -> Authority:
         try:
-            authority = Authority.from_pem(self._ca_file.read_bytes())
+            with self._explained():
+                authority = Authority.from_pem(self.ca_file.read_bytes())
         except (ValueError, TypeError):
             raise ConfigError(
-                f"{self._ca_file} is not a CA's key and certificate; restore it, or delete it and "
+                f"{self.ca_file} is not a CA's key and certificate; restore it, or delete it and "
                 "issue all credentials again"
             ) from None
-        if why := why_out_of_date(authority.certificate):
+        if (why := why_out_of_date(authority.certificate)) and not out_of_date_ok:
             raise ConfigError(
-                f"{self._ca_file} {why}; set the clock, or delete it and "
-                "issue all credentials again"
+                f"{self.ca_file} {why}; set the clock, or run gpucache credentials rotate"
             )
         return authority
 
@@ -135,6 +184,13 @@ class State(StateDirectory):
             ) from None
 
 
+def check_identity(identity: str) -> None:
+    if not _IDENTITY.fullmatch(identity):
+        raise ConfigError(
+            f"an identity is up to 64 letters, digits and . _ @ -, not {identity!r:.80}"
+        )
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
     path.parent.mkdir(0o700, exist_ok=True)
     fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -148,3 +204,8 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
     except BaseException:
         os.unlink(temporary)
         raise
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(directory)  # or a power cut could undo a revocation
+    finally:
+        os.close(directory)

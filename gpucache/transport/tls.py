@@ -1,16 +1,22 @@
 """Mutual TLS 1.3 for the control connection: contexts, and a session that does no I/O."""
 
 import contextlib
+import logging
+import re
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpucache.errors import AuthenticationError
+from gpucache.errors import AuthenticationError, ConfigError
 
 # Our own CA signs this name for shards alone, so a client that trusts it may dial any address.
 OWN_CA_ORGANIZATION = "gpucache"
 SHARD_NAME = "shard.gpucache.invalid"
+MAX_PEM_BYTES = 4 << 20
+_SERVER_NAME = re.compile(
+    r"[a-z][a-z0-9+.-]*://[!-~]{1,2048}|[\w:-]{1,63}(\.[\w-]{1,63}){0,30}", re.A
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +32,20 @@ class Credentials:
             return cls(path / "tls.key", path / "tls.crt", path / "ca.crt")
         return cls(path, path, path)
 
+    def read(self) -> tuple[bytes, ...]:
+        """What the files hold now. Times would not show every swap of a link."""
+        return tuple(map(read_pem, dict.fromkeys((self.certificate, self.key, self.ca))))
+
     def context(self, *, server_side: bool) -> ssl.SSLContext:
+        before = self.read()
+        try:
+            return self._load(server_side)
+        except AuthenticationError:
+            if self.read() == before:
+                raise
+        return self._load(server_side)  # a renewal came between the certificate and its key
+
+    def _load(self, server_side: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(
             ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
         )
@@ -34,25 +53,70 @@ class Credentials:
         context.verify_mode = ssl.CERT_REQUIRED
         if server_side:
             context.num_tickets = 0
-        for path in (self.key, self.certificate, self.ca):
-            try:
-                path.open("rb").close()
-            except OSError as error:
-                raise AuthenticationError(
-                    f"cannot read the credentials {path}: {error.strerror}"
-                ) from None
+        if self.ca != self.certificate:  # cert-manager's ca.crt may be an intermediate
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         try:
             context.load_cert_chain(self.certificate, self.key, password=b"")
-        except ssl.SSLError:
+        except OSError:
             raise AuthenticationError(
                 f"{self.key} is not an unencrypted PEM key that matches the first certificate "
                 f"in {self.certificate}; issue new credentials"
             ) from None
-        with contextlib.suppress(ssl.SSLError):
+        with contextlib.suppress(OSError):
             context.load_verify_locations(self.ca)
         if not context.get_ca_certs():
             raise AuthenticationError(f"{self.ca} holds no CA certificate; add the CA's to it")
         return context
+
+
+def read_pem(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_PEM_BYTES + 1)
+    except OSError as error:
+        raise AuthenticationError(f"cannot read the credentials {path}: {error.strerror}") from None
+    if len(data) > MAX_PEM_BYTES:
+        raise AuthenticationError(f"{path} is over {MAX_PEM_BYTES >> 20} MiB; is it a PEM file?")
+    return data
+
+
+class ClientTls:
+    """Each new connection takes the files as they are then, or else the last that were good.
+
+    `server_name` is what servers' certificates must carry in place of the host that is dialled:
+    a DNS name, or a URI. Any thread.
+    """
+
+    def __init__(self, credentials: Credentials, server_name: str | None = None) -> None:
+        if server_name is not None and not _SERVER_NAME.fullmatch(server_name):
+            raise ConfigError(
+                f"the server name {server_name!a:.80} is neither a DNS name nor a URI; "
+                "correct GPUCACHE_SERVER_NAME"
+            )
+        self._credentials = credentials
+        self._server_name = server_name
+        self._trouble = ""
+        self._loaded = credentials.read(), self._load()
+
+    def session(self, host: str) -> "TlsSession":
+        try:
+            if (files := self._credentials.read()) != self._loaded[0]:
+                self._loaded, self._trouble = (files, self._load()), ""
+        except AuthenticationError as error:
+            if str(error) != self._trouble:
+                self._trouble = str(error)
+                logging.getLogger("gpucache").warning("keeping the earlier credentials: %s", error)
+        _, context = self._loaded
+        return TlsSession(context, self._server_name or expected_name(context, host))
+
+    def _load(self) -> ssl.SSLContext:
+        context = self._credentials.context(server_side=False)
+        context.check_hostname = not _is_uri(self._server_name)  # the session checks a URI
+        return context
+
+
+def _is_uri(name: str | None) -> bool:
+    return name is not None and "://" in name
 
 
 def expected_name(context: ssl.SSLContext, host: str) -> str:
@@ -67,9 +131,9 @@ class TlsSession:
 
     def __init__(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(
-            self._incoming, self._outgoing, server_name is None, server_name
-        )
+        self._server_uri = server_name if _is_uri(server_name) else None
+        host = None if self._server_uri else server_name
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, host)
         self.established = False
         self.closed_by_peer = False
 
@@ -82,6 +146,7 @@ class TlsSession:
         with contextlib.suppress(ssl.SSLWantReadError):
             if not self.established:
                 self._tls.do_handshake()
+                self._check_server_uri()
                 self.established = True
             while self._incoming.pending and not self.closed_by_peer:
                 pieces.append(self._tls.read(1 << 14))
@@ -102,6 +167,20 @@ class TlsSession:
     def peer_identity(self) -> str:
         """The peer certificate's first URI name, or else its common name."""
         certificate: Any = self._tls.getpeercert()
-        names = [value for kind, value in certificate.get("subjectAltName", ()) if kind == "URI"]
+        names = self._peer_uris()
         names += [v for part in certificate["subject"] for kind, v in part if kind == "commonName"]
         return str(names[0]) if names else ""
+
+    def peer_certificate(self) -> bytes:
+        """In DER."""
+        return self._tls.getpeercert(binary_form=True) or b""
+
+    def _peer_uris(self) -> list[str]:
+        certificate: Any = self._tls.getpeercert()
+        return [value for kind, value in certificate.get("subjectAltName", ()) if kind == "URI"]
+
+    def _check_server_uri(self) -> None:
+        if self._server_uri and self._server_uri not in self._peer_uris():
+            error = ssl.SSLCertVerificationError()
+            error.verify_message = f"it does not carry the URI {self._server_uri}"
+            raise error
