@@ -9,7 +9,7 @@ from pathlib import Path
 from gpucache.cli import arguments, operating
 from gpucache.cli.cluster_status import describe
 from gpucache.client.control_plane import ControlPlane
-from gpucache.errors import ConfigError
+from gpucache.errors import ConfigError, one_line
 from gpucache.routing.control_plane import MembershipChange
 from gpucache.routing.directory import ShardDirectory, published
 from gpucache.routing.membership import Member
@@ -87,7 +87,7 @@ def _change(options: argparse.Namespace, members: tuple[Member, ...], epoch: int
         return
     print(*_in_words(change, dry_run=options.dry_run), sep="\n", flush=True)
     for name, why in list(change.untold.items())[:_WARNINGS_SHOWN]:
-        print(arguments.one_line(f"{name} has not been told: {why}"), file=sys.stderr)
+        print(one_line(f"{name} has not been told: {why}"), file=sys.stderr)
     if len(change.untold) > _WARNINGS_SHOWN:
         print(f"Nor have {len(change.untold) - _WARNINGS_SHOWN} more.", file=sys.stderr)
 

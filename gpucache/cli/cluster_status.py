@@ -4,10 +4,10 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from gpucache.cli import arguments, operating
+from gpucache.cli import misses, operating
 from gpucache.cli.operating import Report
 from gpucache.client.control_plane import ask_shards
-from gpucache.errors import Error, Unavailable
+from gpucache.errors import Error, Unavailable, one_line
 from gpucache.memory.sizes import format_size
 from gpucache.routing.directory import ShardDirectory, published
 from gpucache.routing.membership import Snapshot, shares
@@ -22,7 +22,7 @@ def describe(snapshot: Snapshot) -> Report:
     return {"epoch": snapshot.epoch, "shards": shards}
 
 
-def run(options: argparse.Namespace) -> None:
+def ask_fleet(options: argparse.Namespace) -> Report:
     directory = ShardDirectory.open(operating.directory(options))
     snapshot = published(directory)
     with operating.quiet():
@@ -35,8 +35,13 @@ def run(options: argparse.Namespace) -> None:
             shard |= {"status": None, "trouble": str(answer)}
         else:
             shard |= {"status": answer, "trouble": _trouble(shard["name"], snapshot, answer)}
+    return fleet
+
+
+def run(options: argparse.Namespace) -> None:
+    fleet = ask_fleet(options)
     for line in [json.dumps(fleet)] if options.json else _in_words(fleet):
-        print(arguments.one_line(line), flush=True)
+        print(one_line(line), flush=True)
     if all(shard["status"] is None for shard in fleet["shards"]):
         raise Unavailable(f"no shard answers: {fleet['shards'][0]['trouble']}")
 
@@ -65,6 +70,7 @@ def _in_words(fleet: Report) -> Iterator[str]:
     for shard in fleet["shards"]:
         if shard["trouble"]:
             yield f"{shard['name']}: {shard['trouble']}"
+    yield from misses.never_hit(shard["status"] for shard in fleet["shards"] if shard["status"])
 
 
 def _figures(status: Report) -> list[str]:
