@@ -15,7 +15,7 @@ _COMMANDS = {
     "status": "show what a server holds, and why requests miss",
     "replay": "send a trace of requests through a server, checking every byte",
     "bench": "measure this machine's rates beside the hardware's own",
-    "credentials": "issue credentials under the local server's CA",
+    "credentials": "issue, list, renew and revoke credentials, and rotate their CA",
     "cluster": "make, show and change a fleet of shards",
     "flush": "forget the blocks of a tenant, a namespace or a model",
     "cold": "look after the cold tier: collect orphans, rotate its key",

@@ -1,5 +1,6 @@
 """`gpucache-server`."""
 
+import functools
 from collections.abc import Sequence
 
 from gpucache.cli import arguments
@@ -49,10 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = vars(parser.parse_args(argv))
 
     def serve() -> None:
-        chosen = settings.load(**flags)
+        load = functools.partial(settings.load, **flags)
+        chosen = load()
         logs.start(chosen.log_format)
         try:
-            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True))
+            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load)
         except Unavailable as missing:
             cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
             raise Unavailable(f"{missing}{cure}") from None

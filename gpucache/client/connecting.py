@@ -20,7 +20,7 @@ from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.network import Sockets
 from gpucache.transport.stats import Tally
-from gpucache.transport.tls import Credentials
+from gpucache.transport.tls import ClientTls, Credentials
 
 DEFAULT_TIMEOUT_S = 5.0
 _MAX_TIMEOUT_S = 3600
@@ -40,6 +40,7 @@ def connect(
     `credentials` is one PEM file with key, certificate and CA, or a directory with `tls.key`,
     `tls.crt` and `ca.crt`. Both default to `GPUCACHE_ADDRESS` and `GPUCACHE_CREDENTIALS`, and then
     to what the local server left in its state directory. `timeout` bounds each call, in seconds.
+    Renewed credentials are picked up by the next connection.
 
     `local` is the "host:port" of a server on this machine that takes the same credentials. It is
     read first, filled from the fleet's hits, and written and invalidated beside the fleet.
@@ -75,10 +76,7 @@ def open_shards(
     is_fleet = where is not None and names_directory(where)
     target = ShardDirectory.open(where) if where and is_fleet else _locator(where, state)
     locate_local = None if local is None else _locator(local, state)
-    tls, tally = (
-        _credentials(find_credentials(credentials, where)).context(server_side=False),
-        Tally(),
-    )
+    tls, tally = _tls(find_credentials(credentials, where)), Tally()
     ledger = Ledger(timeout_s) if retry_mutations else None
     dialing = Dialing(Sockets(tls, timeout_s, tally), timeout_s, data_path, tally, ledger)
     local_server = OneServer(locate_local, dialing) if locate_local else None
@@ -117,9 +115,10 @@ def find_credentials(given: object, address: str | None) -> Path:
     )
 
 
-def _credentials(path: Path) -> Credentials:
+def _tls(path: Path) -> ClientTls:
     try:
-        return Credentials.at(path)
+        # The files are read again for each connection, wherever the process has moved by then.
+        return ClientTls(Credentials.at(path.absolute()), _given("server_name", None))
     except OSError as error:
         raise AuthenticationError(
             f"cannot read the credentials {str(path)!r:.200}: {error.strerror}"

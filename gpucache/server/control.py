@@ -8,11 +8,14 @@ import ssl
 import trio
 
 from gpucache.errors import Fault
+from gpucache.server.audit import Audit
+from gpucache.server.authority import peer_key_id
 from gpucache.server.bell import Bell
 from gpucache.server.dispatch import Dispatcher, Peer, Waiting
 from gpucache.server.door import Known
 from gpucache.store.tier import UNMAP_PATIENCE_S
 from gpucache.transport import frames, messages
+from gpucache.transport.addresses import Address
 from gpucache.transport.tls import TlsSession
 
 STALL_S = 10.0  # the longest that a half-sent frame, or an unread reply, may hold a connection
@@ -27,11 +30,14 @@ class ControlConnection:
         context: ssl.SSLContext,
         dispatcher: Dispatcher,
         progress: Bell,
+        audit: Audit,
     ) -> None:
         self.peer = Peer("")
         self._stream = stream
         self._dispatcher = dispatcher
         self._progress = progress
+        self._audit = audit
+        self._address = str(Address(*stream.socket.getpeername()[:2]))
         self._tls = TlsSession(context)
         self._frames = frames.FrameReader(messages.Request, MAX_HELLO_BYTES)
         self._unsent = bytearray()
@@ -56,11 +62,13 @@ class ControlConnection:
         if (frame := await self._next_frame()) is None:
             return False
         self.peer.identity = self._tls.peer_identity()
+        self.peer.key = peer_key_id(self._tls.peer_certificate())
         reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
         assert not isinstance(reply, Waiting)
+        self._audit.request(self.peer.identity, self._address, frame.message, reply)
         if isinstance(reply, messages.Welcome):
             try:
-                known(reply.tenant)
+                known(reply.tenant, is_client=True)
             except Fault as fault:
                 await self._send(frame.request_id, messages.Refused(fault.cause, str(fault)))
                 raise
@@ -120,6 +128,7 @@ class ControlConnection:
         await self._reply(frame, arrived_at, reply)
 
     async def _reply(self, frame: frames.Frame, arrived_at: float, reply: messages.Reply) -> None:
+        self._audit.request(self.peer.identity, self._address, frame.message, reply)
         self._dispatcher.latencies.observe(frame.message, trio.current_time() - arrived_at)
         await self._send(frame.request_id, reply)
 

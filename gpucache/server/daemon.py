@@ -7,9 +7,8 @@ import os
 import resource
 import signal
 import socket
-import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import trio
@@ -20,6 +19,7 @@ from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.memory.headroom import headroom
 from gpucache.memory.sizes import format_size
 from gpucache.server import cold_tier, lanes, listeners, report, systemd
+from gpucache.server.access import Access
 from gpucache.server.attachments import AttachedClient
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
@@ -39,7 +39,6 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName, TierSize
 from gpucache.transport.addresses import Address
 from gpucache.transport.frames import WIRE_VERSION
-from gpucache.transport.tls import Credentials
 from gpucache.version import VERSION
 
 STOP_GRACE_S = 2.0
@@ -51,15 +50,20 @@ _TIDYING_PAUSE_S = 0.001
 _TLS_HANDSHAKE = b"\x16"
 
 
-def run(settings: Settings, on_ready: Callable[[Address], None]) -> None:
-    """Serve until SIGTERM or SIGINT. Call it on the main thread."""
+def run(
+    settings: Settings, on_ready: Callable[[Address], None], reread: Callable[[], Settings]
+) -> None:
+    """Serve until SIGTERM or SIGINT, and `reread` at SIGHUP. Call it on the main thread."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.freeze()  # so that a full collection does not walk every imported module
 
     async def main() -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-            await Shard(settings).serve(on_ready, signals.__anext__)
+        with (
+            trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops,
+            trio.open_signal_receiver(signal.SIGHUP) as reloads,
+        ):
+            await Shard(settings).serve(on_ready, stops.__anext__, reloads, reread)
 
     trio.run(main)
 
@@ -84,7 +88,7 @@ class Shard:
         self.store = MemoryStore(
             sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
         )
-        self.store.set_quotas(quotas_of(settings))
+        self._set_quotas(settings)
         self._backing = Backing(self.store, budget, device, self._errors)
         self.ownership = Ownership(settings.name or "", self.store)
         self._membership = None
@@ -114,19 +118,26 @@ class Shard:
             mutations=Mutations(settings.retry_seconds),
         )
         self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
+        self._access = Access(
+            settings, self._state, security, self._dispatcher.roster, self._errors, self._set_quotas
+        )
+        self._dispatcher.on_revoke = self._access.revoke
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
         self._routes_address: Address | None = None
 
     async def serve(
-        self, on_ready: Callable[[Address], None], told_to_stop: Callable[[], Awaitable[object]]
+        self,
+        on_ready: Callable[[Address], None],
+        told_to_stop: Callable[[], Awaitable[object]],
+        reloads: AsyncIterator[object],
+        reread: Callable[[], Settings],
     ) -> None:
         """If a background task fails, everything stops: a shard is never half alive."""
         settings = self._settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._state.locked())
-            given = settings.credentials and Credentials.at(settings.credentials)
-            context = (given or self._state.own_credentials()).context(server_side=True)
+            self._access.start()
             if self._membership is not None:
                 self._membership.start()
             tcp = stack.enter_context(listeners.listen_tcp(self._address))
@@ -143,11 +154,12 @@ class Shard:
                     await nursery.start(self._cold.run)
                 on_ready(self._address)
                 systemd.notify("READY=1")
-                door = Door(self._errors, self._dispatcher.security.tenant_count)
-                nursery.start_soon(door.accept, tcp, functools.partial(self._serve_tcp, context))
+                door = Door(self._errors, self._dispatcher.security, self._access.audit)
+                nursery.start_soon(door.accept, tcp, self._serve_tcp)
                 nursery.start_soon(door.accept, unix, self._serve_unix)
                 nursery.start_soon(self._expire_and_tidy)
                 nursery.start_soon(systemd.feed_watchdog)
+                nursery.start_soon(self._access.keep, reloads, reread)
                 if serve_routes is not None:
                     nursery.start_soon(serve_routes)
                 if self._membership is not None:
@@ -170,12 +182,12 @@ class Shard:
         from gpucache.server.routes import Routes
 
         asked = Address.parse(self._settings.metrics)
-        listener = stack.enter_context(listeners.listen_tcp(asked))
+        listener = stack.enter_context(listeners.listen_tcp(asked, "--metrics"))
         self._routes_address = Address(asked.host, listener.getsockname()[1])
         log.info("metrics at http://%s/metrics", self._routes_address)
         metrics = Metrics(self._report, self._dispatcher.latencies)
         routes = Routes(metrics.render, self._why_not_ready)
-        return functools.partial(Door(self._errors, 1).accept, listener, routes.serve)
+        return functools.partial(Door(self._errors).accept, listener, routes.serve)
 
     def _why_not_ready(self) -> str | None:
         if self.store.draining:
@@ -184,15 +196,17 @@ class Shard:
             return "it has yet to read its fleet's snapshot"
         return None
 
-    async def _serve_tcp(self, context: ssl.SSLContext, sock: socket.socket, known: Known) -> None:
+    async def _serve_tcp(self, sock: socket.socket, known: Known) -> None:
         await trio.lowlevel.wait_readable(sock)
         if sock.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
             await self._lanes.serve(sock, known)
             return
-        with trio.socket.socket(fileno=sock.detach()) as trio_socket:
+        with trio.socket.socket(fileno=sock.detach()) as trio_socket, trio.CancelScope() as scope:
+            stream, access = trio.SocketStream(trio_socket), self._access
             connection = ControlConnection(
-                trio.SocketStream(trio_socket), context, self._dispatcher, self._progress
+                stream, access.context, self._dispatcher, self._progress, access.audit
             )
+            connection.peer.end = scope.cancel
             try:
                 await connection.serve(known)
             finally:
@@ -215,6 +229,9 @@ class Shard:
             while any(lease.active for lease in self.store.leases()):  # noqa: ASYNC110
                 await trio.sleep(_TICK_S / 10)
 
+    def _set_quotas(self, settings: Settings) -> None:
+        self.store.set_quotas(quotas_of(settings))
+
     def _segments_changed(self) -> None:
         self._segments.ring()
         self._moves.ring()
@@ -235,6 +252,7 @@ class Shard:
             **report.describe_store(self.store, self._budget),
             "cold": self._cold and self._cold.describe(),
             "host_kernel_bytes": self._backing.kernel_bytes(),
+            "security": self._access.describe(),
             "shortfalls": dict(self._dispatcher.shortfalls),
             "errors": dict(self._errors.counts),
         }

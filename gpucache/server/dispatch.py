@@ -19,6 +19,7 @@ from gpucache.server.cold_requests import ColdRequests
 from gpucache.server.latencies import Latencies
 from gpucache.server.mutations import Mutations
 from gpucache.server.ownership import Ownership
+from gpucache.server.roster import Roster
 from gpucache.server.sample import sample
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Permission
@@ -39,6 +40,8 @@ class Peer:
 
     identity: str
     holder: Holder | None = None  # from its Hello until it closes
+    key: str = ""  # its certificate's
+    end: Callable[[], None] = lambda: None  # closes it and its lanes
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,8 @@ class Dispatcher:
         self.generation = secrets.token_bytes(16)
         self.store = store
         self.security = security
+        self.roster = Roster(store, security)
+        self.on_revoke: Callable[[bytes], None] = lambda _: None
         self.ownership = ownership or Ownership("", store)
         self.mutations = mutations or Mutations()
         self.cold = cold
@@ -103,6 +108,7 @@ class Dispatcher:
     def hang_up(self, peer: Peer) -> None:
         holder, peer.holder = peer.holder, None
         if holder is not None:
+            self.roster.leave(holder, peer.end)
             self.store.disconnect(holder)
 
     def _answer(self, work: Callable[[], m.Reply | Waiting]) -> m.Reply | Waiting:
@@ -162,11 +168,12 @@ class Dispatcher:
                 return self._operate(request, now)
 
     def _hello(self, peer: Peer, request: m.Hello) -> m.Welcome:
-        entry = self.security.identify(peer.identity)
+        entry = self.security.identify(peer.identity, peer.key)
         if peer.holder is not None:
             raise Fault(Cause.INVALID, "this connection has said Hello already")
         name = f"{peer.identity}/{request.client.hex()}"
         peer.holder = self.store.holders.connect(name, entry.tenant)
+        self.roster.enter(peer.holder, entry, peer.key, peer.end)
         limits = self.store.limits
         permissions = sorted(permission.value for permission in entry.permissions)
         return m.Welcome(
@@ -343,6 +350,8 @@ class Dispatcher:
             self.ownership.fence(request.name, current)
         elif isinstance(request, m.Publish):
             self.ownership.publish(from_text(request.snapshot, "the snapshot"))
+        elif isinstance(request, m.Revoke):
+            self.on_revoke(request.revocations)
         elif isinstance(request, m.CutOff):
             if (holder := self.store.holders.find(request.holder)) is None:
                 raise Fault(

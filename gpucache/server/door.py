@@ -6,33 +6,49 @@ import socket
 import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import trio
 
 from gpucache.errors import Cause, Fault
+from gpucache.server.audit import Audit
 from gpucache.server.error_log import ErrorLog
+from gpucache.server.security import HotSecurity
+from gpucache.transport.addresses import Address
 
 AUTHENTICATE_S = 10.0
-MAX_STRANGERS = 512
+MAX_STRANGERS = 2048
 MAX_CONNECTIONS = 16384
 
-Known = Callable[[str], None]
-"""To be called once, with the tenant, when it is known. Raises a Fault if there is no place."""
+
+class Known(Protocol):
+    def __call__(self, tenant: str, *, is_client: bool = False) -> None:
+        """To be called once, when the tenant is known. Raises a Fault if there is no place.
+
+        A client is a control connection, which its lanes and its unix socket come after.
+        """
+
+
 Handler = Callable[[socket.socket, Known], Awaitable[None]]
 
 
 class Door:
-    """Accepts connections. Strangers have little time, and the oldest makes way for the newest."""
+    """Accepts connections. Strangers have little time, and make way for newer ones."""
 
-    def __init__(self, errors: ErrorLog, tenant_count: int) -> None:
+    def __init__(
+        self, errors: ErrorLog, security: HotSecurity | None = None, audit: Audit | None = None
+    ) -> None:
         self._errors = errors
-        self._strangers: dict[trio.CancelScope, None] = {}
+        self._security = security or HotSecurity((), {})
+        self._audit = audit
+        self._strangers: dict[str, dict[trio.CancelScope, None]] = {}  # by host, oldest first
+        self._stranger_count = 0
         self._open: Counter[str] = Counter()
-        # Segments and pidfds need FDs too, and one tenant must leave places for the others.
+        self._clients: Counter[str] = Counter()
+        # Segments and pidfds need FDs too.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most_strangers = min(MAX_STRANGERS, files // 4)
         self._most = min(MAX_CONNECTIONS, files // 2)
-        self._share = self._most if tenant_count == 1 else self._most // 2
 
     async def accept(self, listener: socket.socket, handler: Handler) -> None:
         listener.setblocking(False)
@@ -40,47 +56,66 @@ class Door:
             while True:
                 await trio.lowlevel.wait_readable(listener)
                 try:
-                    sock, _ = listener.accept()
+                    sock, where = listener.accept()
                 except (BlockingIOError, ConnectionError):
                     continue
                 except OSError as error:  # out of FDs or memory, for now
                     self._errors.note("accept", error)
-                    self._turn_away_oldest()
+                    self._turn_one_away()
                     await trio.sleep(0.05)
                     continue
-                nursery.start_soon(self._serve, sock, handler)
+                peer = Address(*where[:2]) if isinstance(where, tuple) else None
+                nursery.start_soon(self._serve, sock, peer, handler)
 
-    async def _serve(self, sock: socket.socket, handler: Handler) -> None:
-        scope = trio.move_on_after(AUTHENTICATE_S)
-        admitted: list[str] = []
+    async def _serve(self, sock: socket.socket, peer: Address | None, handler: Handler) -> None:
+        scope, host = trio.move_on_after(AUTHENTICATE_S), peer.host if peer else ""
+        admitted: list[tuple[Counter[str], str]] = []
 
-        def known(tenant: str) -> None:
-            if self._open[tenant] >= self._share or self._open.total() >= self._most:
-                limits = f"{self._most} connections, and {self._share} of one tenant"
-                raise Fault(Cause.BUSY, f"the server takes at most {limits}")
-            self._open[tenant] += 1
-            admitted.append(tenant)
+        def known(tenant: str, *, is_client: bool = False) -> None:
+            self._check_place(tenant, is_client)
+            for counts in (self._open, self._clients) if is_client else (self._open,):
+                counts[tenant] += 1
+                admitted.append((counts, tenant))
             scope.deadline = math.inf
-            self._strangers.pop(scope, None)
+            self._forget(host, scope)
 
-        if len(self._strangers) >= self._most_strangers:
-            self._turn_away_oldest()
-        self._strangers[scope] = None
+        if self._stranger_count >= self._most_strangers:
+            self._turn_one_away()
+        self._strangers.setdefault(host, {})[scope] = None
+        self._stranger_count += 1
         try:
             with sock, scope:
                 sock.setblocking(False)
                 await handler(sock, known)
         except* (Fault, OSError, trio.BrokenResourceError, trio.TooSlowError) as group:
-            self._note(group)
+            self._note(group, peer)
         except* Exception as group:  # noqa: BLE001
             self._errors.note("connection_bug", "an unexpected error", group)
         finally:
-            self._strangers.pop(scope, None)
-            self._open.subtract(admitted)
+            self._forget(host, scope)
+            for counts, tenant in admitted:
+                counts[tenant] -= 1
 
-    def _note(self, error: BaseException) -> None:
+    def _check_place(self, tenant: str, is_client: bool) -> None:
+        # One tenant must leave places for the others.
+        share = self._most if self._security.tenant_count == 1 else self._most // 2
+        if self._open[tenant] >= share or self._open.total() >= self._most:
+            limits = f"{self._most} connections, and {share} of one tenant"
+            raise Fault(Cause.BUSY, f"the server takes at most {limits}")
+        most = self._security.most_connections(tenant)
+        if is_client and most is not None and self._clients[tenant] >= most:
+            raise Fault(
+                Cause.BUSY,
+                f"the tenant {tenant!r} has its {most} connections; close one, or raise the limit",
+            )
+
+    def _note(self, error: BaseException, peer: Address | None) -> None:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        is_denial = isinstance(error, Fault) and error.cause is Cause.DENIED
+        if self._audit and (is_denial or isinstance(error, ssl.SSLError)):
+            where = str(peer or "unix")
+            self._audit.record("turned_away", peer and peer.host, address=where, why=str(error))
         if isinstance(error, ssl.SSLError):
             self._errors.note("connection_tls", error)
         elif isinstance(error, trio.TooSlowError):
@@ -88,7 +123,17 @@ class Door:
         elif isinstance(error, Fault) and error.cause is not Cause.UNREACHABLE:
             self._errors.note(f"connection_{error.cause.value}", error)
 
-    def _turn_away_oldest(self) -> None:
-        if (oldest := next(iter(self._strangers), None)) is not None:
-            del self._strangers[oldest]
+    def _turn_one_away(self) -> None:
+        """The oldest of the host that has most, so that a flood displaces its own connections."""
+        if self._strangers:
+            host = max(self._strangers, key=lambda each: len(self._strangers[each]))
+            oldest = next(iter(self._strangers[host]))
+            self._forget(host, oldest)
             oldest.cancel()
+
+    def _forget(self, host: str, scope: trio.CancelScope) -> None:
+        if scope in (own := self._strangers.get(host, {})):
+            del own[scope]
+            self._stranger_count -= 1
+            if not own:
+                del self._strangers[host]

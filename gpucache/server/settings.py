@@ -54,6 +54,7 @@ class AclEntry:
 class TenantRates:
     items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
     bytes_per_second: Size | None = None
+    connections: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None
     memory: Size | None = None
     guaranteed_memory: Size = Size(0)
     leased_memory: Size | None = None
@@ -88,6 +89,8 @@ class Settings:
     host_memory: Size | None = None
     gpu_memory: Size = Size(0)
     credentials: Path | None = None
+    revocations: Path | None = None
+    audit_log: Path | None = None
     socket: Path | None = None
     socket_group: Name | None = None
     seal_lanes: bool = True

@@ -1,5 +1,6 @@
 """The process behind an EmbeddedServer. It stops when its parent does, however that ends."""
 
+import functools
 import json
 import logging
 import os
@@ -25,8 +26,8 @@ def main() -> None:
     config, state_dir = Path(flags.pop("config")), Path(flags.pop("state_dir"))
     logging.basicConfig(level=logging.WARNING, format="gpucache-server: %(message)s")
     try:
-        loaded = settings.load(config, state_dir=state_dir, **flags)
-        daemon.run(loaded, lambda address: print(f"ready {address}", flush=True))
+        load = functools.partial(settings.load, config, state_dir=state_dir, **flags)
+        daemon.run(load(), lambda address: print(f"ready {address}", flush=True), load)
     except Error as mistake:
         print(f"failed {mistake}", flush=True)
         sys.exit(1)

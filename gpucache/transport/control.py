@@ -37,13 +37,13 @@ class Control(Requests):
     def __init__(
         self,
         address: Address,
-        context: ssl.SSLContext,
+        credentials: tls.ClientTls,
         timeout_s: float,
         tally: Tally,
         on_lost: Callable[[], None],
     ) -> None:
         super().__init__(address, timeout_s, tally, on_lost, time.monotonic)
-        self._tls = tls.TlsSession(context, tls.expected_name(context, address.host))
+        self._tls = credentials.session(address.host)
         self._frames = frames.FrameReader(messages.Reply)
         self._unsent = bytearray()
         self._reading = threading.Lock()

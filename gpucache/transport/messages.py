@@ -120,6 +120,10 @@ class Flush(Message, frozen=True):
     wait_ms: Wait = MAX_WAIT_MS
 
 
+class Revoke(Message, frozen=True):
+    revocations: bytes  # as in revoked.json; the server adds them to its own
+
+
 class Fence(Message, frozen=True):
     name: str  # the shard that the operator takes this server for
     current: bytes  # the published snapshot; empty before the first
@@ -129,7 +133,7 @@ class Publish(Message, frozen=True):
     snapshot: bytes
 
 
-Operation = Status | Drain | CutOff | Flush | Fence | Publish
+Operation = Status | Drain | CutOff | Revoke | Flush | Fence | Publish
 Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
     ReadSnapshot | Sample | OpenLane | Attach | Operation
 )

@@ -1,6 +1,5 @@
 """How a client reaches shards: control, lanes and the shared path. A simulation brings its own."""
 
-import ssl
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -15,6 +14,7 @@ from gpucache.transport.lanes import LanePool, Lanes
 from gpucache.transport.messages import AttachTicket
 from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
+from gpucache.transport.tls import ClientTls
 
 
 class LanePath(DataPath, Protocol):
@@ -54,7 +54,7 @@ class Network(Protocol):
 
 
 class Sockets:
-    def __init__(self, tls: ssl.SSLContext, timeout_s: float, tally: Tally) -> None:
+    def __init__(self, tls: ClientTls, timeout_s: float, tally: Tally) -> None:
         self._tls = tls
         self._timeout_s = timeout_s
         self._tally = tally

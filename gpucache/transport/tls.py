@@ -107,7 +107,7 @@ class ClientTls:
                 self._trouble = str(error)
                 logging.getLogger("gpucache").warning("keeping the earlier credentials: %s", error)
         _, context = self._loaded
-        return TlsSession(context, self._server_name or expected_name(context, host))
+        return TlsSession(context, self._server_name or _expected_name(context, host))
 
     def _load(self) -> ssl.SSLContext:
         context = self._credentials.context(server_side=False)
@@ -119,7 +119,7 @@ def _is_uri(name: str | None) -> bool:
     return name is not None and "://" in name
 
 
-def expected_name(context: ssl.SSLContext, host: str) -> str:
+def _expected_name(context: ssl.SSLContext, host: str) -> str:
     """The name that the server's certificate must carry."""
     authorities: list[Any] = context.get_ca_certs()
     ours = (("organizationName", OWN_CA_ORGANIZATION),)
