@@ -5,6 +5,7 @@ Addresses, streams and events are plain integers.
 
 import contextlib
 import functools
+import uuid
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
@@ -13,18 +14,50 @@ import numpy as np
 
 from gpucache.cuda import driver
 from gpucache.cuda.driver import CudaError, checked
+from gpucache.cuda.vmm import HandleType, tracker_for
 from gpucache.errors import InvalidArgument, Unavailable
 
 KERNEL_THREADS = 256
 THREAD_STREAM = 2  # CU_STREAM_PER_THREAD: each thread has its own
 
 
-@functools.cache
 def open_device(ordinal: int) -> "Device":
+    return _open(driver.load(), ordinal)
+
+
+@functools.cache
+def _open(cu: Any, ordinal: int) -> "Device":
     try:
-        return Device(driver.load(), ordinal)
+        return Device(cu, ordinal)
     except CudaError as error:
         raise Unavailable(f"GPU {ordinal} cannot be used: {error}") from None
+
+
+def label_of(gpu_uuid: bytes) -> str:
+    """A GPU's name as nvidia-smi -L spells it, the same in every process."""
+    return f"GPU-{uuid.UUID(bytes=gpu_uuid)}"
+
+
+def visible_gpus() -> dict[str, int]:
+    """This process's ordinal for each label. It opens none of them."""
+    cu = driver.load()
+    try:
+        handles = [checked(cu.cuDeviceGet, n) for n in range(checked(cu.cuDeviceGetCount))]
+        uuids = [bytes(checked(cu.cuDeviceGetUuid, handle).bytes) for handle in handles]
+    except CudaError as error:
+        raise Unavailable(f"the GPUs cannot be listed: {error}") from None
+    return {label_of(each): ordinal for ordinal, each in enumerate(uuids)}
+
+
+def open_labelled(label: str) -> "Device":
+    """Whichever ordinal it has in this process."""
+    visible = visible_gpus()
+    if label not in visible:
+        raise Unavailable(
+            f"{label!r:.80} is not among this process's GPUs ({', '.join(visible) or 'none'}); "
+            "check nvidia-smi -L and CUDA_VISIBLE_DEVICES"
+        )
+    return open_device(visible[label])
 
 
 def ordinal_of(address: int) -> int:
@@ -44,14 +77,12 @@ class Device:
         handle = checked(cu.cuDeviceGet, ordinal)
         self.name: str = checked(cu.cuDeviceGetName, 128, handle).partition(b"\0")[0].decode()
         self.uuid: bytes = bytes(checked(cu.cuDeviceGetUuid, handle).bytes)
+        self.label = label_of(self.uuid)
+        self.total_bytes = int(checked(cu.cuDeviceTotalMem, handle))
         processors = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.processors: int = checked(cu.cuDeviceGetAttribute, processors, handle)
         self._context = checked(cu.cuDevicePrimaryCtxRetain, handle)
-        self._fd_type = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-        self._shared = cu.CUmemAllocationProp()
-        self._shared.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._shared.requestedHandleTypes = self._fd_type
-        self._locate(self._shared.location)
+        self.tracker = tracker_for(cu)
         self._kernel: Any = None
 
     @contextlib.contextmanager
@@ -70,14 +101,26 @@ class Device:
 
     # Private memory
 
+    @property
+    def granule_bytes(self) -> int:
+        return self.tracker.granule_bytes(self.ordinal)
+
     def free_bytes(self) -> int:
         return int(checked(self._cu.cuMemGetInfo))
 
     def allocate(self, size_bytes: int) -> int:
-        return int(checked(self._cu.cuMemAlloc, size_bytes))
+        return self.tracker.create(self.ordinal, size_bytes, HandleType.NONE).address
 
     def free(self, address: int) -> None:
-        checked(self._cu.cuMemFree, address)
+        """Nothing may be touching it."""
+        self.tracker.unmap(address)
+
+    def vacate(self, address: int) -> None:
+        """Give the memory up, with what it holds, and keep its address for `refill`."""
+        self.tracker.vacate(self.tracker.whole(address).allocation)
+
+    def refill(self, address: int) -> None:
+        self.tracker.refill(self.tracker.whole(address).allocation)
 
     def allocate_pinned(self, size_bytes: int) -> int:
         flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
@@ -99,46 +142,6 @@ class Device:
     def unregister(self, address: int) -> None:
         checked(self._cu.cuMemHostUnregister, address)
 
-    # Memory that other processes can map
-
-    @functools.cached_property
-    def granule_bytes(self) -> int:
-        least = self._cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        return int(checked(self._cu.cuMemGetAllocationGranularity, self._shared, least))
-
-    def create_shared(self, size_bytes: int) -> int:
-        """An FD for new memory, which lives until the last FD and mapping of it are gone."""
-        cu = self._cu
-        handle = checked(cu.cuMemCreate, size_bytes, self._shared, 0)
-        try:
-            return int(checked(cu.cuMemExportToShareableHandle, handle, self._fd_type, 0))
-        finally:
-            checked(cu.cuMemRelease, handle)
-
-    def map_shared(self, fd: int, size_bytes: int) -> int:
-        """Maps with an unmapped granule behind, so that two mappings never touch."""
-        cu = self._cu
-        access = cu.CUmemAccessDesc()
-        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        self._locate(access.location)
-        reserved_bytes = size_bytes + self.granule_bytes
-        handle = checked(cu.cuMemImportFromShareableHandle, fd, self._fd_type)
-        try:
-            with contextlib.ExitStack() as undo:
-                address = int(checked(cu.cuMemAddressReserve, reserved_bytes, 0, 0, 0))
-                undo.callback(cu.cuMemAddressFree, address, reserved_bytes)
-                checked(cu.cuMemMap, address, size_bytes, 0, handle, 0)
-                undo.callback(cu.cuMemUnmap, address, size_bytes)
-                checked(cu.cuMemSetAccess, address, size_bytes, [access], 1)
-                undo.pop_all()
-        finally:
-            cu.cuMemRelease(handle)
-        return address
-
-    def unmap_shared(self, address: int, size_bytes: int) -> None:
-        checked(self._cu.cuMemUnmap, address, size_bytes)
-        checked(self._cu.cuMemAddressFree, address, size_bytes + self.granule_bytes)
-
     # Streams and events
 
     def create_stream(self) -> int:
@@ -153,6 +156,10 @@ class Device:
 
     def synchronize(self, stream: int) -> None:
         checked(self._cu.cuStreamSynchronize, stream)
+
+    def synchronize_all(self) -> None:
+        """The engine's streams too."""
+        checked(self._cu.cuCtxSynchronize)
 
     def create_event(self) -> int:
         flags = self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
@@ -213,7 +220,3 @@ class Device:
         words[0] = pointers + 8
         shape = (thread_blocks, 1, 1, KERNEL_THREADS, 1, 1)
         checked(self._cu.cuLaunchKernel, self._kernel, *shape, 0, stream, pointers, 0)
-
-    def _locate(self, location: Any) -> None:
-        location.type = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        location.id = self.ordinal

@@ -14,7 +14,8 @@ _BLOCKS_RANGE = (1 << 17, 1 << 22)
 _DEFAULT_SHARE = 4  # by default take this part of the headroom: engines need the rest
 _MAX_DEFAULT_BYTES = 64 << 30
 
-Account = Literal["host", "gpu", "staging"]
+Account = Literal["host", "gpu", "staging", "carrier"]
+_HOST_ROOM: tuple[Account, ...] = ("host", "carrier")  # carriers take their room from the blocks
 
 
 def max_blocks(room_bytes: int) -> int:
@@ -56,11 +57,13 @@ class MemoryBudget:
             "host": host_bytes,
             "gpu": gpu_bytes,
             "staging": staging_bytes,
+            "carrier": host_bytes,
         }
         return cls(limits, dict.fromkeys(limits, 0), index_bytes, headroom)
 
     def charge(self, account: Account, size_bytes: int) -> None:
-        if self.allocated[account] + size_bytes > self.limits[account]:
+        sharers = _HOST_ROOM if account in _HOST_ROOM else (account,)
+        if sum(self.allocated[each] for each in sharers) + size_bytes > self.limits[account]:
             raise AssertionError(f"{size_bytes} more bytes would overdraw the {account} budget")
         self.allocated[account] += size_bytes
 

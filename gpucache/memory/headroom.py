@@ -1,6 +1,7 @@
 """How much more memory this process may take: the least that the machine and its cgroups allow."""
 
 import contextlib
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -14,6 +15,7 @@ _FILES = {
         ("total_inactive_file", "total_active_file"),
     ),
 }
+_V1_NO_LIMIT_FROM = 1 << 62
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -37,6 +39,23 @@ def headroom(root: Path = Path("/")) -> Headroom:
             usage -= sum(stat.get(name, 0) for name in reclaimable)
         found.append(Headroom(max(0, limit - max(0, usage)), f"the cgroup {directory}"))
     return min(found)
+
+
+def cgroup_limit_bytes(root: Path = Path("/")) -> int | None:
+    """The smallest limit on our cgroup or an ancestor, if there is one."""
+    limits = []
+    for kind, directory in _cgroup_directories(root):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int((directory / _FILES[kind][0]).read_text()))
+    return min((each for each in limits if each < _V1_NO_LIMIT_FROM), default=None)
+
+
+def resident_bytes() -> int:
+    """This process's memory as the kernel counts it, less the files that it can read again."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    lines = Path("/proc/self/status").read_text(errors="replace").splitlines()
+    memfd_kib = sum(int(each.split()[1]) for each in lines if each.startswith("RssShmem:"))
+    return (resident - shared) * mmap.PAGESIZE + (memfd_kib << 10)
 
 
 def _cgroup_directories(root: Path) -> Iterator[tuple[str, Path]]:

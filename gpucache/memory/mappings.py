@@ -12,8 +12,10 @@ import os
 import threading
 
 from gpucache.cuda.device import Device
+from gpucache.cuda.vmm import HandleType, Range
 
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _MADV_POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None, use_errno=True)
 _pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -25,19 +27,18 @@ _libc.munmap.argtypes = _libc.mlock.argtypes = [_pointer, _size]
 
 
 class HostMapping:
-    def __init__(self, fd: int, size_bytes: int) -> None:
-        """Map a segment's memfd. The caller still owns `fd`."""
+    def __init__(self, fd: int | None, size_bytes: int) -> None:
+        """Map a segment's memfd, which the caller still owns; with none, anonymous memory."""
         # Without the seals, another holder of the FD could crash this process with SIGBUS.
-        if (
+        if fd is not None and (
             fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS != _SEALS
             or os.fstat(fd).st_size < size_bytes
         ):
             raise OSError("the segment is not a sealed memfd of the stated size")
         self.size_bytes = size_bytes
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(
-            None, size_bytes + mmap.PAGESIZE, access, mmap.MAP_SHARED, fd, 0
-        )
+        source = (_ANONYMOUS, -1) if fd is None else (mmap.MAP_SHARED, fd)
+        self.address: int = _libc.mmap(None, size_bytes + mmap.PAGESIZE, access, *source, 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         # A forked child would be an importer that the server does not know of.
@@ -60,26 +61,35 @@ class HostMapping:
                     device.register(self.address, self.size_bytes)
                 self._registered_with = device
 
+    def unpin(self) -> None:
+        """Undo `reach_from`, so that closing it needs no driver."""
+        with self._lock:
+            if (device := self._registered_with) is not None:
+                with device.current():
+                    device.unregister(self.address)
+                self._registered_with = None
+
     def close(self) -> None:
         try:
-            if self._registered_with is not None:
-                with self._registered_with.current():
-                    self._registered_with.unregister(self.address)
+            self.unpin()
         finally:
             _libc.munmap(self.address, self.size_bytes + mmap.PAGESIZE)
 
 
 class GpuMapping:
-    def __init__(self, fd: int, size_bytes: int, device: Device) -> None:
-        """Map a segment's VMM handle. The caller still owns `fd`."""
-        self.size_bytes = size_bytes
+    def __init__(self, mapped: Range, device: Device) -> None:
+        self.address = mapped.address
+        self.allocation = mapped.allocation
+        self.size_bytes = mapped.allocation.size_bytes
         self.device = device
-        with device.current():
-            self.address = device.map_shared(fd, size_bytes)
+
+    def export(self) -> int:
+        with self.device.current():
+            return self.device.tracker.export(self.allocation)
 
     def close(self) -> None:
         with self.device.current():
-            self.device.unmap_shared(self.address, self.size_bytes)
+            self.device.tracker.unmap(self.address)
 
 
 Mapping = HostMapping | GpuMapping
@@ -102,13 +112,21 @@ def create_host(size_bytes: int, device: Device | None) -> tuple[int, HostMappin
     return fd, mapping
 
 
-def create_gpu(size_bytes: int, device: Device) -> tuple[int, GpuMapping]:
-    """A new GPU segment's FD and mapping, zeroed: it may have been another tenant's."""
+def create_gpu(
+    size_bytes: int, device: Device, handle_types: int = HandleType.POSIX_FD
+) -> GpuMapping:
+    """New GPU memory, zeroed: it may have been another tenant's."""
     with contextlib.ExitStack() as undo, device.current():
-        fd = device.create_shared(size_bytes)
-        undo.callback(os.close, fd)
-        mapping = GpuMapping(fd, size_bytes, device)
+        mapping = GpuMapping(
+            device.tracker.create(device.ordinal, size_bytes, handle_types), device
+        )
         undo.callback(mapping.close)
-        device.zero(mapping.address, size_bytes)
+        device.zero(mapping.address, mapping.size_bytes)
         undo.pop_all()
-    return fd, mapping
+    return mapping
+
+
+def import_gpu(fd: int, size_bytes: int, device: Device, allocation: bytes | None) -> GpuMapping:
+    """Map another process's GPU memory, raw without its id. The caller still owns `fd`."""
+    with device.current():
+        return GpuMapping(device.tracker.adopt(device.ordinal, size_bytes, fd, allocation), device)

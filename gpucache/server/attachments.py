@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from gpucache.errors import Cause, Fault
+from gpucache.memory.mappings import GpuMapping
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
 from gpucache.server.dispatch import Dispatcher
@@ -15,7 +16,7 @@ from gpucache.server.door import Known
 from gpucache.server.error_log import ErrorLog
 from gpucache.server.settings import Permission
 from gpucache.store.leases import Holder
-from gpucache.store.segments import TierName
+from gpucache.store.segments import Segment, TierName
 from gpucache.store.slots import SegmentId
 from gpucache.transport import messages as m
 from gpucache.transport import packets
@@ -69,7 +70,7 @@ class AttachedClient:
         holder = grant.peer.holder
         if holder is None or holder.attached or holder.cut_off:
             raise Fault(Cause.DENIED, "this client has gone, is attached already, or was cut off")
-        if pidfd is None or not _is_pidfd(pidfd):
+        if not packets.is_pidfd(pidfd):
             raise Fault(Cause.INVALID, "a ticket must come with the client's pidfd")
         return holder, grant.proof
 
@@ -95,25 +96,40 @@ class AttachedClient:
 
     async def _hand_over(self, holder: Holder, want: m.Want) -> None:
         segment = self._store.holders.mappable(holder, SegmentId(want.segment))
-        device = self._backing.device
+        on_own_gpu = (name for name, gpu in self._backing.devices.items() if gpu.uuid == want.gpu)
+        own_tier = next(on_own_gpu, None)
+        if want.gpu is not None:
+            holder.gpu_tier = own_tier
         if segment is None:
             await self._send(m.Withheld(want.segment, "the segment is retired or unknown"))
-        elif segment.tier is TierName.GPU and device is not None and want.gpu != device.uuid:
+        elif self._is_withdrawn(segment):
+            await self._send(m.Withheld(want.segment, "the GPU tier is being suspended"))
+        elif segment.tier not in (TierName.HOST, own_tier):
             await self._send(
                 m.Withheld(want.segment, "they are on a GPU that this client does not use")
             )
         else:
-            # Its Unmap must not overtake it, and until that is answered the FD stays open.
-            had_it = holder.name in segment.importers
-            segment.importers.add(holder.name)
-            handle = m.Handle(segment.id, segment.size_bytes, segment.tier is TierName.GPU)
-            try:
-                await self._deliver(handle, self._backing.memory[segment.id].fd)
-            except OSError as error:  # too many FDs are in flight, say
-                if not had_it:
-                    self._store.holders.unmapped(holder, segment)
-                self._note(error)
-                await self._send(m.Withheld(segment.id, f"no FD could be sent: {error.strerror}"))
+            await self._send_handle(holder, segment)
+
+    async def _send_handle(self, holder: Holder, segment: Segment) -> None:
+        # Its Unmap must not overtake it, and until that is answered the FD stays open.
+        had_it = holder.name in segment.importers
+        segment.importers.add(holder.name)
+        mapping = self._backing.mappings[segment.id]
+        allocation = mapping.allocation.id if isinstance(mapping, GpuMapping) else None
+        handle = m.Handle(segment.id, segment.size_bytes, allocation is not None)
+        try:
+            with self._backing.descriptor(segment.id) as fd:
+                await self._deliver(handle, fd)
+        except (OSError, Fault) as error:  # too many FDs are open or in flight, say
+            if not had_it:
+                self._store.holders.unmapped(holder, segment)
+            self._note(error)
+            await self._send(m.Withheld(segment.id, f"no FD could be sent: {error}"))
+
+    def _is_withdrawn(self, segment: Segment) -> bool:
+        is_away = self._store.blocks.gpu_away and segment.tier is not TierName.HOST
+        return is_away or segment.retired_at is not None
 
     async def _send_notices(self, holder: Holder) -> None:
         holders, tenant_count = self._store.holders, self._dispatcher.security.tenant_count
@@ -121,8 +137,9 @@ class AttachedClient:
         withdrawn: set[SegmentId] = set()
         while True:
             ring = self._segments.next_ring
-            ready = {segment.id for segment in holders.offers(holder, tenant_count)}
-            retired = {each.id for each in holders.imported(holder) if each.retired_at is not None}
+            offers = holders.offers(holder, tenant_count)
+            ready = {each.id for each in offers if not self._is_withdrawn(each)}
+            retired = {each.id for each in holders.imported(holder) if self._is_withdrawn(each)}
             for segment in sorted(((offered - ready) | retired) - withdrawn):
                 await self._send(m.Unmap(segment))
             for segment in sorted(ready - offered):
@@ -154,10 +171,6 @@ class AttachedClient:
                     packets.send(self._socket, notice, fd)
                     return
 
-    def _note(self, error: OSError) -> None:
+    def _note(self, error: Exception) -> None:
         if not isinstance(error, ConnectionError):
             self._errors.note("shared_path_send", error)
-
-
-def _is_pidfd(fd: int) -> bool:
-    return os.readlink(f"/proc/self/fd/{fd}").startswith(("anon_inode:[pidfd]", "pidfd:"))

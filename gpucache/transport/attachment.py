@@ -5,11 +5,11 @@ unmaps a segment as soon as it is retired and no transfer is using it.
 """
 
 import contextlib
-import hmac
 import os
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
-from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping
+from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping, import_gpu
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.transport import messages, packets
 from gpucache.transport.addresses import bindable
@@ -74,6 +74,7 @@ class Attachment:
     ) -> None:
         """Raises Unmappable where the server is on another machine or out of reach."""
         self.closing = False
+        self._suspended = False
         self._tally = tally
         self._on_lost = on_lost
         self._changed = threading.Condition()
@@ -102,6 +103,23 @@ class Attachment:
             if self._warm_for is None:
                 self._warm_for, self._to_warm = device, set(self._offered)
                 threading.Thread(target=self._warm, name="gpucache-warm", daemon=True).start()
+
+    def suspend(self, deadline: Deadline) -> None:
+        """Unmap everything once its transfer is over. No GPU reaches a segment until `resume`."""
+        with self._changed:
+            self._suspended, leaving = True, dict(self._imports)
+            for entry in leaving.values():
+                entry.retired = True
+        for segment in leaving:
+            self._unmap_if_unused(segment)
+        with self._changed:
+            while any(self._imports.get(key) is entry for key, entry in leaving.items()):
+                self._changed.wait(deadline.left_s())
+
+    def resume(self) -> None:
+        with self._changed:
+            self._suspended, self._to_warm = False, set(self._offered)
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Returns at once. The watcher waits for transfers, unmaps, and tells the server."""
@@ -147,6 +165,8 @@ class Attachment:
         entry = self._imports.get(segment)
         if self.closing or (entry and entry.retired):
             raise Unmappable("the segment is being unmapped")
+        if self._suspended and device is not None:
+            raise Unmappable("the client is suspended")
         if entry is None:
             entry = self._imports[segment] = _Import(device)
             self._tell(messages.Want(segment, device.uuid if device else None))
@@ -204,10 +224,13 @@ class Attachment:
                 except (OSError, Fault) as error:
                     self._tell(messages.Unmapped(segment))
                     self._fail(segment, f"a segment could not be mapped: {error}")
+                if entry.retired:  # while its handle was on the way
+                    self._unmap_if_unused(segment)
 
     def _fail(self, segment: int, detail: str) -> None:
         with self._changed:
             self._imports.pop(segment).mapping.set_exception(Unmappable(detail))
+            self._changed.notify_all()
 
     def _unmap_if_unused(self, segment: int) -> None:
         with self._changed:
@@ -251,36 +274,51 @@ class Attachment:
                 self._socket.shutdown(socket.SHUT_RD)
 
 
+class Attachments:
+    """A client's attachments, which are suspended together: those made meanwhile too."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._all: weakref.WeakSet[Attachment] = weakref.WeakSet()
+        self._suspended = False
+
+    def add(self, attachment: Attachment) -> Attachment:
+        with self._lock:
+            self._all.add(attachment)
+            if self._suspended:
+                attachment.suspend(Deadline.after(0))  # it has mapped nothing yet
+        return attachment
+
+    def suspend(self, deadline: Deadline) -> None:
+        with self._lock:
+            self._suspended, attachments = True, list(self._all)
+        for each in attachments:
+            each.suspend(deadline)
+
+    def resume(self) -> None:
+        with self._lock:
+            self._suspended = False
+            for each in self._all:
+                each.resume()
+
+
 def _redeem(ticket: messages.AttachTicket, deadline: Deadline) -> socket.socket:
     path = Path(os.environ.get("GPUCACHE_SOCKET") or os.fsdecode(ticket.path))
-    with contextlib.ExitStack() as undo:
-        sock = undo.enter_context(packets.new_socket())
-        sock.settimeout(deadline.left_s())
-        try:
-            with bindable(path) as name:
-                sock.connect(name)
-            pidfd = os.pidfd_open(os.getpid())
-            try:
-                packets.send(sock, messages.Redeem(ticket.ticket), pidfd)
-            finally:
-                os.close(pidfd)
-            answer, stray_fd = packets.receive(sock, messages.Attached | messages.Refused)
-            if stray_fd is not None:
-                os.close(stray_fd)
-        except TimeoutError:
-            raise Fault(Cause.TIMEOUT, f"{path} did not answer in time") from None
-        except (OSError, Fault, AttributeError) as error:  # some Pythons have no pidfd_open
-            raise Unmappable(
-                f"cannot attach at {path} ({error}); if the server is on this machine, mount its "
-                "socket here and name it in GPUCACHE_SOCKET"
-            ) from None
-        if isinstance(answer, messages.Refused):
-            raise Unmappable(f"{path} refused to attach us: {answer.detail}")
-        if not hmac.compare_digest(answer.proof, ticket.proof):
-            raise Unmappable(f"{path} is not that server's socket")
-        sock.setblocking(True)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 500_000))
-        undo.pop_all()
+    timeout_s = deadline.left_s()
+    try:
+        with bindable(path) as name:
+            sock = packets.attach(name, ticket, timeout_s)
+    except TimeoutError:
+        raise Fault(Cause.TIMEOUT, f"{path} did not answer in time") from None
+    except (OSError, Fault) as error:
+        if isinstance(error, Fault) and error.cause is Cause.DENIED:
+            raise Unmappable(f"{path} {error}") from None
+        raise Unmappable(
+            f"cannot attach at {path} ({error}); if the server is on this machine, mount its "
+            "socket here and name it in GPUCACHE_SOCKET"
+        ) from None
+    sock.setblocking(True)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 500_000))
     return sock
 
 
@@ -290,7 +328,7 @@ def _map(handle: messages.Handle, fd: int | None, device: Device | None) -> Mapp
     if not handle.on_gpu:
         return HostMapping(fd, handle.size_bytes)
     assert device is not None
-    return GpuMapping(fd, handle.size_bytes, device)
+    return import_gpu(fd, handle.size_bytes, device, getattr(handle, "allocation", None))
 
 
 def _reach(mapping: Mapping, device: Device | None, deadline: Deadline) -> tuple[int, int, bool]:

@@ -1,5 +1,7 @@
 """The shared path's socket: one frame a packet, with at most one FD beside it. Any thread."""
 
+import contextlib
+import hmac
 import os
 import socket
 from array import array
@@ -7,13 +9,42 @@ from typing import Any
 
 from gpucache.errors import Cause, Fault
 from gpucache.transport import frames
-from gpucache.transport.messages import Message
+from gpucache.transport.messages import Attached, AttachTicket, Message, Redeem, Refused
 
 _MAX_PACKET_BYTES = 4096
 
 
 def new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def attach(name: str | bytes, ticket: AttachTicket, timeout_s: float) -> socket.socket:
+    """A socket on which the ticket was redeemed, and whose other end is the ticket's issuer."""
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(new_socket())
+        sock.settimeout(timeout_s)
+        sock.connect(name)
+        if not hasattr(os, "pidfd_open"):
+            raise OSError("this Python has no os.pidfd_open")
+        pidfd = os.pidfd_open(os.getpid())
+        try:
+            send(sock, Redeem(ticket.ticket), pidfd)
+        finally:
+            os.close(pidfd)
+        answer, stray_fd = receive(sock, Attached | Refused)
+        if stray_fd is not None:
+            os.close(stray_fd)
+        if isinstance(answer, Refused):
+            raise Fault(Cause.DENIED, f"refused to attach us: {answer.detail}")
+        if not hmac.compare_digest(answer.proof, ticket.proof):
+            raise Fault(Cause.DENIED, "is not that server's socket")
+        undo.pop_all()
+    return sock
+
+
+def is_pidfd(fd: int | None) -> bool:
+    kinds = ("anon_inode:[pidfd]", "pidfd:")
+    return fd is not None and os.readlink(f"/proc/self/fd/{fd}").startswith(kinds)
 
 
 def send(sock: socket.socket, message: Message, fd: int | None = None) -> None:

@@ -16,7 +16,8 @@ def plan(host, headroom, gpu=0):
 def test_a_size_is_granted_exactly_if_it_fits_with_its_overhead_and_else_refused(gpu):
     asked = 3 * GIB + 1
     needed = asked + STAGING + (max_blocks(asked) + max_blocks(gpu)) * INDEX_BYTES_PER_BLOCK
-    assert plan(asked, needed, gpu).limits == {"host": asked, "gpu": gpu, "staging": STAGING}
+    limits = {"host": asked, "gpu": gpu, "staging": STAGING, "carrier": asked}
+    assert plan(asked, needed, gpu).limits == limits
     with pytest.raises(ConfigError, match=r"the cgroup /pod; lower --host-memory"):
         plan(asked, needed - 1, gpu)
 
@@ -39,4 +40,13 @@ def test_an_account_cannot_be_overdrawn():
     with pytest.raises(AssertionError, match="overdraw"):
         budget.charge("host", 1)
     budget.refund("host", 10)
-    assert budget.allocated == {"host": MIB - 10, "gpu": 0, "staging": 0}
+    assert budget.allocated == {"host": MIB - 10, "gpu": 0, "staging": 0, "carrier": 0}
+
+
+def test_carriers_and_host_blocks_share_one_room():
+    budget = plan(MIB, GIB)
+    budget.charge("host", MIB - 10)
+    budget.charge("carrier", 10)
+    for account in ("host", "carrier"):
+        with pytest.raises(AssertionError, match="overdraw"):
+            budget.charge(account, 1)

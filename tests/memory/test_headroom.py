@@ -1,6 +1,6 @@
 import pytest
 
-from gpucache.memory.headroom import headroom
+from gpucache.memory.headroom import cgroup_limit_bytes, headroom
 
 MIB = 1 << 20
 AVAILABLE = 8192 * MIB
@@ -43,26 +43,41 @@ def test_without_cgroups_the_machine_decides(room):
 
 
 @pytest.mark.parametrize("limit", ["max", 2 * AVAILABLE])
-def test_a_loose_limit_leaves_it_to_the_machine(room, limit):
+def test_a_loose_limit_leaves_it_to_the_machine(room, limit, tmp_path):
     assert room("0::/a", [mount("cgroup2", "/cg")], v2("cg/a", limit)).size_bytes == AVAILABLE
+    assert cgroup_limit_bytes(tmp_path) == (None if limit == "max" else limit)
 
 
-def test_v2_takes_the_tightest_ancestor_and_counts_file_cache_as_free(room):
+def test_v2_takes_the_tightest_ancestor_and_counts_file_cache_as_free(room, tmp_path):
     files = v2("cg/a", 900 * MIB, 800 * MIB, 200 * MIB) | v2("cg/a/b", "max")
     files |= v2("cg/a/b/c", 500 * MIB) | v2("cg/sibling", MIB)
     found = room("0::/a/b/c", [mount("cgroup2", "/cg")], files)
     assert found.size_bytes == 300 * MIB
     assert found.source.endswith("cg/a")
+    assert cgroup_limit_bytes(tmp_path) == 500 * MIB
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
-def test_v1_reads_only_the_memory_hierarchy(room, hybrid):
+def test_v1_reads_only_the_memory_hierarchy(room, hybrid, tmp_path):
     mounts = [mount("cgroup", f"/cg/{name}", options=f"rw,{name}") for name in ("cpu", "memory")]
     mounts += [mount("cgroup2", "/cg/unified")] * hybrid
     files = v1("cg/memory", V1_UNLIMITED) | v1("cg/memory/a", 500 * MIB, 150 * MIB, 50 * MIB)
     files |= v1("cg/cpu/a", MIB) | v1("cg/memory/b", MIB) | {"cg/unified/a/cgroup.procs": 1}
     memberships = "4:memory:/a\n3:cpu:/b\n1:name=systemd:/b" + "\n0::/a" * hybrid
     assert room(memberships, mounts, files).size_bytes == 400 * MIB
+    assert cgroup_limit_bytes(tmp_path) == 500 * MIB
+
+
+def test_a_hybrid_tree_may_keep_its_memory_controller_in_v2(room):
+    mounts = [mount("cgroup", "/cg/cpu", options="rw,cpu"), mount("cgroup2", "/cg/unified")]
+    files = v1("cg/cpu/a", MIB) | v2("cg/unified/a", 500 * MIB, 100 * MIB)
+    assert room("3:cpu:/a\n0::/a", mounts, files).size_bytes == 400 * MIB
+
+
+def test_v1_spells_no_limit_as_a_huge_one(room, tmp_path):
+    mounts = [mount("cgroup", "/cg", options="rw,memory")]
+    assert room("4:memory:/", mounts, v1("cg", V1_UNLIMITED)).size_bytes == AVAILABLE
+    assert cgroup_limit_bytes(tmp_path) is None
 
 
 @pytest.mark.parametrize(("ours", "mounted"), [("/", "/"), ("/pod/x", "/pod/x"), ("/", "/pod/x")])

@@ -1,0 +1,18 @@
+"""`gpucache resume`."""
+
+import argparse
+import json
+
+from gpucache.cli import operating, suspend
+from gpucache.client import suspending
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    suspend.add_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    with operating.connected(options) as shards:
+        report = suspending.resume(shards, options.timeout)
+    blocks = sum(tier["blocks"] for name, tier in report["tiers"].items() if name != "host")
+    print(json.dumps(report) if options.json else f"Serving, with {blocks:,} blocks on the GPUs.")

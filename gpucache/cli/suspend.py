@@ -1,0 +1,41 @@
+"""`gpucache suspend`."""
+
+import argparse
+import json
+
+from gpucache.cli import arguments, operating
+from gpucache.client import suspending
+from gpucache.memory.sizes import format_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+    parser.add_argument(
+        "--no-checkpoint",
+        action="store_true",
+        help="quicker, but the server's CUDA contexts stay on the GPUs",
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    arguments.add_server_flags(parser)
+    arguments.add_json_flag(parser)
+    parser.add_argument(
+        "--timeout",
+        type=arguments.count(1, suspending.MAX_TIMEOUT_S),
+        default=suspending.DEFAULT_TIMEOUT_S,
+        metavar="SECONDS",
+        help="after this long the server undoes what it has done; default: %(default)s",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    with operating.connected(options) as shards:
+        report = suspending.suspend(shards, options.timeout, not options.no_checkpoint)
+    suspension = report["suspension"]
+    contexts = "are off the GPUs too" if suspension["checkpointed"] else "stay on the GPUs"
+    summary = (
+        f"Suspended: {format_size(suspension['released_bytes'])} of GPU memory is free, and "
+        f"carriers hold {format_size(report['budget']['carrier_bytes'])}. The contexts {contexts}."
+    )
+    print(json.dumps(report) if options.json else summary)

@@ -1,0 +1,37 @@
+"""The driver's checkpoint of this process, which takes even its contexts off the GPUs.
+
+One thread at a time. Between `take` and `restore`, any other CUDA call in the process waits.
+"""
+
+import os
+
+from gpucache.cuda import driver
+from gpucache.cuda.driver import CudaError, checked
+
+
+def is_supported() -> bool:
+    try:
+        checked(driver.load().cuCheckpointProcessGetState, os.getpid())
+    except (AttributeError, RuntimeError, CudaError):  # older bindings, or an older driver
+        return False
+    return True
+
+
+def take(timeout_s: float) -> None:
+    """After a failure too, call `restore`."""
+    cu = driver.load()
+    patience = cu.CUcheckpointLockArgs()
+    patience.timeoutMs = max(1, int(timeout_s * 1000))  # 0 would wait for ever
+    checked(cu.cuCheckpointProcessLock, os.getpid(), patience)
+    checked(cu.cuCheckpointProcessCheckpoint, os.getpid(), None)
+
+
+def restore() -> None:
+    """Undo as much of `take` as was done. After a failure it may be called again."""
+    cu, pid = driver.load(), os.getpid()
+    states = cu.CUprocessState
+    state = checked(cu.cuCheckpointProcessGetState, pid)
+    if state == states.CU_PROCESS_STATE_CHECKPOINTED:
+        checked(cu.cuCheckpointProcessRestore, pid, None)
+    if state != states.CU_PROCESS_STATE_RUNNING:
+        checked(cu.cuCheckpointProcessUnlock, pid, None)
