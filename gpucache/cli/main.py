@@ -15,6 +15,8 @@ _COMMANDS = {
     "status": "show what a server holds, and why requests miss",
     "replay": "send a trace of requests through a server, checking every byte",
     "bench": "measure this machine's rates beside the hardware's own",
+    "suspend": "have a server give its GPU memory back, keeping the blocks",
+    "resume": "have a suspended server put its blocks back on the GPUs",
     "credentials": "issue, list, renew and revoke credentials, and rotate their CA",
     "cluster": "make, show and change a fleet of shards",
     "flush": "forget the blocks of a tenant, a namespace or a model",

@@ -34,7 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--gpu-memory",
         type=arguments.size,
         metavar="SIZE",
-        help="room on the first visible GPU; default: none",
+        help="room on each GPU; default: none",
+    )
+    add(
+        "--gpus",
+        type=lambda text: tuple(each.strip() for each in text.split(",")),
+        metavar="UUID,...",
+        help="as nvidia-smi -L lists them; default: the first visible GPU",
     )
     add(
         "--credentials",

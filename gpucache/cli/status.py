@@ -61,11 +61,13 @@ def _server(report: Report) -> Iterator[RenderableType]:
         f"{report['blocks']:,} blocks, {report['evicted_blocks']:,} evicted; "
         f"{report['leases']:,} leases"
     )
-    if report["gpu"]:
+    if report["gpus"]:
         yield text(
-            f"{report['gpu']}: {report['promoted_blocks']:,} blocks promoted, "
-            f"{report['demoted_blocks']:,} demoted"
+            f"GPU tier {report['suspension']['phase']}: {report['promoted_blocks']:,} blocks "
+            f"promoted, {report['demoted_blocks']:,} demoted"
         )
+    if failure := report["suspension"]["failure"]:
+        yield text(f"The last suspend or resume failed: {failure}", "yellow")
 
 
 def _memory(report: Report) -> Iterator[RenderableType]:
@@ -77,9 +79,24 @@ def _memory(report: Report) -> Iterator[RenderableType]:
     budget = {name: format_size(size) for name, size in report["budget"].items()}
     yield text(
         "Budget: blocks {host_bytes}, index {index_bytes} of {index_limit_bytes}, staging "
-        "{staging_bytes} of {staging_limit_bytes}; {headroom_at_start_bytes} was free at the "
-        "start".format_map(budget)
+        "{staging_bytes} of {staging_limit_bytes}, carriers {carrier_bytes}; "
+        "{headroom_at_start_bytes} was free at the start".format_map(budget)
     )
+    limit = report["cgroup_limit_bytes"]
+    yield text(
+        f"Kernel: {format_size(report['resident_bytes'])} resident, of which segments "
+        f"{format_size(report['host_kernel_bytes'])}; the cgroup's limit is "
+        f"{'unset' if limit is None else format_size(limit)}"
+    )
+    for gpu in report["gpus"]:
+        if gpu["free_bytes"] is not None:
+            tracked, free, total = (
+                format_size(gpu[f"{each}_bytes"]) for each in ("tracked", "free", "total")
+            )
+            yield text(
+                f"Driver: {gpu['tier']} has {tracked} of {gpu['name']} ({gpu['uuid']}), where "
+                f"{free} of {total} is free"
+            )
 
 
 def _cold(report: Report) -> Iterator[RenderableType]:

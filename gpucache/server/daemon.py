@@ -13,10 +13,8 @@ from typing import Any
 
 import trio
 
-from gpucache.cuda.device import Device, open_device
-from gpucache.errors import ConfigError
-from gpucache.memory.budget import MemoryBudget, max_blocks
-from gpucache.memory.headroom import headroom
+from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_bytes
 from gpucache.memory.sizes import format_size
 from gpucache.server import cold_tier, lanes, listeners, report, systemd
 from gpucache.server.access import Access
@@ -27,6 +25,7 @@ from gpucache.server.control import ControlConnection
 from gpucache.server.dispatch import Dispatcher
 from gpucache.server.door import Door, Known
 from gpucache.server.error_log import ErrorLog, log
+from gpucache.server.gpus import GpuWatch, open_gpus, tier_sizes
 from gpucache.server.membership import Membership
 from gpucache.server.mutations import Mutations
 from gpucache.server.ownership import Ownership
@@ -34,9 +33,9 @@ from gpucache.server.quotas import quotas_of
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Settings
 from gpucache.server.state import State
+from gpucache.server.suspension import Suspension
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName, TierSize
 from gpucache.transport.addresses import Address
 from gpucache.transport.frames import WIRE_VERSION
 from gpucache.version import VERSION
@@ -73,23 +72,28 @@ class Shard:
         self._settings = settings
         self._state = State(settings.state_dir.absolute())
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
-        device = _open_gpu(settings.gpu_memory)
+        devices = open_gpus(settings.gpus, settings.gpu_memory)
         cold_staging_bytes, cold_index_bytes = cold_tier.memory_needs(settings.cold)
         self._budget = budget = MemoryBudget.plan(
             settings.host_memory,
-            settings.gpu_memory,
+            settings.gpu_memory * len(devices),
             lanes.STAGING_BYTES + cold_staging_bytes,
             headroom(),
             cold_index_bytes,
         )
         self._errors = ErrorLog()
         self._segments, self._moves, self._progress = Bell(), Bell(), Bell()
-        sizes = _tier_sizes(budget, device)
+        sizes = tier_sizes(budget, devices)
         self.store = MemoryStore(
             sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
         )
         self._set_quotas(settings)
-        self._backing = Backing(self.store, budget, device, self._errors)
+        self._backing = Backing(self.store, budget, devices, self._errors)
+        self._gpus = GpuWatch(self._backing)
+        self._suspension = Suspension(
+            self.store, self._backing, budget, self._errors, self._segments_changed
+        )
+        self._cgroup_limit_bytes = cgroup_limit_bytes()
         self.ownership = Ownership(settings.name or "", self.store)
         self._membership = None
         if settings.membership is not None:
@@ -117,6 +121,7 @@ class Shard:
             cold=self._cold and self._cold.requests,
             mutations=Mutations(settings.retry_seconds),
         )
+        self._dispatcher.on_suspension = self._suspension.begin
         self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
         self._access = Access(
             settings, self._state, security, self._dispatcher.roster, self._errors, self._set_quotas
@@ -166,7 +171,9 @@ class Shard:
                     nursery.start_soon(self._membership.follow)
                 for tier in self.store.blocks.tiers.values():
                     nursery.start_soon(self._backing.keep_segments, tier, self._segments)
-                if self._backing.device is not None:
+                nursery.start_soon(self._suspension.run)
+                if self._backing.devices:
+                    nursery.start_soon(self._gpus.run)
                     nursery.start_soon(self._backing.move_blocks, self._moves)
                 await told_to_stop()
                 await self._drain()
@@ -238,7 +245,6 @@ class Shard:
         self._progress.ring()
 
     def _report(self) -> dict[str, Any]:
-        device = self._backing.device
         return {
             "address": str(self._address),
             "metrics_address": self._routes_address and str(self._routes_address),
@@ -247,10 +253,13 @@ class Shard:
             "wire_version": WIRE_VERSION,
             "generation": self._dispatcher.generation.hex(),
             "uptime_s": round(time.monotonic() - self._started_at, 3),
-            "gpu": device and device.name,
+            "gpus": self._gpus.describe(),
+            "suspension": self._suspension.describe(),
             "membership": self._membership and self._membership.describe(),
             **report.describe_store(self.store, self._budget),
             "cold": self._cold and self._cold.describe(),
+            "resident_bytes": resident_bytes(),
+            "cgroup_limit_bytes": self._cgroup_limit_bytes,
             "host_kernel_bytes": self._backing.kernel_bytes(),
             "security": self._access.describe(),
             "shortfalls": dict(self._dispatcher.shortfalls),
@@ -264,29 +273,6 @@ class Shard:
             log.warning("the ACL is empty, so nobody is admitted")
         if not self._settings.seal_lanes:
             log.warning("lanes are not sealed: blocks cross the network in the clear")
-
-
-def _open_gpu(size_bytes: int) -> Device | None:
-    if not size_bytes:
-        return None
-    device = open_device(0)
-    with device.current():
-        free_bytes, granule_bytes = device.free_bytes(), device.granule_bytes
-    if size_bytes > free_bytes or size_bytes < granule_bytes:
-        raise ConfigError(
-            f"GPU memory of {format_size(size_bytes)} does not fit {device.name}; give "
-            f"--gpu-memory from {format_size(granule_bytes)} to the {format_size(free_bytes)} free"
-        )
-    return device
-
-
-def _tier_sizes(budget: MemoryBudget, device: Device | None) -> dict[TierName, TierSize]:
-    host, gpu = budget.limits["host"], budget.limits["gpu"]
-    sizes = {TierName.HOST: TierSize(host, max_blocks(host))}
-    if device is not None:
-        granule = device.granule_bytes
-        sizes[TierName.GPU] = TierSize(gpu - gpu % granule, max_blocks(gpu), granule)
-    return sizes
 
 
 def _lease_limits(settings: Settings) -> LeaseLimits:

@@ -91,6 +91,7 @@ class Dispatcher:
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
+        self.on_suspension: Callable[[m.Suspend | m.Resume], None] = lambda _: None
         self.turns = Turns()
         self._report = report
         self._socket_path = socket_path
@@ -345,6 +346,8 @@ class Dispatcher:
             return self._flush(request, now)
         if isinstance(request, m.Drain):
             self.store.draining = request.draining
+        elif isinstance(request, m.Suspend | m.Resume):
+            self.on_suspension(request)
         elif isinstance(request, m.Fence):
             current = from_text(request.current, "the snapshot") if request.current else None
             self.ownership.fence(request.name, current)

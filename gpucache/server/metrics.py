@@ -83,7 +83,7 @@ def _memory(report: Report) -> Iterator[Metric]:
     yield _gauge("room_bytes", "The most that a tier may take", "tier", rooms)
     states = ((name, each, tier[f"{each}_bytes"]) for name, tier in tiers for each in _STATES)
     yield _gauge("memory_bytes", "What a tier has taken", "tier state", states)
-    uses = ((use, budget[f"{use}_bytes"]) for use in ("index", "staging"))
+    uses = ((use, budget[f"{use}_bytes"]) for use in ("index", "staging", "carrier"))
     yield _gauge("overhead_bytes", "Host memory besides the blocks", "use", uses)
     yield _gauge("blocks", "Blocks in memory", "tier", ((name, t["blocks"]) for name, t in tiers))
     moves = [("gpu", report["promoted_blocks"]), ("host", report["demoted_blocks"])]

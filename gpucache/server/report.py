@@ -10,7 +10,7 @@ from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
 from gpucache.server.tenant_report import describe_tenants
 from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName
+from gpucache.store.segments import GPU_TIERS, TierName
 from gpucache.store.shelves import Shelf
 
 _MAX_CONTRACTS = 64
@@ -30,10 +30,10 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
         "draining": store.draining,
         "blocks": blocks,
         "evicted_blocks": store.blocks.evicted,
-        "promoted_blocks": store.moves.moved[TierName.GPU],
+        "promoted_blocks": sum(store.moves.moved[name] for name in GPU_TIERS),
         "demoted_blocks": store.moves.moved[TierName.HOST],
         "leases": sum(len(holder.leases) for holder in holders),
-        "tiers": {name.value: dataclasses.asdict(each) for name, each in store.accounts().items()},
+        "tiers": _describe_tiers(store, budget),
         "budget": {
             **{f"{account}_bytes": size for account, size in budget.allocated.items()},
             "index_bytes": blocks * INDEX_BYTES_PER_BLOCK,
@@ -47,6 +47,16 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
         "holder_count": len(holders),
         "holders": [_describe_holder(holder) for holder in holders[:_MAX_HOLDERS]],
     }
+
+
+def _describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, dict[str, int]]:
+    """Physical bytes: a suspended tier has blocks, but no memory."""
+    tiers = {name.value: dataclasses.asdict(each) for name, each in store.accounts().items()}
+    if store.blocks.gpu_away and not budget.allocated["gpu"]:
+        states = ("allocated", "live", "filling", "quarantined", "free")
+        for name in tiers.keys() - {TierName.HOST.value}:
+            tiers[name] |= {f"{each}_bytes": 0 for each in states}
+    return tiers
 
 
 def _describe_shelf(shelf: Shelf, shelves: list[Shelf]) -> dict[str, Any]:

@@ -88,6 +88,7 @@ class Settings:
     state_dir: Path = field(default_factory=lambda: StateDirectory.default().path)
     host_memory: Size | None = None
     gpu_memory: Size = Size(0)
+    gpus: tuple[Name, ...] = ()
     credentials: Path | None = None
     revocations: Path | None = None
     audit_log: Path | None = None

@@ -124,6 +124,15 @@ class Revoke(Message, frozen=True):
     revocations: bytes  # as in revoked.json; the server adds them to its own
 
 
+class Suspend(Message, frozen=True):
+    timeout_ms: Annotated[int, Meta(ge=0, le=3_600_000)]
+    checkpoint: bool = True
+
+
+class Resume(Message, frozen=True):
+    timeout_ms: Annotated[int, Meta(ge=0, le=3_600_000)]
+
+
 class Fence(Message, frozen=True):
     name: str  # the shard that the operator takes this server for
     current: bytes  # the published snapshot; empty before the first
@@ -133,7 +142,7 @@ class Publish(Message, frozen=True):
     snapshot: bytes
 
 
-Operation = Status | Drain | CutOff | Revoke | Flush | Fence | Publish
+Operation = Status | Drain | Suspend | Resume | CutOff | Revoke | Flush | Fence | Publish
 Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
     ReadSnapshot | Sample | OpenLane | Attach | Operation
 )
@@ -249,6 +258,7 @@ class Handle(Message, frozen=True):
     segment: Number  # with the segment's FD
     size_bytes: Number
     on_gpu: bool
+    allocation: Token | None = None  # if on a GPU: its id, the same across a suspend
 
 
 class Withheld(Message, frozen=True):

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gpucache.cuda.device import Device
 from gpucache.transport.addresses import Address
-from gpucache.transport.attachment import Attachment, Places
+from gpucache.transport.attachment import Attachment, Attachments, Places
 from gpucache.transport.control import Control
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import DataPath, Grant
@@ -58,6 +58,7 @@ class Sockets:
         self._tls = tls
         self._timeout_s = timeout_s
         self._tally = tally
+        self.attachments = Attachments()
         self._lane_pool = LanePool()
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Requests:
@@ -69,10 +70,11 @@ class Sockets:
     def attach(
         self, ticket: AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
     ) -> SharedPath:
-        return Attachment(ticket, deadline, self._tally, on_lost)
+        return self.attachments.add(Attachment(ticket, deadline, self._tally, on_lost))
 
     def close(self) -> None:
         self._lane_pool.helpers.shutdown(wait=False)
 
     def after_fork(self) -> None:
+        self.attachments = Attachments()
         self._lane_pool = LanePool()
