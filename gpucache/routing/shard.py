@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import logging
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -270,7 +271,7 @@ class Shard:
                     attachment.close()
                 attachment = None
         deadline = dialing.deadline()
-        control = dialing.network.control(self._locate(), self.dial)
+        control = dialing.network.control(self._locate(), _weakly(self.dial))
         try:
             welcome = deadline.wait(control.ask(messages.Hello(self._client_id), messages.Welcome))
             if dialing.ledger:
@@ -290,7 +291,7 @@ class Shard:
         tally = self.dialing.tally
         try:
             ticket = deadline.wait(control.ask(messages.Attach(), messages.AttachTicket))
-            return self.dialing.network.attach(ticket, deadline, self._attachment_lost)
+            return self.dialing.network.attach(ticket, deadline, _weakly(self._attachment_lost))
         except (Unmappable, PermissionDenied) as why:
             if self.dialing.data_path == "shared" and self._session is None:
                 if isinstance(why, PermissionDenied):
@@ -302,3 +303,14 @@ class Shard:
     def _attachment_lost(self) -> None:
         if (session := self._session) and session.attachment and session.attachment.closing:
             session.control.end(Fault(Cause.UNREACHABLE, "the server ended the shared path"))
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """In a cycle, a closed shard's TLS buffers would wait for a collector that engines turn off."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -227,6 +229,19 @@ def test_a_pool_smaller_than_the_fleet_reaches_every_shard_in_turn(fleet, new_ke
         assert cache.get(keys) == blocks[:2]
         assert (client.stats.shards_connected, client.stats.faults) == (2, {})
         eventually(lambda: no_lease_is_left(fleet))
+
+
+def test_a_shard_that_leaves_the_pool_is_freed_without_the_collector(fleet, new_key, data_path):
+    with fleet.connect(data_path=data_path) as client, contextlib.ExitStack() as restoring:
+        gc.disable()
+        restoring.callback(gc.enable)
+        assert put(client, new_key(ab="b")) and hits(client, new_key(ab="b"))
+        shards = client._resources.shards()._owners.open_shards
+        controls = weakref.WeakSet(shard.session(None).control for shard in shards())
+        for names in ("a", "c"):  # the pool looks over those it closed when it closes the next
+            epoch = fleet.apply(names).after.epoch
+            eventually(lambda epoch=epoch: client.stats.epoch == epoch)
+        eventually(lambda: len(controls) <= 1)
 
 
 def test_a_forked_child_routes_and_follows_the_fleet_by_itself(fleet):
