@@ -1,0 +1,54 @@
+"""`gpucache cluster up`, for the fleet's benchmarks."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gpucache
+
+COMMAND = [sys.executable, "-m", "gpucache.cli.main"]
+
+
+class Fleet(contextlib.ExitStack):
+    def __init__(self, shards: int, room_bytes: int) -> None:
+        super().__init__()
+        self._state = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        flags = ["--shards", shards, "--state-dir", self._state, "--host-memory", room_bytes]
+        self._log = self.enter_context((self._state / "log").open("w+"))
+        self.snapshot = self._start([*COMMAND, "cluster", "up", *map(str, flags)])[1]
+        started = [line.split() for line in (self._state / "log").read_text().splitlines()]
+        self.pids = {words[0]: int(words[-1]) for words in started if words[-2:-1] == ["pid"]}
+        self.plane = gpucache.ControlPlane(self.snapshot)
+        self.members = self.plane.snapshot().shards
+        self.credentials = self._state / "credentials" / "default.pem"
+
+    def statuses(self) -> list[dict[str, Any]]:
+        words = [*COMMAND, "status", "--json", "--address", self.snapshot]
+        return [shard["status"] for shard in json.loads(subprocess.check_output(words))["shards"]]
+
+    def kill(self, name: str) -> None:
+        os.kill(self.pids[name], signal.SIGKILL)
+
+    def restart(self, name: str) -> None:
+        config = self._state / "shards" / name / "config.toml"
+        self.pids[name], _ = self._start(
+            [sys.executable, "-m", "gpucache.cli.server", "--config", str(config)]
+        )
+
+    def _start(self, words: list[str]) -> tuple[int, str]:
+        process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=self._log, text=True)
+        self.enter_context(process)
+        self.callback(process.terminate)
+        assert process.stdout is not None
+        word, _, where = process.stdout.readline().strip().partition(" ")
+        if word != "ready":
+            log = (self._state / "log").read_text()
+            self.close()
+            raise SystemExit(f"{' '.join(words)} did not start:\n{log}")
+        return process.pid, where

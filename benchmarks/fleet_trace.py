@@ -1,0 +1,138 @@
+"""A trace through real shard processes: hits, balance, a shard added, and each one killed in turn.
+
+    python benchmarks/fleet_trace.py TRACE [--shards 8] [--after-kill REQUESTS]
+
+It prints a JSON object for each of the three experiments. There is room for every block, so the
+figures are those of routing alone.
+"""
+
+import argparse
+import itertools
+import json
+import logging
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fleet_processes import Fleet
+
+import gpucache
+from gpucache.cli.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
+from gpucache.cli.trace import read_trace
+from gpucache.memory.budget import max_blocks
+from gpucache.testing import EmbeddedServer
+
+CONTRACT = replay_contract(256)
+TIMEOUT_S = 60  # so that a busy machine costs no hit
+BATCH_KEYS = 4096
+
+Requests = list[list[int]]
+
+
+def room_for(blocks: int) -> int:
+    room_bytes = max(16 << 20, 2 * blocks * CONTRACT.block_bytes)
+    while max_blocks(room_bytes) < 1.1 * blocks:
+        room_bytes += room_bytes // 8
+    return room_bytes
+
+
+def blocks_of(requests: Requests) -> dict[bytes, int]:
+    """Each distinct key, with its id in the trace."""
+    pairs = (zip(CONTRACT.keys_from_hashes(ids), ids, strict=True) for ids in requests)
+    return dict(itertools.chain.from_iterable(pairs))
+
+
+def hits_of(replay: Replay, requests: Requests) -> list[int]:
+    totals = [replay.hit_blocks]
+    for ids in requests:
+        replay.send(ids)
+        totals.append(replay.hit_blocks)
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
+def store(cache: gpucache.BlockCache, replay: Replay, blocks: dict[bytes, int]) -> None:
+    """Through the client that saw the shard die, so this ends only once it uses that one again."""
+    give_up_at = time.monotonic() + TIMEOUT_S
+    while missing := list(absent(cache, blocks)):
+        if time.monotonic() > give_up_at:
+            raise SystemExit("a restarted shard was not used again")
+        for start in range(0, len(missing), BATCH_KEYS):
+            keys = missing[start : start + BATCH_KEYS]
+            cache.put(keys, replay.bytes_of([blocks[key] for key in keys]))
+
+
+def absent(cache: gpucache.BlockCache, keys: Iterable[bytes]) -> Iterator[bytes]:
+    listed = list(keys)
+    return (key for key, found in zip(listed, cache.contains(listed), strict=True) if not found)
+
+
+def measure(requests: Requests, shards: int, after_kill: int | None) -> Iterator[dict[str, Any]]:
+    everything = blocks_of(requests)
+    with (
+        EmbeddedServer(room_for(len(everything))) as server,
+        server.connect(timeout=TIMEOUT_S) as client,
+    ):
+        alone = hits_of(Replay(client.cache(CONTRACT)), requests)
+    with Fleet(shards + 1, room_for(2 * len(everything) // shards)) as fleet:
+        *members, spare = fleet.members
+        fleet.plane.apply_membership(members)
+        client = fleet.enter_context(gpucache.connect(fleet.snapshot, timeout=TIMEOUT_S))
+        cache = client.cache(CONTRACT)
+        replay = Replay(cache)
+        together = hits_of(replay, requests)
+        blocks = [status["blocks"] for status in fleet.statuses()]
+        yield {
+            "requests": len(requests),
+            "blocks": sum(map(len, requests)),
+            "hits_on_one_shard": sum(alone),
+            "hits_on_the_fleet": sum(together),
+            "requests_that_differ": sum(a != b for a, b in zip(alone, together, strict=True)),
+            "largest_shard_over_mean": max(blocks) / statistics.mean(blocks),
+            "corrupt_blocks": replay.corrupt_blocks,
+        }
+
+        change = fleet.plane.apply_membership([*members, spare])
+        yield {
+            "share_of_slots_moved": change.moved_share,
+            "share_of_keys_lost": len(list(absent(cache, everything))) / len(everything),
+        }
+        fleet.plane.apply_membership(members)
+
+        half = len(requests) // 2
+        end = half + after_kill if after_kill else len(requests)
+        early = blocks_of(requests[:half])
+        late = [key for key in everything if key not in early]
+        kept = []
+        for member in members:
+            # The fleet goes back to how it was halfway, without the first half being sent again.
+            store(cache, replay, early)
+            if cache.invalidate(late) != len(late):
+                raise SystemExit("the second half's blocks could not be removed")
+            fleet.kill(member.name)
+            kept.append(sum(hits_of(replay, requests[half:end])) / max(1, sum(alone[half:end])))
+            fleet.restart(member.name)
+        store(cache, replay, early)
+        yield {
+            "requests_after_each_kill": len(requests[half:end]),
+            "share_of_their_hits_kept": kept,
+            "mean_share_kept": statistics.mean(kept),
+            "corrupt_blocks": replay.corrupt_blocks,
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--shards", type=int, choices=range(2, 64), default=8, metavar="N")
+    parser.add_argument("--after-kill", type=int, metavar="REQUESTS", help="default: all the rest")
+    options = parser.parse_args()
+    logging.getLogger("gpucache").addHandler(logging.NullHandler())
+    requests = read_trace(options.trace, TRACE_BLOCK_TOKENS)
+    for figures in measure(requests, options.shards, options.after_kill):
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""The fleet's benchmarks, at tiny sizes. Nothing here looks at a time."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+
+def figures_of(name, *words):
+    script = Path(__file__).parents[2] / "benchmarks" / f"fleet_{name}.py"
+    output = subprocess.check_output([sys.executable, script, *map(str, words)])
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_a_trace_hits_on_a_fleet_as_on_one_shard_and_survives_each_shard_s_death(tmp_path):
+    draw, trace = random.Random(0), tmp_path / "trace.jsonl"
+    with trace.open("w") as file:
+        for _ in range(80):
+            chat, length = draw.randrange(1, 25), draw.randrange(1, 20)
+            ids = [0, *range(100 * chat, 100 * chat + length)]
+            print(json.dumps({"input_length": 512 * len(ids), "hash_ids": ids}), file=file)
+    whole, grown, killed = figures_of("trace", trace, "--shards", 2)
+    assert whole["hits_on_the_fleet"] == whole["hits_on_one_shard"] > 0
+    assert whole["requests_that_differ"] == killed["corrupt_blocks"] == 0
+    assert 0.1 < grown["share_of_keys_lost"] < 0.6
+    none, some = sorted(killed["share_of_their_hits_kept"])  # one of the two has the first block
+    assert none == 0 < some < 1
