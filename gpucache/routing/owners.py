@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES
 from gpucache.cuda.device import Device
-from gpucache.errors import Fault
+from gpucache.errors import ConfigError, Fault
 from gpucache.memory.spans import Addresses
 from gpucache.routing.shard import Dialing, Shard
 from gpucache.transport.addresses import Address
@@ -88,6 +88,15 @@ class OneServer:
 
     def leg(self, keys: bytes) -> Leg:
         return Leg(self._shard, 0, keys, None, self._shard.count)
+
+    def check_in_no_fleet(self) -> None:
+        """A shard takes only its own keys, so it cannot stand in front of the others."""
+        with contextlib.suppress(Fault):
+            if name := self._shard.session(None).welcome.shard:
+                raise ConfigError(
+                    f"local is the shard {name!r:.70} of a fleet; leave it out, since a shard on "
+                    "this machine is mapped anyway, or give a server that has no membership"
+                )
 
     def await_refresh(self, deadline: Deadline) -> None:
         pass

@@ -49,6 +49,8 @@ class ShardedClient:
         try:
             for source, deadline in zip(self._sources, self._in_turn(), strict=True):
                 source.connect(deadline)
+            if local:
+                local.check_in_no_fleet()
         except BaseException:
             self.close()
             raise

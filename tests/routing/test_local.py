@@ -102,3 +102,5 @@ def test_either_serves_while_the_other_hangs(fleet, local, keys, blocks, hung):
 def test_a_wrong_local_address_is_a_mistake(fleet):
     with pytest.raises(gpucache.ConfigError, match="HOST:PORT"):
         fleet.connect(local="localhost")
+    with pytest.raises(gpucache.ConfigError, match="local is the shard 'a'"):
+        fleet.connect(local=fleet.servers["a"].address)
