@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Self
 
+from gpucache.client import suspending
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
@@ -60,6 +61,27 @@ class Client:
         Otherwise the first `register` takes it.
         """
         self._resources.gpu(device)
+
+    def suspend(self) -> None:
+        """Let go of GPU staging and every mapped segment, for an engine's sleep or checkpoint.
+
+        Once it returns, nothing touches GPU pages: their loads and saves miss until `resume`.
+        """
+        self._resources.suspend()
+
+    def resume(self) -> None:
+        """Registered pages work again. Segments are mapped anew in the background."""
+        self._resources.resume()
+
+    def suspend_server(
+        self, *, timeout: float = suspending.DEFAULT_TIMEOUT_S, checkpoint: bool = True
+    ) -> None:
+        """As `gpucache suspend`, for a client of one server that has the permission `operate`."""
+        suspending.suspend(self._resources.shards(), timeout, checkpoint)
+
+    def resume_server(self, *, timeout: float = suspending.DEFAULT_TIMEOUT_S) -> None:
+        """As `gpucache resume`."""
+        suspending.resume(self._resources.shards(), timeout)
 
     @property
     def stats(self) -> ClientIoStats:

@@ -10,6 +10,7 @@ from gpucache.client.gpu_copier import GpuCopier
 from gpucache.cuda.device import open_device
 from gpucache.errors import Fault, InvalidArgument, Unavailable
 from gpucache.routing.sharded_client import ShardedClient
+from gpucache.transport.network import Sockets
 
 
 class _Closable(Protocol):
@@ -26,6 +27,7 @@ class Resources:
     def _begin(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._suspended = False
         self._gpus: dict[int, tuple[GpuCopier, GpuCopier]] = {}
         self._pages: weakref.WeakSet[_Closable] = weakref.WeakSet()
 
@@ -38,6 +40,8 @@ class Resources:
         """The device's copiers: one that loads and one that saves."""
         shards = self.shards()
         with self._own_lock():
+            if self._suspended:
+                raise InvalidArgument("this client is suspended; call its resume() first")
             if ordinal not in self._gpus:
                 device = open_device(ordinal)
                 try:
@@ -57,16 +61,51 @@ class Resources:
         with self._own_lock():
             self._pages.add(pages)
 
+    def suspend(self) -> None:
+        shards = self.shards()
+        with self._own_lock():
+            if self._suspended:
+                return
+            self._suspended, deadline = True, shards.deadline()
+            try:
+                for copier in self._copiers():
+                    copier.suspend(deadline)
+                if isinstance(shards.network, Sockets):
+                    shards.network.attachments.suspend(deadline)
+            except Fault as fault:
+                self._wake()
+                raise Unavailable(f"cannot suspend: {fault}; wait for its transfers") from None
+
+    def resume(self) -> None:
+        self.shards()
+        with self._own_lock():
+            if self._suspended:
+                self._wake()
+
+    def _wake(self) -> None:
+        try:
+            for copier in self._copiers():
+                copier.resume()
+        except Fault as fault:
+            raise Unavailable(
+                f"no room for GPU staging ({fault}); free some, and call resume() again"
+            ) from None
+        if isinstance(self._shards.network, Sockets):
+            self._shards.network.attachments.resume()
+        self._suspended = False
+
+    def _copiers(self) -> list[GpuCopier]:
+        return [copier for pair in self._gpus.values() for copier in pair]
+
     def close(self) -> None:
         with self._own_lock():
-            pages, gpus = list(self._pages), list(self._gpus.values())
+            pages, copiers = list(self._pages), self._copiers()
         for each in pages:
             each.close()
         self._closed = True
         self._shards.close()
-        for pair in gpus:
-            for copier in pair:
-                copier.close()
+        for copier in copiers:
+            copier.close()
 
     def _own_lock(self) -> threading.Lock:
         if self._pid != os.getpid():  # a forked child: these were the parent's

@@ -115,9 +115,10 @@ class AttachedClient:
         # Its Unmap must not overtake it, and until that is answered the FD stays open.
         had_it = holder.name in segment.importers
         segment.importers.add(holder.name)
+        self._dispatcher.roster.handed_over(holder, segment.id)
         mapping = self._backing.mappings[segment.id]
         allocation = mapping.allocation.id if isinstance(mapping, GpuMapping) else None
-        handle = m.Handle(segment.id, segment.size_bytes, allocation is not None)
+        handle = m.Handle(segment.id, segment.size_bytes, allocation is not None, allocation)
         try:
             with self._backing.descriptor(segment.id) as fd:
                 await self._deliver(handle, fd)

@@ -38,9 +38,6 @@ class Backing:
         devices: dict[TierName, Device],
         errors: ErrorLog,
     ) -> None:
-        if not isinstance(devices, dict):  # SHIM
-            devices = {TierName.GPU: devices} if devices else {}  # SHIM
-        self.device = devices.get(TierName.GPU)  # SHIM
         self.devices = devices
         self.mappings: dict[SegmentId, Mapping] = {}
         self.exports = ExportCache()

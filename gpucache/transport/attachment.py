@@ -328,7 +328,7 @@ def _map(handle: messages.Handle, fd: int | None, device: Device | None) -> Mapp
     if not handle.on_gpu:
         return HostMapping(fd, handle.size_bytes)
     assert device is not None
-    return import_gpu(fd, handle.size_bytes, device, getattr(handle, "allocation", None))
+    return import_gpu(fd, handle.size_bytes, device, handle.allocation)
 
 
 def _reach(mapping: Mapping, device: Device | None, deadline: Deadline) -> tuple[int, int, bool]:
