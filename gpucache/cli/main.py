@@ -13,6 +13,7 @@ from gpucache.version import VERSION
 _COMMANDS = {
     "demo": "run a model twice, and restore its KV the second time",
     "status": "show what a server holds, and why requests miss",
+    "doctor": "try this machine's GPU, its limits, and the way to a server",
     "replay": "send a trace of requests through a server, checking every byte",
     "bench": "measure this machine's rates beside the hardware's own",
     "suspend": "have a server give its GPU memory back, keeping the blocks",

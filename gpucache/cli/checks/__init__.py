@@ -1,0 +1,1 @@
+"""What `gpucache doctor` tries. A check returns what it found, or raises."""
