@@ -1,3 +1,5 @@
+import dataclasses
+import inspect
 import re
 from pathlib import Path
 
@@ -18,6 +20,12 @@ def test_every_error_class_is_explained():
     errors = [name for name in gpucache.__all__ if name != "Error" and _is_error(name)]
     assert errors
     assert [name for name in errors if f"`{name}`" not in TEXT] == []
+
+
+def test_every_argument_of_connect_and_every_field_of_the_stats_is_explained():
+    fields = [field.name for field in dataclasses.fields(gpucache.ClientIoStats)]
+    names = [*inspect.signature(gpucache.connect).parameters, *fields]
+    assert [name for name in names if f"`{name}`" not in TEXT] == []
 
 
 def _is_error(name):
