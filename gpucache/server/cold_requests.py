@@ -47,16 +47,8 @@ class ColdRequests:
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes, wait_ms: int
     ) -> NDArray[np.bool_]:
         """Like the store's, with the blocks that a Get which waits that long would try for."""
-        present = np.ones(len(keys) // KEY_BYTES, np.bool_)
-        for contract in contracts:
-            found = self.store.contains(tenant, [contract], keys)
-            if not found.all() and self._is_usable(wait_ms):
-                shelf, missing = self._shelf(tenant, contract), np.flatnonzero(~found)
-                located = self.catalog.locate(self.survey.marks(shelf, keys)[missing])
-                found[missing] = [pack is not None for pack in located]
-                shelf.found_blocks += len(located) - located.count(None)
-            present &= found
-        return present
+        elsewhere = self._find if self._is_usable(wait_ms) else None
+        return self.store.contains(tenant, contracts, keys, elsewhere)
 
     def refill_early(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
@@ -103,6 +95,11 @@ class ColdRequests:
         self.survey.hurry.ring()  # the other shards' tombstones kill packs that do not name them
         scope = fmt.scope(self.survey.ring, tenant, namespace, model)
         return self.tombstones.bury(fmt.Tombstone(scope=scope))
+
+    def _find(self, shelf: Shelf, keys: bytes, found: NDArray[np.bool_]) -> None:
+        if self.catalog.blocks and len(missing := np.flatnonzero(~found)):
+            located = self.catalog.locate(self.survey.marks(shelf, keys)[missing])
+            found[missing] = [pack is not None for pack in located]
 
     def _shelf(self, tenant: str, contract: EngineBlockContract) -> Shelf:
         return self.store.blocks.shelves.use(tenant, contract) or Shelf(0, tenant, contract)
