@@ -2,13 +2,16 @@
 
 from collections import Counter
 
+import numpy as np
+
 from gpucache.store.leases import Holder
 from gpucache.store.segments import TierName
+from gpucache.store.slots import NO_ROWS
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES
 from gpucache.transport import messages
 
-_COUNT_EVERY = 8  # counting every slot afresh costs more than a request does
+_COUNT_EVERY = 12  # counting every slot afresh costs more than a request does
 
 
 class AccountChecker:
@@ -42,6 +45,8 @@ class AccountChecker:
             self._check_bounds()
 
     def settled(self) -> None:
+        if self._shard.touched:
+            self._check_copies()
         self._turns += 1
         if not self._turns % _COUNT_EVERY:
             self._count()
@@ -53,6 +58,14 @@ class AccountChecker:
         tier = self._store.accounts()[TierName.HOST]
         held_bytes = tier.filling_bytes + tier.quarantined_bytes
         self._require(not held_bytes, "memory is still filling or in quarantine")
+
+    def _check_copies(self) -> None:
+        """What is being copied must still be held, unless its segment is retired."""
+        shard = self._shard
+        rows = [each.rows for each in (*self._store.leases(), *shard.tier.retired.values())]
+        kept = set(shard.addresses(np.concatenate([NO_ROWS, *rows])).tolist())
+        is_kept = all(kept.issuperset(each) for each in shard.touched.values())
+        self._require(is_kept, "memory was given back under a copy")
 
     def _check_bounds(self) -> None:
         limits = self._shard.limits

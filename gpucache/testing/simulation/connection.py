@@ -1,6 +1,7 @@
 """A simulated control connection. As over TCP, each way is in order until something is lost."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -25,13 +26,15 @@ class Connection(Requests):
         identity: str,
         tally: Tally,
         on_lost: Callable[[], None],
+        echoes: deque[messages.Request],
     ) -> None:
+        """`echoes` are this client's last few to this address, which may outlast a connection."""
         self._world = world = shard.world
         super().__init__(address, TIMEOUT_S, tally, on_lost, world.clock.now)
         self.shard = shard
         self.at_server = Peer(identity)
         self.on_send: Callable[[messages.Message], None] = lambda request: None
-        self.successor = self  # the same client's next connection to this address
+        self._echoes = echoes
         self._open_at_server = True
         self._arrives_at = {"server": 0.0, "client": 0.0}
         self._silent: set[str] = set()
@@ -57,18 +60,21 @@ class Connection(Requests):
         if not (self.shard.up and self._open_at_server):
             return
         self.shard.handle(self.at_server, request, answer)
+        repeats = [request] if isinstance(request, _DUPLICATED | _REPLAYED) else []
+        if isinstance(request, _REPLAYED):
+            self._echoes.append(request)
+        elif isinstance(request, messages.Hello):
+            repeats += self._echoes
         world = self._world
-        if isinstance(request, _DUPLICATED | _REPLAYED) and world.happens("duplicate"):
-            delay_s = world.chance.choice((0.01, 2)) * world.chance.random()
-            world.clock.after(delay_s, functools.partial(self._serve_again, request))
+        for each in repeats:
+            if world.happens("duplicate"):
+                delay_s = world.chance.choice((0.01, 2)) * world.chance.random()
+                world.clock.after(delay_s, functools.partial(self._serve_again, each))
 
     def _serve_again(self, request: messages.Request) -> None:
         """Its reply goes nowhere."""
-        on = self
-        while isinstance(request, _REPLAYED) and on.successor is not on:
-            on = on.successor
-        if on.shard.up and on.at_server.holder is not None:
-            on.shard.handle(on.at_server, request, lambda reply: None)
+        if self.shard.up and self.at_server.holder is not None:
+            self.shard.handle(self.at_server, request, lambda reply: None)
 
     def _receive(self, request_id: int, reply: messages.Reply) -> None:
         if self.lost is None:

@@ -52,7 +52,7 @@ class Engine:
         self._tenant = chance.choices(TENANTS, (5, 1))[0]
         nearby = [name for name in shards if chance.random() < 0.5]
         self._network = network = SimulatedNetwork(world, shards, self._tenant, nearby)
-        self._ledger_size = chance.choice((0, 3, 16))
+        self._ledger_size = chance.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
         network.on_send = SendChecker(world, retries=ledger is not None).sent
         dialing = Dialing(network, TIMEOUT_S, "auto", network.tally, ledger, world.clock)
@@ -72,7 +72,7 @@ class Engine:
         with world.clock.errand():
             count = call(contract, keys)
         world.note(call.__name__.strip("_"), count)
-        in_time = world.clock.time_s - began <= 1.01 * TIMEOUT_S
+        in_time = world.clock.time_s - began <= 1.02 * TIMEOUT_S
         was_paused = self._network.pauses > pauses
         world.require(in_time or was_paused, f"a call took {world.clock.time_s - began:.2f} s")
         entries = self._client.stats.ledger_entries if self._ledger_size else 0

@@ -1,5 +1,6 @@
 """One simulated client's way to the shards."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 
 from gpucache.errors import Cause, Fault
@@ -34,6 +35,7 @@ class SimulatedNetwork:
         self._shards = shards
         self._identity = identity
         self._nearby = nearby
+        self._echoes: dict[str, deque[messages.Request]] = {}
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Connection:
         world, name = self._world, address.host
@@ -43,11 +45,9 @@ class SimulatedNetwork:
             raise timed_out()
         if not self._shards[name].up:
             raise Fault(Cause.UNREACHABLE, f"{name} refused the connection")
-        connection = Connection(self._shards[name], address, self._identity, self.tally, on_lost)
+        shard, echoes = self._shards[name], self._echoes.setdefault(name, deque(maxlen=4))
+        connection = Connection(shard, address, self._identity, self.tally, on_lost, echoes)
         connection.on_send = lambda request: self.on_send(name, request)
-        for earlier in self.connections:
-            if earlier.address == address:
-                earlier.successor = connection
         self.connections.append(connection)
         return connection
 

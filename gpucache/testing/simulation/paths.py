@@ -16,6 +16,7 @@ from gpucache.store.leases import Holder, Lease
 from gpucache.store.slots import SegmentId
 from gpucache.testing.simulation.connection import Connection
 from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.testing.simulation.world import TIMEOUT_S
 from gpucache.transport.attachment import Places, Unmappable
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
@@ -83,7 +84,11 @@ class SimulatedLanes:
         addresses = shard.addresses(lease.rows[first : first + count])
         shard.touched[arrived] = addresses.tolist()
         slots = Spans.of(addresses, grant.block_bytes)
-        self._later(lambda: self._end(lease, first, slots, wire, arrived))
+        world = self._world
+        stall_s = world.chance.uniform(0, 2 * TIMEOUT_S) if world.happens("lane_stall") else 0
+        world.clock.after(
+            world.latency_s() + stall_s, lambda: self._end(lease, first, slots, wire, arrived)
+        )
 
     def _end(
         self, lease: Lease, first: int, slots: Spans, wire: NDArray[np.uint8], arrived: Future[None]

@@ -11,6 +11,19 @@ from gpucache.testing.simulation.clock import Clock
 TIMEOUT_S = 1.0
 LEASE_TTL_S = 0.4  # below the timeout, so that leases expire under calls that are still waiting
 BLOCK_BYTES = 8 << 10
+# The chance of each, where it can happen, in the worst weather.
+TROUBLES = {
+    "loss": 0.02,
+    "reset": 0.04,
+    "delay": 0.05,
+    "duplicate": 0.15,
+    "pause": 0.15,
+    "lane_cut": 0.08,
+    "lane_stall": 0.08,
+    "cancel": 0.15,
+    "slow_directory": 0.5,
+    "operator_dies": 0.1,
+}
 
 
 class Violation(Exception):
@@ -27,9 +40,9 @@ class World:
         self.published: list[Snapshot] = []
         self.followers: list[Callable[[Snapshot], None]] = []
         # A run leaves some troubles out, so that the others get further.
-        rates = {"loss": 0.02, "reset": 0.04, "delay": 0.05, "duplicate": 0.1, "pause": 0.15}
-        rates |= {"lane_cut": 0.08, "cancel": 0.15, "slow_directory": 0.5, "operator_dies": 0.1}
-        self._rates = {name: rate * self.chance.choice((0, 0.3, 1)) for name, rate in rates.items()}
+        self._rates = {
+            name: rate * self.chance.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()
+        }
 
     def happens(self, trouble: str) -> bool:
         if self.chance.random() < self._rates.get(trouble, 0):

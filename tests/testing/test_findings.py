@@ -1,0 +1,44 @@
+"""What seeds have found, each as a scene of its own on the simulated clock."""
+
+import functools
+
+import pytest
+
+from gpucache.client.client import Client
+from gpucache.routing.owners import OneServer
+from gpucache.routing.shard import Dialing
+from gpucache.routing.sharded_client import ShardedClient
+from gpucache.testing.simulation.network import SimulatedNetwork
+from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
+from gpucache.testing.simulation.workload import CONTRACTS
+from gpucache.testing.simulation.world import TIMEOUT_S, World
+from gpucache.transport.addresses import Address
+
+
+def play(scene):
+    """In calm weather. `scene` is given the world, and a client with a local and a far server."""
+    world = World(0)
+    world.calm()
+
+    def run():
+        shards = {name: SimulatedShard(world, name, in_fleet=False) for name in ("far", "local")}
+        network = SimulatedNetwork(world, shards, TENANTS[0], [])
+        dialing = Dialing(network, TIMEOUT_S, "tcp", network.tally, None, world.clock)
+        far, local = (OneServer(functools.partial(Address, name, 1), dialing) for name in shards)
+        with Client(ShardedClient(far, dialing, local)) as client:
+            scene(world, client)
+
+    world.clock.start(run, "scene")
+    assert world.clock.run() == []
+    for _, error in world.failures:
+        raise error
+
+
+def test_a_slow_local_server_does_not_give_lookup_async_a_second_timeout():
+    def scene(world, client):
+        world.latency_s = lambda: 0.4 * TIMEOUT_S  # each way, to each server
+        began = world.clock.time_s
+        assert world.clock.result(client.lookup_async(CONTRACTS, [bytes(32)]), None) == 0
+        assert world.clock.time_s - began == pytest.approx(TIMEOUT_S)
+
+    play(scene)

@@ -1,0 +1,194 @@
+"""Each plant breaks one rule of the real code, and the simulation must name what is wrong.
+
+A plant's seed is only where the search starts, to keep this quick. Any start will do.
+"""
+
+import contextlib
+import re
+
+import pytest
+
+from gpucache.errors import Cause, Fault
+from gpucache.routing import control_plane
+from gpucache.routing.fleet import Fleet
+from gpucache.routing.ledger import Ledger
+from gpucache.routing.mutation import Mutation
+from gpucache.routing.pool import Pool
+from gpucache.routing.routes import Routes
+from gpucache.routing.shard import Shard
+from gpucache.routing.transfer import ShardTransfer
+from gpucache.server.dispatch import Dispatcher
+from gpucache.server.mutations import Mutations
+from gpucache.server.ownership import Ownership
+from gpucache.store.blocks import Blocks
+from gpucache.store.leases import Credit, Progress
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.shelves import Shelves
+from gpucache.testing import HostSimulation
+from gpucache.testing.simulation.workload import CONTRACTS
+
+MOST_SEEDS = 600
+PLANTS = []
+
+
+def plant(invariant, owner, name, finding, seed=0):
+    """The function takes the place of `owner.name`, and is given the real one first."""
+
+    def register(broken):
+        PLANTS.append(
+            pytest.param(owner, name, broken, finding, seed, id=f"{invariant}-{broken.__name__}")
+        )
+
+    return register
+
+
+@plant(4, Shelves, "use", "never committed under that contract", seed=3)
+def contracts_are_not_kept_apart(real, shelves, tenant, contract):
+    return real(shelves, tenant, CONTRACTS[0])
+
+
+@plant(4, MemoryStore, "commit", "never committed", seed=13)
+def blocks_that_never_arrived_are_committed(real, store, holder, number, count):
+    if lease := holder.leases.get(number):
+        lease.progress[:], count = Progress.MOVED, len(lease.progress)
+    return real(store, holder, number, count)
+
+
+@plant(4, Blocks, "stored_prefix", "bytes that are not its key's", seed=2)
+def a_hit_is_served_out_of_order(real, blocks, names):
+    return real(blocks, names)[::-1]
+
+
+@plant(5, MemoryStore, "expire", "under a copy", seed=5)
+def expiry_skips_the_quarantine(real, store, now):
+    real(store, now)
+    for lease in [each for each in store.leases() if each.expired]:
+        store.release(lease.holder, lease.number)
+
+
+@plant(5, MemoryStore, "disconnect", "under a copy", seed=19)
+def a_closed_socket_counts_as_proof(real, store, holder):
+    for number in list(holder.leases):
+        store.release(holder, number)
+    real(store, holder)
+
+
+@plant(5, MemoryStore, "release", "under a copy", seed=9)
+def a_release_does_not_wait_for_the_servers_copy(real, store, holder, number):
+    if lease := holder.leases.get(number):
+        lease.copies = 0
+    real(store, holder, number)
+
+
+@plant(6, Credit, "blocks_left", "more than its bound", seed=4)
+def what_is_held_already_does_not_count(real, credit, limit, block_bytes):
+    return real(Credit(), limit, block_bytes)
+
+
+@plant(7, MemoryStore, "open", "granted after its release", seed=2)
+def a_late_lease_is_granted(real, store, holder, number, *args, **terms):
+    if number not in holder.leases:
+        holder.newest_number = 0
+    return real(store, holder, number, *args, **terms)
+
+
+@plant(7, Shard, "release", "never given back", seed=3)
+def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
+    if taken_on.alive:
+        real(shard, taken_on, *numbers)
+
+
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=4)
+def an_old_generation_is_accepted(real, dispatcher, generation):
+    pass
+
+
+@plant(8, control_plane, "change_membership", "although its fence had failed", seed=3)
+def a_failed_fence_is_overlooked(real, *args):
+    steps, answer = real(*args), None
+    with contextlib.suppress(StopIteration):
+        while True:
+            answer = yield (step := steps.send(answer))
+            if isinstance(step, control_plane.Ask):
+                answer = {}
+
+
+@plant(8, Ownership, "check_epoch", "before a newer was published")
+def a_fence_alone_ends_the_epoch(real, ownership, epoch):
+    if ownership.fenced:
+        raise Fault(Cause.STALE_EPOCH, "fenced")
+    real(ownership, epoch)
+
+
+@plant(8, Fleet, "_adopt", "never learnt the last epoch|never recovered")
+def a_client_never_refreshes(real, fleet, snapshot):
+    if not fleet.epoch:
+        real(fleet, snapshot)
+
+
+@plant(9, Routes, "split", "a key that it does not own")
+def a_client_fans_out(real, routes, keys):
+    return ((address, keys, None) for address in routes.addresses)
+
+
+@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=16)
+def lost_slots_are_kept(real, store, *args, **options):
+    pass
+
+
+@plant(9, MemoryStore, "invalidate", "was invalidated is a hit", seed=25)
+def an_invalidation_spares_fills_under_way(real, store, *args):
+    real(store, *args)
+    for lease in store.leases():
+        lease.voided.clear()
+
+
+@plant(10, ShardTransfer, "run", "a Get was sent again", seed=9)
+def a_get_is_retried(real, transfer, mover):
+    count, call = real(transfer, mover), transfer._call
+    if count or call.is_fill or not transfer._faulted:
+        return count
+    again = ShardTransfer(transfer.leg, call)
+    count = real(again, mover)
+    again.close()
+    return count
+
+
+@plant(10, Mutation, "__init__", "sent again by default", seed=3)
+def a_mutation_is_retried_by_default(real, mutation, *args):
+    real(mutation, *args)
+    mutation._number = mutation._number or -1
+
+
+@plant(10, Mutations, "remember", "applied twice", seed=5)
+def a_shard_forgets_its_mutations(real, *args):
+    pass
+
+
+@plant(10, Ledger, "_check_room", "ledger is over its bound", seed=5)
+def the_ledger_has_no_bound(real, ledger, now):
+    pass
+
+
+@plant(10, Pool, "_make_room", "too many connections")
+def the_pool_has_no_bound(real, pool):
+    pass
+
+
+def verdict(seed):
+    try:
+        HostSimulation(seed).run()
+    except AssertionError as error:
+        return str(error)
+    return "clean"
+
+
+@pytest.mark.parametrize(("owner", "name", "broken", "finding", "first"), PLANTS)
+def test_the_simulation_catches(owner, name, broken, finding, first, monkeypatch):
+    real = getattr(owner, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *args, **options: broken(real, *args, **options))
+        seeds = range(first, first + MOST_SEEDS)
+        seed = next((each for each in seeds if re.search(finding, verdict(each))), None)
+    assert seed is not None
+    assert verdict(seed) == "clean"  # so it was the plant that failed
