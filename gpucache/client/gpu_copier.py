@@ -1,4 +1,4 @@
-"""Copies between blocks and GPU pages, through a fixed staging ring. One worker thread at a time.
+"""Copies between blocks and GPU pages, through a fixed staging ring. Worker threads.
 
 Blocks in host memory cross PCIe by DMA, which leaves the engine its processors; a kernel then
 scatters them from the ring. Blocks on the GPU, and host blocks too scattered for DMA to be quick,
@@ -9,13 +9,14 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpucache.client.bounce import BounceBuffers
 from gpucache.client.pages import PageCopy, runs
 from gpucache.cuda.device import KERNEL_THREADS, Device
-from gpucache.errors import Fault
+from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Addresses, view_at
 from gpucache.transport.deadline import Deadline, timed_out
 
@@ -52,7 +53,7 @@ class _Table:
     on_device: int
     on_host: int
     events: list[int]  # one for each stream
-    pending: int = 0  # how many of them stand after its round's copies
+    pending: list[int] = field(default_factory=list)  # those after its round's copies
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +71,9 @@ class _Round:
 class GpuCopier:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._lock = threading.RLock()
-        self._bounce = (0, 0)
+        self._lock = threading.Lock()
+        self._suspended = False
+        self.bounce = BounceBuffers(device)
         with contextlib.ExitStack() as owned, device.current():
 
             def own(value: int, release: Callable[[int], None]) -> int:
@@ -82,9 +84,10 @@ class GpuCopier:
             self._main, *slot_streams = self._streams = [
                 own(device.create_stream(), device.destroy_stream) for _ in range(1 + _RING_SLOTS)
             ]
-            self._ring = itertools.cycle(
-                [_Slot(own(device.allocate(RING_SLOT_BYTES), device.free), s) for s in slot_streams]
-            )
+            self._slots = [
+                _Slot(own(device.allocate(RING_SLOT_BYTES), device.free), s) for s in slot_streams
+            ]
+            self._ring = itertools.cycle(self._slots)
             tables = [
                 _Table(
                     own(device.allocate(8 * TABLE_ENTRIES), device.free),
@@ -98,50 +101,58 @@ class GpuCopier:
 
     @contextlib.contextmanager
     def copying(self, job: PageCopy, bands: list[Band], block_bytes: int) -> Iterator[None]:
-        """The thread that is inside may start its next copy, which then follows without a gap."""
+        """Another copy may be started meanwhile, which then follows without a gap."""
         count, per_block = job.page_ids.shape
         step = TABLE_ENTRIES // (1 + per_block)
-        with self._turn(job.deadline):
-            try:
-                with self.device.current():
-                    for start in range(0, count, step):
-                        table = next(self._tables)
-                        self._finish(table)
-                        chosen = slice(start, start + step)
-                        self._queue_round(job, chosen, table, bands, block_bytes)
-                        if chosen.stop < count:  # the last round's events must stand for them all
-                            self._finish(table)
-                yield
-                with self.device.current():
-                    self._finish(table)
-            except BaseException:
-                with self.device.current():
-                    for stream in self._streams:
-                        self.device.synchronize(stream)
-                raise
-
-    @contextlib.contextmanager
-    def bounce(self, size_bytes: int, deadline: Deadline) -> Iterator[int]:
-        with self._turn(deadline):
-            if size_bytes > self._bounce[1]:
-                self._free_bounce()
-                with self.device.current():
-                    self._bounce = (self.device.allocate_pinned(size_bytes), size_bytes)
-            yield self._bounce[0]
+        pending: list[int] = []
+        try:
+            with self._turn(job.deadline), self.device.current():
+                if self._suspended:
+                    raise Fault(Cause.CANCELLED, "the client is suspended; call its resume()")
+                for start in range(0, count, step):
+                    table = next(self._tables)
+                    self._finish(pending)  # the last round's events must stand for them all
+                    self._finish(table.pending)
+                    chosen = slice(start, start + step)
+                    table.pending = pending = self._queue_round(
+                        job, chosen, table, bands, block_bytes
+                    )
+            yield
+            with self.device.current():
+                self._finish(pending)
+        except BaseException:
+            self._drain()
+            raise
 
     def upload(self, address: int, table: Addresses) -> None:
         """On a stream of ours, so as not to wait for the engine's work."""
         self.device.copy(address, table.ctypes.data, table.nbytes, self._main)
         self.device.synchronize(self._main)
 
+    def suspend(self, deadline: Deadline) -> None:
+        """Wait for the copies under way, and give the ring up. Later copies fail until `resume`."""
+        with self._turn(deadline), self.device.current():
+            self._suspended = True
+            self._drain()
+            self.bounce.free_idle()
+            for slot in self._slots:
+                self.device.vacate(slot.address)
+
+    def resume(self) -> None:
+        with self._lock, self.device.current():
+            for slot in self._slots:
+                self.device.refill(slot.address)
+            self._suspended = False
+
     def close(self) -> None:
         with self._lock:
-            self._free_bounce()
+            self.bounce.free_idle()
             self._owned.close()
 
     def _queue_round(
         self, job: PageCopy, chosen: slice, table: _Table, bands: list[Band], block_bytes: int
-    ) -> None:
+    ) -> list[int]:
+        """Returns the events that stand after its copies."""
         device, blocks = self.device, self._upload(job, chosen, table)
         on_host = blocks.addresses[blocks.on_gpu :]
         stretches = list(runs(on_host, block_bytes)) if len(on_host) else []
@@ -165,12 +176,18 @@ class GpuCopier:
                 job.on_layers(band.layers_done, events)
         for event, stream in zip(table.events, streams, strict=False):
             device.record(event, stream)
-        table.pending = len(streams)
+        return table.events[: len(streams)]
 
-    def _finish(self, table: _Table) -> None:
-        for event in table.events[: table.pending]:
+    def _finish(self, pending: list[int]) -> None:
+        """It needs no turn: a table's events are recorded anew only once they have happened."""
+        for event in list(pending):
             self.device.wait_for(event)
-        table.pending = 0
+        pending.clear()
+
+    def _drain(self) -> None:
+        with self.device.current():
+            for stream in self._streams:
+                self.device.synchronize(stream)
 
     def _upload(self, job: PageCopy, chosen: slice, table: _Table) -> _Round:
         addresses, page_ids = job.places.addresses[chosen], job.page_ids[chosen]
@@ -244,11 +261,6 @@ class GpuCopier:
             yield
         finally:
             self._lock.release()
-
-    def _free_bounce(self) -> None:
-        (address, _), self._bounce = self._bounce, (0, 0)
-        if address:
-            self.release(self.device.free_pinned, address)
 
     def release(self, release: Callable[[int], None], value: int) -> None:
         with contextlib.suppress(Fault), self.device.current():  # a dead context has freed it

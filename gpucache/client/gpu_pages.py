@@ -76,7 +76,7 @@ class GpuPages:
     def bounce(
         self, size_bytes: int, deadline: Deadline, *, to_pages: bool
     ) -> AbstractContextManager[int]:
-        return (self._loader if to_pages else self._saver).bounce(size_bytes, deadline)
+        return (self._loader if to_pages else self._saver).bounce.borrowed(size_bytes, deadline)
 
     def close(self) -> None:
         self._free()

@@ -26,8 +26,10 @@ from gpucache.routing import transfer as routing
 from gpucache.routing.session import HeldLease
 from gpucache.transport.attachment import Places
 from gpucache.transport.deadline import timed_out
+from gpucache.transport.parts import move_in_parts
 
 MAX_QUEUED_TRANSFERS = 4096
+_PARTS_AT_ONCE = 3  # of a lease that travels by lane
 
 
 class PagedKV:
@@ -59,6 +61,7 @@ class PagedKV:
             True: ThreadPoolExecutor(1, "gpucache-load"),
             False: ThreadPoolExecutor(1, "gpucache-save"),
         }
+        self._helpers = ThreadPoolExecutor(2 * (_PARTS_AT_ONCE - 1), "gpucache-bounce")
         resources.adopt(self)
 
     def load(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
@@ -81,7 +84,7 @@ class PagedKV:
             return
         with self._lock:
             first, self._closed = not self._closed, True
-        for worker in self._workers.values():
+        for worker in (*self._workers.values(), self._helpers):
             worker.shutdown()
         if first:
             self._pages.close()
@@ -179,28 +182,26 @@ class PagedKV:
                 yield len(page_ids)
 
     def _move_by_lane(self, lease: HeldLease, page_ids: Addresses) -> int:
-        size, is_load, done = lease.grant.block_bytes, not lease.grant.is_fill, 0
-        step = max(1, BOUNCE_BYTES // size)
+        """In parts side by side, so that the lanes never wait for a copy."""
+        size, is_load, deadline = lease.grant.block_bytes, not lease.grant.is_fill, lease.deadline
 
-        def copy(count: int) -> None:
+        def copy(address: int, first: int, count: int) -> None:
             places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
-            job = PageCopy(places, page_ids[done : done + count], is_load, lease.deadline)
+            job = PageCopy(places, page_ids[first : first + count], is_load, deadline)
             with self._pages.copying(job):
                 pass
 
-        try:
-            with self._pages.bounce(
-                max(size, BOUNCE_BYTES), lease.deadline, to_pages=is_load
-            ) as address:
-                while count := min(step, len(page_ids) - done):
-                    if not is_load:
-                        copy(count)
-                    moved = lease.move_by_lane(done, Spans.at(address, count * size))
-                    if is_load and moved:
-                        copy(moved)
-                    done += moved
-                    if moved < count:
-                        break
-        except Fault as fault:
+        def move_part(first: int, count: int) -> int:
+            with self._pages.bounce(max(size, BOUNCE_BYTES), deadline, to_pages=is_load) as address:
+                if not is_load:
+                    copy(address, first, count)
+                moved = lease.move_by_lane(first, Spans.at(address, count * size))
+                if is_load and moved:
+                    copy(address, first, moved)
+                return moved
+
+        parts = range(0, len(page_ids), max(1, BOUNCE_BYTES // size))
+        good, fault = move_in_parts(parts, move_part, self._helpers, _PARTS_AT_ONCE, deadline)
+        if fault:
             self._shards.tally.fault(fault)
-        return done
+        return good

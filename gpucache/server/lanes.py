@@ -9,7 +9,6 @@ import math
 import os
 import socket
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 
 import trio
@@ -24,12 +23,13 @@ from gpucache.store.leases import Lease
 from gpucache.transport import records
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.frames import WIRE_VERSION
-from gpucache.transport.records import Answer, Lane, Op, Scratch
+from gpucache.transport.records import STEP_BYTES, Answer, Lane, Op, Pace, Scratch
 
 MAX_LANES_PER_CONNECTION = 16
 RECORD_STALL_S = 10.0
 WORKERS = min(64, max(16, 4 * len(os.sched_getaffinity(0))))
-STAGING_BYTES = WORKERS * Scratch.SIZE_BYTES
+_SCRATCH_BYTES = 2 * STEP_BYTES
+STAGING_BYTES = WORKERS * _SCRATCH_BYTES
 
 
 class LaneServer:
@@ -39,9 +39,7 @@ class LaneServer:
         self._budget = budget
         self._workers = trio.Semaphore(WORKERS)
         self._threads = trio.CapacityLimiter(WORKERS)  # apart from those that make segments
-        # A tenant whose clients stall must leave workers for the others.
-        share = WORKERS if dispatcher.security.tenant_count == 1 else WORKERS // 2
-        self._shares: dict[str, trio.Semaphore] = defaultdict(lambda: trio.Semaphore(share))
+        self._shares: dict[tuple[str, int], trio.Semaphore] = {}
         self._idle_scratch: list[Scratch] = []
         self._sockets: dict[Peer, set[socket.socket]] = {}
 
@@ -115,16 +113,23 @@ class LaneServer:
                 gather = self._backing.copy_by_gpu if on_gpu else None
                 lane.send(memory, record_bytes, scratch, left_s, gather)
 
-        async with self._shares[lease.holder.tenant], self._workers:
+        async with self._share(lease.holder.tenant), self._workers:
             with self._scratch() as scratch:
                 # Not abandoned when cancelled: only the thread's end frees the blocks.
                 await trio.to_thread.run_sync(move, scratch, limiter=self._threads)
 
+    def _share(self, tenant: str) -> trio.Semaphore:
+        """A tenant whose clients stall must leave workers for the others, which a reload adds."""
+        share = WORKERS if self._dispatcher.security.tenant_count == 1 else WORKERS // 2
+        if (tenant, share) not in self._shares:
+            self._shares[tenant, share] = trio.Semaphore(share)
+        return self._shares[tenant, share]
+
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Scratch]:
         if not self._idle_scratch:
-            self._budget.charge("staging", Scratch.SIZE_BYTES)
-            self._idle_scratch.append(Scratch())
+            self._budget.charge("staging", _SCRATCH_BYTES)
+            self._idle_scratch.append(Scratch(Pace(STEP_BYTES)))
         scratch = self._idle_scratch.pop()
         try:
             yield scratch

@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from concurrent import futures
 
@@ -16,7 +15,8 @@ from gpucache.transport.control import dial
 from gpucache.transport.deadline import Deadline, timed_out
 from gpucache.transport.frames import WIRE_VERSION
 from gpucache.transport.grant import Grant
-from gpucache.transport.records import TAG_BYTES, Answer, Lane, Op, Scratch
+from gpucache.transport.parts import move_in_parts
+from gpucache.transport.records import TAG_BYTES, Answer, Lane, Op, Pace, Scratch
 from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
@@ -24,18 +24,24 @@ _MAX_LANES = 8  # to one shard
 MAX_IDLE_LANES = 128  # to all of them
 _SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
 _PART_BYTES = (1 << 20, 16 << 20)  # a lane takes this much of a transfer at a time
-_OWN_RECORD_FROM_BYTES = 256 << 10  # such a block is sealed where it lies, without a copy
+_STEPS_A_PART = 4  # or more, to pay for its request and answer
+_MOST_STEP_BYTES = 16 << 20
+
+
+def lanes_per_shard() -> int:
+    return min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
 
 
 class LanePool:
     """What a client's lanes to all shards share, so that a large fleet takes no more of it."""
 
     def __init__(self) -> None:
-        self.per_shard = min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
+        self.per_shard = lanes_per_shard()
         helpers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
         self.helpers = futures.ThreadPoolExecutor(helpers, "gpucache-lane")
         self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
+        self.pace = Pace(_MOST_STEP_BYTES)
         self.scratch: list[Scratch] = []
 
 
@@ -53,41 +59,20 @@ class Lanes:
         self._max_record_bytes = records.MAX_RECORD_BYTES
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
-        size = grant.block_bytes
-        least, most = _PART_BYTES
-        step = max(1, min(max(memory.size_bytes // self._count, least), most) // size)
-        count = memory.size_bytes // size
-        todo, done = deque(range(0, count, step)), set()
-        faults: list[Fault] = []
+        size, (least, most) = grant.block_bytes, _PART_BYTES
+        most = max(most, _STEPS_A_PART * self._pool.pace.step_bytes)
+        part_bytes = min(max(memory.size_bytes // self._count, least), most)
 
-        def work() -> None:
-            while not faults:
-                try:
-                    start = todo.popleft()
-                except IndexError:
-                    return
-                part = memory.window(start * size, min(start + step, count) * size)
-                try:
-                    self._move_part(grant, first + start, part, deadline)
-                    done.add(start)
-                except Fault as fault:
-                    faults.append(fault)
+        def move_part(start: int, count: int) -> int:
+            part = memory.window(start * size, (start + count) * size)
+            self._move_part(grant, first + start, part, deadline)
+            return count
 
-        helpers = []
-        try:
-            with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
-                for _ in range(min(self._count, len(todo)) - 1):
-                    helpers.append(self._pool.helpers.submit(work))
-            work()
-        finally:
-            todo.clear()
-            deadline.scheduler.outlast(helper for helper in helpers if not helper.cancel())
-        for helper in helpers:
-            if not helper.cancelled():
-                helper.result()
-        if faults:
-            self._tally.fault(faults[0])
-        return next((start for start in range(0, count, step) if start not in done), count)
+        parts = range(0, memory.size_bytes // size, max(1, part_bytes // size))
+        good, fault = move_in_parts(parts, move_part, self._pool.helpers, self._count, deadline)
+        if fault:
+            self._tally.fault(fault)
+        return good
 
     def close(self) -> None:
         """Transfers under way fail at once."""
@@ -104,7 +89,7 @@ class Lanes:
 
     def _move_part(self, grant: Grant, first: int, part: Spans, deadline: Deadline) -> None:
         with self._borrowed(deadline) as (lane, scratch):
-            record_bytes = self._record_bytes(grant.block_bytes)
+            record_bytes = self._max_record_bytes
             op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
             request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
             lane.send_small(request, deadline.left_s)
@@ -124,12 +109,6 @@ class Lanes:
         amounts[f"envelope_bytes_{way}"] += tags
         self._tally.add(**amounts)
 
-    def _record_bytes(self, block_bytes: int) -> int:
-        most = self._max_record_bytes
-        if block_bytes < _OWN_RECORD_FROM_BYTES:
-            return most // 2
-        return -(-block_bytes // -(-block_bytes // most))
-
     @contextlib.contextmanager
     def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
         if not self._turns.acquire(timeout=deadline.left_s()):
@@ -140,7 +119,7 @@ class Lanes:
             if lane := self._idle.pop() if self._idle else None:
                 del pool.idle[lane]
         try:
-            scratch, lane = scratch or Scratch(), lane or self._open(deadline)
+            scratch, lane = scratch or Scratch(pool.pace), lane or self._open(deadline)
             yield lane, scratch
             with self._lock:
                 if self._control.lost is None:

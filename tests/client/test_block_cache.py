@@ -8,7 +8,7 @@ import pytest
 
 import gpucache
 from gpucache.transport.messages import MAX_KEYS
-from gpucache.transport.records import MAX_RECORD_BYTES
+from gpucache.transport.records import STEP_BYTES
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.servers import eventually, status
@@ -35,9 +35,9 @@ def fresh(client, block_bytes, count):
         (100_003, 45),
         ((256 << 10) - 1, 9),
         (256 << 10, 9),
-        (MAX_RECORD_BYTES, 2),
-        (MAX_RECORD_BYTES + 1, 2),
-        (2 * MAX_RECORD_BYTES + 3, 3),
+        (STEP_BYTES, 2),
+        (STEP_BYTES + 1, 2),
+        (2 * STEP_BYTES + 3, 3),
     ],
 )
 def test_blocks_of_any_size_come_back_unchanged(client, block_bytes, count):
