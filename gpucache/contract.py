@@ -1,5 +1,6 @@
 """What decides a block's bytes besides its tokens, and the keys that name blocks. Any thread."""
 
+import contextlib
 import hashlib
 import json
 import operator
@@ -113,12 +114,12 @@ class EngineBlockContract:
             raise InvalidArgument(f"token id {_MEDIA_MARK} is reserved")
         marks = self._media_marks(media)
         running = self._seeded(b"tokens", _as_bytes("salt", salt), _as_bytes("adapter", adapter))
-        data, step = tokens.astype("<i8").tobytes(), 8 * self.block_tokens
+        data, step = tokens.astype("<i8", copy=False).tobytes(), 8 * self.block_tokens
         digests = []
-        for block in range(len(tokens) // self.block_tokens):
-            if block in marks:
-                running.update(marks[block])
-            running.update(data[block * step : (block + 1) * step])
+        for start in range(0, len(data) - step + 1, step):
+            if marks and start // step in marks:
+                running.update(marks[start // step])
+            running.update(data[start : start + step])
             digests.append(running.digest())
         return _routed(digests)
 
@@ -213,6 +214,9 @@ def listed(name: str, values: Any) -> list[Any]:
 
 def integers(name: str, values: Any) -> NDArray[np.int64]:
     """A fresh flat array from a list, an array or a tensor on any device."""
+    if type(values) is list and values and type(values[0]) is int:
+        with contextlib.suppress(struct.error):  # several times as fast as NumPy
+            return np.frombuffer(bytearray(struct.pack(f"{len(values)}q", *values)), np.int64)
     try:
         array = np.array(values.cpu().numpy() if hasattr(values, "cpu") else values)
     except (ValueError, TypeError, RuntimeError):
@@ -228,11 +232,12 @@ def integers(name: str, values: Any) -> NDArray[np.int64]:
 
 def _routed(digests: list[bytes]) -> list[bytes]:
     """Give each run of blocks (0; 1-3; 4-15; ...) the route of its first."""
-    keys: list[bytes] = []
-    while (first := len(keys)) < len(digests):
-        route = digests[first][:ROUTE_BYTES]
-        keys += [route + digest[ROUTE_BYTES:] for digest in digests[first : max(1, 4 * first)]]
-    return keys
+    keys = np.frombuffer(bytearray(b"".join(digests)), np.uint8).reshape(-1, KEY_BYTES)
+    first = 1
+    while first < len(keys):
+        keys[first + 1 : 4 * first, :ROUTE_BYTES] = keys[first, :ROUTE_BYTES]
+        first *= 4
+    return list(keys.view(f"V{KEY_BYTES}").ravel().tolist())
 
 
 def _canonical(value: object) -> bytes:
