@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from gpucache.cli import arguments, cluster_status, cold_status, misses, operating, status_watch
+from gpucache.cli import (
+    arguments,
+    cluster_status,
+    cold_status,
+    misses,
+    operating,
+    status_watch,
+    tenant_status,
+)
 from gpucache.cli.operating import Report
 from gpucache.cli.screen import table, text
 from gpucache.memory.sizes import format_size
@@ -36,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(report))
         return
     console = Console()
-    for section in (_server, _memory, _cold, _contracts, _holders, _trouble):
+    for section in (_server, _memory, _cold, tenant_status.section, _contracts, _holders, _trouble):
         parts = list(section(report))
         if parts and section is not _server:
             console.print()
