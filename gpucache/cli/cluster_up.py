@@ -79,7 +79,12 @@ def _start(state: State, name: str, snapshot: Path, room_bytes: int) -> Embedded
     credentials = state.shard_credentials_file(name)
     credentials.unlink(missing_ok=True)  # it may be from an earlier CA
     state.issue_shard(name)
-    settings = {"name": name, "membership": snapshot, "credentials": credentials}
+    settings = {
+        "name": name,
+        "membership": snapshot,
+        "credentials": credentials,
+        "revocations": state.revocations_file,
+    }
     server = EmbeddedServer(room_bytes, config=_as_config(settings), state_dir=home)
     # With this, gpucache-server takes the place of a shard that was stopped.
     again = settings | {"listen": server.address, "state_dir": home, "host_memory": room_bytes}

@@ -249,8 +249,9 @@ class Shard:
 
     def _await_turn(self) -> bool:
         """Waits for the breaker's pause, or for a caller. False when the dialer's work is done."""
+        roused: Future[None] = Future()
         with self._lock:
-            self._roused = roused = Future()
+            self._roused = roused
             pauses = not (self.connected or self._closed or self._attempt)
         if pauses:
             with contextlib.suppress(Fault):
