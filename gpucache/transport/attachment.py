@@ -162,11 +162,11 @@ class Attachment:
                     self._unmap_if_unused(segment)
 
     def _use(self, segment: int, device: Device | None) -> _Import:
+        if self._suspended and device is not None:
+            raise Fault(Cause.CANCELLED, "the client is suspended; call its resume()")
         entry = self._imports.get(segment)
         if self.closing or (entry and entry.retired):
             raise Unmappable("the segment is being unmapped")
-        if self._suspended and device is not None:
-            raise Unmappable("the client is suspended")
         if entry is None:
             entry = self._imports[segment] = _Import(device)
             self._tell(messages.Want(segment, device.uuid if device else None))

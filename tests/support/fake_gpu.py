@@ -161,8 +161,10 @@ class FakeDriver:
     def _ThreadExchangeStreamCaptureMode(self, mode):
         return mode
 
-    def _PointerGetAttribute(self, *_):
-        return 0
+    def _PointerGetAttribute(self, _, address):
+        """A host tensor passes for one on the first GPU."""
+        gpus = self.mappings[address].access if address in self.mappings else ()
+        return next(map(self._gpus.index, gpus), 0)
 
     # GPU memory
 
