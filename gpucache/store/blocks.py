@@ -24,7 +24,7 @@ _CHAINS_KEPT = 8
 class Blocks:
     def __init__(self, sizes: Mapping[TierName, TierSize], on_change: Callable[[], None]) -> None:
         self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
-        self.index = Index()
+        self.index = Index(self.slots.name)
         self.shelves = Shelves()
         self.tenants: Tenants = defaultdict(Tenant)
         ids = itertools.count(1)
@@ -155,7 +155,6 @@ class Blocks:
     def publish(self, shelf: Shelf, names: Names, rows: Rows) -> None:
         """Make held, filled slots visible. A name that is taken keeps the block that it has."""
         won = self.index.add(names, rows) == rows
-        self.slots.name[rows[won]] = names[won]
         self.slots.shelf[rows[won]] = shelf.id
         count, tenant = int(np.count_nonzero(won)), self.tenants[shelf.tenant]
         shelf.blocks += count
@@ -164,7 +163,7 @@ class Blocks:
 
     def drop(self, rows: Rows, *, evicted: bool = False) -> None:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
-        self.index.remove(self.slots.name[rows])
+        self.index.remove(rows)
         for shelf_id, count in Counter(self.slots.shelf[rows].tolist()).items():
             shelf = self.shelves.by_id[shelf_id]
             shelf.blocks -= count
@@ -179,9 +178,9 @@ class Blocks:
     def relocate(self, sources: Rows, targets: Rows) -> None:
         """Committed blocks now lie in `targets`. The caller holds both."""
         slots = self.slots
-        self.index.remove(slots.name[sources])
+        self.index.remove(sources)
         self.index.add(slots.name[sources], targets)
-        for column in (slots.name, slots.stamp, slots.shelf):
+        for column in (slots.stamp, slots.shelf):
             column[targets] = column[sources]
         slots.shelf[sources] = 0
 

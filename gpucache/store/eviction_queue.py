@@ -1,13 +1,16 @@
 """A pool's next blocks to evict, listed ahead so that one scan serves many. Trio thread."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from gpucache.store.slots import NO_ROWS, Rows, Slots
 
-_SHARE = 8  # list this part of a pool at a time
+_SHARE = 8  # list this part of a pool at a time ...
+_MAX_LISTED = 1 << 14  # ... but no more than sorts in a millisecond or two
+_SAMPLE_ROWS = 4096
+_CHUNK_ROWS = 1 << 15
 _MAX_COMPLETE_BLOCKS = 4096  # a longer queue costs too much to keep complete
 
 
@@ -27,7 +30,7 @@ class EvictionQueue:
         """The `wanted` oldest. `pool_rows` is looked at only if too few are listed."""
         rows = self._listed(slots, wanted)
         if len(rows) < wanted and self.horizon < math.inf:
-            self._refill(slots, wanted, np.concatenate([NO_ROWS, *pool_rows]))
+            self._refill(slots, wanted, list(pool_rows))
             rows = self._rows[:wanted].copy()
         return rows
 
@@ -58,12 +61,30 @@ class EvictionQueue:
                 return self._rows[:wanted].copy()
             width *= 4
 
-    def _refill(self, slots: Slots, wanted: int, rows: Rows) -> None:
-        count = wanted + len(rows) // _SHARE
-        rows = rows[slots.evictable(rows)]
-        self.horizon = math.inf
-        if count < len(rows):
-            rows = rows[np.argpartition(slots.stamp[rows], count)]
-            rows, self.horizon = rows[:count], int(slots.stamp[rows[count]])
+    def _refill(self, slots: Slots, wanted: int, pool_rows: list[Rows]) -> None:
+        """A sample says how old is old enough, so that most blocks cost one comparison."""
+        total = sum(map(len, pool_rows))
+        stride = total // _SAMPLE_ROWS | 1
+        sample = np.concatenate([NO_ROWS, *(rows[::stride] for rows in pool_rows)])
+        stamps = np.sort(slots.stamp[sample[slots.evictable(sample)]])
+        place = (wanted + min(total // _SHARE, _MAX_LISTED)) // stride + 1
+        while True:
+            self.horizon = int(stamps[place]) if place < len(stamps) else math.inf
+            old = [rows[slots.stamp.take(rows) < self.horizon] for rows in _chunks(pool_rows)]
+            rows = np.concatenate([each[slots.evictable(each)] for each in old])
+            if len(rows) >= wanted or self.horizon == math.inf:
+                break
+            place *= 2
         self._rows = rows[np.argsort(slots.stamp[rows])]
         self._stamps = slots.stamp[self._rows]
+
+
+def _chunks(parts: list[Rows]) -> Iterator[Rows]:
+    """Large enough to be worth a call, and small enough to stay in the CPU's cache."""
+    chunk, count = [NO_ROWS], 0
+    for rows in parts:
+        chunk.append(rows)
+        if (count := count + len(rows)) >= _CHUNK_ROWS:
+            yield np.concatenate(chunk)
+            chunk, count = [NO_ROWS], 0
+    yield np.concatenate(chunk)

@@ -1,32 +1,131 @@
-"""From a block's name to its row. Trio thread."""
+"""From a block's name to its row. Trio thread.
+
+A hash table in one array, so that a batch of names costs a few NumPy calls and no Python object.
+A bucket is one cache line of entries, each a name's hash and its row; the name itself is in the
+row, and is always compared. The table grows a few buckets at a time (linear hashing), so that no
+request waits for it to be rebuilt. The few names that find their bucket full are kept in a dict.
+"""
+
+import secrets
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpucache.store.slots import Names, Rows
+from gpucache.store.slots import NAME, Names, Rows
 
-_PARTS = 256  # many small dicts, because resizing one large one stalls the server
+_WAYS = 8
+_ROW_BITS = 26  # an entry is a hash, and below it a row plus one; 0 is no entry
+_ROW_MASK = (1 << _ROW_BITS) - 1
+_FIRST_BUCKETS = 4096
+_NAMES_A_BUCKET = 1.5
+_SPILL_MASK = (1 << 16) - 1
+
+Hashes = NDArray[np.int64]
 
 
 class Index:
-    def __init__(self) -> None:
-        self._parts: list[dict[bytes, int]] = [{} for _ in range(_PARTS)]
+    """`names` is the slots' column of that name, which `add` writes."""
+
+    def __init__(self, names: Names) -> None:
+        assert len(names) < _ROW_MASK
+        self._names = names
+        self._count = 0
+        most_buckets = max(_FIRST_BUCKETS, int(len(names) / _NAMES_A_BUCKET))
+        self._table = np.zeros((most_buckets, _WAYS), np.int64)  # untouched, it takes no memory
+        self._buckets = _FIRST_BUCKETS
+        # Secret, so that no client can choose keys that share a bucket.
+        self._factors = np.frombuffer(secrets.token_bytes(2 * NAME.itemsize), np.int64)
+        self._spilt: dict[bytes, int] = {}
+        self._spilt_by_hash = np.zeros(_SPILL_MASK + 1, np.int32)
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return self._count
 
     def find(self, names: Names) -> Rows:
         """The row of each name, or -1."""
-        parts = self._parts
-        rows = [parts[hash(name) % _PARTS].get(name, -1) for name in names.tolist()]
-        return np.array(rows, np.int64)
+        return self._find(names, self._hashes(names))
 
     def add(self, names: Names, rows: Rows) -> Rows:
-        """Enter the names that are new. Returns the row that each name now has."""
-        parts = self._parts
-        pairs = zip(names.tolist(), rows.tolist(), strict=True)
-        return np.array([parts[hash(n) % _PARTS].setdefault(n, row) for n, row in pairs], np.int64)
+        """Enter the names that are new, in distinct rows. Returns the row that each now has."""
+        hashes = self._hashes(names)
+        found = self._find(names, hashes)
+        # Last first: where several are written to one place, the last write stands.
+        new = (found < 0).nonzero()[0][::-1]
+        self._names[rows[new]] = names[new]
+        self._grow(self._count + len(new))
+        while len(new):
+            entered = self._enter(hashes[new], rows[new])
+            found[new[entered]] = rows[new[entered]]
+            self._count += int(np.count_nonzero(entered))
+            if len(new := new[~entered]):
+                found[new] = self._find(names[new], hashes[new])  # it may have lost to its twin
+                new = new[found[new] < 0]
+        return found
 
-    def remove(self, names: Names) -> None:
-        parts = self._parts
-        for name in names.tolist():
-            del parts[hash(name) % _PARTS][name]
+    def remove(self, rows: Rows) -> None:
+        """These distinct rows are all entered."""
+        hashes = self._hashes(self._names.take(rows))
+        buckets, entries = self._bucket_of(hashes), hashes << _ROW_BITS | rows + 1
+        which, ways = _true_places(self._table.take(buckets, axis=0) == entries[:, None])
+        self._table[buckets[which], ways] = 0
+        self._count -= len(rows)
+        if len(which) < len(rows):
+            for at in np.delete(np.arange(len(rows)), which):
+                del self._spilt[self._names[rows[at]].tobytes()]
+                self._spilt_by_hash[hashes[at] & _SPILL_MASK] -= 1
+
+    def _hashes(self, names: Names) -> Hashes:
+        """Multiply-shift: the top bits of a sum of words, each times its own random factor."""
+        words = np.ascontiguousarray(names).view(np.uint32).reshape(-1, len(self._factors))
+        hashes: Hashes = words.astype(np.int64).dot(self._factors) >> _ROW_BITS
+        return hashes
+
+    def _bucket_of(self, hashes: Hashes) -> Rows:
+        """One more bit of the hash counts where the bucket that it leads to exists."""
+        half = 1 << self._buckets.bit_length() - 1
+        buckets = hashes & 2 * half - 1
+        return buckets - half * (buckets >= self._buckets)
+
+    def _find(self, names: Names, hashes: Hashes) -> Rows:
+        entries = self._table.take(self._bucket_of(hashes), axis=0)
+        which, ways = _true_places(entries >> _ROW_BITS == hashes[:, None])
+        rows = (entries[which, ways] & _ROW_MASK) - 1
+        same = (self._names.take(rows) == names.take(which)) & (rows >= 0)
+        found = np.full(len(names), -1)
+        found[which[same]] = rows[same]
+        if self._spilt:
+            for at in self._spilt_by_hash.take(hashes & _SPILL_MASK).nonzero()[0].tolist():
+                found[at] = self._spilt.get(names[at].tobytes(), found[at])
+        return found
+
+    def _enter(self, hashes: Hashes, rows: Rows) -> NDArray[np.bool_]:
+        """Which were entered. Of those that want one place, or one name, only the last is."""
+        buckets, entries = self._bucket_of(hashes), hashes << _ROW_BITS | rows + 1
+        ways = (self._table.take(buckets, axis=0) == 0).argmax(axis=1)
+        fits = self._table[buckets, ways] == 0
+        self._table[buckets[fits], ways[fits]] = entries[fits]
+        entered: NDArray[np.bool_] = self._table[buckets, ways] == entries
+        for at in (~fits).nonzero()[0][::-1].tolist():
+            row = int(rows[at])
+            if self._spilt.setdefault(self._names[row].tobytes(), row) == row:
+                self._spilt_by_hash[hashes[at] & _SPILL_MASK] += 1
+                entered[at] = True
+        return entered
+
+    def _grow(self, count: int) -> None:
+        """Each new bucket takes from one old one the entries whose next bit is set."""
+        wanted = min(int(count / _NAMES_A_BUCKET), len(self._table))
+        while self._buckets < wanted:
+            half = 1 << self._buckets.bit_length() - 1
+            end = min(wanted, 2 * half)
+            old = self._table[self._buckets - half : end - half]
+            moving = old >> _ROW_BITS & half != 0
+            self._table[self._buckets : end] = old * moving
+            old[moving] = 0
+            self._buckets = end
+
+
+def _true_places(flags: NDArray[np.bool_]) -> tuple[Rows, Rows]:
+    """As `nonzero`, which is several times slower in two dimensions."""
+    places = flags.ravel().nonzero()[0]
+    return places // _WAYS, places & _WAYS - 1

@@ -1,0 +1,140 @@
+"""The store's index at 100,000 and 1,000,000 blocks: time and memory a block, and longest pause.
+
+    python benchmarks/index.py [--blocks 100000 1000000]
+
+It prints one JSON object. It drives the real MemoryStore, with no bytes behind it and no socket
+before it, so a call's time is the time for which the server answers nobody. Each store is filled
+and turned over once. Then the stores take turns at rounds of puts that evict, and of lookups and
+gets of chains from all over them. Last, a second tenant takes over half of each, and is flushed.
+"""
+
+import argparse
+import gc
+import json
+import os
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpucache.cli.replay import replay_contract
+from gpucache.store.leases import Credit, Holder, LeaseLimits
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import TierName, TierSize
+from gpucache.store.shelves import Selection
+
+T = TypeVar("T")
+CONTRACT = replay_contract(4096)  # the smallest slot, and so the most blocks in a segment
+CHAIN_BLOCKS = 512
+ROUNDS, CHAINS_A_ROUND = 15, 64
+AMPLE = Credit(1 << 10, 1 << 20, 1 << 40)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+class Driver:
+    def __init__(self, blocks: int) -> None:
+        size = TierSize(blocks * CONTRACT.block_bytes, blocks)
+        self.store = MemoryStore({TierName.HOST: size}, LeaseLimits(30, 1 << 40, AMPLE, AMPLE))
+        self.tier = self.store.blocks.tiers[TierName.HOST]
+        self.first, self.second = (self.store.holders.connect(name, name) for name in "ab")
+        self.blocks, self.chains, self.spent_s = blocks, 0, 0.0
+        self.longest_ms: dict[str, float] = defaultdict(float)
+        self.us_a_block: dict[str, list[float]] = defaultdict(list)
+        self.choose = random.Random(0)
+
+    def timed(self, call: Callable[..., T], *args: Any, **terms: Any) -> T:
+        began = time.perf_counter()
+        result = call(*args, **terms)
+        took_s = time.perf_counter() - began
+        self.spent_s += took_s
+        self.longest_ms[call.__name__] = max(self.longest_ms[call.__name__], 1000 * took_s)
+        return result
+
+    def put(self, holder: Holder) -> int:
+        store, number, keys = self.store, holder.newest_number + 1, chain(self.chains)
+        self.chains += 1
+        lease = self.timed(store.open, holder, number, CONTRACT, 0, is_fill=True)
+        while self.timed(store.reserve, lease, keys, 0, patient=True) is None:
+            for segment in self.tier.disposable():
+                self.tier.destroyed(segment)
+            if order := self.tier.next_order():
+                self.tier.made(order)
+        store.begin_copy(holder, number, 0, CHAIN_BLOCKS, is_fill=True)
+        store.end_copy(lease, 0, CHAIN_BLOCKS)
+        return self.timed(store.commit, holder, number, CHAIN_BLOCKS)
+
+    def lookup(self, holder: Holder) -> int:
+        return int(self.timed(self.store.contains, holder.tenant, [CONTRACT], self.stored()).sum())
+
+    def get(self, holder: Holder) -> int:
+        number = holder.newest_number + 1
+        lease = self.timed(self.store.open, holder, number, CONTRACT, 0, is_fill=False)
+        self.timed(self.store.pin, lease, self.stored())
+        self.timed(self.store.release, holder, number)
+        return len(lease.rows)
+
+    def stored(self) -> bytes:
+        return chain(self.chains - 1 - self.choose.randrange(self.blocks // CHAIN_BLOCKS // 2))
+
+    def round(self) -> None:
+        for work in (self.put, self.lookup, self.get):
+            self.spent_s = 0
+            blocks = sum(work(self.first) for _ in range(CHAINS_A_ROUND))
+            assert blocks == CHAINS_A_ROUND * CHAIN_BLOCKS, f"a {work.__name__} fell short"
+            self.us_a_block[work.__name__].append(1e6 * self.spent_s / blocks)
+
+    def hand_over(self) -> None:
+        self.timed(self.store.accounts)
+        for _ in range(self.blocks // CHAIN_BLOCKS // 2):
+            self.put(self.second)
+        self.timed(self.store.flush, Selection(self.second.tenant))
+        while self.timed(self.store.tidying.step):
+            pass
+
+
+def chain(number: int) -> bytes:
+    return random.Random(number).randbytes(32 * CHAIN_BLOCKS)
+
+
+def measure(sizes: list[int]) -> dict[str, Any]:
+    gc.freeze()  # as the server does
+    drivers, bytes_a_block = [], []
+    for blocks in sizes:
+        before = resident_bytes()
+        drivers.append(driver := Driver(blocks))
+        for _ in range(2 * blocks // CHAIN_BLOCKS):
+            driver.put(driver.first)
+        bytes_a_block.append((resident_bytes() - before) / len(driver.store.blocks.index))
+    for _ in range(ROUNDS):
+        for driver in drivers:
+            driver.round()
+    rows = []
+    for driver, size_bytes in zip(drivers, bytes_a_block, strict=True):
+        driver.hand_over()
+        times = driver.us_a_block
+        rows.append(
+            {
+                "blocks": driver.blocks,
+                "bytes_a_block": round(size_bytes),
+                "us_a_block": {name: round(statistics.median(times[name]), 3) for name in times},
+                "us_a_block_range": {
+                    name: [round(min(times[name]), 3), round(max(times[name]), 3)] for name in times
+                },
+                "longest_pause_ms": round(max(driver.longest_ms.values()), 2),
+                "longest_ms": {name: round(each, 2) for name, each in driver.longest_ms.items()},
+            }
+        )
+    small, large = rows[0]["us_a_block"], rows[-1]["us_a_block"]
+    return {"stores": rows, "time_ratio": {k: round(large[k] / small[k], 2) for k in small}}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--blocks", type=int, nargs="+", default=[100_000, 1_000_000])
+    print(json.dumps(measure(parser.parse_args().blocks)))
