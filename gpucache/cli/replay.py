@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from gpucache.cli import arguments, operating
+from gpucache.cli import arguments, operating, replay_sweep
 from gpucache.cli.trace import read_trace
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.client import Client
@@ -31,7 +31,7 @@ _SPOILERS = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.CORRUPT, Cause.DRAINING, Ca
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("trace", type=arguments.path, metavar="TRACE", help="Mooncake's JSON lines, or their gzip")
-    add("--block-bytes", type=arguments.size, required=True, metavar="N", help="such as 4096, 2MiB")
+    add("--block-bytes", type=arguments.size, metavar="N", help="such as 4096, 2MiB")
     add(
         "--block-tokens",
         type=arguments.count(1, 1 << 20),
@@ -39,21 +39,60 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens for each of the trace's hash ids; default: %(default)s",
     )
+    add("--sweep", action="store_true", help="draw hit rate against capacity, with no server")
+    add(
+        "--capacity",
+        type=arguments.size,
+        action="append",
+        default=[],
+        metavar="SIZE",
+        help="with --sweep, a memory size to try, as often as you like; default: doublings",
+    )
     add("--data-path", choices=["auto", "tcp", "shared"], default="auto", help="default: auto")
     arguments.add_server_flags(parser)
     arguments.add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.capacity and not options.sweep:
+        raise InvalidArgument("--capacity is for --sweep; a server's own is its --host-memory")
+    if options.block_bytes is not None:
+        _check_block_bytes(options.block_bytes)
+    elif options.capacity or not options.sweep:
+        raise InvalidArgument("give --block-bytes: the size of one of the trace's blocks")
+    (_sweep if options.sweep else _replay)(options)
+
+
+def _sweep(options: argparse.Namespace) -> None:
+    requests = read_trace(options.trace, options.block_tokens)
+    capacities = [size_bytes // options.block_bytes for size_bytes in options.capacity]
+    blocks = sum(map(len, requests))
+    found = replay_sweep.sweep(_tracked(requests), blocks, options.block_bytes, capacities)
+    report = {"requests": len(requests), **found}
+    if options.json:
+        print(json.dumps(report))
+    else:
+        replay_sweep.draw(report)
+
+
+def _tracked(requests: list[list[int]]) -> Iterable[list[int]]:
+    stderr = Console(stderr=True)
+    return track(requests, "replay", console=stderr, transient=True, disable=not stderr.is_terminal)
+
+
+def _check_block_bytes(block_bytes: int) -> None:
+    if not 0 < block_bytes <= MAX_BLOCK_BYTES:
+        raise InvalidArgument(f"--block-bytes must be from 1 to {format_size(MAX_BLOCK_BYTES)}")
+
+
+def _replay(options: argparse.Namespace) -> None:
     contract = replay_contract(options.block_bytes, options.block_tokens)
     requests = read_trace(options.trace, options.block_tokens)
     with operating.connected(options, options.data_path) as shards, Client(shards) as client:
         # Unlike a lookup, this raises if nobody answers.
         shards.ask_each(messages.Lookup([encode(contract)], b""), messages.Found)
-        replay, stderr = Replay(client.cache(contract)), Console(stderr=True)
-        for ids in track(
-            requests, "replay", console=stderr, transient=True, disable=not stderr.is_terminal
-        ):
+        replay = Replay(client.cache(contract))
+        for ids in _tracked(requests):
             replay.send(ids)
         report = replay.report(client.stats)
     print(json.dumps(report) if options.json else _in_words(report), flush=True)
@@ -70,8 +109,6 @@ def run(options: argparse.Namespace) -> None:
 def replay_contract(
     block_bytes: int, block_tokens: int = TRACE_BLOCK_TOKENS
 ) -> EngineBlockContract:
-    if not 0 < block_bytes <= MAX_BLOCK_BYTES:
-        raise InvalidArgument(f"--block-bytes must be from 1 to {format_size(MAX_BLOCK_BYTES)}")
     return EngineBlockContract(
         model="gpucache/replay",
         revision="1",  # names the bytes that `Replay` makes: change them together

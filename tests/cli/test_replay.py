@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -99,6 +100,39 @@ def test_a_server_that_stops_midway_fails_the_replay(start_server, tmp_path):
 @pytest.mark.parametrize("size", ["0", "2GiB", "big"])
 def test_an_impossible_block_size_is_refused(trace, size):
     assert "--block-bytes" in complaint(run_replay(None, trace, block_bytes=size))
+
+
+def test_a_sweep_needs_no_server_and_gives_the_hits_at_each_capacity(trace):
+    sizes = ["--capacity", "3KiB", "--capacity", "1GiB", "--capacity", "2KiB"]
+    found = report(run_replay(None, trace, "--sweep", "--json", *sizes, block_bytes=1024))
+    points = [(each["capacity_blocks"], each["hit_blocks"]) for each in found["curve"]]
+    assert points == [(2, 3), (3, 4), (1 << 20, 5)]
+    assert found["enough"][-1]["capacity_bytes"] == 6 * 1024
+
+
+def test_the_manuals_trace_is_drawn_in_blocks_when_no_size_is_given(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
+    (trace := tmp_path / "trace").write_text(re.findall(r"```json\n(.*?)```", manual, re.S)[0])
+    assert re.search(r"\n +2 +40.0% +\S{40}", output(command("replay", trace, "--sweep")))
+
+
+@pytest.mark.parametrize("chains", [[[]], [[1], [2]]])
+def test_a_sweep_of_a_trace_that_never_repeats_says_so(tmp_path, capsys, chains):
+    assert main.main(["replay", str(write_trace(tmp_path / "trace", chains)), "--sweep"]) == 0
+    assert "With room for all, 0.0% hit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [[], ["--sweep", "--capacity", "1GiB"]])
+def test_a_block_size_is_asked_for_where_it_is_needed(trace, capsys, flags):
+    assert main.main(["replay", str(trace), *flags]) == 1
+    assert "give --block-bytes" in capsys.readouterr().err
+
+
+@needs_conversation
+def test_the_manual_shows_the_sweep_of_real_traffic():
+    manual = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
+    drawn = output(run_replay(None, CONVERSATION, "--sweep", block_bytes="64MiB"))
+    assert "\n".join(line.rstrip() for line in drawn.splitlines()) in manual
 
 
 @needs_conversation
