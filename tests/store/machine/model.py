@@ -36,6 +36,7 @@ class Hold:
     moved: set = field(default_factory=set)
     expired: bool = False
     released: bool = False
+    flushed: bool = False
 
     @property
     def active(self):
