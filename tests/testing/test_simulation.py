@@ -61,6 +61,18 @@ def test_the_command_names_each_seed_that_fails_and_goes_on(monkeypatch, capsys)
     assert "ZeroDivisionError" in lines[0]
 
 
+def test_an_interrupted_command_says_how_far_it_came(monkeypatch, capsys):
+    def outcomes(*_):
+        yield HostSimulation(5, calls=1).run()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(command, "_outcomes", outcomes)
+    assert command.main(["--first", "5", "--seeds", "3"]) == 130
+    *_, verdict, advice = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("seeds 5 to 5: all clean")
+    assert advice.endswith("--first 6 --seeds 2")
+
+
 def test_a_call_that_never_returns_fails_the_run(monkeypatch):
     monkeypatch.setattr(Clock, "sleep", lambda clock, _: clock.result(Future(), None))
     with pytest.raises(AssertionError, match="never ended"):

@@ -62,7 +62,8 @@ class AccountChecker:
     def _check_copies(self) -> None:
         """What is being copied must still be held, unless its segment is retired."""
         shard = self._shard
-        rows = [each.rows for each in (*self._store.leases(), *shard.tier.retired.values())]
+        rows = [lease.rows for lease in self._store.leases()]
+        rows += [segment.rows for segment in shard.tier.retired.values()]
         kept = set(shard.addresses(np.concatenate([NO_ROWS, *rows])).tolist())
         is_kept = all(kept.issuperset(each) for each in shard.touched.values())
         self._require(is_kept, "memory was given back under a copy")

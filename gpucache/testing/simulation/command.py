@@ -1,6 +1,7 @@
 """Runs HostSimulation for many seeds. Prints each seed that fails, and then what was covered."""
 
 import argparse
+import contextlib
 import functools
 import hashlib
 import multiprocessing
@@ -24,8 +25,8 @@ def main(words: Sequence[str] | None = None) -> int:
     options = _parse(words)
     seeds = range(options.first, options.first + options.seeds)
     counts: Counter[str] = Counter()
-    digest, failed = hashlib.sha256(), 0
-    try:
+    digest, done, failed = hashlib.sha256(), 0, 0
+    with contextlib.suppress(KeyboardInterrupt):
         for done, outcome in enumerate(_outcomes(seeds, options.calls, options.jobs), 1):
             if isinstance(outcome, str):
                 failed += 1
@@ -35,12 +36,14 @@ def main(words: Sequence[str] | None = None) -> int:
                 digest.update(outcome.digest.encode())
             if not done % _PROGRESS_EVERY:
                 print(f"{done} of {len(seeds)} seeds", file=sys.stderr, flush=True)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     for kind in sorted(counts):
         print(f"{counts[kind]:>10}  {kind}")
     verdict = f"{failed} failed" if failed else f"all clean, digest {digest.hexdigest()[:16]}"
-    print(f"seeds {seeds[0]} to {seeds[-1]}: {verdict}")
+    if done:
+        print(f"seeds {seeds[0]} to {seeds[done - 1]}: {verdict}")
+    if done < len(seeds):
+        print(f"interrupted; go on with --first {seeds[done]} --seeds {len(seeds) - done}")
+        return 128 + signal.SIGINT
     return 1 if failed else 0
 
 

@@ -14,8 +14,8 @@ from gpucache.transport.addresses import Address
 from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
-_DUPLICATED = messages.Get | messages.ReservePut | messages.Invalidate
 _REPLAYED = messages.Commit | messages.ReleaseCancel  # these name their generation
+_DUPLICATED = _REPLAYED | messages.Get | messages.ReservePut | messages.Invalidate
 
 
 class Connection(Requests):
@@ -60,7 +60,7 @@ class Connection(Requests):
         if not (self.shard.up and self._open_at_server):
             return
         self.shard.handle(self.at_server, request, answer)
-        repeats = [request] if isinstance(request, _DUPLICATED | _REPLAYED) else []
+        repeats: list[messages.Request] = [request] if isinstance(request, _DUPLICATED) else []
         if isinstance(request, _REPLAYED):
             self._echoes.append(request)
         elif isinstance(request, messages.Hello):
