@@ -17,5 +17,6 @@ if [[ ! -x $venv/bin/python || $(cat "$venv/installed" 2>/dev/null) != "$wanted"
     echo "$wanted" > "$venv/installed"
 fi
 
+unset PYTHONDONTWRITEBYTECODE # or each start would compile SGLang and torch again
 export PATH=$venv/bin:$PATH TORCH_EXTENSIONS_DIR=$venv/extensions
 exec python -m pytest engine_tests/sglang "$@"
