@@ -108,6 +108,8 @@ def _rotate(state: State, options: argparse.Namespace) -> None:
     else:
         advice = "Copy each over the old one, in any order. Then run this again with --finish."
         _tell(reissuing.rotate(state), advice)
+        if names := ", ".join(reissuing.left_behind(state)):
+            _tell([], f"The files of {one_line(names)} are not here: issue them again before that.")
 
 
 def _revoke(state: State, options: argparse.Namespace) -> None:

@@ -4,13 +4,13 @@ Files are read by a worker thread, and what they say takes effect in one step on
 """
 
 import dataclasses
+import functools
 import ssl
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
-from gpucache.errors import Error
 from gpucache.server.audit import Audit
 from gpucache.server.error_log import ErrorLog, log
 from gpucache.server.identity import ServerIdentity
@@ -22,6 +22,13 @@ from gpucache.server.state import State
 
 POLL_S = 0.25
 RELOADABLE = ("acl", "tenants", "credentials", "revocations", "audit_log")
+_READINGS = {
+    "reload": "reloading the config",
+    "credentials": "reading the credentials",
+    "revocations": "reading the revocations",
+}
+
+T = TypeVar("T")
 
 
 class Access:
@@ -65,52 +72,12 @@ class Access:
             async for _ in reloads:
                 await self._reload(reread)
 
-    async def _follow_files(self) -> None:
-        while True:
-            await trio.sleep(POLL_S)
-            async with self._reading:
-                told = self._told
-                renewed, revocations = await trio.to_thread.run_sync(self._look)
-            if self._is_good("credentials", renewed) and renewed:
-                log.info("took new credentials, which last until %s", self._identity.expires)
-                self.audit.record("credentials", None, expires=self._identity.expires)
-            # A list that was read before a request added to it would undo that request.
-            if self._is_good("revocations", revocations) and told == self._told:
-                assert isinstance(revocations, Revocations)
-                self._set_revocations(revocations)
-
     def revoke(self, text: bytes) -> None:
         """An operator's request. It waits for the disk, since its answer promises durability."""
         more = Revocations.from_json(text, "the list that was sent")
+        self._state.revoke(more, patient=False)
         self._told += 1
         self._set_revocations(self._security.revocations | more)
-        self._state.revoke(more)
-
-    async def _reload(self, reread: Callable[[], Settings]) -> None:
-        """All of the new settings that can change while it runs, or none of them."""
-
-        def read() -> tuple[Settings, ServerIdentity, Revocations]:
-            settings = reread()
-            self.audit.check(settings.audit_log)
-            revocations = self._read_revocations(settings)
-            return settings, ServerIdentity(self._state, settings.credentials), revocations
-
-        async with self._reading:
-            told = self._told
-            try:
-                settings, identity, revocations = await trio.to_thread.run_sync(read)
-                self._set_quotas(settings)
-            except (Error, OSError) as error:
-                self._errors.counts["reload"] += 1
-                self._troubles["reload"] = str(error)
-                log.error("the config was not reloaded, and the old one stands: %s", error)
-                # The cause may quote the file, and the file may hold a secret.
-                self.audit.record("reload", None, applied=False)
-            else:
-                if told != self._told:
-                    revocations |= self._security.revocations
-                self._adopt(settings, identity, revocations)
-            self._reloads += 1
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -121,10 +88,62 @@ class Access:
             "trouble": dict(self._troubles),
         }
 
+    async def _follow_files(self) -> None:
+        while True:
+            await trio.sleep(POLL_S)
+            async with self._reading:
+                await self._take_files()
+
+    async def _take_files(self) -> None:
+        told = self._told
+        read = functools.partial(self._read_revocations, self._settings)
+        # A list that was read before a request added to it would undo that request.
+        if (listed := await self._attempt("revocations", read)) and told == self._told:
+            self._set_revocations(listed)
+        if await self._attempt("credentials", self._identity.refresh):
+            log.info("took new credentials, which last until %s", self._identity.expires)
+            self.audit.record("credentials", None, expires=self._identity.expires)
+
+    async def _attempt(self, kind: str, read: Callable[[], T]) -> T | None:
+        try:
+            outcome = await trio.to_thread.run_sync(read, abandon_on_cancel=True)
+        except Exception as error:  # noqa: BLE001 - no file may stop a server that is running
+            if self._troubles.get(kind) != str(error):
+                self._troubles[kind] = str(error)
+                self._errors.counts[kind] += 1
+                log.error("%s failed, and what held before stands: %s", _READINGS[kind], error)
+            return None
+        self._troubles.pop(kind, None)
+        return outcome
+
+    async def _reload(self, reread: Callable[[], Settings]) -> None:
+        """All of the new settings that can change while it runs, or none of them."""
+
+        def read() -> tuple[Settings, ServerIdentity, Revocations]:
+            settings, identity = reread(), self._identity
+            self.audit.check(settings.audit_log)
+            revocations = self._read_revocations(settings)
+            if settings.credentials != self._settings.credentials:
+                identity = ServerIdentity(self._state, settings.credentials)
+            trio.from_thread.run_sync(self._set_quotas, settings)  # last, since it takes effect
+            return settings, identity, revocations
+
+        async with self._reading:
+            told = self._told
+            self._troubles.pop("reload", None)  # so that each is answered in the log
+            if (outcome := await self._attempt("reload", read)) is None:
+                # Not its cause: that may quote the file, and the file may hold a secret.
+                self.audit.record("reload", None, applied=False)
+            else:
+                settings, identity, listed = outcome
+                meanwhile = self._security.revocations if told != self._told else Revocations()
+                self._adopt(settings, identity, listed | meanwhile)
+            await self._take_files()
+            self._reloads += 1
+
     def _adopt(self, settings: Settings, identity: ServerIdentity, listed: Revocations) -> None:
         changed = [name for name in _differences(self._settings, settings) if name in RELOADABLE]
         self._settings, self._identity, self.audit.path = settings, identity, settings.audit_log
-        self._troubles.clear()
         self._security.configure(settings.acl, settings.tenants)
         self._security.set_revocations(listed)
         waiting = self._needs_restart()
@@ -138,30 +157,9 @@ class Access:
         changed = _differences(self._started_with, self._settings)
         return [name for name in changed if name not in RELOADABLE]
 
-    def _look(self) -> tuple[bool | Error, Revocations | Error]:
-        """Trouble with one file must not hold up the other."""
-        renewed: bool | Error
-        try:
-            renewed = self._identity.refresh()
-        except Error as error:
-            renewed = error
-        try:
-            return renewed, self._read_revocations(self._settings)
-        except Error as error:
-            return renewed, error
-
     def _read_revocations(self, settings: Settings) -> Revocations:
         own = Revocations.read(self._state.revocations_file, missing_ok=True)
         return own | Revocations.read(settings.revocations) if settings.revocations else own
-
-    def _is_good(self, kind: str, outcome: object) -> bool:
-        if not isinstance(outcome, Error):
-            self._troubles.pop(kind, None)
-            return True
-        if self._troubles.get(kind) != str(outcome):
-            self._troubles[kind] = str(outcome)
-            self._errors.note(kind, f"the earlier {kind} stand: {outcome}")
-        return False
 
     def _set_revocations(self, revocations: Revocations) -> None:
         if revocations != self._security.revocations:

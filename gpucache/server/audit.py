@@ -61,7 +61,9 @@ class Audit:
             given = msgspec.structs.asdict(request).items()
             fields["arguments"] = {k: _cut(v) for k, v in given if isinstance(v, str | int | float)}
         if isinstance(reply, m.Refused):
-            fields |= {"refused": reply.cause.value, "why": reply.detail}
+            fields["refused"] = reply.cause.value
+            if cause is Cause.DENIED:  # another refusal may quote a file that was sent
+                fields["why"] = reply.detail
         # One operator's polling must not crowd out the same one's drain.
         self.record("denied" if cause is Cause.DENIED else "operation", (identity, call), **fields)
 

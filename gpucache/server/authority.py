@@ -188,8 +188,7 @@ def _sign(
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SKEW)
         .not_valid_after(now + lifetime)
-        # The one CA below a CA is its successor.
-        .add_extension(x509.BasicConstraints(is_ca, 1 if is_ca else None), critical=True)
+        .add_extension(x509.BasicConstraints(is_ca, None), critical=True)
         .add_extension(usage, critical=True)
     )
     holder = x509.SubjectKeyIdentifier.from_public_key(key.public_key())

@@ -56,16 +56,17 @@ class Door:
             while True:
                 await trio.lowlevel.wait_readable(listener)
                 try:
-                    sock, where = listener.accept()
+                    # Several at a turn, or a busy loop would leave a client behind a flood.
+                    for _ in range(1 + self._most_strangers // 16):
+                        sock, where = listener.accept()
+                        peer = Address(*where[:2]) if isinstance(where, tuple) else None
+                        nursery.start_soon(self._serve, sock, peer, handler)
                 except (BlockingIOError, ConnectionError):
                     continue
                 except OSError as error:  # out of FDs or memory, for now
                     self._errors.note("accept", error)
                     self._turn_one_away()
                     await trio.sleep(0.05)
-                    continue
-                peer = Address(*where[:2]) if isinstance(where, tuple) else None
-                nursery.start_soon(self._serve, sock, peer, handler)
 
     async def _serve(self, sock: socket.socket, peer: Address | None, handler: Handler) -> None:
         scope, host = trio.move_on_after(AUTHENTICATE_S), peer.host if peer else ""

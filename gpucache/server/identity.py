@@ -22,7 +22,7 @@ class ServerIdentity:
     def refresh(self) -> bool:
         """Whether `context` is a new one. After an Error it is the old one."""
         if self._is_own and self._is_due():
-            self._state.own_credentials()
+            self._state.renew_own_credentials()
         if (files := self._credentials.read()) == self._files:
             return False
         self._load(files)

@@ -92,11 +92,13 @@ class Revocations(_Register, frozen=True):
 class Issue:
     identity: Identity
     key: KeyId
+    issuer: str
     expires: Annotated[datetime.datetime, Meta(tz=True)]
 
     @classmethod
     def of(cls, certificate: x509.Certificate) -> "Issue":
-        return cls(identity_of(certificate), key_id(certificate), certificate.not_valid_after_utc)
+        issuer, expires = certificate.issuer.rfc4514_string(), certificate.not_valid_after_utc
+        return cls(identity_of(certificate), key_id(certificate), issuer, expires)
 
 
 class Issued(_Register, frozen=True):

@@ -3,6 +3,7 @@
 These run in a command, perhaps beside a server, which notices the files change.
 """
 
+import contextlib
 import datetime
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +12,14 @@ from typing import Literal
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from gpucache.errors import ConfigError
+from gpucache.errors import ConfigError, Error
 from gpucache.server.authority import Authority, key_id, lifetime_of
 from gpucache.server.registers import Issue, Issued, Revocation, Revocations
 from gpucache.server.state import State, write_atomically
 from gpucache.transport.tls import SHARD_NAME, Credentials, read_pem
 
 Kind = Literal["client", "shard", "server"]
-Standing = Literal["valid", "replaced", "expired", "revoked"]
+Standing = Literal["valid", "replaced", "expired", "old CA", "revoked"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,11 @@ class _Held:
 
 def listing(state: State) -> list[Listed]:
     """Each key that was issued here and has not long expired, and all else that is revoked."""
+    with state.changing():
+        return _listing(state)
+
+
+def _listing(state: State) -> list[Listed]:
     revoked = Revocations.read(state.revocations_file, missing_ok=True).revoked
     held = {key_id(each.certificate): each for each in _held(state)}
     issues = {each.key: each for each in _issues(state)}
@@ -53,6 +59,7 @@ def listing(state: State) -> list[Listed]:
     keys = {each.key for each in revoked}
     banned = {each.identity for each in revoked if each.key is None}
     current = {each.name for each in held.values() if each.kind == "client"}
+    trusted = _trusted_issuers(state)
     rows = []
     for key, issue in issues.items():
         standing: Standing = (
@@ -60,6 +67,8 @@ def listing(state: State) -> list[Listed]:
         )
         if issue.expires < datetime.datetime.now(datetime.UTC):
             standing = "expired"
+        if issue.issuer not in trusted:
+            standing = "old CA"
         if key in keys or issue.identity in banned:
             standing = "revoked"
         if file := held.get(key):
@@ -89,8 +98,7 @@ def revoke_issued(state: State, identity: str) -> Revocations:
     state.require_authority()
     with state.changing():
         keys = [each.key for each in _issues(state) if each.identity == identity]
-        if (path := state.credentials_file(identity)) in _paths(state, "client"):
-            keys.append(key_id(_certificate(path)))  # in case the record was lost
+        keys += filter(None, [_key_in_file(state, identity)])  # in case the record was lost
     if not keys:
         if any(each.kind == "shard" and each.name == identity for each in _held(state)):
             raise _not_a_client(identity)
@@ -118,12 +126,11 @@ def revoke(state: State, *more: Revocation) -> Revocations:
     revocations = state.revoke(checked)
     with state.changing():
         for identity, key in ((each.identity, each.key) for each in more):
-            path = state.credentials_file(identity)
-            if key and path in _paths(state, "client") and key_id(_certificate(path)) == key:
+            if key and _key_in_file(state, identity) == key:
                 if identity == "default":  # commands on this machine go on needing one
                     state.write_client(state.authority(), identity)
                 else:
-                    path.unlink()
+                    state.credentials_file(identity).unlink()
     return revocations
 
 
@@ -163,6 +170,26 @@ def finish_rotation(state: State) -> list[Path]:
                 raise ConfigError(f"{each.path} has no usable key; renew it first") from None
         write_atomically(state.ca_file, authority.to_pem())
     return [each.path for each in held if each.kind != "server"]
+
+
+def left_behind(state: State) -> list[str]:
+    """The identities that a rotation cannot reissue, since their files have been moved away."""
+    rows = listing(state)
+    return sorted({row.name for row in rows if row.standing == "valid" and row.file is None})
+
+
+def _trusted_issuers(state: State) -> set[str]:
+    if not state.ca_file.exists():
+        return set()
+    authority = state.authority(out_of_date_ok=True)
+    return {each.subject.rfc4514_string() for each in (authority.certificate, *authority.overlap)}
+
+
+def _key_in_file(state: State, identity: str) -> str | None:
+    with contextlib.suppress(Error):  # a spoilt file must not stand in the way of a revocation
+        if (path := state.credentials_file(identity)) in _paths(state, "client"):
+            return key_id(_certificate(path))
+    return None
 
 
 def _reissue(state: State, authority: Authority, held: _Held) -> None:

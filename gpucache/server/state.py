@@ -43,14 +43,16 @@ class State(StateDirectory):
             os.close(lock)
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
+    def changing(self, *, patient: bool = True) -> Iterator[None]:
         """Held to write credentials or a register: commands do so beside the running server."""
         with self._explained():
             self._check_format()
             directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                fcntl.flock(directory, fcntl.LOCK_EX)
+                fcntl.flock(directory, fcntl.LOCK_EX | (0 if patient else fcntl.LOCK_NB))
                 yield
+            except BlockingIOError:
+                raise ConfigError(f"a command is changing {self.path}; try again") from None
             finally:
                 os.close(directory)
 
@@ -67,8 +69,12 @@ class State(StateDirectory):
                 write_atomically(self.ca_file, authority.to_pem())
 
     def own_credentials(self) -> Credentials:
-        """Fresh ones for the server, under its own CA."""
+        """The server's, under its own CA, which is made if need be."""
         self.make_authority()
+        return self.renew_own_credentials()
+
+    def renew_own_credentials(self) -> Credentials:
+        self.require_authority()  # a new one, unasked for, would lock every client out
         with self.changing():
             pem = self.authority().server_credentials(OWN_SERVER_LIFETIME)
             write_atomically(self.server_file, pem)
@@ -106,9 +112,11 @@ class State(StateDirectory):
         write_atomically(self.issued_file, issued.adding(pem).to_json())
         write_atomically(self.credentials_file(identity), pem)
 
-    def revoke(self, more: Revocations) -> Revocations:
+    def revoke(self, more: Revocations, *, patient: bool = True) -> Revocations:
         """Add to the list, and return all of it."""
-        with self.changing():
+        with self._explained():
+            self.path.mkdir(parents=True, exist_ok=True)
+        with self.changing(patient=patient):
             before = Revocations.read(self.revocations_file, missing_ok=True)
             if (after := before | more) != before:
                 self.write_revocations(after)
@@ -192,11 +200,14 @@ def check_identity(identity: str) -> None:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
-    path.parent.mkdir(0o700, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        path.parent.mkdir(0o700)
+        _inherit_owner(path.parent, path.parent.parent)
     fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(fd, "wb") as file:
             os.fchmod(fd, mode)
+            _inherit_owner(fd, path.parent)
             file.write(data)
             file.flush()
             os.fsync(fd)
@@ -209,3 +220,10 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
         os.fsync(directory)  # or a power cut could undo a revocation
     finally:
         os.close(directory)
+
+
+def _inherit_owner(made: Path | int, directory: Path) -> None:
+    """What a command writes under sudo must be readable by the server's own user."""
+    if os.geteuid() == 0 and (owner := directory.stat()).st_uid != 0:
+        with contextlib.suppress(PermissionError):  # a container's root may lack CAP_CHOWN
+            os.chown(made, owner.st_uid, owner.st_gid)

@@ -1,53 +1,14 @@
-import datetime
-import ipaddress
 import ssl
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import gpucache
 from gpucache.server.authority import Authority
 from gpucache.transport.tls import SHARD_NAME, Credentials
-from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.certificates import LOOPBACK, certify, directory_of, round_trip
 from tests.support.server_process import acl
 from tests.support.wire import dial
-
-PEM = serialization.Encoding.PEM
-CONTRACT = contract_of()
-KEYS = chain(CONTRACT, 2)
-LOOPBACK = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
-
-
-def certify(common_name, by=None, names=(), days=(-1, 1)):
-    """A key and its certificate; with nobody to sign it, a CA."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name.from_rfc4514_string(f"CN={common_name}")
-    start, end = (datetime.datetime.now(datetime.UTC) + datetime.timedelta(each) for each in days)
-    issuer = by.certificate.subject if by else subject
-    builder = x509.CertificateBuilder(
-        issuer, subject, key.public_key(), x509.random_serial_number(), start, end
-    ).add_extension(x509.BasicConstraints(by is None, None), critical=True)
-    if names:
-        builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
-    return Authority(key, builder.sign(by.key if by else key, hashes.SHA256()))
-
-
-def directory_of(path, holder, trusting):
-    path.mkdir()
-    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    (path / "tls.key").write_bytes(holder.key.private_bytes(PEM, *plain))
-    (path / "tls.crt").write_bytes(holder.certificate.public_bytes(PEM))
-    (path / "ca.crt").write_bytes(trusting.certificate.public_bytes(PEM))
-    return path
-
-
-def round_trip(address, credentials):
-    with gpucache.connect(address, credentials, timeout=30) as client:
-        cache = client.cache(CONTRACT)
-        cache.put(KEYS, blocks_for(CONTRACT, KEYS))
-        assert list(map(bytes, cache.get(KEYS))) == blocks_for(CONTRACT, KEYS)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +64,8 @@ def test_a_client_distrusts_a_server_of_another_ca(server, tmp_path):
 def test_a_client_s_certificate_cannot_pose_as_a_server(server, launch):
     impostor = launch(
         config=f'credentials = "{server.credentials_of(SHARD_NAME)}"',
-        patch="from gpucache.server import settings; settings.check_can_serve = lambda _: None",
+        patch="from gpucache.server import identity, settings; "
+        "identity.check_can_serve = settings.check_can_serve = lambda _: None",
     )
     with pytest.raises(gpucache.AuthenticationError, match=r"is not trusted.*purpose"):
         round_trip(impostor.address, server.credentials)
@@ -128,6 +90,48 @@ def test_under_an_outside_ca_the_server_s_name_is_checked_and_a_uri_is_the_ident
         round_trip(server.address.replace("127.0.0.1", "localhost"), plain)
 
 
+@pytest.mark.parametrize("anchor", ["root", "intermediate"])
+def test_certificates_of_an_intermediate_work_whichever_is_trusted(launch, tmp_path, anchor):
+    root = certify("a root")
+    middle, other = (certify(name, root, is_ca=True) for name in ("an issuer", "another"))
+    trusted = root if anchor == "root" else middle
+
+    def mounted(name, by):
+        return directory_of(tmp_path / name, certify(name, by, [LOOPBACK]), trusted, through=[by])
+
+    config = f'credentials = "{mounted("cache", middle)}"\n' + acl("near", "t") + acl("far", "t")
+    server = launch(config=config)
+    round_trip(server.address, mounted("near", middle))
+    if anchor == "root":
+        round_trip(server.address, mounted("far", other))
+    else:
+        with pytest.raises(gpucache.AuthenticationError, match="refused our certificate"):
+            round_trip(server.address, mounted("far", other))
+
+
+def test_a_client_can_name_the_server_that_it_expects(launch, tmp_path, monkeypatch):
+    ca, cache, engine = (
+        certify("a company"),
+        "spiffe://example.test/cache",
+        "spiffe://example.test/e",
+    )
+    names = [x509.UniformResourceIdentifier(cache), x509.DNSName("cache.example.test")]
+    serving = directory_of(tmp_path / "s", certify("", ca, names), ca)
+    server = launch(config=f'credentials = "{serving}"\n' + acl(engine, "t"))
+    holder = certify("", ca, [x509.UniformResourceIdentifier(engine)])
+    client = directory_of(tmp_path / "c", holder, ca)
+    for name in (cache, "cache.example.test"):
+        monkeypatch.setenv("GPUCACHE_SERVER_NAME", name)
+        round_trip(server.address, client)
+    for name in ("", engine, f"{cache}/more", "other.example.test"):
+        monkeypatch.setenv("GPUCACHE_SERVER_NAME", name)
+        with pytest.raises(gpucache.AuthenticationError, match="is not trusted"):
+            round_trip(server.address, client)
+    monkeypatch.setenv("GPUCACHE_SERVER_NAME", ".example.test")  # OpenSSL's "any name below"
+    with pytest.raises(gpucache.ConfigError, match="GPUCACHE_SERVER_NAME"):
+        round_trip(server.address, client)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
@@ -135,10 +139,11 @@ def test_under_an_outside_ca_the_server_s_name_is_checked_and_a_uri_is_the_ident
         ("tls.key", b"junk", "not an unencrypted PEM key"),
         ("tls.key", certify("other").to_pem(), "not an unencrypted PEM key"),
         ("tls.crt", b"", "not an unencrypted PEM key"),
+        ("tls.crt", bytes(5 << 20), "over 4 MiB"),
         ("ca.crt", b"", "holds no CA certificate"),
         ("ca.crt", b"\xff junk", "holds no CA certificate"),
     ],
-    ids=["no key", "junk key", "another's key", "empty certificate", "empty CA", "junk CA"],
+    ids=["no key", "junk key", "another's key", "empty certificate", "huge", "empty CA", "junk CA"],
 )
 def test_broken_credentials_get_one_line(tmp_path, name, content, complaint):
     ca = certify("a company")

@@ -1,7 +1,10 @@
 import contextlib
 import random
+import resource
+import select
 import socket
 import ssl
+import threading
 
 import msgpack
 import pytest
@@ -11,8 +14,11 @@ from gpucache.errors import Cause
 from gpucache.server.control import MAX_HELLO_BYTES
 from gpucache.transport import frames, records
 from gpucache.transport import messages as m
+from gpucache.transport.addresses import Address
 from gpucache.transport.records import Op
+from gpucache.transport.tls import ClientTls, Credentials
 from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.certificates import round_trip
 from tests.support.server_process import acl
 from tests.support.servers import eventually, status
 from tests.support.wire import dial, dial_unix, refusal, until_closed
@@ -166,6 +172,71 @@ def test_idle_strangers_keep_out_neither_a_client_nor_its_segments(launch, patch
     late.attach()
     late.put(large, KEYS)
     assert early.get(large, KEYS) == blocks_for(large, KEYS)
+
+
+@pytest.fixture
+def many_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.usefixtures("many_files")
+def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
+    server = launch(patch="door.AUTHENTICATE_S = 3600")
+    session = ClientTls(Credentials.at(server.credentials)).session("")
+    session.receive(b"")
+    hello, done = session.for_socket(), threading.Event()
+    strangers = [server.enter_context(dial(server)) for _ in range(1000)]
+    for sock in strangers[:250]:  # these stop halfway through the handshake
+        sock.sendall(hello)
+    for sock in strangers[250:500]:
+        sock.sendall(records.LANE_MAGIC[:1])
+
+    def drip():
+        for byte in hello[:-1]:
+            for sock in strangers[500:750]:
+                sock.sendall(bytes([byte]))
+            if done.wait(0.1):
+                return
+
+    (dripping := threading.Thread(target=drip)).start()
+    try:
+        for _ in range(3):
+            round_trip(server.address, server.credentials)
+    finally:
+        done.set()
+        dripping.join()
+    hung_up = select.poll()
+    for sock in strangers[:250] + strangers[500:]:
+        hung_up.register(sock, select.POLLRDHUP)
+    assert hung_up.poll(0) == []
+
+
+def test_a_flood_from_one_host_does_not_displace_a_slow_client_of_another(launch):
+    server = launch(patch="door.AUTHENTICATE_S = 3600; door.MAX_STRANGERS = 8")
+    slow, port = server.wire(hello=False), Address.parse(server.address).port
+    flood = [
+        server.enter_context(socket.create_connection(("127.0.0.1", port), 30, ("127.0.0.2", 0)))
+        for _ in range(50)
+    ]
+    assert until_closed(flood[40]) == b""
+    assert isinstance(slow.ask(m.Hello(slow.client)), m.Welcome)
+
+
+def test_a_tenant_s_limit_counts_its_clients_and_not_their_lanes(launch):
+    config = "[tenants.ann]\nconnections = 2\n" + acl("default", "ann") + acl("bob", "bob")
+    server = launch(config=config)
+    anns = [server.wire() for _ in range(2)]
+    refused = server.wire(hello=False).ask(m.Hello(bytes(16)))
+    assert (refusal(refused), "its 2 connections" in refused.detail) == (Cause.BUSY, True)
+    anns[0].attach()
+    anns[0].put(CONTRACT, KEYS)
+    for _ in range(3):
+        server.wire("bob")
+    anns[1].close()
+    eventually(lambda: isinstance(server.wire(hello=False).ask(m.Hello(bytes(16))), m.Welcome))
 
 
 def test_one_tenant_cannot_take_every_connection(launch):

@@ -1,4 +1,5 @@
 import datetime
+import json
 import os
 import re
 import stat
@@ -13,13 +14,16 @@ from tests.support.servers import status
 # Later releases must read this, so a change here needs a new number in `format`.
 FORMAT_1 = {
     "address": 0o644,
+    "audit.log": 0o600,
     "credentials": 0o700,
     "credentials/default.pem": 0o600,
     "format": 0o644,
     "lock": 0o600,
     "private": 0o700,
     "private/ca.pem": 0o600,
+    "private/issued.json": 0o600,
     "private/server.pem": 0o600,
+    "revoked.json": 0o644,
     "socket": 0o755,
     "socket/shared.sock": 0o600,
 }
@@ -50,6 +54,9 @@ def test_a_first_start_writes_format_1(start_server):
     assert modes == FORMAT_1
     assert (root / "format").read_text() == "1\n"
     assert (root / "address").read_text() == f"{server.address}\n"
+    assert json.loads((root / "revoked.json").read_text()) == {"format": 1, "revoked": []}
+    issued = json.loads((root / "private/issued.json").read_text())
+    assert (issued["format"], *issued["issued"][0]) == (1, "identity", "key", "issuer", "expires")
     assert pem_sections(root / "private/ca.pem") == ["PRIVATE KEY", "CERTIFICATE"]
     assert pem_sections(server.credentials) == ["PRIVATE KEY", "CERTIFICATE", "CERTIFICATE"]
 

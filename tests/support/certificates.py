@@ -1,0 +1,58 @@
+"""An outside CA, and its certificates laid out as Kubernetes mounts them."""
+
+import datetime
+import ipaddress
+import secrets
+import shutil
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import gpucache
+from gpucache.server.authority import Authority
+from tests.support.blocks import blocks_for, chain, contract_of
+
+PEM = serialization.Encoding.PEM
+LOOPBACK = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+
+
+def certify(common_name, by=None, names=(), days=(-1, 1), *, is_ca=False, key=None):
+    """A key and its certificate; with nobody to sign it, a CA."""
+    key = key or ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name.from_rfc4514_string(f"CN={common_name}" if common_name else "")
+    start, end = (datetime.datetime.now(datetime.UTC) + datetime.timedelta(each) for each in days)
+    issuer = by.certificate.subject if by else subject
+    builder = x509.CertificateBuilder(
+        issuer, subject, key.public_key(), x509.random_serial_number(), start, end
+    ).add_extension(x509.BasicConstraints(is_ca or by is None, None), critical=True)
+    if names:
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), not common_name)
+    return Authority(key, builder.sign(by.key if by else key, hashes.SHA256()))
+
+
+def directory_of(path, holder, *trusting, through=()):
+    """Called again, it swaps one link, and deletes the earlier files, as the kubelet does."""
+    (files := path / f"..{secrets.token_hex(4)}").mkdir(parents=True)
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    (files / "tls.key").write_bytes(holder.key.private_bytes(PEM, *plain))
+    for name, parts in (("tls.crt", (holder, *through)), ("ca.crt", trusting)):
+        (files / name).write_bytes(b"".join(each.certificate.public_bytes(PEM) for each in parts))
+    earlier = (path / "..data").resolve() if (path / "..data").exists() else None
+    (path / "..data_tmp").symlink_to(files.name)
+    (path / "..data_tmp").replace(path / "..data")
+    if earlier:
+        shutil.rmtree(earlier)
+    else:
+        for each in files.iterdir():
+            (path / each.name).symlink_to(f"..data/{each.name}")
+    return path
+
+
+def round_trip(address, credentials):
+    contract = contract_of()
+    keys = chain(contract, 2)
+    with gpucache.connect(address, credentials, timeout=30) as client:
+        cache = client.cache(contract)
+        cache.put(keys, blocks_for(contract, keys))
+        assert list(map(bytes, cache.get(keys))) == blocks_for(contract, keys)
