@@ -21,6 +21,9 @@ from gpucache.transport.tls import TlsSession
 STALL_S = 10.0  # the longest that a half-sent frame, or an unread reply, may hold a connection
 MAX_HELLO_BYTES = 4 << 10  # a stranger gets no large buffer
 _RECEIVE_BYTES = 256 << 10
+_STRANGER_RECEIVE_BYTES = 16 << 10
+# A handshake takes a few reads. Strangers that drip their bytes must not take the loop.
+_PROMPT_READS, _DRIP_PAUSE_S = 8, 0.5
 
 
 class ControlConnection:
@@ -91,14 +94,17 @@ class ControlConnection:
 
     async def _next_frame(self) -> frames.Frame | None:
         try:
-            stalled_at = None
+            stalled_at, reads, is_stranger = None, 0, self.peer.holder is None
+            most_bytes = _STRANGER_RECEIVE_BYTES if is_stranger else _RECEIVE_BYTES
             while (frame := self._frames.next_frame()) is None:
                 if self._tls.closed_by_peer:
                     return None
+                if is_stranger and (reads := reads + 1) > _PROMPT_READS:
+                    await trio.sleep(_DRIP_PAUSE_S)
                 if self._frames.mid_frame:
                     stalled_at = stalled_at or trio.current_time() + STALL_S
                 with trio.fail_at(stalled_at or math.inf):
-                    data = await self._stream.receive_some(_RECEIVE_BYTES)
+                    data = await self._stream.receive_some(most_bytes)
                 if not data:
                     return None
                 self._frames.feed(self._tls.receive(data))
