@@ -1,0 +1,56 @@
+import threading
+
+import pytest
+from toy_engine import ToyEngine
+
+from gpucache.client.cpu_pages import CpuPages
+from gpucache.testing import EmbeddedServer
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_server(monkeypatch, tmp_path):
+    for name in ("GPUCACHE_ADDRESS", "GPUCACHE_CREDENTIALS", "GPUCACHE_SOCKET"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(tmp_path / "default-state"))
+
+
+@pytest.fixture(scope="session")
+def server():
+    with EmbeddedServer("256MiB") as server:
+        yield server
+
+
+@pytest.fixture
+def own_server():
+    """For a test that stops or kills it."""
+    with EmbeddedServer("64MiB") as server:
+        yield server
+
+
+@pytest.fixture
+def start(server, request):
+    """Takes ToyEngine's arguments. A test's engines have a revision that no other test has."""
+
+    def start(*args, server=server, options=(), **arguments):
+        found = {"address": server.address, "credentials": str(server.credentials), "timeout": 30}
+        options = {**found, "revision": request.node.name, **dict(options)}
+        engine = ToyEngine(*args, options=options, **arguments)
+        request.addfinalizer(engine.close)
+        return engine
+
+    return start
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """While it is closed, transfers have their leases but copy nothing."""
+    gate, copying = threading.Event(), CpuPages.copying
+    gate.set()
+
+    def gated(*arguments):
+        gate.wait(60)
+        return copying(*arguments)
+
+    monkeypatch.setattr(CpuPages, "copying", gated)
+    yield gate
+    gate.set()

@@ -1,0 +1,222 @@
+"""What hits and what misses, in vLLM's real scheduler."""
+
+import math
+
+import pytest
+import torch
+from toy_configs import BLOCK
+from toy_engine import WrongBytes, prompt
+from vllm.lora.request import LoRARequest
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from tests.support import vllm_pages
+
+PROMPT = prompt(10 * BLOCK + 5)
+MODELS = [
+    ("full", "full"),
+    ("fp8", "fp8"),
+    ("mla", "mla"),
+    ("window", "window"),
+    ("full", "window", "window", "full"),
+    ("full", "narrow window"),
+    ("full", "chunk"),
+]
+
+
+@pytest.mark.parametrize("layers", MODELS, ids="+".join)
+def test_a_fresh_engine_computes_only_what_follows_the_last_whole_block(start, layers):
+    first, second = (start(layers).generate(PROMPT, 3) for _ in range(2))
+    assert (first.hit, second.hit) == (0, 10 * BLOCK)
+    assert second.tokens == first.tokens
+
+
+@pytest.mark.parametrize("layout", [each.name for each in KVCacheLayout])
+def test_every_page_order_round_trips_between_caches_of_different_sizes(start, layout):
+    start(layout=layout).generate(PROMPT)
+    assert start(layout=layout, pages=50).generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_the_gpu_tests_have_every_page_order():
+    assert [each.name for each in KVCacheLayout] == vllm_pages.ORDERS
+
+
+@pytest.mark.parametrize(("order", "split"), vllm_pages.CASES)
+def test_the_gpu_tests_tensors_lie_in_memory_as_vllms_do(start, order, split):
+    layers = start(layout=order, kernel_tokens=BLOCK // split).ranks[0].tensors.values()
+    layers = [layer.view(torch.uint8) for layer in layers]
+    shape = (len(layers), *layers[0].shape)
+    ours = vllm_pages.arranged(torch.empty(math.prod(shape), dtype=torch.uint8), order, shape)
+    assert [(each.stride(), each.storage_offset()) for each in ours] == [
+        (each.stride(), each.storage_offset()) for each in layers
+    ]
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC"])
+def test_a_block_may_be_several_of_the_kernels_pages(start, layout):
+    start(layout=layout, kernel_tokens=4).generate(PROMPT)
+    assert start(layout=layout, kernel_tokens=4).generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_blocks_travel_over_tcp_too(start):
+    start(options={"data_path": "tcp"}).generate(PROMPT)
+    assert start(options={"data_path": "tcp"}).generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_the_toy_model_notices_a_wrong_block(start):
+    start().generate(PROMPT)
+    engine = start()
+    engine.weights += 1
+    with pytest.raises(WrongBytes):
+        engine.generate(PROMPT)
+
+
+def test_a_fully_cached_prompt_computes_its_last_block(start):
+    start().generate(PROMPT)
+    assert start().generate(PROMPT[: 10 * BLOCK]).hit == 9 * BLOCK
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_chats_next_turn_hits_the_answer_too(start, overlap):
+    turn = start(overlap=overlap).generate(PROMPT, 2 * BLOCK)
+    assert start(overlap=overlap).generate(turn.tokens + prompt(30, 1)).hit == 12 * BLOCK
+
+
+@pytest.mark.parametrize("layers", MODELS, ids="+".join)
+def test_every_chunk_of_a_prefill_is_saved(start, layers, monkeypatch):
+    monkeypatch.setattr("gpucache.engines._vllm_worker.SAVE_GRACE_S", 30)
+    start(layers, changes={"scheduler_config.max_num_batched_tokens": 23}).generate(PROMPT)
+    engine = start(layers)
+    assert [engine.generate(PROMPT[: n * BLOCK + 1]).hit for n in (4, 10)] == [64, 160]
+
+
+def test_a_load_goes_on_from_the_engines_own_hit(start):
+    engine = start()
+    engine.generate(PROMPT[: 4 * BLOCK + 1])
+    start().generate(PROMPT)
+    assert engine.generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_it_hits_with_the_engines_own_prefix_cache_off(start):
+    engine = start(changes={"cache_config.enable_prefix_caching": False})
+    assert [engine.generate(PROMPT).hit for _ in range(2)] == [0, 10 * BLOCK]
+
+
+def adapter_at(path, weights="first"):
+    path.mkdir(exist_ok=True)
+    (path / "adapter_model.safetensors").write_text(weights)
+    return LoRARequest(path.name, 1, str(path))
+
+
+def test_another_salt_or_adapter_misses(start, tmp_path):
+    kinds = [
+        {},
+        {"cache_salt": "a"},
+        {"cache_salt": "b"},
+        {"lora_request": adapter_at(tmp_path / "a")},
+        {"lora_request": adapter_at(tmp_path / "b")},
+    ]
+    for hit in (0, 10 * BLOCK):
+        assert [start().generate(PROMPT, **each).hit for each in kinds] == [hit] * len(kinds)
+
+
+def test_an_adapter_that_was_trained_again_under_its_old_name_and_path_misses(start, tmp_path):
+    hits = []
+    for weights in ("first", "second"):
+        adapter = adapter_at(tmp_path / "a", weights)
+        hits += [start().generate(PROMPT, lora_request=adapter).hit for _ in range(2)]
+    assert hits == [0, 10 * BLOCK] * 2
+
+
+@pytest.mark.parametrize("where", ["written after the start", "on a hub"])
+def test_an_adapter_whose_weights_are_in_doubt_hits_only_in_its_own_engine(start, tmp_path, where):
+    engine = start(changes={"cache_config.enable_prefix_caching": False})
+    other = start()  # by its end, the clock of files has passed the first engine's start
+    adapter = LoRARequest("a", 1, "org/a") if "hub" in where else adapter_at(tmp_path / "a")
+    hits = [each.generate(PROMPT, lora_request=adapter).hit for each in (engine, engine, other)]
+    assert hits == [0, 10 * BLOCK, 0]
+
+
+def test_an_adapter_that_is_replaced_in_place_is_no_longer_cached(start, tmp_path):
+    plain = adapter_at(tmp_path / "a")
+    replaced = LoRARequest("a", 1, plain.lora_path, load_inplace=True)
+    start().generate(PROMPT, lora_request=plain)
+    engine = start(changes={"cache_config.enable_prefix_caching": False})
+    hits = [engine.generate(PROMPT, lora_request=each).hit for each in (plain, replaced, plain)]
+    assert hits == [10 * BLOCK, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"options": {"revision": "another"}},
+        {"options": {"namespace": "another"}},
+        {"layout": "LBNHC"},
+        {"kernel_tokens": 8},
+        {"backend": "ANOTHER"},
+        {"tp": 2},
+        {"pp": 2},
+        {"changes": {"cache_config.cache_dtype": "fp8"}},
+        {"changes": {"model_config.quantization": "fp8"}},
+        {"changes": {"model_config.hf_config.rope_parameters": {"rope_theta": 5.0}}},
+        {"changes": {"load_config.load_format": "dummy"}},
+        {"changes": {"cache_config.prefix_caching_hash_algo": "sha256_cbor"}},
+    ],
+    ids=str,
+)
+def test_an_engine_whose_bytes_could_differ_misses(start, other):
+    start().generate(PROMPT)
+    assert [start(**other).generate(PROMPT).hit for _ in range(2)] == [0, 10 * BLOCK]
+
+
+def test_a_request_for_its_prompts_logprobs_computes_it_all(start):
+    start().generate(PROMPT)
+    assert start().generate(PROMPT, sampling={"prompt_logprobs": 0}).hit == 0
+
+
+def test_a_producer_only_saves_and_a_consumer_only_loads(start):
+    def hit(role):
+        return start(changes={"kv_transfer_config.kv_role": f"kv_{role}"}).generate(PROMPT).hit
+
+    roles = ["consumer", "consumer", "producer", "producer", "consumer"]
+    assert [hit(role) for role in roles] == [0, 0, 0, 0, 10 * BLOCK]
+
+
+def keys(contract, job):
+    return contract.keys_from_hashes(job.request.block_hashes)
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_a_block_hits_only_if_every_rank_has_it(start, server, rank):
+    engine = start(tp=2, pp=2)
+    job, contract = engine.generate(PROMPT), engine.contracts()[rank]
+    assert (contract.pp_rank, contract.tp_rank) == divmod(rank, 2)
+    with server.connect() as client:
+        client.cache(contract).invalidate(keys(contract, job)[6:7])
+    assert start(tp=2, pp=2).generate(PROMPT).hit == 6 * BLOCK
+
+
+def test_pipeline_stages_may_hold_different_cache_groups(start):
+    start(("full", "window"), pp=2).generate(PROMPT)
+    assert start(("full", "window"), pp=2).generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_mla_is_stored_once_and_loaded_by_every_rank(start):
+    engine = start(("mla", "mla"), tp=4)
+    engine.generate(PROMPT)
+    (contract,) = set(engine.contracts())
+    written = [r.connector._worker._link.client.stats.shared_bytes_written for r in engine.ranks]
+    assert written == [10 * contract.block_bytes, 0, 0, 0]
+    assert start(("mla", "mla"), tp=4).generate(PROMPT).hit == 10 * BLOCK
+
+
+@pytest.mark.parametrize(("gone", "hit"), [(range(7), 10), ([8], 8), ([4, 7, 9], 4)], ids=str)
+def test_a_window_needs_only_the_blocks_that_it_sees(start, server, gone, hit):
+    engine = start(("full", "window"))
+    job = engine.generate(PROMPT)
+    groups = engine.scheduler.kv_cache_manager.coordinator.single_type_managers
+    window = engine.contracts()[
+        [each.get_num_skipped_tokens(999) > 0 for each in groups].index(True)
+    ]
+    with server.connect() as client:
+        client.cache(window).invalidate([keys(window, job)[each] for each in gone])
+    assert start(("full", "window")).generate(PROMPT).hit == hit * BLOCK

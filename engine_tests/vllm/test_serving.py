@@ -1,0 +1,205 @@
+"""Real vLLM servers, with the manual's flag. A start is dear, so tests share them."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.request import Request
+from vllm_server import MODEL, Vllm, answer
+
+from gpucache.client.connecting import open_shards
+from gpucache.contract import decode, encode
+from gpucache.testing import EmbeddedServer
+from gpucache.transport import messages
+from tests.support.blocks import contract_of
+from tests.support.servers import eventually, status
+
+BLOCK, NEW_TOKENS, LAYERS = 32, 8, 30
+WHOLE = 4 * BLOCK
+FLAGS = [
+    "--enforce-eager",
+    "--dtype=float32",
+    f"--block-size={BLOCK}",
+    "--max-model-len=512",
+    "--max-num-seqs=4",
+    "--max-num-batched-tokens=96",  # so that every prompt comes in chunks
+]
+
+
+def prompt(seed, length=WHOLE + 5):
+    return random.Random(seed).choices(range(100, 30_000), k=length)
+
+
+def ask(engine, tokens, **fields):
+    """Without the help of vLLM's own cache."""
+    engine.forget()
+    return answer(engine.stream(tokens, NEW_TOKENS, **fields))
+
+
+def computed_then_reused(engine, cache, tokens, blocks=4, **fields):
+    """vLLM's answers with no cache and with its own. By then, `blocks` more are saved."""
+    before, loaded = status(cache)["blocks"], loaded_tokens(engine)
+    cold = ask(engine, tokens, **fields)
+    own = answer(engine.stream(tokens, NEW_TOKENS, **fields))
+    assert (cold.cached_tokens, own.cached_tokens) == (0, len(tokens) // BLOCK * BLOCK)
+    assert loaded_tokens(engine) == loaded
+    eventually(lambda: status(cache)["blocks"] == before + blocks, 120)
+    return cold, own
+
+
+def loaded_tokens(engine):
+    return engine.metric("vllm:external_prefix_cache_hits_total")
+
+
+def write_adapter(path):
+    path.mkdir()
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (path / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    weights = {name.format("A"): torch.randn(8, 576), name.format("B"): torch.randn(192, 8) / 20}
+    save_file(weights, path / "adapter_model.safetensors")
+    return f"{path.name}={path}"
+
+
+class TestAFreshProcess:
+    """What one vLLM saved before it ended, as another sees it."""
+
+    @pytest.fixture(scope="class")
+    def cache(self):
+        with EmbeddedServer("256MiB") as cache:
+            yield cache
+
+    @pytest.fixture(scope="class")
+    def flags(self, tmp_path_factory):
+        torch.manual_seed(0)
+        adapters = [write_adapter(tmp_path_factory.mktemp("adapters") / name) for name in "ab"]
+        return [*FLAGS, "--enable-lora", "--max-lora-rank=8", "--lora-modules", *adapters]
+
+    @pytest.fixture(scope="class")
+    def saved(self, cache, flags):
+        """The first engine's answers from its own prefix cache."""
+        cases = {
+            "plain": (prompt(0), {}),
+            "salt": (prompt(1), {"cache_salt": "a"}),
+            "adapter": (prompt(2), {"model": "a"}),
+            "altered": (prompt(3), {}),
+        }
+        with Vllm(cache, flags) as first:
+            first.wait()
+            return {
+                name: computed_then_reused(first, cache, tokens, **fields)[1]
+                for name, (tokens, fields) in cases.items()
+            }
+
+    @pytest.fixture(scope="class")
+    def engine(self, cache, flags, saved):
+        with Vllm(cache, flags) as second:
+            yield second.wait()
+
+    def test_it_hits_and_gives_the_tokens_and_logprobs_of_vllms_own_cache(self, engine, saved):
+        before = loaded_tokens(engine)
+        assert ask(engine, prompt(0)) == saved["plain"]
+        assert loaded_tokens(engine) == before + WHOLE
+
+    def test_a_fully_cached_prompt_computes_its_last_block(self, engine):
+        got = ask(engine, prompt(0)[:WHOLE])
+        assert got.cached_tokens == WHOLE - BLOCK
+        assert got == answer(engine.stream(prompt(0)[:WHOLE], NEW_TOKENS))
+
+    def test_another_salt_misses(self, engine, saved):
+        assert ask(engine, prompt(1), cache_salt="b").cached_tokens == 0
+        assert ask(engine, prompt(1)).cached_tokens == 0
+        assert ask(engine, prompt(1), cache_salt="a") == saved["salt"]
+
+    def test_another_adapter_misses(self, engine, saved):
+        others = [ask(engine, prompt(2), model=name) for name in ("b", "base")]
+        assert [each.cached_tokens for each in others] == [0, 0]
+        assert all(each.tokens != saved["adapter"].tokens for each in others)
+        assert ask(engine, prompt(2), model="a") == saved["adapter"]
+
+    def test_altered_blocks_change_the_tokens(self, engine, cache, saved):
+        assert ask(engine, prompt(3)) == saved["altered"]
+        with cache.connect(timeout=60) as client:
+            blocks = client.cache(stored_contract(cache))
+            keys, others = (keys_of(blocks.contract, prompt(seed)) for seed in (3, 0))
+            assert blocks.invalidate(keys) == 4
+            assert blocks.put(keys, blocks.get(others)) == 4
+        got = ask(engine, prompt(3))
+        assert got.cached_tokens == WHOLE
+        assert got.tokens != saved["altered"].tokens
+
+    def test_the_revision_is_the_hubs_commit(self, cache, saved):
+        contract = stored_contract(cache)
+        assert (contract.model, len(contract.revision), contract.layers) == (MODEL, 40, LAYERS)
+
+    def test_a_server_that_is_killed_mid_run_costs_only_recomputation(self, engine, cache):
+        long = prompt(4, WHOLE + BLOCK - NEW_TOKENS - 1)
+        cold, own = computed_then_reused(engine, cache, long)
+        engine.forget()
+        running = engine.stream(long, 3 * NEW_TOKENS)  # it fills a block after the kill
+        first = next(running)
+        os.kill(cache.pid, signal.SIGKILL)
+        got = answer(itertools.chain([first], running))
+        assert (got.cached_tokens, len(got.tokens)) == (WHOLE, 3 * NEW_TOKENS)
+        assert got.tokens[:NEW_TOKENS] == own.tokens
+        assert ask(engine, long) == cold
+
+        with EmbeddedServer("64MiB", state_dir=cache.state_dir, listen=cache.address):
+            assert eventually(lambda: (got := ask(engine, long)).cached_tokens and got, 300) == own
+
+
+class TestSlidingWindows:
+    """The same weights, with a window in two layers of every three, and a worker process."""
+
+    @pytest.fixture(scope="class")
+    def cache(self):
+        with EmbeddedServer("256MiB") as cache:
+            yield cache
+
+    @pytest.fixture(scope="class")
+    def engine(self, cache):
+        kinds = ["sliding_attention", "sliding_attention", "full_attention"] * (LAYERS // 3)
+        overrides = json.dumps({"sliding_window": 48, "layer_types": kinds})
+        flags = [*FLAGS, "--hf-overrides", overrides, "--distributed-executor-backend=mp"]
+        with Vllm(cache, flags) as engine:
+            yield engine.wait()
+
+    def test_a_load_gives_the_tokens_and_logprobs_of_vllms_own_cache(self, engine, cache):
+        _, own = computed_then_reused(engine, cache, prompt(0), blocks=3 * 4)
+        assert ask(engine, prompt(0)) == own
+        assert loaded_tokens(engine) == WHOLE
+        assert len(status(cache)["contracts"]) == 3
+
+    def test_new_weights_stop_the_cache_until_a_reset_and_the_old_never_hit(self, engine, cache):
+        computed_then_reused(engine, cache, prompt(1), blocks=3 * 4)
+        engine.post("/collective_rpc", {"method": "reload_weights"})
+        before = status(cache)["blocks"]
+        assert [ask(engine, prompt(seed)).cached_tokens for seed in (1, 2, 2)] == [0, 0, 0]
+        assert status(cache)["blocks"] == before
+        assert "vLLM's weights changed" in engine.log()
+
+        assert engine.post("/reset_prefix_cache?reset_external=true") == {"success": True}
+        _, own = computed_then_reused(engine, cache, prompt(1), blocks=3 * 4)
+        assert ask(engine, prompt(1)) == own
+
+
+def stored_contract(cache):
+    with contextlib.closing(open_shards(cache.address, cache.credentials, 60)) as shards:
+        (nearest,) = shards.ask_each(messages.Sample(encode(contract_of())), messages.Sampled)
+    return decode(nearest.contract)
+
+
+def keys_of(contract, tokens):
+    kv_cache_utils.init_none_hash(sha256)
+    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+    request = Request("r", tokens, SamplingParams(), None, block_hasher=hasher)
+    return contract.keys_from_hashes(request.block_hashes)

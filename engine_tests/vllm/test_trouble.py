@@ -1,0 +1,201 @@
+"""Evictions, outages, preemptions and aborts cost recomputation and nothing else."""
+
+import contextlib
+import os
+import random
+import signal
+
+import pytest
+from toy_configs import BLOCK
+from toy_engine import prompt
+from vllm.v1.request import RequestStatus
+
+import gpucache
+
+PROMPT = prompt(10 * BLOCK + 5)
+
+
+@contextlib.contextmanager
+def stopped(server):
+    os.kill(server.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
+    try:
+        yield
+    finally:
+        os.kill(server.pid, signal.SIGCONT)
+
+
+def look_up(engine, job):
+    """Let the lookup be answered, but schedule nothing."""
+    while engine.scheduler.connector.get_num_new_matched_tokens(job.request, 0)[0] is None:
+        pass
+
+
+def is_loading(job):
+    return job.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+@pytest.mark.parametrize(
+    ("layers", "gone", "hit"),
+    [(("full",), 8, 8), (("full",), 0, 0), (("window",), 8, 0), (("full", "window"), 8, 0)],
+    ids=str,
+)
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_block_that_is_evicted_between_lookup_and_load_is_recomputed(
+    start, server, layers, gone, hit, tp
+):
+    first = start(layers, tp=tp).generate(PROMPT, 3)
+    engine = start(layers, tp=tp)
+    job, contract = engine.add(PROMPT, 3), engine.contracts()[-1]
+    look_up(engine, job)
+    with server.connect() as client:
+        client.cache(contract).invalidate(
+            [contract.keys_from_hashes(job.request.block_hashes)[gone]]
+        )
+    engine.step()
+    assert is_loading(job)
+    engine.run()
+    assert (job.hit, job.tokens) == (hit * BLOCK, first.tokens)
+    assert engine.holds_nothing()
+    assert start(layers, tp=tp).generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(start, own_server):
+    start(server=own_server).generate(PROMPT)
+    engine = start(server=own_server, options={"timeout": 3600})
+    with stopped(own_server):
+        waiting, short = engine.add(PROMPT), engine.add(prompt(5, 1))
+        engine.step()
+        assert short.request.is_finished()
+        assert not waiting.computed
+        engine.run(until=waiting.request.is_finished)
+    assert waiting.hit == 0
+
+
+def test_other_requests_run_while_one_loads(start, gate):
+    start().generate(PROMPT)
+    engine = start()
+    gate.clear()
+    loading, short = engine.add(PROMPT), engine.add(prompt(5, 1), 8)
+    engine.run(until=lambda: short.request.is_finished() and is_loading(loading))
+    gate.set()
+    engine.run()
+    assert loading.hit == 10 * BLOCK
+
+
+def test_a_load_from_a_server_that_hangs_is_recomputed(start, own_server):
+    start(server=own_server).generate(PROMPT)
+    engine = start(server=own_server, options={"timeout": 2})
+    job = engine.add(PROMPT)
+    look_up(engine, job)
+    with stopped(own_server):
+        engine.step()
+        assert is_loading(job)
+        engine.run()
+    assert job.hit == 0
+    assert engine.holds_nothing()
+
+
+def test_an_engine_starts_and_serves_with_its_server_down(start, own_server):
+    os.kill(own_server.pid, signal.SIGKILL)
+    assert start(server=own_server).generate(PROMPT, 20).hit == 0
+
+
+def test_an_aborted_request_keeps_its_pages_until_its_load_is_over(start, gate):
+    start().generate(PROMPT)
+    engine = start(pages=34)
+    gate.clear()
+    job = engine.add(PROMPT)
+    engine.run(until=lambda: is_loading(job))
+    engine.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
+    other = engine.add(prompt(30 * BLOCK, 1), 4)
+    engine.step()
+    gate.set()
+    engine.run()
+    assert other.request.num_output_tokens == 4
+    assert engine.holds_nothing()
+
+
+@pytest.mark.parametrize("reuser", ["prefill", "decode", "load"])
+def test_a_save_whose_pages_are_reused_stores_nothing_torn(start, gate, reuser):
+    long = prompt(30 * BLOCK, 1)
+    if reuser == "load":
+        start().generate(long)
+    engine = start(pages=34)
+    gate.clear()
+    first = engine.add(PROMPT)
+    engine.run(until=first.request.is_finished)
+    second = engine.add(long[:5], 30 * BLOCK) if reuser == "decode" else engine.add(long)
+    engine.run(until=lambda: second.request.is_finished() or is_loading(second))
+    gate.set()
+    engine.run()
+    assert start().generate(PROMPT).hit == 0
+
+
+def test_a_hit_on_pages_that_are_being_saved_does_not_cancel_the_save(start, gate):
+    engine = start()
+    gate.clear()
+    for _ in range(2):
+        job = engine.add(PROMPT)
+        engine.run(until=job.request.is_finished)
+    assert not any(save.transfer._progress.deadline.cancelled for save in saves(engine))
+    assert engine.scheduler.has_requests()
+    gate.set()
+    engine.run()
+    assert start().generate(PROMPT).hit == 10 * BLOCK
+
+
+def saves(engine):
+    found = engine.ranks[0].connector._worker._saves
+    assert found
+    return found
+
+
+def test_a_preempted_request_loads_what_it_had_computed(start, monkeypatch):
+    monkeypatch.setattr("gpucache.engines._vllm_worker.SAVE_GRACE_S", 30)
+    engine = start(pages=34)
+    jobs = [engine.add(prompt(10 * BLOCK, seed), 20 * BLOCK) for seed in range(2)]
+    engine.run()
+    (victim,) = [job for job in jobs if job.request.num_preemptions]
+    assert (
+        len(victim.computed) - len(set(victim.computed)) <= BLOCK * victim.request.num_preemptions
+    )
+    assert engine.holds_nothing()
+
+
+@pytest.mark.parametrize("method", ["load", "save"])
+def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
+    def refuse(*_):
+        raise gpucache.PermissionDenied("no")
+
+    start().generate(PROMPT)
+    engine = start()
+    monkeypatch.setattr(gpucache.PagedKV, method, refuse)
+    assert engine.generate(PROMPT).hit == (0 if method == "load" else 10 * BLOCK)
+    assert engine.ranks[0].connector._worker._link.client.stats.faults == {"denied": 1}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "narrow window")], ids=str)
+def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, overlap, monkeypatch):
+    monkeypatch.setattr("gpucache.engines._vllm_worker.SAVE_GRACE_S", 0)
+    rng, jobs = random.Random(5), []
+    changes = {"scheduler_config.max_num_batched_tokens": 70}
+    engine = start(layers, pages=48, tp=2, overlap=overlap, changes=changes)
+    with server.connect() as client:
+        for _ in range(120):
+            tokens = prompt(200, rng.randrange(6))[: rng.randrange(1, 200)]
+            jobs.append(engine.add(tokens, rng.randrange(1, 60)))
+            for _ in range(rng.randrange(12)):
+                engine.step()
+            request, contract = rng.choice(jobs[-6:]).request, rng.choice(engine.contracts())
+            if rng.random() < 0.15:
+                engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+            if rng.random() < 0.3:
+                keys = contract.keys_from_hashes(request.block_hashes)
+                client.cache(contract).invalidate(rng.sample(keys, min(len(keys), 1)))
+    engine.run()
+    assert engine.holds_nothing()
+    assert not engine.scheduler.connector._scheduler._stays
+    assert any(job.request.num_preemptions for job in jobs)
+    assert engine.ranks[0].connector._worker._link.client.stats.shared_bytes_read

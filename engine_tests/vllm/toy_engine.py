@@ -1,0 +1,230 @@
+"""vLLM's real scheduler, cache planner, tensors and connector hooks around a toy model.
+
+The toy's KV for a token is a hash of everything that may decide it. Each forward pass checks every
+byte that its attention would read, so a wrong block fails the test at once.
+"""
+
+import collections
+import hashlib
+import itertools
+import pickle
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import toy_configs
+from vllm import SamplingParams
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.utils import allocate_kv_cache
+
+PATIENCE_S = 120
+_ids = itertools.count()
+
+
+class WrongBytes(AssertionError):
+    pass
+
+
+@dataclass
+class Job:
+    request: Request
+    tokens: list[int]
+    computed: list[int] = field(default_factory=list)  # positions, in the order of computing
+
+    @property
+    def hit(self):
+        return self.computed[0]
+
+
+class ToyWorker:
+    """Stands in for the methods of vLLM's worker that change weights."""
+
+    def reload_weights(self): ...
+
+    def add_lora(self, lora_request): ...
+
+
+class _Rank:
+    def __init__(self, config, plan, layout, kernel_tokens):
+        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
+        sizes = kernel_tokens and [kernel_tokens] * len(plan.kv_cache_groups)
+        self.tensors = allocate_kv_cache(plan, torch.device("cpu"), KVCacheLayout[layout], sizes)
+        self.groups = {n: i for i, g in enumerate(plan.kv_cache_groups) for n in g.layer_names}
+        kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
+        self.hooks = ActiveKVConnector(config, self.tensors)
+        kv_transfer_state._KV_CONNECTOR_AGENT = None
+
+
+class ToyEngine:
+    def __init__(
+        self,
+        layers=("full", "full"),
+        *,
+        options,
+        pages=200,
+        tp=1,
+        pp=1,
+        layout="LBHNC",
+        kernel_tokens=None,
+        backend="TOY",
+        overlap=False,
+        changes=(),
+    ):
+        changes = {
+            "cache_config.num_gpu_blocks_override": pages,
+            "cache_config.kv_cache_layout": layout,
+            "parallel_config.tensor_parallel_size": tp,
+            "parallel_config.pipeline_parallel_size": pp,
+            "parallel_config.worker_cls": "toy_engine.ToyWorker",
+            "scheduler_config.async_scheduling": overlap,
+            **dict(changes),
+        }
+        config = toy_configs.engine_config(options, changes)
+        self.weights = 0
+        self._kinds = {f"model.layers.{i}.attn": kind for i, kind in enumerate(layers)}
+        stages = np.array_split(list(self._kinds), pp)
+        held = [{str(n): toy_configs.layer(self._kinds[n]) for n in stage} for stage in stages]
+        held = [stage for stage in held for _ in range(tp)]
+        plans, plan = toy_configs.cache_plans(config, held)
+        config.cache_config.num_gpu_blocks = plan.num_blocks
+        block, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(plan, config)
+        plan.hash_block_size, plan.cache_hit_alignment_tokens = hashed, block
+        self.ranks = [
+            _Rank(toy_configs.rank_config(config, n, held[n], backend), own, layout, kernel_tokens)
+            for n, own in enumerate(plans)
+        ]
+        self.scheduler = (AsyncScheduler if overlap else Scheduler)(
+            config, plan, StructuredOutputManager(config), block_size=block, hash_block_size=hashed
+        )
+        self.handshakes = {
+            divmod(n, tp): _sent(rank.connector.get_handshake_metadata())
+            for n, rank in enumerate(self.ranks)
+        }
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(self.handshakes)
+        self._aggregator = KVOutputAggregator(len(self.ranks))
+        hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+        kv_cache_utils.init_none_hash(hash_function)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hashed, hash_function)
+        self._jobs, self._under_way, self._depth = {}, collections.deque(), 1 + overlap
+
+    def add(self, prompt, new_tokens=1, sampling=(), **request_fields):
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **dict(sampling))
+        request = Request(
+            f"r{next(_ids)}",
+            list(prompt),
+            params,
+            None,
+            block_hasher=self._hasher,
+            **request_fields,
+        )
+        self._jobs[request.request_id] = job = Job(request, list(prompt))
+        self.scheduler.add_request(request)
+        return job
+
+    def generate(self, prompt, new_tokens=1, **arguments):
+        job = self.add(prompt, new_tokens, **arguments)
+        self.run()
+        assert job.request.num_output_tokens == new_tokens
+        return job
+
+    def run(self, until=None):
+        """Step until the engine is idle, as vLLM judges that."""
+        give_up = time.monotonic() + PATIENCE_S
+        while not until() if until else self.scheduler.has_requests() or self._under_way:
+            assert time.monotonic() < give_up, "the engine is stuck"
+            if not self.step():
+                time.sleep(0.001)
+
+    def step(self):
+        step = self.scheduler.schedule()
+        step.kv_connector_metadata = _sent(step.kv_connector_metadata)
+        self._under_way.append((step, self._execute(step)))
+        while len(self._under_way) >= (self._depth if step.num_scheduled_tokens else 1):
+            self.scheduler.update_from_output(*self._under_way.popleft())
+        return step.total_num_scheduled_tokens
+
+    def contracts(self):
+        return [each for found in self.handshakes.values() for each in found.contracts.values()]
+
+    def holds_nothing(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return pool.get_num_free_blocks() == pool.num_gpu_blocks - 1 and not self.scheduler.requests
+
+    def close(self):
+        for connector in [self.scheduler.connector, *(rank.connector for rank in self.ranks)]:
+            connector.shutdown()
+
+    def _execute(self, step):
+        for rank in self.ranks:
+            rank.hooks.pre_forward(step)
+        ids = list(step.num_scheduled_tokens)
+        sampled = [self._forward(self._jobs[each], step.num_scheduled_tokens[each]) for each in ids]
+        outputs = [
+            ModelRunnerOutput(
+                req_ids=ids,
+                req_id_to_index={each: index for index, each in enumerate(ids)},
+                sampled_token_ids=sampled,
+                kv_connector_output=_sent(rank.hooks.post_forward(step.finished_req_ids)),
+            )
+            for rank in self.ranks
+        ]
+        return self._aggregator.aggregate(outputs)
+
+    def _forward(self, job, count):
+        request, cache = job.request, self.scheduler.kv_cache_manager
+        stop = request.num_computed_tokens
+        start, tables = stop - count, cache.get_block_ids(request.request_id)
+        job.computed += range(start, stop)
+        adapter = request.lora_request and request.lora_request.lora_name
+        running, chain = hashlib.sha256(f"{self.weights} {adapter}".encode()), []
+        for token in job.tokens[:stop]:
+            running.update(b"%d," % token)
+            chain.append(running.digest())
+        hashes = np.frombuffer(b"".join(chain), np.uint8).reshape(stop, 32)
+        for number, rank in enumerate(self.ranks):
+            for name, tensor in rank.tensors.items():
+                group, kind = rank.groups[name], self._kinds[name]
+                size = cache.coordinator.single_type_managers[group].block_size
+                first = _first_visible(kind, start)
+                positions = np.arange(first, stop)
+                slots = np.array(tables[group])[positions // size] * size + positions % size
+                kv = tensor.view(torch.uint8).numpy().swapaxes(1, 2)
+                pages, rows = divmod(slots, kv.shape[1])
+                tag = 16 * list(self._kinds).index(name) + (0 if kind == "mla" else 2 * number)
+                heads = (tag + np.arange(kv.shape[2], dtype=np.uint8))[:, None]
+                right = hashes[first:, None, : kv.shape[3]] ^ heads
+                new = positions >= start
+                kv[pages[new], rows[new]] = right[new]
+                if not np.array_equal(kv[pages, rows], right):
+                    raise WrongBytes(f"{request.request_id} read wrong KV in {name}")
+        if stop < request.num_tokens:
+            return []
+        job.tokens[stop : stop + 1] = [int.from_bytes(chain[-1][:4]) % 1000]
+        return [job.tokens[stop]]
+
+
+def _first_visible(kind, position):
+    if kind.endswith("window"):
+        return max(0, position - toy_configs.WINDOW + 1)
+    return position // toy_configs.CHUNK * toy_configs.CHUNK if kind == "chunk" else 0
+
+
+def _sent(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(1000, size=length).tolist()
