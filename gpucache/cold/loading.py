@@ -1,7 +1,7 @@
 """From a listing to what the catalog lacks, and from stored objects to its records. Any thread."""
 
 import functools
-from collections.abc import Collection, Container
+from collections.abc import Collection
 
 from gpucache.cold import format as fmt
 from gpucache.cold.adapter import ColdFault, Listing, Trouble
@@ -23,16 +23,16 @@ def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[s
 class PackReader:
     """A pack that this shard could not serve is none of its business, to reclaim either."""
 
-    def __init__(self, ring: Keyring, tenants: Container[str]) -> None:
+    def __init__(self, ring: Keyring) -> None:
         """It uses only the ring's root, which never rotates."""
         self.scopes = functools.lru_cache(1024)(functools.partial(fmt.scopes, ring))
-        self._tenants = tenants
+        self.tenants: frozenset[str] = frozenset()
 
     def read(self, ring: Keyring, name: str, data: bytes, written_at: float) -> tuple[Pack, Marks]:
         header, manifest = fmt.unseal(ring, name, data, Manifest)
         tenant, contract = manifest.tenant, _decoded(manifest.contract)
         if not (
-            contract and contract.block_bytes == manifest.block_bytes and tenant in self._tenants
+            contract and contract.block_bytes == manifest.block_bytes and tenant in self.tenants
         ):
             raise ColdFault(
                 Trouble.OTHER_IDENTITY, f"pack {name} is of an unknown tenant or contract"

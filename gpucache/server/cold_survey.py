@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import trio
@@ -41,7 +41,7 @@ class Survey:
         calls: Calls,
         catalog: Catalog,
         key_file: Path,
-        tenants: Container[str],
+        tenants: Callable[[], frozenset[str]],
         errors: ErrorLog,
     ) -> None:
         self.ring = Keyring.read_or_create(key_file)
@@ -57,7 +57,8 @@ class Survey:
         self._calls = calls
         self._catalog = catalog
         self._key_file = key_file
-        self._packs = loading.PackReader(self.ring, tenants)
+        self._packs = loading.PackReader(self.ring)
+        self._tenants = tenants
         self._errors = errors
         self._clock_offset_s = time.time() - time.monotonic()
         self._marker = functools.lru_cache(1024)(functools.partial(Marker, self.ring))
@@ -88,6 +89,9 @@ class Survey:
         """Raises ColdFault if the store did not let it finish."""
         turn, catalog, used_before = self.turn, self._catalog, self.used_bytes
         await self._read_keys()
+        if (tenants := self._tenants()) != self._packs.tenants:
+            self._packs.tenants = tenants
+            self.refused[Kind.MANIFEST].clear()
         # What this shard adds from here on may not be listed, and has not therefore gone.
         packs = dict(catalog.packs)
         graves = {name: each for name, each in catalog.graves.items() if each.written_at}

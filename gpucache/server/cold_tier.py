@@ -54,7 +54,12 @@ class ColdTier:
         assert own.location is not None
         adapter = open_adapter(own.location, own.size, own.endpoint)
         key_file = own.key_file or key_file_of(settings.state_dir.absolute())
-        tenants = {entry.tenant for entry in settings.acl}
+        listed = frozenset(entry.tenant for entry in settings.acl)
+
+        def tenants() -> frozenset[str]:
+            """One that a reload has admitted counts from its first request."""
+            return listed.union(store.blocks.tenants)
+
         self._catalog = catalog = Catalog(own.catalog_memory)
         self._calls = calls = Calls(adapter, own.timeout_seconds, errors)
         self._survey = survey = Survey(calls, catalog, key_file, tenants, errors)

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpucache.cold import backlog, mark_index, reclaim
+from gpucache.cold.catalog import Catalog, Grave, Pack
+from gpucache.cold.format import Tombstone, new_name
+from gpucache.store.shelves import Shelf
+from tests.support.blocks import chain, contract_of
+
+SCOPE = bytes(16)
+SCOPES = frozenset([SCOPE])
+ALL = np.arange(12, dtype=np.uint64)
+
+
+def pack_of(blocks=1, after=(), written_at=0, retention_s=100):
+    sizes = (blocks, 1000, 1000)
+    return Pack(new_name(), 1, *sizes, " ".join(after), SCOPES, retention_s, written_at)
+
+
+STEPS = st.tuples(
+    st.sampled_from(["put", "put", "invalidate", "flush", "merge"]),
+    st.sets(st.integers(0, 11), min_size=1),
+)
+
+
+@given(st.lists(STEPS, max_size=20), st.randoms())
+def test_a_block_is_there_if_it_was_put_last_in_whatever_order_the_objects_are_read(steps, chance):
+    writer, there, objects = Catalog(1 << 30), set(), []
+    for verb, numbers in steps:
+        marks = np.array(sorted(numbers), np.uint64)
+        if verb == "put":
+            objects.append((writer.graves_of(marks, SCOPES), marks))
+            writer.add_pack(pack_of(len(marks), objects[-1][0]), marks)
+            there |= numbers
+        elif verb == "merge":
+            runs = writer.index.take_runs()
+            if runs:
+                writer.index.replace(runs, mark_index.merged(runs, writer.numbers()))
+        else:
+            tombstone = Tombstone(scope=SCOPE) if verb == "flush" else Tombstone(marks.tobytes())
+            objects.append((new_name(), tombstone))
+            writer.add_grave(Grave(*objects[-1], 0))
+            there = set() if verb == "flush" else there - numbers
+    reader = Catalog(1 << 30)
+    for first, second in chance.sample(objects, len(objects)):
+        if isinstance(second, Tombstone):
+            reader.add_grave(Grave(first, second, 0))
+        else:
+            reader.add_pack(pack_of(len(second), first), second)
+    for grave in list(reader.graves.values()):
+        if not reader.killed_by(grave):
+            reader.forget(grave)
+    for catalog in (writer, reader):
+        assert {at for at, pack in enumerate(catalog.locate(ALL)) if pack} == there
+
+
+def test_a_large_index_finds_every_mark_while_it_merges_and_drops_forgotten_packs():
+    catalog = Catalog(1 << 30)
+    marks = np.random.default_rng(1).integers(1 << 63, size=(60, 8192), dtype=np.uint64)
+    packs = [pack_of(8192) for _ in marks]
+    for pack, own in zip(packs[:50], marks, strict=False):
+        catalog.add_pack(pack, own)
+    for pack in packs[:20]:
+        catalog.forget(pack)
+    assert catalog.needs_merge
+    runs = catalog.index.take_runs()
+    run = mark_index.merged(runs, catalog.numbers())
+    for pack, own in zip(packs[50:], marks[50:], strict=True):
+        catalog.add_pack(pack, own)
+    catalog.index.replace(runs, run)
+    assert catalog.locate(marks[:, 77].copy()) == [None] * 20 + packs[20:]
+    assert len(catalog.index) == catalog.blocks == 40 * 8192
+
+
+@pytest.mark.parametrize(("excess_bytes", "count"), [(0, 1), (1000, 1), (1001, 2), (10**6, 4)])
+def test_expired_packs_go_first_then_the_least_used_and_never_one_not_enrolled(excess_bytes, count):
+    expired, old, young, renewed = (pack_of(written_at=at) for at in (0, 60, 70, 0))
+    renewed.renewed_at = 80
+    packs = [renewed, young, pack_of(retention_s=0), old, expired]
+    chosen = reclaim.victims(packs, reclaim.Excess(excess_bytes, 0), now=150)
+    assert chosen == [expired, old, young, renewed][:count]
+
+
+def test_the_backlog_is_bounded_and_its_shelves_take_turns(monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_BLOCKS", 10)
+    contract = contract_of(100)
+    first, second, keys = Shelf(1, "a", contract), Shelf(2, "b", contract), chain(contract, 9)
+    waiting = backlog.Backlog(pack_bytes=400)
+    assert (waiting.add(first, keys, 0), waiting.add(second, keys[:3], 0)) == (0, 2)
+    assert (waiting.due(0, hurry=False), waiting.take(first, 0)) == (first, keys[:4])
+    assert waiting.due(backlog.LINGER_S, hurry=False) is second
+    assert waiting.take(first, 0) == keys[4:8]
+    assert (waiting.due(0, hurry=False), waiting.size_bytes) == (None, 200)
