@@ -1,11 +1,12 @@
 """Suspend and resume under a live client, beside a plain pinned copy and the driver's checkpoint.
 
-    python benchmarks/suspend.py [SIZE:CYCLES ...]     # default: 578MiB:20 8GiB:3
+    python benchmarks/suspend.py [--no-checkpoint] [SIZE:CYCLES ...]  # default: 578MiB:20 8GiB:3
 
 It prints a JSON line for each size, and fails if a block comes back wrong. It needs a GPU that
 nothing else is using.
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -115,7 +116,7 @@ def footprint(server: EmbeddedServer, report: dict[str, Any], pages: Pages) -> d
     }
 
 
-def measure(size_bytes: int, cycles: int) -> dict[str, Any]:
+def measure(size_bytes: int, cycles: int, with_checkpoint: bool) -> dict[str, Any]:
     pages, count = Pages(size_bytes), size_bytes // BLOCK_BYTES
     out_s, back_s = pages.plain_copy_s(to_gpu=False), pages.plain_copy_s(to_gpu=True)
     pages.fill()
@@ -145,7 +146,7 @@ def measure(size_bytes: int, cycles: int) -> dict[str, Any]:
         rows, footprints = [], []
         for _ in range(cycles):
             free_before = pages.device.free_bytes()
-            row = {"suspend_s": timed(client.suspend_server)}
+            row = {"suspend_s": timed(lambda: client.suspend_server(checkpoint=with_checkpoint))}
             row["freed_bytes"] = pages.device.free_bytes() - free_before
             row["resume_s"] = timed(client.resume_server)
             pages.device.zero(pages.buffer.address, size_bytes)
@@ -154,6 +155,7 @@ def measure(size_bytes: int, cycles: int) -> dict[str, Any]:
                 raise SystemExit("a block came back wrong")
             report = settled()
             rows.append(row | report["suspension"]["step_seconds"])
+            print(f"cycle {len(rows)}: {rows[-1]}", file=sys.stderr)
             footprints.append(footprint(server, report, pages))
         operator.close()
         by_lane = client.stats.payload_bytes_received
@@ -180,7 +182,12 @@ def measure(size_bytes: int, cycles: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["578MiB:20", "8GiB:3"], metavar="SIZE:CYCLES")
+    parser.add_argument("--no-checkpoint", action="store_true")
+    options = parser.parse_args()
     with open_device(0).current():
-        for case in sys.argv[1:] or ["578MiB:20", "8GiB:3"]:
+        for case in options.cases:
             size, _, cycles = case.partition(":")
-            print(json.dumps(measure(parse_size(size), int(cycles or 1))), flush=True)
+            row = measure(parse_size(size), int(cycles or 1), not options.no_checkpoint)
+            print(json.dumps(row), flush=True)

@@ -151,15 +151,16 @@ def test_ranks_that_import_from_each_other_come_back_at_the_same_addresses(start
 
 def test_the_driver_shows_suspended_memory_free_and_cycles_leak_nothing(fake):
     write(buffer := vmm.allocate(64 * MIB), DATA)
-    figures = set()
+    figures = []
     for _ in range(4):
         vmm.suspend()
         freed = free_bytes()
         with pytest.raises(gpucache.InvalidArgument, match="suspended"):
             buffer.close()
         vmm.resume()
-        figures.add((freed - free_bytes(), fd_count(), vmm.usage().carrier_bytes))
-    assert figures == {(64 * MIB, fd_count(), 0)}
+        assert 64 * MIB <= freed - free_bytes() <= 68 * MIB  # page tables go too
+        figures.append((free_bytes(), fd_count(), vmm.usage().carrier_bytes))
+    assert figures == [(free_bytes(), fd_count(), 0)] * 4
     assert read(buffer, len(DATA)) == DATA
 
 
