@@ -1,6 +1,6 @@
 """A trace through real shard processes: hits, balance, a shard added, and each one killed in turn.
 
-    python benchmarks/fleet_trace.py TRACE [--shards 8] [--after-kill REQUESTS]
+    python benchmarks/fleet_trace.py TRACE [--shards 8] [--after-kill REQUESTS] [--only PART]
 
 It prints a JSON object for each of the three experiments. There is room for every block, so the
 figures are those of routing alone.
@@ -68,7 +68,7 @@ def absent(cache: gpucache.BlockCache, keys: Iterable[bytes]) -> Iterator[bytes]
     return (key for key, found in zip(listed, cache.contains(listed), strict=True) if not found)
 
 
-def measure(requests: Requests, shards: int, after_kill: int | None) -> Iterator[dict[str, Any]]:
+def replay_and_grow(requests: Requests, shards: int) -> Iterator[dict[str, Any]]:
     everything = blocks_of(requests)
     with (
         EmbeddedServer(room_for(len(everything))) as server,
@@ -76,8 +76,7 @@ def measure(requests: Requests, shards: int, after_kill: int | None) -> Iterator
     ):
         alone = hits_of(Replay(client.cache(CONTRACT)), requests)
     with Fleet(shards + 1, room_for(2 * len(everything) // shards)) as fleet:
-        *members, spare = fleet.members
-        fleet.plane.apply_membership(members)
+        fleet.plane.apply_membership(fleet.members[:-1])
         client = fleet.enter_context(gpucache.connect(fleet.snapshot, timeout=TIMEOUT_S))
         cache = client.cache(CONTRACT)
         replay = Replay(cache)
@@ -92,34 +91,38 @@ def measure(requests: Requests, shards: int, after_kill: int | None) -> Iterator
             "largest_shard_over_mean": max(blocks) / statistics.mean(blocks),
             "corrupt_blocks": replay.corrupt_blocks,
         }
-
-        change = fleet.plane.apply_membership([*members, spare])
+        change = fleet.plane.apply_membership(fleet.members)
         yield {
             "share_of_slots_moved": change.moved_share,
             "share_of_keys_lost": len(list(absent(cache, everything))) / len(everything),
         }
-        fleet.plane.apply_membership(members)
 
-        half = len(requests) // 2
-        end = half + after_kill if after_kill else len(requests)
-        early = blocks_of(requests[:half])
-        late = [key for key in everything if key not in early]
-        kept = []
-        for member in members:
+
+def kill_each(requests: Requests, shards: int, after_kill: int | None) -> dict[str, Any]:
+    half = len(requests) // 2
+    early, later = blocks_of(requests[:half]), requests[half:][:after_kill]
+    late = [key for key in blocks_of(later) if key not in early]
+    with Fleet(shards, room_for(2 * (len(early) + len(late)) // shards)) as fleet:
+        client = fleet.enter_context(gpucache.connect(fleet.snapshot, timeout=TIMEOUT_S))
+        cache = client.cache(CONTRACT)
+        replay = Replay(cache)
+        store(cache, replay, early)
+        unharmed, kept = sum(hits_of(replay, later)), []
+        for member in fleet.members:
             # The fleet goes back to how it was halfway, without the first half being sent again.
-            store(cache, replay, early)
             if cache.invalidate(late) != len(late):
                 raise SystemExit("the second half's blocks could not be removed")
             fleet.kill(member.name)
-            kept.append(sum(hits_of(replay, requests[half:end])) / max(1, sum(alone[half:end])))
+            kept.append(sum(hits_of(replay, later)) / max(1, unharmed))
             fleet.restart(member.name)
-        store(cache, replay, early)
-        yield {
-            "requests_after_each_kill": len(requests[half:end]),
-            "share_of_their_hits_kept": kept,
-            "mean_share_kept": statistics.mean(kept),
-            "corrupt_blocks": replay.corrupt_blocks,
-        }
+            store(cache, replay, early)
+    return {
+        "requests_after_each_kill": len(later),
+        "their_hits_with_no_kill": unharmed,
+        "share_of_their_hits_kept": kept,
+        "mean_share_kept": statistics.mean(kept),
+        "corrupt_blocks": replay.corrupt_blocks,
+    }
 
 
 def main() -> None:
@@ -127,11 +130,15 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--shards", type=int, choices=range(2, 64), default=8, metavar="N")
     parser.add_argument("--after-kill", type=int, metavar="REQUESTS", help="default: all the rest")
+    parser.add_argument("--only", choices=("replay", "kills"))
     options = parser.parse_args()
     logging.getLogger("gpucache").addHandler(logging.NullHandler())
     requests = read_trace(options.trace, TRACE_BLOCK_TOKENS)
-    for figures in measure(requests, options.shards, options.after_kill):
-        print(json.dumps(figures), flush=True)
+    if options.only != "kills":
+        for figures in replay_and_grow(requests, options.shards):
+            print(json.dumps(figures), flush=True)
+    if options.only != "replay":
+        print(json.dumps(kill_each(requests, options.shards, options.after_kill)))
 
 
 if __name__ == "__main__":

@@ -12,13 +12,15 @@ from rich.table import Table
 
 from gpucache.cli import arguments
 from gpucache.cli.measuring import buffers, pages
-from gpucache.cli.measuring.workload import LAYERS, Row, Workload
+from gpucache.cli.measuring.rows import OURS, Row
+from gpucache.cli.measuring.workload import BLOCK_UNIT_BYTES, Workload
 from gpucache.cuda.device import Device, open_device
 from gpucache.errors import ConfigError, Unavailable
+from gpucache.memory.headroom import headroom
 from gpucache.memory.sizes import format_size
 from gpucache.version import VERSION
 
-_BLOCK_UNIT_BYTES = 2 * LAYERS * 16
+_COPIES_IN_MEMORY = 5
 _MAX_BLOCKS = 1 << 17
 
 
@@ -26,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--size", type=arguments.size, default=1 << 30, help="bytes a transfer; default: 1GiB")
     add("--block-bytes", type=arguments.size, default=2 << 20, metavar="SIZE", help="default: 2MiB")
-    add("--rounds", type=arguments.count(1, 1000), default=5, metavar="N", help="default: 5")
+    add("--rounds", type=arguments.count(1, 1000), default=9, metavar="N", help="default: 9")
     add("--only", choices=["gpu", "cpu"], help="default: both, where there is a GPU")
     arguments.add_json_flag(parser)
 
@@ -64,12 +66,17 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _workload(options: argparse.Namespace) -> Workload:
-    if not options.block_bytes or options.block_bytes % _BLOCK_UNIT_BYTES:
-        raise ConfigError(f"--block-bytes must be a multiple of {format_size(_BLOCK_UNIT_BYTES)}")
+    if not options.block_bytes or options.block_bytes % BLOCK_UNIT_BYTES:
+        raise ConfigError(f"--block-bytes must be a multiple of {format_size(BLOCK_UNIT_BYTES)}")
     blocks = options.size // options.block_bytes
     if not 0 < blocks <= _MAX_BLOCKS:
         raise ConfigError(f"--size must hold from 1 to {_MAX_BLOCKS} blocks, not {blocks}")
-    return Workload.that_fits(blocks, options.block_bytes, options.rounds)
+    if (needed := _COPIES_IN_MEMORY * options.size) > (room := headroom()).size_bytes:
+        raise ConfigError(
+            f"this needs {format_size(needed)} of memory, and {room.source} leaves "
+            f"{format_size(room.size_bytes)}; lower --size"
+        )
+    return Workload(blocks, options.block_bytes, options.rounds)
 
 
 def _measure(workload: Workload, device: Device | None, *, with_cpu: bool) -> Iterator[Row]:
@@ -83,17 +90,15 @@ def _show(report: dict[str, Any]) -> None:
     size, block = format_size(report["size_bytes"]), format_size(report["block_bytes"])
     print(f"{size} in blocks of {block}, median of {report['rounds']} rounds")
     print(f"{report['cpus']} CPUs, {report['gpu'] or report['gpu_rows_skipped'] or 'GPU not used'}")
-    table = Table(
-        "work", "GB/s", "spread", "after idle", "floor", "GB/s", "ratio", box=None, pad_edge=False
-    )
+    table = Table("work", "GB/s", "spread", "floor", "GB/s", "ratio", box=None, pad_edge=False)
     for row in report["rows"]:
+        (name, floor), ours = next(iter(row["figures"].items())), row["figures"][OURS]
         table.add_row(
             row["work"],
-            f"{row['gb_per_s']:.1f}",
-            f"{row['min_gb_per_s']:.1f}-{row['max_gb_per_s']:.1f}",
-            f"{row['after_idle_gb_per_s']:.1f}",
-            row["floor"],
-            f"{row['floor_gb_per_s']:.1f}",
-            f"{row['ratio']:.0%}",
+            f"{ours['median']:.1f}",
+            f"{ours['min']:.1f}-{ours['max']:.1f}",
+            name,
+            f"{floor['median']:.1f}",
+            f"{ours['median'] / floor['median']:.0%}",
         )
     Console().print(table)

@@ -11,7 +11,7 @@ SMALL = ["bench", "--size", "8MiB", "--block-bytes", "512KiB", "--rounds", "1"]
 @pytest.mark.parametrize(
     ("only", "work"),
     [
-        ("cpu", ["shared get", "shared put", "tcp get", "tcp put"]),
+        ("cpu", ["shared get", "shared put", "TCP get", "TCP put"]),
         pytest.param(
             "gpu",
             ["host tier to pages", "pages to host tier", "GPU tier to pages"],
@@ -24,7 +24,9 @@ def test_each_row_stands_beside_its_floor(capsys, only, work):
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["work"] for row in rows] == work
     for row in rows:
-        assert row["ratio"] == pytest.approx(row["gb_per_s"] / row["floor_gb_per_s"], 0.1, 0.02)
+        floor, ours = row["figures"].values()
+        assert ours == row["figures"]["gpucache"]
+        assert all(0 < each["min"] <= each["median"] <= each["max"] for each in (floor, ours))
 
 
 def test_a_path_that_loses_bytes_gets_no_rate(capsys, monkeypatch):

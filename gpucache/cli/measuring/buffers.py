@@ -1,85 +1,77 @@
 """Both data paths to and from host buffers, beside a plain copy and plain sockets."""
 
-import contextlib
 import functools
-import os
-import socket
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpucache.cli.measuring.workload import TIMEOUT_S, WARM_UP_ROUNDS, Row, Workload, expect_equal
-from gpucache.client.block_cache import BlockCache
+from gpucache.cli.measuring.rows import OURS, Contender, Row, expect_count, gb_per_s, in_turns
+from gpucache.cli.measuring.sockets import PlainSockets
+from gpucache.cli.measuring.workload import (
+    TIMEOUT_S,
+    Bytes,
+    Chain,
+    Workload,
+    await_memory,
+    expect_equal,
+    fill_at_random,
+)
+from gpucache.client.client import Client
+from gpucache.testing import EmbeddedServer
 
-_SEND_BYTES = 2 << 20
-_MOST_STREAMS = 8
+Others = Mapping[str, Contender]
+
+
+class HostBuffers:
+    """Puts `content` under new keys, and gets the latest of them into the rows of `found`."""
+
+    def __init__(self, client: Client, workload: Workload, content: Bytes, found: Bytes) -> None:
+        self._workload = workload
+        self._cache = client.cache(workload.contract)
+        self._content, self._found = (
+            each[: workload.size_bytes].reshape(workload.blocks, -1) for each in (content, found)
+        )
+        self.chain = Chain(workload)
+
+    def put(self) -> float:
+        self.chain = Chain(self._workload)
+        return self._rate(functools.partial(self._cache.put, self.chain.keys, list(self._content)))
+
+    def get(self) -> float:
+        keys = self.chain.turned()
+        return self._rate(functools.partial(self._cache.get_into, keys, list(self._found)))
+
+    def check(self, work: str) -> None:
+        """Each get has an order of its own, so this shows that the last one moved every block."""
+        found = np.array_split(self._found, min(self._workload.blocks, 256))
+        blocks = np.array_split(np.arange(self._workload.blocks) + self.chain.first, len(found))
+        expect_equal(
+            len(found), lambda n: (found[n], self._content.take(blocks[n], 0, None, "wrap")), work
+        )
+
+    def rows(self, path: str, gets: Others, puts: Others) -> list[Row]:
+        """The others go first in each round, so they may use `found` too."""
+        put = in_turns(f"{path} put", self._workload.rounds, {**puts, OURS: self.put})
+        get = in_turns(f"{path} get", self._workload.rounds, {**gets, OURS: self.get})
+        self.check(get.work)
+        return [get, put]
+
+    def _rate(self, move: functools.partial[int]) -> float:
+        workload = self._workload
+        return gb_per_s(workload.size_bytes, lambda: expect_count(move(), workload.blocks))
 
 
 def measure(workload: Workload) -> Iterator[Row]:
-    content = workload.random_bytes()
-    spare = np.ones_like(content)
-    with workload.server() as server, _plain_sockets(content, spare) as by_sockets:
-        paths: list[tuple[Literal["shared", "tcp"], str, Callable[[], object]]] = [
-            ("shared", "memory copy", functools.partial(np.copyto, spare, content)),
-            ("tcp", "plain sockets", by_sockets),
-        ]
-        for path, floor_name, floor in paths:
-            gets, puts = (Row(f"{path} {way}", floor_name, workload) for way in ("get", "put"))
-            with server.connect(timeout=TIMEOUT_S, data_path=path) as client:
-                for _ in range(WARM_UP_ROUNDS + workload.rounds):
-                    _one_round(
-                        workload, client.cache(workload.contract), content, floor, gets, puts
-                    )
-            yield from (gets, puts)
-
-
-def _one_round(
-    workload: Workload,
-    cache: BlockCache,
-    content: NDArray[np.uint8],
-    floor: Callable[[], object],
-    gets: Row,
-    puts: Row,
-) -> None:
-    chains, found = workload.fresh_chains(), np.ones_like(content)
-    blocks, buffers = (list(each.reshape(workload.blocks, -1)) for each in (content, found))
-    puts.time(floor, lambda keys: cache.put(keys, blocks), chains)
-    gets.time(floor, lambda keys: cache.get_into(keys, buffers), chains[-1:] * len(chains))
-    expect_equal(found, content, gets.work)
-
-
-@contextlib.contextmanager
-def _plain_sockets(
-    source: NDArray[np.uint8], target: NDArray[np.uint8]
-) -> Iterator[Callable[[], None]]:
-    """Sends `source` to `target` over as many loopback connections as there are lanes."""
-    count = min(_MOST_STREAMS, max(2, len(os.sched_getaffinity(0))))
-    with contextlib.ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(2 * count))
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        jobs = []
-        for sent, received in zip(
-            np.array_split(source, count), np.array_split(target, count), strict=True
+    content = fill_at_random(np.empty(workload.size_bytes, np.uint8))
+    found = np.ones_like(content)
+    copy = {"memory copy": lambda: gb_per_s(found.size, lambda: np.copyto(found, content))}
+    with EmbeddedServer(workload.room_bytes) as server:
+        await_memory(server)
+        with server.connect(timeout=TIMEOUT_S, data_path="shared") as client:
+            yield from HostBuffers(client, workload, content, found).rows("shared", copy, copy)
+        with (
+            server.connect(timeout=TIMEOUT_S, data_path="tcp") as client,
+            PlainSockets(found) as plain,
         ):
-            near = stack.enter_context(socket.create_connection(listener.getsockname()))
-            far = stack.enter_context(listener.accept()[0])
-            jobs += [(_send, near, sent.data), (_receive, far, received.data)]
-
-        def send_all() -> None:
-            for job in [threads.submit(*each) for each in jobs]:
-                job.result()
-
-        yield send_all
-
-
-def _send(sock: socket.socket, data: memoryview) -> None:
-    for start in range(0, len(data), _SEND_BYTES):
-        sock.sendall(data[start : start + _SEND_BYTES])
-
-
-def _receive(sock: socket.socket, room: memoryview) -> None:
-    while room and (count := sock.recv_into(room[:_SEND_BYTES], 0, socket.MSG_WAITALL)):
-        room = room[count:]
+            floors = {"plain sockets": plain.get}, {"plain sockets": plain.put}
+            yield from HostBuffers(client, workload, content, found).rows("TCP", *floors)

@@ -1,27 +1,33 @@
 """Both tiers to and from shuffled GPU pages, beside plain copies of as many bytes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gpucache.cli.measuring.rows import OURS, Row, expect_count, gb_per_s, in_turns
 from gpucache.cli.measuring.workload import (
-    BURST,
     LAYERS,
     TIMEOUT_S,
-    WARM_UP_ROUNDS,
-    Row,
+    Bytes,
+    Chain,
     Workload,
-    await_status,
+    await_memory,
+    await_promotion,
     expect_equal,
+    fill_at_random,
 )
-from gpucache.client.paged_kv import PagedKV
+from gpucache.client.client import Client
+from gpucache.client.transfer import Transfer
 from gpucache.cuda.device import Device
 from gpucache.errors import Fault, Unavailable
 from gpucache.memory.spans import view_at
 from gpucache.testing import EmbeddedServer
+
+Start = Callable[[], Transfer]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,108 +35,126 @@ class _Layer:
     __cuda_array_interface__: dict[str, Any]
 
 
-def measure(workload: Workload, device: Device) -> Iterator[Row]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(device.current())
-        try:
-            engine = _Engine(workload, device, stack)
-        except Fault as fault:
-            raise Unavailable(
-                f"{device.name} has no room for this ({fault}); lower --size"
-            ) from None
-        rows = [*_host_tier(workload, engine), _gpu_tier(workload, engine)]
-    yield from rows
+class GpuMemory(contextlib.ExitStack):
+    """Room for pages, and the same random content in pinned memory and on the GPU."""
+
+    def __init__(self, device: Device, size_bytes: int) -> None:
+        super().__init__()
+        self.device = device
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(device.current())
+            try:
+                self.pages = device.allocate(3 * size_bytes)
+                undo.callback(device.free, self.pages)
+                self.pinned = device.allocate_pinned(size_bytes)
+                undo.callback(device.free_pinned, self.pinned)
+            except Fault as fault:
+                raise Unavailable(f"{device.name} has no room ({fault}); lower --size") from None
+            self.content, self.spare = self.pages + size_bytes, self.pages + 2 * size_bytes
+            self.host = fill_at_random(np.frombuffer(view_at(self.pinned, size_bytes), np.uint8))
+            self.copy(self.content, self.pinned, size_bytes)
+            self.push(undo.pop_all())
+
+    def copy(self, target: int, source: int, size_bytes: int) -> None:
+        self.device.copy(target, source, size_bytes, 0)
+        self.device.synchronize(0)
 
 
-def _host_tier(workload: Workload, engine: "_Engine") -> list[Row]:
-    saves = Row("pages to host tier", "pinned copy", workload)
-    loads = Row("host tier to pages", "pinned copy", workload)
-    with workload.server() as server, engine.registered(server) as pages:
+class EnginePages:
+    """Paged KV with K and V outermost. Saves under new keys, and loads the latest of them."""
 
-        def one_round() -> None:
-            chains, saved_from = workload.fresh_chains(), engine.fill()
-            saves.time(engine.copy_out, lambda keys: pages.save(keys, saved_from).result(), chains)
-            _time_loads(loads, engine.copy_in, engine, pages, chains[-1], saved_from)
-
-        for _ in range(WARM_UP_ROUNDS + workload.rounds):
-            one_round()
-    return [loads, saves]
-
-
-def _gpu_tier(workload: Workload, engine: "_Engine") -> Row:
-    loads = Row("GPU tier to pages", "device copy", workload)
-    with workload.server(gpu_tier=True) as server, engine.registered(server) as pages:
-        keys, saved_from = workload.fresh_chains()[0], engine.fill()
-        pages.save(keys, saved_from).result()
-        pages.load(keys, saved_from).result()
-        await_status(server, "promote", lambda now: now["tiers"]["gpu"]["blocks"] == len(keys))
-        for _ in range(WARM_UP_ROUNDS + workload.rounds):
-            _time_loads(loads, engine.copy_across, engine, pages, keys, saved_from)
-    return loads
-
-
-def _time_loads(
-    row: Row,
-    floor: Callable[[], None],
-    engine: "_Engine",
-    pages: PagedKV,
-    keys: list[bytes],
-    saved_from: list[int],
-) -> None:
-    """Each load has pages of its own order, so the check shows that the last one moved all."""
-    orders = [engine.shuffled() for _ in range(BURST)]
-    row.time(floor, lambda into: pages.load(keys, into).result(), orders)
-    engine.check(saved_from, orders[-1], row.work)
-
-
-class _Engine:
-    """Paged KV with K and V outermost, and buffers of the same size for the floors."""
-
-    def __init__(self, workload: Workload, device: Device, stack: contextlib.ExitStack) -> None:
-        self._workload, self._device, size = workload, device, workload.size_bytes
-        self._kv = device.allocate(3 * size)
-        stack.callback(device.free, self._kv)
-        self._plain, self._plain_too = self._kv + size, self._kv + 2 * size
-        self._pinned = device.allocate_pinned(size)
-        stack.callback(device.free_pinned, self._pinned)
-        self._shape = (LAYERS, 2, workload.blocks, workload.block_bytes // (2 * LAYERS))
-        self._content = workload.random_bytes().reshape(self._shape)
-        self._seen = np.frombuffer(view_at(self._pinned, size), np.uint8).reshape(self._shape)
-        self._random = np.random.default_rng()
-
-    @contextlib.contextmanager
-    def registered(self, server: EmbeddedServer) -> Iterator[PagedKV]:
-        step = self._workload.size_bytes // LAYERS
-        interface = {"shape": self._shape[1:], "typestr": "|u1", "version": 3}
+    def __init__(self, client: Client, workload: Workload, memory: GpuMemory) -> None:
+        self.workload, self._memory = workload, memory
+        self._shape = (2, workload.blocks, workload.block_bytes // (2 * LAYERS))
+        step = workload.size_bytes // LAYERS
+        interface = {"shape": self._shape, "typestr": "|u1", "version": 3}
         layers = [
-            _Layer({**interface, "data": (self._kv + n * step, False)}) for n in range(LAYERS)
+            _Layer({**interface, "data": (memory.pages + n * step, False)}) for n in range(LAYERS)
         ]
-        with server.connect(timeout=TIMEOUT_S) as client:
-            yield client.cache(self._workload.contract).register(layers, page_axis=1)
+        self._cache = client.cache(workload.contract)
+        self._pages = self._cache.register(layers, page_axis=1)
+        self._random = np.random.default_rng()
+        self._chain = Chain(workload)
+        self._saved_from = self._loaded_to = np.arange(workload.blocks)
 
-    def fill(self) -> list[int]:
-        """Put the content in the pages, and return them in a new order."""
-        self._seen[:] = self._content
-        self._copy(self._kv, self._pinned)
-        return self.shuffled()
+    def next_save(self) -> Start:
+        """Only what it returns is to be timed."""
+        self._memory.copy(self._memory.pages, self._memory.content, self.workload.size_bytes)
+        self._chain = Chain(self.workload)
+        self._saved_from = self._random.permutation(self.workload.blocks)
+        return functools.partial(self._pages.save, self._chain.keys, self._saved_from.tolist())
 
-    def check(self, saved_from: list[int], into: list[int], work: str) -> None:
-        self._copy(self._pinned, self._kv)
-        for seen, content in zip(self._seen, self._content, strict=True):
-            expect_equal(seen.take(into, axis=1), content.take(saved_from, axis=1), work)
+    def next_load(self) -> Start:
+        self._loaded_to = self._random.permutation(self.workload.blocks)
+        return functools.partial(self._pages.load, self._chain.turned(), self._loaded_to.tolist())
 
-    def copy_in(self) -> None:
-        self._copy(self._plain, self._pinned)
+    def finish(self, transfer: Transfer) -> None:
+        expect_count(transfer.result(), self.workload.blocks)
 
-    def copy_out(self) -> None:
-        self._copy(self._pinned, self._plain)
+    def rate(self, start: Start) -> float:
+        return gb_per_s(self.workload.size_bytes, lambda: self.finish(start()))
 
-    def copy_across(self) -> None:
-        self._copy(self._plain_too, self._plain)
+    def save(self) -> float:
+        return self.rate(self.next_save())
 
-    def _copy(self, target: int, source: int) -> None:
-        self._device.copy(target, source, self._workload.size_bytes, 0)
-        self._device.synchronize(0)
+    def load(self) -> float:
+        return self.rate(self.next_load())
 
-    def shuffled(self) -> list[int]:
-        return list(self._random.permutation(self._workload.blocks).tolist())
+    def check(self, work: str) -> None:
+        """Each load has an order of its own, so this shows that the last one moved every block."""
+        memory, size = self._memory, self.workload.size_bytes // LAYERS
+        sources = np.empty_like(self._loaded_to)
+        sources[self._loaded_to] = np.roll(self._saved_from, -self._chain.first)
+
+        def layer(index: int) -> tuple[Bytes, Bytes]:
+            found = np.empty(self._shape, np.uint8)
+            with memory.device.current():
+                memory.copy(found.ctypes.data, memory.pages + index * size, size)
+            content = memory.host[index * size : (index + 1) * size].reshape(self._shape)
+            return found, content.take(sources, axis=1)
+
+        expect_equal(LAYERS, layer, work)
+
+    def host_tier_rows(self) -> list[Row]:
+        memory = self._memory
+        copy_in = self._copy_rate(memory.spare, memory.pinned)
+        copy_out = self._copy_rate(memory.pinned, memory.content)
+        rounds = self.workload.rounds
+        saves = in_turns("pages to host tier", rounds, {"pinned copy": copy_out, OURS: self.save})
+        loads = in_turns("host tier to pages", rounds, {"pinned copy": copy_in, OURS: self.load})
+        self.check(loads.work)
+        return [loads, saves]
+
+    def promote(self, server: EmbeddedServer) -> None:
+        """Put new blocks in the GPU tier."""
+        self.save()
+        self.load()
+        await_promotion(server)
+
+    def forget(self) -> None:
+        self._cache.invalidate(self._chain.keys)
+
+    def gpu_tier_row(self) -> Row:
+        """After `promote`."""
+        copy = self._copy_rate(self._memory.spare, self._memory.content)
+        contenders = {"device copy": copy, OURS: self.load}
+        loads = in_turns("GPU tier to pages", self.workload.rounds, contenders)
+        self.check(loads.work)
+        return loads
+
+    def _copy_rate(self, target: int, source: int) -> Callable[[], float]:
+        size = self.workload.size_bytes
+        return lambda: gb_per_s(size, functools.partial(self._memory.copy, target, source, size))
+
+
+def measure(workload: Workload, device: Device) -> Iterator[Row]:
+    room = workload.room_bytes
+    with GpuMemory(device, workload.size_bytes) as memory:
+        with EmbeddedServer(room) as server, server.connect(timeout=TIMEOUT_S) as client:
+            await_memory(server)
+            yield from EnginePages(client, workload, memory).host_tier_rows()
+        with EmbeddedServer(room, room) as server, server.connect(timeout=TIMEOUT_S) as client:
+            await_memory(server)
+            pages = EnginePages(client, workload, memory)
+            pages.promote(server)
+            yield pages.gpu_tier_row()

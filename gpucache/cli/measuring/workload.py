@@ -1,31 +1,32 @@
-"""The work that every row does, and the record of its times."""
+"""The work that every row does: its blocks, their keys and their server."""
 
 import contextlib
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.client.connecting import open_shards
 from gpucache.contract import EngineBlockContract
-from gpucache.errors import ConfigError, Error
-from gpucache.memory.headroom import headroom
-from gpucache.memory.sizes import format_size
+from gpucache.errors import Error
 from gpucache.testing import EmbeddedServer
 from gpucache.transport import messages
 
 LAYERS = 32
+BLOCK_TOKENS = 16
+BLOCK_UNIT_BYTES = 2 * LAYERS * BLOCK_TOKENS
 TIMEOUT_S = 120.0
-WARM_UP_ROUNDS = 1  # it fills the room, so that every timed put also evicts
-BURST = 4  # transfers a round. The first finds both processes idle and their caches cold.
-_COPIES_IN_MEMORY = 6
+_SPARE_ROOM_BYTES = 256 << 20
+_ROOM_UNIT_BYTES = 64 << 20
+_THREADS = 8
 
-T = TypeVar("T")
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,96 +36,79 @@ class Workload:
     rounds: int
 
     @classmethod
-    def that_fits(cls, blocks: int, block_bytes: int, rounds: int) -> "Workload":
-        needed, room = _COPIES_IN_MEMORY * blocks * block_bytes, headroom()
-        if needed > room.size_bytes:
-            raise ConfigError(
-                f"this needs {format_size(needed)} of memory, and {room.source} leaves "
-                f"{format_size(room.size_bytes)}; lower --size"
-            )
-        return cls(blocks, block_bytes, rounds)
+    def of(cls, size_bytes: int, block_bytes: int, rounds: int) -> "Workload":
+        return cls(size_bytes // block_bytes, block_bytes, rounds)
 
     @property
     def size_bytes(self) -> int:
         return self.blocks * self.block_bytes
 
     @property
+    def room_bytes(self) -> int:
+        """Enough for one transfer and not for two, so that every timed put also evicts."""
+        room = self.size_bytes + min(self.size_bytes // 2, _SPARE_ROOM_BYTES)
+        return -(-room // _ROOM_UNIT_BYTES) * _ROOM_UNIT_BYTES
+
+    @property
     def contract(self) -> EngineBlockContract:
-        head_dim = self.block_bytes // (2 * LAYERS * 16)
-        shape = {"layers": LAYERS, "kv_heads": 1, "head_dim": head_dim, "block_tokens": 16}
-        fields: dict[str, Any] = {"model": "bench", "revision": "1", "dtype": "uint8", **shape}
-        return EngineBlockContract(**fields)
-
-    def fresh_chains(self) -> list[list[bytes]]:
-        """The keys for each put of a burst."""
-        tokens = np.arange(16 * self.blocks)
-        return [self.contract.keys(tokens, salt=secrets.token_bytes(16)) for _ in range(BURST)]
-
-    def random_bytes(self) -> NDArray[np.uint8]:
-        words = np.random.default_rng().integers(0, 2**64, self.size_bytes // 8, np.uint64)
-        return words.view(np.uint8)
-
-    @contextlib.contextmanager
-    def server(self, *, gpu_tier: bool = False) -> Iterator[EmbeddedServer]:
-        """With room for two transfers in each tier, all of it made."""
-        room = max(2 * self.size_bytes, 64 << 20)
-        with EmbeddedServer(room, room if gpu_tier else 0) as server:
-            await_status(
-                server,
-                "make its memory",
-                lambda now: all(
-                    t["allocated_bytes"] == t["room_bytes"] for t in now["tiers"].values()
-                ),
-            )
-            yield server
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    work: str
-    floor: str
-    workload: Workload
-    times_s: list[float] = field(default_factory=list)
-    floor_times_s: list[float] = field(default_factory=list)
-
-    def time(self, floor: Callable[[], object], work: Callable[[T], int], burst: list[T]) -> None:
-        """One round: the floor and the work in turns, once for each item of `burst`."""
-        for item in burst:
-            began = time.perf_counter()
-            floor()
-            between = time.perf_counter()
-            moved = work(item)
-            self.times_s.append(time.perf_counter() - between)
-            self.floor_times_s.append(between - began)
-            if moved != self.workload.blocks:
-                raise Error(f"{self.work} moved only {moved} blocks, so there is no rate to report")
-
-    def summary(self) -> dict[str, Any]:
-        rates, floors = (
-            self.workload.size_bytes / 1e9 / np.reshape(times, (-1, BURST))[WARM_UP_ROUNDS:]
-            for times in (self.times_s, self.floor_times_s)
+        return EngineBlockContract(
+            model="bench",
+            revision="1",
+            dtype="uint8",
+            layers=LAYERS,
+            kv_heads=1,
+            head_dim=self.block_bytes // BLOCK_UNIT_BYTES,
+            block_tokens=BLOCK_TOKENS,
         )
-        rate, first, floor = (
-            float(np.median(each)) for each in (rates[:, 1:], rates[:, 0], floors)
-        )
-        return {
-            "work": self.work,
-            "gb_per_s": round(rate, 2),
-            "min_gb_per_s": round(float(rates[:, 1:].min()), 2),
-            "max_gb_per_s": round(float(rates[:, 1:].max()), 2),
-            "after_idle_gb_per_s": round(first, 2),
-            "floor": self.floor,
-            "floor_gb_per_s": round(floor, 2),
-            "ratio": round(rate / floor, 3),
-        }
 
 
-def expect_equal(found: NDArray[np.uint8], expected: NDArray[np.uint8], work: str) -> None:
-    if not np.array_equal(found.view(np.uint64), expected.view(np.uint64)):
-        raise Error(f"{work} gave wrong bytes; please report this")
+class Chain:
+    """New keys, to be stored once and read often."""
+
+    def __init__(self, workload: Workload) -> None:
+        tokens = np.arange(BLOCK_TOKENS * workload.blocks)
+        self.keys = workload.contract.keys(tokens, salt=secrets.token_bytes(16))
+        self.first = 0
+
+    def turned(self) -> list[bytes]:
+        """From one block further on each time: the server is quicker with a chain just seen."""
+        self.first = (self.first + 1) % len(self.keys)
+        return self.keys[self.first :] + self.keys[: self.first]
 
 
-def await_status(
+def fill_at_random(memory: Bytes) -> Bytes:
+    def fill(words: NDArray[np.uint64]) -> None:
+        words[:] = np.random.default_rng().integers(0, 2**64, len(words), np.uint64)
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(fill, np.array_split(memory.view(np.uint64), 1 + (memory.size >> 22))))
+    return memory
+
+
+def expect_equal(count: int, pair: Callable[[int], tuple[Bytes, Bytes]], work: str) -> None:
+    """`pair` gives what was found and what was expected, for each number below `count`."""
+
+    def is_equal(index: int) -> bool:
+        found, expected = pair(index)
+        return np.array_equal(found.view(np.uint64), expected.view(np.uint64))
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        if not all(threads.map(is_equal, range(count))):
+            raise Error(f"{work} gave wrong bytes; please report this")
+
+
+def await_memory(server: EmbeddedServer) -> None:
+    def is_made(status: dict[str, Any]) -> bool:
+        return all(t["allocated_bytes"] == t["room_bytes"] for t in status["tiers"].values())
+
+    _await_status(server, "make its memory", is_made)
+
+
+def await_promotion(server: EmbeddedServer) -> None:
+    _await_status(server, "promote the blocks", lambda now: not now["tiers"]["host"]["blocks"])
+
+
+def _await_status(
     server: EmbeddedServer, what: str, ready: Callable[[dict[str, Any]], bool]
 ) -> None:
     give_up_at = time.monotonic() + TIMEOUT_S

@@ -1,0 +1,40 @@
+"""The groups of rows that measure.py runs.
+
+A group's `jobs(scale)` sets up what its rows share and yields jobs, each of which returns rows.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from gpucache.cli.measuring.rows import Row
+from gpucache.cli.measuring.workload import Workload
+from gpucache.memory.sizes import format_size
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SWEEP_BLOCK_BYTES = [16 * KIB, 64 * KIB, 256 * KIB, 2 * MIB, 8 * MIB, 32 * MIB]
+
+Jobs = Iterator[Callable[[], Iterable[Row]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    tiny: bool
+
+    def of(self, full: int) -> int:
+        return max(1, full // 256) if self.tiny else full
+
+    def rounds(self, full: int) -> int:
+        return 1 if self.tiny else full
+
+    def workload(self, size_bytes: int, block_bytes: int, rounds: int) -> Workload:
+        size_bytes = self.of(size_bytes)
+        return Workload.of(size_bytes, min(block_bytes, size_bytes // 4), self.rounds(rounds))
+
+
+def sized(rows: Iterable[Row], size_bytes: int, block_bytes: int) -> list[Row]:
+    return renamed(rows, f"{format_size(size_bytes)} in blocks of {format_size(block_bytes)}")
+
+
+def renamed(rows: Iterable[Row], terms: str) -> list[Row]:
+    return [dataclasses.replace(row, work=f"{row.work}, {terms}") for row in rows]

@@ -1,0 +1,90 @@
+"""One client's gets and puts over TCP, beside plain sockets, Python's ssl and Valkey."""
+
+import contextlib
+import shutil
+import threading
+from functools import partial
+
+import numpy as np
+from valkey_peer import Valkey, ValkeyBlocks
+
+from gpucache.cli.measuring.buffers import HostBuffers
+from gpucache.cli.measuring.rows import OURS, Row, in_turns
+from gpucache.cli.measuring.sockets import PlainSockets
+from gpucache.cli.measuring.workload import TIMEOUT_S, await_memory, fill_at_random
+from gpucache.testing import EmbeddedServer
+from groups import GIB, MIB, SWEEP_BLOCK_BYTES, Jobs, Scale, sized
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, scale: Scale, config: str = "") -> None:
+        super().__init__()
+        self.scale, self.workload = scale, scale.workload(GIB, 2 * MIB, 5)
+        self.server = self.enter_context(EmbeddedServer(self.workload.room_bytes, config=config))
+        self.content = fill_at_random(np.empty(self.workload.size_bytes, np.uint8))
+        self.found = np.ones_like(self.content)
+        self.plain = self.enter_context(PlainSockets(self.found))
+        self.client = self.enter_context(self.server.connect(timeout=TIMEOUT_S, data_path="tcp"))
+        self.ours = HostBuffers(self.client, self.workload, self.content, self.found)
+        await_memory(self.server)
+
+    def beside(self, path: str, peers: dict) -> list[Row]:
+        """Each of `peers` has a `get` and a `put` that return a rate."""
+        peers = {**peers, "plain sockets": self.plain}
+        gets, puts = (
+            {name: getattr(p, way) for name, p in peers.items()} for way in ("get", "put")
+        )
+        return self.ours.rows(path, gets, puts)
+
+
+def jobs(scale: Scale) -> Jobs:
+    with Rig(scale) as rig:
+        yield partial(sealed, rig)
+        yield partial(while_busy, rig)
+        for block_bytes in SWEEP_BLOCK_BYTES:
+            yield partial(by_block_size, rig, block_bytes)
+    with Rig(scale, "seal_lanes = false") as rig:
+        yield partial(rig.beside, "unsealed TCP", {})
+
+
+def sealed(rig: Rig) -> list[Row]:
+    quarter = slice(rig.workload.size_bytes // 4)  # for the slow ones, or they take a minute
+    with contextlib.ExitStack() as stack:
+        peers = {
+            "ssl": stack.enter_context(PlainSockets(rig.found[quarter], rig.server.credentials))
+        }
+        if shutil.which("valkey-server"):
+            blocks = rig.content[quarter].reshape(-1, rig.workload.block_bytes)
+            peers["Valkey"] = stack.enter_context(
+                ValkeyBlocks(stack.enter_context(Valkey()), blocks)
+            )
+        return rig.beside("TCP", peers)
+
+
+def while_busy(rig: Rig) -> list[Row]:
+    def beside_python(move):
+        rates = []
+        mover = threading.Thread(target=lambda: rates.append(move()))
+        mover.start()
+        while mover.is_alive():
+            sum(range(100))
+        return rates[0]
+
+    # With a client each, since lanes adapt: an engine is not idle and busy by turns.
+    with rig.server.connect(timeout=TIMEOUT_S, data_path="tcp") as client:
+        busy = HostBuffers(client, rig.workload, rig.content, rig.found)
+        puts = {"idle": rig.ours.put, OURS: partial(beside_python, busy.put)}
+        put = in_turns("busy TCP put", rig.scale.rounds(3), puts)
+        rig.ours.chain = busy.chain
+        gets = {"idle": rig.ours.get, OURS: partial(beside_python, busy.get)}
+        get = in_turns("busy TCP get", rig.scale.rounds(3), gets)
+        busy.check(get.work)
+    return [get, put]
+
+
+def by_block_size(rig: Rig, block_bytes: int) -> list[Row]:
+    workload = rig.scale.workload(512 * MIB, block_bytes, 3)
+    rows = HostBuffers(rig.client, workload, rig.content, rig.found).rows("TCP", {}, {})
+    with rig.server.connect(timeout=TIMEOUT_S, data_path="shared") as client:
+        rows += HostBuffers(client, workload, rig.content, rig.found).rows("shared", {}, {})
+    return sized(rows, 512 * MIB, block_bytes)

@@ -1,0 +1,55 @@
+"""A row of results: our figure and the others', taken in turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpucache.errors import Error
+
+OURS = "gpucache"
+
+Contender = Callable[[], float]
+"""Does the work once, and returns its figure."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    work: str
+    unit: str
+    samples: Mapping[str, list[float]]
+
+    def summary(self) -> dict[str, Any]:
+        statistic = {"median": statistics.median, "min": min, "max": max}
+        figures = {
+            name: {which: float(f"{of(samples):.4g}") for which, of in statistic.items()}
+            for name, samples in self.samples.items()
+        }
+        return {"work": self.work, "unit": self.unit, "figures": figures}
+
+
+def in_turns(
+    work: str, rounds: int, contenders: Mapping[str, Contender], unit: str = "GB/s"
+) -> Row:
+    """After one round that is not counted, which maps, connects and fills the room."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + rounds):
+        for name, contender in contenders.items():
+            samples[name].append(contender())
+    return Row(work, unit, {name: each[1:] for name, each in samples.items()})
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def gb_per_s(size_bytes: int, work: Callable[[], object]) -> float:
+    return size_bytes / 1e9 / seconds(work)
+
+
+def expect_count(moved: int, wanted: int) -> None:
+    if moved != wanted:
+        raise Error(f"only {moved} of {wanted} blocks moved, so there is no rate to report")
