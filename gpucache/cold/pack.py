@@ -167,7 +167,9 @@ class OpenPack:
         cipher, step = _cipher(self._ring, self._header, manifest), manifest.record_bytes
         stop, total = start + target.size_bytes, manifest.blocks * manifest.block_bytes
         first, last = start - start % step, min(stop + -stop % step, total)
-        with adapter.read(path, *(_sealed_bytes(at, step) for at in (first, last)), until) as read:
+        with adapter.read(
+            path, _sealed_bytes(first, step), _sealed_bytes(last, step), until
+        ) as read:
             for at in range(first, last, step):
                 size_bytes = min(step, total - at)
                 record, nonce = read(size_bytes + _TAG_BYTES), _nonce(at // step)

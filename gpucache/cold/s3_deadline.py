@@ -88,11 +88,11 @@ class _Noting:
         return super().request(*args, **options)  # type: ignore[misc]
 
 
-class _Connection(_Noting, awsrequest.AWSHTTPConnection):
+class _Connection(_Noting, awsrequest.AWSHTTPConnection):  # type: ignore[misc]
     pass
 
 
-class _TlsConnection(_Noting, awsrequest.AWSHTTPSConnection):
+class _TlsConnection(_Noting, awsrequest.AWSHTTPSConnection):  # type: ignore[misc]
     pass
 
 

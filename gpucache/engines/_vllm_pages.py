@@ -25,7 +25,8 @@ def page_views(layers: Sequence[torch.Tensor], block_states: Sequence[int]) -> P
     vLLM shows every layer as [kernel pages, heads, tokens, content] whatever its order in memory,
     and attention kernels read a page in ways of their own. So a block is taken as it lies.
     """
-    views, orders = [], {}
+    views = []
+    orders: dict[str, None] = {}
     for layer, states in zip(layers, block_states, strict=True):
         if not _is_paged(layer, states):
             raise InvalidArgument(
@@ -33,7 +34,7 @@ def page_views(layers: Sequence[torch.Tensor], block_states: Sequence[int]) -> P
                 f"heads, tokens, content] with {states} tokens a block; use another "
                 "--attention-backend, or run without gpucache"
             )
-        view = layer.view(torch.uint8).unflatten(0, (-1, states // layer.shape[2]))
+        view = torch.unflatten(layer.view(torch.uint8), 0, (-1, states // layer.shape[2]))
         inner = sorted(range(1, view.ndim), key=view.stride, reverse=True)
         views.append(view.permute(0, *inner))
         # An axis of one item has no place in memory.

@@ -118,7 +118,7 @@ class Shard:
             os.fsencode(self._socket_path),
             seal_lanes=settings.seal_lanes,
             ownership=self.ownership,
-            cold=self._cold and self._cold.requests,
+            cold=self._cold.requests if self._cold else None,
             mutations=Mutations(settings.retry_seconds),
         )
         self._dispatcher.on_suspension = self._suspension.begin

@@ -234,7 +234,9 @@ class Dispatcher:
             reserve = functools.partial(self._reserve, lease, keys, limited)
             return self._attempt(Waiting(until, reserve, undo), now, patient=True)
         short = self.store.pin(lease, keys)
-        get = self.cold and self.cold.continue_get(lease, keys, short, request.wait_ms, now)
+        get = (
+            self.cold.continue_get(lease, keys, short, request.wait_ms, now) if self.cold else None
+        )
         if get is None:
             return self._pinned(lease, keys, limited, short)
 

@@ -21,11 +21,11 @@ class Row:
     samples: Mapping[str, list[float]]
 
     def summary(self) -> dict[str, Any]:
-        statistic = {"median": statistics.median, "min": min, "max": max}
-        figures = {
-            name: {which: float(f"{of(samples):.4g}") for which, of in statistic.items()}
-            for name, samples in self.samples.items()
-        }
+        def spread(samples: list[float]) -> dict[str, float]:
+            exact = {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
+            return {which: float(f"{value:.4g}") for which, value in exact.items()}
+
+        figures = {name: spread(samples) for name, samples in self.samples.items()}
         return {"work": self.work, "unit": self.unit, "figures": figures}
 
 
