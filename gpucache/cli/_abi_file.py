@@ -1,7 +1,6 @@
 """Reads an integrator's ABI file: a JSON object of a contract's fields, as a person types it."""
 
 import dataclasses
-import difflib
 import json
 from collections import Counter
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from gpucache.contract import EngineBlockContract
 from gpucache.errors import ConfigError, InvalidArgument
+from gpucache.transport import text_files
 
 MAX_FILE_BYTES = 1 << 20
 _FIELDS = {each.name: each for each in dataclasses.fields(EngineBlockContract) if each.init}
@@ -18,19 +18,17 @@ _NAMES = [*_FIELDS, "block_bytes"]
 def read_abi(path: Path) -> EngineBlockContract:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        return _contract(_parsed(data))
+            text = text_files.decode(file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES)
+        return _contract(_parsed(text))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except InvalidArgument as mistake:
+    except (ConfigError, InvalidArgument) as mistake:
         raise ConfigError(f"{path}: {mistake}") from None
 
 
-def _parsed(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_FILE_BYTES:
-        raise InvalidArgument(f"it is over {MAX_FILE_BYTES} bytes; give only a contract's fields")
+def _parsed(text: str) -> dict[str, Any]:
     try:
-        fields = json.loads(data, object_pairs_hook=_each_once)  # UTF-8, -16 or -32, any BOM
+        fields = json.loads(text, object_pairs_hook=_each_once)
     except InvalidArgument:
         raise
     except json.JSONDecodeError as error:
@@ -38,12 +36,13 @@ def _parsed(data: bytes) -> dict[str, Any]:
             f"line {error.lineno}, column {error.colno}: {error.msg}; write plain JSON, with "
             "straight double quotes and no comments or trailing commas"
         ) from None
-    except UnicodeDecodeError:
-        raise InvalidArgument("it is not Unicode text; save it as UTF-8") from None
     except (ValueError, RecursionError):
         raise InvalidArgument("a value is too long or too deeply nested for a contract") from None
     if not isinstance(fields, dict):
         raise InvalidArgument("it must hold one JSON object, of a contract's fields")
+    for name in fields:
+        if name not in _NAMES:
+            raise text_files.unknown_key(text, [name], _NAMES, parse=json.loads)
     return fields
 
 
@@ -55,11 +54,6 @@ def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _contract(given: dict[str, Any]) -> EngineBlockContract:
-    for name in given:
-        if name not in _NAMES:
-            meant = difflib.get_close_matches(name[:60].lower(), _NAMES, 1)
-            cure = f"did you mean {meant[0]!r}?" if meant else f"use {', '.join(_NAMES)}"
-            raise InvalidArgument(f"{name!r:.60} is no field of a contract; {cure}")
     fields = {name: _typed(name, value) for name, value in given.items() if value is not None}
     missing = [
         name

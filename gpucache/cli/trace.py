@@ -14,14 +14,14 @@ from typing import Annotated, Any
 import msgspec
 
 from gpucache.errors import ConfigError
+from gpucache.transport.text_files import GZIP_MAGIC
 
 MAX_LINE_CHARS = 16 << 20
 MAX_BLOCKS = 50_000_000  # the whole trace is held in memory
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class _Line(msgspec.Struct):
-    input_length: Annotated[int, msgspec.Meta(ge=0)]
+    input_length: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
     hash_ids: list[int]
 
 
@@ -54,7 +54,7 @@ def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
 def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
     """By content, not by name, and without seeking, so that a pipe will do."""
     with path.open("rb") as file:
-        data: Any = gzip.open(file) if file.peek(2).startswith(_GZIP_MAGIC) else file  # noqa: SIM115
+        data: Any = gzip.open(file) if file.peek(2).startswith(GZIP_MAGIC) else file  # noqa: SIM115
         is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Only numbers are read, so a stray byte in some other field does no harm.
         with io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8", "replace") as text:

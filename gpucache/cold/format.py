@@ -150,7 +150,7 @@ def unseal(ring: Keyring, name: str, data: bytes, expected: type[Body]) -> tuple
     try:
         plain = header.cipher(ring).decrypt(_ONLY_NONCE, data[HEADER_BYTES:], None)
         return header, msgspec.msgpack.decode(plain, type=expected)
-    except (InvalidTag, msgspec.DecodeError):
+    except (InvalidTag, UnicodeError, RecursionError, msgspec.DecodeError):
         raise ColdFault(Trouble.CORRUPT, f"{header.kind.path(name)} is damaged") from None
 
 

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from gpucache.errors import ConfigError
+from gpucache.transport import text_files
 
 ROOT = 0  # the number of the key that never rotates
 MAX_KEYS = 256
@@ -47,10 +48,11 @@ class Keyring:
     def read(cls, path: Path) -> "Keyring":
         try:
             with path.open("rb") as file:
-                stored = msgspec.json.decode(file.read(_MAX_FILE_BYTES), type=_File)
+                text = text_files.decode(file.read(_MAX_FILE_BYTES + 1), _MAX_FILE_BYTES)
+            stored = msgspec.json.decode(text, type=_File)
         except OSError as error:
             raise ConfigError(f"cannot read the cold key {path}: {error.strerror}") from None
-        except (msgspec.DecodeError, UnicodeError):
+        except (ConfigError, RecursionError, msgspec.DecodeError):
             stored = _File(0, {})
         if stored.format != _FILE_FORMAT or ROOT not in stored.keys or len(stored.keys) < 2:
             raise ConfigError(

@@ -1,10 +1,8 @@
 """The server's settings: defaults, then the TOML file, then the flags."""
 
 import dataclasses
-import difflib
+import functools
 import os
-import re
-import tomllib
 import typing
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -21,11 +19,13 @@ from gpucache.routing.membership import check_name
 from gpucache.server.authority import check_can_serve
 from gpucache.server.logs import LogFormat
 from gpucache.server.mutations import DEFAULT_RETENTION_S
+from gpucache.transport import text_files
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.tls import Credentials
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_SIZE_BYTES = 1 << 50
+_keys_of = functools.cache(typing.get_type_hints)
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -136,12 +136,9 @@ def _read(path: Path) -> Settings:
 
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ValueError(f"it is over {format_size(_MAX_FILE_BYTES)}")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = _parse(text)
-        _refuse_unknown_words(table, Settings, text)
+            text = text_files.decode(file.read(_MAX_FILE_BYTES + 1), _MAX_FILE_BYTES)
+        table = text_files.parse_toml(text)
+        _refuse_unknown_words(table, Settings, text, ())
         if isinstance(place := table.get("membership"), str) and "://" not in place:
             table["membership"] = str(with_place(Path, place))
         if isinstance(cold := table.get("cold"), str):
@@ -152,21 +149,11 @@ def _read(path: Path) -> Settings:
         return msgspec.convert(table, Settings, dec_hook=with_place)
     except OSError as error:
         raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
-    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+    except (ConfigError, ValueError, TypeError, msgspec.ValidationError) as error:
         raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        # Spelled out, the line shows what an editor hides: a no-break space, a curly quote.
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1 if place else -1]
-        raise ValueError(f"not TOML: {error}: {line!a:.120}") from None
-
-
-def _refuse_unknown_words(value: Any, kind: Any, text: str) -> None:
+def _refuse_unknown_words(value: Any, kind: Any, text: str, path: text_files.KeyPath) -> None:
     """msgspec would pass over an unknown key, and name no cure for the rest."""
     if kind in (Permission, LogFormat) and value not in list(kind):
         what = "permission" if kind is Permission else "log format"
@@ -174,21 +161,16 @@ def _refuse_unknown_words(value: Any, kind: Any, text: str) -> None:
     if isinstance(value, dict) and kind == tuple[AclEntry, ...]:
         raise ValueError("the ACL is a list; begin each entry with [[acl]]")
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):
-        known = typing.get_type_hints(kind)
+        known = _keys_of(kind)
         for key, inner in value.items():
             if key not in known:
-                found = re.search(rf"^[ \t\[\"']*{re.escape(key)}\b", text, re.MULTILINE)
-                line = f"line {text.count(chr(10), 0, found.start()) + 1}: " if found else ""
-                near = difflib.get_close_matches(key, known, 1)
-                hint = f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(known)}"
-                if key in typing.get_type_hints(Settings):
-                    hint = "move it above the first [table]"
-                raise ValueError(f"{line}unknown key {key!r:.80}; {hint}")
-            _refuse_unknown_words(inner, known[key], text)
+                cure = "move it above the first [table]" if key in _keys_of(Settings) else ""
+                raise text_files.unknown_key(text, (*path, key), known, cure)
+            _refuse_unknown_words(inner, known[key], text, (*path, key))
     elif isinstance(value, dict | list) and typing.get_origin(kind) in (dict, tuple, frozenset):
         is_table = typing.get_origin(kind) is dict
-        for inner in value.values() if isinstance(value, dict) else value:
-            _refuse_unknown_words(inner, typing.get_args(kind)[is_table], text)
+        for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_unknown_words(inner, typing.get_args(kind)[is_table], text, (*path, step))
 
 
 def _check(settings: Settings) -> None:

@@ -47,6 +47,7 @@ def test_a_trace_gives_its_whole_blocks_however_it_was_saved(read, form):
         ('{"input_length": 512, "hash_ids": [1', "bad JSON at column"),
         ('{"input_length": 512}', "hash_ids"),
         ('{"input_length": -1, "hash_ids": []}', "input_length"),
+        (f'{{"input_length": {10**4000}, "hash_ids": []}}', "input_length"),
         ('{"input_length": 512, "hash_ids": [1.5]}', r"hash_ids\[0\]"),
         ('{"input_length": 512, "hash_ids": [true]}', r"hash_ids\[0\]"),
         ('{"input_length": 48, "hash_ids": [1, 2, 3]}', "--block-tokens"),

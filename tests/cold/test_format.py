@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpucache.cold.adapter import ColdFault, Trouble
-from gpucache.cold.format import HEADER_BYTES, Kind
+from gpucache.cold.format import HEADER_BYTES, Header, Kind
+from gpucache.cold.keyring import Keyring
 from gpucache.cold.pack import OpenPack, Room
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
@@ -121,6 +122,18 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(shared_place, kind):
             path.write_bytes(damaged)
             with pytest.raises(ColdFault):
                 read(shared_place, name, [0, 1], 100)
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [b"\x81\xa1x" + b"\x91" * 5000 + b"\0", b"\x81\xa6tenant\xa1\xff"],
+    ids=["deep", "utf-8"],
+)
+def test_nonsense_under_a_good_seal_is_corrupt(plain):
+    ring, name = Keyring.create(), "ab" * 16
+    header = Header.new(ring, Kind.MANIFEST, name)
+    with pytest.raises(ColdFault, match="is damaged"):
+        OpenPack(ring, name, header.packed() + header.cipher(ring).encrypt(bytes(12), plain, None))
 
 
 def test_a_pack_gives_blocks_only_to_their_tenant_contract_and_keys(shared_place):
