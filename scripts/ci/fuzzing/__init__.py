@@ -1,0 +1,1 @@
+"""The parsers that fuzz_parsers.py feeds, and how their inputs are made."""

@@ -1,0 +1,186 @@
+"""Both ends of a lane, over loopback TCP: its opening, its requests, and payload records."""
+
+import contextlib
+import functools
+import math
+import random
+import socket
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+import trio
+
+from fuzzing.parser import Parser
+from fuzzing.wire import CONTRACT
+from gpucache.contract import encode
+from gpucache.errors import Cause, Fault
+from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.headroom import headroom
+from gpucache.memory.spans import Spans
+from gpucache.server.backing import Backing
+from gpucache.server.bell import Bell
+from gpucache.server.dispatch import Dispatcher, Peer
+from gpucache.server.error_log import ErrorLog
+from gpucache.server.gpus import tier_sizes
+from gpucache.server.lanes import STAGING_BYTES, LaneServer
+from gpucache.server.security import HotSecurity
+from gpucache.server.settings import Settings
+from gpucache.store.leases import Credit, LeaseLimits
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import TierName
+from gpucache.transport import messages as m
+from gpucache.transport import records
+from gpucache.transport.frames import WIRE_VERSION
+from gpucache.transport.records import OPENING, REQUEST, Lane, Op, Pace, Scratch
+
+_BLOCKS = 2
+_FILL, _PIN = 1, 2  # the leases that each lane finds
+_RECORD_BYTES = records.MIN_RECORD_BYTES
+_PAYLOAD = np.frombuffer(random.Random(0).randbytes(_BLOCKS * CONTRACT.block_bytes), np.uint8)
+
+
+def parsers() -> list[Parser]:
+    link = _Link()
+    opening = OPENING.pack(records.LANE_MAGIC, WIRE_VERSION, bytes(16))
+    write = REQUEST.pack(Op.WRITE, _FILL, 0, _BLOCKS, _RECORD_BYTES)
+    reads = [REQUEST.pack(Op.READ, _PIN, first, 1, _RECORD_BYTES) for first in range(_BLOCKS)]
+    serve = _Shard(link).serve
+    return [
+        Parser("lane-openings", serve, Fault, [opening], weight=2),
+        Parser(
+            "lane-requests",
+            lambda data: serve(opening + data),
+            Fault,
+            [write, b"".join(reads)],
+            weight=3,
+        ),
+        _of_records("sealed-records", link, bytes(range(32))),
+        _of_records("plain-records", link, b""),
+    ]
+
+
+class _Link:
+    def __init__(self) -> None:
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.scratch = Scratch(Pace(records.STEP_BYTES))
+
+    @contextlib.contextmanager
+    def ends(self) -> Iterator[tuple[socket.socket, socket.socket]]:
+        """Either holds a whole input unread. They end by a reset, which leaves no port waiting."""
+        with socket.socket() as near:
+            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            near.connect(self._listener.getsockname())
+            with self._listener.accept()[0] as far:
+                far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                yield near, far
+
+    def send(self, lane: Lane, size_bytes: int, record_bytes: int) -> None:
+        lane.send(Spans.at(_PAYLOAD.ctypes.data, size_bytes), record_bytes, self.scratch, _left_s)
+
+
+def _left_s() -> float:
+    return 3600  # so that the fuzzer sees a wait as a hang
+
+
+def _of_records(name: str, link: _Link, key: bytes) -> Parser:
+    with link.ends() as (near, far):
+        link.send(Lane(near, key, key), len(_PAYLOAD), _RECORD_BYTES)
+        near.shutdown(socket.SHUT_WR)
+        sent = b"".join(iter(functools.partial(far.recv, 1 << 16), b""))
+
+    def receive(stream: bytes) -> None:
+        target = np.zeros_like(_PAYLOAD)
+        with link.ends() as (near, far):
+            near.sendall(stream)
+            near.shutdown(socket.SHUT_WR)
+            room = Spans.at(target.ctypes.data, len(target))
+            Lane(far, key, key).receive(room, _RECORD_BYTES, link.scratch, _left_s)
+        assert np.array_equal(target, _PAYLOAD), "a wrong byte was accepted"
+
+    def sometimes_whole(chance: random.Random, data: bytes) -> bytes:
+        """What follows the last record is the next request's, and must not be read."""
+        return sent + data[:64] if chance.random() < 0.05 else data
+
+    return Parser(name, receive, Fault, [sent], weight=8, wrap=sometimes_whole)
+
+
+class _Shard:
+    """The server's own store, dispatcher and lane server, with no control connection."""
+
+    def __init__(self, link: _Link) -> None:
+        self._link = link
+        self._budget = MemoryBudget.plan(128 << 10, 0, STAGING_BYTES, headroom())
+        credit = Credit(16, 1024, 1 << 20)
+        limits = LeaseLimits(ttl_s=3600, lease_bytes=1 << 20, holder=credit, tenant=credit)
+        self._store = store = MemoryStore(tier_sizes(self._budget, {}), limits)
+        security = HotSecurity(Settings().acl, {})
+        self._dispatcher = Dispatcher(store, security, dict, b"", seal_lanes=True)
+        self._backing = Backing(store, self._budget, {}, ErrorLog())
+        self._lanes = LaneServer(self._dispatcher, self._backing, self._budget)
+        self._stored, self._new = (
+            b"".join(CONTRACT.keys(range(16 * _BLOCKS), salt)) for salt in ("stored", "new")
+        )
+        trio.run(self._stock)
+
+    def serve(self, data: bytes) -> None:
+        """`data` is an opening whose ticket is XORed with the real one, then plain requests."""
+        with self._link.ends() as (near, far), self._client() as peer:
+            trio.run(self._serve, peer, near, far, data)
+
+    async def _stock(self) -> None:
+        tier = self._store.blocks.tiers[TierName.HOST]
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._backing.keep_segments, tier, Bell())
+            while len(tier.ready) * tier.size.segment_bytes < tier.size.room_bytes:  # noqa: ASYNC110
+                await trio.sleep(0.001)
+            nursery.cancel_scope.cancel()
+        with self._client() as peer:
+            self._ask(peer, m.ReservePut(_FILL, encode(CONTRACT), self._stored))
+            assert peer.holder is not None
+            lease = self._store.begin_copy(peer.holder, _FILL, 0, _BLOCKS, is_fill=True)
+            self._store.end_copy(lease, 0, _BLOCKS)
+            self._ask(peer, m.Commit(self._dispatcher.generation, _FILL, _BLOCKS))
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Peer]:
+        peer = Peer("default")
+        self._dispatcher.handle(peer, m.Hello(bytes(16)), 0)
+        try:
+            yield peer
+        finally:
+            self._dispatcher.lane_tickets.expire(math.inf)
+            self._dispatcher.hang_up(peer)
+            self._lanes.close_for(peer)
+
+    def _ask(self, peer: Peer, request: m.Request) -> object:
+        reply = self._dispatcher.handle(peer, request, trio.current_time())
+        assert getattr(reply, "count", _BLOCKS) == _BLOCKS and not isinstance(reply, m.Refused)
+        return reply
+
+    async def _serve(
+        self, peer: Peer, near: socket.socket, far: socket.socket, data: bytes
+    ) -> None:
+        self._ask(peer, m.ReservePut(_FILL, encode(CONTRACT), self._new))
+        self._ask(peer, m.Get(_PIN, encode(CONTRACT), self._stored))
+        ticket = self._ask(peer, m.OpenLane())
+        assert isinstance(ticket, m.LaneTicket)
+        is_whole = self._send(near, ticket, data)
+        try:
+            await self._lanes.serve(far, lambda *_, **__: None)
+        except Fault as fault:
+            if not (is_whole and fault.cause is Cause.UNREACHABLE):  # the end of the input
+                raise
+
+    def _send(self, sock: socket.socket, ticket: m.LaneTicket, data: bytes) -> bool:
+        """Returns whether it ended between two requests."""
+        mask = ticket.ticket.rjust(OPENING.size, b"\0")
+        sock.sendall(bytes(a ^ b for a, b in zip(data, mask, strict=False)))
+        lane = Lane(sock, ticket.to_server_key, ticket.to_client_key)
+        for at in range(OPENING.size, len(data), REQUEST.size)[:8]:
+            lane.send_small(request := data[at : at + REQUEST.size], _left_s)
+            op, _, _, count, record_bytes = REQUEST.unpack(request.ljust(REQUEST.size, b"\0"))
+            if op == Op.WRITE and 0 < count <= _BLOCKS and record_bytes >= _RECORD_BYTES:
+                self._link.send(lane, count * CONTRACT.block_bytes, record_bytes)
+        sock.shutdown(socket.SHUT_WR)
+        return len(data) >= OPENING.size and not (len(data) - OPENING.size) % REQUEST.size
