@@ -1,0 +1,179 @@
+"""One client's calls, and the check of every byte that they bring. One thread."""
+
+import hashlib
+import random
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gpucache
+
+Bytes = NDArray[np.uint8]
+_LAYERS = 4
+_POISON = 0xA5
+_RECENT_CHAINS = 6  # the mean age of a chain that is asked for; more than memory holds
+_NOISE = np.random.default_rng(0).integers(0, 1 << 64, 1 << 18, np.uint64)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    block_bytes: int
+    chain_blocks: int
+    new_chain_every_s: float
+
+
+SHAPES = (Shape(4104, 48, 8), Shape(64 << 10, 12, 12), Shape(1 << 20, 4, 20))
+
+
+class Wrong(Exception):
+    """The cache gave what it must not."""
+
+
+def block_of(tenant: str, key: bytes, size_bytes: int) -> Bytes:
+    """Tenants use equal keys, so another tenant's block is a wrong one."""
+    word = int.from_bytes(hashlib.sha256(tenant.encode() + key).digest()[:8])
+    start = word % (len(_NOISE) // 2)
+    words: NDArray[np.uint64] = _NOISE[start : start + size_bytes // 8] ^ np.uint64(word)
+    return words.view(np.uint8)
+
+
+class Workload:
+    """One contract's calls. Between them, its buffers and pages hold poison.
+
+    So a write after a call has returned is seen, and a late read stores a wrong block.
+    """
+
+    def __init__(
+        self,
+        client: gpucache.Client,
+        tenant: str,
+        shape: Shape,
+        rng: random.Random,
+        timed: Callable[[str], AbstractContextManager[object]],
+        count: Callable[[str, int], None],
+    ) -> None:
+        self._client, self._tenant, self._shape, self._rng = client, tenant, shape, rng
+        self._timed, self._count = timed, count
+        self._contract = gpucache.EngineBlockContract(
+            model="campaign", revision="1", dtype="uint8", layers=_LAYERS, kv_heads=1, head_dim=1,
+            block_tokens=1, layer_bytes=[shape.block_bytes // _LAYERS] * _LAYERS,
+        )  # fmt: skip
+        self._cache = client.cache(self._contract)
+        self._buffers = np.full((shape.chain_blocks, shape.block_bytes), _POISON, np.uint8)
+        half_bytes = shape.block_bytes // _LAYERS // 2
+        self._kv = np.full((_LAYERS, 2, shape.chain_blocks + 1, half_bytes), _POISON, np.uint8)
+        self._pages = self._cache.register(list(self._kv), page_axis=1)
+
+    def step(self) -> None:
+        """As an engine does: read a chain's prefix, and store the rest."""
+        rng, keys = self._rng, self._recent_chain()
+        if rng.random() < 0.01:  # seldom, since each leaves tombstones for every start to read
+            self.invalidate()
+        elif rng.random() < 0.2:
+            self.look_up(keys)
+        elif rng.choice((self.get, self.get_into, self.load))(keys) < len(keys):
+            rng.choice((self.put, self.save))(keys)
+
+    def reaches_every_shard(self) -> bool:
+        """Keys outside a chain each have a route of their own."""
+        keys = [self._rng.randbytes(32) for _ in range(self._shape.chain_blocks)]
+        return self.put(keys) == len(keys) and self.get(keys) == len(keys)
+
+    def get(self, keys: list[bytes]) -> int:
+        with self._timed("get"):
+            blocks = self._cache.get(keys)
+        return self._check("get", keys, [np.frombuffer(each, np.uint8) for each in blocks])
+
+    def get_into(self, keys: list[bytes]) -> int:
+        _check_poison(self._buffers)
+        buffers = list(self._buffers[: len(keys)])
+        with self._timed("get_into"):
+            filled = self._cache.get_into(keys, buffers)
+        try:
+            return self._check("get_into", keys, buffers[:filled])
+        finally:
+            self._buffers[: len(keys)] = _POISON
+
+    def put(self, keys: list[bytes]) -> int:
+        _check_poison(self._buffers)
+        self._buffers[: len(keys)] = [self._block(key) for key in keys]
+        with self._timed("put"):
+            stored = self._cache.put(keys, list(self._buffers[: len(keys)]))
+        self._buffers[: len(keys)] = _POISON
+        return stored
+
+    def load(self, keys: list[bytes]) -> int:
+        ids = self._clean_pages(len(keys))
+        with self._timed("load"):
+            transfer = self._pages.load(keys, ids)
+            if self._rng.random() < 0.05:
+                time.sleep(self._rng.random() / 200)
+                transfer.cancel()
+            transfer.wait_layer(0)
+            loaded = transfer.result()
+        try:
+            return self._check("load", keys, [self._kv[:, :, id_].ravel() for id_ in ids[:loaded]])
+        finally:
+            self._kv[:, :, ids] = _POISON
+
+    def save(self, keys: list[bytes]) -> int:
+        ids = self._clean_pages(len(keys))
+        for key, id_ in zip(keys, ids, strict=True):
+            self._kv[:, :, id_] = self._block(key).reshape(_LAYERS, 2, -1)
+        with self._timed("save"):
+            stored = self._pages.save(keys, ids).result()
+        self._kv[:, :, ids] = _POISON
+        return stored
+
+    def look_up(self, keys: list[bytes]) -> None:
+        asked = [*keys, self._rng.randbytes(32)]
+        with self._timed("lookup"):
+            if self._rng.random() < 0.5:
+                found = self._cache.lookup(asked)
+            else:
+                found = self._client.lookup_async([self._contract], asked).result()
+        if found > len(keys):
+            raise Wrong("lookup found a key that nobody has put")
+
+    def invalidate(self) -> None:
+        """A chain that nobody else puts. Across epochs, an invalidation may take time to hold."""
+        keys = self._contract.keys(range(3), salt=self._rng.randbytes(16))
+        epoch = self._client.stats.epoch
+        self.put(keys)
+        with self._timed("invalidate"):
+            confirmed = self._cache.invalidate(keys)
+        if self.get(keys) and confirmed == len(keys) and self._client.stats.epoch == epoch:
+            raise Wrong("get brought a block whose invalidation was confirmed")
+
+    def _recent_chain(self) -> list[bytes]:
+        """The clock names the newest, so that all clients agree on it."""
+        newest = int(time.monotonic() / self._shape.new_chain_every_s)
+        chain = newest - int(self._rng.expovariate(1 / _RECENT_CHAINS))
+        blocks = self._rng.randint(1, self._shape.chain_blocks)
+        return self._contract.keys(range(blocks), salt=str(chain))
+
+    def _block(self, key: bytes) -> Bytes:
+        return block_of(self._tenant, key, self._shape.block_bytes)
+
+    def _clean_pages(self, count: int) -> list[int]:
+        _check_poison(self._kv)
+        return self._rng.sample(range(self._kv.shape[2]), count)
+
+    def _check(self, call: str, keys: list[bytes], blocks: list[Bytes]) -> int:
+        for key, block in zip(keys[: len(blocks)], blocks, strict=True):
+            if not np.array_equal(block, self._block(key)):
+                raise Wrong(f"{call} brought wrong bytes for the key {key.hex()}")
+        self._count("asked_blocks", len(keys))
+        self._count(f"{call}_hit_blocks", len(blocks))
+        self._count("checked_bytes", len(blocks) * self._shape.block_bytes)
+        return len(blocks)
+
+
+def _check_poison(memory: Bytes) -> None:
+    if memory.min() != _POISON or memory.max() != _POISON:
+        memory.fill(_POISON)
+        raise Wrong("memory was written that no call under way had been given")
