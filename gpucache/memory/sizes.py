@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from gpucache.errors import ConfigError
 
-_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])i?)?b?\s*", re.I | re.ASCII)
+_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*+(?:([kmgt])i?)?b?\s*", re.I | re.ASCII)
 _UNITS = ["B", "KiB", "MiB", "GiB", "TiB"]
 
 

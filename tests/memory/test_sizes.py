@@ -24,3 +24,8 @@ def test_what_is_not_a_size_gets_one_line_with_an_example(text):
     with pytest.raises(ConfigError, match="like 512MiB") as raised:
         parse_size(text)
     assert str(raised.value).isprintable()
+
+
+def test_a_megabyte_of_blanks_is_not_tried_at_every_split():
+    with pytest.raises(ConfigError, match="not a size"):
+        parse_size("8" + " " * (1 << 20) + "x")  # that would take hours
