@@ -126,7 +126,8 @@ def test_a_bad_config_changes_nothing_and_says_why(server, flaw, why):
     assert reload(server, BASE)["trouble"] == {}
 
 
-def test_a_setting_that_needs_a_restart_is_named_until_it_is_put_back(server):
+def test_a_setting_that_needs_a_restart_is_named_until_it_is_put_back(launch):
+    server = launch(config=BASE)  # the shared one may have used up its audit log's rate
     config = "seal_lanes = false\n[leases]\nseconds = 5\n" + BASE + acl("late", "t")
     for _ in range(2):
         assert reload(server, config)["needs_restart"] == ["seal_lanes", "leases"]
