@@ -7,6 +7,7 @@ from hypothesis import settings
 import gpucache
 from gpucache.cuda import driver
 from gpucache.testing import EmbeddedServer
+from tests.support.manual import Reader
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,6 +45,14 @@ def start_server():
 @pytest.fixture
 def server(start_server):
     return start_server("64MiB")
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    """Follows a page of the manual."""
+    monkeypatch.chdir(tmp_path)
+    with Reader(monkeypatch) as reader:
+        yield reader
 
 
 @pytest.fixture(params=["tcp", "shared"])

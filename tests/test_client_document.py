@@ -1,19 +1,16 @@
 import dataclasses
 import inspect
-import re
-from pathlib import Path
 
 import gpucache
+from tests.support.manual import text_of
 
-TEXT = (Path(__file__).parent.parent / "docs" / "client.md").read_text()
+TEXT = text_of("docs/client.md")
 
 
-def test_the_examples_run_against_the_local_server(start_server, monkeypatch):
-    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(start_server("256MiB").state_dir))
-    examples = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
-    names = {}
-    exec("\n".join(examples), names)
-    assert names["kv_tensors"][31][1, 9].tobytes() == bytes([2]) * (16 * 8 * 128 * 2)
+def test_the_examples_run_against_the_local_server(reader):
+    reader.serve()
+    reader.follow("docs/client.md")
+    assert reader.names["kv_tensors"][31][1, 9].tobytes() == bytes([2]) * (16 * 8 * 128 * 2)
 
 
 def test_every_error_class_is_explained():

@@ -4,16 +4,20 @@ import hashlib
 import re
 import struct
 import typing
-from pathlib import Path
 
 import pytest
 
 from gpucache import contract, errors
+from gpucache.memory.sizes import format_size as size
+from gpucache.memory.tickets import MAX_TICKETS_PER_OWNER, TICKET_TTL_S
 from gpucache.routing import membership, membership_text
-from gpucache.server import lanes, mutations
-from gpucache.transport import frames, messages
+from gpucache.server import control, daemon, door, lanes, mutations
+from gpucache.store.holders import MAX_HOLDERS_PER_TENANT
+from gpucache.store.shelves import MAX_SHELVES_PER_TENANT
+from gpucache.transport import frames, messages, packets
+from tests.support.manual import text_of
 
-DOCUMENT = (Path(__file__).parents[1] / "docs/protocol.md").read_text()
+DOCUMENT = text_of("docs/protocol.md")
 KEYS = [bytes.fromhex(each) for each in re.findall(r"^  ([0-9a-f]{64})$", DOCUMENT, re.MULTILINE)]
 
 
@@ -57,16 +61,28 @@ def test_every_cause_is_described():
 
 
 def test_the_limits_are_the_code_s():
-    snapshot_kib = membership_text.MAX_TEXT_BYTES >> 10
+    assert (daemon._CLIENT_BLOCKS, daemon._TENANT_BLOCKS) == (2**18, 2**20)
+    assert door.AUTHENTICATE_S == control.STALL_S == lanes.RECORD_STALL_S
     limits = {
-        "a frame's body": f"{frames.MAX_BODY_BYTES >> 20} MiB",
+        "a frame's body": f"{size(frames.MAX_BODY_BYTES)}; {size(packets._MAX_PACKET_BYTES)}",
+        "items in an array": messages._MAX_ITEMS,
+        "a contract": f"{size(contract.MAX_CONTRACT_BYTES)}; {size(contract.MAX_BLOCK_BYTES)}",
         "keys in a request": messages.MAX_KEYS,
         "contracts in a lookup": f"{messages.MAX_CONTRACTS}; {messages.MAX_LOOKUP_PAIRS:,}",
         "`wait_ms`": messages.MAX_WAIT_MS,
+        "one lease": f"`max_lease_bytes`, at most {size(daemon.MAX_LEASE_BYTES)}",
+        "held by a holder": f"{daemon._CLIENT_LEASES} leases, 2¹⁸ blocks",
+        "held by a tenant": f"{daemon._TENANT_LEASES:,} leases, 2²⁰ blocks",
+        "a tenant's holders": f"{MAX_HOLDERS_PER_TENANT}; {MAX_SHELVES_PER_TENANT}",
+        "a ticket": f"one use, within {TICKET_TTL_S:g} s; {MAX_TICKETS_PER_OWNER}",
         "lanes for a control connection": lanes.MAX_LANES_PER_CONNECTION,
         "a tenant's remembered mutations": f"{mutations.MAX_PER_TENANT:,}",
-        "a snapshot": f"{membership.MAX_SHARDS} shards; {snapshot_kib} KiB",
+        "a snapshot": f"{membership.MAX_SHARDS} shards; {size(membership_text.MAX_TEXT_BYTES)}",
+        "connections of all kinds": f"{door.MAX_CONNECTIONS:,}",
+        "those that have not": door.MAX_STRANGERS,
+        "the body of `Hello`": size(control.MAX_HELLO_BYTES),
+        "time for that proof": f"{control.STALL_S:g} s",
     }
-    table = DOCUMENT.partition("## Limits")[2]
-    for what, limit in limits.items():
-        assert re.search(rf"^\| {what}[^|]*\| {limit}[; ]", table, re.MULTILINE), what
+    rows = re.findall(r"^\| (?!What )(.*)", DOCUMENT.partition("## Limits")[2], re.MULTILINE)
+    for (what, limit), row in zip(limits.items(), rows, strict=True):
+        assert re.match(rf"{what}[^|]*\| {limit}[;,]? ", row), row

@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from gpucache.client.cpu_pages import CpuPages
 from gpucache.server.state import State
 from gpucache.testing import EmbeddedServer
 from tests.cli.commands import CONTRACT_FIELDS, command, complaint, contract
+from tests.support.manual import snippets
 
 FIELDS = CONTRACT_FIELDS | {"extra": {"order": "NHD", "scaled": True}}
 MLA = CONTRACT_FIELDS | {"model": "org/mla", "layer_bytes": [576, 640]}
@@ -154,3 +156,11 @@ def test_a_file_is_read_as_people_write_it(spike, abi):
 def test_a_wrong_file_gets_one_line_that_names_the_cause(spike, abi, told):
     status, _, err = spike(abi)
     assert status == 1 and "abi.json" in err and told in err
+
+
+def test_the_manual_s_session_goes_as_shown(stocked, reader, monkeypatch):
+    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(stocked.state_dir))
+    [abi] = snippets("docs/engine-spike.md", "json")
+    Path("abi.json").write_text(abi.text)
+    Path("wide-heads.json").write_text(json.dumps(json.loads(abi.text) | {"head_dim": 32}))
+    reader.follow("docs/engine-spike.md")

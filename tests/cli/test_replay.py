@@ -7,6 +7,7 @@ import pytest
 
 from gpucache.cli import main, replay
 from tests.cli.commands import command, complaint, output, report, words_for
+from tests.support.manual import snippets, text_of
 from tests.support.servers import eventually, status
 
 CONVERSATION = Path(__file__).parents[3] / "shared/traces/conversation.jsonl"
@@ -110,9 +111,10 @@ def test_a_sweep_needs_no_server_and_gives_the_hits_at_each_capacity(trace):
     assert found["enough"][-1]["capacity_bytes"] == 6 * 1024
 
 
-def test_the_manuals_trace_is_drawn_in_blocks_when_no_size_is_given(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
-    (trace := tmp_path / "trace").write_text(re.findall(r"```json\n(.*?)```", manual, re.S)[0])
+def test_the_manuals_trace_is_swept_and_replayed_and_is_drawn_in_blocks_without_a_size(reader):
+    (trace := Path("trace.jsonl")).write_text(snippets("docs/sizing.md", "json")[0].text)
+    reader.serve()
+    reader.follow("docs/sizing.md")
     assert re.search(r"\n +2 +40.0% +\S{40}", output(command("replay", trace, "--sweep")))
 
 
@@ -130,7 +132,7 @@ def test_a_block_size_is_asked_for_where_it_is_needed(trace, capsys, flags):
 
 @needs_conversation
 def test_the_manual_shows_the_sweep_of_real_traffic():
-    manual = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
+    manual = text_of("docs/sizing.md")
     drawn = output(run_replay(None, CONVERSATION, "--sweep", block_bytes="64MiB"))
     assert "\n".join(line.rstrip() for line in drawn.splitlines()) in manual
 

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,10 @@ from gpucache.server import settings
 from tests.cli.commands import command, output
 from tests.cold.rig import CONTRACT, hits, put
 from tests.support.blocks import chain
+from tests.support.manual import text_of
 from tests.support.servers import eventually
 
-MANUAL = (Path(__file__).parents[2] / "docs/cold.md").read_text()
+MANUAL = text_of("docs/cold.md")
 KEYS = chain(CONTRACT, 4)
 
 
@@ -114,8 +114,12 @@ def test_a_wrong_setting_is_named(tmp_path, text, said):
         load(tmp_path, text)
 
 
-def test_the_manuals_example_loads_and_it_has_every_setting_and_field(tmp_path, directory):
-    [example] = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)
-    assert load(tmp_path, example).endpoint
+def test_the_manuals_commands_run(reader):
+    reader.places = {"/var/cache/gpucache": "cold", "FILE": "server.toml"}
+    Path("server.toml").write_text('cold = "cold"')
+    reader.follow("docs/cold.md")
+
+
+def test_the_manual_has_every_setting_and_field(directory):
     names = [each.name for each in dataclasses.fields(settings.ColdSettings)]
     assert [name for name in (*names, *directory.start().cold()) if f"`{name}`" not in MANUAL] == []

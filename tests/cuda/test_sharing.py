@@ -245,8 +245,7 @@ def test_the_example_runs():
     ]
 
 
-def test_the_documents_snippet_runs(fake):
-    document = (Path(__file__).parents[2] / "docs" / "gpu-memory.md").read_text()
-    exec(document.split("```python\n")[1].split("```")[0], names := {})
-    assert names["theirs"].id == names["own"].id
+def test_the_documents_snippet_runs(fake, reader):
+    reader.follow("docs/gpu-memory.md")
+    assert reader.names["theirs"].id == reader.names["own"].id
     assert vmm.usage().created_bytes == 0

@@ -99,6 +99,18 @@ def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, sm
     assert not torch.equal(altered, output)
 
 
+def test_the_manual_s_example_saves_and_then_restores(smol, reader, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    reader.places["* 50"] = "* 4"  # bfloat16 is slow on a CPU
+    reader.serve()
+    reader.follow("docs/transformers.md")
+    assert reader.names["prefixes"].restored_tokens == 0
+    with gpucache.connect() as client:
+        prefixes = PrefixCache(client, reader.names["model"])
+        prefixes.generate(**reader.names["inputs"], max_new_tokens=1)
+        assert prefixes.restored_tokens > 0
+
+
 def test_a_chats_next_turn_restores_the_models_own_answer(client, smol):
     model, tokenizer = smol
     prefixes, question = PrefixCache(client, model, revision="1"), "Describe the sea."

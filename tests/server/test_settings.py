@@ -1,12 +1,12 @@
 import dataclasses
 import datetime
 import re
-from pathlib import Path
 
 import pytest
 
 import gpucache
 from gpucache.server import authority, settings
+from tests.support.manual import text_of
 
 CONFIG = """\
 host_memory = "1.5 GiB"
@@ -25,7 +25,6 @@ permissions = ["read"]
 """
 ENTRY = '[[acl]]\nidentity = "a"\ntenant = "t"\n'
 READER = ENTRY + 'permissions = ["read"]\n'
-MANUAL = (Path(__file__).parents[2] / "docs/operating.md").read_text()
 
 
 @pytest.fixture
@@ -104,9 +103,15 @@ def test_credentials_that_no_client_would_accept_are_refused(load, tmp_path, mon
             load(f'credentials = "{name}.pem"')
 
 
-def test_the_manuals_example_loads_and_every_key_is_in_the_manual(load):
-    [example] = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)
-    assert load(example).tenants
-    kinds = (settings.Settings, settings.LeaseSettings, settings.TenantRates, settings.AclEntry)
-    for key in (each.name for kind in kinds for each in dataclasses.fields(kind)):
-        assert re.search(rf"`[\w.\[]*\b{key}\b", MANUAL), key
+@pytest.mark.parametrize(
+    ("kind", "page"),
+    [
+        (settings.Settings, "operating"),
+        (settings.LeaseSettings, "operating"),
+        (settings.TenantRates, "tenants"),
+        (settings.AclEntry, "security"),
+    ],
+)
+def test_every_key_is_in_the_manual(kind, page):
+    for key in (each.name for each in dataclasses.fields(kind)):
+        assert re.search(rf"`[\w.\[]*\b{key}\b", text_of(f"docs/{page}.md")), key

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import Future
-from pathlib import Path
 
 import pytest
 
@@ -14,8 +13,9 @@ from gpucache.testing import HostSimulation
 from gpucache.testing.simulation import command
 from gpucache.testing.simulation.clock import Clock
 from gpucache.testing.simulation.world import TROUBLES
+from tests.support.manual import text_of
 
-DOCUMENT = (Path(__file__).parents[2] / "docs/simulation.md").read_text()
+DOCUMENT = text_of("docs/simulation.md")
 
 
 def python(*words, **variables):
@@ -98,7 +98,6 @@ def test_importing_the_test_kit_loads_no_server_code():
     assert [name for name in loaded if name in heavy] == []
 
 
-def test_the_document_has_a_working_example_and_every_trouble():
-    (example,) = re.findall(r"```python\n(.*?)```", DOCUMENT, re.DOTALL)
-    exec(example, {})
+def test_the_document_has_a_working_example_and_every_trouble(reader):
+    reader.follow("docs/simulation.md")
     assert [name for name in TROUBLES if f"`{name}`" not in DOCUMENT] == []
