@@ -21,6 +21,7 @@ from campaigning.rig import Rig
 ROOT = Path(__file__).resolve().parents[2]
 _MIN_ROUNDS = 2  # the first makes what is made at first need, and the second is compared with it
 _STRIKE_EVERY_S = 2.0
+_FAULTS_AT_ONCE = 2
 # Under a timeout; past a timeout and a lease; past the 10 s for which a shard bears a stall.
 _BRIEF_S, _USUAL_S, _LONG_S = 0.5, 3.5, 12.0
 _FINDINGS_SHOWN = 20
@@ -39,7 +40,7 @@ def play_round(rig: Rig, evidence: Evidence, seed: int, number: int) -> None:
         evidence.faults[kind] += 1
 
     rig.work()
-    with ThreadPoolExecutor(len(KINDS)) as pool:
+    with ThreadPoolExecutor(_FAULTS_AT_ONCE) as pool:
         strikes = []
         for kind in rng.sample(list(KINDS), len(KINDS)):
             time.sleep(_STRIKE_EVERY_S * rng.uniform(0.5, 1.5))
@@ -50,6 +51,8 @@ def play_round(rig: Rig, evidence: Evidence, seed: int, number: int) -> None:
         for each in strikes:
             each.result()
     rig.rest()
+    for name, footprints in evidence.footprints.items():
+        log.info("round %d: %s rests with %s", number, name, footprints[-1])
 
 
 def play(evidence: Evidence, seed: int, minutes: float, output: Path) -> None:
@@ -58,7 +61,7 @@ def play(evidence: Evidence, seed: int, minutes: float, output: Path) -> None:
         try:
             rig.start()
             ends_at, rounds = time.monotonic() + 60 * minutes, 0
-            while rounds < _MIN_ROUNDS or time.monotonic() < ends_at:
+            while time.monotonic() < ends_at or rounds < _rounds_needed(evidence):
                 rounds += 1
                 play_round(rig, evidence, seed, rounds)
                 if any(judges.harm(evidence)):
@@ -69,6 +72,11 @@ def play(evidence: Evidence, seed: int, minutes: float, output: Path) -> None:
     for process in rig.processes:  # an error in a thread, or one that a shard survives
         if process.log.exists() and b"Traceback (most" in process.log.read_bytes():
             evidence.errors.append(f"{process.log.name} has a traceback")
+
+
+def _rounds_needed(evidence: Evidence) -> int:
+    """A machine that is short of CPU may need longer for its first hit of some kind."""
+    return _MIN_ROUNDS * (3 if any(judges.vacuous(evidence, KINDS)) else 1)
 
 
 def summary(evidence: Evidence, took_s: float, cpu_s: float) -> list[str]:

@@ -62,14 +62,15 @@ class Process:
         if child is None:
             return
         assert child.stdin is not None
-        if how is not None:
-            child.send_signal(how)
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.close()
-        try:
-            child.wait(PATIENCE_S)
-        except subprocess.TimeoutExpired:
-            child.kill()
+        with contextlib.suppress(BrokenPipeError), child.stdin:
+            if how is None:
+                child.stdin.close()
+            else:
+                child.send_signal(how)
+            try:
+                child.wait(PATIENCE_S)
+            except subprocess.TimeoutExpired:
+                child.kill()
         if child.wait() != (-signal.SIGKILL if how is signal.SIGKILL else 0):
             self._evidence.errors.append(f"{self.name} ended with status {child.returncode}")
 
@@ -121,6 +122,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                start_new_session=True,  # by which Linux shares out a busy machine
             )
         assert self._child.stdout is not None
         return self._child.stdout
@@ -138,7 +140,7 @@ class Shard(Process):
 
     def start(self) -> None:
         words = ["--name", self.name, "--credentials", str(self._credentials), *self._flags]
-        with self._spawn("gpucache.cli.server", *words) as output:
+        with self._spawn("campaigning.tethered_server", *words) as output:
             line = output.readline() if select.select([output], [], [], PATIENCE_S)[0] else b""
         if not line.startswith(b"ready "):
             raise Stuck(f"{self.name} did not start; see {self.log.name}")

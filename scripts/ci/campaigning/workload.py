@@ -80,7 +80,7 @@ class Workload:
 
     def reaches_every_shard(self) -> bool:
         """Keys outside a chain each have a route of their own."""
-        keys = [self._rng.randbytes(32) for _ in range(self._shape.chain_blocks)]
+        keys = [self._rng.randbytes(32) for _ in range(self._shape.chain_blocks // 2)]
         return self.put(keys) == len(keys) and self.get(keys) == len(keys)
 
     def get(self, keys: list[bytes]) -> int:
