@@ -3,8 +3,9 @@
 Spans are bare addresses: whoever makes one keeps the memory alive while it is in use.
 """
 
+import bisect
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,11 +60,10 @@ class Spans:
 
     def window(self, start: int, stop: int) -> "Spans":
         """Bytes `start` to `stop` of the run; not empty."""
-        first, last = self.bounds.searchsorted([start, stop - 1], "right") - 1
-        addresses, bounds = (
-            self.addresses[first : last + 1].copy(),
-            self.bounds[first : last + 2] - start,
-        )
+        # Not NumPy's search, which lets go of the GIL however little it has to do.
+        first = bisect.bisect_right(self.bounds.data, start) - 1
+        end = bisect.bisect_left(self.bounds.data, stop, first)
+        addresses, bounds = self.addresses[first:end].copy(), self.bounds[first : end + 1] - start
         addresses[0] -= bounds[0]
         bounds[0], bounds[-1] = 0, stop - start
         return Spans(addresses, bounds)
@@ -75,12 +75,16 @@ class Spans:
 
     def copy_to(self, target: "Spans", copy: Copy = host_copy) -> None:
         assert target.size_bytes == self.size_bytes
-        cuts = np.union1d(self.bounds, target.bounds)
-        columns = (target._locate(cuts[:-1]), self._locate(cuts[:-1]), np.diff(cuts))
-        for to, source, size in zip(*(column.tolist() for column in columns), strict=True):
-            copy(to, source, size)
+        rooms, to, room = target.pieces(), 0, 0
+        for source, left in self.pieces():
+            while left:
+                if not room:
+                    to, room = next(rooms)
+                size = min(left, room)
+                copy(to, source, size)
+                to, source, room, left = to + size, source + size, room - size, left - size
 
-    def _locate(self, offsets: Addresses) -> Addresses:
-        pieces = self.bounds.searchsorted(offsets, "right") - 1
-        located: Addresses = self.addresses[pieces] + offsets - self.bounds[pieces]
-        return located
+    def pieces(self) -> Iterator[tuple[int, int]]:
+        """The address and size of each."""
+        sizes = self.bounds[1:] - self.bounds[:-1]
+        return zip(self.addresses.tolist(), sizes.tolist(), strict=True)

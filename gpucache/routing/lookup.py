@@ -13,6 +13,7 @@ from gpucache.routing.crew import Crew
 from gpucache.routing.owners import Flags, Leg, counted
 from gpucache.transport import messages
 from gpucache.transport.deadline import Deadline
+from gpucache.transport.requests import Requests
 
 
 class Lookup:
@@ -32,6 +33,7 @@ class Lookup:
         self._present = present
         self._refill = refill
         self._answers: list[list[Future[messages.Found]]] = [[] for _ in legs]
+        self._last_asked: tuple[Requests, Future[messages.Found]] | None = None
         self._unasked: dict[int, Fault | Error] = {}
 
     def ask_early(self) -> None:
@@ -43,6 +45,9 @@ class Lookup:
         # Side by side: a shard that is slow to connect must not keep the others from being asked.
         if self._unasked:
             crew.run([functools.partial(self._ask, index, deadline) for index in self._unasked])
+        if self._last_asked:  # the other shards' listeners read meanwhile
+            control, answer = self._last_asked
+            control.hasten(answer)
         self.collect(deadline)
 
     def collect(self, deadline: Deadline) -> None:
@@ -74,6 +79,7 @@ class Lookup:
                 control.ask(messages.Lookup(self._contracts, batch, *terms), messages.Found)
                 for batch in batches(leg.keys, self._step)
             ]
+            self._last_asked = control, self._answers[index][-1]
             self._unasked.pop(index, None)
         except (Fault, Error) as why:
             self._unasked[index] = why

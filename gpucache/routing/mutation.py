@@ -33,8 +33,7 @@ class Mutation:
         return self._answer.done() and self._answer.exception() is None
 
     def result(self, deadline: Deadline) -> messages.Counted:
-        if deadline.eager:
-            self._session.control.hasten(self._answer)
+        self._session.control.hasten(self._answer, spin=deadline.eager)
         while True:
             try:
                 return deadline.wait(self._answer)

@@ -143,8 +143,7 @@ class ShardTransfer:
                 self._release(batch)
 
     def _reply(self, batch: _Batch, deadline: Deadline) -> messages.Granted:
-        if deadline.eager:
-            batch.session.control.hasten(batch.granted)
+        batch.session.control.hasten(batch.granted, spin=deadline.eager)
         reply = deadline.wait(batch.granted)
         self._shard.refusal = None
         if reply.cause is not None:

@@ -1,7 +1,6 @@
 """The server's end of a control connection: TLS, frames, and requests in order. Trio thread."""
 
 import contextlib
-import math
 import os
 import ssl
 
@@ -37,6 +36,7 @@ class ControlConnection:
     ) -> None:
         self.peer = Peer("")
         self._stream = stream
+        self._fd = stream.socket.fileno()
         self._dispatcher = dispatcher
         self._progress = progress
         self._audit = audit
@@ -91,6 +91,8 @@ class ControlConnection:
                 waits.start_soon(self._answer_later, frame, arrived_at, reply)
             else:
                 await self._reply(frame, arrived_at, reply)
+            if self._frames.mid_frame:  # or else the next read lets the others have their turn
+                await trio.lowlevel.checkpoint()
 
     async def _next_frame(self) -> frames.Frame | None:
         try:
@@ -103,8 +105,8 @@ class ControlConnection:
                     await trio.sleep(_DRIP_PAUSE_S)
                 if self._frames.mid_frame:
                     stalled_at = stalled_at or trio.current_time() + STALL_S
-                with trio.fail_at(stalled_at or math.inf):
-                    data = await self._stream.receive_some(most_bytes)
+                with trio.fail_at(stalled_at) if stalled_at else contextlib.nullcontext():
+                    data = await self._receive(most_bytes)
                 if not data:
                     return None
                 self._frames.feed(self._tls.receive(data))
@@ -116,6 +118,15 @@ class ControlConnection:
             await self._send(0, messages.Refused(fault.cause, str(fault)))
             raise
         return frame
+
+    async def _receive(self, most_bytes: int) -> bytes:
+        """Unlike the stream's own, it takes one turn of the loop and no read that must fail."""
+        while True:
+            await trio.lowlevel.wait_readable(self._fd)
+            try:
+                return os.read(self._fd, most_bytes)
+            except BlockingIOError:
+                pass
 
     async def _answer_later(self, frame: frames.Frame, arrived_at: float, waiting: Waiting) -> None:
         try:
@@ -143,11 +154,8 @@ class ControlConnection:
         await self._flush()
 
     async def _flush(self) -> None:
-        if not self._tls.has_output:
-            return
         # Almost every reply fits the socket at once, and need not wait for a turn of the loop.
-        if self._send_what_fits():
-            await trio.lowlevel.checkpoint()
+        if not self._tls.has_output or self._send_what_fits():
             return
         with trio.fail_after(STALL_S):
             async with self._sending:
@@ -157,7 +165,7 @@ class ControlConnection:
     def _send_what_fits(self) -> bool:
         self._unsent += self._tls.for_socket()
         with contextlib.suppress(BlockingIOError):
-            del self._unsent[: os.write(self._stream.socket.fileno(), self._unsent)]
+            del self._unsent[: os.write(self._fd, self._unsent)]
         return not self._unsent
 
     async def _let_client_read(self) -> None:

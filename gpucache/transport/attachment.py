@@ -11,7 +11,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,10 +26,12 @@ from gpucache.transport import messages, packets
 from gpucache.transport.addresses import bindable
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
+from gpucache.transport.lanes import lanes_per_shard
+from gpucache.transport.parts import move_in_parts
 from gpucache.transport.stats import Tally
 
 _WARM_TIMEOUT_S = 10.0
-_CHECK_EVERY_BYTES = 64 << 20
+_PART_BYTES = 8 << 20
 
 
 class Unmappable(Exception):
@@ -42,15 +44,23 @@ class Places:
 
     addresses: Addresses
     on_gpu: NDArray[np.bool_]
+    helpers: Executor | None = field(default=None, kw_only=True)
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         count = memory.size_bytes // grant.block_bytes
         slots = Spans.of(self.addresses[first : first + count], grant.block_bytes)
         source, target = (memory, slots) if grant.is_fill else (slots, memory)
-        for start in range(0, memory.size_bytes, _CHECK_EVERY_BYTES):
+
+        def copy(start: int, size_bytes: int) -> int:
             deadline.left_s()
-            stop = min(start + _CHECK_EVERY_BYTES, memory.size_bytes)
+            stop = start + size_bytes
             source.window(start, stop).copy_to(target.window(start, stop))
+            return size_bytes
+
+        # One core copies at a fraction of the memory's rate.
+        parts = range(0, memory.size_bytes, _PART_BYTES)
+        if fault := move_in_parts(parts, copy, self.helpers, lanes_per_shard(), deadline)[1]:
+            raise fault
         return count
 
 
@@ -71,12 +81,14 @@ class Attachment:
         deadline: Deadline,
         tally: Tally,
         on_lost: Callable[[], None],
+        helpers: Executor,
     ) -> None:
         """Raises Unmappable where the server is on another machine or out of reach."""
         self.closing = False
         self._suspended = False
         self._tally = tally
         self._on_lost = on_lost
+        self._helpers = helpers
         self._changed = threading.Condition()
         self._imports: dict[int, _Import] = {}
         self._offered: set[int] = set()
@@ -95,7 +107,7 @@ class Attachment:
             _, base, size, on_gpu = columns.take(columns[0].searchsorted(grant.segments), axis=1)
             if grant.offsets.min() < 0 or (size - grant.offsets).min() < grant.block_bytes:
                 raise Fault(Cause.CORRUPT, "the server named a place outside its segment")
-            yield Places(base + grant.offsets, on_gpu != 0)
+            yield Places(base + grant.offsets, on_gpu != 0, helpers=self._helpers)
 
     def warm(self, device: Device) -> None:
         """From now on, map and pin the tenant's segments in the background, ahead of their use."""

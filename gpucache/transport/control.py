@@ -1,4 +1,7 @@
-"""The client's end of a control connection. Any thread asks; one thread of its own listens."""
+"""The client's end of a control connection. Any thread asks; one thread of its own listens.
+
+A caller that is about to wait for its answer may do the listening itself for a moment.
+"""
 
 import contextlib
 import os
@@ -19,7 +22,7 @@ from gpucache.transport.requests import Requests
 from gpucache.transport.stats import Tally
 
 _RECEIVE_BYTES = 64 << 10
-_SPIN_S = 0.002
+_HASTE_S = 0.002
 
 
 def dial(address: Address, deadline: Deadline) -> socket.socket:
@@ -47,14 +50,22 @@ class Control(Requests):
         self._frames = frames.FrameReader(messages.Reply)
         self._unsent = bytearray()
         self._reading = threading.Lock()
+        self._hastening = threading.Lock()  # held by the one caller that reads for the listener
+        self._interest = select.EPOLLIN
         deadline = Deadline.after(timeout_s)
         self._socket = dial(address, deadline)
         try:
-            self.peer = Address(*self._socket.getpeername()[:2])
-            self._shake_hands(deadline)
-            self._wake = os.eventfd(0)
+            with contextlib.ExitStack() as owned:
+                owned.enter_context(self._socket)
+                self.peer = Address(*self._socket.getpeername()[:2])
+                self._shake_hands(deadline)
+                self._wake = os.eventfd(0)
+                owned.callback(os.close, self._wake)
+                self._events = owned.enter_context(select.epoll())
+                self._events.register(self._wake, select.EPOLLIN)
+                self._events.register(self._socket, self._interest)
+                self._owned = owned.pop_all()
         except (OSError, Fault) as error:
-            self._socket.close()
             raise self._explain(error) from None
         self._thread = threading.Thread(target=self._listen, name="gpucache-control", daemon=True)
         try:
@@ -63,28 +74,29 @@ class Control(Requests):
             self.abandon()
             raise
 
-    def hasten(self, answer: Future[Any]) -> None:
+    def hasten(self, answer: Future[Any], *, spin: bool = False) -> None:
         # Waking the listener, which then wakes us, takes as long as the server's own work.
-        give_up_at = time.monotonic() + _SPIN_S
+        if answer.done() or not self._hastening.acquire(blocking=False):
+            return
         try:
-            while not answer.done() and self.lost is None and time.monotonic() < give_up_at:
-                if not self._reading.acquire(timeout=_SPIN_S):
-                    return
+            if self._reading.acquire(timeout=_HASTE_S):
                 try:
-                    self._take_answers()
+                    self._read_until(answer, spin)
                 finally:
                     self._reading.release()
         except (OSError, Fault) as error:
             self.end(self._explain(error))
+        finally:
+            with self._lock:
+                self._hastening.release()
+                self._renew_interest()
 
     def join(self) -> None:
         if threading.current_thread() is not self._thread:
             self._thread.join(self._timeout_s)  # it may be in a caller's callback
 
     def abandon(self) -> None:
-        if self._socket.fileno() != -1:
-            self._socket.close()
-            os.close(self._wake)
+        self._owned.close()
 
     def _send(self, request_id: int, request: messages.Message) -> int:
         frame = frames.pack(request_id, request)
@@ -109,36 +121,63 @@ class Control(Requests):
         self._socket.setblocking(False)
 
     def _listen(self) -> None:
-        poller = select.poll()
-        poller.register(self._wake, select.POLLIN)
         try:
             while self.lost is None:
-                self._listen_once(poller)
+                self._listen_once()
         except Exception as error:  # noqa: BLE001 - whatever ends this thread must reach the askers
             self.end(self._explain(error))
         with self._reading, self._lock:  # others may be about to use FDs whose numbers get reused
             self.abandon()
         self._wind_up()
 
-    def _listen_once(self, poller: "select.poll") -> None:
+    def _listen_once(self) -> None:
         with self._lock:
             self._flush()
-            poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+            self._renew_interest()
             overdue_at = self._overdue_at()
         # A later request is never overdue before this sleep ends, so it need not wake us.
         sleep_s = self._timeout_s if overdue_at is None else overdue_at - time.monotonic()
-        events = dict(poller.poll(max(0.0, sleep_s) * 1000))
+        events = dict(self._events.poll(max(0.0, sleep_s), 2))
         if self._wake in events:
             os.eventfd_read(self._wake)
-        if events.get(self._socket.fileno(), 0) & ~select.POLLOUT:
+        if events.get(self._socket.fileno(), 0) & ~select.EPOLLOUT:
             with self._reading:
                 self._take_answers()
         elif sleep_s <= 0 and self._is_oldest(overdue_at):
             raise TimeoutError
 
+    def _renew_interest(self) -> None:
+        """What wakes the listener. Changing that does not wake it. The lock is held."""
+        interest = 0 if self._hastening.locked() else select.EPOLLIN
+        interest |= select.EPOLLOUT if self._unsent else 0
+        if interest != self._interest and self.lost is None:
+            self._interest = interest
+            self._events.modify(self._socket, interest)
+
+    def _read_until(self, answer: Future[Any], spin: bool) -> None:
+        give_up_at, readable = time.monotonic() + _HASTE_S, select.poll()
+        with self._lock:
+            if self.lost is not None:  # its FDs may be closed
+                return
+            self._renew_interest()
+        readable.register(self._socket, select.POLLIN)
+        while not answer.done() and self.lost is None:
+            if (left_s := give_up_at - time.monotonic()) <= 0:
+                return
+            if readable.poll(0 if spin else left_s * 1000):
+                try:
+                    self._take_answers()
+                except (OSError, Fault):
+                    raise
+                except BaseException:  # a signal handler's, which may have cost part of a frame
+                    self.end(Fault(Cause.CANCELLED, "the reading of an answer was interrupted"))
+                    raise
+
     def _is_oldest(self, overdue_at: float | None) -> bool:
-        with self._reading, self._lock:  # a caller may have read its own answer meanwhile
-            return self._overdue_at() == overdue_at
+        with self._reading:  # a caller may have been reading meanwhile, or have been stopped at it
+            self._take_answers()
+            with self._lock:
+                return self._overdue_at() == overdue_at
 
     def _take_answers(self) -> None:
         with contextlib.suppress(BlockingIOError):

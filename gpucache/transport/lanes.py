@@ -23,7 +23,7 @@ from gpucache.transport.stats import Tally
 _MAX_LANES = 8  # to one shard
 MAX_IDLE_LANES = 128  # to all of them
 _SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
-_PART_BYTES = (1 << 20, 16 << 20)  # a lane takes this much of a transfer at a time
+_PART_BYTES = (1 << 20, 32 << 20)  # a lane takes this much of a transfer at a time
 _STEPS_A_PART = 4  # or more, to pay for its request and answer
 _MOST_STEP_BYTES = 16 << 20
 
@@ -92,7 +92,9 @@ class Lanes:
             record_bytes = self._max_record_bytes
             op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
             request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
+            began = time.perf_counter()
             lane.send_small(request, deadline.left_s)
+            scratch.pace.note_wait(time.perf_counter() - began)  # it waits for nothing but the GIL
             if grant.is_fill:
                 lane.send(part, record_bytes, scratch, deadline.left_s)
             if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:

@@ -70,7 +70,8 @@ class Sockets:
     def attach(
         self, ticket: AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
     ) -> SharedPath:
-        return self.attachments.add(Attachment(ticket, deadline, self._tally, on_lost))
+        helpers = self._lane_pool.helpers
+        return self.attachments.add(Attachment(ticket, deadline, self._tally, on_lost, helpers))
 
     def close(self) -> None:
         self._lane_pool.helpers.shutdown(wait=False)

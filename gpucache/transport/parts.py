@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 
 from gpucache.errors import Fault
 from gpucache.transport.deadline import Deadline
@@ -12,7 +12,7 @@ from gpucache.transport.deadline import Deadline
 def move_in_parts(
     parts: range,
     move: Callable[[int, int], int],
-    helpers: Executor,
+    helpers: Executor | None,
     threads: int,
     deadline: Deadline,
 ) -> tuple[int, Fault | None]:
@@ -38,10 +38,10 @@ def move_in_parts(
             if moved[start] < count:
                 todo.clear()
 
-    helping = []
+    helping: list[Future[None]] = []
     try:
         with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
-            for _ in range(min(threads, len(parts)) - 1):
+            while helpers and len(helping) + 1 < min(threads, len(parts)):
                 helping.append(helpers.submit(work))
         work()
     finally:

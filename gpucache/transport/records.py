@@ -2,15 +2,19 @@
 
 Both ends know each record's length from the request, so a record is its bytes and a tag. Each end
 works through a record in steps of its own choosing.
+
+A step must run very little Python. Its thread comes back from each call with cold caches, and the
+other lanes wait for the GIL meanwhile; so a record's steps are all laid out before the first.
 """
 
 import contextlib
 import hmac
 import socket
 import struct
-import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,15 +29,24 @@ from gpucache.transport.deadline import timed_out
 TAG_BYTES = 16
 MAX_RECORD_BYTES = 64 << 20
 MIN_RECORD_BYTES = 4 << 10
-STEP_BYTES = 1 << 20  # stays in a core's cache between the cipher and the socket
+STEP_BYTES = 2 << 20  # stays in cache between the cipher and the socket
 LANE_MAGIC = b"GPCL"
 OPENING = struct.Struct("<4sH16s")  # magic, wire version, ticket
 REQUEST = struct.Struct("<BQIII")  # Op, lease, first block, blocks, bytes a record
 _IN_PLACE_FROM_BYTES = 256 << 10  # smaller pieces are gathered, to save calls
 _CIPHER_BYTES_PER_S = 4e9
 _WAITS_AVERAGED = 8
+_TIMEOUT_SLACK_S = 0.01  # by which a socket's timeout may be out of date
+_NO_SIGNAL, _WAIT_ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 
 Buffers = list[memoryview]
+
+
+class _Step(NamedTuple):
+    start: int
+    stop: int
+    plain: Buffers
+    wire: Buffers
 
 
 class Op(IntEnum):
@@ -63,12 +76,7 @@ class Pace:
         steps = max(1, int(self._wait_s * _CIPHER_BYTES_PER_S / STEP_BYTES))
         return min(steps * STEP_BYTES, self.most_bytes)
 
-    @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
-        """Whatever time passes in here off the CPU was spent waiting."""
-        began = time.perf_counter() - time.thread_time()
-        yield
-        waited_s = time.perf_counter() - time.thread_time() - began
+    def note_wait(self, waited_s: float) -> None:
         self._wait_s += (waited_s - self._wait_s) / _WAITS_AVERAGED
 
 
@@ -77,11 +85,13 @@ class Scratch:
 
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
-        self._memory = np.empty(2 * pace.most_bytes, np.uint8)
-        self.sealed = self._memory.data[pace.most_bytes :]
+        memory = np.empty(2 * pace.most_bytes, np.uint8)
+        self.plain, self.sealed = memory.data[: pace.most_bytes], memory.data[pace.most_bytes :]
+        self._address = memory.ctypes.data
 
-    def plain(self, size_bytes: int) -> Spans:
-        return Spans.at(self._memory.ctypes.data, size_bytes)
+    def spans(self, size_bytes: int) -> Spans:
+        """The start of `plain`."""
+        return Spans.at(self._address, size_bytes)
 
 
 class _Encrypted:
@@ -91,9 +101,6 @@ class _Encrypted:
         cipher = Cipher(algorithms.AES(key), modes.GCM(nonce))
         self._context = cipher.encryptor() if sending else cipher.decryptor()
         self._sending = sending
-
-    def on_wire(self, plain: Buffers, sealed: memoryview) -> Buffers:
-        return [sealed[: sum(map(len, plain))]]
 
     def update(self, plain: Buffers, sealed: memoryview) -> None:
         for piece in plain:
@@ -114,9 +121,6 @@ class _Checksummed:
     def __init__(self, count: int) -> None:
         self._hash = xxhash.xxh3_128(seed=count)
 
-    def on_wire(self, plain: Buffers, sealed: memoryview) -> Buffers:
-        return list(plain)
-
     def update(self, plain: Buffers, sealed: memoryview) -> None:
         for piece in plain:
             self._hash.update(piece)
@@ -133,6 +137,7 @@ class Seal:
     """One direction of one lane. With no key, a record carries a checksum instead."""
 
     def __init__(self, key: bytes) -> None:
+        self.encrypts = bool(key)
         self._key = key
         self._at_once = AESGCM(key) if key else None
         self._count = -1
@@ -172,6 +177,7 @@ class Lane:
         self.socket = sock
         self.outgoing = Seal(send_key)
         self.incoming = Seal(receive_key)
+        self._timeout_s = 0.0
 
     def send_small(self, plain: bytes, left_s: Callable[[], float]) -> None:
         self._pump([memoryview(self.outgoing.close_small(plain))], left_s, sending=True)
@@ -190,47 +196,42 @@ class Lane:
         gather: Callable[[Spans, Spans], None] | None = None,
     ) -> None:
         """`gather` copies a source that the CPU cannot read into the scratch."""
-        for steps in _records(source, record_bytes, scratch.pace):
+        gather = gather or (Spans.copy_to if _is_scattered(source) else None)
+        for steps in _lay_out(source, record_bytes, scratch, self.outgoing, staged=bool(gather)):
             record = self.outgoing.begin(sending=True)
-            for step, is_last in steps:
-                near = scratch.plain(step.size_bytes) if gather or _is_scattered(step) else step
-                if near is not step:
-                    (gather or Spans.copy_to)(step, near)
-                plain = _buffers(near)
-                with scratch.pace.computing():
-                    record.update(plain, scratch.sealed)
-                tag = [memoryview(record.tag())] if is_last else []
-                self._pump(record.on_wire(plain, scratch.sealed) + tag, left_s, sending=True)
+            for start, stop, plain, wire in steps:
+                if gather:
+                    gather(source.window(start, stop), scratch.spans(stop - start))
+                record.update(plain, scratch.sealed)
+                if stop == steps[-1].stop:
+                    wire.append(memoryview(record.tag()))
+                self._pump(wire, left_s, sending=True)
 
     def receive(
         self, target: Spans, record_bytes: int, scratch: Scratch, left_s: Callable[[], float]
     ) -> None:
         """If this raises, `target` holds bytes that nobody may use."""
-        for steps in _records(target, record_bytes, scratch.pace):
+        staged = _is_scattered(target)
+        for steps in _lay_out(target, record_bytes, scratch, self.incoming, staged=staged):
             record, tag = self.incoming.begin(sending=False), memoryview(bytearray(TAG_BYTES))
-            for step, is_last in steps:
-                near = scratch.plain(step.size_bytes) if _is_scattered(step) else step
-                plain = _buffers(near)
-                landing = record.on_wire(plain, scratch.sealed) + ([tag] if is_last else [])
-                self._pump(landing, left_s, sending=False)
-                with scratch.pace.computing():
-                    record.update(plain, scratch.sealed)
-                if near is not step:
-                    near.copy_to(step)
+            steps[-1].wire.append(tag)
+            for start, stop, plain, wire in steps:
+                self._pump(wire, left_s, sending=False)
+                record.update(plain, scratch.sealed)
+                if staged:
+                    scratch.spans(stop - start).copy_to(target.window(start, stop))
             with _checking():
                 record.check(bytes(tag))
 
     def _pump(self, buffers: Buffers, left_s: Callable[[], float], *, sending: bool) -> None:
-        # The kernel's own timeouts, since Python's would wake this thread for every packet.
-        option = socket.SO_SNDTIMEO if sending else socket.SO_RCVTIMEO
         while buffers:
-            limit = struct.pack("ll", *divmod(int(left_s() * 1e6) + 1, 1_000_000))
             try:
-                self.socket.setsockopt(socket.SOL_SOCKET, option, limit)
+                if not 0 <= self._timeout_s - (timeout_s := left_s()) < _TIMEOUT_SLACK_S:
+                    self._set_timeout(timeout_s)
                 if sending:
-                    done = self.socket.sendmsg(buffers, (), socket.MSG_NOSIGNAL)
+                    done = self.socket.sendmsg(buffers, (), _NO_SIGNAL)
                 else:
-                    done = self.socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+                    done = self.socket.recvmsg_into(buffers, 0, _WAIT_ALL)[0]
             except BlockingIOError:
                 raise timed_out() from None
             except OSError as error:
@@ -242,6 +243,13 @@ class Lane:
             if done:
                 buffers[0] = buffers[0][done:]
 
+    def _set_timeout(self, timeout_s: float) -> None:
+        # The kernel's own timeouts, since Python's would wake this thread for every packet.
+        limit = struct.pack("ll", *divmod(int(timeout_s * 1e6) + 1, 1_000_000))
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            self.socket.setsockopt(socket.SOL_SOCKET, option, limit)
+        self._timeout_s = timeout_s
+
 
 @contextlib.contextmanager
 def _checking() -> Iterator[None]:
@@ -251,24 +259,34 @@ def _checking() -> Iterator[None]:
         raise Fault(Cause.CORRUPT, "a lane record was altered or replayed") from None
 
 
-def _records(run: Spans, record_bytes: int, pace: Pace) -> Iterator[Iterator[tuple[Spans, bool]]]:
-    """Each record's steps, and for each step whether it is the record's last."""
+def _lay_out(
+    run: Spans, record_bytes: int, scratch: Scratch, seal: Seal, *, staged: bool
+) -> Iterator[list[_Step]]:
+    """Each record's steps. Those that are `staged` have their plain bytes in the scratch."""
+    views = deque(() if staged else (view_at(*piece) for piece in run.pieces()))
 
-    def steps(start: int, end: int) -> Iterator[tuple[Spans, bool]]:
-        while start < end:
-            stop = min(start + pace.step_bytes, end)
-            yield run.window(start, stop), stop == end
-            start = stop
+    def step(start: int, stop: int) -> _Step:
+        plain = [scratch.plain[: stop - start]] if staged else _take(views, stop - start)
+        wire = [scratch.sealed[: stop - start]] if seal.encrypts else list(plain)
+        return _Step(start, stop, plain, wire)
 
-    for start in range(0, run.size_bytes, record_bytes):
-        yield steps(start, min(start + record_bytes, run.size_bytes))
-
-
-def _is_scattered(step: Spans) -> bool:
-    return (len(step.addresses) - 1) * _IN_PLACE_FROM_BYTES > step.size_bytes
+    records, step_bytes = _stretches(0, run.size_bytes, record_bytes), scratch.pace.step_bytes
+    return ([step(*each) for each in _stretches(*record, step_bytes)] for record in records)
 
 
-def _buffers(step: Spans) -> Buffers:
-    bounds = step.bounds.tolist()
-    pieces = zip(step.addresses.tolist(), bounds, bounds[1:], strict=False)
-    return [view_at(address, stop - start) for address, start, stop in pieces]
+def _stretches(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(at + most, stop)) for at in range(start, stop, most))
+
+
+def _take(views: deque[memoryview], size_bytes: int) -> Buffers:
+    taken = []
+    while size_bytes:
+        if len(view := views.popleft()) > size_bytes:
+            views.appendleft(view[size_bytes:])
+        taken.append(view[:size_bytes])
+        size_bytes -= len(taken[-1])
+    return taken
+
+
+def _is_scattered(run: Spans) -> bool:
+    return (len(run.addresses) - 1) * _IN_PLACE_FROM_BYTES > run.size_bytes

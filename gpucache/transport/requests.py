@@ -64,8 +64,8 @@ class Requests(ABC):
             self._asked[request_id] = _Asked(future, expects, size_bytes, overdue_at)
         return future
 
-    def hasten(self, answer: Future[Any]) -> None:  # noqa: B027 - only a real socket can
-        """Spend a moment of this thread on getting the answer sooner."""
+    def hasten(self, answer: Future[Any], *, spin: bool = False) -> None:  # noqa: B027
+        """Spend a moment of this thread on getting the answer sooner. Only a socket can."""
 
     def end(self, why: Exception) -> None:
         with self._lock:
