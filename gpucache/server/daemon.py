@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import logging
 import os
 import resource
 import signal
@@ -57,14 +58,18 @@ def run(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.freeze()  # so that a full collection does not walk every imported module
 
-    async def main() -> None:
+    async def main() -> bool:
         with (
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops,
             trio.open_signal_receiver(signal.SIGHUP) as reloads,
         ):
-            await Shard(settings).serve(on_ready, stops.__anext__, reloads, reread)
+            shard = Shard(settings)
+            await shard.serve(on_ready, stops.__anext__, reloads, reread)
+            return shard.is_suspended
 
-    trio.run(main)
+    if trio.run(main):  # the driver's own exit handler crashes a process that it has checkpointed
+        logging.shutdown()
+        os._exit(0)
 
 
 class Shard:
@@ -130,6 +135,10 @@ class Shard:
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
         self._routes_address: Address | None = None
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._backing.driver_is_off
 
     async def serve(
         self,

@@ -6,6 +6,7 @@ something waits for it, so a missing wait shows as wrong bytes. A misuse that th
 answer with a hang or a crash is an AssertionError. The tests that use it also run on a real GPU.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -360,8 +361,10 @@ class FakeDriver:
         held = [*self.handles.values(), *self.mappings.values()]
         _require(not any(each.types for each in held), "NOT_SUPPORTED")
         self._step("LOCKED", "CHECKPOINTED")
+        atexit.register(os.abort)  # the real driver's exit handler crashes in this state
 
     def _CheckpointProcessRestore(self, *_):
+        atexit.unregister(os.abort)
         self._step("CHECKPOINTED", "LOCKED")
 
     def _CheckpointProcessUnlock(self, *_):
