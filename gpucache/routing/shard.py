@@ -289,12 +289,20 @@ class Shard:
         return Session(control, self._client_id, welcome, lanes, attachment, dialing.tally)
 
     def _attach(self, control: Requests, deadline: Deadline) -> SharedPath | None:
-        tally = self.dialing.tally
-        try:
+        def attach() -> SharedPath:
             ticket = deadline.wait(control.ask(messages.Attach(), messages.AttachTicket))
             return self.dialing.network.attach(ticket, deadline, _weakly(self._attachment_lost))
+
+        tally = self.dialing.tally
+        is_required = self.dialing.data_path == "shared" and self._session is None
+        try:
+            if is_required:
+                # A server that has just died, or lost us, refuses too. Then no ticket follows.
+                with contextlib.suppress(Unmappable):
+                    return attach()
+            return attach()
         except (Unmappable, PermissionDenied) as why:
-            if self.dialing.data_path == "shared" and self._session is None:
+            if is_required:
                 if isinstance(why, PermissionDenied):
                     raise
                 raise Unavailable(f"data_path='shared' is not possible: {why}") from None

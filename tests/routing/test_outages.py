@@ -9,7 +9,8 @@ import time
 import pytest
 
 import gpucache
-from gpucache.transport import network
+from gpucache.testing import EmbeddedServer
+from gpucache.transport import network, packets
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, mapped_segments
 from tests.support.module_server import module_server
@@ -173,3 +174,27 @@ def test_running_out_of_fds_or_threads_while_connecting_is_a_miss(server, monkey
         assert every_call(client) == [0] * 7
         monkeypatch.undo()
         eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == 4)
+
+
+@pytest.mark.parametrize("fault", ["death", "cut"])
+def test_a_fault_between_ticket_and_socket_is_no_error_for_one_who_requires_the_shared_path(
+    fault, monkeypatch
+):
+    def strike_then_attach(*arguments):
+        monkeypatch.undo()
+        if fault == "death":
+            os.kill(own.pid, signal.SIGKILL)
+            own.close()
+        else:
+            proxy.heal()
+            eventually(lambda: status(own)["holder_count"] == 1)  # the one who asks
+        return packets.attach(*arguments)
+
+    with EmbeddedServer("4MiB") as own, Proxy(own) as proxy:
+        monkeypatch.setattr(packets, "attach", strike_then_attach)
+        with (own if fault == "death" else proxy).connect(data_path="shared") as client:
+            if fault == "death":
+                assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 0
+            else:
+                eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == len(KEYS))
+                assert client.stats.shared_bytes_written
