@@ -72,8 +72,10 @@ class LaneServer:
         op, number, first, count, record_bytes = records.REQUEST.unpack(request)
         store, is_fill = self._dispatcher.store, op == Op.WRITE
         try:
+            if peer.holder is None:
+                raise Fault(Cause.UNREACHABLE, "a lane's control connection has closed")
             sized = records.MIN_RECORD_BYTES <= record_bytes <= records.MAX_RECORD_BYTES
-            if op not in (Op.READ, Op.WRITE) or not sized or peer.holder is None:
+            if op not in (Op.READ, Op.WRITE) or not sized:
                 raise Fault(Cause.INVALID, "a lane request is malformed")
             permission = Permission.WRITE if is_fill else Permission.READ
             self._dispatcher.security.admit(peer.identity, permission, trio.current_time())

@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import pytest
@@ -153,6 +154,20 @@ def test_lanes_and_tickets_end_with_their_control_connection(sealed, keys):
     with RawLane(sealed, unused) as late:
         assert late.read(1, 1, 4096) is None
     eventually(lambda: all(each["name"] != wire.name for each in status(sealed)["holders"]))
+
+
+def test_a_request_that_outlives_its_control_connection_is_not_called_malformed(sealed, keys):
+    wire, before = sealed.wire(), sealed.errors("connection_invalid")
+    wire.put(CONTRACT, keys)
+    wire.pin(CONTRACT, keys)
+    lane = wire.lane()
+    assert lane.read(wire.last_lease, 1, 4096) == blocks_for(CONTRACT, keys[:1])
+    wire.socket.sendall(bytes(64))  # the server hangs up, and lingers for its last words
+    with contextlib.suppress(OSError):
+        until_closed(wire.socket)
+    assert lane.exchange(lane.request(Op.READ, wire.last_lease, 1, 4096, 1)) is not Answer.OK
+    lane.socket.close()
+    assert sealed.errors("connection_invalid") == before
 
 
 def test_a_client_s_unused_tickets_and_open_lanes_are_bounded(sealed):
