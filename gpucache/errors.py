@@ -56,6 +56,14 @@ class Fault(Exception):
         super().__init__(detail)
         self.cause = cause
 
+    def bare(self) -> "Fault":
+        """A copy to keep, or to raise in place of one that is kept.
+
+        A traceback holds its frames, and they hold the keeper. That cycle would leave the caller's
+        buffers and a dead connection to the collector, which engines turn off.
+        """
+        return Fault(self.cause, str(self))
+
 
 def one_line(text: str) -> str:
     """With control characters spelled out, so that nobody's text can steer a terminal or a log."""

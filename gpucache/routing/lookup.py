@@ -54,8 +54,9 @@ class Lookup:
         for index, leg in enumerate(self._legs):
             with counted(leg.on_fault):
                 if why := self._unasked.get(index):
-                    raise why
+                    raise why.bare() if isinstance(why, Fault) else why
                 self._collect(leg, self._answers[index], deadline)
+        self._answers, self._last_asked = [], None  # their callbacks refer to this lookup
 
     def when_answered(self, then: Callable[[], None]) -> None:
         """Call `then`, once, as soon as all that was asked is answered or has failed."""
@@ -82,7 +83,7 @@ class Lookup:
             self._last_asked = control, self._answers[index][-1]
             self._unasked.pop(index, None)
         except (Fault, Error) as why:
-            self._unasked[index] = why
+            self._unasked[index] = why.bare() if isinstance(why, Fault) else why
 
     def _collect(self, leg: Leg, answers: list[Future[messages.Found]], deadline: Deadline) -> None:
         for start, answer in zip(range(0, leg.size, self._step), answers, strict=True):

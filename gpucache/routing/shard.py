@@ -112,7 +112,7 @@ class Shard:
         except Fault as fault:
             with self._lock:
                 if not attempt.done() and self._was_slow(began):
-                    self.breaker.tripped_by = fault
+                    self.breaker.tripped_by = fault.bare()
             raise
 
     def take_lease(
@@ -215,7 +215,7 @@ class Shard:
             try:
                 session = self._connect()
             except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
-                why = error
+                why = error.bare() if isinstance(error, Fault) else error
                 if not isinstance(why, Error | Fault):  # out of FDs or threads, say
                     why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
                 slow = why if isinstance(why, Fault) and self._was_slow(began) else None

@@ -39,6 +39,8 @@ class Deadline:
             return self.scheduler.result(future, 0 if future.done() else self.left_s())
         except TimeoutError:
             raise timed_out() from None
+        except Fault as kept:
+            raise kept.with_traceback(None).bare() from None
 
 
 def timed_out() -> Fault:

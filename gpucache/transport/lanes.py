@@ -130,7 +130,7 @@ class Lanes:
         except Fault as fault:
             # One small part in half the timeout: the shard hangs, so let later calls fail fast.
             if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
-                self._control.end(fault)
+                self._control.end(fault.bare())
             raise
         finally:
             if lane is not None:

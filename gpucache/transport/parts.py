@@ -34,7 +34,7 @@ def move_in_parts(
             try:
                 moved[start] = move(start, count)
             except Fault as fault:
-                faults.append(fault)
+                faults.append(fault.bare())
             if moved[start] < count:
                 todo.clear()
 

@@ -1,10 +1,12 @@
 """What a client holds over a long life, and how that life ends."""
 
+import contextlib
 import gc
+import inspect
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from gpucache.transport import frames
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, fd_count, mapped_segments
 from tests.support.module_server import module_server
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, lose, on_lanes, swallow
 from tests.support.servers import eventually, status
 
 CONTRACT = contract_of(256 << 10)
@@ -155,3 +157,30 @@ cache.get(keys)
 """
     done = run(server, data_path, code)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("hook", [lose, swallow, on_lanes(swallow)])
+def test_no_call_leaves_its_buffers_or_connection_to_the_collector(server, hook):
+    def is_ours(each):
+        module = each.f_globals["__name__"] if inspect.isframe(each) else type(each).__module__
+        return module.startswith("gpucache.")
+
+    with contextlib.ExitStack() as stack:
+        proxy = stack.enter_context(Proxy(server))
+        client = stack.enter_context(proxy.connect(data_path="tcp", timeout=0.2))
+        cache = client.cache(CONTRACT)
+        eventually(lambda: cache.put(KEYS[:1], BLOCKS[:1]))
+        gc.collect()
+        gc.disable()
+        for undo in (gc.enable, gc.garbage.clear, lambda: gc.set_debug(0)):
+            stack.callback(undo)
+        for call in (cache.get, cache.lookup, lambda keys: client.lookup_async([CONTRACT], keys)):
+            proxy.to_client = hook
+            for _ in range(2):  # the second meets the dial that follows
+                if isinstance(answer := call(KEYS[:1]), Future):
+                    answer.result()
+            proxy.heal()
+            eventually(lambda: cache.get(KEYS[:1]))
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        assert not list(filter(is_ours, gc.garbage))
