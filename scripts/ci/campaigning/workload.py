@@ -71,7 +71,7 @@ class Workload:
     def step(self) -> None:
         """As an engine does: read a chain's prefix, and store the rest."""
         rng, keys = self._rng, self._recent_chain()
-        if rng.random() < 0.01:  # seldom, since each leaves tombstones for every start to read
+        if rng.random() < 0.005:  # seldom, since each leaves tombstones for every start to read
             self.invalidate()
         elif rng.random() < 0.2:
             self.look_up(keys)
