@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -25,7 +26,7 @@ from gpucache.transport.tls import Credentials
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_SIZE_BYTES = 1 << 50
-_keys_of = functools.cache(typing.get_type_hints)
+_keys_of: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -42,7 +42,7 @@ def parsers(scratch: Path) -> list[Parser]:
 
 
 def _of_records(
-    kind: Kind, read: Callable[[bytes], None], bodies: list[dict[str, object]], weight: int
+    kind: Kind, read: Callable[[bytes], None], bodies: Sequence[object], weight: int
 ) -> list[Parser]:
     header = Header.new(_RING, kind, _NAME)
     seal = functools.partial(header.cipher(_RING).encrypt, bytes(12))

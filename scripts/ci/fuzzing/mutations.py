@@ -54,7 +54,7 @@ def of_bytes(chance: random.Random, sample: bytes) -> bytes:
             case 6 if number := _DIGITS.search(data, at):
                 data[number.start() : number.end()] = chance.choice(_LITERALS)
             case 7:  # a long run finds deep recursion, and work that grows with its square
-                piece = chance.choice([data[at : at + span], chance.choice(_TOKENS)[:8]])
+                piece = chance.choice([bytes(data[at : at + span]), chance.choice(_TOKENS)[:8]])
                 data[at:at] = piece * chance.choice([2, 2, 3, 20, 20, 100, 2000, 30_000])
             case _:
                 data[at : at + chance.randrange(2)] = chance.choice(_TOKENS)
