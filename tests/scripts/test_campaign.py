@@ -148,6 +148,12 @@ def test_a_small_leak_in_each_of_40_rounds_is_not_flat_but_one_spike_is(name, wh
     assert not any(judges.not_flat(Evidence(footprints={name: [rising[0]] * 39 + [rising[-1]]})))
 
 
+@pytest.mark.parametrize(("fds", "is_flat"), [(8, True), (9, False)])
+def test_a_run_of_two_rounds_is_judged_too_but_more_leniently(fds, is_flat):
+    evidence = Evidence(footprints={"client-0": [Footprint(0, 0, 0), Footprint(fds, 0, 0)]})
+    assert any(judges.not_flat(evidence)) != is_flat
+
+
 @pytest.mark.parametrize("missing", ["stall_s3", "cold_hit_blocks", "get_hit_blocks"])
 def test_a_run_without_a_kind_of_fault_or_of_hit_is_vacuous(missing):
     kinds = ["kill_shard", "stall_s3"]

@@ -1,7 +1,4 @@
-"""The kinds of fault. Each runs in a thread of its own, and has healed when it returns.
-
-The first shard and the first half of the clients are never killed, so that a leak adds up in them.
-"""
+"""The kinds of fault. Each runs in a thread of its own, and has healed when it returns."""
 
 import contextlib
 import random
@@ -28,7 +25,7 @@ class Strike:
         self._rig, self._rng, self._lasts_s = rig, random.Random(seed), lasts_s
 
     def kill_client(self) -> None:
-        with self._one_of(self._rig.clients[CLIENTS // 2 :]) as client:
+        with self._one_of(self._rig.mortal_clients) as client:
             self._hurry(client)
             client.end(signal.SIGKILL)
             client.start()
@@ -95,7 +92,7 @@ class Strike:
             self._await_certificates()
 
     def _restart_shard(self, how: signal.Signals) -> None:
-        with self._busy_shard(self._rig.shards[1:]) as shard:
+        with self._busy_shard(self._rig.mortal_shards) as shard:
             shard.end(how)
             shard.start()
 

@@ -12,6 +12,7 @@ GROWTH_ALLOWED = {
     "client": Footprint(fds=4, threads=4, memory_bytes=16 << 20),
     "shard": Footprint(fds=24, threads=24, memory_bytes=48 << 20),
 }
+_FEW_RESTS = 8  # with fewer, the pools are still filling, and twice as much is allowed
 MUST_HAPPEN = (
     "get_hit_blocks", "get_into_hit_blocks", "load_hit_blocks", "cold_hit_blocks",
     "put_calls", "save_calls", "lookup_calls", "invalidate_calls",
@@ -82,7 +83,7 @@ def not_flat(evidence: Evidence) -> Iterator[str]:
         allowed = GROWTH_ALLOWED[name.partition("-")[0]]
         for what in ("fds", "threads", "memory_bytes"):
             early, late = (getattr(each, what) for each in growth(footprints))
-            if late - early > getattr(allowed, what):
+            if late - early > getattr(allowed, what) * (2 if len(footprints) < _FEW_RESTS else 1):
                 yield f"not flat: {name}: {what} went from {early:,} to {late:,}"
 
 

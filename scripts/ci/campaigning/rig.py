@@ -71,6 +71,8 @@ class Rig(contextlib.ExitStack):
             state.issue(tenant)
         self.clients = [self._client(n, seed, logs) for n in range(CLIENTS)]
         self.processes: list[Process] = [*self.shards, *self.clients]
+        # The others are never killed, so that a leak adds up in them.
+        self.mortal_shards, self.mortal_clients = self.shards[1:], self.clients[CLIENTS // 2 :]
 
     def start(self) -> None:
         s3_server = importlib.import_module("tests.cold.s3_server")  # which has no types
@@ -104,7 +106,8 @@ class Rig(contextlib.ExitStack):
         self._bring_to_rest()
         self._await_no_leak()
         for process in self.processes:
-            self._evidence.footprints.setdefault(process.name, []).append(process.footprint())
+            if process not in (*self.mortal_shards, *self.mortal_clients):
+                self._evidence.footprints.setdefault(process.name, []).append(process.footprint())
 
     def note_quarantine(self) -> None:
         """Whether a fault has caught a client with a lease, on the shards that can be asked."""
