@@ -125,11 +125,13 @@ def measure(size_bytes: int, cycles: int, with_checkpoint: bool) -> dict[str, An
         operator = open_shards(server.address, server.credentials, 120)
 
         def status_once(ready: Callable[[Any], bool]) -> Any:
-            while not ready(
-                r := json.loads(operator.operate(messages.Status(), messages.Report).json)
-            ):
+            give_up_at = time.monotonic() + 30
+            while time.monotonic() < give_up_at:
+                report = json.loads(operator.operate(messages.Status(), messages.Report).json)
+                if ready(report):
+                    return report
                 time.sleep(0.02)
-            return r
+            raise SystemExit(f"the server did not settle: {report['tiers']}")
 
         def settled() -> Any:
             return status_once(lambda r: r["budget"]["host_bytes"] == room_bytes)

@@ -211,7 +211,7 @@ class Tier:
         """A negative size gives it back."""
         self._unallocated_bytes -= size_bytes
         if size_bytes < 0:
-            self._spare_bytes_to_make -= size_bytes
+            self._spare_bytes_to_make = self._unallocated_bytes  # more was destroyed than lent
         self._on_change()
 
     # A segment's life

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from gpucache.errors import Cause
+from gpucache.store.segments import TierName
 from gpucache.store.tier import UNMAP_PATIENCE_S
 from tests.store.rig import GIB, KIB, MIB, Rig, keys
 
@@ -123,3 +124,17 @@ def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_laggard_costs_
     rig.store.detach(rig.holder())
     assert rig.put(keys("a", 1), MIB, "u") == 1
     assert bytes_in_blocks(rig, tenant="t") == 62 * MIB
+
+
+@pytest.mark.parametrize("lent", [1, 578 * MIB, 834 * MIB])
+def test_all_the_room_is_made_again_once_what_was_lent_is_back(lent):
+    rig = Rig(834 * MIB)
+    blocks = rig.store.blocks
+    tier = blocks.tiers[TierName.HOST]
+    tier.lend(lent)
+    while tier.overdrawn_bytes:
+        blocks.retire(next(iter(tier.ready.values())), 0)
+        rig.settle()
+    tier.lend(-lent)
+    rig.settle()
+    assert sum(each.size_bytes for each in tier.ready.values()) == 834 * MIB
