@@ -114,13 +114,14 @@ class EngineBlockContract:
             raise InvalidArgument(f"token id {_MEDIA_MARK} is reserved")
         marks = self._media_marks(media)
         running = self._seeded(b"tokens", _as_bytes("salt", salt), _as_bytes("adapter", adapter))
-        data, step = tokens.astype("<i8", copy=False).tobytes(), 8 * self.block_tokens
-        digests = []
-        for start in range(0, len(data) - step + 1, step):
-            if marks and start // step in marks:
-                running.update(marks[start // step])
-            running.update(data[start : start + step])
-            digests.append(running.digest())
+        whole = tokens[: len(tokens) - len(tokens) % self.block_tokens].astype("<i8", copy=False)
+        blocks = whole.view(f"V{8 * self.block_tokens}").tolist()
+        for index in marks.keys() & range(len(blocks)) if marks else ():
+            blocks[index] = marks[index] + blocks[index]
+        update, digest, digests = running.update, running.digest, []
+        for block in blocks:
+            update(block)
+            digests.append(digest())
         return _routed(digests)
 
     def keys_from_hashes(self, hashes: Iterable[bytes | str | int]) -> list[bytes]:

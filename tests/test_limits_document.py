@@ -8,7 +8,7 @@ import pytest
 
 from gpucache import contract
 from gpucache.cli import _abi_file, trace
-from gpucache.client import bounce, connecting, layout, paged_kv
+from gpucache.client import bounce, connecting, layout, paged_kv, pages
 from gpucache.cold import backlog, keyring
 from gpucache.cold import format as cold_format
 from gpucache.memory import budget
@@ -81,7 +81,12 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Mutations in the retry ledger": ledger.MAX_ENTRIES,
         "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
         "Copies to a `local` server that are waiting": local.MAX_QUEUED_BACKFILLS,
-        "Pinned buffers between lanes and a GPU": f"{bounce.MAX_BOUNCE_BUFFERS} each way",
+        "Pinned buffers between lanes and a GPU": (
+            f"{bounce.MAX_BOUNCE_BUFFERS} each way, of {pages.BOUNCE_BYTES >> 20} MiB or one block"
+        ),
+        "A lane's step, and so its buffer, while the engine keeps the GIL busy": (
+            f"{lanes.MOST_STEP_BYTES >> 20} MiB"
+        ),
         "`timeout`": f"{connecting._MAX_TIMEOUT_S:,} s",
         "A contract's `layers`": contract._MAX_LAYERS,
         "A contract's other counts": contract._MAX_COUNT,

@@ -8,7 +8,7 @@ from gpucache.cuda.device import Device
 from gpucache.errors import Fault
 from gpucache.transport.deadline import Deadline, timed_out
 
-MAX_BOUNCE_BUFFERS = 4  # for each direction, whatever the number of shards
+MAX_BOUNCE_BUFFERS = 10  # for each direction, whatever the number of shards
 
 
 class BounceBuffers:

@@ -1,5 +1,6 @@
 """The caller's host buffers, checked and turned into spans. The caller's thread."""
 
+import ctypes
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -72,6 +73,9 @@ def _memory_of(part: Any, name: str) -> tuple[object, int, int, bool]:
     else:
         if "O" in "".join(view.format.split(":")[::2]):  # between colons are fields' names
             raise InvalidArgument(f"{name} holds Python objects; pass bytes or numbers")
+        if view.c_contiguous and view.nbytes and not view.readonly:  # far quicker than NumPy
+            first = ctypes.c_char.from_buffer(view)
+            return first, ctypes.addressof(first), view.nbytes, True
         if view.c_contiguous:
             array = np.frombuffer(view, np.uint8)
             return array, array.ctypes.data, array.size, not view.readonly

@@ -26,10 +26,10 @@ from gpucache.routing import transfer as routing
 from gpucache.routing.session import HeldLease
 from gpucache.transport.attachment import Places
 from gpucache.transport.deadline import timed_out
+from gpucache.transport.lanes import lanes_per_shard
 from gpucache.transport.parts import move_in_parts
 
 MAX_QUEUED_TRANSFERS = 4096
-_PARTS_AT_ONCE = 3  # of a lease that travels by lane
 
 
 class PagedKV:
@@ -61,7 +61,8 @@ class PagedKV:
             True: ThreadPoolExecutor(1, "gpucache-load"),
             False: ThreadPoolExecutor(1, "gpucache-save"),
         }
-        self._helpers = ThreadPoolExecutor(2 * (_PARTS_AT_ONCE - 1), "gpucache-bounce")
+        self._parts_at_once = lanes_per_shard() + 2  # two are copied while the others travel
+        self._helpers = ThreadPoolExecutor(2 * (self._parts_at_once - 1), "gpucache-bounce")
         resources.adopt(self)
 
     def load(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
@@ -201,7 +202,7 @@ class PagedKV:
                 return moved
 
         parts = range(0, len(page_ids), max(1, BOUNCE_BYTES // size))
-        good, fault = move_in_parts(parts, move_part, self._helpers, _PARTS_AT_ONCE, deadline)
+        good, fault = move_in_parts(parts, move_part, self._helpers, self._parts_at_once, deadline)
         if fault:
             self._shards.tally.fault(fault)
         return good

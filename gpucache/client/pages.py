@@ -14,7 +14,7 @@ from gpucache.transport.attachment import Places
 from gpucache.transport.deadline import Deadline
 
 LAYER_GROUPS = 4  # a load delivers its layers in this many steps
-BOUNCE_BYTES = 64 << 20  # blocks that travel by lane pass through host memory, this much at a time
+BOUNCE_BYTES = 32 << 20  # blocks that travel by lane pass through host memory, this much at a time
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,8 @@ A call's leases come in any order and on several threads, but each is entered an
 _FIRST_FILL_BYTES = 128 << 20
 _FILL_BYTES = 256 << 20
 _LAST_FILL_BYTES = 48 << 20
-_LANE_PIN_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
+_LANE_LEASE_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
+_LEASES_AT_ONCE = 3
 
 
 class Transfer(Protocol):
@@ -188,14 +189,16 @@ class ShardTransfer:
         start, follows = (last.start + last.count, last.number) if last else (0, 0)
         shared, size = session.attachment is not None, self._contract.block_bytes
         most_bytes = session.welcome.max_lease_bytes
-        if self._is_fill:
-            if ledger := self._shard.dialing.ledger:  # or the bytes would move for nothing
-                ledger.check_room(self._deadline.scheduler.now())
+        if len(self._keys) // KEY_BYTES * size > most_bytes:  # which may be all our credit
+            most_bytes //= _LEASES_AT_ONCE
+        if self._is_fill and (ledger := self._shard.dialing.ledger):
+            ledger.check_room(self._deadline.scheduler.now())  # or the bytes would move for nothing
+        if not shared:
+            most_bytes = min(most_bytes, _LANE_LEASE_BYTES)
+        elif self._is_fill:
             before_last = (len(self._keys) // KEY_BYTES - start) * size - _LAST_FILL_BYTES
             wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
             most_bytes = min(most_bytes, wanted if start else _FIRST_FILL_BYTES)
-        elif not shared:
-            most_bytes = min(most_bytes, _LANE_PIN_BYTES)
         count = max(1, min(most_bytes // size, messages.MAX_KEYS))
         keys = self._keys[start * KEY_BYTES : (start + count) * KEY_BYTES]
 

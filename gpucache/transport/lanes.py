@@ -23,9 +23,11 @@ from gpucache.transport.stats import Tally
 _MAX_LANES = 8  # to one shard
 MAX_IDLE_LANES = 128  # to all of them
 _SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
-_PART_BYTES = (1 << 20, 32 << 20)  # a lane takes this much of a transfer at a time
-_STEPS_A_PART = 4  # or more, to pay for its request and answer
-_MOST_STEP_BYTES = 16 << 20
+# A lane takes one part of a lease at a time, and idles for a round trip between two. But what a
+# timeout cuts short is lost, so a part is no more than the lane has lately moved in `_PART_S`.
+_LEAST_PART_BYTES, _FIRST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 16 << 20, 128 << 20
+_PART_S = 0.4
+MOST_STEP_BYTES = 32 << 20
 
 
 def lanes_per_shard() -> int:
@@ -41,7 +43,7 @@ class LanePool:
         self.helpers = futures.ThreadPoolExecutor(helpers, "gpucache-lane")
         self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
-        self.pace = Pace(_MOST_STEP_BYTES)
+        self.pace = Pace(MOST_STEP_BYTES)
         self.scratch: list[Scratch] = []
 
 
@@ -57,11 +59,13 @@ class Lanes:
         self._idle: list[Lane] = []
         self._sockets: set[socket.socket] = set()
         self._max_record_bytes = records.MAX_RECORD_BYTES
+        self._lane_bytes_per_s = _FIRST_PART_BYTES / _PART_S
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
-        size, (least, most) = grant.block_bytes, _PART_BYTES
-        most = max(most, _STEPS_A_PART * self._pool.pace.step_bytes)
-        part_bytes = min(max(memory.size_bytes // self._count, least), most)
+        size = grant.block_bytes
+        most_bytes = min(int(self._lane_bytes_per_s * _PART_S), _MOST_PART_BYTES)
+        share_bytes = -(-len(grant.positions) // self._count) * size
+        part_bytes = max(min(share_bytes, most_bytes), _LEAST_PART_BYTES)
 
         def move_part(start: int, count: int) -> int:
             part = memory.window(start * size, (start + count) * size)
@@ -92,15 +96,16 @@ class Lanes:
             record_bytes = self._max_record_bytes
             op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
             request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
-            began = time.perf_counter()
+            began = time.monotonic()
             lane.send_small(request, deadline.left_s)
-            scratch.pace.note_wait(time.perf_counter() - began)  # it waits for nothing but the GIL
             if grant.is_fill:
                 lane.send(part, record_bytes, scratch, deadline.left_s)
             if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
                 raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
             if not grant.is_fill:
                 lane.receive(part, record_bytes, scratch, deadline.left_s)
+        if part.size_bytes >= _LEAST_PART_BYTES:
+            self._lane_bytes_per_s = part.size_bytes / (time.monotonic() - began)
         tags = -(-part.size_bytes // record_bytes) * TAG_BYTES
         way = "sent" if grant.is_fill else "received"
         amounts = {

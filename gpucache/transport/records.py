@@ -11,10 +11,11 @@ import contextlib
 import hmac
 import socket
 import struct
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -34,8 +35,8 @@ LANE_MAGIC = b"GPCL"
 OPENING = struct.Struct("<4sH16s")  # magic, wire version, ticket
 REQUEST = struct.Struct("<BQIII")  # Op, lease, first block, blocks, bytes a record
 _IN_PLACE_FROM_BYTES = 256 << 10  # smaller pieces are gathered, to save calls
-_CIPHER_BYTES_PER_S = 4e9
-_WAITS_AVERAGED = 8
+_STEP_BYTES_PER_S_WAITED = 8e9
+_WAITS_AVERAGED = 4
 _TIMEOUT_SLACK_S = 0.01  # by which a socket's timeout may be out of date
 _NO_SIGNAL, _WAIT_ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 
@@ -47,6 +48,7 @@ class _Step(NamedTuple):
     stop: int
     plain: Buffers
     wire: Buffers
+    is_timed: bool
 
 
 class Op(IntEnum):
@@ -64,7 +66,7 @@ class Pace:
     """How long a step is. Any thread.
 
     After each call a lane waits for the GIL, for 5 ms while an engine runs Python. So steps grow
-    until they last as long as those waits, and shrink back into the cache when the waits end.
+    until they outlast those waits, and shrink back into the cache when the waits end.
     """
 
     def __init__(self, most_bytes: int) -> None:
@@ -73,10 +75,14 @@ class Pace:
 
     @property
     def step_bytes(self) -> int:
-        steps = max(1, int(self._wait_s * _CIPHER_BYTES_PER_S / STEP_BYTES))
+        steps = max(1, int(self._wait_s * _STEP_BYTES_PER_S_WAITED / STEP_BYTES))
         return min(steps * STEP_BYTES, self.most_bytes)
 
-    def note_wait(self, waited_s: float) -> None:
+    def timed(self, compute: Callable[[Buffers, memoryview], None], *buffers: Any) -> None:
+        """What time passes off the CPU is a wait. A short call is over before the GIL is taken."""
+        began = time.perf_counter() - time.thread_time()
+        compute(*buffers)
+        waited_s = time.perf_counter() - time.thread_time() - began
         self._wait_s += (waited_s - self._wait_s) / _WAITS_AVERAGED
 
 
@@ -199,10 +205,13 @@ class Lane:
         gather = gather or (Spans.copy_to if _is_scattered(source) else None)
         for steps in _lay_out(source, record_bytes, scratch, self.outgoing, staged=bool(gather)):
             record = self.outgoing.begin(sending=True)
-            for start, stop, plain, wire in steps:
+            for start, stop, plain, wire, is_timed in steps:
                 if gather:
                     gather(source.window(start, stop), scratch.spans(stop - start))
-                record.update(plain, scratch.sealed)
+                if is_timed:
+                    scratch.pace.timed(record.update, plain, scratch.sealed)
+                else:
+                    record.update(plain, scratch.sealed)
                 if stop == steps[-1].stop:
                     wire.append(memoryview(record.tag()))
                 self._pump(wire, left_s, sending=True)
@@ -215,9 +224,12 @@ class Lane:
         for steps in _lay_out(target, record_bytes, scratch, self.incoming, staged=staged):
             record, tag = self.incoming.begin(sending=False), memoryview(bytearray(TAG_BYTES))
             steps[-1].wire.append(tag)
-            for start, stop, plain, wire in steps:
+            for start, stop, plain, wire, is_timed in steps:
                 self._pump(wire, left_s, sending=False)
-                record.update(plain, scratch.sealed)
+                if is_timed:
+                    scratch.pace.timed(record.update, plain, scratch.sealed)
+                else:
+                    record.update(plain, scratch.sealed)
                 if staged:
                     scratch.spans(stop - start).copy_to(target.window(start, stop))
             with _checking():
@@ -268,7 +280,8 @@ def _lay_out(
     def step(start: int, stop: int) -> _Step:
         plain = [scratch.plain[: stop - start]] if staged else _take(views, stop - start)
         wire = [scratch.sealed[: stop - start]] if seal.encrypts else list(plain)
-        return _Step(start, stop, plain, wire)
+        is_timed = start % record_bytes == 0 and stop - start >= STEP_BYTES // 2
+        return _Step(start, stop, plain, wire, is_timed)
 
     records, step_bytes = _stretches(0, run.size_bytes, record_bytes), scratch.pace.step_bytes
     return ([step(*each) for each in _stretches(*record, step_bytes)] for record in records)

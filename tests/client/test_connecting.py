@@ -66,7 +66,11 @@ def test_with_nothing_to_go_by_it_says_what_to_set(server):
 
 def test_credentials_may_be_a_directory(server, tmp_path):
     parts = pem_parts(server.credentials.read_bytes())
-    for name, part in zip(["tls.key", "tls.crt", "ca.crt"], parts, strict=True):
+    files = dict(zip(["tls.key", "tls.crt", "ca.crt"], parts, strict=True))
+    for name, part in files.items():
+        (tmp_path / name).write_bytes(part)
+    for name, part in files.items():
+        (tmp_path / name).unlink()
         with pytest.raises(gpucache.AuthenticationError, match=name):
             gpucache.connect(server.address, tmp_path)
         (tmp_path / name).write_bytes(part)

@@ -1,7 +1,11 @@
 import os
+import signal
 import threading
 
+import pytest
+
 from gpucache.errors import Cause, Fault
+from gpucache.transport import messages
 from gpucache.transport.addresses import Address
 from gpucache.transport.control import Control
 from gpucache.transport.stats import Tally
@@ -22,3 +26,51 @@ def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
     control.end(Fault(Cause.TIMEOUT, "over"))
     assert outcomes == [False]
     assert lost.wait(30)
+
+
+@pytest.fixture
+def control(server):
+    tls = ClientTls(Credentials.at(server.credentials))
+    control = Control(Address.parse(server.address), tls, 30, Tally(), lambda: None)
+    control.ask(messages.Hello(bytes(16)), messages.Welcome).result(30)
+    yield control
+    control.close()
+    control.join()
+
+
+def ask_while_stopped(server, control):
+    os.kill(server.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
+    return control.ask(messages.ReadSnapshot(), messages.Published)
+
+
+@pytest.mark.parametrize("spin", [False, True])
+def test_a_caller_reads_its_own_answer(server, control, monkeypatch, spin):
+    monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
+    answer, readers = ask_while_stopped(server, control), []
+    answer.add_done_callback(lambda _: readers.append(threading.current_thread()))
+    threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+    control.hasten(answer, spin=spin)
+    assert readers == [threading.current_thread()]
+
+
+def test_an_answer_that_comes_after_the_caller_gave_up_is_read_by_the_listener(server, control):
+    control.hasten(answer := ask_while_stopped(server, control))
+    assert not answer.done()
+    os.kill(server.pid, signal.SIGCONT)
+    assert answer.result(30) == messages.Published(b"")
+
+
+def test_a_caller_interrupted_in_the_middle_of_an_answer_ends_the_connection(
+    server, control, monkeypatch
+):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
+    answer = ask_while_stopped(server, control)
+    monkeypatch.setattr(control._frames, "feed", interrupted)
+    threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        control.hasten(answer)
+    assert answer.exception(30).cause is Cause.CANCELLED
