@@ -10,8 +10,9 @@ from gpucache.errors import Fault
 from gpucache.server.audit import Audit
 from gpucache.server.authority import peer_key_id
 from gpucache.server.bell import Bell
-from gpucache.server.dispatch import Dispatcher, Peer, Waiting
+from gpucache.server.dispatch import Dispatcher, Peer
 from gpucache.server.door import Known
+from gpucache.server.waiting import Waiting
 from gpucache.store.tier import UNMAP_PATIENCE_S
 from gpucache.transport import frames, messages
 from gpucache.transport.addresses import Address

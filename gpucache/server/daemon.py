@@ -126,12 +126,12 @@ class Shard:
             cold=self._cold.requests if self._cold else None,
             mutations=Mutations(settings.retry_seconds),
         )
-        self._dispatcher.on_suspension = self._suspension.begin
+        self._dispatcher.operations.on_suspension = self._suspension.begin
         self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
         self._access = Access(
             settings, self._state, security, self._dispatcher.roster, self._errors, self._set_quotas
         )
-        self._dispatcher.on_revoke = self._access.revoke
+        self._dispatcher.operations.on_revoke = self._access.revoke
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
         self._routes_address: Address | None = None

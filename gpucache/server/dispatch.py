@@ -1,7 +1,6 @@
 """From a request to its reply: admit, then ask the store. No I/O. Trio thread."""
 
 import functools
-import json
 import secrets
 from collections import Counter
 from collections.abc import Callable
@@ -10,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from gpucache.cold.catalog import Grave
 from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_length
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.memory.tickets import Tickets
-from gpucache.routing.membership_text import from_text
 from gpucache.server.cold_requests import ColdRequests
 from gpucache.server.latencies import Latencies
+from gpucache.server.leasing import Leasing
 from gpucache.server.mutations import Mutations
+from gpucache.server.operations import Operations
 from gpucache.server.ownership import Ownership
 from gpucache.server.roster import Roster
 from gpucache.server.sample import sample
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Permission
 from gpucache.server.turns import Turns
-from gpucache.store.leases import Holder, Lease
+from gpucache.server.waiting import Waiting, when_buried
+from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.shelves import Selection
 from gpucache.transport import messages as m
 from gpucache.transport.records import MAX_RECORD_BYTES
 
@@ -57,15 +56,6 @@ class AttachGrant:
     proof: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Waiting:
-    """A request whose answer is on its way. Pass it to `resume` on any progress, and at `until`."""
-
-    until: float
-    attempt: Callable[[float, bool], m.Reply | None]  # given the time, and whether it may wait on
-    undo: Callable[[], None] = lambda: None
-
-
 class Dispatcher:
     def __init__(
         self,
@@ -83,7 +73,6 @@ class Dispatcher:
         self.store = store
         self.security = security
         self.roster = Roster(store, security)
-        self.on_revoke: Callable[[bytes], None] = lambda _: None
         self.ownership = ownership or Ownership("", store)
         self.mutations = mutations or Mutations()
         self.cold = cold
@@ -91,9 +80,9 @@ class Dispatcher:
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
-        self.on_suspension: Callable[[m.Suspend | m.Resume], None] = lambda _: None
         self.turns = Turns()
-        self._report = report
+        self.operations = Operations(store, self.ownership, cold, report)
+        self._leasing = Leasing(store, security, self.ownership, cold)
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
 
@@ -101,7 +90,7 @@ class Dispatcher:
         return self._answer(lambda: self._handle(peer, request, now))
 
     def resume(self, waiting: Waiting, now: float) -> m.Reply | Waiting:
-        return self._answer(lambda: self._attempt(waiting, now, patient=now < waiting.until))
+        return self._answer(lambda: waiting.advance(now, patient=now < waiting.until))
 
     def give_up(self, waiting: Waiting) -> None:
         waiting.undo()
@@ -166,7 +155,7 @@ class Dispatcher:
                 return m.AttachTicket(ticket, grant.proof, self._socket_path)
             case _:
                 admit(Permission.OPERATE)
-                return self._operate(request, now)
+                return self.operations.perform(request, now)
 
     def _hello(self, peer: Peer, request: m.Hello) -> m.Welcome:
         entry = self.security.identify(peer.identity, peer.key)
@@ -214,75 +203,7 @@ class Dispatcher:
         contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
         permission = Permission.WRITE if is_fill else Permission.READ
         keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
-        terms = {"is_fill": is_fill, "shared": request.shared}
-        try:
-            self.ownership.check_epoch(request.epoch)
-            lease = self.store.open(
-                holder, request.lease, contract, now, follows=request.follows, **terms
-            )
-        except Fault:
-            self.security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
-            raise
-        served, not_served = self.ownership.served_prefix(keys)
-        if not_served is not None:
-            refused = (len(keys) - len(served)) // KEY_BYTES
-            self.security.refund(holder.tenant, refused * contract.block_bytes)
-            keys, limited = served, not_served
-        until = now + request.wait_ms / 1000
-        undo = functools.partial(self._take_back, lease, keys)
-        if is_fill:
-            reserve = functools.partial(self._reserve, lease, keys, limited)
-            return self._attempt(Waiting(until, reserve, undo), now, patient=True)
-        short = self.store.pin(lease, keys)
-        get = (
-            self.cold.continue_get(lease, keys, short, request.wait_ms, now) if self.cold else None
-        )
-        if get is None:
-            return self._pinned(lease, keys, limited, short)
-
-        def refilled(now: float, patient: bool) -> m.Granted | None:
-            over = get.advance(now, patient=patient)
-            return self._pinned(lease, keys, limited, get.short) if over else None
-
-        return self._attempt(Waiting(until, refilled, undo), now, patient=now < until)
-
-    def _attempt(self, waiting: Waiting, now: float, *, patient: bool) -> m.Reply | Waiting:
-        try:
-            return waiting.attempt(now, patient) or waiting
-        except Fault:
-            waiting.undo()
-            raise
-
-    def _take_back(self, lease: Lease, keys: bytes) -> None:
-        """The client never learnt this lease's places, so it cannot be touching them."""
-        self.security.refund(lease.holder.tenant, len(keys) // KEY_BYTES * lease.block_bytes)
-        self.store.release(lease.holder, lease.number)
-
-    def _reserve(
-        self, lease: Lease, keys: bytes, limited: Cause | None, now: float, patient: bool
-    ) -> m.Granted | None:
-        if (reserved := self.store.reserve(lease, keys, now, patient=patient)) is None:
-            return None
-        covered, short = reserved
-        return self._granted(lease, keys, covered, short or limited)
-
-    def _pinned(
-        self, lease: Lease, keys: bytes, limited: Cause | None, short: Cause | None
-    ) -> m.Granted:
-        all_hit = len(lease.rows) * KEY_BYTES == len(keys)
-        return self._granted(lease, keys, len(lease.rows), limited if all_hit else short)
-
-    def _granted(self, lease: Lease, keys: bytes, count: int, cause: Cause | None) -> m.Granted:
-        rows, slots = lease.rows, self.store.blocks.slots
-        self.security.refund(
-            lease.holder.tenant, (len(keys) // KEY_BYTES - len(rows)) * lease.block_bytes
-        )
-        if not len(rows):
-            self.store.release(lease.holder, lease.number)
-        placed = rows if lease.shared else rows[:0]
-        arrays = (lease.positions, slots.segment[placed], slots.offset[placed])
-        positions, segments, offsets = map(m.pack_numbers, arrays)
-        return m.Granted(count, positions, segments, offsets, cause)
+        return self._leasing.grant(holder, request, contract, keys, limited, now)
 
     def _commit(
         self, holder: Holder, request: m.Commit, admit: Callable[..., int], now: float
@@ -322,62 +243,7 @@ class Dispatcher:
             return confirmed()
         grave = self.cold.invalidate(holder.tenant, contract, keys)
         unconfirmed = remembered(m.Counted(0, Cause.COLD))  # what a repeat gets meanwhile
-        return self._when_buried(grave, request.wait_ms, now, confirmed, unconfirmed)
-
-    def _when_buried(
-        self,
-        grave: Grave | None,
-        wait_ms: int,
-        now: float,
-        confirmed: Callable[[], m.Reply],
-        otherwise: m.Reply,
-    ) -> m.Reply | Waiting:
-        """Nothing is confirmed before its tombstone is durable."""
-        if grave is None:
-            return otherwise
-
-        def attempt(now: float, patient: bool) -> m.Reply | None:
-            if grave.written_at is not None:
-                return confirmed()
-            return None if patient else otherwise
-
-        return Waiting(now + wait_ms / 1000, attempt)
-
-    def _operate(self, request: m.Operation, now: float) -> m.Reply | Waiting:
-        if isinstance(request, m.Flush):
-            return self._flush(request, now)
-        if isinstance(request, m.Drain):
-            self.store.draining = request.draining
-        elif isinstance(request, m.Suspend | m.Resume):
-            self.on_suspension(request)
-        elif isinstance(request, m.Fence):
-            current = from_text(request.current, "the snapshot") if request.current else None
-            self.ownership.fence(request.name, current)
-        elif isinstance(request, m.Publish):
-            self.ownership.publish(from_text(request.snapshot, "the snapshot"))
-        elif isinstance(request, m.Revoke):
-            self.on_revoke(request.revocations)
-        elif isinstance(request, m.CutOff):
-            if (holder := self.store.holders.find(request.holder)) is None:
-                raise Fault(
-                    Cause.INVALID,
-                    f"there is no holder {request.holder!r:.200}; see gpucache status",
-                )
-            self.store.cut_off(holder, now)
-        return m.Report(json.dumps(self._report()).encode())
-
-    def _flush(self, request: m.Flush, now: float) -> m.Reply | Waiting:
-        names = (request.tenant, request.namespace, request.model)
-        flushed = {"flushed_blocks": self.store.flush(Selection(*names))}
-
-        def confirmed() -> m.Report:
-            return m.Report(json.dumps(self._report() | flushed).encode())
-
-        if self.cold is None:
-            return confirmed()
-        why = "memory is flushed, but the cold tier did not confirm; see gpucache status"
-        grave = self.cold.flush(*names)
-        return self._when_buried(grave, request.wait_ms, now, confirmed, m.Refused(Cause.COLD, why))
+        return when_buried(grave, request.wait_ms, now, confirmed, unconfirmed)
 
     def _check_generation(self, generation: bytes) -> None:
         if generation != self.generation:

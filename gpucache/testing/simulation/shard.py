@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from gpucache.contract import EngineBlockContract
 from gpucache.memory.spans import Addresses
 from gpucache.routing.membership import Snapshot
-from gpucache.server.dispatch import Dispatcher, Peer, Waiting
+from gpucache.server.dispatch import Dispatcher, Peer
 from gpucache.server.ownership import Ownership
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import AclEntry, Permission, TenantRates
+from gpucache.server.waiting import Waiting
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName, TierSize
