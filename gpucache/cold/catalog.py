@@ -6,6 +6,7 @@ That needs no clock, and holds for packs that nobody has seen yet.
 
 import itertools
 import math
+import sys
 from collections import defaultdict
 
 import msgspec
@@ -18,6 +19,8 @@ from gpucache.cold.pack import payload_bytes
 # An entry is 16 bytes, and a merge holds up to three and a half copies for a moment.
 ENTRY_BYTES = 56
 OBJECT_BYTES = 1024  # its record here, and its lines in a listing
+AFTER_BYTES = 256  # a tombstone that a pack names: its place in a set, and the name
+_NO_NAMES: frozenset[str] = frozenset()
 
 
 class Pack(msgspec.Struct, gc=False, eq=False):
@@ -28,7 +31,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     blocks: int
     payload_bytes: int
     size_bytes: int
-    after: str  # the names of the tombstones that spare it, with spaces between
+    after: frozenset[str]  # the names of the tombstones that spare it
     scopes: frozenset[bytes]  # shared by the packs of one tenant and contract
     retention_s: int
     written_at: float
@@ -47,6 +50,10 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     def last_use(self) -> float:
         return max(self.written_at, self.renewed_at, self.used_at)
 
+    @property
+    def catalog_bytes(self) -> int:
+        return self.blocks * ENTRY_BYTES + len(self.after) * AFTER_BYTES + OBJECT_BYTES
+
     @classmethod
     def of(
         cls,
@@ -58,7 +65,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     ) -> "Pack":
         payload = payload_bytes(manifest)
         sizes = (manifest.blocks, payload, payload + manifest_bytes)
-        after = " ".join(names_in(manifest.after))
+        after = frozenset(map(sys.intern, names_in(manifest.after))) or _NO_NAMES
         return cls(
             header.name, header.key_number, *sizes, after, scopes, manifest.retention_s, written_at
         )
@@ -90,14 +97,18 @@ class Catalog:
         # A tombstone that cannot be read may kill any block of a pack written before this.
         self.distrusted_before = -math.inf
         self._dead_blocks = 0
+        self._packs_bytes = 0
         self._flushes: dict[str, Grave] = {}
         self._by_number: dict[int, Pack | Grave] = {}
         self._numbers = itertools.count(1)
 
     @property
     def size_bytes(self) -> int:
-        entries = self.blocks + self._dead_blocks
-        return entries * ENTRY_BYTES + len(self._by_number) * OBJECT_BYTES
+        return self._packs_bytes + self._graves_bytes
+
+    @property
+    def _graves_bytes(self) -> int:
+        return self._dead_blocks * ENTRY_BYTES + len(self.graves) * OBJECT_BYTES
 
     @property
     def is_full(self) -> bool:
@@ -106,8 +117,7 @@ class Catalog:
     @property
     def graves_share(self) -> float:
         """The part of its limit that tombstones take."""
-        size_bytes = self._dead_blocks * ENTRY_BYTES + len(self.graves) * OBJECT_BYTES
-        return size_bytes / self.limit_bytes
+        return self._graves_bytes / self.limit_bytes
 
     @property
     def needs_merge(self) -> bool:
@@ -116,6 +126,7 @@ class Catalog:
     def add_pack(self, pack: Pack, marks: Marks) -> None:
         if self.packs.setdefault(pack.name, pack) is pack:
             self.blocks += pack.blocks
+            self._packs_bytes += pack.catalog_bytes
             pack.flushed = any(grave.flushes(pack) for grave in self._flushes.values())
             self._enter(pack, marks)
 
@@ -134,6 +145,7 @@ class Catalog:
             return False
         if isinstance(record, Pack):
             self.blocks -= self.packs.pop(record.name).blocks
+            self._packs_bytes -= record.catalog_bytes
         else:
             self._dead_blocks -= len(self.graves.pop(record.name).marks)
             self._flushes.pop(record.name, None)
@@ -192,4 +204,5 @@ class Catalog:
     def _serves(self, pack: Pack, graves: list[str] | None) -> bool:
         if pack.broken or pack.flushed or pack.doomed or pack.written_at < self.distrusted_before:
             return False
-        return graves is None or all(name in pack.after for name in graves)
+        # Counting first spares the search in each old copy of a block that is often invalidated.
+        return graves is None or (len(graves) <= len(pack.after) and pack.after.issuperset(graves))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from gpucache.cold.catalog import ENTRY_BYTES, OBJECT_BYTES, Pack
+from gpucache.cold.catalog import Pack
 
 HIGH_SHARE, LOW_SHARE = 0.9, 0.8  # of a limit: reclaim starts at one and ends at the other
 _RENEWALS_PER_RETENTION = 8
@@ -43,8 +43,7 @@ def victims(packs: Iterable[Pack], excess: Excess, now: float) -> list[Pack]:
             break
         chosen.append(pack)
         excess = Excess(
-            excess.stored_bytes - pack.size_bytes,
-            excess.catalog_bytes - pack.blocks * ENTRY_BYTES - OBJECT_BYTES,
+            excess.stored_bytes - pack.size_bytes, excess.catalog_bytes - pack.catalog_bytes
         )
     return [pack for pack in chosen if not pack.doomed]
 

@@ -16,7 +16,7 @@ ALL = np.arange(12, dtype=np.uint64)
 
 def pack_of(blocks=1, after=(), written_at=0, retention_s=100):
     sizes = (blocks, 1000, 1000)
-    return Pack(new_name(), 1, *sizes, " ".join(after), SCOPES, retention_s, written_at)
+    return Pack(new_name(), 1, *sizes, frozenset(after), SCOPES, retention_s, written_at)
 
 
 STEPS = st.tuples(
@@ -81,6 +81,20 @@ def test_expired_packs_go_first_then_the_least_used_and_never_one_not_enrolled(e
     packs = [renewed, young, pack_of(retention_s=0), old, expired]
     chosen = reclaim.victims(packs, reclaim.Excess(excess_bytes, 0), now=150)
     assert chosen == [expired, old, young, renewed][:count]
+
+
+def test_a_block_that_is_put_and_invalidated_over_and_over_makes_its_dead_copies_go():
+    catalog, marks = Catalog(1 << 20), ALL[:1]
+    for at in range(100):
+        catalog.add_grave(Grave(new_name(), Tombstone(marks.tobytes()), at))
+        catalog.add_pack(newest := pack_of(1, catalog.graves_of(marks, SCOPES), at), marks)
+    assert catalog.locate(marks) == [newest]
+    assert catalog.is_full  # of the 5,050 names of tombstones that its packs hold
+    excess = reclaim.Excess(0, reclaim.over(catalog.size_bytes, catalog.limit_bytes))
+    for pack in reclaim.victims(catalog.packs.values(), excess, now=0):
+        catalog.forget(pack)
+    assert 0.75 < catalog.size_bytes / catalog.limit_bytes <= reclaim.LOW_SHARE
+    assert catalog.locate(marks) == [newest]
 
 
 def test_the_backlog_is_bounded_and_its_shelves_take_turns(monkeypatch):
