@@ -30,7 +30,7 @@ from gpucache.errors import Unavailable
 from gpucache.version import VERSION
 
 FORMAT = 1
-GROUPS = ["control", "tcp", "clients", "pages", "ranks", "engine", "mooncake", "pegaflow"]
+GROUPS = ["control", "index", "tcp", "clients", "pages", "ranks", "engine", "mooncake", "pegaflow"]
 NEED_A_GPU = {"pages", "ranks", "engine", "pegaflow"}
 # Peers of the same name. They may listen on every address, so they get nothing but loopback.
 KEPT_APART = {"mooncake", "pegaflow"}
@@ -47,6 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.in_group:
         return measure_group(options.only[0], Scale(options.tiny), options.out)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its group ends too
     machine = describe_machine()
     results = {"format": FORMAT, "machine": machine, "tiny": options.tiny}
     earlier = json.loads(options.out.read_text()) if options.out.exists() else results

@@ -1,30 +1,30 @@
 """The store's index at 100,000 and 1,000,000 blocks: time and memory a block, and longest pause.
 
-    python benchmarks/index.py [--blocks 100000 1000000]
+It drives the real MemoryStore, with no bytes behind it and no socket before it, so a call's time is
+the time for which the server answers nobody.
 
-It prints one JSON object. It drives the real MemoryStore, with no bytes behind it and no socket
-before it, so a call's time is the time for which the server answers nobody. Each store is filled
+Each store is filled
 and turned over once. Then the stores take turns at rounds of puts that evict, and of lookups and
 gets of chains from all over them. Last, a second tenant takes over half of each, and is flushed.
 """
 
-import argparse
 import gc
-import json
 import os
 import random
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpucache.cli.measuring.rows import OURS, Row
 from gpucache.cli.replay import replay_contract
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName, TierSize
 from gpucache.store.shelves import Selection
+from groups import Jobs, Scale
 
 T = TypeVar("T")
 CONTRACT = replay_contract(4096)  # the smallest slot, and so the most blocks in a segment
@@ -44,7 +44,7 @@ class Driver:
         self.tier = self.store.blocks.tiers[TierName.HOST]
         self.first, self.second = (self.store.holders.connect(name, name) for name in "ab")
         self.blocks, self.chains, self.spent_s = blocks, 0, 0.0
-        self.longest_ms: dict[str, float] = defaultdict(float)
+        self.longest_ms = 0.0
         self.us_a_block: dict[str, list[float]] = defaultdict(list)
         self.choose = random.Random(0)
 
@@ -53,7 +53,7 @@ class Driver:
         result = call(*args, **terms)
         took_s = time.perf_counter() - began
         self.spent_s += took_s
-        self.longest_ms[call.__name__] = max(self.longest_ms[call.__name__], 1000 * took_s)
+        self.longest_ms = max(self.longest_ms, 1000 * took_s)
         return result
 
     def put(self, holder: Holder) -> int:
@@ -102,39 +102,30 @@ def chain(number: int) -> bytes:
     return random.Random(number).randbytes(32 * CHAIN_BLOCKS)
 
 
-def measure(sizes: list[int]) -> dict[str, Any]:
+def jobs(scale: Scale) -> Jobs:
+    yield partial(at_two_sizes, scale)
+
+
+def at_two_sizes(scale: Scale) -> list[Row]:
     gc.freeze()  # as the server does
-    drivers, bytes_a_block = [], []
-    for blocks in sizes:
+    drivers, bytes_a_block = {}, {}
+    for name, blocks in [("100,000 blocks", 100_000), (OURS, 1_000_000)]:
         before = resident_bytes()
-        drivers.append(driver := Driver(blocks))
-        for _ in range(2 * blocks // CHAIN_BLOCKS):
+        drivers[name] = driver = Driver(max(scale.of(blocks), 8 * CHAIN_BLOCKS))
+        for _ in range(2 * driver.blocks // CHAIN_BLOCKS):
             driver.put(driver.first)
-        bytes_a_block.append((resident_bytes() - before) / len(driver.store.blocks.index))
-    for _ in range(ROUNDS):
-        for driver in drivers:
+        bytes_a_block[name] = [(resident_bytes() - before) / len(driver.store.blocks.index)]
+    for _ in range(scale.rounds(ROUNDS)):
+        for driver in drivers.values():
             driver.round()
-    rows = []
-    for driver, size_bytes in zip(drivers, bytes_a_block, strict=True):
+    for driver in drivers.values():
         driver.hand_over()
-        times = driver.us_a_block
-        rows.append(
-            {
-                "blocks": driver.blocks,
-                "bytes_a_block": round(size_bytes),
-                "us_a_block": {name: round(statistics.median(times[name]), 3) for name in times},
-                "us_a_block_range": {
-                    name: [round(min(times[name]), 3), round(max(times[name]), 3)] for name in times
-                },
-                "longest_pause_ms": round(max(driver.longest_ms.values()), 2),
-                "longest_ms": {name: round(each, 2) for name, each in driver.longest_ms.items()},
-            }
-        )
-    small, large = rows[0]["us_a_block"], rows[-1]["us_a_block"]
-    return {"stores": rows, "time_ratio": {k: round(large[k] / small[k], 2) for k in small}}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--blocks", type=int, nargs="+", default=[100_000, 1_000_000])
-    print(json.dumps(measure(parser.parse_args().blocks)))
+    each = drivers.items()
+    return [
+        *(
+            Row(f"index, {call} a block", "µs", {name: d.us_a_block[call] for name, d in each})
+            for call in drivers[OURS].us_a_block
+        ),
+        Row("index, memory a block", "bytes", bytes_a_block),
+        Row("index, longest pause", "ms", {name: [d.longest_ms] for name, d in each}),
+    ]
