@@ -1,7 +1,7 @@
 """Runs gpucache from a checkout, in an environment of its own (.venv) that it makes and reuses.
 
 python3 scripts/run.py demo [arguments of gpucache demo]
-python3 scripts/run.py test [arguments of pytest]
+python3 scripts/run.py test [arguments of pytest]      with none, on several cores
 python3 scripts/run.py install      the tests' and linters' environment alone
 """
 
@@ -20,6 +20,7 @@ PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "gpucache-installed"
 UNDER_WAY = "under way"
 LEAST_PYTHON = (3, 11)
+IN_PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
 EXTRAS = {"demo": "demo", "test": "dev", "install": "dev"}
 
 
@@ -65,7 +66,7 @@ def main(command: str = "", *words: str) -> None:
         os.execv(PYTHON, [str(PYTHON), "-m", "gpucache.cli.main", "demo", *words])
     if command == "test":
         os.chdir(ROOT)
-        os.execv(PYTHON, [str(PYTHON), "-m", "pytest", *words])
+        os.execv(PYTHON, [str(PYTHON), "-m", "pytest", *(words or IN_PARALLEL)])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 
 import pytest
 from hypothesis import settings
@@ -20,6 +21,12 @@ def _why_no_gpu():
     except gpucache.Unavailable as why:
         return str(why)
     return None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests that read a GPU's free memory need it to themselves."""
+    return min(len(os.sched_getaffinity(0)), 8) if _why_no_gpu() else 0
 
 
 def pytest_runtest_setup(item):
