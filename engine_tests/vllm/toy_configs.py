@@ -4,11 +4,13 @@ import copy
 import functools
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 BLOCK = 16
@@ -20,14 +22,16 @@ IS_0_32 = hasattr(specs, "FullAttentionSpec")
 @functools.cache
 def _plain_config():
     model = str(Path(__file__).with_name("model"))
-    return EngineArgs(
+    arguments = EngineArgs(
         model=model,
         skip_tokenizer_init=True,
         enforce_eager=True,
         max_model_len=512,
         max_num_seqs=8,
         max_num_batched_tokens=512,
-    ).create_engine_config()
+    )
+    with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # 0.35 asks for it; no kernel runs here
+        return arguments.create_engine_config()
 
 
 def engine_config(options, changes):
@@ -92,13 +96,11 @@ def cache_plans(config, layers_by_rank):
     """Each worker's KVCacheConfig, and the scheduler's."""
     memory = [1 << 30] * len(layers_by_rank)
     if IS_0_32:
-        from vllm.v1.core import kv_cache_utils as planning
-
         managers.register_all_kvcache_specs(config)
-        plans = planning.get_kv_cache_configs(config, layers_by_rank, memory)
+        plans = kv_cache_utils.get_kv_cache_configs(config, layers_by_rank, memory)
     else:
         from vllm.v1.core import kv_cache_planning as planning
 
         groups = planning.get_global_kv_cache_groups(config, layers_by_rank)
         plans = planning.get_kv_cache_configs(config, layers_by_rank, memory, groups)
-    return plans, planning.generate_scheduler_kv_cache_config(plans)
+    return plans, kv_cache_utils.generate_scheduler_kv_cache_config(plans)

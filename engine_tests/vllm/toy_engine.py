@@ -172,12 +172,13 @@ class ToyEngine:
             rank.hooks.pre_forward(step)
         ids = list(step.num_scheduled_tokens)
         sampled = [self._forward(self._jobs[each], step.num_scheduled_tokens[each]) for each in ids]
+        places = {"req_id_to_index": {each: index for index, each in enumerate(ids)}}
         outputs = [
             ModelRunnerOutput(
                 req_ids=ids,
-                req_id_to_index={each: index for index, each in enumerate(ids)},
                 sampled_token_ids=sampled,
                 kv_connector_output=_sent(rank.hooks.post_forward(step.finished_req_ids)),
+                **(places if toy_configs.IS_0_32 else {}),
             )
             for rank in self.ranks
         ]
