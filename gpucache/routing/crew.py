@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from gpucache.errors import Cause, Fault
-from gpucache.transport.scheduler import Scheduler
+from gpucache.transport.scheduler import Scheduler, hand_over
 
 MAX_THREADS = 32
 MAX_QUEUED = 4096
@@ -33,9 +33,9 @@ class Crew:
         helpers: dict[int, Future[T]] = {}
         results: dict[int, T] = {}
         try:
-            with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
+            with contextlib.suppress(RuntimeError):  # closed, exiting or out of threads: work alone
                 for index in range(1, len(jobs)):
-                    helpers[index] = self._workers.submit(jobs[index])
+                    helpers[index] = hand_over(self._workers, jobs[index])
             for index, job in enumerate(jobs):
                 if index not in helpers or helpers[index].cancel():
                     results[index] = job()
@@ -48,10 +48,10 @@ class Crew:
         if not self._room.acquire(blocking=False):
             raise Fault(Cause.BUSY, f"{self._most_queued} calls wait for a thread")
         try:
-            future = self._workers.submit(job)
+            future = hand_over(self._workers, job)
         except RuntimeError:
             self._room.release()
-            raise Fault(Cause.CANCELLED, "the client was closed") from None
+            raise Fault(Cause.CANCELLED, "the client was closed, or is out of threads") from None
         future.add_done_callback(lambda _: self._room.release())
         return future
 

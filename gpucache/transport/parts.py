@@ -7,6 +7,7 @@ from concurrent.futures import Executor, Future
 
 from gpucache.errors import Fault
 from gpucache.transport.deadline import Deadline
+from gpucache.transport.scheduler import hand_over
 
 
 def move_in_parts(
@@ -40,9 +41,9 @@ def move_in_parts(
 
     helping: list[Future[None]] = []
     try:
-        with contextlib.suppress(RuntimeError):  # closed, or Python is exiting: work alone
+        with contextlib.suppress(RuntimeError):  # closed, exiting or out of threads: work alone
             while helpers and len(helping) + 1 < min(threads, len(parts)):
-                helping.append(helpers.submit(work))
+                helping.append(hand_over(helpers, work))
         work()
     finally:
         todo.clear()

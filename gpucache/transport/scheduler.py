@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -37,3 +37,23 @@ class Scheduler:
 
 
 SYSTEM = Scheduler()
+
+
+def hand_over(workers: Executor, job: Callable[[], T]) -> Future[T]:
+    """Like `submit`, but if this raises, the job never runs.
+
+    A pool queues a job before it starts a thread. If that fails or is interrupted, another of its
+    threads would still take the job, and nobody would wait for it.
+    """
+    deciding, accepted = threading.Lock(), False
+
+    def run() -> T:
+        with deciding:
+            if not accepted:
+                raise CancelledError
+        return job()
+
+    with deciding:
+        future = workers.submit(run)
+        accepted = True
+    return future
