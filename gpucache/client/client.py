@@ -33,7 +33,7 @@ class Client:
     ) -> Future[int]:
         """The length of the prefix that all of `contracts` have. Never waits.
 
-        The future's callbacks run on the thread that reads replies, so they must not wait either.
+        The future's callbacks run on our thread that reads replies, so they must not wait either.
         """
         each = (
             [contracts]

@@ -26,12 +26,14 @@ class Lookup:
         present: Flags,
         *,
         refill: bool,
+        calls_back: bool = False,
     ) -> None:
         self._contracts = [encode(contract) for contract in contracts]
         self._step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
         self._legs = legs
         self._present = present
         self._refill = refill
+        self._calls_back = calls_back
         self._answers: list[list[Future[messages.Found]]] = [[] for _ in legs]
         self._last_asked: tuple[Requests, Future[messages.Found]] | None = None
         self._unasked: dict[int, Fault | Error] = {}
@@ -59,7 +61,10 @@ class Lookup:
         self._answers, self._last_asked = [], None  # their callbacks refer to this lookup
 
     def when_answered(self, then: Callable[[], None]) -> None:
-        """Call `then`, once, as soon as all that was asked is answered or has failed."""
+        """Call `then`, once, as soon as all that was asked is answered or has failed.
+
+        It must have been made with `calls_back`.
+        """
         answers = [answer for each in self._answers for answer in each]
         pending = threading.Semaphore(len(answers))
 
@@ -76,9 +81,12 @@ class Lookup:
         terms = (leg.epoch, messages.wait_within(leg.shard.dialing.timeout_s), self._refill)
         try:
             control = leg.shard.session(deadline).control
-            self._answers[index] = [
-                control.ask(messages.Lookup(self._contracts, batch, *terms), messages.Found)
+            requests = (
+                messages.Lookup(self._contracts, batch, *terms)
                 for batch in batches(leg.keys, self._step)
+            )
+            self._answers[index] = [
+                control.ask(each, messages.Found, self._calls_back) for each in requests
             ]
             self._last_asked = control, self._answers[index][-1]
             self._unasked.pop(index, None)

@@ -78,7 +78,7 @@ class Search:
             and all(leg.shard.connected or leg.shard.is_down for leg in legs)
         )
         if at_once:
-            lookup = Lookup(self._contracts, legs, self._present, refill=self._refill)
+            lookup = Lookup(self._contracts, legs, self._present, refill=True, calls_back=True)
             lookup.ask_early()
             lookup.when_answered(functools.partial(self._answered, lookup, waves, result))
         else:

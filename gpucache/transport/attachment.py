@@ -111,10 +111,11 @@ class Attachment:
 
     def warm(self, device: Device) -> None:
         """From now on, map and pin the tenant's segments in the background, ahead of their use."""
-        with self._changed:
+        # With no thread to be had, transfers map what they need.
+        with self._changed, contextlib.suppress(RuntimeError):
             if self._warm_for is None:
-                self._warm_for, self._to_warm = device, set(self._offered)
                 threading.Thread(target=self._warm, name="gpucache-warm", daemon=True).start()
+                self._warm_for, self._to_warm = device, set(self._offered)
 
     def suspend(self, deadline: Deadline) -> None:
         """Unmap everything once its transfer is over. No GPU reaches a segment until `resume`."""

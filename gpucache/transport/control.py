@@ -10,6 +10,7 @@ import socket
 import ssl
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -51,6 +52,7 @@ class Control(Requests):
         self._unsent = bytearray()
         self._reading = threading.Lock()
         self._hastening = threading.Lock()  # held by the one caller that reads for the listener
+        self._left_to_listener: deque[frames.Frame] = deque()
         self._interest = select.EPOLLIN
         deadline = Deadline.after(timeout_s)
         self._socket = dial(address, deadline)
@@ -140,6 +142,8 @@ class Control(Requests):
         events = dict(self._events.poll(max(0.0, sleep_s), 2))
         if self._wake in events:
             os.eventfd_read(self._wake)
+        while self._left_to_listener:
+            self._answer(self._left_to_listener.popleft())
         if events.get(self._socket.fileno(), 0) & ~select.EPOLLOUT:
             with self._reading:
                 self._take_answers()
@@ -186,7 +190,17 @@ class Control(Requests):
                 with self._lock:
                     self._frames.feed(self._tls.receive(data))
                 while frame := self._frames.next_frame():
-                    self._answer(frame)
+                    self._answer_or_leave(frame)
+
+    def _answer_or_leave(self, frame: frames.Frame) -> None:
+        asked = self._asked.get(frame.request_id)
+        if not (asked and asked.calls_back) or threading.current_thread() is self._thread:
+            self._answer(frame)
+            return
+        with self._lock:
+            if self.lost is None:
+                self._left_to_listener.append(frame)
+                self._rouse()
 
     def _read(self) -> bytes:
         if data := self._socket.recv(_RECEIVE_BYTES):

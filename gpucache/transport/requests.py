@@ -28,6 +28,7 @@ class _Asked:
     expects: type
     size_bytes: int
     overdue_at: float
+    calls_back: bool
 
 
 class Requests(ABC):
@@ -50,8 +51,14 @@ class Requests(ABC):
         self._asked: dict[int, _Asked] = {}  # oldest first
         self._ids = itertools.count(1)
 
-    def ask(self, request: messages.Message, expects: type[T]) -> Future[T]:
-        """Callbacks on the future run on whichever thread reads the answer, and must not wait."""
+    def ask(
+        self, request: messages.Message, expects: type[T], calls_back: bool = False
+    ) -> Future[T]:
+        """Callbacks on the future run on whichever thread reads the answer, and must not wait.
+
+        If it `calls_back` into the user's code, that thread is never a caller's, which may hold
+        any of the user's locks.
+        """
         future: Future[T] = Future()
         with self._lock:
             if self.lost is not None:
@@ -61,7 +68,7 @@ class Requests(ABC):
             request_id = next(self._ids)
             size_bytes = self._send(request_id, request)
             overdue_at = self._now() + self._timeout_s
-            self._asked[request_id] = _Asked(future, expects, size_bytes, overdue_at)
+            self._asked[request_id] = _Asked(future, expects, size_bytes, overdue_at, calls_back)
         return future
 
     def hasten(self, answer: Future[Any], *, spin: bool = False) -> None:  # noqa: B027

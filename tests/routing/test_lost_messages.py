@@ -28,12 +28,12 @@ def test_a_lease_is_given_back_whichever_message_is_lost(server, data_path, kind
         else:
             cache.invalidate(KEYS)
 
-        def ask_and_lose(control, request, expects):
+        def ask_and_lose(control, request, *terms):
             if not isinstance(request, getattr(messages, kind)):
-                return ask(control, request, expects)
+                return ask(control, request, *terms)
             if not asked:
                 setattr(proxy, way, once(lose))
-            answer = ask(control, request, expects)
+            answer = ask(control, request, *terms)
             asked.append(request)
             return answer
 

@@ -198,3 +198,36 @@ def test_a_fault_between_ticket_and_socket_is_no_error_for_one_who_requires_the_
             else:
                 eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == len(KEYS))
                 assert client.stats.shared_bytes_written
+
+
+def test_a_client_with_no_thread_to_warm_segments_goes_on_reconnecting(server, monkeypatch):
+    start = threading.Thread.start
+
+    def start_all_others(thread):
+        if thread.name == "gpucache-warm":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_all_others)
+    with server.connect(data_path="shared") as client:
+        (shard,) = client._resources.shards()._owners.open_shards()
+        shard.warm(object())
+        for _ in range(2):
+            shard.session(None).control.close()
+            eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == 4)
+
+
+def test_a_blocking_call_never_runs_the_callbacks_of_an_async_lookup(server, monkeypatch):
+    """Its thread may hold a lock that they take."""
+    monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
+    with server.connect(timeout=30) as client:
+        cache, threads = client.cache(CONTRACT), []
+        assert cache.put(KEYS, BLOCKS) == 4
+        os.kill(server.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
+        length = client.lookup_async([CONTRACT], KEYS)
+        length.add_done_callback(lambda _: threads.append(threading.current_thread().name))
+        threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+        assert cache.lookup(KEYS) == length.result(30) == 4
+        eventually(lambda: threads)
+        assert threads == ["gpucache-control"]
