@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from gpucache.errors import Error
-from gpucache.errors import one_line as one_line
+from gpucache.errors import Error, one_line
 from gpucache.memory.sizes import parse_size
 
 

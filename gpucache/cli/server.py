@@ -10,6 +10,23 @@ from gpucache.version import VERSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    flags = vars(parser.parse_args(argv))
+
+    def serve() -> None:
+        load = functools.partial(settings.load, **flags)
+        chosen = load()
+        logs.start(chosen.log_format)
+        try:
+            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load)
+        except Unavailable as missing:
+            cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
+            raise Unavailable(f"{missing}{cure}") from None
+
+    return arguments.run(parser.prog, serve)
+
+
+def _parser() -> arguments.Parser:
     parser = arguments.Parser(
         prog="gpucache-server",
         description="Serve KV blocks from host and GPU memory. A flag overrides the config file.",
@@ -18,12 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--version", action="version", version=VERSION)
     add("--config", type=arguments.path, metavar="FILE", help="a TOML file")
     add("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:7380; port 0 picks a free one")
-    add(
-        "--state-dir",
-        type=arguments.path,
-        metavar="DIR",
-        help="default: $GPUCACHE_STATE_DIR, then ~/.local/state/gpucache",
-    )
+    arguments.add_state_flag(parser)
     add(
         "--host-memory",
         type=arguments.size,
@@ -53,19 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--name", metavar="NAME", help="its name in that snapshot")
     add("--metrics", metavar="HOST:PORT", help="serve /metrics, /healthz and /readyz over HTTP")
     add("--log-format", type=logs.LogFormat, choices=list(logs.LogFormat), help="default: text")
-    flags = vars(parser.parse_args(argv))
-
-    def serve() -> None:
-        load = functools.partial(settings.load, **flags)
-        chosen = load()
-        logs.start(chosen.log_format)
-        try:
-            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load)
-        except Unavailable as missing:
-            cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
-            raise Unavailable(f"{missing}{cure}") from None
-
-    return arguments.run(parser.prog, serve)
+    return parser
 
 
 if __name__ == "__main__":

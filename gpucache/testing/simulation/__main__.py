@@ -1,3 +1,5 @@
+"""`python -m gpucache.testing.simulation`."""
+
 import sys
 
 from gpucache.testing.simulation.command import main
