@@ -136,6 +136,14 @@ def test_an_adapter_whose_weights_are_in_doubt_hits_only_in_its_own_engine(start
     assert hits == [0, 10 * BLOCK, 0]
 
 
+def test_an_adapter_whose_files_change_under_an_engine_is_no_longer_cached(start, tmp_path):
+    adapter = adapter_at(tmp_path / "a", "first")
+    engine = start(changes={"cache_config.enable_prefix_caching": False})
+    assert [engine.generate(PROMPT, lora_request=adapter).hit for _ in range(2)] == [0, 10 * BLOCK]
+    adapter_at(tmp_path / "a", "second")
+    assert [engine.generate(PROMPT, lora_request=adapter).hit for _ in range(2)] == [0, 0]
+
+
 def test_an_adapter_that_is_replaced_in_place_is_no_longer_cached(start, tmp_path):
     plain = adapter_at(tmp_path / "a")
     replaced = LoRARequest("a", 1, plain.lora_path, load_inplace=True)
