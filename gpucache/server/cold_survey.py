@@ -150,7 +150,10 @@ class Survey:
             self.ring = ring
             self.refused[Kind.MANIFEST].clear()
             packs = self._catalog.packs.values()
-            await self._forget([pack for pack in packs if pack.key_number not in ring.keys])
+            locked = [pack for pack in packs if pack.key_number not in ring.keys]
+            # Their key may come back, so the reclaimer must not take them for deleted.
+            self.unread.update((pack.name, pack.written_at) for pack in locked)
+            await self._forget(locked)
 
     async def _forget(self, packs: list[Pack]) -> None:
         for pack in packs:

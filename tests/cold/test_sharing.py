@@ -4,11 +4,17 @@ import json
 import signal
 
 import pytest
+import trio
 
 from gpucache.cold import format as fmt
+from gpucache.cold.adapter import ColdFault
+from gpucache.cold.catalog import Catalog
 from gpucache.cold.format import Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.contract import encode
+from gpucache.server.cold_calls import Calls
+from gpucache.server.cold_survey import Survey
+from gpucache.server.error_log import ErrorLog
 from gpucache.server.state import State
 from gpucache.transport import messages
 from tests.cli.commands import command, output
@@ -142,3 +148,20 @@ def test_a_damaged_tombstone_brings_no_block_back(directory, at):
     data[at] ^= 1
     directory.adapter.put(Kind.TOMBSTONE.path(name), bytes(data), soon())
     assert hits(directory.start().connect(), KEYS) == 0
+
+
+def test_a_pack_whose_key_is_taken_away_keeps_its_tombstones_from_that_moment(directory):
+    name, catalog, errors = directory.plant(KEYS), Catalog(1 << 20), ErrorLog()
+    calls = Calls(directory.adapter, 60, errors)
+    survey = Survey(calls, catalog, directory.key_file, lambda: frozenset(["default"]), errors)
+
+    async def survey_twice():
+        await survey.take()
+        assert name in catalog.packs
+        directory.ring.rotated().without_old_keys().save(directory.key_file)
+        (directory.home / "cold").rename(directory.home / "away")
+        with pytest.raises(ColdFault):
+            await survey.take()
+
+    trio.run(survey_twice)
+    assert (catalog.packs, list(survey.unread)) == ({}, [name])
