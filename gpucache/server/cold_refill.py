@@ -121,13 +121,15 @@ class Refiller:
 
     async def _refill(self, pieces: list[Piece]) -> None:
         """Room is taken in the chain's order, and only for a pack that has proved to be there."""
-        opened = {piece.pack: trio.Event() for piece in pieces}
+        by_pack: dict[Pack, list[Piece]] = {}
+        for piece in pieces:
+            by_pack.setdefault(piece.pack, []).append(piece)
+        opened = {pack: trio.Event() for pack in by_pack}
         started: list[Piece] = []
         async with trio.open_nursery() as readers:
             async with trio.open_nursery() as openers:
-                for pack, event in opened.items():
-                    own = [piece for piece in pieces if piece.pack is pack]
-                    openers.start_soon(self._open_pack, own, event)
+                for pack, own in by_pack.items():
+                    openers.start_soon(self._open_pack, own, opened[pack])
                 for piece in pieces:
                     await opened[piece.pack].wait()
                     if piece.opened is None or any(each.done and each.short for each in started):
