@@ -21,9 +21,10 @@ class _Line:
 
 
 class Backlog:
-    def __init__(self, pack_bytes: int) -> None:
+    def __init__(self, pack_bytes: int, most_blocks: int = MAX_PACK_BLOCKS) -> None:
         self.blocks = 0
         self._pack_bytes = pack_bytes
+        self._most_blocks = min(most_blocks, MAX_PACK_BLOCKS)
         self._lines: dict[Shelf, _Line] = {}
 
     @property
@@ -60,4 +61,4 @@ class Backlog:
         return keys
 
     def pack_blocks(self, shelf: Shelf) -> int:
-        return min(max(1, self._pack_bytes // shelf.contract.block_bytes), MAX_PACK_BLOCKS)
+        return min(max(1, self._pack_bytes // shelf.contract.block_bytes), self._most_blocks)

@@ -7,7 +7,7 @@ That needs no clock, and holds for packs that nobody has seen yet.
 import itertools
 import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import msgspec
 import numpy as np
@@ -177,12 +177,12 @@ class Catalog:
         flushes = {name for name, each in self._flushes.items() if each.tombstone.scope in scopes}
         return flushes.union(*self._matches(marks)[1].values())
 
-    def killed_by(self, grave: Grave) -> set[Pack]:
-        """The packs that hold a block which only this tombstone may be keeping dead."""
-        killed = {pack for _, pack in self._matches(grave.marks)[0] if grave.name not in pack.after}
-        return killed.union(
-            filter(grave.flushes, self.packs.values() if grave.tombstone.scope else ())
-        )
+    def killed_by(self, grave: Grave) -> dict[Pack, int]:
+        """The packs with blocks which only this tombstone may be keeping dead, and how many."""
+        in_reach = self.packs.values() if grave.tombstone.scope else ()
+        flushed = Counter({pack: pack.blocks for pack in in_reach if grave.flushes(pack)})
+        copies = self._matches(np.unique(grave.marks))[0]
+        return Counter(pack for _, pack in copies if grave.name not in pack.after) | flushed
 
     def _enter(self, record: Pack | Grave, marks: Marks) -> None:
         record.number = next(self._numbers)

@@ -119,16 +119,20 @@ class Reclaimer:
         """One is spent when every pack from before it has landed, and it kills none of them."""
         catalog = self._catalog
         seen_until = min(as_of, min(self._survey.unread.values(), default=math.inf))
+        # Then even packs with live blocks go, or there would soon be no room for a tombstone.
         crowded = catalog.graves_share > _CROWDED_GRAVES_SHARE
+        useless: set[Pack] = set()
         for grave in list(catalog.graves.values()):
             await trio.lowlevel.checkpoint()
             if grave.written_at is None or grave.written_at + fmt.SETTLE_S >= seen_until:
                 continue
             if killed := catalog.killed_by(grave):
-                if crowded:  # or there would soon be no room to confirm an invalidation
-                    self._queue.extend((pack, pack.last_use) for pack in killed if pack.retention_s)
+                useless.update(pack for pack in killed if crowded or killed[pack] >= pack.blocks)
             elif await self._delete(Kind.TOMBSTONE, grave.name):
                 catalog.forget(grave)
+        self._queue.extend(
+            (pack, pack.last_use) for pack in useless if pack.retention_s and not pack.doomed
+        )
 
     async def _delete(self, kind: Kind, name: str) -> bool:
         work = functools.partial(delete_verified, self._calls.adapter, kind.path(name))

@@ -82,7 +82,8 @@ class Writer:
         # A pack must fill well before its first block is evicted, and reclaim needs many.
         limits = (blocks.tiers[TierName.HOST].size.room_bytes, settings.size or 1 << 60)
         self._backlog = backlog.Backlog(
-            min(PACK_BYTES, settings.buffer_memory // 4, min(limits) // 16)
+            min(PACK_BYTES, settings.buffer_memory // 4, min(limits) // 16),
+            settings.buffer_memory // 4 // _BYTES_PER_BLOCK,
         )
         self._noted: deque[tuple[Shelf, bytes]] = deque()
         self._noted_bytes = 0

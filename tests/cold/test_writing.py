@@ -168,3 +168,22 @@ def test_a_tombstone_goes_only_after_the_packs_that_it_kills(directory):
     eventually(lambda: directory.names(Kind.TOMBSTONE) == needed)
     (directory.home / "cold" / "manifests" / name).unlink()
     eventually(lambda: not directory.names(Kind.TOMBSTONE))
+
+
+def test_a_pack_whose_every_block_was_invalidated_goes_before_it_expires(directory):
+    gone, partly = chain(CONTRACT, 2, "gone"), chain(CONTRACT, 2, "partly")
+    directory.plant(gone)
+    kept = {directory.plant(partly), directory.plant(gone, retention_s=0)}
+    server = directory.start(patch=BRISK + "format.SETTLE_S = 0.2")
+    assert server.connect().cache(CONTRACT).invalidate([*gone, partly[1], partly[1]]) == 4
+    server.until(lambda cold: cold["reclaimed_packs"])
+    server.stop()
+    assert directory.names(Kind.MANIFEST) == kept
+
+
+def test_the_smallest_blocks_fit_the_smallest_buffer(directory):
+    server, tiny = directory.start(patch="", buffer_memory="1MiB"), contract_of(1)
+    client = server.connect()
+    put(client, chain(tiny, 8), tiny)
+    put(client, KEYS)
+    server.until(lambda cold: cold["written_blocks"] == 8 + len(KEYS))
