@@ -27,6 +27,7 @@ _SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
 # timeout cuts short is lost, so a part is no more than the lane has lately moved in `_PART_S`.
 _LEAST_PART_BYTES, _FIRST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 16 << 20, 128 << 20
 _PART_S = 0.4
+_PARTS_IN_A_TIMEOUT = 8  # or more: one that takes half of it is taken for a hang
 MOST_STEP_BYTES = 32 << 20
 
 
@@ -60,10 +61,11 @@ class Lanes:
         self._sockets: set[socket.socket] = set()
         self._max_record_bytes = records.MAX_RECORD_BYTES
         self._lane_bytes_per_s = _FIRST_PART_BYTES / _PART_S
+        self._part_s = min(_PART_S, timeout_s / _PARTS_IN_A_TIMEOUT)
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         size = grant.block_bytes
-        most_bytes = min(int(self._lane_bytes_per_s * _PART_S), _MOST_PART_BYTES)
+        most_bytes = min(int(self._lane_bytes_per_s * self._part_s), _MOST_PART_BYTES)
         share_bytes = -(-len(grant.positions) // self._count) * size
         part_bytes = max(min(share_bytes, most_bytes), _LEAST_PART_BYTES)
 

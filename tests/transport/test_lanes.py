@@ -5,9 +5,14 @@ import threading
 import time
 import uuid
 
+import numpy as np
 import pytest
 
-from gpucache.transport.lanes import Lanes
+from gpucache.memory.spans import Spans
+from gpucache.transport.deadline import Deadline
+from gpucache.transport.grant import Grant
+from gpucache.transport.lanes import LanePool, Lanes
+from gpucache.transport.stats import Tally
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once
@@ -143,3 +148,15 @@ def test_an_interrupted_call_outlasts_its_helpers(server, monkeypatch):
         assert helped.is_set()
         monkeypatch.setattr(Lanes, "_move_part", move_part)
         assert list(map(bytes, cache.get(keys))) == blocks
+
+
+@pytest.mark.parametrize("timeout_s", [0.1, 0.5, 5])
+def test_a_part_at_the_lanes_rate_never_takes_long_enough_to_pass_for_a_hang(timeout_s):
+    bytes_per_s, count, sizes = 100 << 20, 1024, []
+    lanes = Lanes(None, pool := LanePool(), timeout_s, Tally())
+    lanes._lane_bytes_per_s = bytes_per_s
+    lanes._move_part = lambda grant, first, part, deadline: sizes.append(part.size_bytes)
+    grant = Grant(1, False, 1 << 20, np.arange(count), np.arange(0), np.arange(0))
+    with pool.helpers:
+        assert lanes.move(grant, 0, Spans.at(0, count << 20), Deadline.after(30)) == count
+    assert max(sizes) / bytes_per_s < timeout_s / 2
