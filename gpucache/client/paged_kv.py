@@ -4,6 +4,7 @@ The engine's thread only checks and queues. One worker thread loads, and one sav
 """
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,7 @@ from gpucache.transport.attachment import Places
 from gpucache.transport.deadline import timed_out
 from gpucache.transport.lanes import lanes_per_shard
 from gpucache.transport.parts import move_in_parts
+from gpucache.transport.scheduler import hand_over
 
 MAX_QUEUED_TRANSFERS = 4096
 
@@ -126,14 +128,20 @@ class PagedKV:
                 if len(queued) >= MAX_QUEUED_TRANSFERS:
                     raise Fault(Cause.BUSY, f"{MAX_QUEUED_TRANSFERS} transfers are queued")
                 progress.mark(stream)
+                self._hand_over(progress, leases)
             except Fault as fault:
                 self._shards.tally.fault(fault)
             else:
-                earlier = list(self._queued[not is_load])
-                self._workers[is_load].submit(self._run, progress, leases, earlier)
                 queued[progress] = None
                 undo.pop_all()
         return Transfer(progress)
+
+    def _hand_over(self, progress: Progress, leases: routing.Transfer) -> None:
+        run = functools.partial(self._run, progress, leases, [*self._queued[not progress.is_load]])
+        try:
+            hand_over(self._workers[progress.is_load], run)
+        except RuntimeError as why:
+            raise Fault(Cause.BUSY, f"there is no thread for a transfer: {why}") from None
 
     def _checked(self, page_ids: Any, blocks: int, *, distinct: bool) -> Addresses:
         ids = integers("page_ids", page_ids)

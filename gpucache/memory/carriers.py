@@ -149,9 +149,12 @@ class Carriers:
 
 
 def in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:
-    """Every item gets its turn, and has had it by the time that a failure is raised."""
-    with ThreadPoolExecutor(_THREADS, "gpucache-carry") as threads:
-        outcomes = [threads.submit(work, each) for each in items]
+    """No item's failure keeps another from its turn. When this ends, none is being worked on."""
+    try:
+        with ThreadPoolExecutor(_THREADS, "gpucache-carry") as threads:
+            outcomes = [threads.submit(work, each) for each in items]
+    except RuntimeError as why:
+        raise Fault(Cause.BUSY, f"there is no thread to carry with: {why}") from None
     for outcome in outcomes:
         outcome.result()
 
