@@ -53,7 +53,7 @@ def _count_tier(
         return sum(slot_bytes.get(segment, 0) * n for segment, n in counts.items())
 
     committed = {
-        key: int(np.count_nonzero(slots.shelf[tier.ready[key].rows])) for key in slot_bytes
+        key: int(np.count_nonzero(slots.shelf[tier.ready[key].picker])) for key in slot_bytes
     }
     ready_bytes = sum(each.size_bytes for each in tier.ready.values())
     retired_bytes = sum(each.size_bytes for each in tier.retired.values())

@@ -59,9 +59,10 @@ def _oldest_segment(
     heapq.heapify(donors)
     while donors:
         _, _, segment = donors[0]
-        rows: Rows = segment.rows[slots.shelf[segment.rows] != 0]
-        mean = float(slots.stamp[rows].mean())
+        committed = slots.shelf[segment.picker] != 0
+        mean = float(slots.stamp[segment.picker][committed].mean())
         if mean <= segment.stamp:
+            rows: Rows = segment.rows[committed]
             return rows if tier.could_serve(pool, [each for *_, each in donors], now) else NO_ROWS
         segment.stamp = mean
         heapq.heappop(donors)
@@ -73,5 +74,5 @@ def _oldest_segment(
 def _held(slots: Slots, segment: Segment) -> bool:
     """One slot that is still held saves looking at the rest."""
     if not slots.holds[segment.rows[segment.held_slot]]:
-        segment.held_slot = int(slots.holds[segment.rows].argmax())
+        segment.held_slot = int(slots.holds[segment.picker].argmax())
     return bool(slots.holds[segment.rows[segment.held_slot]])

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NewType
 
 import numpy as np
+import numpy.ma  # or the first np.unique would import it, and keep every request waiting
 from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES
@@ -62,6 +63,12 @@ class Slots:
 
     def in_address_order(self, rows: Rows) -> Rows:
         return rows[np.lexsort((self.offset[rows], self.segment[rows]))]
+
+
+def picker_of(rows: Rows) -> Rows | slice:
+    """A slice where that picks the same of a column, since it takes a fraction of the time."""
+    is_run = len(rows) and (np.diff(rows) == 1).all()
+    return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows
 
 
 class RowStack:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.segments import Pool, Segment, Share, TierName, TierSize
-from gpucache.store.slots import Rows, SegmentId, Slots
+from gpucache.store.slots import Rows, SegmentId, Slots, picker_of
 
 UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
 _RETRY_AFTER_FAILURE_S = 5.0
@@ -96,6 +96,7 @@ class Tier:
             self._slots.forget(segment.rows)
             count = segment.size_bytes // pool.slot_bytes
             segment.rows = self._slots.cut(segment.id, pool.slot_bytes, count)
+            segment.picker = picker_of(segment.rows)
             segment.pool = pool
             segment.stamp = segment.held_slot = segment.awaited_until = 0
             pool.segments.append(segment)
