@@ -43,7 +43,7 @@ def with_spread(figure: dict[str, float], unit: str) -> str:
 
 def as_ratio(ratio: float) -> str:
     return (
-        f"{ratio:.3g}\N{MULTIPLICATION SIGN}" if ratio >= 1.1 else f"{ratio:.1%}".replace(".0", "")
+        f"{ratio:.3g}\N{MULTIPLICATION SIGN}" if ratio >= 1 else f"{ratio:.1%}".replace(".0", "")
     )
 
 

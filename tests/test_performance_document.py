@@ -1,0 +1,51 @@
+"""docs/performance.md says what its JSON says, and the benchmark behind it runs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import fake_gpu
+from tests.support.manual import ROOT, text_of
+
+BENCHMARKS = ROOT / "benchmarks"
+RESULTS = json.loads(text_of("docs/performance.json"))
+
+
+@pytest.fixture
+def report(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return pytest.importorskip("report")
+
+
+def test_the_tables_are_those_of_a_full_run_with_no_failure(report):
+    page = text_of("docs/performance.md")
+    assert report.page(page, RESULTS) == page
+    assert (RESULTS["tiny"], RESULTS["failures"]) == (False, {})
+
+
+@pytest.mark.parametrize(
+    ("unit", "ours", "beside", "goal", "is_met"),
+    [
+        ("GB/s", 9, "floor", 0.9, True),
+        ("GB/s", 8.9, "floor", 0.9, False),
+        ("ms", 2, "floor", 5, True),
+        ("ms", 2.1, "floor", 5, False),
+        ("ms", 3, None, 2, False),
+        ("% of the mean", 3, None, 2, True),
+    ],
+)
+def test_more_of_a_rate_is_better_and_less_of_a_time(report, unit, ours, beside, goal, is_met):
+    rows = {
+        "row": {"unit": unit, "figures": {"gpucache": {"median": ours}, "floor": {"median": 10}}}
+    }
+    assert report.Target("", "row", beside, goal).is_met(rows) is is_met
+
+
+def test_a_tiny_run_gives_rows_that_the_page_has(monkeypatch, tmp_path):
+    fake_gpu.install(monkeypatch, tmp_path)
+    command = [sys.executable, BENCHMARKS / "measure.py", out := tmp_path / "out.json", "--tiny"]
+    subprocess.run([*command, "--only", "index", "pages"], check=True)
+    rows = json.loads(out.read_text())["rows"]
+    assert {"TCP to pages", "index, longest pause"} <= rows.keys() <= RESULTS["rows"].keys()
