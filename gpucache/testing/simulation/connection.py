@@ -26,15 +26,19 @@ class Connection(Requests):
         identity: str,
         tally: Tally,
         on_lost: Callable[[], None],
-        echoes: deque[messages.Request],
+        echoes: dict[bytes, deque[messages.Request]],
     ) -> None:
-        """`echoes` are this client's last few to this address, which may outlast a connection."""
+        """`echoes` are each client id's last few requests here, which may outlast a connection.
+
+        None comes again under another id, whose leases have numbers of their own.
+        """
         self._world = world = shard.world
         super().__init__(address, TIMEOUT_S, tally, on_lost, world.clock.now)
         self.shard = shard
         self.at_server = Peer(identity)
         self.on_send: Callable[[messages.Message], None] = lambda request: None
-        self._echoes = echoes
+        self._echoes_by_id = echoes
+        self._echoes: deque[messages.Request] = deque()
         self._open_at_server = True
         self._arrives_at = {"server": 0.0, "client": 0.0}
         self._silent: set[str] = set()
@@ -64,6 +68,7 @@ class Connection(Requests):
         if isinstance(request, _REPLAYED):
             self._echoes.append(request)
         elif isinstance(request, messages.Hello):
+            self._echoes = self._echoes_by_id.setdefault(request.client, deque(maxlen=4))
             repeats += self._echoes
         world = self._world
         for each in repeats:

@@ -35,7 +35,7 @@ class SimulatedNetwork:
         self._shards = shards
         self._identity = identity
         self._nearby = nearby
-        self._echoes: dict[str, deque[messages.Request]] = {}
+        self._echoes: dict[str, dict[bytes, deque[messages.Request]]] = {}
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Connection:
         world, name = self._world, address.host
@@ -45,7 +45,7 @@ class SimulatedNetwork:
             raise timed_out()
         if not self._shards[name].up:
             raise Fault(Cause.UNREACHABLE, f"{name} refused the connection")
-        shard, echoes = self._shards[name], self._echoes.setdefault(name, deque(maxlen=4))
+        shard, echoes = self._shards[name], self._echoes.setdefault(name, {})
         connection = Connection(shard, address, self._identity, self.tally, on_lost, echoes)
         connection.on_send = lambda request: self.on_send(name, request)
         self.connections.append(connection)
