@@ -42,9 +42,7 @@ def with_spread(figure: dict[str, float], unit: str) -> str:
 
 
 def as_ratio(ratio: float) -> str:
-    return (
-        f"{ratio:.3g}\N{MULTIPLICATION SIGN}" if ratio >= 1 else f"{ratio:.1%}".replace(".0", "")
-    )
+    return f"{ratio:.3g}\N{MULTIPLICATION SIGN}" if ratio >= 1 else f"{ratio:.1%}".replace(".0", "")
 
 
 def table(heads: list[str], lines: Iterable[list[str]]) -> str:
