@@ -84,7 +84,12 @@ class Reclaimer:
         async def delete() -> None:
             for _ in turns:
                 pack, last_use = self._queue.popleft()
-                if (pack.doomed or pack.last_use == last_use) and not await self._delete_pack(pack):
+                is_due = pack.doomed or pack.last_use == last_use
+                if (
+                    is_due
+                    and pack.name in self._catalog.packs
+                    and not await self._delete_pack(pack)
+                ):
                     failed.append((pack, last_use))
 
         async with trio.open_nursery() as deleters:
@@ -99,9 +104,9 @@ class Reclaimer:
         for kind in (Kind.PAYLOAD, Kind.MANIFEST):
             if not await self._delete(kind, pack.name):
                 return False
-        if self._catalog.forget(pack):
+        if self._catalog.forget(pack):  # a survey may have been the first to see it gone
             self._survey.used_bytes -= pack.size_bytes
-            self.reclaimed_packs += 1
+        self.reclaimed_packs += 1
         return True
 
     async def _delete_spent_renewals(self) -> None:

@@ -197,6 +197,8 @@ def test_a_restarted_shard_reads_its_epoch_before_it_serves(fleet):
 
 def test_a_spoilt_or_edited_snapshot_file_changes_nothing_and_shows_in_status(fleet, new_key):
     key = new_key(ab="a")
+    # One that had yet to read this epoch would take the edit for it, and spoil later tests.
+    eventually(lambda: fleet.membership("c")["epoch"] == epoch_of(fleet))
     with open(fleet.location, "r+") as file, Wire(fleet.servers["a"]) as wire:
         wire.put(CONTRACT, [key])
         good = file.read()
