@@ -3,12 +3,13 @@
     python -m benchmarks.cold_refill [--blocks 512] [--block-bytes 2097152] [--rounds 5]
 
 A refill is timed on a new server, from a Get until all its blocks are verified and pinned. The
-plain reads are boto3's, ranged, and throw their bytes away; the best of three thread counts is
-the floor. Rounds alternate, and each figure is a median.
+plain reads are boto3's, ranged, and throw their bytes away; the best of three thread counts and
+two sizes is the floor. Rounds alternate, and each figure is a median.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -71,16 +72,20 @@ def compare_refill(s3, place: Place, options: argparse.Namespace) -> dict:
     config = Config(max_pool_connections=max(THREADS))
     client = boto3.Session().client("s3", endpoint_url=s3.endpoint, config=config)
     prefix = f"{place.location.removeprefix('s3://cold/')}/payloads/"
-    ranges = [
-        (prefix + name, f"bytes={at}-{at + step - 1}")
-        for name, listed in place.adapter.list("payloads", time.monotonic() + 60).objects.items()
-        for step in [-(-listed.size_bytes // max(1, listed.size_bytes // PIECE_BYTES))]
-        for at in range(0, listed.size_bytes, step)
-    ]
-    refills, plains = [], {threads: [] for threads in THREADS}
+    objects = place.adapter.list("payloads", time.monotonic() + 60).objects
+
+    def ranges(piece_bytes: int) -> list[tuple[str, str]]:
+        return [
+            (prefix + name, f"bytes={at}-{at + step - 1}")
+            for name, listed in objects.items()
+            for step in [-(-listed.size_bytes // max(1, listed.size_bytes // piece_bytes))]
+            for at in range(0, listed.size_bytes, step)
+        ]
+
+    refills, plains = [], {each: [] for each in itertools.product(PIECE_BYTES, THREADS)}
     for _ in range(options.rounds):
-        for threads, times in plains.items():
-            times.append(plain_s(client, ranges, threads))
+        for (piece_bytes, threads), times in plains.items():
+            times.append(plain_s(client, ranges(piece_bytes), threads))
         refills.append(refill_s(place, room_bytes, contract, keys))
     refill, plain = statistics.median(refills), min(map(statistics.median, plains.values()))
     return {

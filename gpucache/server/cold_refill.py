@@ -31,7 +31,8 @@ from gpucache.store.shelves import Shelf
 from gpucache.store.tier import UNMAP_PATIENCE_S
 
 READERS = 16
-PIECE_BYTES = 8 << 20
+# A request costs as much CPU as megabytes do, so pieces grow once every reader has one.
+PIECE_BYTES = (8 << 20, 32 << 20)
 _OPEN_PACKS = 32
 _MAX_BLOCKS = 1 << 15  # on their way at once
 STAGING_BYTES = READERS * READ_STAGING_BYTES
@@ -93,6 +94,7 @@ class Refiller:
         missing = np.flatnonzero(self._store.blocks.index.find(names) < 0)
         missing = missing[: min(most_bytes // size, _MAX_BLOCKS - len(self._pieces))]
         located = self._catalog.locate(self._survey.marks(shelf, keys)[missing])
+        piece_bytes = min(max(len(missing) * size // READERS, PIECE_BYTES[0]), PIECE_BYTES[1])
         awaited: dict[Piece, None] = {}
         new: list[Piece] = []
         for at, name, pack in zip(missing.tolist(), names[missing].tolist(), located, strict=True):
@@ -103,7 +105,7 @@ class Refiller:
                 if not (
                     last
                     and (last.pack, last.stamp - len(last.names)) == (pack, stamp - at)
-                    and (len(last.names) + 1) * size <= PIECE_BYTES
+                    and (len(last.names) + 1) * size <= piece_bytes
                 ):
                     new.append(Piece(shelf, pack, stamp - at, self._survey.turn))
                 new[-1].names.append(name)
@@ -217,7 +219,7 @@ class Refiller:
         self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)
         self._budget.charge("staging", READ_STAGING_BYTES)
         try:
-            timeouts = max(1, count * lease.block_bytes / (4 * PIECE_BYTES))
+            timeouts = max(1, count * lease.block_bytes / PIECE_BYTES[1])
             await self._calls.run(Stage.PAYLOAD, read, timeouts)
             moved = count
         finally:
