@@ -89,7 +89,7 @@ class Pool:
             # Probing it takes the place of a shard that answers, so that is done seldom.
             next_probe_at = breaker.retry_at + self._dialing.timeout_s
             if self._dialing.scheduler.now() < next_probe_at:
-                raise Fault(why.cause, str(why))
+                raise why.bare()
         if len(self._open) >= self.capacity:
             self._make_room()
         shard = Shard(lambda: address, self._dialing, self._tripped.pop(address, None))

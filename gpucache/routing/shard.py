@@ -101,7 +101,7 @@ class Shard:
                 return session
             self.dial()
             if tripped := self.breaker.tripped_by:
-                raise Fault(tripped.cause, str(tripped))
+                raise tripped.bare()
             if deadline is None:
                 raise Fault(Cause.UNREACHABLE, "there is no connection to the server")
             attempt = self._attempt = self._attempt or Future()

@@ -132,7 +132,7 @@ class Requests(ABC):
     def _explain(self, error: Exception) -> Error | Fault:
         """A fresh exception for each asker: a mistake if someone must act, else a fault."""
         if isinstance(error, Fault):
-            return Fault(error.cause, str(error))
+            return error.bare()
         if isinstance(error, Error):
             return type(error)(str(error))
         if isinstance(error, TimeoutError):
