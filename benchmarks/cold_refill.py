@@ -8,11 +8,9 @@ two sizes is the floor. Rounds alternate, and each figure is a median.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import os
-import signal
 import statistics
 import tempfile
 import time
@@ -27,6 +25,7 @@ from gpucache.transport.messages import MAX_WAIT_MS
 from tests.cold import s3_server
 from tests.cold.rig import Place, put
 from tests.support.blocks import chain, contract_of
+from tests.support.members import stopped
 from tests.support.servers import eventually
 
 THREADS = (4, 8, 16)
@@ -95,15 +94,6 @@ def compare_refill(s3, place: Place, options: argparse.Namespace) -> dict:
     }
 
 
-@contextlib.contextmanager
-def stopped(pid: int):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def compare_hot_gets(s3, place: Place, options: argparse.Namespace) -> dict:
     """While the store is stopped, a pack waits to be written and another to be read."""
     for number in range(options.rounds):
@@ -122,7 +112,7 @@ def compare_hot_gets(s3, place: Place, options: argparse.Namespace) -> dict:
     for number in range(options.rounds):
         server.until(lambda cold: not cold["queued_blocks"] and not cold["refilling_bytes"])
         measure(normal)
-        with stopped(s3.pid):
+        with stopped(s3):
             put(client, chain(HOT, 256, f"new {number}"), HOT)
             client.lookup_async([HOT], chain(HOT, 64, f"cold {number}")).result()
             measure(stalled)

@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 
-import gpucache
 from gpucache import vmm
+from gpucache.cli.measuring.rows import seconds
+from gpucache.cli.replay import replay_contract
 from gpucache.client.connecting import open_shards
 from gpucache.cuda import checkpoint
 from gpucache.cuda.device import open_device
@@ -33,22 +34,7 @@ from gpucache.transport import messages
 
 BLOCK_BYTES = 2 << 20
 CHUNK_BYTES = 256 << 20
-CONTRACT = gpucache.EngineBlockContract(
-    model="benchmark",
-    revision="1",
-    dtype="uint8",
-    layers=1,
-    kv_heads=1,
-    head_dim=1,
-    block_tokens=1,
-    layer_bytes=[BLOCK_BYTES],
-)
-
-
-def timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+CONTRACT = replay_contract(BLOCK_BYTES, block_tokens=1)
 
 
 class Pages:
@@ -82,7 +68,7 @@ class Pages:
         return True
 
     def plain_copy_s(self, *, to_gpu: bool) -> float:
-        return min(timed(lambda: self._copy(self._chunks, to_gpu=to_gpu)) for _ in range(3))
+        return min(seconds(lambda: self._copy(self._chunks, to_gpu=to_gpu)) for _ in range(3))
 
     def close(self) -> None:
         self.buffer.close()
@@ -99,8 +85,8 @@ def drivers_own(size_bytes: int) -> dict[str, float]:
     """In a process of its own: the driver's checkpoint of as many private bytes."""
     vmm.allocate(size_bytes, handle_types=vmm.HandleType.NONE)
     return {
-        "driver_checkpoint_s": timed(lambda: checkpoint.take(60)),
-        "driver_restore_s": timed(checkpoint.restore),
+        "driver_checkpoint_s": seconds(lambda: checkpoint.take(60)),
+        "driver_restore_s": seconds(checkpoint.restore),
     }
 
 
@@ -148,9 +134,9 @@ def measure(size_bytes: int, cycles: int, with_checkpoint: bool) -> dict[str, An
         rows, footprints = [], []
         for _ in range(cycles):
             free_before = pages.device.free_bytes()
-            row = {"suspend_s": timed(lambda: client.suspend_server(checkpoint=with_checkpoint))}
+            row = {"suspend_s": seconds(lambda: client.suspend_server(checkpoint=with_checkpoint))}
             row["freed_bytes"] = pages.device.free_bytes() - free_before
-            row["resume_s"] = timed(client.resume_server)
+            row["resume_s"] = seconds(client.resume_server)
             pages.device.zero(pages.buffer.address, size_bytes)
             load()
             if not pages.is_intact():

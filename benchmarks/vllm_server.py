@@ -7,7 +7,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import snapshot_download
+from loopback import free_port
 
 from gpucache.testing import EmbeddedServer
 
@@ -52,8 +52,7 @@ class Vllm:
         self, cache: EmbeddedServer | None, flags: Sequence[str] = (), model: str = MODEL
     ) -> None:
         _download(model)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         command = [sys.executable, "-m", SERVE, "--model", model]
         command += ["--host", "127.0.0.1", "--port", str(self._port), "--served-model-name", "base"]
         command += ["--enable-prompt-tokens-details", *flags]

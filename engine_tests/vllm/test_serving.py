@@ -70,13 +70,14 @@ def write_adapter(path):
     return f"{path.name}={path}"
 
 
+@pytest.fixture(scope="class")
+def cache():
+    with EmbeddedServer("256MiB") as cache:
+        yield cache
+
+
 class TestAFreshProcess:
     """What one vLLM saved before it ended, as another sees it."""
-
-    @pytest.fixture(scope="class")
-    def cache(self):
-        with EmbeddedServer("256MiB") as cache:
-            yield cache
 
     @pytest.fixture(scope="class")
     def flags(self, tmp_path_factory):
@@ -159,11 +160,6 @@ class TestAFreshProcess:
 
 class TestSlidingWindows:
     """The same weights, with a window in two layers of every three, and a worker process."""
-
-    @pytest.fixture(scope="class")
-    def cache(self):
-        with EmbeddedServer("256MiB") as cache:
-            yield cache
 
     @pytest.fixture(scope="class")
     def engine(self, cache):

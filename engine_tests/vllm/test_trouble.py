@@ -1,6 +1,5 @@
 """Evictions, outages, preemptions and aborts cost recomputation and nothing else."""
 
-import contextlib
 import os
 import random
 import signal
@@ -11,18 +10,9 @@ from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
 import gpucache
+from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
-
-
-@contextlib.contextmanager
-def stopped(server):
-    os.kill(server.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
-    try:
-        yield
-    finally:
-        os.kill(server.pid, signal.SIGCONT)
 
 
 def look_up(engine, job):
