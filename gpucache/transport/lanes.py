@@ -138,6 +138,9 @@ class Lanes:
             # One small part in half the timeout: the shard hangs, so let later calls fail fast.
             if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
                 self._control.end(fault.bare())
+            # Lanes are closed along with their connection, and then its cause is the true one.
+            if fault.cause is Cause.UNREACHABLE and isinstance(why := self._control.lost, Fault):
+                raise why.bare() from None
             raise
         finally:
             if lane is not None:

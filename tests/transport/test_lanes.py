@@ -8,14 +8,16 @@ import uuid
 import numpy as np
 import pytest
 
+from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
 from gpucache.transport.lanes import LanePool, Lanes
+from gpucache.transport.records import Lane
 from gpucache.transport.stats import Tally
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
-from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once
+from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once, swallow
 from tests.support.servers import eventually, status
 
 CONTRACT = contract_of(512 << 10)
@@ -119,6 +121,28 @@ def test_a_dripping_lane_is_one_timeout(server, way):
         assert client.stats.faults == {"timeout": before + 1}
         proxy.heal()
         eventually(lambda: status(server)["leases"] == 0, within_s=15)
+
+
+@pytest.mark.parametrize("cause", [Cause.TIMEOUT, Cause.CUT_OFF, Cause.CANCELLED])
+def test_a_lane_that_is_closed_with_its_connection_counts_that_cause(server, monkeypatch, cause):
+    keys, blocks = fresh()
+    send_small = Lane.send_small
+
+    def end_the_connection(lanes, *arguments):
+        def send_and_end(*arguments):
+            send_small(*arguments)
+            lanes._control.end(Fault(cause, "for a reason of its own"))
+
+        monkeypatch.setattr(Lane, "send_small", send_and_end)
+        return move(lanes, *arguments)
+
+    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=30) as client:
+        cache, move = client.cache(CONTRACT), Lanes.move
+        assert cache.put(keys, blocks) == COUNT
+        proxy.to_client = on_lanes(swallow)
+        monkeypatch.setattr(Lanes, "move", end_the_connection)
+        assert not cache.get(keys[:1])
+        assert client.stats.faults == {cause: 1}
 
 
 def test_an_interrupted_call_outlasts_its_helpers(server, monkeypatch):
