@@ -20,13 +20,13 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 
+from gpucache.cli.measuring.workload import await_memory
 from gpucache.server.cold_refill import PIECE_BYTES
 from gpucache.transport.messages import MAX_WAIT_MS
 from tests.cold import s3_server
 from tests.cold.rig import Place, put
 from tests.support.blocks import chain, contract_of
 from tests.support.members import stopped
-from tests.support.servers import eventually
 
 THREADS = (4, 8, 16)
 HOT = contract_of(64 << 10)
@@ -35,7 +35,7 @@ HOT_KEYS = chain(HOT, 16, "hot")
 
 def started(place: Place, room_bytes: int):
     server = place.start(room_bytes, patch="", flush_seconds=600)
-    eventually(lambda: server.status()["tiers"]["host"]["allocated_bytes"] > 0.95 * room_bytes, 600)
+    await_memory(server)
     return server
 
 
@@ -91,6 +91,8 @@ def compare_refill(s3, place: Place, options: argparse.Namespace) -> dict:
         "refill_gb_s": size_bytes / refill / 1e9,
         "plain_gb_s": size_bytes / plain / 1e9,
         "refill_to_plain": plain / refill,
+        "slowest_refill_gb_s": size_bytes / max(refills) / 1e9,
+        "fastest_refill_gb_s": size_bytes / min(refills) / 1e9,
     }
 
 
