@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-Read = Callable[[int], bytes]
-"""Gives exactly that many of the next bytes, or raises."""
+Read = Callable[[bytearray | memoryview], None]
+"""Fills a buffer with the next bytes, or raises."""
 
 
 class Trouble(StrEnum):

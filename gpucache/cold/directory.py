@@ -67,16 +67,17 @@ class Directory:
         with self._opened(path, until) as (fd, size_bytes):
             if size_bytes > most_bytes:
                 raise ColdFault(Trouble.CORRUPT, f"{path} is over {most_bytes} bytes")
-            return _read(fd, size_bytes, path)
+            _fill(fd, data := bytearray(size_bytes), path)
+            return bytes(data)
 
     @contextlib.contextmanager
     def read(self, path: str, start: int, stop: int, until: float) -> Iterator[Read]:
         with self._opened(path, until) as (fd, _):
             os.lseek(fd, start, os.SEEK_SET)
 
-            def read(size_bytes: int) -> bytes:
+            def read(buffer: bytearray | memoryview) -> None:
                 _check(until)
-                return _read(fd, size_bytes, path)
+                _fill(fd, buffer, path)
 
             yield read
 
@@ -163,11 +164,9 @@ def _write(path: Path, data: memoryview, until: float) -> None:
         os.close(fd)
 
 
-def _read(fd: int, size_bytes: int, path: str) -> bytes:
-    data = os.read(fd, size_bytes)
-    if len(data) < size_bytes:
+def _fill(fd: int, buffer: bytearray | memoryview, path: str) -> None:
+    if os.readv(fd, [buffer]) < len(buffer):
         raise ColdFault(Trouble.TRUNCATED, f"{path} ends early")
-    return data
 
 
 def _sync(folder: Path) -> None:

@@ -45,7 +45,8 @@ def _own_header(
 ) -> Header | None:
     try:
         with adapter.read(kind.path(name), 0, HEADER_BYTES, until) as read:
-            return Header.read(ring, kind, name, read(HEADER_BYTES))
+            read(header := bytearray(HEADER_BYTES))
+            return Header.read(ring, kind, name, bytes(header))
     except ColdFault as fault:
         if fault.trouble in _NOT_OURS:
             return None

@@ -1,7 +1,8 @@
 """A pack: sealing blocks into one, publishing it, and reading blocks back. Worker threads."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import numpy as np
@@ -151,39 +152,46 @@ class OpenPack:
         """Every block has been verified where it lies when this returns."""
         size, digests = self.manifest.block_bytes, self.manifest.digests
         for run in np.split(np.arange(len(places)), np.flatnonzero(np.diff(places) != 1) + 1):
-            target = Spans.of(room.addresses[run], size)
-            self._read_run(adapter, int(places[run[0]]) * size, target, room, until)
-        for place, address in zip(places.tolist(), room.addresses.tolist(), strict=True):
-            with room:
-                digest = xxhash.xxh3_64_digest(view_at(address, size))
-            if digest != digests[place * DIGEST_BYTES : (place + 1) * DIGEST_BYTES]:
-                raise ColdFault(Trouble.CORRUPT, f"pack {self._header.name} has a wrong digest")
+            first, addresses, checked = int(places[run[0]]), room.addresses[run], 0
+            arrivals = self._read_run(adapter, first * size, Spans.of(addresses, size), room, until)
+            with contextlib.closing(arrivals):
+                for arrived_bytes in arrivals:  # each block is checked while it is in the cache
+                    whole = addresses[checked : arrived_bytes // size].tolist()
+                    with room:
+                        found = b"".join(xxhash.xxh3_64_digest(view_at(at, size)) for at in whole)
+                    if not digests.startswith(found, (first + checked) * DIGEST_BYTES):
+                        name = self._header.name
+                        raise ColdFault(Trouble.CORRUPT, f"pack {name} has a wrong digest")
+                    checked += len(whole)
+            assert checked == len(run)
 
     def _read_run(
         self, adapter: Adapter, start: int, target: Spans, room: Room, until: float
-    ) -> None:
-        """`start` is the run's place among the pack's plain bytes."""
+    ) -> Generator[int, None, None]:
+        """Yields how much of `target` is filled. `start` is its place in the pack's plain bytes."""
         manifest, path = self.manifest, Kind.PAYLOAD.path(self._header.name)
         cipher, step = _cipher(self._ring, self._header, manifest), manifest.record_bytes
         stop, total = start + target.size_bytes, manifest.blocks * manifest.block_bytes
         first, last = start - start % step, min(stop + -stop % step, total)
-        with adapter.read(
-            path, _sealed_bytes(first, step), _sealed_bytes(last, step), until
-        ) as read:
+        buffer = np.empty(step + _TAG_BYTES, np.uint8).data
+        sealed = (_sealed_bytes(first, step), _sealed_bytes(last, step))
+        with adapter.read(path, *sealed, until) as read:
             for at in range(first, last, step):
-                size_bytes = min(step, total - at)
-                record, nonce = read(size_bytes + _TAG_BYTES), _nonce(at // step)
+                size_bytes, nonce = min(step, total - at), _nonce(at // step)
+                read(record := buffer[: size_bytes + _TAG_BYTES])
                 low, high = max(at, start), min(at + size_bytes, stop)
-                part = target.window(low - start, high - start)
+                whole = high - low == size_bytes and target.view(low - start, high - start)
                 try:
                     with room:
-                        if high - low == size_bytes and (whole := part.view()):
+                        if whole:
                             cipher.decrypt_into(nonce, record, None, whole)
                         else:
                             plain = np.frombuffer(cipher.decrypt(nonce, record, None), np.uint8)
+                            part = target.window(low - start, high - start)
                             Spans.at(plain.ctypes.data + low - at, high - low).copy_to(part)
                 except InvalidTag:
                     raise ColdFault(Trouble.CORRUPT, f"{path} is damaged") from None
+                yield high - start
 
 
 def _record_bytes(block_bytes: int) -> int:

@@ -20,7 +20,6 @@ from gpucache.errors import ConfigError
 
 _LOCATION = re.compile(r"s3://([A-Za-z0-9._-]{1,255})(?:/+(.{0,512}?))?/*")
 _CONNECTIONS = 64
-_LONGEST_CALL_S = 3600  # each call's own deadline comes sooner
 _BY_STATUS = {
     **dict.fromkeys([401, 403], Trouble.DENIED),
     **dict.fromkeys([429, 503], Trouble.THROTTLED),
@@ -51,7 +50,7 @@ class S3:
         # With an endpoint of the operator's, boto3 addresses the bucket by path.
         config = Config(
             retries={"total_max_attempts": 1},
-            read_timeout=_LONGEST_CALL_S,
+            read_timeout=None,  # each call has a deadline, and a timeout costs a poll for each read
             max_pool_connections=_CONNECTIONS,
             # The signature has the body's SHA-256, and some servers refuse the newer checksums.
             request_checksum_calculation="when_required",
@@ -68,6 +67,8 @@ class S3:
         except (exceptions.BotoCoreError, ValueError) as error:
             raise ConfigError(f"cannot use {location}: {error}") from None
         s3_deadline.enforce_on(self._client)
+        for call in ("GetObject", "HeadObject"):
+            self._client.meta.events.register(f"before-parse.s3.{call}", _keep_only_the_length)
 
     def put(self, path: str, data: bytes | memoryview, until: float) -> None:
         with _call(path, until):
@@ -83,7 +84,8 @@ class S3:
         with self._fetched(path, until) as (size_bytes, read):
             if size_bytes > most_bytes:
                 raise ColdFault(Trouble.CORRUPT, f"{path} is over {most_bytes} bytes")
-            return read(size_bytes)
+            read(data := bytearray(size_bytes))
+            return bytes(data)
 
     @contextlib.contextmanager
     def read(self, path: str, start: int, stop: int, until: float) -> Iterator[Read]:
@@ -117,12 +119,15 @@ class S3:
         with _call(path, until):
             key = self._prefix + path
             answer = self._client.get_object(Bucket=self._bucket, Key=key, **options)
+            # Only the standard library's response, two layers down, reads without allocating.
+            stream = answer["Body"]._raw_stream  # type: ignore[attr-defined]
+            response: http.client.HTTPResponse = stream._fp
 
-            def read(size_bytes: int) -> bytes:
-                data = answer["Body"].read(size_bytes)
-                if len(data) < size_bytes:
+            def read(buffer: bytearray | memoryview) -> None:
+                if response.readinto(buffer) < len(buffer):
                     raise ColdFault(Trouble.TRUNCATED, f"{path} ends early")
-                return data
+                if response.length == 0:
+                    stream.release_conn()
 
             with contextlib.closing(answer["Body"]):
                 yield answer["ContentLength"], read
@@ -149,6 +154,12 @@ class _Body(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+def _keep_only_the_length(response_dict: dict[str, Any], **_: object) -> None:
+    """Parsing the other headers takes a fifth of a request's time."""
+    if response_dict["status_code"] < http.HTTPStatus.MULTIPLE_CHOICES:
+        response_dict["headers"] = {"Content-Length": response_dict["headers"]["content-length"]}
 
 
 def _check(until: float) -> None:

@@ -68,10 +68,13 @@ class Spans:
         bounds[0], bounds[-1] = 0, stop - start
         return Spans(addresses, bounds)
 
-    def view(self) -> memoryview | None:
-        """The run as one buffer, if it is one piece."""
-        whole = len(self.addresses) == 1
-        return view_at(int(self.addresses[0]), self.size_bytes) if whole else None
+    def view(self, start: int, stop: int) -> memoryview | None:
+        """Those bytes of the run as one buffer, if they lie in one piece."""
+        bounds = self.bounds.data
+        piece = bisect.bisect_right(bounds, start) - 1
+        if stop > bounds[piece + 1]:
+            return None
+        return view_at(self.addresses.data[piece] + start - bounds[piece], stop - start)
 
     def copy_to(self, target: "Spans", copy: Copy = host_copy) -> None:
         assert target.size_bytes == self.size_bytes

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _THREADS = 64
 _ABANDON_AFTER_S = 0.5  # past its deadline, which a hung disk or resolver cannot be made to keep
+_BYTES_PER_TIMEOUT = 32 << 20
 _STRIKES = 3
 _PAUSE_RANGE_S = (1.0, 30.0)
 _OUTAGES = (Trouble.UNREACHABLE, Trouble.TIMEOUT, Trouble.DENIED, Trouble.THROTTLED, Trouble.FAILED)
@@ -43,6 +44,10 @@ _RETRIED_STAGES = (Stage.LIST, Stage.WRITE, Stage.TOMBSTONE, Stage.DELETE)
 def is_outage(fault: ColdFault) -> bool:
     """Whether it says something about the store, and not about one object."""
     return fault.trouble in _OUTAGES
+
+
+def timeouts_for(size_bytes: int) -> float:
+    return max(1, size_bytes / _BYTES_PER_TIMEOUT)
 
 
 class Calls:

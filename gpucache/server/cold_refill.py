@@ -23,7 +23,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
-from gpucache.server.cold_calls import Calls, Stage, is_outage
+from gpucache.server.cold_calls import Calls, Stage, is_outage, timeouts_for
 from gpucache.server.cold_survey import Survey
 from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
@@ -34,6 +34,7 @@ READERS = 16
 # A request costs as much CPU as megabytes do, so pieces grow once every reader has one.
 PIECE_BYTES = (8 << 20, 32 << 20)
 _OPEN_PACKS = 32
+_HEAD_START_S = 0.01  # of each pack's opening over the next one's
 _MAX_BLOCKS = 1 << 15  # on their way at once
 STAGING_BYTES = READERS * READ_STAGING_BYTES
 INDEX_BYTES = (_OPEN_PACKS + 2 * READERS) * fmt.MAX_OBJECT_BYTES // 2 + _MAX_BLOCKS * 256
@@ -130,8 +131,7 @@ class Refiller:
         started: list[Piece] = []
         async with trio.open_nursery() as readers:
             async with trio.open_nursery() as openers:
-                for pack, own in by_pack.items():
-                    openers.start_soon(self._open_pack, own, opened[pack])
+                openers.start_soon(self._open_packs, by_pack, opened)
                 for piece in pieces:
                     await opened[piece.pack].wait()
                     if piece.opened is None or any(each.done and each.short for each in started):
@@ -142,6 +142,16 @@ class Refiller:
                 openers.cancel_scope.cancel()
             for piece in pieces[len(started) :]:
                 self._finish(piece)
+
+    async def _open_packs(
+        self, by_pack: dict[Pack, list[Piece]], opened: dict[Pack, trio.Event]
+    ) -> None:
+        """Begun at once, they would share the GIL, and no read could begin until all were open."""
+        async with trio.open_nursery() as openers:
+            for pack, pieces in by_pack.items():
+                openers.start_soon(self._open_pack, pieces, opened[pack])
+                with trio.move_on_after(_HEAD_START_S):
+                    await opened[pack].wait()
 
     async def _open_pack(self, pieces: list[Piece], done: trio.Event) -> None:
         pack, shelf = pieces[0].pack, pieces[0].shelf
@@ -219,8 +229,7 @@ class Refiller:
         self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)
         self._budget.charge("staging", READ_STAGING_BYTES)
         try:
-            timeouts = max(1, count * lease.block_bytes / PIECE_BYTES[1])
-            await self._calls.run(Stage.PAYLOAD, read, timeouts)
+            await self._calls.run(Stage.PAYLOAD, read, timeouts_for(count * lease.block_bytes))
             moved = count
         finally:
             room.revoke()

@@ -22,7 +22,7 @@ from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.spans import Spans
 from gpucache.server.backing import Backing
 from gpucache.server.bell import Bell
-from gpucache.server.cold_calls import Calls, Stage
+from gpucache.server.cold_calls import Calls, Stage, timeouts_for
 from gpucache.server.cold_survey import Survey
 from gpucache.server.error_log import ErrorLog
 from gpucache.server.settings import ColdSettings
@@ -31,7 +31,7 @@ from gpucache.store.segments import TierName
 from gpucache.store.shelves import Shelf
 from gpucache.store.slots import Rows
 
-PACK_BYTES = 32 << 20
+PACK_BYTES = 64 << 20  # a refill spends two requests on opening each
 _MAX_NOTED_BYTES = 4 << 20
 INDEX_BYTES = backlog.SIZE_BYTES + 4 * _MAX_NOTED_BYTES
 _BYTES_PER_BLOCK = 256  # its name while it is on its way, and its part of the manifest
@@ -249,9 +249,8 @@ class Writer:
                 if has_payload:
                     put_manifest = functools.partial(draft.put_manifest, adapter)
                     return await self._calls.run(Stage.WRITE, put_manifest)
-                timeouts = max(1, parcel.staging_bytes / PACK_BYTES)
                 put_payload = functools.partial(draft.put_payload, adapter)
-                await self._calls.run(Stage.WRITE, put_payload, timeouts)
+                await self._calls.run(Stage.WRITE, put_payload, timeouts_for(parcel.staging_bytes))
                 has_payload = True
             except ColdFault:
                 await trio.sleep(pause_s)

@@ -79,7 +79,7 @@ class ColdSettings:
     latency_ms: Annotated[int, Meta(ge=0, le=3600_000)] = 0
     timeout_seconds: Annotated[float, Meta(ge=0.05, le=60)] = 20.0
     flush_seconds: Annotated[float, Meta(ge=0, le=3600)] = 20.0
-    buffer_memory: Size = Size(256 << 20)
+    buffer_memory: Size = Size(384 << 20)
     catalog_memory: Size = Size(256 << 20)
 
 

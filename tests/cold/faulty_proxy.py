@@ -15,6 +15,7 @@ class FaultyProxy(contextlib.ExitStack):
     def __init__(self, upstream_port):
         super().__init__()
         self.seen = []
+        self.peers = set()
         self.faults = {}
         self.healed = threading.Event()
         server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler, False)
@@ -49,6 +50,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         healed, fault = proxy.healed, proxy.faults.get(kind)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.seen.append(kind)
+        proxy.peers.add(self.client_address)
         if fault == "stall":
             healed.wait()
         if fault in _STATUSES:

@@ -20,8 +20,11 @@ def trouble(call, *arguments):
 
 
 def read(adapter, path, start, stop, until):
-    with adapter.read(path, start, stop, until) as next_bytes:
-        return next_bytes(1) + next_bytes(stop - start - 1)
+    data = memoryview(bytearray(stop - start))
+    with adapter.read(path, start, stop, until) as fill:
+        fill(data[:1])
+        fill(data[1:])
+    return data
 
 
 CALLS = {
@@ -79,6 +82,19 @@ def test_a_server_that_drips_or_stalls_cannot_outlast_the_deadline(bucket, call,
     assert trouble(CALLS[call], adapter, time.monotonic() + 0.2) is Trouble.TIMEOUT
     bucket.proxy.heal()
     CALLS["put"](adapter, soon())
+
+
+def test_a_connection_is_used_again_only_if_its_answer_was_read_to_the_end(bucket):
+    adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
+    adapter.put("payloads/empty", b"", soon())
+    assert adapter.get("payloads/empty", 1, soon()) == b""
+    for name in ("put", "get", "read", "size"):
+        CALLS[name](adapter, soon())
+    assert len(bucket.proxy.peers) == 1
+    with adapter.read(PATH, 0, len(DATA), soon()) as fill:
+        fill(bytearray(10))
+    assert CALLS["get"](adapter, soon()) == DATA
+    assert len(bucket.proxy.peers) == 2
 
 
 def test_a_delete_that_lies_is_found_out(bucket):

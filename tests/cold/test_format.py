@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 import msgpack
+import msgspec
 import numpy as np
 import pytest
 import xxhash
@@ -16,6 +17,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpucache.cold import format as fmt
 from gpucache.cold.adapter import ColdFault, Trouble
 from gpucache.cold.format import HEADER_BYTES, Header, Kind
 from gpucache.cold.keyring import Keyring
@@ -122,6 +124,23 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(shared_place, kind):
             path.write_bytes(damaged)
             with pytest.raises(ColdFault):
                 read(shared_place, name, [0, 1], 100)
+
+
+@pytest.mark.parametrize("size", [100, 30_000, (1 << 20) + 1])
+@pytest.mark.parametrize("wrong", range(4))
+def test_each_block_must_match_its_digest_even_under_a_good_seal(shared_place, size, wrong):
+    ring, contract = shared_place.ring, contract_of(size)
+    name = shared_place.plant(KEYS, contract=contract)
+    path = shared_place.home / "cold" / Kind.MANIFEST.path(name)
+    manifest = fmt.unseal(ring, name, path.read_bytes(), fmt.Manifest)[1]
+    digests = bytearray(manifest.digests)
+    digests[wrong * fmt.DIGEST_BYTES] ^= 1
+    path.write_bytes(fmt.seal(ring, name, msgspec.structs.replace(manifest, digests=digests)))
+    others = [at for at in range(4) if at != wrong]
+    blocks = blocks_for(contract, KEYS)
+    assert read(shared_place, name, others, size) == [blocks[at] for at in others]
+    with pytest.raises(ColdFault, match="wrong digest"):
+        read(shared_place, name, range(4), size)
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,11 @@ def test_a_copy_between_windows_moves_those_bytes_and_no_others(sources, targets
 
 def test_neighbours_become_one_piece_that_can_be_viewed():
     memory = np.arange(12, dtype=np.uint8)
-    assert spans_of(memory, [(2, 3), (5, 4)]).view() == bytes(range(2, 9))
-    assert spans_of(memory, [(5, 4), (2, 3)]).view() is None
+    assert spans_of(memory, [(2, 3), (5, 4)]).view(0, 7) == bytes(range(2, 9))
+    apart = spans_of(memory, [(5, 4), (2, 3)])
+    assert apart.view(1, 4) == bytes([6, 7, 8])
+    assert apart.view(4, 7) == bytes([2, 3, 4])
+    assert apart.view(3, 5) is None
 
 
 def test_a_large_copy_arrives_whole():
