@@ -61,7 +61,7 @@ def test_what_was_asked_for_and_is_missing_fails_with_its_cure(no_gpu):
 def test_a_sound_server_passes_until_its_cold_tier_breaks_and_it_stops(
     no_gpu, start_server, tmp_path
 ):
-    server = start_server("16MiB", cold=tmp_path / "cold")
+    server = start_server("16MiB", cold=tmp_path / "cold", config="[cold]\nflush_seconds = 0.1")
     assert outcomes(doctor(server=server), SERVICE_CHECKS) == ["passed"] * 5
     assert status(server)["blocks"] == 0
 

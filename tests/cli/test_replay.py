@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -138,6 +139,9 @@ def test_the_manual_shows_the_sweep_of_real_traffic():
 
 
 @needs_conversation
+@pytest.mark.skipif(
+    not os.environ.get("GPUCACHE_WHOLE_TRACE"), reason="it takes minutes: GPUCACHE_WHOLE_TRACE=1"
+)
 @pytest.mark.timeout(900)
 def test_real_traffic_hits_every_repeated_prefix_when_all_fits(start_server, data_path):
     found = report(

@@ -116,7 +116,9 @@ def test_a_schedulers_lookup_starts_the_refill(patient, planted):
     keys, before = planted(patient, 8), patient.cold()["refilled_blocks"]
     assert patient.connect().lookup_async([CONTRACT], keys).result(30) == 8
     patient.until(lambda cold: cold["refilled_blocks"] == before + 8)
-    assert patient.wire().pin(CONTRACT, keys, wait_ms=0).count == 8
+    wire = patient.wire()
+    assert wire.pin(CONTRACT, keys, wait_ms=0).count == 8
+    wire.release()
 
 
 def test_many_who_ask_share_one_fetch_and_hold_nobody_up(patient, proxy, planted):

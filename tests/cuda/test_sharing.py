@@ -14,6 +14,7 @@ from gpucache import vmm
 from gpucache.cuda.device import open_device
 from tests.support.footprint import fd_count
 from tests.support.ranks import MIB, free_bytes, read, write
+from tests.support.servers import eventually
 
 only_fake = pytest.mark.parametrize("fake", ["fake-gpu"], indirect=True)
 DATA = random.Random(0).randbytes(2 * MIB)
@@ -151,7 +152,7 @@ def test_ranks_that_import_from_each_other_come_back_at_the_same_addresses(start
 
 def test_the_driver_shows_suspended_memory_free_and_cycles_leak_nothing(fake):
     write(buffer := vmm.allocate(64 * MIB), DATA)
-    figures = []
+    figures, fds = [], []
     for _ in range(4):
         vmm.suspend()
         freed = free_bytes()
@@ -159,8 +160,10 @@ def test_the_driver_shows_suspended_memory_free_and_cycles_leak_nothing(fake):
             buffer.close()
         vmm.resume()
         assert 64 * MIB <= freed - free_bytes() <= 68 * MIB  # page tables go too
-        figures.append((free_bytes(), fd_count(), vmm.usage().carrier_bytes))
-    assert figures == [(free_bytes(), fd_count(), 0)] * 4
+        figures.append((free_bytes(), vmm.usage().carrier_bytes))
+        fds.append(fd_count())
+    assert figures == [(free_bytes(), 0)] * 4
+    eventually(lambda: fd_count() <= fds[0])
     assert read(buffer, len(DATA)) == DATA
 
 

@@ -17,6 +17,7 @@ from gpucache import vmm
 from gpucache.cli.main import main
 from tests.support import fake_gpu
 from tests.support.blocks import blocks_for, chain
+from tests.support.footprint import lasting_files
 from tests.support.gpu_engine import CONTRACT, GpuEngine
 from tests.support.ranks import MIB, free_bytes
 from tests.support.servers import eventually, status
@@ -100,9 +101,7 @@ def test_a_suspended_server_serves_its_host_tier_and_resumes_warm(server, engine
 
 def test_the_driver_shows_the_tier_free_and_cycles_leak_nothing(server, engine):
     def figures():
-        kernel_bytes = settled(server)["host_kernel_bytes"]
-        links = [each for each in Path(f"/proc/{server.pid}/fd").iterdir() if not each.is_socket()]
-        return kernel_bytes, sum(each.exists() for each in links), free_bytes()
+        return settled(server)["host_kernel_bytes"], lasting_files(server.pid), free_bytes()
 
     seen = []
     for _ in range(4):

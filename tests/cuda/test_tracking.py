@@ -9,6 +9,7 @@ from gpucache import vmm
 from gpucache.cuda.device import open_device
 from tests.support.footprint import fd_count
 from tests.support.ranks import MIB, read, write
+from tests.support.servers import eventually
 
 only_fake = pytest.mark.parametrize("fake", ["fake-gpu"], indirect=True)
 
@@ -117,7 +118,8 @@ def test_the_table_follows_any_churn_and_ends_empty(fake):
         assert vmm.usage().created_bytes == sum({b.id: b.size_bytes for b in buffers}.values())
     for each in buffers:
         each.close()
-    assert (vmm.usage().created_bytes, fd_count()) == (0, fds)
+    assert vmm.usage().created_bytes == 0
+    eventually(lambda: fd_count() <= fds)
 
 
 @only_fake

@@ -1,12 +1,27 @@
-"""What this process holds of the system's."""
+"""What a process holds of the system's."""
 
+import contextlib
 import os
 import threading
+import time
 from pathlib import Path
 
 
 def fd_count():
     return len(os.listdir("/proc/self/fd"))
+
+
+def lasting_files(pid):
+    """How many FDs it keeps, apart from sockets. One that it opens for a moment does not count."""
+
+    def targets():
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                yield link.name, os.readlink(link)
+
+    first = set(targets())
+    time.sleep(0.1)
+    return sum(not target.startswith("socket:") for _, target in first & set(targets()))
 
 
 def client_threads():
