@@ -1,6 +1,7 @@
 """The client's lanes to one shard: the data path over TCP. The caller's thread, and helpers."""
 
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -25,8 +26,12 @@ MAX_IDLE_LANES = 128  # to all of them
 _SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
 # A lane takes one part of a lease at a time, and idles for a round trip between two. But what a
 # timeout cuts short is lost, so a part is no more than the lane has lately moved in `_PART_S`.
-_LEAST_PART_BYTES, _FIRST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 16 << 20, 128 << 20
+_LEAST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 128 << 20
+_FIRST_BYTES_PER_S = 40 << 20
 _PART_S = 0.4
+_ADMISSION_BYTES = (
+    2 << 20
+)  # what a lane moves in the time that both ends spend on asking for a part
 _PARTS_IN_A_TIMEOUT = 8  # or more: one that takes half of it is taken for a hang
 MOST_STEP_BYTES = 32 << 20
 
@@ -60,14 +65,16 @@ class Lanes:
         self._idle: list[Lane] = []
         self._sockets: set[socket.socket] = set()
         self._max_record_bytes = records.MAX_RECORD_BYTES
-        self._lane_bytes_per_s = _FIRST_PART_BYTES / _PART_S
+        self._lane_bytes_per_s: float = _FIRST_BYTES_PER_S
         self._part_s = min(_PART_S, timeout_s / _PARTS_IN_A_TIMEOUT)
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         size = grant.block_bytes
         most_bytes = min(int(self._lane_bytes_per_s * self._part_s), _MOST_PART_BYTES)
         share_bytes = -(-len(grant.positions) // self._count) * size
-        part_bytes = max(min(share_bytes, most_bytes), _LEAST_PART_BYTES)
+        # Parts move side by side, but the server admits them in turn. This balances the two.
+        worthwhile_bytes = math.isqrt(len(grant.positions) * size * _ADMISSION_BYTES)
+        part_bytes = max(min(max(share_bytes, worthwhile_bytes), most_bytes), _LEAST_PART_BYTES)
 
         def move_part(start: int, count: int) -> int:
             part = memory.window(start * size, (start + count) * size)
@@ -104,10 +111,11 @@ class Lanes:
                 lane.send(part, record_bytes, scratch, deadline.left_s)
             if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
                 raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
+            queued_s = 0.0 if grant.is_fill else time.monotonic() - began
             if not grant.is_fill:
                 lane.receive(part, record_bytes, scratch, deadline.left_s)
         if part.size_bytes >= _LEAST_PART_BYTES:
-            self._lane_bytes_per_s = part.size_bytes / (time.monotonic() - began)
+            self._note_rate(part.size_bytes, time.monotonic() - began, queued_s)
         tags = -(-part.size_bytes // record_bytes) * TAG_BYTES
         way = "sent" if grant.is_fill else "received"
         amounts = {
@@ -117,6 +125,14 @@ class Lanes:
         }
         amounts[f"envelope_bytes_{way}"] += tags
         self._tally.add(**amounts)
+
+    def _note_rate(self, size_bytes: int, took_s: float, queued_s: float) -> None:
+        """A queue at the server is no slow lane: smaller parts would only make it longer.
+
+        But bytes that lay ready in the socket flatter a lane, so that excuse goes only so far.
+        """
+        moving_s = max(took_s - queued_s, size_bytes / _FIRST_BYTES_PER_S)
+        self._lane_bytes_per_s = size_bytes / min(took_s, moving_s)
 
     @contextlib.contextmanager
     def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:

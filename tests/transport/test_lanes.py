@@ -4,12 +4,14 @@ import signal
 import threading
 import time
 import uuid
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
+from gpucache.transport import lanes as lanes_module
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.grant import Grant
 from gpucache.transport.lanes import LanePool, Lanes
@@ -174,13 +176,49 @@ def test_an_interrupted_call_outlasts_its_helpers(server, monkeypatch):
         assert list(map(bytes, cache.get(keys))) == blocks
 
 
-@pytest.mark.parametrize("timeout_s", [0.1, 0.5, 5])
-def test_a_part_at_the_lanes_rate_never_takes_long_enough_to_pass_for_a_hang(timeout_s):
-    bytes_per_s, count, sizes = 100 << 20, 1024, []
-    lanes = Lanes(None, pool := LanePool(), timeout_s, Tally())
+def part_sizes(total_mib, timeout_s, bytes_per_s):
+    lanes, sizes = Lanes(None, pool := LanePool(), timeout_s, Tally()), []
     lanes._lane_bytes_per_s = bytes_per_s
     lanes._move_part = lambda grant, first, part, deadline: sizes.append(part.size_bytes)
-    grant = Grant(1, False, 1 << 20, np.arange(count), np.arange(0), np.arange(0))
+    grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0))
     with pool.helpers:
-        assert lanes.move(grant, 0, Spans.at(0, count << 20), Deadline.after(30)) == count
-    assert max(sizes) / bytes_per_s < timeout_s / 2
+        assert lanes.move(grant, 0, Spans.at(0, total_mib << 20), Deadline.after(30)) == total_mib
+    return sizes
+
+
+@pytest.mark.parametrize("timeout_s", [0.1, 0.5, 5])
+def test_a_part_at_the_lanes_rate_never_takes_long_enough_to_pass_for_a_hang(timeout_s):
+    bytes_per_s = 100 << 20
+    assert max(part_sizes(1024, timeout_s, bytes_per_s)) / bytes_per_s < timeout_s / 2
+
+
+@pytest.mark.parametrize(
+    ("slow_step", "parts"), [("receive_small", 2), ("receive", 4)], ids=["queue", "lane"]
+)
+def test_parts_shrink_for_a_slow_lane_and_not_for_a_queue(server, monkeypatch, slow_step, parts):
+    (keys, blocks), step = fresh(), getattr(Lane, slow_step)
+    clock, steps = threading.local(), []
+
+    def slowly(*arguments):
+        clock.now_s = getattr(clock, "now_s", 0) + 5
+        steps.append(slow_step)
+        return step(*arguments)
+
+    monkeypatch.setattr(lanes_module, "lanes_per_shard", lambda: 2)
+    with server.connect(data_path="tcp", timeout=60) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.put(keys, blocks) == COUNT
+        monkeypatch.setattr(
+            lanes_module, "time", SimpleNamespace(monotonic=lambda: getattr(clock, "now_s", 0))
+        )
+        monkeypatch.setattr(Lane, slow_step, slowly)
+        assert len(cache.get(keys)) == COUNT
+        steps.clear()
+        assert len(cache.get(keys)) == COUNT
+        assert len(steps) == parts
+
+
+@pytest.mark.parametrize(("total_mib", "parts"), [(2, 1), (8, 2), (32, 4), (128, 8), (1024, 8)])
+def test_a_short_transfer_takes_fewer_lanes(monkeypatch, total_mib, parts):
+    monkeypatch.setattr(lanes_module, "lanes_per_shard", lambda: 8)
+    assert len(part_sizes(total_mib, timeout_s=30, bytes_per_s=1e9)) == parts
