@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +50,14 @@ def test_a_tiny_run_gives_rows_that_the_page_has(monkeypatch, tmp_path):
     subprocess.run([*command, "--only", "index", "pages"], check=True)
     rows = json.loads(out.read_text())["rows"]
     assert {"TCP to pages", "index, longest pause"} <= rows.keys() <= RESULTS["rows"].keys()
+
+
+@pytest.mark.skipif(
+    not Path("/proc/self/schedstat").exists(), reason="this kernel has no schedstat"
+)
+def test_the_profile_of_crowds_accounts_for_both_ends():
+    command = [sys.executable, BENCHMARKS / "crowd_profile.py", "--tiny"]
+    lookups, *gets = map(json.loads, subprocess.check_output(command).splitlines())
+    assert lookups["took_ms"] >= lookups["p99_ms"] > 0
+    assert {"client_waited_ms", "server_waited_ms"} <= lookups.keys()
+    assert [each["trio_ms"] > 0 for each in gets] == [True, True]

@@ -17,8 +17,12 @@ from groups import GIB, MIB, Jobs, Scale
 from groups.control import stored_chains
 
 
+def room_bytes(scale: Scale) -> int:
+    return max(scale.of(2 * GIB + 256 * MIB), 256 * MIB)
+
+
 def jobs(scale: Scale) -> Jobs:
-    with EmbeddedServer(max(scale.of(2 * GIB + 256 * MIB), 256 * MIB)) as server:
+    with EmbeddedServer(room_bytes(scale)) as server:
         await_memory(server)
         yield partial(lookups_beside_lanes, scale, server)
         yield partial(many_clients, scale, server)
