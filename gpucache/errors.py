@@ -65,6 +65,11 @@ class Fault(Exception):
         return Fault(self.cause, str(self))
 
 
+def bare(error: Exception) -> Exception:
+    """`Fault.bare`, for what may be another kind of error."""
+    return error.bare() if isinstance(error, Fault) else error
+
+
 def one_line(text: str) -> str:
     """With control characters spelled out, so that nobody's text can steer a terminal or a log."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Error, Fault
+from gpucache.errors import Error, Fault, bare
 from gpucache.routing.crew import Crew
 from gpucache.routing.owners import Flags, Leg, counted
 from gpucache.transport import messages
@@ -36,7 +36,7 @@ class Lookup:
         self._calls_back = calls_back
         self._answers: list[list[Future[messages.Found]]] = [[] for _ in legs]
         self._last_asked: tuple[Requests, Future[messages.Found]] | None = None
-        self._unasked: dict[int, Fault | Error] = {}
+        self._unasked: dict[int, Exception] = {}
 
     def ask_early(self) -> None:
         """Ask the shards that are connected."""
@@ -56,7 +56,7 @@ class Lookup:
         for index, leg in enumerate(self._legs):
             with counted(leg.on_fault):
                 if why := self._unasked.get(index):
-                    raise why.bare() if isinstance(why, Fault) else why
+                    raise bare(why)
                 self._collect(leg, self._answers[index], deadline)
         self._answers, self._last_asked = [], None  # their callbacks refer to this lookup
 
@@ -91,7 +91,7 @@ class Lookup:
             self._last_asked = control, self._answers[index][-1]
             self._unasked.pop(index, None)
         except (Fault, Error) as why:
-            self._unasked[index] = why.bare() if isinstance(why, Fault) else why
+            self._unasked[index] = bare(why)
 
     def _collect(self, leg: Leg, answers: list[Future[messages.Found]], deadline: Deadline) -> None:
         for start, answer in zip(range(0, leg.size, self._step), answers, strict=True):

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gpucache.cuda.device import Device
-from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable
+from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, bare
 from gpucache.routing.breaker import Breaker
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.session import Session
@@ -215,7 +215,7 @@ class Shard:
             try:
                 session = self._connect()
             except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
-                why = error.bare() if isinstance(error, Fault) else error
+                why = bare(error)
                 if not isinstance(why, Error | Fault):  # out of FDs or threads, say
                     why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
                 slow = why if isinstance(why, Fault) and self._was_slow(began) else None
