@@ -159,7 +159,8 @@ class _Body(io.RawIOBase):
 def _keep_only_the_length(response_dict: dict[str, Any], **_: object) -> None:
     """Parsing the other headers takes a fifth of a request's time."""
     if response_dict["status_code"] < http.HTTPStatus.MULTIPLE_CHOICES:
-        response_dict["headers"] = {"Content-Length": response_dict["headers"]["content-length"]}
+        length = response_dict["headers"].get("content-length")
+        response_dict["headers"] = {"Content-Length": length} if length else {}
 
 
 def _check(until: float) -> None:

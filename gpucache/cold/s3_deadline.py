@@ -60,6 +60,7 @@ def _watch() -> None:
                 return
             for call in _calls.values():
                 sock = getattr(call.connection, "sock", None) or call.sock
+                sock = getattr(sock, "socket", sock)  # TLS through a TLS proxy is a wrapper
                 if sock and call.until <= time.monotonic():
                     with contextlib.suppress(OSError):
                         # Not SSLSocket's own, which would pull its state from under the reader.

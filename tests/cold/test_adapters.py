@@ -1,10 +1,13 @@
 import os
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
+from urllib3.util.ssltransport import SSLTransport
 
 import gpucache
+from gpucache.cold import s3_deadline
 from gpucache.cold.adapter import ColdFault, Trouble, delete_verified, open_adapter
 from gpucache.cold.format import SETTLE_S
 from tests.cold.rig import soon
@@ -82,6 +85,16 @@ def test_a_server_that_drips_or_stalls_cannot_outlast_the_deadline(bucket, call,
     assert trouble(CALLS[call], adapter, time.monotonic() + 0.2) is Trouble.TIMEOUT
     bucket.proxy.heal()
     CALLS["put"](adapter, soon())
+
+
+def test_the_deadline_reaches_a_socket_inside_the_tunnel_of_a_tls_proxy():
+    ours, theirs = socket.socketpair()
+    tunnel = SSLTransport.__new__(SSLTransport)
+    tunnel.socket = ours
+    with ours, theirs, s3_deadline.deadline(time.monotonic() + 0.05):
+        s3_deadline._note(SimpleNamespace(sock=tunnel))
+        ours.settimeout(30)
+        assert ours.recv(1) == b""
 
 
 def test_a_connection_is_used_again_only_if_its_answer_was_read_to_the_end(bucket):
