@@ -34,7 +34,7 @@ READERS = 16
 # A request costs as much CPU as megabytes do, so pieces grow once every reader has one.
 PIECE_BYTES = (8 << 20, 32 << 20)
 _OPEN_PACKS = 32
-_HEAD_START_S = 0.01  # of each pack's opening over the next one's
+_HEAD_START_S_PER_BYTE = 0.01 / (64 << 20)  # of each pack's opening over the next one's
 _MAX_BLOCKS = 1 << 15  # on their way at once
 STAGING_BYTES = READERS * READ_STAGING_BYTES
 INDEX_BYTES = (_OPEN_PACKS + 2 * READERS) * fmt.MAX_OBJECT_BYTES // 2 + _MAX_BLOCKS * 256
@@ -57,6 +57,10 @@ class Piece:
     @property
     def keys(self) -> list[bytes]:
         return [name[-KEY_BYTES:] for name in self.names]
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.names) * self.shelf.contract.block_bytes
 
 
 class Refiller:
@@ -150,7 +154,8 @@ class Refiller:
         async with trio.open_nursery() as openers:
             for pack, pieces in by_pack.items():
                 openers.start_soon(self._open_pack, pieces, opened[pack])
-                with trio.move_on_after(_HEAD_START_S):
+                size_bytes = sum(each.size_bytes for each in pieces)
+                with trio.move_on_after(size_bytes * _HEAD_START_S_PER_BYTE):
                     await opened[pack].wait()
 
     async def _open_pack(self, pieces: list[Piece], done: trio.Event) -> None:
@@ -251,7 +256,7 @@ class Refiller:
         piece.done, piece.opened = True, None
         for name in piece.names:
             del self._pieces[name]
-        self.pending_bytes -= len(piece.names) * piece.shelf.contract.block_bytes
+        self.pending_bytes -= piece.size_bytes
         self._progress.ring()
 
     @contextlib.contextmanager

@@ -39,7 +39,7 @@ _UPLOADS = 4
 _TICK_S = 0.01
 _USE_MEMORY_S = 5.0  # a chain that is read again within this long is not looked at again
 _MAX_USES = 4096
-_PUBLISH_WITHIN_S = fmt.SETTLE_S / 5  # the rest is for the last PUT, and whatever delays it
+_PUBLISH_WITHIN_S = 0.4 * fmt.SETTLE_S  # the rest is for the last PUT, and whatever delays it
 _RETRY_RANGE_S = (0.05, 5.0)
 
 
