@@ -156,8 +156,9 @@ def test_lanes_and_tickets_end_with_their_control_connection(sealed, keys):
     eventually(lambda: all(each["name"] != wire.name for each in status(sealed)["holders"]))
 
 
-def test_a_request_that_outlives_its_control_connection_is_not_called_malformed(sealed, keys):
-    wire, before = sealed.wire(), sealed.errors("connection_invalid")
+def test_a_request_that_outlives_its_control_connection_is_not_called_malformed(launch, keys):
+    server = launch()  # of its own: an error is counted late, when its connection has lingered
+    wire = server.wire()
     wire.put(CONTRACT, keys)
     wire.pin(CONTRACT, keys)
     lane = wire.lane()
@@ -167,7 +168,8 @@ def test_a_request_that_outlives_its_control_connection_is_not_called_malformed(
         until_closed(wire.socket)
     assert lane.exchange(lane.request(Op.READ, wire.last_lease, 1, 4096, 1)) is not Answer.OK
     lane.socket.close()
-    assert sealed.errors("connection_invalid") == before
+    eventually(lambda: server.errors("connection_corrupt"))
+    assert not server.errors("connection_invalid")
 
 
 def test_a_client_s_unused_tickets_and_open_lanes_are_bounded(sealed):
