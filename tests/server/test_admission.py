@@ -9,7 +9,7 @@ from gpucache.transport import messages as m
 from gpucache.transport.records import Answer
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.server_process import EVERYTHING, acl
-from tests.support.servers import status
+from tests.support.servers import eventually, status
 from tests.support.wire import refusal, until_closed
 
 CONTRACT = contract_of()
@@ -38,7 +38,7 @@ REQUESTS = {
 
 
 @pytest.fixture(scope="module")
-def server(launch_for_module):
+def running(launch_for_module):
     entries = [acl("default", "default")]
     for lacking in EVERYTHING:
         rest = [each for each in EVERYTHING if each not in (lacking, "map")]
@@ -49,6 +49,13 @@ def server(launch_for_module):
     server = launch_for_module(config=RATES + "".join(entries))
     server.wire().put(CONTRACT, STORED)
     return server
+
+
+@pytest.fixture
+def server(running):
+    """An earlier test's released pin lasts until the thread that sent its blocks has returned."""
+    eventually(lambda: status(running)["leases"] == 0)
+    return running
 
 
 def store_of(server):

@@ -115,7 +115,8 @@ def test_an_expired_shared_fill_stays_in_quarantine_until_it_is_released(launch,
     server = launch(config="[leases]\nseconds = 0.5")
     wire = server.wire()
     attachment = wire.attach()
-    stuck = places(eventually(lambda: (g := wire.reserve(CONTRACT, keys, shared=True)).count and g))
+    eventually(lambda: host(server)["free_bytes"])  # or the lease may end while it waits for room
+    stuck = places(wire.reserve(CONTRACT, keys, shared=True))
     attachment.want(stuck[0][0])
     attachment.socket.close()
     wire.socket.close()  # neither proves that the writer has stopped
@@ -186,7 +187,8 @@ def test_cutting_a_holder_off_retires_what_it_can_still_write_to(launch, keys):
     segment, _ = places(other.pin(CONTRACT, keys, shared=True))[0]
     assert isinstance(attachment.want(segment)[0], m.Withheld)
 
-    assert host(server)["quarantined_bytes"] == retired_bytes
+    # The other's read counts too, if its release has overtaken the end of the server's copy.
+    eventually(lambda: host(server)["quarantined_bytes"] == retired_bytes)
     attachment.tell(m.Detach())
     eventually(lambda: host(server)["quarantined_bytes"] == 0)
 

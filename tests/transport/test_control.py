@@ -44,12 +44,23 @@ def ask_while_stopped(server, control):
     return control.ask(messages.ReadSnapshot(), messages.Published)
 
 
+def continue_once_a_caller_reads(server, control, monkeypatch):
+    """An answer that came any sooner would be the listener's."""
+    read_until = control._read_until
+
+    def continue_and_read(*arguments):
+        threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+        read_until(*arguments)
+
+    monkeypatch.setattr(control, "_read_until", continue_and_read)
+
+
 @pytest.mark.parametrize("spin", [False, True])
 def test_a_caller_reads_its_own_answer(server, control, monkeypatch, spin):
     monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
     answer, readers = ask_while_stopped(server, control), []
     answer.add_done_callback(lambda _: readers.append(threading.current_thread()))
-    threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+    continue_once_a_caller_reads(server, control, monkeypatch)
     control.hasten(answer, spin=spin)
     assert readers == [threading.current_thread()]
 
@@ -70,7 +81,7 @@ def test_a_caller_interrupted_in_the_middle_of_an_answer_ends_the_connection(
     monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
     answer = ask_while_stopped(server, control)
     monkeypatch.setattr(control._frames, "feed", interrupted)
-    threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+    continue_once_a_caller_reads(server, control, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         control.hasten(answer)
     assert answer.exception(30).cause is Cause.CANCELLED

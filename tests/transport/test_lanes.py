@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 import uuid
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -112,15 +113,17 @@ def test_nothing_touches_the_buffers_after_a_timeout(unsealed_server):
 @pytest.mark.parametrize("way", ["to_client", "to_server"])
 def test_a_dripping_lane_is_one_timeout(server, way):
     keys, blocks = fresh()
+    # A new server is still making its room, and this client waits only half a second for that.
+    eventually(lambda: status(server)["budget"]["host_bytes"] == 64 << 20)
     with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=1) as client:
         cache = client.cache(CONTRACT)
         if way == "to_client":
             eventually(lambda: cache.put(keys, blocks) == COUNT)
-        before, began = client.stats.faults.get("timeout", 0), time.monotonic()
+        before, began = Counter(client.stats.faults), time.monotonic()
         setattr(proxy, way, on_lanes(after(1000, drip)))
         assert not (cache.get(keys) if way == "to_client" else cache.put(keys, blocks))
         assert time.monotonic() - began < 4
-        assert client.stats.faults == {"timeout": before + 1}
+        assert Counter(client.stats.faults) - before == {"timeout": 1}
         proxy.heal()
         eventually(lambda: status(server)["leases"] == 0, within_s=15)
 
