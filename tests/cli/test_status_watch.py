@@ -9,7 +9,7 @@ from rich.console import Console
 from gpucache.cli.status_watch import Poll, picture
 from tests.cli.commands import command, complaint, contract, words_for
 from tests.cli.test_status import TOKENS, ask, store
-from tests.support.servers import status
+from tests.support.servers import eventually, status
 
 
 def shown(before, after):
@@ -38,6 +38,7 @@ def test_rates_cover_the_time_between_two_polls_and_add_up_over_shards(server, c
     before = status(server)
     store(client, contract())
     assert len(client.cache(contract()).get(contract().keys(range(128)))) == 4
+    eventually(lambda: not status(server)["leases"])  # a get's misses count when its lease ends
     after = status(server)
     text = shown({"one": before, "two": before}, {"one": after, "two": after, "three": None})
     assert row(text, "one").endswith("32 KiB 64 MiB 0 B 50.0% 8 KiB 8 KiB")

@@ -35,7 +35,8 @@ def shared_place(s3, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hasty(shared_place):
-    return shared_place.start(timeout_seconds=1)
+    """The stages before a stalled one must beat this, and a get waits 5 s for them all."""
+    return shared_place.start(timeout_seconds=2)
 
 
 @pytest.fixture(scope="module")

@@ -153,7 +153,9 @@ def test_a_use_on_one_shard_keeps_another_from_reclaiming_and_edits_no_pack(dire
     assert hits(user.connect(), chain(CONTRACT, 2, 0)) == 2
     user.stop()
     age(1500)
-    directory.start().until(lambda cold: cold["reclaimed_packs"] == 1)
+    other = directory.start()
+    other.until(lambda cold: cold["reclaimed_packs"] == 1)
+    other.stop()  # or it might delete a spent renewal between our listing and our read
     left = {path: data for path, data in directory.objects().items() if "renewals" not in path}
     assert left == {path: data for path, data in before.items() if used in path}
 
