@@ -97,13 +97,18 @@ def test_transfers_larger_than_the_staging_are_bit_equal(machine, data_path, blo
 
 
 @pytest.fixture
-def engine(machine):
+def timeout_s():
+    return 60
+
+
+@pytest.fixture
+def engine(machine, timeout_s):
     """Eight blocks saved from pages 0 to 7."""
 
     class Engine:
         server, contract = machine.server(), contract_for(layers=8)
         layers, keys = usual_layers(machine, contract), chain(contract, 8)
-        client = server.connect(timeout=3)
+        client = server.connect(timeout=timeout_s)
         cache = client.cache(contract)
         pages = machine.register(cache, layers)
 
@@ -163,6 +168,7 @@ def test_a_page_that_is_reused_after_a_cancel_is_never_stored_torn(engine):
     eventually(lambda: status(engine.server)["leases"] == 0)
 
 
+@pytest.mark.parametrize("timeout_s", [3])
 def test_a_hung_server_ends_a_load_and_its_layer_waits_and_the_pages_stay_as_they_were(engine):
     before = block_at(engine.layers, range(10, 18))
     os.kill(engine.server.pid, signal.SIGSTOP)

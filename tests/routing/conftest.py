@@ -4,6 +4,7 @@ import pytest
 
 from gpucache.transport.control import Control
 from tests.support.members import Members, key_owned, keys_owned
+from tests.support.servers import eventually
 
 
 @pytest.fixture(scope="session")
@@ -15,9 +16,20 @@ def running(tmp_path_factory):
 
 
 @pytest.fixture
-def fleet(running):
+def arrange(running):
+    """Sets the members. A shard refuses slots that it regains until their old blocks are gone."""
+
+    def arrange(members):
+        running.plane.apply_membership(members)
+        eventually(lambda: not any(running.membership(name)["dropping"] for name in "abc"))
+
+    return arrange
+
+
+@pytest.fixture
+def fleet(running, arrange):
     """Shards a and b, and c which waits outside."""
-    running.apply("ab")
+    arrange(running.named("ab"))
     return running
 
 
@@ -34,7 +46,7 @@ def new_keys(request):
 class Sent(list):
     """This process's requests, each with its address. `before` is called with each."""
 
-    def before(self, request):
+    def before(self, address, request):
         pass
 
     def to(self, kind):
@@ -47,7 +59,7 @@ def sent(monkeypatch):
 
     def note_and_send(control, request_id, request):
         sent.append((str(control.address), request))
-        sent.before(request)
+        sent.before(str(control.address), request)
         return send(control, request_id, request)
 
     monkeypatch.setattr(Control, "_send", note_and_send)

@@ -70,7 +70,7 @@ def test_an_invalidation_reaches_both_and_voids_a_copy_under_way(fleet, local, k
     store(fleet, keys)
     copied, go_on = threading.Event(), threading.Event()
 
-    def hold_the_commit(request):
+    def hold_the_commit(_, request):
         if isinstance(request, m.Commit):
             copied.set()
             go_on.wait(30)

@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -127,10 +128,12 @@ def test_a_server_that_is_not_up_yet_gives_misses_until_it_is(start_server, tmp_
 
 def test_a_lookup_that_times_out_is_counted_once(server):
     with server.connect(timeout=TIMEOUT_S) as client:
+        eventually(lambda: client.stats.shards_connected)
+        before = client.stats.faults.get("timeout", 0)  # connecting may have timed out
         stop(server)
         assert client.cache(CONTRACT).lookup(KEYS) == 0
         eventually(lambda: any(each.name == "gpucache-dial" for each in client_threads()))
-    assert client.stats.faults == {"timeout": 1}
+    assert client.stats.faults == {"timeout": before + 1}
 
 
 def test_lookup_async_returns_while_the_server_reads_nothing(server):
@@ -158,9 +161,12 @@ def test_close_ends_a_call_that_waits_for_a_connection(server):
         proxy.to_client = swallow
         proxy.links[0].cut()
         eventually(lambda: len(proxy.links) == 2)
-        cache = client.cache(CONTRACT)
-        threading.Timer(0.5, client.close).start()
-        assert cache.lookup(KEYS) == 0
+        (shard,) = client._resources.shards()._owners.open_shards()
+        with ThreadPoolExecutor(1) as pool:
+            length = pool.submit(client.cache(CONTRACT).lookup, KEYS)
+            eventually(lambda: shard._attempt)
+            client.close()
+            assert length.result(30) == 0
         assert client.stats.faults == {"cancelled": 1}
 
 

@@ -19,19 +19,18 @@ from tests.support.wire import Wire
 
 
 @pytest.fixture
-def proxy(running):
+def proxy(running, arrange):
     """Shard b is behind it."""
     with Proxy(running.servers["b"]) as proxy:
-        running.plane.apply_membership([*running.named("a"), gpucache.Member("b", proxy.address)])
-        eventually(lambda: not running.membership("b")["dropping"])
+        arrange([*running.named("a"), gpucache.Member("b", proxy.address)])
         yield proxy
 
 
 def lose_replies(sent, proxy, kind, times=1, hook=lose):
     """Those to the first so many requests of that kind to shard b."""
 
-    def before(request):
-        is_for_b = isinstance(request, kind) and sent[-1][0] == proxy.address
+    def before(address, request):
+        is_for_b = isinstance(request, kind) and address == proxy.address
         if is_for_b and sent.to(kind).count(proxy.address) <= times:
             proxy.to_client = once(hook)
 
@@ -92,17 +91,16 @@ def test_an_invalidation_sent_again_spares_a_block_that_was_stored_meanwhile(
         assert hits(client, key)
 
 
-def test_nothing_is_sent_again_to_a_shard_that_restarted_meanwhile(running, sent, new_key):
-    running.apply("ab")
+def test_nothing_is_sent_again_to_a_shard_that_restarted_meanwhile(fleet, sent, new_key):
     key = new_key(ab="b")
-    with running.connect(retry_mutations=True, timeout=50) as client:
+    with fleet.connect(retry_mutations=True, timeout=50) as client:
         assert put(client, key)
 
-        def restart(request):
+        def restart(_, request):
             # While this runs the connection cannot wind up, so the retry finds the new server.
             if isinstance(request, m.Invalidate) and len(sent.to(m.Invalidate)) == 1:
-                running.kill("b")
-                running.restart("b")
+                fleet.kill("b")
+                fleet.restart("b")
 
         sent.before = restart
         assert client.cache(CONTRACT).invalidate([key]) == 0
@@ -117,6 +115,7 @@ def test_a_full_ledger_refuses_new_mutations_until_the_ambiguous_one_runs_out(
     stored, lost, new = new_keys("ab", "aba")
     with running.connect(retry_mutations=True, data_path="tcp") as client:
         assert put(client, stored)
+        eventually(lambda: client.stats.ledger_entries == 0)  # the listener settles its commit
         lose_replies(sent, proxy, m.Invalidate, times=MAX_SENDS)
         assert client.cache(CONTRACT).invalidate([lost]) == 0
         assert (len(sent.to(m.Invalidate)), client.stats.ledger_entries) == (MAX_SENDS, 1)
