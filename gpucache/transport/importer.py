@@ -30,16 +30,25 @@ class Link:
     def fresh_fd(self, ticket: Ticket, deadline: Deadline) -> Iterator[int]:
         """Waits while the creator is suspended. Unless the block fails, we are then a holder."""
         try:
-            while (fd := self.ask(ticket, deadline)) is None:
-                if deadline.left_s() < 2 * _RETRY_S:
-                    raise Fault(Cause.TIMEOUT, "its creator is suspended; have it resume")
-                time.sleep(_RETRY_S)
+            if (fd := self.ask(ticket, deadline)) is None:
+                fd = self._await_resume(ticket, deadline)
             try:
                 yield fd
             finally:
                 os.close(fd)
         except BaseException:
             self.let_go(ticket)
+            raise
+
+    def _await_resume(self, ticket: Ticket, deadline: Deadline) -> int:
+        try:
+            while True:
+                time.sleep(_RETRY_S)
+                if (fd := self.ask(ticket, deadline)) is not None:
+                    return fd
+        except Fault as fault:
+            if fault.cause is Cause.TIMEOUT:
+                raise Fault(Cause.TIMEOUT, "its creator is suspended; have it resume") from None
             raise
 
     def ask(self, ticket: Ticket, deadline: Deadline) -> int | None:

@@ -5,6 +5,8 @@ import random
 import signal
 import subprocess
 import sys
+import time
+import types
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 import gpucache
 from gpucache import vmm
 from gpucache.cuda.device import open_device
+from gpucache.transport import importer
 from tests.support.footprint import fd_count
 from tests.support.ranks import MIB, free_bytes, read, write
 from tests.support.servers import eventually
@@ -191,7 +194,9 @@ def test_an_answer_that_came_too_late_is_not_taken_for_a_later_one(start_rank):
     assert read(vmm.redeem(third), 1) == b"c"
 
 
-def test_a_resume_before_its_creators_can_be_tried_again(start_rank):
+def test_a_resume_before_its_creators_can_be_tried_again(start_rank, monkeypatch):
+    oversleeping = types.SimpleNamespace(sleep=lambda _: time.sleep(0.3))
+    monkeypatch.setattr(importer, "time", oversleeping)
     creator = start_rank()
     theirs = vmm.redeem(created_by(creator))
     vmm.suspend()
