@@ -87,7 +87,7 @@ class Survey:
 
     async def take(self) -> None:
         """Raises ColdFault if the store did not let it finish."""
-        turn, catalog, used_before = self.turn, self._catalog, self.used_bytes
+        turn, catalog = self.turn, self._catalog
         await self._read_keys()
         if (tenants := self._tenants()) != self._packs.tenants:
             self._packs.tenants = tenants
@@ -120,6 +120,7 @@ class Survey:
         self._turn_done = turn
 
         renewals, whole = await self._take_renewals(whole)
+        used_before = self.used_bytes  # what this shard has done so far, the listing will show
         payloads = await self._listing(Kind.PAYLOAD)
         listed = await trio.to_thread.run_sync(_size_of, tombstones, manifests, renewals, payloads)
         self.used_bytes += listed - used_before

@@ -189,3 +189,16 @@ def test_the_smallest_blocks_fit_the_smallest_buffer(directory):
     put(client, chain(tiny, 8), tiny)
     put(client, KEYS)
     server.until(lambda cold: cold["written_blocks"] == 8 + len(KEYS))
+
+
+def test_a_pack_that_is_written_during_a_survey_counts_once(bucket):
+    pack_bytes = 32 * CONTRACT.block_bytes
+    bucket.plant(chain(CONTRACT, 32, "old"))
+    bucket.proxy.spoil("GET", "manifests", "stall")
+    one_survey = BRISK + "cold_tier._SURVEY_RANGE_S = (600, 600)"
+    server = bucket.start(patch=one_survey, loaded=False, timeout_seconds=60)
+    put(server.connect(), chain(CONTRACT, 32, "new"))
+    server.until(lambda cold: cold["written_blocks"] == 32)
+    bucket.proxy.heal()
+    server.until(lambda cold: cold["stored_bytes"] > 2 * pack_bytes)
+    assert server.cold()["stored_bytes"] < 3 * pack_bytes
