@@ -29,10 +29,8 @@ _SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
 _LEAST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 128 << 20
 _FIRST_BYTES_PER_S = 40 << 20
 _PART_S = 0.4
-_ADMISSION_BYTES = (
-    2 << 20
-)  # what a lane moves in the time that both ends spend on asking for a part
 _PARTS_IN_A_TIMEOUT = 8  # or more: one that takes half of it is taken for a hang
+_ADMISSION_BYTES = 2 << 20  # what a lane moves while both ends work on a request for a part
 MOST_STEP_BYTES = 32 << 20
 
 
@@ -105,14 +103,14 @@ class Lanes:
             record_bytes = self._max_record_bytes
             op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
             request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
-            began = time.monotonic()
+            began, queued_s = time.monotonic(), 0.0
             lane.send_small(request, deadline.left_s)
             if grant.is_fill:
                 lane.send(part, record_bytes, scratch, deadline.left_s)
             if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
                 raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
-            queued_s = 0.0 if grant.is_fill else time.monotonic() - began
             if not grant.is_fill:
+                queued_s = time.monotonic() - began
                 lane.receive(part, record_bytes, scratch, deadline.left_s)
         if part.size_bytes >= _LEAST_PART_BYTES:
             self._note_rate(part.size_bytes, time.monotonic() - began, queued_s)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from gpucache.cli.measuring.workload import await_memory
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport import lanes as lanes_module
@@ -114,7 +115,7 @@ def test_nothing_touches_the_buffers_after_a_timeout(unsealed_server):
 def test_a_dripping_lane_is_one_timeout(server, way):
     keys, blocks = fresh()
     # A new server is still making its room, and this client waits only half a second for that.
-    eventually(lambda: status(server)["budget"]["host_bytes"] == 64 << 20)
+    await_memory(server)
     with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=1) as client:
         cache = client.cache(CONTRACT)
         if way == "to_client":
