@@ -57,7 +57,8 @@ class HeldLease:
                     held = session.attachment.places(grant, device, self.deadline)
                     places = holding.enter_context(held)
                 except Unmappable as why:
-                    session.tally.log_once(str(why), f"some blocks travel over TCP: {why}")
+                    if session.alive:  # or else nothing will travel
+                        session.tally.log_once(str(why), f"some blocks travel over TCP: {why}")
             yield places
         if places is not None:
             way = "shared_bytes_written" if grant.is_fill else "shared_bytes_read"

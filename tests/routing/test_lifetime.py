@@ -13,6 +13,7 @@ import pytest
 
 import gpucache
 from gpucache.transport import frames
+from gpucache.transport.attachment import Attachment
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, fd_count, mapped_segments
 from tests.support.module_server import module_server
@@ -142,6 +143,20 @@ assert cache.get(keys) == blocks and not client.stats.faults
 """
     done = run(server, data_path, code)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_get_that_is_overtaken_by_close_warns_of_nothing(server, monkeypatch, caplog):
+    client, places = server.connect(data_path="shared", timeout=30), Attachment.places
+    cache = client.cache(CONTRACT)
+    assert cache.put(KEYS, BLOCKS) == len(KEYS)
+
+    def close_first(*arguments):
+        client.close()
+        return places(*arguments)
+
+    monkeypatch.setattr(Attachment, "places", close_first)
+    assert cache.get(KEYS) == []
+    assert caplog.messages == []
 
 
 def test_python_exits_quietly_with_a_client_open_and_busy(server, data_path):
