@@ -21,13 +21,13 @@ import boto3
 from botocore.config import Config
 
 from gpucache.cli.measuring.workload import await_memory
-from gpucache.server.cold_refill import PIECE_BYTES
 from gpucache.transport.messages import MAX_WAIT_MS
 from tests.cold import s3_server
 from tests.cold.rig import Place, put
 from tests.support.blocks import chain, contract_of
 from tests.support.members import stopped
 
+RANGE_BYTES = (8 << 20, 32 << 20)
 THREADS = (4, 8, 16)
 HOT = contract_of(64 << 10)
 HOT_KEYS = chain(HOT, 16, "hot")
@@ -81,7 +81,7 @@ def compare_refill(s3, place: Place, options: argparse.Namespace) -> dict:
             for at in range(0, listed.size_bytes, step)
         ]
 
-    refills, plains = [], {each: [] for each in itertools.product(PIECE_BYTES, THREADS)}
+    refills, plains = [], {each: [] for each in itertools.product(RANGE_BYTES, THREADS)}
     for _ in range(options.rounds):
         for (piece_bytes, threads), times in plains.items():
             times.append(plain_s(client, ranges(piece_bytes), threads))

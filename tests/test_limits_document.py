@@ -9,7 +9,7 @@ import pytest
 from gpucache import contract
 from gpucache.cli import _abi_file, trace
 from gpucache.client import bounce, connecting, layout, paged_kv, pages
-from gpucache.cold import backlog, keyring
+from gpucache.cold import backlog, catalog, keyring
 from gpucache.cold import format as cold_format
 from gpucache.memory import budget
 from gpucache.memory.sizes import format_size as size
@@ -99,6 +99,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "A pack": f"{size(cold_writer.PACK_BYTES)}, {cold_format.MAX_PACK_BLOCKS:,} blocks",
         "Blocks waiting to be written": backlog.MAX_BLOCKS,
         "Blocks being refilled": cold_refill._MAX_BLOCKS,
+        "Manifests that the catalog keeps": (
+            f"{size(catalog.MANIFESTS_BYTES)}, of up to {size(catalog._MOST_MANIFEST_BYTES)} each"
+        ),
         "Ranged reads at once": cold_refill.READERS,
         "Tombstones that are not yet durable": cold_tombstones.MAX_PENDING,
         "Tombstones' share of `cold.catalog_memory`": f"{cold_tombstones._MAX_SHARE:.0%}",

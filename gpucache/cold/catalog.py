@@ -20,6 +20,9 @@ from gpucache.cold.pack import payload_bytes
 ENTRY_BYTES = 56
 OBJECT_BYTES = 1024  # its record here, and its lines in a listing
 AFTER_BYTES = 256  # a tombstone that a pack names: its place in a set, and the name
+# A manifest that is kept saves each refill from its pack a request. This is beside the limit.
+MANIFESTS_BYTES = 8 << 20
+_MOST_MANIFEST_BYTES = 8 << 10  # so that a few packs of small blocks do not take it all
 _NO_NAMES: frozenset[str] = frozenset()
 
 
@@ -35,6 +38,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     scopes: frozenset[bytes]  # shared by the packs of one tenant and contract
     retention_s: int
     written_at: float
+    manifest: bytes = b""  # as it is stored, if the catalog has room for it
     renewed_at: float = -math.inf
     used_at: float = -math.inf
     broken: bool = False  # a read failed; the next survey gives it another chance
@@ -59,16 +63,17 @@ class Pack(msgspec.Struct, gc=False, eq=False):
         cls,
         header: Header,
         manifest: Manifest,
-        manifest_bytes: int,
+        stored: bytes,
         scopes: frozenset[bytes],
         written_at: float,
     ) -> "Pack":
+        """`stored` is the manifest, sealed."""
         payload = payload_bytes(manifest)
-        sizes = (manifest.blocks, payload, payload + manifest_bytes)
+        sizes = (manifest.blocks, payload, payload + len(stored))
         after = frozenset(map(sys.intern, names_in(manifest.after))) or _NO_NAMES
-        return cls(
-            header.name, header.key_number, *sizes, after, scopes, manifest.retention_s, written_at
-        )
+        times = (manifest.retention_s, written_at)
+        kept = stored if len(stored) <= _MOST_MANIFEST_BYTES else b""
+        return cls(header.name, header.key_number, *sizes, after, scopes, *times, kept)
 
 
 class Grave(msgspec.Struct, gc=False, eq=False):
@@ -97,7 +102,7 @@ class Catalog:
         # A tombstone that cannot be read may kill any block of a pack written before this.
         self.distrusted_before = -math.inf
         self._dead_blocks = 0
-        self._packs_bytes = 0
+        self._packs_bytes = self._manifests_bytes = 0
         self._flushes: dict[str, Grave] = {}
         self._by_number: dict[int, Pack | Grave] = {}
         self._numbers = itertools.count(1)
@@ -127,6 +132,9 @@ class Catalog:
         if self.packs.setdefault(pack.name, pack) is pack:
             self.blocks += pack.blocks
             self._packs_bytes += pack.catalog_bytes
+            if self._manifests_bytes + len(pack.manifest) > MANIFESTS_BYTES:
+                pack.manifest = b""
+            self._manifests_bytes += len(pack.manifest)
             pack.flushed = any(grave.flushes(pack) for grave in self._flushes.values())
             self._enter(pack, marks)
 
@@ -146,6 +154,7 @@ class Catalog:
         if isinstance(record, Pack):
             self.blocks -= self.packs.pop(record.name).blocks
             self._packs_bytes -= record.catalog_bytes
+            self._manifests_bytes -= len(record.manifest)
         else:
             self._dead_blocks -= len(self.graves.pop(record.name).marks)
             self._flushes.pop(record.name, None)

@@ -37,7 +37,7 @@ class PackReader:
             raise ColdFault(
                 Trouble.OTHER_IDENTITY, f"pack {name} is of an unknown tenant or contract"
             )
-        pack = Pack.of(header, manifest, len(data), self.scopes(tenant, contract), written_at)
+        pack = Pack.of(header, manifest, data, self.scopes(tenant, contract), written_at)
         return pack, Marker(ring, tenant, manifest.contract).marks(manifest.keys)
 
 

@@ -93,10 +93,10 @@ class Draft:
         adapter.put(path, self._payload, until)
         check_size(adapter, self.name, len(self._payload), until)
 
-    def put_manifest(self, adapter: Adapter, until: float) -> int:
-        """Returns its size."""
+    def put_manifest(self, adapter: Adapter, until: float) -> bytes:
+        """Returns it as it is stored."""
         adapter.put(Kind.MANIFEST.path(self.name), self._manifest, until)
-        return len(self._manifest)
+        return self._manifest
 
 
 def check_size(adapter: Adapter, name: str, size_bytes: int, until: float) -> None:
@@ -154,11 +154,13 @@ class OpenPack:
         for run in np.split(np.arange(len(places)), np.flatnonzero(np.diff(places) != 1) + 1):
             first, addresses, checked = int(places[run[0]]), room.addresses[run], 0
             arrivals = self._read_run(adapter, first * size, Spans.of(addresses, size), room, until)
+            blocks = [view_at(at, size) for at in addresses.tolist()]
             with contextlib.closing(arrivals):
                 for arrived_bytes in arrivals:  # each block is checked while it is in the cache
-                    whole = addresses[checked : arrived_bytes // size].tolist()
+                    if not (whole := blocks[checked : arrived_bytes // size]):
+                        continue
                     with room:
-                        found = b"".join(xxhash.xxh3_64_digest(view_at(at, size)) for at in whole)
+                        found = b"".join(map(xxhash.xxh3_64_digest, whole))
                     if not digests.startswith(found, (first + checked) * DIGEST_BYTES):
                         name = self._header.name
                         raise ColdFault(Trouble.CORRUPT, f"pack {name} has a wrong digest")

@@ -14,6 +14,8 @@ from typing import Any
 
 from botocore import awsrequest
 
+from gpucache.cold.s3_response import Response
+
 _TICK_S = 0.05
 
 
@@ -90,7 +92,7 @@ class _Noting:
 
 
 class _Connection(_Noting, awsrequest.AWSHTTPConnection):  # type: ignore[misc]
-    pass
+    response_class = Response  # type: ignore[assignment]
 
 
 class _TlsConnection(_Noting, awsrequest.AWSHTTPSConnection):  # type: ignore[misc]

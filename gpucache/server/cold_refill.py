@@ -31,9 +31,11 @@ from gpucache.store.shelves import Shelf
 from gpucache.store.tier import UNMAP_PATIENCE_S
 
 READERS = 16
-# A request costs as much CPU as megabytes do, so pieces grow once every reader has one.
-PIECE_BYTES = (8 << 20, 32 << 20)
-_OPEN_PACKS = 32
+# A request costs as much CPU as megabytes do, so pieces grow once every reader has one. But a
+# chain's head is of use without its tail, so no piece is far larger than all those before it.
+_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 8 << 20, 64 << 20
+_PIECE_GROWTH = 7
+_OPEN_PACKS = 16
 _HEAD_START_S_PER_BYTE = 0.01 / (64 << 20)  # of each pack's opening over the next one's
 _MAX_BLOCKS = 1 << 15  # on their way at once
 STAGING_BYTES = READERS * READ_STAGING_BYTES
@@ -99,7 +101,8 @@ class Refiller:
         missing = np.flatnonzero(self._store.blocks.index.find(names) < 0)
         missing = missing[: min(most_bytes // size, _MAX_BLOCKS - len(self._pieces))]
         located = self._catalog.locate(self._survey.marks(shelf, keys)[missing])
-        piece_bytes = min(max(len(missing) * size // READERS, PIECE_BYTES[0]), PIECE_BYTES[1])
+        share_bytes = min(len(missing) * size // READERS, _MOST_PIECE_BYTES)
+        piece_bytes = ordered_bytes = 0
         awaited: dict[Piece, None] = {}
         new: list[Piece] = []
         for at, name, pack in zip(missing.tolist(), names[missing].tolist(), located, strict=True):
@@ -113,9 +116,13 @@ class Refiller:
                     and (len(last.names) + 1) * size <= piece_bytes
                 ):
                     new.append(Piece(shelf, pack, stamp - at, self._survey.turn))
+                    piece_bytes = max(
+                        min(share_bytes, _PIECE_GROWTH * ordered_bytes), _LEAST_PIECE_BYTES
+                    )
                 new[-1].names.append(name)
                 self._pieces[name] = new[-1]
                 self.pending_bytes += size
+                ordered_bytes += size
             awaited[self._pieces[name]] = None
         if new:
             self._ordered.send_nowait(new)
@@ -167,11 +174,8 @@ class Refiller:
                 if len(self._open) > _OPEN_PACKS:
                     del self._open[next(iter(self._open))]
                 keys = [key for piece in pieces for key in piece.keys]
-                try:
+                with self._noted(Stage.MANIFEST):
                     places = iter(opened.places(shelf.tenant, encode(shelf.contract), keys))
-                except ColdFault as fault:
-                    self._calls.note(Stage.MANIFEST, fault)
-                    raise
                 for piece in pieces:
                     piece.opened, piece.places = opened, [next(places) for _ in piece.names]
         done.set()
@@ -188,7 +192,10 @@ class Refiller:
                 return None
             head = functools.partial(check_size, adapter, pack.name, pack.payload_bytes)
             await self._calls.run(Stage.HEAD, head)
-            return await self._calls.run(Stage.MANIFEST, read)
+            if not pack.manifest:
+                return await self._calls.run(Stage.MANIFEST, read)
+            with self._noted(Stage.MANIFEST):  # its key may have been retired
+                return OpenPack(ring, pack.name, pack.manifest)
 
     async def _fetch(self, piece: Piece) -> None:
         store, tenant = self._store, piece.shelf.tenant
@@ -258,6 +265,14 @@ class Refiller:
             del self._pieces[name]
         self.pending_bytes -= piece.size_bytes
         self._progress.ring()
+
+    @contextlib.contextmanager
+    def _noted(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except ColdFault as fault:
+            self._calls.note(stage, fault)
+            raise
 
     @contextlib.contextmanager
     def _broken_on_fault(self, pack: Pack) -> Iterator[None]:

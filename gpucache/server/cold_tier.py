@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from gpucache.cold.adapter import ColdFault, open_adapter
-from gpucache.cold.catalog import Catalog
+from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog
 from gpucache.cold.keyring import key_file_of
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.sizes import format_size
@@ -33,7 +33,8 @@ def memory_needs(settings: ColdSettings) -> tuple[int, int]:
     """The most that it takes of staging, and of index."""
     if settings.location is None:
         return 0, 0
-    index_bytes = settings.catalog_memory + cold_writer.INDEX_BYTES + cold_refill.INDEX_BYTES
+    catalog_bytes = settings.catalog_memory + MANIFESTS_BYTES
+    index_bytes = catalog_bytes + cold_writer.INDEX_BYTES + cold_refill.INDEX_BYTES
     return settings.buffer_memory + cold_refill.STAGING_BYTES, index_bytes
 
 

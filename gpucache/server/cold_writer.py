@@ -227,12 +227,12 @@ class Writer:
         try:
             header, manifest = await trio.to_thread.run_sync(parcel.draft.seal, self._survey.ring)
             async with self._uploads:
-                manifest_bytes = await self._publish(parcel)
-            if manifest_bytes is None:  # if its blocks are still in memory, they get another pack
+                stored = await self._publish(parcel)
+            if stored is None:  # if its blocks are still in memory, they get another pack
                 self.note_put(parcel.shelf, parcel.keys)
                 return
             scopes = self._survey.scopes(parcel.shelf)
-            published = Pack.of(header, manifest, manifest_bytes, scopes, self._survey.now())
+            published = Pack.of(header, manifest, stored, scopes, self._survey.now())
             self._catalog.add_pack(published, parcel.marks)
             self._survey.used_bytes += published.size_bytes
             self.written_blocks += published.blocks
@@ -240,7 +240,7 @@ class Writer:
         finally:
             self._finish(parcel)
 
-    async def _publish(self, parcel: _Parcel) -> int | None:
+    async def _publish(self, parcel: _Parcel) -> bytes | None:
         """The same bytes go to the same names again. After a failed PUT nothing is deleted."""
         adapter, draft = self._calls.adapter, parcel.draft
         pause_s, has_payload = _RETRY_RANGE_S[0], False

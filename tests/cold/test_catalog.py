@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucache.cold import backlog, mark_index, reclaim
-from gpucache.cold.catalog import Catalog, Grave, Pack
+from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog, Grave, Pack
 from gpucache.cold.format import Tombstone, new_name
 from gpucache.store.shelves import Shelf
 from tests.support.blocks import chain, contract_of
@@ -107,3 +107,14 @@ def test_the_backlog_is_bounded_and_its_shelves_take_turns(monkeypatch):
     assert waiting.due(backlog.LINGER_S, hurry=False) is second
     assert waiting.take(first, 0) == keys[4:8]
     assert (waiting.due(0, hurry=False), waiting.size_bytes) == (None, 200)
+
+
+def test_manifests_are_kept_while_there_is_room_and_a_forgotten_pack_makes_room():
+    catalog, packs = Catalog(1 << 30), [pack_of() for _ in range(4)]
+    for pack in packs:
+        pack.manifest = bytes(MANIFESTS_BYTES // 2)
+    for pack in packs[:3]:
+        catalog.add_pack(pack, ALL[:1])
+    catalog.forget(packs[0])
+    catalog.add_pack(packs[3], ALL[:1])
+    assert [bool(pack.manifest) for pack in packs[1:]] == [True, False, True]

@@ -6,7 +6,7 @@ from gpucache.contract import encode
 from gpucache.errors import Cause
 from gpucache.transport import messages as m
 from tests.cold.faulty_proxy import FaultyProxy
-from tests.cold.rig import CONTRACT, Place, hits, holds_nothing, put
+from tests.cold.rig import BRISK, CONTRACT, Place, hits, holds_nothing, put
 from tests.support.blocks import chain, contract_of
 from tests.support.servers import eventually
 
@@ -24,6 +24,7 @@ CAUSES = {
     "flipped bit": "corrupt",
 }
 LARGE = contract_of((3 << 20) + 5)
+NO_MANIFEST_KEPT = BRISK + "from gpucache.cold import catalog\ncatalog.MANIFESTS_BYTES = 0\n"
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +37,12 @@ def shared_place(s3, tmp_path_factory):
 @pytest.fixture(scope="module")
 def hasty(shared_place):
     """The stages before a stalled one must beat this, and a get waits 5 s for them all."""
-    return shared_place.start(timeout_seconds=2)
+    return shared_place.start(timeout_seconds=2, patch=NO_MANIFEST_KEPT)
 
 
 @pytest.fixture(scope="module")
 def patient(shared_place):
-    return shared_place.start("64MiB", timeout_seconds=60)
+    return shared_place.start("64MiB", timeout_seconds=60, patch=NO_MANIFEST_KEPT)
 
 
 @pytest.fixture
@@ -195,7 +196,7 @@ def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(patient, proxy
 def test_a_slow_tier_is_skipped_by_a_hasty_call_and_a_failure_evicts_nothing(bucket):
     keys, hot = chain(CONTRACT, 8), chain(CONTRACT, 16, "hot")
     bucket.plant(keys)
-    server = bucket.start("64KiB", latency_ms=4000)
+    server = bucket.start("64KiB", latency_ms=4000, patch=NO_MANIFEST_KEPT)
     in_haste, at_leisure = server.connect(timeout=7), server.connect(timeout=30)
     assert (in_haste.cache(CONTRACT).lookup(keys), hits(in_haste, keys)) == (0, 0)
     assert reads(bucket.proxy) == []
@@ -207,3 +208,29 @@ def test_a_slow_tier_is_skipped_by_a_hasty_call_and_a_failure_evicts_nothing(buc
         bucket.proxy.heal()
     assert server.status()["evicted_blocks"] == 0
     assert hits(at_leisure, keys) == 8
+
+
+def test_a_small_manifest_is_not_fetched_again_but_a_large_one_is(bucket):
+    found, large, own = (chain(CONTRACT, count, str(count)) for count in (8, 256, 9))
+    bucket.plant(found)
+    bucket.plant(large)
+    server = bucket.start("1MiB")
+    client = server.connect()
+    put(client, own)
+    server.until(lambda cold: cold["written_blocks"] == len(own))
+    put(client, chain(CONTRACT, 256, "which leaves no room for others"))
+    bucket.proxy.spoil(*STAGES["manifest"], "403")
+    assert [hits(client, keys) for keys in (found, own, large)] == [len(found), len(own), 0]
+    assert server.cold()["refilled_blocks"] == len(found + own)
+    assert server.failures("manifest", "denied") == 1
+
+
+def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
+    keys = chain(CONTRACT, 256)
+    for start in range(0, len(keys), 16):
+        bucket.plant(keys[start : start + 16])
+    sizes = "cold_refill._LEAST_PIECE_BYTES, cold_refill._MOST_PIECE_BYTES = 8 << 10, 64 << 10"
+    server = bucket.start(patch=f"{BRISK}from gpucache.server import cold_refill\n{sizes}")
+    bucket.proxy.seen.clear()
+    assert hits(server.connect(), keys) == len(keys)
+    assert reads(bucket.proxy).count(STAGES["payload"]) == 16 + 1
