@@ -16,7 +16,9 @@ from gpucache.cuda.vmm import HandleType, Range
 
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_MAP_FIXED, _PROT_NONE = 0x10, 0
+_HUGE_PAGE_BYTES = 2 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 _pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Python's own mmap keeps an FD for each mapping, and cannot leave a guard page.
@@ -36,19 +38,29 @@ class HostMapping:
         ):
             raise OSError("the segment is not a sealed memfd of the stated size")
         self.size_bytes = size_bytes
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        source = (_ANONYMOUS, -1) if fd is None else (mmap.MAP_SHARED, fd)
-        self.address: int = _libc.mmap(None, size_bytes + mmap.PAGESIZE, access, *source, 0)
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._is_shared = fd is not None
+        # Only what is aligned can have huge pages. The rest of the reservation is the guard.
+        reserved_bytes = size_bytes + _HUGE_PAGE_BYTES + mmap.PAGESIZE
+        start = _mmap(0, reserved_bytes, _PROT_NONE, _ANONYMOUS, -1)
+        self._reservation = start, reserved_bytes
+        self.address = start + -start % _HUGE_PAGE_BYTES
+        flags, source = (_ANONYMOUS, -1) if fd is None else (mmap.MAP_SHARED, fd)
+        try:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            _mmap(self.address, size_bytes, access, flags | _MAP_FIXED, source)
+        except OSError:
+            _libc.munmap(*self._reservation)
+            raise
         # A forked child would be an importer that the server does not know of.
-        _libc.madvise(self.address, size_bytes + mmap.PAGESIZE, mmap.MADV_DONTFORK)
-        _libc.madvise(self.address, size_bytes + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        _libc.madvise(*self._reservation, mmap.MADV_DONTFORK)
+        _libc.madvise(self.address, size_bytes, mmap.MADV_HUGEPAGE)
         self._registered_with: Device | None = None
         self._lock = threading.Lock()
 
     def prefault(self) -> None:
         """Fault the pages in, and keep them out of swap where the limits allow."""
+        if self._is_shared:
+            self._make_pages_huge()
         if _libc.madvise(self.address, self.size_bytes, _MADV_POPULATE_WRITE):
             ctypes.memset(self.address, 0, self.size_bytes)
         _libc.mlock(self.address, self.size_bytes)
@@ -73,7 +85,13 @@ class HostMapping:
         try:
             self.unpin()
         finally:
-            _libc.munmap(self.address, self.size_bytes + mmap.PAGESIZE)
+            _libc.munmap(*self._reservation)
+
+    def _make_pages_huge(self) -> None:
+        """Most systems give a memfd none unless asked this way, which takes Linux 6.1."""
+        for offset in range(0, self.size_bytes, _HUGE_PAGE_BYTES):
+            ctypes.memset(self.address + offset, 0, 1)  # the kernel passes over an empty range
+        _libc.madvise(self.address, self.size_bytes, _MADV_COLLAPSE)
 
 
 class GpuMapping:
@@ -130,3 +148,9 @@ def import_gpu(fd: int, size_bytes: int, device: Device, allocation: bytes | Non
     """Map another process's GPU memory, raw without its id. The caller still owns `fd`."""
     with device.current():
         return GpuMapping(device.tracker.adopt(device.ordinal, size_bytes, fd, allocation), device)
+
+
+def _mmap(address: int, size_bytes: int, access: int, flags: int, fd: int) -> int:
+    if (mapped := _libc.mmap(address, size_bytes, access, flags, fd, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(mapped)
