@@ -5,6 +5,7 @@ import hashlib
 import json
 import operator
 import struct
+from array import ArrayType
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -216,8 +217,10 @@ def listed(name: str, values: Any) -> list[Any]:
 def integers(name: str, values: Any) -> NDArray[np.int64]:
     """A fresh flat array from a list, an array or a tensor on any device."""
     if type(values) is list and values and type(values[0]) is int:
-        with contextlib.suppress(struct.error):  # several times as fast as NumPy
-            return np.frombuffer(bytearray(struct.pack(f"{len(values)}q", *values)), np.int64)
+        # Several times as fast as NumPy, or as a signed array.
+        with contextlib.suppress(TypeError, OverflowError):
+            if (unsigned := np.frombuffer(ArrayType("Q", values), np.int64)).min() >= 0:
+                return unsigned
     try:
         array = np.array(values.cpu().numpy() if hasattr(values, "cpu") else values)
     except (ValueError, TypeError, RuntimeError):
