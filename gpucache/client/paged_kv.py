@@ -27,6 +27,7 @@ from gpucache.routing import transfer as routing
 from gpucache.routing.session import HeldLease
 from gpucache.transport.attachment import Places
 from gpucache.transport.deadline import timed_out
+from gpucache.transport.helpers import Helpers
 from gpucache.transport.lanes import lanes_per_shard
 from gpucache.transport.parts import move_in_parts
 from gpucache.transport.scheduler import hand_over
@@ -64,7 +65,7 @@ class PagedKV:
             False: ThreadPoolExecutor(1, "gpucache-save"),
         }
         self._parts_at_once = lanes_per_shard() + 2  # two are copied while the others travel
-        self._helpers = ThreadPoolExecutor(2 * (self._parts_at_once - 1), "gpucache-bounce")
+        self._helpers = Helpers(2 * (self._parts_at_once - 1), "gpucache-bounce")
         resources.adopt(self)
 
     def load(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:

@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from concurrent import futures
 
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
@@ -16,6 +15,7 @@ from gpucache.transport.control import dial
 from gpucache.transport.deadline import Deadline, timed_out
 from gpucache.transport.frames import WIRE_VERSION
 from gpucache.transport.grant import Grant
+from gpucache.transport.helpers import Helpers
 from gpucache.transport.parts import move_in_parts
 from gpucache.transport.records import TAG_BYTES, Answer, Lane, Op, Pace, Scratch
 from gpucache.transport.requests import Requests
@@ -44,7 +44,7 @@ class LanePool:
     def __init__(self) -> None:
         self.per_shard = lanes_per_shard()
         helpers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
-        self.helpers = futures.ThreadPoolExecutor(helpers, "gpucache-lane")
+        self.helpers = Helpers(helpers, "gpucache-lane")
         self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
         self.pace = Pace(MOST_STEP_BYTES)

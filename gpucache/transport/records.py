@@ -30,7 +30,7 @@ from gpucache.transport.deadline import timed_out
 TAG_BYTES = 16
 MAX_RECORD_BYTES = 64 << 20
 MIN_RECORD_BYTES = 4 << 10
-STEP_BYTES = 2 << 20  # stays in cache between the cipher and the socket
+STEP_BYTES = 1 << 20  # stays in a core's own cache between the cipher and the socket
 LANE_MAGIC = b"GPCL"
 OPENING = struct.Struct("<4sH16s")  # magic, wire version, ticket
 REQUEST = struct.Struct("<BQIII")  # Op, lease, first block, blocks, bytes a record
