@@ -64,14 +64,14 @@ def line(target: Target, rows: Rows) -> list[str]:
     return [target.label, with_spread(ours, unit), beside, ratio, goal]
 
 
-def timelines(rows: Rows) -> str:
-    prefix = "timeline of "
+def profiles(rows: Rows, prefix: str, corner: str) -> str:
+    """A column for each row whose name starts so."""
     own = {
         name.removeprefix(prefix): row["figures"] for name, row in rows.items() if prefix in name
     }
-    milestones = list(next(iter(own.values())))
+    milestones = list([*own.values()][-1])
     lines = ([each, *(number(row[each]["median"]) for row in own.values())] for each in milestones)
-    return table(["µs from the call", *own], lines)
+    return table([corner, *own], lines)
 
 
 def page(text: str, results: dict[str, Any]) -> str:
@@ -83,7 +83,8 @@ def page(text: str, results: dict[str, Any]) -> str:
     )
     parts = {
         "machine": "{gpu}, {cores} cores of {cpu}, Python {python}.".format(**machine),
-        "timelines": timelines(rows),
+        "timelines": profiles(rows, "timeline of ", "µs from the call"),
+        "lanes": profiles(rows, "lanes of ", "ms for 1 GiB"),
         **{
             name: table(heads, (line(each, rows) for each in getattr(targets, name)))
             for name in ("ON_THE_GPU", "OVER_TCP", "WITHOUT_BLOCKS")

@@ -88,7 +88,8 @@ OVER_TCP = [
 
 WITHOUT_BLOCKS = [
     Target("Lookup of 512 keys", "lookup of 512 keys", "Valkey", 1),
-    Target("Its p99 while lanes are full", "lookup p99 with full lanes", None, 2000),
+    Target("The same of one key", "lookup of 512 keys", None, None, "one key"),
+    Target("The p99 of 512 keys while lanes are full", "lookup p99 with full lanes", None, 2000),
     Target("Keys for 128K tokens in a list", "keys for 128K tokens", None, 10),
     Target("The same in an array", "keys for 128K tokens", None, 10, "from an array"),
     *(

@@ -10,6 +10,7 @@ from unittest import mock
 from gpucache.cli.measuring.pages import EnginePages, Start
 from gpucache.cli.measuring.rows import Row
 from gpucache.client.gpu_copier import GpuCopier
+from gpucache.client.paged_kv import PagedKV
 from gpucache.client.transfer import Progress
 from gpucache.cuda.device import Device
 from gpucache.transport.requests import Requests
@@ -17,6 +18,8 @@ from gpucache.transport.requests import Requests
 # A milestone is the first or the last return from a method.
 MILESTONES = {
     "request sent": (Requests, "ask", min),
+    "page ids checked": (PagedKV, "_checked", min),
+    "stream marked": (Progress, "mark", min),
     "worker awake": (Progress, "start", min),
     "answer read": (Requests, "_answer", min),
     "first kernel queued": (Device, "launch", min),
@@ -28,8 +31,8 @@ def timeline(work: str, pages: EnginePages, prepare: Callable[[], Start]) -> Row
     stamps: dict[str, list[float]] = defaultdict(list)
 
     def stamping(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def stamped(*arguments: Any) -> Any:
-            result = method(*arguments)
+        def stamped(*arguments: Any, **options: Any) -> Any:
+            result = method(*arguments, **options)
             stamps[name].append(time.perf_counter())
             return result
 

@@ -46,14 +46,16 @@ def stored_chains(client: gpucache.Client, scale: Scale):
 
 
 def lookups(scale: Scale) -> list[Row]:
-    def median_us(lookup) -> float:
-        times = (seconds(lambda c=c: expect_count(lookup(c), len(c))) for c in chains)
+    def median_us(lookup, count: int = LOOKUP.blocks) -> float:
+        asked = [chain[:count] for chain in chains]
+        times = (seconds(lambda c=c: expect_count(lookup(c), count)) for c in asked)
         return 1e6 * statistics.median(times)
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(EmbeddedServer())
         cache, chains = stored_chains(stack.enter_context(server.connect(timeout=TIMEOUT_S)), scale)
         contenders = {OURS: partial(median_us, cache.lookup)}
+        contenders["one key"] = partial(median_us, cache.lookup, 1)
         if shutil.which("valkey-server"):
             valkey = stack.enter_context(Valkey()).connect()
             for chain in chains:

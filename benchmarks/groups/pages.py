@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 import numpy as np
+from lane_profile import lane_profile
 from timeline import timeline
 
 from gpucache.cli.measuring.buffers import HostBuffers
@@ -107,5 +108,6 @@ def over_tcp(rig: Rig) -> list[Row]:
         buffers.put()
         pages.save()
         row = in_turns("TCP to pages", workload.rounds, {"TCP get": buffers.get, OURS: pages.load})
+        profile = lane_profile(row.work, workload, pages.load)
         pages.check(row.work)
-    return [row]
+    return [row, profile]

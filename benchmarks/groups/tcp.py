@@ -6,6 +6,7 @@ import threading
 from functools import partial
 
 import numpy as np
+from lane_profile import lane_profile
 from valkey_peer import Valkey, ValkeyBlocks
 
 from gpucache.cli.measuring.buffers import HostBuffers
@@ -34,7 +35,11 @@ class Rig(contextlib.ExitStack):
         gets, puts = (
             {name: getattr(p, way) for name, p in peers.items()} for way in ("get", "put")
         )
-        return self.ours.rows(path, gets, puts)
+        return [
+            *self.ours.rows(path, gets, puts),
+            lane_profile(f"{path} get", self.workload, self.ours.get),
+            lane_profile(f"{path} put", self.workload, self.ours.put),
+        ]
 
 
 def jobs(scale: Scale) -> Jobs:
@@ -78,8 +83,9 @@ def while_busy(rig: Rig) -> list[Row]:
         rig.ours.chain = busy.chain
         gets = {"idle": rig.ours.get, OURS: partial(beside_python, busy.get)}
         get = in_turns("busy TCP get", rig.scale.rounds(3), gets)
+        profile = lane_profile(get.work, rig.workload, gets[OURS])
         busy.check(get.work)
-    return [get, put]
+    return [get, put, profile]
 
 
 def by_block_size(rig: Rig, block_bytes: int) -> list[Row]:
