@@ -14,28 +14,32 @@ T = TypeVar("T")
 
 
 class Helpers(Executor):
-    """Use it through `hand_over`: if `submit` raises, its job may still be taken."""
-
     def __init__(self, count: int, name: str) -> None:
-        self._all = [ThreadPoolExecutor(1, name) for _ in range(count)]
-        self._idle = list(self._all)  # the last to have worked is next, so few threads are made
+        self._count, self._name = count, name
+        self._all: list[ThreadPoolExecutor] = []
+        self._idle: list[ThreadPoolExecutor] = []
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()
+        self._closed = False
 
     def submit(self, job: Callable[[], T], /) -> Future[T]:  # type: ignore[override]
         future: Future[T] = Future()
         with self._lock:
-            self._jobs.append((future, job))
+            if self._closed:
+                raise RuntimeError("the helpers were shut down")
             if self._idle:
-                try:
-                    self._idle[-1].submit(self._work, self._idle[-1])
-                except RuntimeError:
-                    self._jobs.pop()
-                    raise
+                self._idle[-1].submit(self._work, self._idle[-1])
                 self._idle.pop()
+            elif len(self._all) < self._count:
+                new = ThreadPoolExecutor(1, self._name)
+                new.submit(self._work, new)
+                self._all.append(new)
+            self._jobs.append((future, job))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            self._closed = True
         for each in self._all:
             each.shutdown(wait)
 
@@ -47,7 +51,7 @@ class Helpers(Executor):
         with self._lock:
             if self._jobs:
                 return self._jobs.popleft()
-            if own not in self._idle:  # a `submit` that failed has left it there
+            if own in self._all and own not in self._idle:  # unless its `submit` was interrupted
                 self._idle.append(own)
             return None
 
@@ -58,3 +62,4 @@ def _run(future: Future[T], job: Callable[[], T]) -> None:
             future.set_result(job())
         except BaseException as error:  # noqa: BLE001 - it goes to whoever waits for the result
             future.set_exception(error)
+            del future  # in a cycle with the traceback, the caller's memory would stay

@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -45,3 +47,27 @@ def test_a_thread_that_cannot_start_costs_only_that_job(monkeypatch):
     assert ran == ["next"]
     with pytest.raises(RuntimeError):
         hand_over(helpers, lambda: ran.append("too late"))
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_job_that_fails_or_is_refused_is_let_go_without_a_collection(monkeypatch, has_threads):
+    class Job:
+        def __call__(self):
+            raise RuntimeError("it failed")
+
+    def attempt(helpers, job):
+        try:
+            hand_over(helpers, job).exception(60)
+        except RuntimeError:
+            assert not has_threads
+        return weakref.ref(job)
+
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", Job())
+    gc.disable()
+    try:
+        with Helpers(1, "helper") as helpers:
+            job = attempt(helpers, Job())
+        assert job() is None
+    finally:
+        gc.enable()
