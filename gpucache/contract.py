@@ -217,10 +217,11 @@ def listed(name: str, values: Any) -> list[Any]:
 def integers(name: str, values: Any) -> NDArray[np.int64]:
     """A fresh flat array from a list, an array or a tensor on any device."""
     if type(values) is list and values and type(values[0]) is int:
-        # Several times as fast as NumPy, or as a signed array.
-        with contextlib.suppress(TypeError, OverflowError):
-            if (unsigned := np.frombuffer(ArrayType("Q", values), np.int64)).min() >= 0:
-                return unsigned
+        for kind in "Qq":  # both are faster than NumPy, and the unsigned one three times so
+            with contextlib.suppress(TypeError, OverflowError):
+                read = np.frombuffer(ArrayType(kind, values), np.int64)
+                if kind == "q" or read.min() >= 0:
+                    return read
     try:
         array = np.array(values.cpu().numpy() if hasattr(values, "cpu") else values)
     except (ValueError, TypeError, RuntimeError):

@@ -222,3 +222,9 @@ def test_what_is_not_a_contract_does_not_decode(data):
     with pytest.raises(InvalidArgument, match="not a contract") as raised:
         decode(data)
     assert str(raised.value).isprintable()
+
+
+@pytest.mark.parametrize("first", [1, -1, 2**63 - 1])
+def test_a_list_of_mixed_integers_gives_the_keys_of_an_array(first):
+    tokens = [first, np.uint64(2), np.int8(3), 4]
+    assert CONTRACT.keys(tokens) == CONTRACT.keys(np.array([first, 2, 3, 4]))
