@@ -113,6 +113,7 @@ class Room:
             spans.addresses - spans.bounds[:-1], np.diff(spans.bounds) // block_bytes
         )
         self.addresses = shifts + np.arange(0, spans.size_bytes, block_bytes)
+        self.filled_bytes = 0
         self._lock = threading.Lock()
         self._revoked = False
 
@@ -165,6 +166,7 @@ class OpenPack:
                         name = self._header.name
                         raise ColdFault(Trouble.CORRUPT, f"pack {name} has a wrong digest")
                     checked += len(whole)
+                    room.filled_bytes += len(whole) * size
             assert checked == len(run)
 
     def _read_run(

@@ -52,7 +52,7 @@ class S3:
             retries={"total_max_attempts": 1},
             read_timeout=None,  # each call has a deadline, and a timeout costs a poll for each read
             max_pool_connections=_CONNECTIONS,
-            parameter_validation=False,
+            parameter_validation=False,  # they are our own, and checking them takes time
             # The signature has the body's SHA-256, and some servers refuse the newer checksums.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",

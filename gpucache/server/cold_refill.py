@@ -33,7 +33,7 @@ from gpucache.store.tier import UNMAP_PATIENCE_S
 READERS = 16
 # A request costs as much CPU as megabytes do, so pieces grow once every reader has one. But a
 # chain's head is of use without its tail, so no piece is far larger than all those before it.
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 8 << 20, 64 << 20
+LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 8 << 20, 64 << 20
 _PIECE_GROWTH = 7
 _OPEN_PACKS = 16
 _HEAD_START_S_PER_BYTE = 0.01 / (64 << 20)  # of each pack's opening over the next one's
@@ -53,6 +53,7 @@ class Piece:
     names: list[bytes] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     opened: OpenPack | None = None
+    room: Room | None = None
     done: bool = False
     short: Cause | None = Cause.COLD  # once it is done, why not all its blocks arrived
 
@@ -63,6 +64,10 @@ class Piece:
     @property
     def size_bytes(self) -> int:
         return len(self.names) * self.shelf.contract.block_bytes
+
+    @property
+    def arrived_bytes(self) -> int:
+        return self.room.filled_bytes if self.room else 0
 
 
 class Refiller:
@@ -117,7 +122,7 @@ class Refiller:
                 ):
                     new.append(Piece(shelf, pack, stamp - at, self._survey.turn))
                     piece_bytes = max(
-                        min(share_bytes, _PIECE_GROWTH * ordered_bytes), _LEAST_PIECE_BYTES
+                        min(share_bytes, _PIECE_GROWTH * ordered_bytes), LEAST_PIECE_BYTES
                     )
                 new[-1].names.append(name)
                 self._pieces[name] = new[-1]
@@ -236,6 +241,7 @@ class Refiller:
         assert piece.opened is not None
         count, moved = len(lease.rows), 0
         room = Room(self._backing.spans(lease.rows, lease.block_bytes)[0], lease.block_bytes)
+        piece.room = room
         places = np.array(piece.places)[lease.positions]
         read = functools.partial(piece.opened.read_into, self._calls.adapter, places, room)
         self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)

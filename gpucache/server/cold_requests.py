@@ -5,7 +5,7 @@ It reads the catalog, and leaves work for the tier's tasks.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from gpucache.cold.catalog import Catalog, Grave
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.server.cold_calls import Calls
-from gpucache.server.cold_refill import Piece, Refiller
+from gpucache.server.cold_refill import LEAST_PIECE_BYTES, Piece, Refiller
 from gpucache.server.cold_survey import Survey
 from gpucache.server.cold_tombstones import Tombstones
 from gpucache.server.cold_writer import Writer
@@ -120,6 +120,10 @@ class ColdGet:
     began_at: float
     short: Cause | None
     refilled: int = 0
+    _arrived_before_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._arrived_before_bytes = self.pieces[0].arrived_bytes if self.pieces else 0
 
     def advance(self, now: float, *, patient: bool) -> bool:
         """Returns whether the pin is final."""
@@ -132,7 +136,9 @@ class ColdGet:
         if self.pieces:
             self.short = Cause.COLD
             self.tier.late_gets += 1
-            if not self.refilled and now - self.began_at >= _STALL_S:
+            # A large piece outlasts a short wait on the best of stores.
+            flowed = self.pieces[0].arrived_bytes - self._arrived_before_bytes >= LEAST_PIECE_BYTES
+            if not (self.refilled or flowed) and now - self.began_at >= _STALL_S:
                 self.tier.calls.strike()
         self.tier.hit_blocks += self.refilled
         self.tier.hit_bytes += self.refilled * self.lease.block_bytes

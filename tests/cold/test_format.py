@@ -44,7 +44,9 @@ def read(place, name, places, size):
     opened = OpenPack(place.ring, name, place.adapter.get(f"manifests/{name}", 1 << 20, soon()))
     memory = np.full((len(places), size + 1), 7, np.uint8)
     addresses = memory.ctypes.data + (size + 1) * np.arange(len(places))[::-1]
-    opened.read_into(place.adapter, np.array(places), Room(Spans.of(addresses, size), size), soon())
+    into = Room(Spans.of(addresses, size), size)
+    opened.read_into(place.adapter, np.array(places), into, soon())
+    assert into.filled_bytes == len(places) * size
     assert (memory[:, size] == 7).all()
     return [row[:size].tobytes() for row in memory[::-1]]
 

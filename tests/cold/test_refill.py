@@ -1,9 +1,14 @@
 """One server on a real S3 server, with a pack waiting for each test."""
 
+from collections import deque
+from unittest import mock
+
 import pytest
 
 from gpucache.contract import encode
 from gpucache.errors import Cause
+from gpucache.server.cold_refill import LEAST_PIECE_BYTES
+from gpucache.server.cold_requests import ColdGet
 from gpucache.transport import messages as m
 from tests.cold.faulty_proxy import FaultyProxy
 from tests.cold.rig import BRISK, CONTRACT, Place, hits, holds_nothing, put
@@ -24,7 +29,7 @@ CAUSES = {
     "flipped bit": "corrupt",
 }
 LARGE = contract_of((3 << 20) + 5)
-NO_MANIFEST_KEPT = BRISK + "from gpucache.cold import catalog\ncatalog.MANIFESTS_BYTES = 0\n"
+PACK_BLOCKS = {"head": 8, "manifest": 256, "payload": 8}  # only a large manifest is fetched again
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +42,12 @@ def shared_place(s3, tmp_path_factory):
 @pytest.fixture(scope="module")
 def hasty(shared_place):
     """The stages before a stalled one must beat this, and a get waits 5 s for them all."""
-    return shared_place.start(timeout_seconds=2, patch=NO_MANIFEST_KEPT)
+    return shared_place.start(timeout_seconds=2)
 
 
 @pytest.fixture(scope="module")
 def patient(shared_place):
-    return shared_place.start("64MiB", timeout_seconds=60, patch=NO_MANIFEST_KEPT)
+    return shared_place.start("64MiB", timeout_seconds=60)
 
 
 @pytest.fixture
@@ -78,7 +83,7 @@ def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
     hasty, patient, proxy, planted, stage, fault
 ):
     server = hasty if fault == "stall" else patient
-    keys, client = planted(server, 8), server.connect()
+    keys, client = planted(server, PACK_BLOCKS[stage]), server.connect()
     # A HEAD has only a size to get wrong.
     cause = "truncated" if (stage, fault) == ("head", "flipped bit") else CAUSES[fault]
     failures, before = server.failures(stage, cause), server.status()
@@ -94,7 +99,7 @@ def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
     )
     assert after["budget"]["staging_bytes"] <= before["budget"]["staging_bytes"]
     proxy.heal()
-    eventually(lambda: hits(client, keys) == 8)
+    eventually(lambda: hits(client, keys) == len(keys))
     client.close()
 
 
@@ -168,7 +173,8 @@ def test_a_client_that_leaves_while_it_waits_leaves_no_lease(patient, proxy, pla
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_invalidation_voids_a_refill_under_way(patient, proxy, planted, stage):
-    keys, wire, client = planted(patient, 8), patient.wire(), patient.connect()
+    keys = planted(patient, PACK_BLOCKS[stage])[:8]
+    wire, client = patient.wire(), patient.connect()
     proxy.spoil(*STAGES[stage], "stall")
     assert wire.pin(CONTRACT, keys).count == 0
     eventually(lambda: STAGES[stage] in proxy.seen)
@@ -194,9 +200,9 @@ def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(patient, proxy
 
 
 def test_a_slow_tier_is_skipped_by_a_hasty_call_and_a_failure_evicts_nothing(bucket):
-    keys, hot = chain(CONTRACT, 8), chain(CONTRACT, 16, "hot")
-    bucket.plant(keys)
-    server = bucket.start("64KiB", latency_ms=4000, patch=NO_MANIFEST_KEPT)
+    packed, hot = chain(CONTRACT, PACK_BLOCKS["manifest"]), chain(CONTRACT, 16, "hot")
+    bucket.plant(packed)
+    keys, server = packed[:8], bucket.start("64KiB", latency_ms=4000)
     in_haste, at_leisure = server.connect(timeout=7), server.connect(timeout=30)
     assert (in_haste.cache(CONTRACT).lookup(keys), hits(in_haste, keys)) == (0, 0)
     assert reads(bucket.proxy) == []
@@ -229,8 +235,19 @@ def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
     keys = chain(CONTRACT, 256)
     for start in range(0, len(keys), 16):
         bucket.plant(keys[start : start + 16])
-    sizes = "cold_refill._LEAST_PIECE_BYTES, cold_refill._MOST_PIECE_BYTES = 8 << 10, 64 << 10"
+    sizes = "cold_refill.LEAST_PIECE_BYTES, cold_refill._MOST_PIECE_BYTES = 8 << 10, 64 << 10"
     server = bucket.start(patch=f"{BRISK}from gpucache.server import cold_refill\n{sizes}")
     bucket.proxy.seen.clear()
     assert hits(server.connect(), keys) == len(keys)
     assert reads(bucket.proxy).count(STAGES["payload"]) == 16 + 1
+
+
+@pytest.mark.parametrize(
+    ("arriving_bytes", "strikes"), [(LEAST_PIECE_BYTES - 1, 1), (LEAST_PIECE_BYTES, 0)]
+)
+def test_a_late_get_counts_against_the_store_unless_its_piece_was_arriving(arriving_bytes, strikes):
+    tier, piece = mock.MagicMock(), mock.Mock(done=False, arrived_bytes=LEAST_PIECE_BYTES)
+    get = ColdGet(tier, mock.Mock(block_bytes=1), bytes(32), deque([piece]), 0, None)
+    piece.arrived_bytes += arriving_bytes
+    assert get.advance(1, patient=False)
+    assert (get.short, tier.calls.strike.call_count) == (Cause.COLD, strikes)
