@@ -21,9 +21,6 @@ from tests.support.servers import eventually
 
 only_fake = pytest.mark.parametrize("fake", ["fake-gpu"], indirect=True)
 DATA = random.Random(0).randbytes(2 * MIB)
-NO_FDS = "resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))"
-ALL_FDS = "resource.setrlimit(resource.RLIMIT_NOFILE, limits)"
-LIMITS = "import resource; limits = resource.getrlimit(resource.RLIMIT_NOFILE)"
 
 
 @pytest.fixture
@@ -100,10 +97,10 @@ def test_running_out_of_fds_is_a_clear_error_that_passes(start_rank, starved):
     importer, creator = ranks.values()
     first, second = (created_by(creator, name, name.encode()) for name in "ab")
     importer(f"a = vmm.redeem({first!r})")
-    ranks[starved](f"{LIMITS}; {NO_FDS}")
+    ranks[starved]("taken = take_every_fd()")
     with pytest.raises(RuntimeError, match=r"Unavailable.*(ulimit -n|cuMemExport)"):
         importer(f"vmm.redeem({second!r})")
-    ranks[starved](ALL_FDS)
+    ranks[starved]("taken.close()")
     assert importer(f"read(b := vmm.redeem({second!r}), 1), a.close(), b.close()")[0] == b"b"
     creator("vmm.suspend()")
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,22 @@ def free_bytes(gpu=0):
         return device.free_bytes()
 
 
+def take_every_fd():
+    """Until the result is closed.
+
+    The limit stays above the FDs in use: under it, the poll in the driver's own thread would fail,
+    and with that every later call.
+    """
+    taken, limits = contextlib.ExitStack(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 64, limits[1]))
+    taken.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    with contextlib.suppress(OSError):
+        while True:
+            taken.callback(os.close, os.dup(0))
+    return taken
+
+
 class Rank(contextlib.ExitStack):
     """Calling it runs one line there. It gives an expression's value, or raises its error."""
 
@@ -69,7 +86,7 @@ class Rank(contextlib.ExitStack):
 
 
 if __name__ == "__main__":
-    names = {"vmm": vmm, "read": read, "write": write, "os": os}
+    names = {"vmm": vmm, "read": read, "write": write, "os": os, "take_every_fd": take_every_fd}
     for line in sys.stdin:
         is_expression = [type(each) for each in ast.parse(line).body] == [ast.Expr]
         try:
