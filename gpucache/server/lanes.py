@@ -23,11 +23,12 @@ from gpucache.store.leases import Lease
 from gpucache.transport import records
 from gpucache.transport.deadline import Deadline
 from gpucache.transport.frames import WIRE_VERSION
-from gpucache.transport.records import STEP_BYTES, Answer, Lane, Op, Pace, Scratch
+from gpucache.transport.records import Answer, Lane, Op, Pace, Scratch
 
 MAX_LANES_PER_CONNECTION = 16
 RECORD_STALL_S = 10.0
 WORKERS = min(64, max(16, 4 * len(os.sched_getaffinity(0))))
+STEP_BYTES = 2 << 20  # longer than a client's, since the lanes of all clients share one GIL here
 _SCRATCH_BYTES = 2 * STEP_BYTES
 STAGING_BYTES = WORKERS * _SCRATCH_BYTES
 
@@ -131,7 +132,7 @@ class LaneServer:
     def _scratch(self) -> Iterator[Scratch]:
         if not self._idle_scratch:
             self._budget.charge("staging", _SCRATCH_BYTES)
-            self._idle_scratch.append(Scratch(Pace(STEP_BYTES)))
+            self._idle_scratch.append(Scratch(Pace(STEP_BYTES, STEP_BYTES)))
         scratch = self._idle_scratch.pop()
         try:
             yield scratch

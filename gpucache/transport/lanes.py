@@ -31,6 +31,7 @@ _FIRST_BYTES_PER_S = 40 << 20
 _PART_S = 0.4
 _PARTS_IN_A_TIMEOUT = 8  # or more: one that takes half of it is taken for a hang
 _ADMISSION_BYTES = 2 << 20  # what a lane moves while both ends work on a request for a part
+LEAST_STEP_BYTES = 1 << 20  # stays in a core's own cache between the cipher and the socket
 MOST_STEP_BYTES = 32 << 20
 
 
@@ -47,7 +48,7 @@ class LanePool:
         self.helpers = Helpers(helpers, "gpucache-lane")
         self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
-        self.pace = Pace(MOST_STEP_BYTES)
+        self.pace = Pace(LEAST_STEP_BYTES, MOST_STEP_BYTES)
         self.scratch: list[Scratch] = []
 
 

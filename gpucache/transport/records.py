@@ -30,13 +30,13 @@ from gpucache.transport.deadline import timed_out
 TAG_BYTES = 16
 MAX_RECORD_BYTES = 64 << 20
 MIN_RECORD_BYTES = 4 << 10
-STEP_BYTES = 1 << 20  # stays in a core's own cache between the cipher and the socket
 LANE_MAGIC = b"GPCL"
 OPENING = struct.Struct("<4sH16s")  # magic, wire version, ticket
 REQUEST = struct.Struct("<BQIII")  # Op, lease, first block, blocks, bytes a record
 _IN_PLACE_FROM_BYTES = 256 << 10  # smaller pieces are gathered, to save calls
 _STEP_BYTES_PER_S_WAITED = 8e9
 _WAITS_AVERAGED = 4
+_TIMED_FROM_BYTES = 1 << 20
 _TIMEOUT_SLACK_S = 0.01  # by which a socket's timeout may be out of date
 _NO_SIGNAL, _WAIT_ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 
@@ -69,14 +69,15 @@ class Pace:
     until they outlast those waits, and shrink back into the cache when the waits end.
     """
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, least_bytes: int, most_bytes: int) -> None:
         self.most_bytes = most_bytes
+        self._least_bytes = least_bytes
         self._wait_s = 0.0
 
     @property
     def step_bytes(self) -> int:
-        steps = max(1, int(self._wait_s * _STEP_BYTES_PER_S_WAITED / STEP_BYTES))
-        return min(steps * STEP_BYTES, self.most_bytes)
+        steps = max(1, int(self._wait_s * _STEP_BYTES_PER_S_WAITED / self._least_bytes))
+        return min(steps * self._least_bytes, self.most_bytes)
 
     def timed(self, compute: Callable[[Buffers, memoryview], None], *buffers: Any) -> None:
         """What time passes off the CPU is a wait. A short call is over before the GIL is taken."""
@@ -280,7 +281,7 @@ def _lay_out(
     def step(start: int, stop: int) -> _Step:
         plain = [scratch.plain[: stop - start]] if staged else _take(views, stop - start)
         wire = [scratch.sealed[: stop - start]] if seal.encrypts else list(plain)
-        is_timed = start % record_bytes == 0 and stop - start >= STEP_BYTES // 2
+        is_timed = start % record_bytes == 0 and stop - start >= _TIMED_FROM_BYTES
         return _Step(start, stop, plain, wire, is_timed)
 
     records, step_bytes = _stretches(0, run.size_bytes, record_bytes), scratch.pace.step_bytes

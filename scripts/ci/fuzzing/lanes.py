@@ -23,7 +23,7 @@ from gpucache.server.bell import Bell
 from gpucache.server.dispatch import Dispatcher, Peer
 from gpucache.server.error_log import ErrorLog
 from gpucache.server.gpus import tier_sizes
-from gpucache.server.lanes import STAGING_BYTES, LaneServer
+from gpucache.server.lanes import STAGING_BYTES, STEP_BYTES, LaneServer
 from gpucache.server.security import HotSecurity
 from gpucache.server.settings import Settings
 from gpucache.store.leases import Credit, LeaseLimits
@@ -63,7 +63,7 @@ def parsers() -> list[Parser]:
 class _Link:
     def __init__(self) -> None:
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.scratch = Scratch(Pace(records.STEP_BYTES))
+        self.scratch = Scratch(Pace(STEP_BYTES, STEP_BYTES))
 
     @contextlib.contextmanager
     def ends(self) -> Iterator[tuple[socket.socket, socket.socket]]:
