@@ -35,21 +35,23 @@ class Rig(contextlib.ExitStack):
         gets, puts = (
             {name: getattr(p, way) for name, p in peers.items()} for way in ("get", "put")
         )
-        return [
-            *self.ours.rows(path, gets, puts),
-            lane_profile(f"{path} get", self.workload, self.ours.get),
-            lane_profile(f"{path} put", self.workload, self.ours.put),
-        ]
+        return self.ours.rows(path, gets, puts)
+
+    def profiles(self, path: str) -> list[Row]:
+        moves = {"put": self.ours.put, "get": self.ours.get}
+        return [lane_profile(f"{path} {way}", self.workload, move) for way, move in moves.items()]
 
 
 def jobs(scale: Scale) -> Jobs:
     with Rig(scale) as rig:
         yield partial(sealed, rig)
+        yield partial(rig.profiles, "TCP")
         yield partial(while_busy, rig)
         for block_bytes in SWEEP_BLOCK_BYTES:
             yield partial(by_block_size, rig, block_bytes)
     with Rig(scale, "seal_lanes = false") as rig:
         yield partial(rig.beside, "unsealed TCP", {})
+        yield partial(rig.profiles, "unsealed TCP")
 
 
 def sealed(rig: Rig) -> list[Row]:
