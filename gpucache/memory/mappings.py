@@ -6,17 +6,17 @@ merged from neighbouring slots never spans two of them, which CUDA would refuse.
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import threading
 
 from gpucache.cuda.device import Device
 from gpucache.cuda.vmm import HandleType, Range
+from gpucache.memory import linux
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_SEAL
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 14, 23, 25
 _MAP_FIXED, _PROT_NONE = 0x10, 0
 _HUGE_PAGE_BYTES = 2 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -33,8 +33,7 @@ class HostMapping:
         """Map a segment's memfd, which the caller still owns; with none, anonymous memory."""
         # Without the seals, another holder of the FD could crash this process with SIGBUS.
         if fd is not None and (
-            fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS != _SEALS
-            or os.fstat(fd).st_size < size_bytes
+            not linux.is_sealed(fd, _SEALS) or os.fstat(fd).st_size < size_bytes
         ):
             raise OSError("the segment is not a sealed memfd of the stated size")
         self.size_bytes = size_bytes
@@ -53,7 +52,7 @@ class HostMapping:
             raise
         # A forked child would be an importer that the server does not know of.
         _libc.madvise(*self._reservation, mmap.MADV_DONTFORK)
-        _libc.madvise(self.address, size_bytes, mmap.MADV_HUGEPAGE)
+        _libc.madvise(self.address, size_bytes, _MADV_HUGEPAGE)
         self._registered_with: Device | None = None
         self._lock = threading.Lock()
 
@@ -116,10 +115,10 @@ Mapping = HostMapping | GpuMapping
 def create_host(size_bytes: int, device: Device | None) -> tuple[int, HostMapping]:
     """A new host segment's FD and mapping, pinned for `device` if there is one."""
     with contextlib.ExitStack() as undo:
-        fd = os.memfd_create("gpucache", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = linux.memfd("gpucache")
         undo.callback(os.close, fd)
         os.ftruncate(fd, size_bytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+        linux.seal(fd, _SEALS)
         mapping = HostMapping(fd, size_bytes)
         undo.callback(mapping.close)
         # Pages are charged to the cgroup that touches them first, which must be ours.
@@ -151,6 +150,4 @@ def import_gpu(fd: int, size_bytes: int, device: Device, allocation: bytes | Non
 
 
 def _mmap(address: int, size_bytes: int, access: int, flags: int, fd: int) -> int:
-    if (mapped := _libc.mmap(address, size_bytes, access, flags, fd, 0)) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(mapped)
+    return linux.checked(_libc.mmap(address, size_bytes, access, flags, fd, 0))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpucache.errors import ConfigError
+from gpucache.memory import linux
 
 _IPV6 = re.compile(r"[0-9A-Fa-f:.]{2,45}(%\w{1,15})?", re.ASCII)
 _LABEL = re.compile(r"[\w-]{1,63}", re.ASCII)
@@ -73,7 +74,7 @@ def bindable(path: Path) -> Iterator[str]:
     if len(os.fsencode(path)) <= _MAX_UNIX_PATH_BYTES:
         yield str(path)
         return
-    directory = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    directory = os.open(path.parent, linux.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{directory}/{path.name}"
     finally:

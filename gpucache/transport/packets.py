@@ -8,6 +8,7 @@ from array import array
 from typing import Any
 
 from gpucache.errors import Cause, Fault
+from gpucache.memory import linux
 from gpucache.transport import frames
 from gpucache.transport.messages import Attached, AttachTicket, Message, Redeem, Refused
 
@@ -24,9 +25,7 @@ def attach(name: str | bytes, ticket: AttachTicket, timeout_s: float) -> socket.
         sock = undo.enter_context(new_socket())
         sock.settimeout(timeout_s)
         sock.connect(name)
-        if not hasattr(os, "pidfd_open"):
-            raise OSError("this Python has no os.pidfd_open")
-        pidfd = os.pidfd_open(os.getpid())
+        pidfd = linux.pidfd(os.getpid())
         try:
             send(sock, Redeem(ticket.ticket), pidfd)
         finally:

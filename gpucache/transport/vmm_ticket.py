@@ -4,18 +4,18 @@ It names the creator and the allocation, and holds no GPU memory itself. Its for
 whose header carries the version.
 """
 
-import fcntl
 import os
 from typing import Annotated
 
 from msgspec import Meta
 
 from gpucache.errors import Fault, InvalidArgument
+from gpucache.memory import linux
 from gpucache.transport import frames
 from gpucache.transport.messages import Message, Number, Token
 
 _MAX_BYTES = 1024
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_SEALS = linux.SEAL_WRITE | linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_SEAL
 
 
 class Ticket(Message, frozen=True):
@@ -30,10 +30,10 @@ class Ticket(Message, frozen=True):
         return frames.pack(0, self)
 
     def as_fd(self) -> int:
-        fd = os.memfd_create("vmm-ticket", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = linux.memfd("vmm-ticket")
         try:
             os.write(fd, self.as_bytes())
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+            linux.seal(fd, _SEALS)
         except OSError:
             os.close(fd)
             raise
@@ -65,7 +65,7 @@ def read(given: object) -> Ticket:
 
 def _sealed_bytes(fd: int) -> bytes:
     try:
-        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
+        if linux.is_sealed(fd, _SEALS):
             return os.pread(fd, 2 * _MAX_BYTES, 0)
     except (OSError, ValueError, OverflowError):
         pass

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpucache.errors import Fault
+from gpucache.memory import linux
 from gpucache.memory.exports import ExportCache
 from tests.support.servers import eventually
 
@@ -16,7 +17,7 @@ def made():
 @pytest.fixture
 def cache(made):
     cache = ExportCache()
-    cache.offer(1, lambda: made.append(os.memfd_create("export")) or made[-1])
+    cache.offer(1, lambda: made.append(linux.memfd("export")) or made[-1])
     yield cache
     cache.drop(1)
 

@@ -1,4 +1,3 @@
-import fcntl
 import grp
 import os
 import socket
@@ -9,6 +8,7 @@ import sys
 import pytest
 
 from gpucache.errors import Cause
+from gpucache.memory import linux
 from gpucache.transport import frames
 from gpucache.transport import messages as m
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -50,7 +50,7 @@ def test_a_segment_cannot_be_resized_or_sealed_further(server):
         with pytest.raises(PermissionError):
             os.ftruncate(fd, size_bytes)
     with pytest.raises(PermissionError):
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+        linux.seal(fd, linux.SEAL_WRITE)
 
 
 def test_an_attach_ticket_works_once(server, unattached):
@@ -86,7 +86,7 @@ def test_only_the_death_of_an_importer_ends_its_shared_leases(server, unattached
         return [each["leases"] for each in status(server)["holders"] if each["name"] == wire.name]
 
     with subprocess.Popen([sys.executable, "-c", "open(0).read()"], stdin=subprocess.PIPE) as child:
-        pidfd = os.pidfd_open(child.pid)
+        pidfd = linux.pidfd(child.pid)
         unattached.redeem_with(wire.ask(m.Attach()), pidfd)
         os.close(pidfd)
         unattached.want(places(wire.pin(CONTRACT, KEYS, shared=True))[0][0])

@@ -1,6 +1,7 @@
 """A client process that waits, with half of a transfer's blocks moved, for a line on stdin."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -10,12 +11,14 @@ import uuid
 from pathlib import Path
 
 import gpucache
+from gpucache.memory import linux
 from gpucache.transport.attachment import Places
 from gpucache.transport.lanes import Lanes
 from tests.support.blocks import blocks_for, chain, contract_of
 
 CONTRACT = contract_of(256 << 10)
 KEYS = chain(CONTRACT, 8, "paused")
+_SYS_PIDFD_SEND_SIGNAL = 424
 
 
 class PausingClient:
@@ -28,10 +31,11 @@ class PausingClient:
             stdout=subprocess.PIPE,
             text=True,
         )
-        self._pidfd = os.pidfd_open(int(self._process.stdout.readline()))
+        self._pidfd = linux.pidfd(int(self._process.stdout.readline()))
 
     def send(self, number):
-        signal.pidfd_send_signal(self._pidfd, number)
+        arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, self._pidfd, number, 0, 0))
+        linux.checked(ctypes.CDLL(None, use_errno=True).syscall(*arguments))
 
     def resume(self):
         """Returns the paused call's count, whether its bytes were right, and a later call's."""

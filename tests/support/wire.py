@@ -8,6 +8,7 @@ import socket
 
 from gpucache.contract import encode
 from gpucache.errors import Cause, Fault
+from gpucache.memory import linux
 from gpucache.transport import frames, packets, records
 from gpucache.transport import messages as m
 from gpucache.transport.addresses import Address, bindable
@@ -179,7 +180,7 @@ class RawAttachment(contextlib.ExitStack):
         self.notices = []
 
     def redeem(self, ticket):
-        pidfd = os.pidfd_open(os.getpid())
+        pidfd = linux.pidfd(os.getpid())
         self.callback(os.close, pidfd)
         return self.redeem_with(ticket, pidfd)
 

@@ -12,6 +12,7 @@ from gpucache.cli._abi_file import read_abi
 from gpucache.cli.trace import read_trace
 from gpucache.cold.keyring import Keyring
 from gpucache.errors import ConfigError
+from gpucache.memory import linux
 from gpucache.memory.sizes import format_size, parse_size
 from gpucache.routing.etcd_directory import EtcdDirectory
 from gpucache.routing.membership_text import from_text, to_text
@@ -67,7 +68,7 @@ _COLD_KEY = {"format": 1, "keys": {"0": _KEY_ID, "1": _KEY_ID}}
 
 def parsers(scratch: Path) -> list[Parser]:
     path = scratch / "input"
-    path.symlink_to(f"/proc/self/fd/{(fd := os.memfd_create('input'))}")
+    path.symlink_to(f"/proc/self/fd/{(fd := linux.memfd('input'))}")
 
     def from_file(read: Callable[[Path], object]) -> Callable[[bytes], object]:
         def parse(data: bytes) -> object:

@@ -1,0 +1,36 @@
+"""What Linux has and a Python may lack, as conda's do: they are built against old headers."""
+
+import ctypes
+import fcntl
+import os
+
+O_PATH = 0o10000000
+SEAL_SEAL, SEAL_SHRINK, SEAL_GROW, SEAL_WRITE = 1, 2, 4, 8
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_SYS_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memfd(name: str) -> int:
+    """An empty one, which can be sealed."""
+    return checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def seal(fd: int, seals: int) -> None:
+    fcntl.fcntl(fd, _F_ADD_SEALS, seals)
+
+
+def is_sealed(fd: int, seals: int) -> bool:
+    return fcntl.fcntl(fd, _F_GET_SEALS) & seals == seals
+
+
+def pidfd(pid: int) -> int:
+    return checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def checked(result: int) -> int:
+    """The result of a call into libc, unless it failed."""
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
