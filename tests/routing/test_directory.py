@@ -35,7 +35,11 @@ class Etcd(contextlib.ExitStack):
             socket.create_server(("127.0.0.1", 0)) as b,
         ):
             self.address, self._peer = (f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
 
     def url(self, key):
         return f"etcd://{self.address}/{key}{self.query}"

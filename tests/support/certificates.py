@@ -15,6 +15,7 @@ from tests.support.blocks import blocks_for, chain, contract_of
 
 PEM = serialization.Encoding.PEM
 LOOPBACK = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+_SIGNS_CERTIFICATES = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
 
 
 def certify(common_name, by=None, names=(), days=(-1, 1), *, is_ca=False, key=None):
@@ -26,6 +27,16 @@ def certify(common_name, by=None, names=(), days=(-1, 1), *, is_ca=False, key=No
     builder = x509.CertificateBuilder(
         issuer, subject, key.public_key(), x509.random_serial_number(), start, end
     ).add_extension(x509.BasicConstraints(is_ca or by is None, None), critical=True)
+    # From Python 3.13 on, urllib3 refuses a chain without these.
+    signer = (by.key if by else key).public_key()
+    builder = builder.add_extension(
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False
+    )
+    builder = builder.add_extension(
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer), False
+    )
+    if is_ca or by is None:
+        builder = builder.add_extension(_SIGNS_CERTIFICATES, critical=True)
     if names:
         builder = builder.add_extension(x509.SubjectAlternativeName(names), not common_name)
     return Authority(key, builder.sign(by.key if by else key, hashes.SHA256()))
