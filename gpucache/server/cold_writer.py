@@ -91,6 +91,7 @@ class Writer:
         self._uses_end_at = 0.0
         self._under_way: set[bytes] = set()  # by name
         self._staged_bytes = 0
+        self._other_queued_bytes = 0  # of the blocks in notes and in parcels
         self._uploads = trio.Semaphore(_UPLOADS)
         self._wake = Bell()
 
@@ -100,7 +101,7 @@ class Writer:
 
     @property
     def queued_bytes(self) -> int:
-        return self._backlog.size_bytes + self._staged_bytes
+        return self._backlog.size_bytes + self._other_queued_bytes
 
     @property
     def idle(self) -> bool:
@@ -112,6 +113,7 @@ class Writer:
             return
         self._noted.append((shelf, keys))
         self._noted_bytes += len(keys)
+        self._other_queued_bytes += _blocks_bytes(shelf, keys)
         self._wake.ring()
 
     def note_use(self, shelf: Shelf, keys: bytes, now: float) -> None:
@@ -148,6 +150,7 @@ class Writer:
             while self._noted and self._noted[0][0] is shelf and len(keys) < 1024 * KEY_BYTES:
                 keys += self._noted.popleft()[1]
             self._noted_bytes -= len(keys)
+            self._other_queued_bytes -= _blocks_bytes(shelf, keys)
             wanted = self._not_stored(shelf, keys)
             if self._staging_bytes(shelf, 1) > self._settings.buffer_memory:
                 self._errors.note("cold_write", "a block is too large; raise cold.buffer_memory")
@@ -203,6 +206,7 @@ class Writer:
             trio.current_time() + _PUBLISH_WITHIN_S,
         )
         self._under_way.update(parcel.names)
+        self._other_queued_bytes += _blocks_bytes(shelf, keys)
         self._staged_bytes += parcel.staging_bytes
         self._budget.charge("staging", parcel.staging_bytes)
         try:
@@ -259,9 +263,14 @@ class Writer:
 
     def _finish(self, parcel: _Parcel) -> None:
         self._under_way.difference_update(parcel.names)
+        self._other_queued_bytes -= _blocks_bytes(parcel.shelf, parcel.keys)
         self._staged_bytes -= parcel.staging_bytes
         self._budget.refund("staging", parcel.staging_bytes)
         self._on_progress()
 
     def _staging_bytes(self, shelf: Shelf, blocks: int) -> int:
         return pack.staging_bytes(blocks, shelf.contract.block_bytes) + blocks * _BYTES_PER_BLOCK
+
+
+def _blocks_bytes(shelf: Shelf, keys: bytes) -> int:
+    return len(keys) // KEY_BYTES * shelf.contract.block_bytes

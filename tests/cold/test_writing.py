@@ -4,6 +4,8 @@ import os
 import resource
 import time
 
+import pytest
+
 from gpucache.cold.format import Kind
 from gpucache.contract import encode
 from gpucache.errors import Cause
@@ -37,6 +39,7 @@ def test_a_pack_is_published_manifest_last_and_a_failed_put_deletes_nothing(buck
     eventually(lambda: bucket.names(Kind.MANIFEST))
     proxy.heal()
     server.until(lambda cold: (cold["written_blocks"], cold["trouble"]) == (len(KEYS), None))
+    server.until(lambda cold: cold["queued_bytes"] == 0)
     assert len(bucket.names(Kind.PAYLOAD)) == 1
     assert bucket.names(Kind.PAYLOAD) == bucket.names(Kind.MANIFEST)
     assert all(method != "DELETE" for method, _ in proxy.seen)
@@ -57,6 +60,29 @@ def test_a_stalled_store_holds_no_put_up_takes_bounded_memory_and_cannot_delay_t
     log = server.log.read_text()
     assert "blocks left" in log
     assert "were not flushed in 0.3 s" in log
+
+
+@pytest.mark.parametrize("stuck_at", ["_sort_notes", "_gather", "_deliver"])
+def test_queued_bytes_are_those_of_the_queued_blocks_wherever_they_wait(directory, stuck_at):
+    stuck = f"""
+import trio
+from gpucache.server.cold_writer import Writer
+usual = Writer.{stuck_at}
+async def stuck(writer, *args):
+    if writer.queued_blocks:
+        await trio.sleep_forever()
+    await usual(writer, *args)
+Writer.{stuck_at} = stuck
+"""
+    server = directory.start(patch=BRISK + stuck, flush_seconds=0.1)
+    put(server.connect(), KEYS)
+    put(server.connect(), chain(LARGE, 4), LARGE)
+    if stuck_at == "_deliver":
+        eventually(lambda: server.status()["budget"]["staging_bytes"] > 384 << 10)
+    cold = server.cold()
+    assert (cold["queued_blocks"], cold["queued_bytes"]) == (36, 384 << 10)
+    server.stop()
+    assert "36 blocks left (384 KiB)" in server.log.read_text()
 
 
 def test_an_invalidation_is_confirmed_only_once_its_tombstone_is_durable(bucket):
