@@ -26,7 +26,11 @@ def is_sealed(fd: int, seals: int) -> bool:
 
 
 def pidfd(pid: int) -> int:
-    return checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+    return syscall(_SYS_PIDFD_OPEN, pid, 0)
+
+
+def syscall(number: int, *arguments: int) -> int:
+    return checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
 
 
 def checked(result: int) -> int:

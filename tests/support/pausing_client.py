@@ -1,7 +1,6 @@
 """A client process that waits, with half of a transfer's blocks moved, for a line on stdin."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -34,8 +33,7 @@ class PausingClient:
         self._pidfd = linux.pidfd(int(self._process.stdout.readline()))
 
     def send(self, number):
-        arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, self._pidfd, number, 0, 0))
-        linux.checked(ctypes.CDLL(None, use_errno=True).syscall(*arguments))
+        linux.syscall(_SYS_PIDFD_SEND_SIGNAL, self._pidfd, number, 0, 0)
 
     def resume(self):
         """Returns the paused call's count, whether its bytes were right, and a later call's."""
