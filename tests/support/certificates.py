@@ -23,23 +23,22 @@ def certify(common_name, by=None, names=(), days=(-1, 1), *, is_ca=False, key=No
     key = key or ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name.from_rfc4514_string(f"CN={common_name}" if common_name else "")
     start, end = (datetime.datetime.now(datetime.UTC) + datetime.timedelta(each) for each in days)
-    issuer = by.certificate.subject if by else subject
+    issuer, issuer_key = (by.certificate.subject, by.key) if by else (subject, key)
+    is_ca = is_ca or by is None
     builder = x509.CertificateBuilder(
         issuer, subject, key.public_key(), x509.random_serial_number(), start, end
-    ).add_extension(x509.BasicConstraints(is_ca or by is None, None), critical=True)
+    ).add_extension(x509.BasicConstraints(is_ca, None), critical=True)
     # From Python 3.13 on, urllib3 refuses a chain without these.
-    signer = (by.key if by else key).public_key()
-    builder = builder.add_extension(
-        x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False
-    )
-    builder = builder.add_extension(
-        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer), False
-    )
-    if is_ca or by is None:
+    for identifier in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()),
+    ):
+        builder = builder.add_extension(identifier, critical=False)
+    if is_ca:
         builder = builder.add_extension(_SIGNS_CERTIFICATES, critical=True)
     if names:
         builder = builder.add_extension(x509.SubjectAlternativeName(names), not common_name)
-    return Authority(key, builder.sign(by.key if by else key, hashes.SHA256()))
+    return Authority(key, builder.sign(issuer_key, hashes.SHA256()))
 
 
 def directory_of(path, holder, *trusting, through=()):
