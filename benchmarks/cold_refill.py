@@ -20,8 +20,8 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 
-from gpucache.cli.measuring.workload import await_memory
-from gpucache.transport.messages import MAX_WAIT_MS
+from gpucache.measuring.workload import await_memory
+from gpucache.transport.wire.messages import MAX_WAIT_MS
 from tests.cold import s3_server
 from tests.cold.rig import Place, put
 from tests.support.blocks import chain, contract_of

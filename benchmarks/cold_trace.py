@@ -8,8 +8,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from gpucache.cli.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
-from gpucache.cli.trace import read_trace
+from gpucache.measuring.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
+from gpucache.measuring.trace import read_trace
 from gpucache.testing import EmbeddedServer
 from tests.support.servers import status
 

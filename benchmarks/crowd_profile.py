@@ -15,15 +15,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from crowd import Crowd
 from groups import GIB, MIB, Scale
 from groups.clients import getter, room_bytes
 from groups.control import stored_chains
+from groups.crowd import Crowd
 
-from gpucache.cli.measuring.rows import seconds
-from gpucache.cli.measuring.workload import TIMEOUT_S, await_memory
+from gpucache.measuring.rows import seconds
+from gpucache.measuring.workload import TIMEOUT_S, await_memory
 from gpucache.testing import EmbeddedServer
-from gpucache.transport import lanes
+from gpucache.transport.tcp import lanes
 
 
 def ran_and_waited_ms(thread: Path) -> np.ndarray:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from gpucache.cli.trace import read_trace
+from gpucache.measuring.trace import read_trace
 
 CAPACITIES = [1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072]
 Queue = OrderedDict[int, None]  # the next to leave is first

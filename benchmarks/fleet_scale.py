@@ -28,10 +28,11 @@ from typing import Any
 import numpy as np
 
 import gpucache
-from gpucache.cli import arguments
-from gpucache.cli.replay import replay_contract
-from gpucache.routing.membership import MAX_SHARDS, owner_table, slots_of
-from gpucache.routing.membership_text import to_text
+from gpucache.base import argtypes
+from gpucache.measuring.replay import replay_contract
+from gpucache.membership.ownership_table import owner_table, slots_of
+from gpucache.membership.snapshot import MAX_SHARDS
+from gpucache.membership.snapshot_text import to_text
 from gpucache.routing.routes import Routes
 from gpucache.testing import EmbeddedServer
 from gpucache.transport.addresses import Address
@@ -156,7 +157,7 @@ def watch_footprint(shards: int) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shards", type=arguments.count(9, MAX_SHARDS), default=1000)
+    parser.add_argument("--shards", type=argtypes.count(9, MAX_SHARDS), default=1000)
     shards = parser.parse_args().shards
     for size in (8, shards):
         print(json.dumps(time_routing(size)), flush=True)

@@ -22,8 +22,8 @@ import numpy as np
 from fleet_processes import Fleet
 
 import gpucache
-from gpucache.cli import arguments
-from gpucache.cli.replay import replay_contract
+from gpucache.base import argtypes
+from gpucache.measuring.replay import replay_contract
 
 FLEETS = (1, 2, 4)
 CHAIN_BLOCKS = 16
@@ -125,9 +125,9 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--block-bytes", type=arguments.size, default=2 << 20, metavar="SIZE")
-    add("--clients", type=arguments.count(1, 64), default=4)
-    add("--chains", type=arguments.count(1, 4096), default=12, help="of 16 blocks, for each client")
+    add("--block-bytes", type=argtypes.size, default=2 << 20, metavar="SIZE")
+    add("--clients", type=argtypes.count(1, 64), default=4)
+    add("--chains", type=argtypes.count(1, 4096), default=12, help="of 16 blocks, for each client")
     add("--seconds", type=float, default=1.0, help="for each figure")
     print(json.dumps(measure(parser.parse_args())))
 

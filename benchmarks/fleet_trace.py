@@ -19,8 +19,8 @@ from typing import Any
 from fleet_processes import Fleet
 
 import gpucache
-from gpucache.cli.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
-from gpucache.cli.trace import read_trace
+from gpucache.measuring.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
+from gpucache.measuring.trace import read_trace
 from gpucache.memory.budget import max_blocks
 from gpucache.testing import EmbeddedServer
 

@@ -16,8 +16,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from targets import RATES, Target
 
-from gpucache.cli.measuring.rows import OURS
-from gpucache.memory.sizes import format_size
+from gpucache.base.sizes import format_size
+from gpucache.measuring.rows import OURS
 
 DOCS = Path(__file__).parents[1] / "docs"
 PATHS = ["GPU tier to pages", "host tier to pages", "pages to host tier"]

@@ -22,15 +22,15 @@ from typing import Any
 import numpy as np
 
 from gpucache import vmm
-from gpucache.cli.measuring.rows import seconds
-from gpucache.cli.replay import replay_contract
+from gpucache.base.sizes import parse_size
 from gpucache.client.connecting import open_shards
 from gpucache.cuda import checkpoint
 from gpucache.cuda.device import open_device
-from gpucache.memory.sizes import parse_size
+from gpucache.measuring.replay import replay_contract
+from gpucache.measuring.rows import seconds
 from gpucache.memory.spans import view_at
 from gpucache.testing import EmbeddedServer
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 BLOCK_BYTES = 2 << 20
 CHUNK_BYTES = 256 << 20

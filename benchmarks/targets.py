@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpucache.cli.measuring.rows import OURS
+from gpucache.measuring.rows import OURS
 
 BEST = "the best of fewer"
 RATES = ("GB/s", "TFLOP/s", "% of the mean")

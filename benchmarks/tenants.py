@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 import gpucache
-from gpucache.cli.replay import replay_contract
-from gpucache.server.state import State
+from gpucache.measuring.replay import replay_contract
+from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 
 CONTRACT = replay_contract(16 << 10)

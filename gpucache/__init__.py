@@ -15,8 +15,8 @@ from gpucache.errors import (
     PermissionDenied,
     Unavailable,
 )
-from gpucache.routing.control_plane import MembershipChange
-from gpucache.routing.membership import Member, Snapshot
+from gpucache.membership.change import MembershipChange
+from gpucache.membership.snapshot import Member, Snapshot
 from gpucache.transport.stats import ClientIoStats
 
 __all__ = [

@@ -10,6 +10,8 @@ from gpucache.cuda import driver
 from gpucache.testing import EmbeddedServer
 from tests.support.manual import Reader
 
+pytest_plugins = [f"tests.fixtures.{name}" for name in ("cold", "driver", "fleet", "launch")]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from gpucache.cli.measuring.rows import Row
-from gpucache.cli.measuring.workload import Workload
-from gpucache.memory.sizes import format_size
+from gpucache.base.sizes import format_size
+from gpucache.measuring.rows import Row
+from gpucache.measuring.workload import Workload
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SWEEP_BLOCK_BYTES = [16 * KIB, 64 * KIB, 256 * KIB, 2 * MIB, 8 * MIB, 32 * MIB]

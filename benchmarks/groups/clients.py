@@ -6,15 +6,15 @@ import time
 from functools import partial
 
 import numpy as np
-from crowd import Crowd
 
 import gpucache
-from gpucache.cli.measuring.buffers import HostBuffers
-from gpucache.cli.measuring.rows import OURS, Row, expect_count, in_turns, seconds
-from gpucache.cli.measuring.workload import TIMEOUT_S, Workload, await_memory, fill_at_random
+from gpucache.measuring.buffers import HostBuffers
+from gpucache.measuring.rows import OURS, Row, expect_count, in_turns, seconds
+from gpucache.measuring.workload import TIMEOUT_S, Workload, await_memory, fill_at_random
 from gpucache.testing import EmbeddedServer
 from groups import GIB, MIB, Jobs, Scale
 from groups.control import stored_chains
+from groups.crowd import Crowd
 
 
 def room_bytes(scale: Scale) -> int:

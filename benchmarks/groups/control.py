@@ -7,14 +7,14 @@ import time
 from functools import partial
 
 import numpy as np
-from valkey_peer import Valkey
 
 import gpucache
-from gpucache.cli.measuring.rows import OURS, Row, expect_count, in_turns, seconds
-from gpucache.cli.measuring.workload import BLOCK_UNIT_BYTES, TIMEOUT_S, Chain, Workload
+from gpucache.measuring.rows import OURS, Row, expect_count, in_turns, seconds
+from gpucache.measuring.workload import BLOCK_UNIT_BYTES, TIMEOUT_S, Chain, Workload
 from gpucache.memory.headroom import headroom
 from gpucache.testing import EmbeddedServer
 from groups import GIB, Jobs, Scale
+from groups.valkey_peer import Valkey
 
 LOOKUP = Workload(blocks=512, block_bytes=BLOCK_UNIT_BYTES, rounds=9)
 CHAINS = 64  # asked in turn: far more than the server remembers

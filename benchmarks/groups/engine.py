@@ -10,12 +10,12 @@ import torch
 from transformers import DynamicCache
 
 import gpucache
-from gpucache.cli import _demo_models as models
-from gpucache.cli.measuring.pages import EnginePages, GpuMemory
-from gpucache.cli.measuring.rows import OURS, Row, expect_count, in_turns, seconds
-from gpucache.cli.measuring.workload import TIMEOUT_S, await_memory, await_promotion
 from gpucache.cuda.device import open_device
 from gpucache.engines.transformers import PrefixCache
+from gpucache.measuring import models
+from gpucache.measuring.pages import EnginePages, GpuMemory
+from gpucache.measuring.rows import OURS, Row, expect_count, in_turns, seconds
+from gpucache.measuring.workload import TIMEOUT_S, await_memory, await_promotion
 from gpucache.testing import EmbeddedServer
 from groups import GIB, MIB, Jobs, Scale
 

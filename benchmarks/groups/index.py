@@ -18,12 +18,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpucache.cli.measuring.rows import OURS, Row
-from gpucache.cli.replay import replay_contract
+from gpucache.measuring.replay import replay_contract
+from gpucache.measuring.rows import OURS, Row
+from gpucache.store.keyspaces import Selection
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName, TierSize
-from gpucache.store.shelves import Selection
 from groups import Jobs, Scale
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from loopback import await_port, free_port, raise_loopback
 
-from gpucache.cli.measuring.rows import Row, expect_count, gb_per_s
-from gpucache.cli.measuring.workload import expect_equal
-from gpucache.transport.lanes import lanes_per_shard
+from gpucache.measuring.rows import Row, expect_count, gb_per_s
+from gpucache.measuring.workload import expect_equal
+from gpucache.transport.tcp.lanes import lanes_per_shard
 from groups import GIB, MIB, Jobs, Scale, renamed
 from groups.tcp import Rig
 

@@ -5,16 +5,16 @@ import time
 from functools import partial
 
 import numpy as np
-from lane_profile import lane_profile
-from timeline import timeline
 
-from gpucache.cli.measuring.buffers import HostBuffers
-from gpucache.cli.measuring.pages import EnginePages, GpuMemory, Start
-from gpucache.cli.measuring.rows import OURS, Row, in_turns
-from gpucache.cli.measuring.workload import TIMEOUT_S, await_memory
 from gpucache.cuda.device import open_device
+from gpucache.measuring.buffers import HostBuffers
+from gpucache.measuring.pages import EnginePages, GpuMemory, Start
+from gpucache.measuring.rows import OURS, Row, in_turns
+from gpucache.measuring.workload import TIMEOUT_S, await_memory
 from gpucache.testing import EmbeddedServer
 from groups import GIB, KIB, MIB, SWEEP_BLOCK_BYTES, Jobs, Scale, renamed, sized
+from groups.lane_profile import lane_profile
+from groups.timeline import timeline
 
 
 class Rig(contextlib.ExitStack):

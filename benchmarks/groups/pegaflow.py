@@ -14,10 +14,10 @@ from pegaflow._bin_utils import binary_env, find_binary
 from pegaflow.ipc_wrapper import CudaIPCWrapper
 from pegaflow.pegaflow import EngineRpcClient, PyLoadState
 
-from gpucache.cli.measuring.pages import EnginePages, GpuMemory
-from gpucache.cli.measuring.rows import OURS, Row, expect_count, gb_per_s, in_turns
-from gpucache.cli.measuring.workload import LAYERS, TIMEOUT_S, Workload, await_memory
 from gpucache.cuda.device import open_device
+from gpucache.measuring.pages import EnginePages, GpuMemory
+from gpucache.measuring.rows import OURS, Row, expect_count, gb_per_s, in_turns
+from gpucache.measuring.workload import LAYERS, TIMEOUT_S, Workload, await_memory
 from gpucache.testing import EmbeddedServer
 from groups import GIB, MIB, Jobs, Scale, renamed
 

@@ -3,14 +3,13 @@
 import contextlib
 from functools import partial
 
-from crowd import Crowd
-
 import gpucache
-from gpucache.cli.measuring.pages import EnginePages, GpuMemory
-from gpucache.cli.measuring.workload import TIMEOUT_S, Workload, await_memory
 from gpucache.cuda.device import open_device
+from gpucache.measuring.pages import EnginePages, GpuMemory
+from gpucache.measuring.workload import TIMEOUT_S, Workload, await_memory
 from gpucache.testing import EmbeddedServer
 from groups import KIB, MIB, Jobs, Scale
+from groups.crowd import Crowd
 
 RANKS = 8
 

@@ -6,15 +6,15 @@ import threading
 from functools import partial
 
 import numpy as np
-from lane_profile import lane_profile
-from valkey_peer import Valkey, ValkeyBlocks
 
-from gpucache.cli.measuring.buffers import HostBuffers
-from gpucache.cli.measuring.rows import OURS, Row, in_turns
-from gpucache.cli.measuring.sockets import PlainSockets
-from gpucache.cli.measuring.workload import TIMEOUT_S, await_memory, fill_at_random
+from gpucache.measuring.buffers import HostBuffers
+from gpucache.measuring.rows import OURS, Row, in_turns
+from gpucache.measuring.sockets import PlainSockets
+from gpucache.measuring.workload import TIMEOUT_S, await_memory, fill_at_random
 from gpucache.testing import EmbeddedServer
 from groups import GIB, MIB, SWEEP_BLOCK_BYTES, Jobs, Scale, sized
+from groups.lane_profile import lane_profile
+from groups.valkey_peer import Valkey, ValkeyBlocks
 
 
 class Rig(contextlib.ExitStack):

@@ -3,7 +3,7 @@ import threading
 import pytest
 from toy_engine import ToyEngine
 
-from gpucache.client.cpu_pages import CpuPages
+from gpucache.client.pages.cpu import CpuPages
 from gpucache.testing import EmbeddedServer
 
 

@@ -7,7 +7,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.worker.gpu_worker import Worker
 
 import gpucache
-from gpucache.engines import _vllm_weights
+from gpucache.engines.vllm import weights as _vllm_weights
 from gpucache.testing import EmbeddedServer
 
 PROMPT, OTHER = prompt(10 * BLOCK + 5), prompt(10 * BLOCK + 5, 1)

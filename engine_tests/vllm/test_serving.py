@@ -19,7 +19,7 @@ from vllm_server import MODEL, Vllm, answer
 from gpucache.client.connecting import open_shards
 from gpucache.contract import decode, encode
 from gpucache.testing import EmbeddedServer
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 from tests.support.blocks import contract_of
 from tests.support.servers import eventually, status
 

@@ -142,7 +142,7 @@ def saves(engine):
 
 
 def test_a_preempted_request_loads_what_it_had_computed(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines._vllm_worker.SAVE_GRACE_S", 30)
+    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
     engine = start(pages=34)
     jobs = [engine.add(prompt(10 * BLOCK, seed), 20 * BLOCK) for seed in range(2)]
     engine.run()
@@ -168,7 +168,7 @@ def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "narrow window")], ids=str)
 def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, overlap, monkeypatch):
-    monkeypatch.setattr("gpucache.engines._vllm_worker.SAVE_GRACE_S", 0)
+    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 0)
     rng, jobs = random.Random(5), []
     changes = {"scheduler_config.max_num_batched_tokens": 70}
     pages = 20 if layers == ("window",) else 48  # few enough that requests are preempted

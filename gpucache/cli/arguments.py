@@ -4,42 +4,15 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
+from gpucache.base import argtypes
 from gpucache.errors import Error, one_line
-from gpucache.memory.sizes import parse_size
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {one_line(message)} (see {self.prog} --help)\n")
-
-
-def size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except Error as mistake:
-        raise argparse.ArgumentTypeError(str(mistake)) from None
-
-
-def path(text: str) -> Path:
-    if not text:  # an unset shell variable, which Path would take for the working directory
-        raise argparse.ArgumentTypeError("the path is empty")
-    return Path(os.path.expanduser(text))
-
-
-def count(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (
-            text.isascii() and text.isdigit() and len(text) < 20 and least <= int(text) <= most
-        ):
-            raise argparse.ArgumentTypeError(
-                f"{text!r:.40} is not a whole number from {least} to {most}"
-            )
-        return int(text)
-
-    return parse
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +32,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 def add_state_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--state-dir",
-        type=path,
+        type=argtypes.path,
         metavar="DIR",
         help="default: $GPUCACHE_STATE_DIR, then ~/.local/state/gpucache",
     )

@@ -10,14 +10,15 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from gpucache.base import argtypes
+from gpucache.base.sizes import format_size
 from gpucache.cli import arguments
-from gpucache.cli.measuring import buffers, pages
-from gpucache.cli.measuring.rows import OURS, Row
-from gpucache.cli.measuring.workload import BLOCK_UNIT_BYTES, Workload
 from gpucache.cuda.device import Device, open_device
 from gpucache.errors import ConfigError, Unavailable
+from gpucache.measuring import buffers, pages
+from gpucache.measuring.rows import OURS, Row
+from gpucache.measuring.workload import BLOCK_UNIT_BYTES, Workload
 from gpucache.memory.headroom import headroom
-from gpucache.memory.sizes import format_size
 from gpucache.version import VERSION
 
 _COPIES_IN_MEMORY = 5
@@ -26,9 +27,9 @@ _MAX_BLOCKS = 1 << 17
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--size", type=arguments.size, default=1 << 30, help="bytes a transfer; default: 1GiB")
-    add("--block-bytes", type=arguments.size, default=2 << 20, metavar="SIZE", help="default: 2MiB")
-    add("--rounds", type=arguments.count(1, 1000), default=9, metavar="N", help="default: 9")
+    add("--size", type=argtypes.size, default=1 << 30, help="bytes a transfer; default: 1GiB")
+    add("--block-bytes", type=argtypes.size, default=2 << 20, metavar="SIZE", help="default: 2MiB")
+    add("--rounds", type=argtypes.count(1, 1000), default=9, metavar="N", help="default: 9")
     add("--only", choices=["gpu", "cpu"], help="default: both, where there is a GPU")
     arguments.add_json_flag(parser)
 

@@ -7,12 +7,14 @@ import os
 import time
 from pathlib import Path
 
+from gpucache.base import argtypes
+from gpucache.base.sizes import format_size
 from gpucache.cli import arguments
 from gpucache.cold import orphans
-from gpucache.cold.adapter import ColdFault, delete_verified, open_adapter
 from gpucache.cold.keyring import Keyring, key_file_of
+from gpucache.cold.stores.interface import ColdFault, delete_verified
+from gpucache.cold.stores.opening import open_adapter
 from gpucache.errors import ConfigError, Unavailable
-from gpucache.memory.sizes import format_size
 from gpucache.server import settings
 
 _GRACE_S = 86400
@@ -29,10 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ):
         action = actions.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         action.set_defaults(act=act, cold=None)
-        action.add_argument("--config", type=arguments.path, metavar="FILE", help="the server's")
+        action.add_argument("--config", type=argtypes.path, metavar="FILE", help="the server's")
         arguments.add_state_flag(action)
         action.add_argument(
-            "--key-file", type=arguments.path, metavar="FILE", help="default: the server's"
+            "--key-file", type=argtypes.path, metavar="FILE", help="default: the server's"
         )
     _add_orphan_flags(actions.choices["orphans"])
 
@@ -41,7 +43,7 @@ def _add_orphan_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cold", metavar="PLACE", help="as given to the server")
     parser.add_argument(
         "--grace",
-        type=arguments.count(0, 10 * 365 * 86400),
+        type=argtypes.count(0, 10 * 365 * 86400),
         default=_GRACE_S,
         metavar="SECONDS",
         help="spare what is younger; default: %(default)s",

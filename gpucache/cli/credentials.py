@@ -9,14 +9,16 @@ from pathlib import Path
 
 import msgspec
 
+from gpucache.base import argtypes
 from gpucache.cli import arguments, operating
 from gpucache.client.control_plane import ask_shards
 from gpucache.errors import ConfigError, Error, Unavailable, one_line
-from gpucache.routing.directory import ShardDirectory, names_directory, published
-from gpucache.server import reissuing
-from gpucache.server.registers import Revocation, Revocations
-from gpucache.server.state import State
-from gpucache.transport import messages
+from gpucache.membership.directory import names_directory, published
+from gpucache.membership.opening import open_directory
+from gpucache.security import credentials as reissuing
+from gpucache.security.revocations import Revocation, Revocations
+from gpucache.security.state_directory import State
+from gpucache.transport.wire import messages
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     issue = add("issue", "write a PEM file for a new identity, and print its path", _issue)
     issue.add_argument("identity", metavar="IDENTITY", help="the name that the ACL knows it by")
     issue.add_argument(
-        "--days", type=arguments.count(1, 3650), metavar="N", help="its life; default: 3650"
+        "--days", type=argtypes.count(1, 3650), metavar="N", help="its life; default: 3650"
     )
     shard = add("issue-shard", "write a PEM file for a shard, and print its path", _issue_shard)
     shard.add_argument("name", metavar="NAME", help="its name in the fleet")
@@ -42,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     revoke = add("revoke", "add to the list of revocations, and send it to the servers", _revoke)
     what = revoke.add_mutually_exclusive_group(required=True).add_argument
     what("name", nargs="?", metavar="IDENTITY", help="every key issued to it here so far")
-    what("--certificate", type=arguments.path, metavar="PATH", help="this one's key, of any CA")
+    what("--certificate", type=argtypes.path, metavar="PATH", help="this one's key, of any CA")
     what("--identity", metavar="IDENTITY", help="the name itself, whatever certificate it shows")
     what("--resend", action="store_true", help="add nothing, and send the list again")
     arguments.add_server_flags(revoke)
@@ -159,7 +161,7 @@ def _ask(address: str, credentials: str | None, request: messages.Revoke) -> str
         with operating.connected(where) as server:
             operating.ask(server, request)
         return address
-    directory = ShardDirectory.open(address)
+    directory = open_directory(address)
     with operating.quiet():
         calls = [(member, request) for member in published(directory).shards]
         answers = ask_shards(calls, directory, credentials)

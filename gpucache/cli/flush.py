@@ -8,8 +8,9 @@ from gpucache.cli.operating import Report
 from gpucache.client.connecting import DEFAULT_TIMEOUT_S
 from gpucache.client.control_plane import ask_shards
 from gpucache.errors import Error, InvalidArgument, Unavailable
-from gpucache.routing.directory import ShardDirectory, published
-from gpucache.transport import messages
+from gpucache.membership.directory import published
+from gpucache.membership.opening import open_directory
+from gpucache.transport.wire import messages
 
 _MAX_NAME_CHARS = 1024
 _WAIT_MS = int(800 * DEFAULT_TIMEOUT_S)  # so that a slow cold tier is told apart from a dead shard
@@ -61,7 +62,7 @@ def _ask(options: argparse.Namespace, request: messages.Flush) -> dict[str, Repo
         with operating.connected(options) as server:
             report = operating.ask(server, request)
         return {report["address"]: report}
-    directory = ShardDirectory.open(location)
+    directory = open_directory(location)
     with operating.quiet():
         calls = [(member, request) for member in published(directory).shards]
         return ask_shards(calls, directory, options.credentials)

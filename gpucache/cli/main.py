@@ -1,6 +1,6 @@
 """`gpucache`: finds the command, and loads only that one.
 
-A command is a module here with `configure(parser)` and `run(options) -> int | None`.
+A command is a module with `configure(parser)` and `run(options) -> int | None`.
 """
 
 import importlib
@@ -11,18 +11,24 @@ from gpucache.cli import arguments
 from gpucache.version import VERSION
 
 _COMMANDS = {
-    "demo": "run a model twice, and restore its KV the second time",
-    "status": "show what a server holds, and why requests miss",
-    "doctor": "try this machine's GPU, its limits, and the way to a server",
-    "replay": "send a trace of requests through a server, checking every byte",
-    "bench": "measure this machine's rates beside the hardware's own",
-    "suspend": "have a server give its GPU memory back, keeping the blocks",
-    "resume": "have a suspended server put its blocks back on the GPUs",
-    "credentials": "issue, list, renew and revoke credentials, and rotate their CA",
-    "cluster": "make, show and change a fleet of shards",
-    "flush": "forget the blocks of a tenant, a namespace or a model",
-    "cold": "look after the cold tier: collect orphans, rotate its key",
-    "engine-spike": "check an engine's block ABI against what a server holds",
+    "demo": ("demo.command", "run a model twice, and restore its KV the second time"),
+    "status": ("status.command", "show what a server holds, and why requests miss"),
+    "doctor": ("doctor.command", "try this machine's GPU, its limits, and the way to a server"),
+    "replay": ("replay.command", "send a trace of requests through a server, checking every byte"),
+    "bench": ("bench", "measure this machine's rates beside the hardware's own"),
+    "suspend": ("suspend", "have a server give its GPU memory back, keeping the blocks"),
+    "resume": ("resume", "have a suspended server put its blocks back on the GPUs"),
+    "credentials": (
+        "credentials",
+        "issue, list, renew and revoke credentials, and rotate their CA",
+    ),
+    "cluster": ("cluster.command", "make, show and change a fleet of shards"),
+    "flush": ("flush", "forget the blocks of a tenant, a namespace or a model"),
+    "cold": ("cold", "look after the cold tier: collect orphans, rotate its key"),
+    "engine-spike": (
+        "engine_spike.command",
+        "check an engine's block ABI against what a server holds",
+    ),
 }
 
 
@@ -31,10 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = arguments.Parser(prog="gpucache", description="Tools for the gpucache KV cache.")
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, (module_name, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         if words[:1] == [name]:
-            module = importlib.import_module(f"gpucache.cli.{name.replace('-', '_')}")
+            module = importlib.import_module(f"gpucache.cli.{module_name}")
             module.configure(command)
             command.set_defaults(run=module.run)
     options = parser.parse_args(words)

@@ -10,11 +10,11 @@ from typing import Any
 
 from gpucache.client.connecting import open_shards
 from gpucache.errors import ConfigError
-from gpucache.routing.directory import names_directory
-from gpucache.routing.shard import PathChoice
+from gpucache.membership.directory import names_directory
+from gpucache.routing.shard_connection import PathChoice
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.transport import messages
 from gpucache.transport.addresses import StateDirectory
+from gpucache.transport.wire import messages
 
 Report = dict[str, Any]
 

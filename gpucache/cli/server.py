@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from gpucache.base import argtypes
 from gpucache.cli import arguments
 from gpucache.errors import Unavailable
 from gpucache.server import daemon, logs, settings
@@ -33,18 +34,18 @@ def _parser() -> arguments.Parser:
     )
     add = parser.add_argument
     add("--version", action="version", version=VERSION)
-    add("--config", type=arguments.path, metavar="FILE", help="a TOML file")
+    add("--config", type=argtypes.path, metavar="FILE", help="a TOML file")
     add("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:7380; port 0 picks a free one")
     arguments.add_state_flag(parser)
     add(
         "--host-memory",
-        type=arguments.size,
+        type=argtypes.size,
         metavar="SIZE",
         help="room for blocks, such as 64GiB; default: a quarter of what is free",
     )
     add(
         "--gpu-memory",
-        type=arguments.size,
+        type=argtypes.size,
         metavar="SIZE",
         help="room on each GPU; default: none",
     )
@@ -56,7 +57,7 @@ def _parser() -> arguments.Parser:
     )
     add(
         "--credentials",
-        type=arguments.path,
+        type=argtypes.path,
         metavar="PATH",
         help="its key, certificate and CA; default: from a CA of its own",
     )

@@ -3,9 +3,10 @@
 import argparse
 import json
 
+from gpucache.base import argtypes
+from gpucache.base.sizes import format_size
 from gpucache.cli import arguments, operating
 from gpucache.client import suspending
-from gpucache.memory.sizes import format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     arguments.add_json_flag(parser)
     parser.add_argument(
         "--timeout",
-        type=arguments.count(1, suspending.MAX_TIMEOUT_S),
+        type=argtypes.count(1, suspending.MAX_TIMEOUT_S),
         default=suspending.DEFAULT_TIMEOUT_S,
         metavar="SECONDS",
         help="after this long the server undoes what it has done; default: %(default)s",

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from gpucache.client.buffers import Buffers
-from gpucache.client.layout import Layout
 from gpucache.client.paged_kv import PagedKV
+from gpucache.client.pages.layout import Layout
 from gpucache.client.resources import Resources
 from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
 from gpucache.memory.spans import Spans
+from gpucache.routing.leases import Mover
 from gpucache.routing.session import HeldLease
-from gpucache.routing.transfer import Mover
 
 
 class BlockCache:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucache.client import tensors
+from gpucache.client.pages import tensors
 from gpucache.contract import listed
 from gpucache.errors import InvalidArgument
 from gpucache.memory.spans import Addresses, Spans

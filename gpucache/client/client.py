@@ -13,8 +13,8 @@ from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_len
 from gpucache.errors import InvalidArgument
 from gpucache.routing.owners import Flags
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.transport.messages import MAX_CONTRACTS
 from gpucache.transport.stats import ClientIoStats
+from gpucache.transport.wire.messages import MAX_CONTRACTS
 
 
 class Client:

@@ -10,17 +10,18 @@ from typing import Literal
 
 from gpucache.client.client import Client
 from gpucache.errors import AuthenticationError, ConfigError, InvalidArgument
-from gpucache.routing.directory import Follower, ShardDirectory, names_directory
+from gpucache.membership.directory import Follower, ShardDirectory, names_directory
+from gpucache.membership.opening import open_directory
+from gpucache.routing.connections import Pool
 from gpucache.routing.fleet import Fleet
-from gpucache.routing.ledger import Ledger
 from gpucache.routing.owners import OneServer
-from gpucache.routing.pool import Pool
-from gpucache.routing.shard import Dialing
+from gpucache.routing.retries import Ledger
+from gpucache.routing.shard_connection import Dialing
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.addresses import Address, StateDirectory
+from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.network import Sockets
 from gpucache.transport.stats import Tally
-from gpucache.transport.tls import ClientTls, Credentials
 
 DEFAULT_TIMEOUT_S = 5.0
 _MAX_TIMEOUT_S = 3600
@@ -74,7 +75,7 @@ def open_shards(
         raise InvalidArgument(f"retry_mutations must be True or False, not {retry_mutations!r:.60}")
     state, where = StateDirectory.default(), find_address(address)
     is_fleet = where is not None and names_directory(where)
-    target = ShardDirectory.open(where) if where and is_fleet else _locator(where, state)
+    target = open_directory(where) if where and is_fleet else _locator(where, state)
     locate_local = None if local is None else _locator(local, state)
     tls, tally = _tls(find_credentials(credentials, where)), Tally()
     ledger = Ledger(timeout_s) if retry_mutations else None

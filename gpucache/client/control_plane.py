@@ -9,11 +9,12 @@ from typing import Any
 
 from gpucache.client.connecting import find_credentials, open_shards
 from gpucache.errors import Error, Unavailable
-from gpucache.routing import control_plane as steps
-from gpucache.routing.control_plane import MembershipChange
-from gpucache.routing.directory import ShardDirectory, published
-from gpucache.routing.membership import Member, Snapshot
-from gpucache.transport import messages
+from gpucache.membership import change as steps
+from gpucache.membership.change import MembershipChange
+from gpucache.membership.directory import ShardDirectory, published
+from gpucache.membership.opening import open_directory
+from gpucache.membership.snapshot import Member, Snapshot
+from gpucache.transport.wire import messages
 
 _SHARDS_AT_ONCE = 64
 
@@ -26,7 +27,7 @@ class ControlPlane:
     def __init__(
         self, directory: str | os.PathLike[str], credentials: str | os.PathLike[str] | None = None
     ) -> None:
-        self._directory = ShardDirectory.open(directory)
+        self._directory = open_directory(directory)
         self._credentials = credentials
 
     def snapshot(self) -> Snapshot:

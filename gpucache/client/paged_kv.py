@@ -14,23 +14,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpucache.client.cpu_pages import CpuPages
-from gpucache.client.gpu_pages import GpuPages
-from gpucache.client.layout import Layout
-from gpucache.client.pages import BOUNCE_BYTES, PageCopy, Pages
+from gpucache.base.deadline import timed_out
+from gpucache.base.threads import Helpers, hand_over
+from gpucache.client.pages.cpu import CpuPages
+from gpucache.client.pages.gpu import GpuPages
+from gpucache.client.pages.interface import BOUNCE_BYTES, PageCopy, Pages
+from gpucache.client.pages.layout import Layout
 from gpucache.client.resources import Resources
 from gpucache.client.transfer import Progress, Transfer
 from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, pack_keys
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses, Spans
-from gpucache.routing import transfer as routing
+from gpucache.routing import leases as routing
 from gpucache.routing.session import HeldLease
-from gpucache.transport.attachment import Places
-from gpucache.transport.deadline import timed_out
-from gpucache.transport.helpers import Helpers
-from gpucache.transport.lanes import lanes_per_shard
-from gpucache.transport.parts import move_in_parts
-from gpucache.transport.scheduler import hand_over
+from gpucache.transport.shared.attachment import Places
+from gpucache.transport.tcp.lanes import lanes_per_shard
+from gpucache.transport.tcp.parts import move_in_parts
 
 MAX_QUEUED_TRANSFERS = 4096
 

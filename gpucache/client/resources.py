@@ -6,7 +6,7 @@ import threading
 import weakref
 from typing import Protocol
 
-from gpucache.client.gpu_copier import GpuCopier
+from gpucache.client.pages.gpu_copier import GpuCopier
 from gpucache.cuda.device import open_device
 from gpucache.errors import Fault, InvalidArgument, Unavailable
 from gpucache.routing.sharded_client import ShardedClient

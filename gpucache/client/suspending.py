@@ -6,7 +6,7 @@ from typing import Any
 
 from gpucache.errors import InvalidArgument, Unavailable
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 DEFAULT_TIMEOUT_S = 60
 MAX_TIMEOUT_S = 3600

@@ -4,10 +4,10 @@ import contextlib
 import threading
 from typing import Any
 
-from gpucache.client.pages import Pages
+from gpucache.base.deadline import Deadline
+from gpucache.client.pages.interface import Pages
 from gpucache.errors import Fault, InvalidArgument
 from gpucache.memory.spans import Addresses
-from gpucache.transport.deadline import Deadline
 
 
 class Transfer:

@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 from gpucache.cold.format import MAX_PACK_BLOCKS
-from gpucache.store.shelves import Shelf
+from gpucache.store.keyspaces import Shelf
 
 MAX_BLOCKS = 1 << 17
 SIZE_BYTES = MAX_BLOCKS * 192  # a key, and its entry in a dict

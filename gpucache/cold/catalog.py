@@ -12,8 +12,8 @@ from collections import Counter, defaultdict
 import msgspec
 import numpy as np
 
+from gpucache.cold.fingerprint_index import MarkIndex, Numbers
 from gpucache.cold.format import Header, Manifest, Marks, Tombstone, names_in
-from gpucache.cold.mark_index import MarkIndex, Numbers
 from gpucache.cold.pack import payload_bytes
 
 # An entry is 16 bytes, and a merge holds up to three and a half copies for a moment.

@@ -15,8 +15,8 @@ import msgspec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
+from gpucache.base import text_files
 from gpucache.errors import ConfigError
-from gpucache.transport import text_files
 
 ROOT = 0  # the number of the key that never rotates
 MAX_KEYS = 256

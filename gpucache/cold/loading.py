@@ -4,10 +4,10 @@ import functools
 from collections.abc import Collection
 
 from gpucache.cold import format as fmt
-from gpucache.cold.adapter import ColdFault, Listing, Trouble
 from gpucache.cold.catalog import Pack
 from gpucache.cold.format import Manifest, Marker, Marks
 from gpucache.cold.keyring import Keyring
+from gpucache.cold.stores.interface import ColdFault, Listing, Trouble
 from gpucache.contract import EngineBlockContract, decode
 from gpucache.errors import InvalidArgument
 

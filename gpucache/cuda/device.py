@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gpucache.cuda import driver
+from gpucache.cuda.allocations import HandleType, tracker_for
 from gpucache.cuda.driver import CudaError, checked
-from gpucache.cuda.vmm import HandleType, tracker_for
 from gpucache.errors import InvalidArgument, Unavailable
 
 KERNEL_THREADS = 256

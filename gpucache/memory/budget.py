@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpucache.base.sizes import format_size
 from gpucache.errors import ConfigError
 from gpucache.memory.headroom import Headroom
-from gpucache.memory.sizes import format_size
 
 INDEX_BYTES_PER_BLOCK = 320
 MIN_ROOM_BYTES = 4 << 10

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from gpucache.base.sizes import format_size
 from gpucache.cuda import checkpoint
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.mappings import GpuMapping, HostMapping
-from gpucache.memory.sizes import format_size
 
 T = TypeVar("T")
 _THREADS = 8

@@ -10,9 +10,9 @@ import mmap
 import os
 import threading
 
+from gpucache.base import linux
+from gpucache.cuda.allocations import HandleType, Range
 from gpucache.cuda.device import Device
-from gpucache.cuda.vmm import HandleType, Range
-from gpucache.memory import linux
 
 _SEALS = linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_SEAL
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS

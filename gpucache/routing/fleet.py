@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Protocol
 
+from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Error, Fault, Unavailable
+from gpucache.membership.snapshot import Snapshot
+from gpucache.membership.snapshot_text import from_text
 from gpucache.memory.spans import Addresses
-from gpucache.routing.membership import Snapshot
-from gpucache.routing.membership_text import from_text
+from gpucache.routing.connections import Pool
 from gpucache.routing.owners import Leg, Waves, counted
-from gpucache.routing.pool import Pool
 from gpucache.routing.routes import Routes
-from gpucache.routing.shard import Dialing, Shard
-from gpucache.transport import messages
+from gpucache.routing.shard_connection import Dialing, Shard
 from gpucache.transport.addresses import Address
-from gpucache.transport.deadline import Deadline
+from gpucache.transport.wire import messages
 
 MAX_LEGS_AT_ONCE = 32
 _REFRESH_SHARE = 0.25  # of the timeout

@@ -6,9 +6,9 @@ import functools
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, prefix_length
-from gpucache.routing.crew import Crew
+from gpucache.routing.fan_out import Crew
+from gpucache.routing.leases import Call, Mover, ShardTransfer
 from gpucache.routing.owners import Leg, Owners, Waves
-from gpucache.routing.transfer import Call, Mover, ShardTransfer
 
 # A shard that has granted nothing after this share of the time is left out, so that what the
 # others have can still be moved. It is above the half for which a shard may keep a request.

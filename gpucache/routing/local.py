@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Error, Fault
 from gpucache.memory.spans import Spans
-from gpucache.routing.crew import Crew
+from gpucache.routing.fan_out import Crew
 from gpucache.routing.fleet_transfer import FleetTransfer
+from gpucache.routing.leases import Call, Mover, ShardTransfer
 from gpucache.routing.owners import OneServer, Owners
 from gpucache.routing.session import HeldLease
-from gpucache.routing.shard import Dialing
-from gpucache.routing.transfer import Call, Mover, ShardTransfer
-from gpucache.transport.deadline import Deadline
+from gpucache.routing.shard_connection import Dialing
 
 MAX_QUEUED_BACKFILLS = 64
 

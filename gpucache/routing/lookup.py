@@ -7,13 +7,13 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Error, Fault, bare
-from gpucache.routing.crew import Crew
+from gpucache.routing.fan_out import Crew
 from gpucache.routing.owners import Flags, Leg, counted
-from gpucache.transport import messages
-from gpucache.transport.deadline import Deadline
-from gpucache.transport.requests import Requests
+from gpucache.transport.control.requests import Requests
+from gpucache.transport.wire import messages
 
 
 class Lookup:

@@ -8,13 +8,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES
 from gpucache.cuda.device import Device
 from gpucache.errors import ConfigError, Fault
 from gpucache.memory.spans import Addresses
-from gpucache.routing.shard import Dialing, Shard
+from gpucache.routing.shard_connection import Dialing, Shard
 from gpucache.transport.addresses import Address
-from gpucache.transport.deadline import Deadline
 
 Flags = NDArray[np.bool_]
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpucache.contract import KEY_BYTES
+from gpucache.membership.ownership_table import owner_table, slots_of
+from gpucache.membership.snapshot import Snapshot
 from gpucache.memory.spans import Addresses
-from gpucache.routing.membership import Snapshot, owner_table, slots_of
 from gpucache.transport.addresses import Address
 
 _KEY = np.dtype((np.void, KEY_BYTES))

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Error, Fault
-from gpucache.routing.crew import Crew
+from gpucache.routing.fan_out import Crew
 from gpucache.routing.lookup import Lookup
 from gpucache.routing.owners import Flags, OneServer, Owners, Waves
-from gpucache.transport.deadline import Deadline
 from gpucache.transport.stats import Tally
 
 _PROMPT_SHARE = 0.01  # of the timeout

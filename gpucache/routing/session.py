@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
-from gpucache.transport.attachment import Places, Unmappable
-from gpucache.transport.deadline import Deadline
-from gpucache.transport.grant import DataPath, Grant
-from gpucache.transport.messages import Welcome
+from gpucache.transport.control.requests import Requests
+from gpucache.transport.data_path import DataPath, Grant
 from gpucache.transport.network import LanePath, SharedPath
-from gpucache.transport.requests import Requests
+from gpucache.transport.shared.attachment import Places, Unmappable
 from gpucache.transport.stats import Tally
+from gpucache.transport.wire.messages import Welcome
 
 
 @dataclass(frozen=True, slots=True)

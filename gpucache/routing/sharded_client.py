@@ -15,21 +15,21 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
-from gpucache.routing.crew import Crew
+from gpucache.routing.fan_out import Crew
 from gpucache.routing.fleet_transfer import FleetTransfer
+from gpucache.routing.leases import Call, ShardTransfer, Transfer
 from gpucache.routing.local import Backfills, LocalFirstGet, PutBeside
 from gpucache.routing.lookup import batches
-from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import Flags, Leg, OneServer, Owners, counted
+from gpucache.routing.retries import Mutation
 from gpucache.routing.search import Search
-from gpucache.routing.shard import Dialing
-from gpucache.routing.transfer import Call, ShardTransfer, Transfer
-from gpucache.transport import messages
-from gpucache.transport.deadline import Deadline
+from gpucache.routing.shard_connection import Dialing
 from gpucache.transport.stats import ClientIoStats
+from gpucache.transport.wire import messages
 
 T = TypeVar("T")
 _FIRST_SHARE = 0.6  # of the timeout, for the first of the local server and the fleet

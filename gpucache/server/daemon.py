@@ -14,31 +14,34 @@ from typing import Any
 
 import trio
 
+from gpucache.base.sizes import format_size
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_bytes
-from gpucache.memory.sizes import format_size
-from gpucache.server import cold_tier, lanes, listeners, report, systemd
-from gpucache.server.access import Access
-from gpucache.server.attachments import AttachedClient
-from gpucache.server.backing import Backing
-from gpucache.server.bell import Bell
-from gpucache.server.control import ControlConnection
-from gpucache.server.dispatch import Dispatcher
-from gpucache.server.door import Door, Known
-from gpucache.server.error_log import ErrorLog, log
-from gpucache.server.gpus import GpuWatch, open_gpus, tier_sizes
+from gpucache.security.hot_security import HotSecurity
+from gpucache.security.state_directory import State
+from gpucache.server import systemd
+from gpucache.server.access.reload import Access
+from gpucache.server.cold_tier import tier as cold_tier
+from gpucache.server.connections import lanes, listeners
+from gpucache.server.connections.acceptor import Door, Known
+from gpucache.server.connections.control import ControlConnection
+from gpucache.server.connections.shared import AttachedClient
+from gpucache.server.error_counts import ErrorLog, log
 from gpucache.server.membership import Membership
-from gpucache.server.mutations import Mutations
-from gpucache.server.ownership import Ownership
+from gpucache.server.monitoring import status
 from gpucache.server.quotas import quotas_of
-from gpucache.server.security import HotSecurity
+from gpucache.server.requests.dispatch import Dispatcher
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.requests.replies import Mutations
+from gpucache.server.segments.gpus import GpuWatch, open_gpus, tier_sizes
+from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.segments.suspension import Suspension
 from gpucache.server.settings import Settings
-from gpucache.server.state import State
-from gpucache.server.suspension import Suspension
+from gpucache.server.signal import Bell
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.addresses import Address
-from gpucache.transport.frames import WIRE_VERSION
+from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.version import VERSION
 
 STOP_GRACE_S = 2.0
@@ -194,8 +197,8 @@ class Shard:
         if self._settings.metrics is None:
             return None
         # Imported here, since they would delay every other start.
-        from gpucache.server.metrics import Metrics
-        from gpucache.server.routes import Routes
+        from gpucache.server.monitoring.http import Routes
+        from gpucache.server.monitoring.metrics import Metrics
 
         asked = Address.parse(self._settings.metrics)
         listener = stack.enter_context(listeners.listen_tcp(asked, "--metrics"))
@@ -265,7 +268,7 @@ class Shard:
             "gpus": self._gpus.describe(),
             "suspension": self._suspension.describe(),
             "membership": self._membership and self._membership.describe(),
-            **report.describe_store(self.store, self._budget),
+            **status.describe_store(self.store, self._budget),
             "cold": self._cold and self._cold.describe(),
             "resident_bytes": resident_bytes(),
             "cgroup_limit_bytes": self._cgroup_limit_bytes,

@@ -6,14 +6,16 @@ from typing import Any
 
 import trio
 
+from gpucache.base.files import write_atomically
 from gpucache.errors import Error
-from gpucache.routing.directory import Follower, NothingPublished, ShardDirectory, published
-from gpucache.routing.membership import Snapshot
-from gpucache.server.bell import Bell
-from gpucache.server.error_log import ErrorLog, log
-from gpucache.server.ownership import Ownership, SlotChange
-from gpucache.server.state import write_atomically
-from gpucache.store.sweep import Sweep
+from gpucache.membership.directory import Follower, NothingPublished, published
+from gpucache.membership.opening import open_directory
+from gpucache.membership.ownership_table import SlotChange
+from gpucache.membership.snapshot import Snapshot
+from gpucache.server.error_counts import ErrorLog, log
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.signal import Bell
+from gpucache.store.cleanup import Sweep
 
 _SWEEP_PAUSE_S = 0.002  # lets a request take its several turns of the loop between two steps
 
@@ -24,7 +26,7 @@ class Membership:
     def __init__(
         self, location: str, last_seen: Path, ownership: Ownership, sweep: Sweep, errors: ErrorLog
     ) -> None:
-        self._directory = ShardDirectory.open(location)
+        self._directory = open_directory(location)
         self._last_seen = last_seen
         self._ownership = ownership
         self._sweep = sweep
@@ -37,7 +39,7 @@ class Membership:
         """Learn what it can before the first request. This waits for the directory, briefly."""
         saved = None
         try:
-            saved = ShardDirectory.open(self._last_seen).read()
+            saved = open_directory(self._last_seen).read()
         except Error as trouble:
             self._errors.note("last_snapshot", trouble)
         current: Snapshot | None

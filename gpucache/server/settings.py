@@ -6,60 +6,29 @@ import os
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
+from gpucache.base import text_files
+from gpucache.base.sizes import Size, format_size, parse_size
 from gpucache.errors import ConfigError
+from gpucache.membership.snapshot import check_name
 from gpucache.memory.budget import MIN_ROOM_BYTES
-from gpucache.memory.sizes import format_size, parse_size
-from gpucache.routing.membership import check_name
-from gpucache.server.authority import check_can_serve
+from gpucache.security.acl import AclEntry, Name, Permission, TenantRates
+from gpucache.security.authority import check_can_serve
 from gpucache.server.logs import LogFormat
-from gpucache.server.mutations import DEFAULT_RETENTION_S
-from gpucache.transport import text_files
 from gpucache.transport.addresses import Address, StateDirectory
-from gpucache.transport.tls import Credentials
+from gpucache.transport.control.tls import Credentials
+
+DEFAULT_RETENTION_S = 60.0
+
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_SIZE_BYTES = 1 << 50
 _keys_of: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
-
-Name = Annotated[str, Meta(min_length=1, max_length=1024)]
-
-
-class Size(int):
-    """Bytes, written as a number or as text like "8GiB"."""
-
-
-class Permission(StrEnum):
-    READ = "read"
-    WRITE = "write"
-    INVALIDATE = "invalidate"
-    MAP = "map"
-    OPERATE = "operate"
-
-
-@dataclass(frozen=True, slots=True)
-class AclEntry:
-    identity: Name
-    tenant: Name
-    permissions: frozenset[Permission]
-    namespaces: frozenset[Name] = frozenset("*")
-
-
-@dataclass(frozen=True, slots=True)
-class TenantRates:
-    items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
-    bytes_per_second: Size | None = None
-    connections: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None
-    memory: Size | None = None
-    guaranteed_memory: Size = Size(0)
-    leased_memory: Size | None = None
-    quarantined_memory: Size | None = None
 
 
 @dataclass(frozen=True, slots=True)

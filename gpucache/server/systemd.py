@@ -5,7 +5,7 @@ import socket
 
 import trio
 
-from gpucache.server.error_log import log
+from gpucache.server.error_counts import log
 
 
 def notify(state: str) -> None:

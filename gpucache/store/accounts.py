@@ -7,7 +7,7 @@ import numpy as np
 
 from gpucache.store.blocks import Blocks
 from gpucache.store.leases import Lease
-from gpucache.store.moves import Move
+from gpucache.store.promotion import Move
 from gpucache.store.segments import TierName
 from gpucache.store.slots import NO_ROWS, Rows
 

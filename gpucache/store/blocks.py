@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from gpucache.contract import prefix_length
 from gpucache.store import eviction
 from gpucache.store.index import Index
+from gpucache.store.keyspaces import Shelf, Shelves
 from gpucache.store.segments import Pool, Segment, TierName, TierSize
-from gpucache.store.shelves import Shelf, Shelves
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
 from gpucache.store.tier import Tier

@@ -6,8 +6,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.store.keyspaces import Shelf
 from gpucache.store.segments import TierName
-from gpucache.store.shelves import Shelf
 from gpucache.store.slots import NAME, NO_ROWS, Names, Rows
 
 

@@ -9,21 +9,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.sizes import format_size
 from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
 from gpucache.errors import Cause, ConfigError, Fault
-from gpucache.memory.sizes import format_size
 from gpucache.store import accounts
 from gpucache.store.blocks import Blocks
+from gpucache.store.cleanup import KeyTest, Sweep, Tidying
 from gpucache.store.credits import Credits
 from gpucache.store.holders import Holders
+from gpucache.store.keyspaces import Selection, Shelf, keys_of
 from gpucache.store.leases import Holder, Lease, LeaseLimits, Progress
-from gpucache.store.moves import Moves
+from gpucache.store.promotion import Moves
 from gpucache.store.segments import TierName, TierSize
-from gpucache.store.shelves import Selection, Shelf, keys_of
 from gpucache.store.slots import Rows
-from gpucache.store.sweep import KeyTest, Sweep
 from gpucache.store.tenants import Miss, Quota
-from gpucache.store.tidying import Tidying
 
 _STAMPS_PER_CHAIN = 1 << 20  # small enough that 63 bits of stamps last for years
 _CHAINS_REMEMBERED = 256

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from gpucache.store.keyspaces import Shelf
 from gpucache.store.segments import Share
-from gpucache.store.shelves import Shelf
 
 _MISSES_REMEMBERED = 1024
 

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, Self
 
+from gpucache.base.sizes import parse_size
 from gpucache.client.client import Client
 from gpucache.client.connecting import connect
 from gpucache.errors import ConfigError, Unavailable
-from gpucache.memory.sizes import parse_size
 
 _START_S = 120.0
 _STOP_S = 30.0

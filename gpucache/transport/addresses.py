@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpucache.base import linux
 from gpucache.errors import ConfigError
-from gpucache.memory import linux
 
 _IPV6 = re.compile(r"[0-9A-Fa-f:.]{2,45}(%\w{1,15})?", re.ASCII)
 _LABEL = re.compile(r"[\w-]{1,63}", re.ASCII)

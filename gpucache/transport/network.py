@@ -4,17 +4,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.transport.addresses import Address
-from gpucache.transport.attachment import Attachment, Attachments, Places
-from gpucache.transport.control import Control
-from gpucache.transport.deadline import Deadline
-from gpucache.transport.grant import DataPath, Grant
-from gpucache.transport.lanes import LanePool, Lanes
-from gpucache.transport.messages import AttachTicket
-from gpucache.transport.requests import Requests
+from gpucache.transport.control.connection import Control
+from gpucache.transport.control.requests import Requests
+from gpucache.transport.control.tls import ClientTls
+from gpucache.transport.data_path import DataPath, Grant
+from gpucache.transport.shared.attachment import Attachment, Attachments, Places
 from gpucache.transport.stats import Tally
-from gpucache.transport.tls import ClientTls
+from gpucache.transport.tcp.lanes import LanePool, Lanes
+from gpucache.transport.wire.messages import AttachTicket
 
 
 class LanePath(DataPath, Protocol):

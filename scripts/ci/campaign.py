@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
-from campaigning import judges
-from campaigning.faults import KINDS, Strike
-from campaigning.processes import Stuck
-from campaigning.records import TIMEOUT_S, Evidence
-from campaigning.rig import Rig
+from campaign_parts import judges
+from campaign_parts.faults import KINDS, Strike
+from campaign_parts.processes import Stuck
+from campaign_parts.records import TIMEOUT_S, Evidence
+from campaign_parts.rig import Rig
 
 ROOT = Path(__file__).resolve().parents[2]
 _MIN_ROUNDS = 2  # the first makes what is made at first need, and the second is compared with it

@@ -21,7 +21,7 @@ from pathlib import Path
 from fuzzing import cold, files, lanes, wire
 from fuzzing.parser import Parser
 
-from gpucache.cli import arguments
+from gpucache.base import argtypes
 
 CPU_S = 1.0  # for one input
 WAIT_S = 30.0  # for one that blocks, and so takes no CPU
@@ -137,10 +137,10 @@ def main() -> int:
         parsers = {parser.name: parser for parser in all_parsers(Path(scratch))}
         flags = argparse.ArgumentParser(description=__doc__)
         add = flags.add_argument
-        add("--inputs", type=arguments.count(1, 10**12), default=1_000_000, metavar="N")
+        add("--inputs", type=argtypes.count(1, 10**12), default=1_000_000, metavar="N")
         add("--seed", type=int, default=0)
         add("--only", choices=parsers, nargs="+", default=parsers, help="these parsers alone")
-        add("--keep", type=arguments.path, metavar="DIR", help="save each finding's input there")
+        add("--keep", type=argtypes.path, metavar="DIR", help="save each finding's input there")
         options = flags.parse_args()
         chosen = [parsers[name] for name in options.only]
         return run(chosen, options.inputs, options.seed, options.keep)

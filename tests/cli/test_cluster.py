@@ -5,7 +5,7 @@ import pytest
 
 from gpucache.client.connecting import open_shards
 from gpucache.contract import encode, pack_keys
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 from tests.cli.commands import command, complaint, contract, output, report, words_for
 from tests.support.servers import eventually, operate, status
 

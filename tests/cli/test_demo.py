@@ -7,9 +7,10 @@ import sys
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from gpucache.cli import demo
-from gpucache.cli._demo_records import Outcome, Plan
+from gpucache.cli.demo import command as demo
+from gpucache.cli.demo.outcome import Outcome
 from gpucache.cli.main import main
+from gpucache.measuring.model_plan import Plan
 
 
 @pytest.fixture(autouse=True)

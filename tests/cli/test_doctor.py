@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from gpucache.cli.checks import gpu
-from gpucache.cli.checks.outcome import Failed
+from gpucache.cli.doctor import gpu
+from gpucache.cli.doctor.outcome import Failed
 from gpucache.cuda.device import Device
 from gpucache.cuda.driver import CudaError
-from gpucache.server import authority
+from gpucache.security import authority
 from tests.cli.commands import command, words_for
 from tests.support import fake_gpu
 from tests.support.server_process import acl

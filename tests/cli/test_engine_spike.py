@@ -6,8 +6,8 @@ import pytest
 
 import gpucache
 from gpucache.cli.main import main
-from gpucache.client.cpu_pages import CpuPages
-from gpucache.server.state import State
+from gpucache.client.pages.cpu import CpuPages
+from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 from tests.cli.commands import CONTRACT_FIELDS, command, complaint, contract
 from tests.support.manual import snippets

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpucache.cli import main, replay
+from gpucache.cli import main
+from gpucache.cli.replay import command as replay
 from tests.cli.commands import command, complaint, output, report, words_for
 from tests.support.manual import snippets, text_of
 from tests.support.servers import eventually, status

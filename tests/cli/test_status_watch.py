@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from rich.console import Console
 
-from gpucache.cli.status_watch import Poll, picture
+from gpucache.cli.status.watch import Poll, picture
 from tests.cli.commands import command, complaint, contract, words_for
 from tests.cli.test_status import TOKENS, ask, store
 from tests.support.servers import eventually, status

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 import gpucache
-from gpucache.cli import trace
+from gpucache.measuring import trace
 
 LINES = [
     '{"timestamp": 0, "input_length": 1600, "output_length": 5, "hash_ids": [0, 1, 2, 3]}',

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpucache
-from gpucache.server.lanes import STEP_BYTES
-from gpucache.transport.messages import MAX_KEYS
+from gpucache.server.connections.lanes import STEP_BYTES
+from gpucache.transport.wire.messages import MAX_KEYS
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.servers import eventually, status

@@ -9,8 +9,8 @@ import threading
 import pytest
 
 import gpucache
-from gpucache.server.authority import Authority
-from gpucache.transport import packets
+from gpucache.security.authority import Authority
+from gpucache.transport.shared import packets
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads
 from tests.support.module_server import module_server

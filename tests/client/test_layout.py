@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import gpucache
-from gpucache.client.layout import Layout
+from gpucache.client.pages.layout import Layout
 
 CONTRACT = gpucache.EngineBlockContract(
     model="m", revision="r", dtype="float16", layers=2, kv_heads=4, head_dim=32, block_tokens=16

@@ -9,13 +9,13 @@ import time
 import numpy as np
 
 import gpucache
-from gpucache.cold.adapter import open_adapter
 from gpucache.cold.format import Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.pack import Contents, Draft
+from gpucache.cold.stores.opening import open_adapter
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 from tests.support.blocks import blocks_for, contract_of
 from tests.support.server_process import ServerProcess
 from tests.support.servers import eventually

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucache.cold import backlog, mark_index, reclaim
+from gpucache.cold import backlog, fingerprint_index, reclaim
 from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog, Grave, Pack
 from gpucache.cold.format import Tombstone, new_name
-from gpucache.store.shelves import Shelf
+from gpucache.store.keyspaces import Shelf
 from tests.support.blocks import chain, contract_of
 
 SCOPE = bytes(16)
@@ -37,7 +37,7 @@ def test_a_block_is_there_if_it_was_put_last_in_whatever_order_the_objects_are_r
         elif verb == "merge":
             runs = writer.index.take_runs()
             if runs:
-                writer.index.replace(runs, mark_index.merged(runs, writer.numbers()))
+                writer.index.replace(runs, fingerprint_index.merged(runs, writer.numbers()))
         else:
             tombstone = Tombstone(scope=SCOPE) if verb == "flush" else Tombstone(marks.tobytes())
             objects.append((new_name(), tombstone))
@@ -66,7 +66,7 @@ def test_a_large_index_finds_every_mark_while_it_merges_and_drops_forgotten_pack
         catalog.forget(pack)
     assert catalog.needs_merge
     runs = catalog.index.take_runs()
-    run = mark_index.merged(runs, catalog.numbers())
+    run = fingerprint_index.merged(runs, catalog.numbers())
     for pack, own in zip(packs[50:], marks[50:], strict=True):
         catalog.add_pack(pack, own)
     catalog.index.replace(runs, run)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucache.engines._sglang_keys import spellings
+from gpucache.engines.sglang.keys import spellings
 from tests.cli.commands import contract
 
 CHAIN = [f"{place:064x}" for place in range(300)]

@@ -6,8 +6,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import gpucache
-from gpucache.engines._transformers_model import cache_keyword
 from gpucache.engines.transformers import PrefixCache
+from gpucache.engines.transformers.model import cache_keyword
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = {"do_sample": False, "max_new_tokens": 8}

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpucache.base import linux
 from gpucache.errors import Fault
-from gpucache.memory import linux
 from gpucache.memory.exports import ExportCache
 from tests.support.servers import eventually
 

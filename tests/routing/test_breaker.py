@@ -1,5 +1,5 @@
+from gpucache.base.deadline import timed_out
 from gpucache.routing.breaker import Breaker
-from gpucache.transport.deadline import timed_out
 
 
 def test_only_a_slow_failure_trips_it_and_a_success_resets_it():

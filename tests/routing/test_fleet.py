@@ -16,9 +16,9 @@ import pytest
 
 import gpucache
 from gpucache.client import connecting
-from gpucache.routing.directory import ShardDirectory
-from gpucache.routing.pool import Pool
-from gpucache.transport import messages as m
+from gpucache.membership.opening import open_directory
+from gpucache.routing.connections import Pool
+from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain
 from tests.support.footprint import client_threads, fd_count
 from tests.support.members import CONTRACT, hits, put, stopped
@@ -187,7 +187,7 @@ def test_a_fleet_grows_and_shrinks_under_load_and_nothing_is_left_behind(fleet):
 
 def test_a_lookup_by_a_stale_epoch_is_made_again_and_a_get_is_not(fleet, new_key, sent, tmp_path):
     key, frozen = new_key(ab="a", abc="a"), tmp_path / "copy.toml"
-    assert ShardDirectory.open(frozen)._publish(fleet.plane.snapshot())
+    assert open_directory(frozen)._publish(fleet.plane.snapshot())
     with contextlib.ExitStack() as clients:
         getter, looker, asker = (
             clients.enter_context(gpucache.connect(frozen, fleet.credentials, timeout=30))

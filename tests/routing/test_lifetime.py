@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import gpucache
-from gpucache.transport import frames
-from gpucache.transport.attachment import Attachment
+from gpucache.transport.shared.attachment import Attachment
+from gpucache.transport.wire import frames
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, fd_count, mapped_segments
 from tests.support.module_server import module_server

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import gpucache
-from gpucache.transport import messages as m
+from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for
 from tests.support.members import CONTRACT, stopped
 from tests.support.servers import eventually, status

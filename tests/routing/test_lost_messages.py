@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpucache.transport import messages
-from gpucache.transport.control import Control
+from gpucache.transport.control.connection import Control
+from gpucache.transport.wire import messages
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, lose, once

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 from tests.support.blocks import blocks_for, chain
 from tests.support.module_server import module_server
 from tests.support.pausing_client import CONTRACT, KEYS, PausingClient

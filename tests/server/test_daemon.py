@@ -4,8 +4,8 @@ import pytest
 
 from gpucache.contract import encode
 from gpucache.errors import Cause
-from gpucache.transport import messages as m
-from gpucache.transport.records import Answer, Op
+from gpucache.transport.wire import messages as m
+from gpucache.transport.wire.records import Answer, Op
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.servers import eventually
 from tests.support.wire import dial, refusal, until_closed

@@ -5,7 +5,8 @@ import re
 import pytest
 
 import gpucache
-from gpucache.server import authority, settings
+from gpucache.security import authority
+from gpucache.server import settings
 from tests.support.manual import text_of
 
 CONFIG = """\

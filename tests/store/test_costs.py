@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, max_blocks
-from gpucache.store import shelves
+from gpucache.store import keyspaces
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierSize
 from tests.store.rig import HOST, KIB, MIB, Rig, contract, keys
@@ -73,7 +73,7 @@ def test_a_put_into_a_full_store_does_not_look_at_every_block(monkeypatch, pinne
 
 
 def test_a_tenants_shelves_are_bounded_and_the_least_recent_makes_way():
-    rig, limit = Rig(64 * MIB), shelves.MAX_SHELVES_PER_TENANT
+    rig, limit = Rig(64 * MIB), keyspaces.MAX_SHELVES_PER_TENANT
     rig.put(keys("a", 1), 1, "other")
     rig.put(keys("a", 1), 1)
     for revision in range(limit - 1):
@@ -95,8 +95,8 @@ def stock(rig, revision):
 
 
 def test_shelf_ids_wrap_around_without_meeting_one_in_use(monkeypatch):
-    monkeypatch.setattr(shelves, "MAX_SHELVES_PER_TENANT", 2)
-    monkeypatch.setattr(shelves, "_MAX_ID", 4)
+    monkeypatch.setattr(keyspaces, "MAX_SHELVES_PER_TENANT", 2)
+    monkeypatch.setattr(keyspaces, "_MAX_ID", 4)
     rig = Rig(MIB)
     rig.put(keys("a", 1))
     for size in range(1, 20):

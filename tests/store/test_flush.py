@@ -1,17 +1,17 @@
-from gpucache.store import tidying
-from gpucache.store.shelves import Selection
+from gpucache.store import cleanup
+from gpucache.store.keyspaces import Selection
 from tests.store.rig import KIB, MIB, Rig, keys
 
 
 def test_flushed_blocks_miss_at_once_and_their_room_comes_back_in_small_steps():
-    rig, count = Rig(16 * MIB), 3 * tidying.BLOCKS_PER_STEP
+    rig, count = Rig(16 * MIB), 3 * cleanup.BLOCKS_PER_STEP
     rig.put(keys("a", count))
     rig.put(keys("a", 5), tenant="u")
     assert rig.store.flush(Selection("t")) == count
     assert rig.get(keys("a", count)) == 0
     assert rig.put(keys("a", 7)) == 7
     left = [len(rig.store.blocks.index) for _ in iter(rig.store.tidying.step, False)]
-    assert left == [12 + each * tidying.BLOCKS_PER_STEP for each in (2, 1, 0)]
+    assert left == [12 + each * cleanup.BLOCKS_PER_STEP for each in (2, 1, 0)]
     assert (rig.get(keys("a", count)), rig.get(keys("a", 5), tenant="u")) == (7, 5)
     assert rig.store.blocks.evicted == 0
 
@@ -31,7 +31,7 @@ def test_a_fill_under_way_stores_nothing_and_a_pin_keeps_its_slots():
 
 
 def test_a_block_that_rises_during_a_flush_is_freed_too(monkeypatch):
-    monkeypatch.setattr(tidying, "BLOCKS_PER_STEP", 1)
+    monkeypatch.setattr(cleanup, "BLOCKS_PER_STEP", 1)
     rig = Rig(64 * MIB, 8 * MIB)
     rig.put(keys("a", 4), MIB)
     rig.get(keys("a", 4), MIB)

@@ -1,7 +1,7 @@
 import pytest
 
 from gpucache.errors import Cause, ConfigError
-from gpucache.store import tidying
+from gpucache.store import cleanup
 from gpucache.store.tenants import Miss, Quota
 from tests.store.rig import GPU, KIB, MIB, TTL_S, Rig, keys
 
@@ -95,7 +95,7 @@ def test_the_gpu_tier_is_shared_out_like_the_host_tier():
 
 
 def test_a_lowered_quota_is_met_in_small_steps_and_not_by_the_next_put(monkeypatch):
-    monkeypatch.setattr(tidying, "BLOCKS_PER_STEP", 100)
+    monkeypatch.setattr(cleanup, "BLOCKS_PER_STEP", 100)
     rig = rig_with()
     rig.put(keys("a", 1000))
     rig.store.set_quotas({"t": Quota(MIB)})

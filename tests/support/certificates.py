@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import gpucache
-from gpucache.server.authority import Authority
+from gpucache.security.authority import Authority
 from tests.support.blocks import blocks_for, chain, contract_of
 
 PEM = serialization.Encoding.PEM

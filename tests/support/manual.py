@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 
 from gpucache.cli import arguments, main, server
-from gpucache.routing.membership_text import proposal_from_text
+from gpucache.membership.snapshot_text import proposal_from_text
 from gpucache.server import settings
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ import os
 import signal
 
 import gpucache
-from gpucache.routing.membership import owner_table, slots_of
-from gpucache.server.state import State
+from gpucache.membership.ownership_table import owner_table, slots_of
+from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.servers import status

@@ -10,9 +10,9 @@ import uuid
 from pathlib import Path
 
 import gpucache
-from gpucache.memory import linux
-from gpucache.transport.attachment import Places
-from gpucache.transport.lanes import Lanes
+from gpucache.base import linux
+from gpucache.transport.shared.attachment import Places
+from gpucache.transport.tcp.lanes import Lanes
 from tests.support.blocks import blocks_for, chain, contract_of
 
 CONTRACT = contract_of(256 << 10)

@@ -7,7 +7,7 @@ import time
 
 import gpucache
 from gpucache.transport.addresses import Address
-from gpucache.transport.records import LANE_MAGIC
+from gpucache.transport.wire.records import LANE_MAGIC
 
 
 class Link:

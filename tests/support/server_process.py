@@ -5,15 +5,16 @@ import json
 import subprocess
 import sys
 
-from gpucache.server.state import State
+from gpucache.security.state_directory import State
 from tests.support.servers import status
 from tests.support.wire import PATIENCE_S, Wire
 
 EVERYTHING = ["read", "write", "invalidate", "map", "operate"]
 _PROGRAM = """
 from gpucache.cli.server import main
-from gpucache.memory import mappings, tickets
-from gpucache.server import control, dispatch, door, lanes
+from gpucache.memory import mappings
+from gpucache.server.connections import acceptor as door, control, lanes
+from gpucache.server.requests import dispatch, tickets
 from gpucache.store.memory_store import MemoryStore
 {patch}
 raise SystemExit(main())

@@ -5,7 +5,7 @@ import json
 import time
 
 from gpucache.client.connecting import open_shards
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 
 def operate(server, request):

@@ -6,14 +6,15 @@ import os
 import secrets
 import socket
 
+from gpucache.base import linux
 from gpucache.contract import encode
 from gpucache.errors import Cause, Fault
-from gpucache.memory import linux
-from gpucache.transport import frames, packets, records
-from gpucache.transport import messages as m
 from gpucache.transport.addresses import Address, bindable
-from gpucache.transport.records import TAG_BYTES, Answer, Op, Seal
-from gpucache.transport.tls import SHARD_NAME, Credentials
+from gpucache.transport.control.tls import SHARD_NAME, Credentials
+from gpucache.transport.shared import packets
+from gpucache.transport.wire import frames, records
+from gpucache.transport.wire import messages as m
+from gpucache.transport.wire.records import TAG_BYTES, Answer, Op, Seal
 from tests.support.blocks import blocks_for
 
 PATIENCE_S = 30  # only keeps a failure from hanging

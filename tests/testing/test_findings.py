@@ -6,7 +6,7 @@ import pytest
 
 from gpucache.client.client import Client
 from gpucache.routing.owners import OneServer
-from gpucache.routing.shard import Dialing
+from gpucache.routing.shard_connection import Dialing
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard

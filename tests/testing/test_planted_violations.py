@@ -9,21 +9,20 @@ import re
 import pytest
 
 from gpucache.errors import Cause, Fault
-from gpucache.routing import control_plane
+from gpucache.membership import change
+from gpucache.routing.connections import Pool
 from gpucache.routing.fleet import Fleet
-from gpucache.routing.ledger import Ledger
-from gpucache.routing.mutation import Mutation
-from gpucache.routing.pool import Pool
+from gpucache.routing.leases import ShardTransfer
+from gpucache.routing.retries import Ledger, Mutation
 from gpucache.routing.routes import Routes
-from gpucache.routing.shard import Shard
-from gpucache.routing.transfer import ShardTransfer
-from gpucache.server.dispatch import Dispatcher
-from gpucache.server.mutations import Mutations
-from gpucache.server.ownership import Ownership
+from gpucache.routing.shard_connection import Shard
+from gpucache.server.requests.dispatch import Dispatcher
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.requests.replies import Mutations
 from gpucache.store.blocks import Blocks
+from gpucache.store.keyspaces import Shelves
 from gpucache.store.leases import Credit, Progress
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.shelves import Shelves
 from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.workload import CONTRACTS
 
@@ -103,13 +102,13 @@ def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
 
-@plant(8, control_plane, "change_membership", "although its fence had failed", seed=3)
+@plant(8, change, "change_membership", "although its fence had failed", seed=3)
 def a_failed_fence_is_overlooked(real, *args):
     steps, answer = real(*args), None
     with contextlib.suppress(StopIteration):
         while True:
             answer = yield (step := steps.send(answer))
-            if isinstance(step, control_plane.Ask):
+            if isinstance(step, change.Ask):
                 answer = {}
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import pytest
 
 import gpucache
-from gpucache.server.dispatch import Dispatcher
+from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.testing import HostSimulation
 from gpucache.testing.simulation import command
 from gpucache.testing.simulation.clock import Clock

@@ -5,11 +5,11 @@ import threading
 import pytest
 
 from gpucache.errors import Cause, Fault
-from gpucache.transport import messages
 from gpucache.transport.addresses import Address
-from gpucache.transport.control import Control
+from gpucache.transport.control.connection import Control
+from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.stats import Tally
-from gpucache.transport.tls import ClientTls, Credentials
+from gpucache.transport.wire import messages
 
 
 def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
@@ -57,7 +57,7 @@ def continue_once_a_caller_reads(server, control, monkeypatch):
 
 @pytest.mark.parametrize("spin", [False, True])
 def test_a_caller_reads_its_own_answer(server, control, monkeypatch, spin):
-    monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
+    monkeypatch.setattr("gpucache.transport.control.connection._HASTE_S", 30)
     answer, readers = ask_while_stopped(server, control), []
     answer.add_done_callback(lambda _: readers.append(threading.current_thread()))
     continue_once_a_caller_reads(server, control, monkeypatch)
@@ -78,7 +78,7 @@ def test_a_caller_interrupted_in_the_middle_of_an_answer_ends_the_connection(
     def interrupted(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gpucache.transport.control._HASTE_S", 30)
+    monkeypatch.setattr("gpucache.transport.control.connection._HASTE_S", 30)
     answer = ask_while_stopped(server, control)
     monkeypatch.setattr(control._frames, "feed", interrupted)
     continue_once_a_caller_reads(server, control, monkeypatch)

@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gpucache.cli.measuring.workload import await_memory
+from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
+from gpucache.measuring.workload import await_memory
 from gpucache.memory.spans import Spans
-from gpucache.transport import lanes as lanes_module
-from gpucache.transport.deadline import Deadline
-from gpucache.transport.grant import Grant
-from gpucache.transport.lanes import LanePool, Lanes
-from gpucache.transport.records import Lane
+from gpucache.transport.data_path import Grant
 from gpucache.transport.stats import Tally
+from gpucache.transport.tcp import lanes as lanes_module
+from gpucache.transport.tcp.lanes import LanePool, Lanes
+from gpucache.transport.wire.records import Lane
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once, swallow

@@ -1,7 +1,7 @@
 import uuid
 
 from gpucache.contract import encode
-from gpucache.transport import frames, messages
+from gpucache.transport.wire import frames, messages
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, lose

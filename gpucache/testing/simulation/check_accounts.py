@@ -9,7 +9,7 @@ from gpucache.store.segments import TierName
 from gpucache.store.slots import NO_ROWS
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 _COUNT_EVERY = 12  # counting every slot afresh costs more than a request does
 

@@ -10,7 +10,7 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.store.leases import Holder
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES, World
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 Name = tuple[str, bytes, bytes]  # a tenant, a contract and a key
 _STAMP_BYTES = 16

@@ -7,7 +7,7 @@ from gpucache.errors import Cause
 from gpucache.store.leases import Holder
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import World
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 _ROUTED = messages.Lookup | messages.Get | messages.ReservePut | messages.Invalidate
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
+from gpucache.base.threads import Scheduler
 from gpucache.errors import Error, Fault
-from gpucache.transport.scheduler import Scheduler
 
 T = TypeVar("T")
 _MAX_EVENTS = 200_000

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gpucache.errors import Cause, Fault
-from gpucache.server.dispatch import Peer
+from gpucache.server.requests.dispatch import Peer
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
-from gpucache.transport import frames, messages
 from gpucache.transport.addresses import Address
-from gpucache.transport.requests import Requests
+from gpucache.transport.control.requests import Requests
 from gpucache.transport.stats import Tally
+from gpucache.transport.wire import frames, messages
 
 _REPLAYED = messages.Commit | messages.ReleaseCancel  # these name their generation
 _DUPLICATED = _REPLAYED | messages.Get | messages.ReservePut | messages.Invalidate

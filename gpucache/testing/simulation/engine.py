@@ -9,13 +9,13 @@ from gpucache.client.buffers import Buffers
 from gpucache.client.client import Client
 from gpucache.contract import EngineBlockContract, pack_keys
 from gpucache.errors import Error
+from gpucache.membership.snapshot import Snapshot
+from gpucache.routing.connections import Pool
 from gpucache.routing.fleet import Fleet
-from gpucache.routing.ledger import Ledger
-from gpucache.routing.membership import Snapshot
 from gpucache.routing.owners import OneServer
-from gpucache.routing.pool import Pool
+from gpucache.routing.retries import Ledger
 from gpucache.routing.session import HeldLease
-from gpucache.routing.shard import Dialing
+from gpucache.routing.shard_connection import Dialing
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.testing.simulation.check_bytes import BlockChecker
 from gpucache.testing.simulation.check_routing import SendChecker

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpucache.errors import InvalidArgument
-from gpucache.routing.membership import Snapshot
+from gpucache.membership.snapshot import Snapshot
 from gpucache.testing.simulation.check_accounts import AccountChecker
 from gpucache.testing.simulation.check_bytes import BlockChecker, HitChecker
 from gpucache.testing.simulation.check_routing import EpochChecker
@@ -14,7 +14,7 @@ from gpucache.testing.simulation.operator import Operator, members
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.workload import Workload
 from gpucache.testing.simulation.world import TIMEOUT_S, Violation, World
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 _NAMES = ["a", "b", "c"]
 _ENGINES, _THREADS = 2, 2

@@ -3,17 +3,17 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 
+from gpucache.base.deadline import Deadline, timed_out
 from gpucache.errors import Cause, Fault
 from gpucache.testing.simulation.connection import Connection
 from gpucache.testing.simulation.paths import SimulatedAttachment, SimulatedLanes
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S, World
-from gpucache.transport import messages
 from gpucache.transport.addresses import Address
-from gpucache.transport.attachment import Unmappable
-from gpucache.transport.deadline import Deadline, timed_out
-from gpucache.transport.requests import Requests
+from gpucache.transport.control.requests import Requests
+from gpucache.transport.shared.attachment import Unmappable
 from gpucache.transport.stats import Tally
+from gpucache.transport.wire import messages
 
 
 class _QuietTally(Tally):

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from gpucache.base.deadline import Deadline
 from gpucache.errors import Error, Fault
-from gpucache.routing import control_plane
-from gpucache.routing.membership import Member
+from gpucache.membership import change
+from gpucache.membership.snapshot import Member
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S, World
-from gpucache.transport import messages
 from gpucache.transport.addresses import Address
-from gpucache.transport.deadline import Deadline
+from gpucache.transport.wire import messages
 
 
 def members(names: list[str]) -> list[Member]:
@@ -26,7 +26,7 @@ class Operator:
         self._fenced: set[str] = set()
 
     def apply(self, names: list[str]) -> None:
-        steps = control_plane.change_membership(members(names))
+        steps = change.change_membership(members(names))
         try:
             step = next(steps)
             while not self._world.happens("operator_dies"):
@@ -51,12 +51,12 @@ class Operator:
             self._fenced.add(member.name)
         return None
 
-    def _perform(self, step: control_plane.Read | control_plane.Ask | control_plane.Swap) -> Any:
+    def _perform(self, step: change.Read | change.Ask | change.Swap) -> Any:
         world = self._world
         world.clock.sleep(world.latency_s())
-        if isinstance(step, control_plane.Read):
+        if isinstance(step, change.Read):
             return world.published[-1]
-        if isinstance(step, control_plane.Swap):
+        if isinstance(step, change.Swap):
             is_fenced = all(member.name in self._fenced for member in step.snapshot.shards)
             world.require(is_fenced, "a snapshot was published although its fence had failed")
             return world.swap(step.snapshot)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
@@ -17,9 +18,8 @@ from gpucache.store.slots import SegmentId
 from gpucache.testing.simulation.connection import Connection
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
-from gpucache.transport.attachment import Places, Unmappable
-from gpucache.transport.deadline import Deadline
-from gpucache.transport.grant import Grant
+from gpucache.transport.data_path import Grant
+from gpucache.transport.shared.attachment import Places, Unmappable
 from gpucache.transport.stats import Tally
 
 

@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.contract import EngineBlockContract
+from gpucache.membership.snapshot import Snapshot
 from gpucache.memory.spans import Addresses
-from gpucache.routing.membership import Snapshot
-from gpucache.server.dispatch import Dispatcher, Peer
-from gpucache.server.ownership import Ownership
-from gpucache.server.security import HotSecurity
-from gpucache.server.settings import AclEntry, Permission, TenantRates
-from gpucache.server.waiting import Waiting
+from gpucache.security.acl import AclEntry, Permission, TenantRates
+from gpucache.security.hot_security import HotSecurity
+from gpucache.server.requests.dispatch import Dispatcher, Peer
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.requests.pending import Waiting
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName, TierSize
 from gpucache.store.slots import Rows, SegmentId
 from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, World
-from gpucache.transport import messages
+from gpucache.transport.wire import messages
 
 TENANTS = ("red", "blue")  # each has one identity, of the same name
 _ACL = [AclEntry(name, name, frozenset(Permission)) for name in TENANTS]

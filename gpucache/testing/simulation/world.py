@@ -5,7 +5,8 @@ import random
 from collections import Counter
 from collections.abc import Callable
 
-from gpucache.routing.membership import Snapshot, owner_table, slots_of
+from gpucache.membership.ownership_table import owner_table, slots_of
+from gpucache.membership.snapshot import Snapshot
 from gpucache.testing.simulation.clock import Clock
 
 TIMEOUT_S = 1.0

@@ -13,13 +13,13 @@ from fuzzing import mutations
 from fuzzing.parser import Parser
 from fuzzing.wire import CONTRACT
 from gpucache.cold import format as fmt
-from gpucache.cold.adapter import ColdFault
 from gpucache.cold.catalog import Catalog, Grave
-from gpucache.cold.directory import Directory
 from gpucache.cold.format import Header, Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.loading import PackReader
 from gpucache.cold.pack import Contents, Draft, OpenPack, Room
+from gpucache.cold.stores.directory import Directory
+from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from fuzzing.mutations import as_json, as_toml, saved_otherwise
 from fuzzing.parser import Parser
 from fuzzing.wire import CONTRACTS
-from gpucache.cli._abi_file import read_abi
-from gpucache.cli.trace import read_trace
+from gpucache.base import linux
+from gpucache.base.sizes import format_size, parse_size
+from gpucache.cli.engine_spike.abi_file import read_abi
 from gpucache.cold.keyring import Keyring
 from gpucache.errors import ConfigError
-from gpucache.memory import linux
-from gpucache.memory.sizes import format_size, parse_size
-from gpucache.routing.etcd_directory import EtcdDirectory
-from gpucache.routing.membership_text import from_text, to_text
+from gpucache.measuring.trace import read_trace
+from gpucache.membership.etcd import EtcdDirectory
+from gpucache.membership.snapshot_text import from_text, to_text
+from gpucache.security.revocations import Issued, Revocations
 from gpucache.server import settings
-from gpucache.server.registers import Issued, Revocations
 from gpucache.transport.addresses import Address
 
 # No config names `credentials`, which would have it open whatever path a mutation made.

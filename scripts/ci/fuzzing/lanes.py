@@ -18,21 +18,21 @@ from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import headroom
 from gpucache.memory.spans import Spans
-from gpucache.server.backing import Backing
-from gpucache.server.bell import Bell
-from gpucache.server.dispatch import Dispatcher, Peer
-from gpucache.server.error_log import ErrorLog
-from gpucache.server.gpus import tier_sizes
-from gpucache.server.lanes import STAGING_BYTES, STEP_BYTES, LaneServer
-from gpucache.server.security import HotSecurity
+from gpucache.security.hot_security import HotSecurity
+from gpucache.server.connections.lanes import STAGING_BYTES, STEP_BYTES, LaneServer
+from gpucache.server.error_counts import ErrorLog
+from gpucache.server.requests.dispatch import Dispatcher, Peer
+from gpucache.server.segments.gpus import tier_sizes
+from gpucache.server.segments.segment_memory import Backing
 from gpucache.server.settings import Settings
+from gpucache.server.signal import Bell
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName
-from gpucache.transport import messages as m
-from gpucache.transport import records
-from gpucache.transport.frames import WIRE_VERSION
-from gpucache.transport.records import OPENING, REQUEST, Lane, Op, Pace, Scratch
+from gpucache.transport.wire import messages as m
+from gpucache.transport.wire import records
+from gpucache.transport.wire.frames import WIRE_VERSION
+from gpucache.transport.wire.records import OPENING, REQUEST, Lane, Op, Pace, Scratch
 
 _BLOCKS = 2
 _FILL, _PIN = 1, 2  # the leases that each lane finds

@@ -12,9 +12,11 @@ from fuzzing import mutations
 from fuzzing.parser import Parser
 from gpucache import contract
 from gpucache.errors import Cause, Fault, InvalidArgument
-from gpucache.server.routes import Routes
-from gpucache.transport import frames, packets, vmm_ticket
-from gpucache.transport import messages as m
+from gpucache.server.monitoring.http import Routes
+from gpucache.transport.shared import packets
+from gpucache.transport.wire import frames
+from gpucache.transport.wire import messages as m
+from gpucache.vmm import ticket as vmm_ticket
 
 CONTRACT = contract.EngineBlockContract(
     model="org/model",

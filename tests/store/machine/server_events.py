@@ -1,6 +1,6 @@
 """Clients that come and go, the server's background work, and what its operator does."""
 
-from gpucache.store.shelves import Selection
+from gpucache.store.keyspaces import Selection
 from gpucache.store.tenants import Quota
 from tests.store.machine.lease_events import LeaseEvents
 from tests.store.machine.world import TENANTS

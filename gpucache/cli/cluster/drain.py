@@ -1,0 +1,88 @@
+"""`gpucache cluster drain`."""
+
+import argparse
+import json
+import time
+
+from gpucache.base import argtypes
+from gpucache.cli import arguments, operating
+from gpucache.cli.operating import Report
+from gpucache.client.connecting import find_credentials
+from gpucache.errors import ConfigError, Unavailable
+from gpucache.membership.directory import published
+from gpucache.membership.opening import open_directory
+from gpucache.routing.sharded_client import ShardedClient
+from gpucache.transport.wire import messages
+
+_POLL_S = 0.25
+_HOLDERS_NAMED = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(act=_drain)
+    parser.add_argument("--shard", metavar="NAME", help="which one, if the address is a fleet's")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--timeout",
+        type=argtypes.count(0, 86400),
+        default=60,
+        metavar="SECONDS",
+        help="fail if leases remain after this long; default: %(default)s",
+    )
+    add("--undo", action="store_true", help="grant leases again")
+    add(
+        "--cut-off",
+        type=_holder,
+        metavar="HOLDER",
+        help="only give up on this stuck holder, and on every block that it has mapped",
+    )
+    arguments.add_server_flags(parser)
+    arguments.add_json_flag(parser)
+
+
+def _holder(text: str) -> str:
+    if not (text.isprintable() and 0 < len(text) <= 2000):
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is no holder's name; see gpucache status")
+    return text
+
+
+def _drain(options: argparse.Namespace) -> None:
+    with operating.connected(_aimed_at_one_server(options)) as shards:
+        if options.cut_off:
+            report = operating.ask(shards, messages.CutOff(options.cut_off))
+            outcome = f"has cut off {options.cut_off}"
+        elif options.undo:
+            report = operating.ask(shards, messages.Drain(draining=False))
+            outcome = "grants leases again"
+        else:
+            report = _drained(shards, options.timeout)
+            outcome = "is drained, and refuses new leases until --undo or a restart"
+    print(json.dumps(report) if options.json else f"{report['address']} {outcome}")
+
+
+def _aimed_at_one_server(options: argparse.Namespace) -> argparse.Namespace:
+    if options.shard is None and operating.directory_named(options) is None:
+        return options
+    directory = open_directory(operating.directory(options))
+    addresses = {member.name: member.address for member in published(directory).shards}
+    if options.shard not in addresses:
+        raise ConfigError(f"give --shard one of this fleet's names: {', '.join(addresses):.200}")
+    credentials = find_credentials(options.credentials, directory.location)
+    return argparse.Namespace(address=addresses[options.shard], credentials=credentials)
+
+
+def _drained(shards: ShardedClient, timeout_s: float) -> Report:
+    give_up_at = time.monotonic() + timeout_s
+    report = operating.ask(shards, messages.Drain(draining=True))
+    while report["leases"]:
+        if time.monotonic() >= give_up_at:
+            names = [holder["name"] for holder in report["holders"] if holder["leases"]]
+            raise Unavailable(
+                f"still draining after {timeout_s} s: {report['leases']} leases remain, first "
+                f"those of {', '.join(names[:_HOLDERS_NAMED])}; wait, or use --cut-off HOLDER"
+            )
+        time.sleep(_POLL_S)
+        report = operating.ask(shards, messages.Status())
+        if not report["draining"]:
+            raise Unavailable("the drain was undone, or the server restarted; drain it again")
+    return report

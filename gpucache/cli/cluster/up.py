@@ -1,0 +1,99 @@
+"""`gpucache cluster up`: a fleet of child processes, which end when this one does."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpucache.base import argtypes
+from gpucache.base.files import write_atomically
+from gpucache.cli import arguments, operating
+from gpucache.client.control_plane import ControlPlane
+from gpucache.errors import ConfigError, Unavailable
+from gpucache.membership.opening import open_directory
+from gpucache.membership.snapshot import Member
+from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.headroom import Headroom, headroom
+from gpucache.security.state_directory import State
+from gpucache.server.connections.lanes import STAGING_BYTES
+from gpucache.testing.embedded import EmbeddedServer
+
+MAX_SHARDS = 64
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(act=_up)
+    add = parser.add_argument
+    add("--shards", type=argtypes.count(1, MAX_SHARDS), required=True, metavar="N")
+    arguments.add_state_flag(parser)
+    add(
+        "--host-memory",
+        type=argtypes.size,
+        metavar="SIZE",
+        help="room for blocks in each shard; default: a quarter of what is free, between them",
+    )
+
+
+def _up(options: argparse.Namespace) -> None:
+    state = State((options.state_dir or State.default().path).absolute())
+    if not str(state.path).isprintable():  # it goes into a config file, and on the ready line
+        raise ConfigError(f"{state.path} has an unprintable character; give another --state-dir")
+    room_bytes = _room_bytes(options.host_memory, options.shards)
+    snapshot = state.path / "fleet.toml"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), state.locked(), contextlib.ExitStack() as running:
+        open_directory(snapshot).read()  # a spoilt one is told once, and not by every shard
+        state.make_authority()
+        state.address_file.unlink(missing_ok=True)  # so that clients take the fleet for the default
+
+        def start(name: str) -> tuple[Member, int]:
+            server = running.enter_context(_start(state, name, snapshot, room_bytes))
+            return Member(name, server.address), server.pid
+
+        names = [f"shard-{number}" for number in range(1, options.shards + 1)]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            pids = dict(pool.map(start, names))
+        with operating.quiet():
+            change = ControlPlane(snapshot, state.credentials_file()).apply_membership(pids)
+        for name, why in change.untold.items():
+            raise Unavailable(f"{name} did not join: {why}")
+        for member, pid in pids.items():
+            print(f"{member.name} at {member.address}, pid {pid}", file=sys.stderr)
+        print(f"ready {snapshot}", flush=True)
+        while True:
+            signal.pause()
+
+
+def _room_bytes(asked_bytes: int | None, shards: int) -> int:
+    """Each shard would take all that is free for its own."""
+    free = headroom()
+    part = Headroom(free.size_bytes // shards, f"{free.source} for each of {shards} shards")
+    return MemoryBudget.plan(asked_bytes, 0, STAGING_BYTES, part).limits["host"]
+
+
+def _start(state: State, name: str, snapshot: Path, room_bytes: int) -> EmbeddedServer:
+    home = state.path / "shards" / name
+    credentials = state.shard_credentials_file(name)
+    credentials.unlink(missing_ok=True)  # it may be from an earlier CA
+    state.issue_shard(name)
+    settings = {
+        "name": name,
+        "membership": snapshot,
+        "credentials": credentials,
+        "revocations": state.revocations_file,
+    }
+    server = EmbeddedServer(room_bytes, config=_as_config(settings), state_dir=home)
+    # With this, gpucache-server takes the place of a shard that was stopped.
+    again = settings | {"listen": server.address, "state_dir": home, "host_memory": room_bytes}
+    write_atomically(home / "config.toml", _as_config(again).encode(), 0o644)
+    return server
+
+
+def _as_config(settings: Mapping[str, object]) -> str:
+    quoted = {key: json.dumps(str(value), ensure_ascii=False) for key, value in settings.items()}
+    return "".join(f"{key} = {text}\n" for key, text in quoted.items())

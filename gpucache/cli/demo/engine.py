@@ -1,0 +1,127 @@
+"""The demo's steps, each run on the main thread of an engine process."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+import gpucache
+from gpucache.cli.demo.outcome import Outcome
+from gpucache.engines.transformers import PrefixCache
+from gpucache.engines.transformers.model import cache_keyword
+from gpucache.measuring import models
+from gpucache.measuring.model_plan import BLOCK_TOKENS, NEW_TOKENS, Plan
+
+_TIMEOUT_S = 60.0
+_CPU_WARM_UP_TOKENS = 4 * BLOCK_TOKENS
+_GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "max_new_tokens": NEW_TOKENS}
+
+
+def prepare(model: str, tokens: int | None) -> Plan:
+    _quieten()
+    return models.plan(model, tokens)
+
+
+def compute(plan: Plan, address: str, credentials: Path) -> Outcome:
+    """Compute and save. The tokens are those of going on from the prefix, kept in place."""
+    with _warm_engine(plan, address, credentials) as (model, prefixes):
+        outcome, kv = _timed_run(plan, model, prefixes)
+        kv.crop(plan.prefix_tokens - kv.get_seq_length())
+        prompt = torch.tensor([plan.prompt], device=model.device)
+        kept = model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), **{cache_keyword(model): kv}, **_GREEDY
+        )
+        return dataclasses.replace(outcome, tokens=kept[0, len(plan.prompt) :].tolist())
+
+
+def restore(plan: Plan, address: str, credentials: Path) -> Outcome:
+    with _warm_engine(plan, address, credentials) as (model, prefixes):
+        outcome, _ = _timed_run(plan, model, prefixes)
+    if (tokenizer := models.load_tokenizer(plan.model)) is None:
+        return outcome
+    text = tokenizer.decode(outcome.tokens, skip_special_tokens=True)
+    return dataclasses.replace(outcome, text=text)
+
+
+@contextlib.contextmanager
+def _warm_engine(plan: Plan, address: str, credentials: Path) -> Iterator[tuple[Any, PrefixCache]]:
+    _quieten()
+    # cuDNN's attention rounds differently from run to run, which would change tokens by itself.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with gpucache.connect(address, credentials, timeout=_TIMEOUT_S) as client:
+            if plan.device == "cuda":
+                client.prepare_gpu()  # segments are pinned while the model loads
+            model = models.load_model(plan)
+            # The server lives for this run alone, so any revision is unambiguous.
+            prefixes = PrefixCache(client, model, revision="demo", block_tokens=BLOCK_TOKENS)
+            _warm_up(plan, client, prefixes)
+            yield model, prefixes
+    except torch.cuda.OutOfMemoryError:
+        raise gpucache.Unavailable(
+            "the GPU is out of memory; give fewer --tokens or a smaller --model"
+        ) from None
+
+
+def _warm_up(plan: Plan, client: gpucache.Client, prefixes: PrefixCache) -> None:
+    """One miss and one hit on another prompt, so that no timed run pays for a first use."""
+    # A GPU picks kernels and grows its allocator for each new length; a CPU does neither.
+    tokens = plan.prompt[::-1][: None if plan.device == "cuda" else _CPU_WARM_UP_TOKENS]
+    prompt, salt = torch.tensor([tokens], device=plan.device), os.urandom(16)
+    for _ in ("miss", "hit"):
+        prefixes.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            salt=salt,
+            **{**_GREEDY, "max_new_tokens": 1},
+        )
+    client.cache(prefixes.contract).invalidate(prefixes.contract.keys(tokens, salt))
+
+
+def _timed_run(plan: Plan, model: Any, prefixes: PrefixCache) -> tuple[Outcome, Any]:
+    prompt = torch.tensor([plan.prompt], device=model.device)
+    mask, kv = torch.ones_like(prompt), transformers.DynamicCache(config=model.config)
+    restored_before, token_times = prefixes.restored_tokens, []
+
+    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores.argmax().item()  # waits for the GPU
+        token_times.append(time.perf_counter())
+        return scores
+
+    start = time.perf_counter()
+    output = prefixes.generate(
+        prompt,
+        attention_mask=mask,
+        past_key_values=kv,
+        logits_processor=transformers.LogitsProcessorList([note_time]),
+        **_GREEDY,
+    )
+    outcome = Outcome(
+        pid=os.getpid(),
+        first_token_s=token_times[0] - start,
+        restored_tokens=prefixes.restored_tokens - restored_before,
+        prefix_digest=_digest(kv, plan.prefix_tokens),
+        tokens=output[0, len(plan.prompt) :].tolist(),
+        text=None,
+    )
+    return outcome, kv
+
+
+def _digest(kv: Any, tokens: int) -> str:
+    digest = xxhash.xxh3_128()
+    for layer in kv.layers:
+        for tensor in (layer.keys, layer.values):
+            digest.update(tensor[:, :, :tokens].contiguous().view(torch.uint8).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def _quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()

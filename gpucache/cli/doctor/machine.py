@@ -1,0 +1,36 @@
+"""The checks of this process's limits."""
+
+import resource
+
+from gpucache.base.sizes import format_size
+from gpucache.cli.doctor.outcome import Failed
+from gpucache.errors import ConfigError
+from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.headroom import headroom
+from gpucache.server.connections.lanes import STAGING_BYTES
+
+LEAST_FILES = 4096
+
+
+def memory(host_bytes: int | None) -> str:
+    """By the server's own rule."""
+    found = headroom()
+    try:
+        budget = MemoryBudget.plan(host_bytes, 0, STAGING_BYTES, found)
+    except ConfigError as refusal:
+        raise Failed(f"{refusal}, or raise the limit") from None
+    return (
+        f"{format_size(found.size_bytes)} is left by {found.source}; a host tier of "
+        f"{format_size(budget.limits['host'])} fits"
+    )
+
+
+def files() -> str:
+    """A server raises its soft limit to the hard one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < LEAST_FILES:
+        raise Failed(
+            f"only {hard:,} files may be open; raise `ulimit -Hn`, or LimitNOFILE, to "
+            f"{LEAST_FILES:,} or more"
+        )
+    return f"a server may open {hard:,} files, and an engine {soft:,}"

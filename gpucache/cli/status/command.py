@@ -1,0 +1,157 @@
+"""`gpucache status`, and its sections for one server."""
+
+import argparse
+import datetime
+import json
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from gpucache.base.sizes import format_size
+from gpucache.cli import arguments, operating
+from gpucache.cli.operating import Report
+from gpucache.cli.screen import table, text
+from gpucache.cli.status import cold, fleet, misses, tenants, watch
+from gpucache.transport.wire import messages
+
+_ACCOUNTS = ("room", "allocated", "live", "filling", "quarantined", "free")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_server_flags(parser)
+    form = parser.add_mutually_exclusive_group()
+    arguments.add_json_flag(form)
+    form.add_argument("--watch", action="store_true", help="show rates live, until Ctrl-C")
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.watch:
+        watch.run(options)
+    if operating.directory_named(options) is not None:
+        fleet.run(options)
+        return
+    with operating.connected(options) as shards:
+        report = operating.ask(shards, messages.Status())
+    if options.json:
+        print(json.dumps(report))
+        return
+    console = Console()
+    for section in (_server, _memory, _cold, tenants.section, _contracts, _holders, _trouble):
+        parts = list(section(report))
+        if parts and section is not _server:
+            console.print()
+        for part in parts:
+            # A line stays whole, so that a name or a command in it can be copied.
+            console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _server(report: Report) -> Iterator[RenderableType]:
+    uptime = datetime.timedelta(seconds=int(report["uptime_s"]))
+    yield text(f"gpucache {report['version']} at {report['address']}, up {uptime}", "bold")
+    if member := report["membership"]:
+        yield text(
+            "Shard {name} of {directory}: epoch {epoch}, {share:.1%} of the keys; "
+            "{dropped_blocks:,} blocks dropped with their slots".format_map(member)
+        )
+        if member["directory_trouble"]:
+            yield text(f"Not following: {member['directory_trouble']}", "yellow")
+    if report["draining"]:
+        yield text("Draining: new leases are refused until gpucache cluster drain --undo", "yellow")
+    yield text(
+        f"{report['blocks']:,} blocks, {report['evicted_blocks']:,} evicted; "
+        f"{report['leases']:,} leases"
+    )
+    if report["gpus"]:
+        yield text(
+            f"GPU tier {report['suspension']['phase']}: {report['promoted_blocks']:,} blocks "
+            f"promoted, {report['demoted_blocks']:,} demoted"
+        )
+    if failure := report["suspension"]["failure"]:
+        yield text(f"The last suspend or resume failed: {failure}", "yellow")
+
+
+def _memory(report: Report) -> Iterator[RenderableType]:
+    rows = (
+        (name, *(format_size(tier[f"{each}_bytes"]) for each in _ACCOUNTS))
+        for name, tier in report["tiers"].items()
+    )
+    yield table(["tier"], _ACCOUNTS, rows)
+    budget = {name: format_size(size) for name, size in report["budget"].items()}
+    yield text(
+        "Budget: blocks {host_bytes}, index {index_bytes} of {index_limit_bytes}, staging "
+        "{staging_bytes} of {staging_limit_bytes}, carriers {carrier_bytes}; "
+        "{headroom_at_start_bytes} was free at the start".format_map(budget)
+    )
+    limit = report["cgroup_limit_bytes"]
+    yield text(
+        f"Kernel: {format_size(report['resident_bytes'])} resident, of which segments "
+        f"{format_size(report['host_kernel_bytes'])}; the cgroup's limit is "
+        f"{'unset' if limit is None else format_size(limit)}"
+    )
+    for gpu in report["gpus"]:
+        if gpu["free_bytes"] is not None:
+            tracked, free, total = (
+                format_size(gpu[f"{each}_bytes"]) for each in ("tracked", "free", "total")
+            )
+            yield text(
+                f"Driver: {gpu['tier']} has {tracked} of {gpu['name']} ({gpu['uuid']}), where "
+                f"{free} of {total} is free"
+            )
+
+
+def _cold(report: Report) -> Iterator[RenderableType]:
+    if report["cold"]:
+        yield from (text(*line) for line in cold.lines(report["cold"]))
+
+
+def _contracts(report: Report) -> Iterator[RenderableType]:
+    shelves = report["contracts"]
+    if not shelves:
+        yield text("Nothing is stored, and nothing has been asked for.")
+        return
+    rows = (
+        (
+            str(number),
+            shelf["tenant"],
+            misses.contract_name(shelf["contract"]),
+            format_size(shelf["block_bytes"]),
+            f"{shelf['blocks']:,}",
+            f"{shelf['asked_blocks']:,}",
+            f"{shelf['found_blocks'] / shelf['asked_blocks']:.1%}" if shelf["asked_blocks"] else "",
+        )
+        for number, shelf in enumerate(shelves, 1)
+    )
+    yield table(["#", "tenant", "contract"], ["block", "stored", "asked", "found"], rows)
+    if more := report["contract_count"] - len(shelves):
+        yield text(f"... and {more:,} more contracts")
+    for number, shelf in enumerate(shelves, 1):
+        if "nearest_stored" in shelf:
+            why = misses.why_it_never_hits(f"Contract {number}", shelf)
+            yield from (text(line, "yellow") for line in why)
+
+
+def _holders(report: Report) -> Iterator[RenderableType]:
+    holders = report["holders"]
+    attached = sum(holder["attached"] for holder in holders)
+    shown = "" if len(holders) == report["holder_count"] else f" of the first {len(holders)}"
+    yield text(f"Clients: {report['holder_count']:,} with this one; {attached}{shown} attached")
+    for holder in holders:
+        name, credit = holder["name"], format_size(holder["credit_bytes"])
+        if holder["cut_off"]:
+            yield text(f"  {name} is cut off; what it mapped returns when it unmaps or dies")
+        elif holder["expired_leases"]:
+            yield text(
+                f"  {name} is stuck: it holds {credit}, and {holder['expired_leases']} of its "
+                f"{holder['leases']} leases have expired. End its process, or give its name to "
+                "gpucache cluster drain --cut-off",
+                "red",
+            )
+        elif holder["leases"]:
+            yield text(f"  {name} holds {credit} in {holder['leases']} leases")
+
+
+def _trouble(report: Report) -> Iterator[RenderableType]:
+    for title, name in (("Requests cut short", "shortfalls"), ("Errors", "errors")):
+        if counts := ", ".join(f"{cause} {count:,}" for cause, count in report[name].items()):
+            yield text(f"{title}: {counts}", "yellow")

@@ -1,0 +1,90 @@
+"""Pages in host memory, copied by NumPy. PagedKV's worker threads."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.base.deadline import Deadline
+from gpucache.client.pages.interface import PageCopy, layer_groups, runs
+from gpucache.client.pages.layout import Layout, Part
+from gpucache.cuda.device import Device
+from gpucache.memory.spans import view_at
+
+_STEP_BYTES = 1 << 20  # a gather makes a temporary copy, which should stay in cache
+
+
+class CpuPages:
+    device: Device | None = None
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._views = [_pages_view(part, layout.page_count) for part in layout.parts]
+
+    @contextlib.contextmanager
+    def copying(self, job: PageCopy) -> Iterator[None]:
+        layout, addresses = self._layout, job.places.addresses
+        stretches = [
+            (
+                view_at(int(addresses[start]), (stop - start) * layout.block_bytes),
+                job.page_ids[start:stop],
+            )
+            for start, stop in runs(addresses, layout.block_bytes)
+        ]
+        first = 0
+        for end in layer_groups(layout.layers, by_layer=job.on_layers is not None):
+            for part, pages in zip(layout.parts, self._views, strict=True):
+                if first <= part.layer < end:
+                    for blocks, page_ids in stretches:
+                        self._copy_part(job, part, pages, blocks, page_ids)
+            if job.on_layers:
+                job.on_layers(end, [])
+            first = end
+        yield
+
+    def _copy_part(
+        self,
+        job: PageCopy,
+        part: Part,
+        pages: NDArray[Any],
+        memory: memoryview,
+        page_ids: NDArray[Any],
+    ) -> None:
+        inner = tuple(math.prod(pages.shape[axis + 1 :]) for axis in range(1, pages.ndim))
+        strides = (self._layout.block_bytes, part.block_stride, *inner)
+        shape = (*page_ids.shape, *pages.shape[1:])
+        blocks = np.ndarray(shape, np.uint8, memory, part.block_offset, strides)
+        step = max(1, _STEP_BYTES // blocks[0].size)
+        for start in range(0, len(page_ids), step):
+            job.deadline.left_s()
+            chosen = page_ids[start : start + step]
+            if job.to_pages:
+                pages[chosen] = blocks[start : start + step]
+            else:
+                blocks[start : start + step] = pages[chosen]
+
+    @contextlib.contextmanager
+    def bounce(self, size_bytes: int, deadline: Deadline, *, to_pages: bool) -> Iterator[int]:
+        memory = np.empty(size_bytes, np.uint8)
+        yield memory.ctypes.data
+
+    def mark(self, stream: Any) -> None:
+        """The CPU has no queued work to follow, so there are no events."""
+
+    def reach(self, event: int, deadline: Deadline) -> None: ...
+
+    def order(self, stream: Any, events: list[int]) -> None: ...
+
+    def discard(self, events: list[int]) -> None: ...
+
+    def close(self) -> None:
+        self._views = []
+
+
+def _pages_view(part: Part, page_count: int) -> NDArray[np.uint8]:
+    first_byte = np.frombuffer(view_at(part.address, 1), np.uint8)
+    shape, strides = (page_count, *part.shape, part.run_bytes), (part.page_stride, *part.strides, 1)
+    return np.lib.stride_tricks.as_strided(first_byte, shape, strides)

@@ -1,0 +1,282 @@
+"""Copies between blocks and GPU pages, through a fixed staging ring. Worker threads.
+
+Blocks in host memory cross PCIe by DMA, which leaves the engine its processors; a kernel then
+scatters them from the ring. Blocks on the GPU, and host blocks too scattered for DMA to be quick,
+are reached by the kernel alone.
+"""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpucache.base.deadline import Deadline, timed_out
+from gpucache.client.pages.bounce import BounceBuffers
+from gpucache.client.pages.interface import PageCopy, runs
+from gpucache.cuda.device import KERNEL_THREADS, Device
+from gpucache.errors import Cause, Fault
+from gpucache.memory.spans import Addresses, view_at
+
+RING_SLOT_BYTES = 32 << 20
+TABLE_ENTRIES = 1 << 17  # block addresses and page ids of one round
+_RING_SLOTS = 2
+_ROUNDS_QUEUED = 2
+_LEAST_DMA_BYTES = 1 << 20
+_THREAD_BLOCKS_OVER_PCIE = 32  # enough to fill the link
+_THREAD_BLOCKS_A_PROCESSOR = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Band:
+    """Neighbouring tiles of a block, no more than a ring slot holds."""
+
+    tiles_address: int
+    tile_count: int
+    start: int
+    stop: int
+    layers_done: int | None  # if it ends a group of layers
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    """Its own stream keeps its DMA and its kernel in order, and lets the slots overlap."""
+
+    address: int
+    stream: int
+
+
+@dataclass(slots=True)
+class _Table:
+    on_device: int
+    on_host: int
+    events: list[int]  # one for each stream
+    pending: list[int] = field(default_factory=list)  # those after its round's copies
+
+
+@dataclass(frozen=True, slots=True)
+class _Round:
+    """Blocks whose tables are on the device: first those on the GPU, then those on the host."""
+
+    addresses: Addresses
+    on_gpu: int
+    addresses_at: int
+    page_ids_at: int
+    pages_per_block: int
+    to_pages: bool
+
+
+class GpuCopier:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._lock = threading.Lock()
+        self._suspended = False
+        self.bounce = BounceBuffers(device)
+        with contextlib.ExitStack() as owned, device.current():
+
+            def own(value: int, release: Callable[[int], None]) -> int:
+                owned.callback(self.release, release, value)
+                return value
+
+            device.load_kernel()
+            self._main, *slot_streams = self._streams = [
+                own(device.create_stream(), device.destroy_stream) for _ in range(1 + _RING_SLOTS)
+            ]
+            self._slots = [
+                _Slot(own(device.allocate(RING_SLOT_BYTES), device.free), s) for s in slot_streams
+            ]
+            self._ring = itertools.cycle(self._slots)
+            tables = [
+                _Table(
+                    own(device.allocate(8 * TABLE_ENTRIES), device.free),
+                    own(device.allocate_pinned(8 * TABLE_ENTRIES), device.free_pinned),
+                    [own(device.create_event(), device.destroy_event) for _ in self._streams],
+                )
+                for _ in range(_ROUNDS_QUEUED)
+            ]
+            self._tables = itertools.cycle(tables)
+            self._owned = owned.pop_all()
+
+    @contextlib.contextmanager
+    def copying(self, job: PageCopy, bands: list[Band], block_bytes: int) -> Iterator[None]:
+        """Another copy may be started meanwhile, which then follows without a gap."""
+        count, per_block = job.page_ids.shape
+        step = TABLE_ENTRIES // (1 + per_block)
+        pending: list[int] = []
+        try:
+            with self._turn(job.deadline), self.device.current():
+                if self._suspended:
+                    raise Fault(Cause.CANCELLED, "the client is suspended; call its resume()")
+                for start in range(0, count, step):
+                    table = next(self._tables)
+                    self._finish(pending)  # the last round's events must stand for them all
+                    self._finish(table.pending)
+                    chosen = slice(start, start + step)
+                    table.pending = pending = self._queue_round(
+                        job, chosen, table, bands, block_bytes
+                    )
+            yield
+            with self.device.current():
+                self._finish(pending)
+        except BaseException:
+            self._drain()
+            raise
+
+    def upload(self, address: int, table: Addresses) -> None:
+        """On a stream of ours, so as not to wait for the engine's work."""
+        self.device.copy(address, table.ctypes.data, table.nbytes, self._main)
+        self.device.synchronize(self._main)
+
+    def suspend(self, deadline: Deadline) -> None:
+        """Wait for the copies under way, and give the ring up. Later copies fail until `resume`."""
+        with self._turn(deadline), self.device.current():
+            self._suspended = True
+            self._drain()
+            self.bounce.free_idle()
+            for slot in self._slots:
+                self.device.vacate(slot.address)
+
+    def resume(self) -> None:
+        with self._lock, self.device.current():
+            for slot in self._slots:
+                self.device.refill(slot.address)
+            self._suspended = False
+
+    def close(self) -> None:
+        with self._lock:
+            self.bounce.free_idle()
+            self._owned.close()
+
+    def _queue_round(
+        self, job: PageCopy, chosen: slice, table: _Table, bands: list[Band], block_bytes: int
+    ) -> list[int]:
+        """Returns the events that stand after its copies."""
+        device, blocks = self.device, self._upload(job, chosen, table)
+        on_host = blocks.addresses[blocks.on_gpu :]
+        stretches = list(runs(on_host, block_bytes)) if len(on_host) else []
+        streams = self._streams if stretches else [self._main]
+        if stretches:
+            device.record(table.events[0], self._main)
+            for stream in streams[1:]:
+                device.order_after(stream, table.events[0])
+        for band in bands:
+            job.deadline.left_s()
+            if blocks.on_gpu:
+                self._launch(blocks, band, 0, blocks.on_gpu)
+            if len(on_host) * (band.stop - band.start) > len(stretches) * _LEAST_DMA_BYTES:
+                self._through_ring(blocks, band, stretches, block_bytes, job.deadline)
+            elif stretches:
+                self._launch(blocks, band, blocks.on_gpu, len(on_host), _THREAD_BLOCKS_OVER_PCIE)
+            if job.on_layers and band.layers_done and chosen.stop >= len(job.page_ids):
+                events = [device.create_event() for _ in streams]
+                for event, stream in zip(events, streams, strict=True):
+                    device.record(event, stream)
+                job.on_layers(band.layers_done, events)
+        for event, stream in zip(table.events, streams, strict=False):
+            device.record(event, stream)
+        return table.events[: len(streams)]
+
+    def _finish(self, pending: list[int]) -> None:
+        """It needs no turn: a table's events are recorded anew only once they have happened."""
+        for event in list(pending):
+            self.device.wait_for(event)
+        pending.clear()
+
+    def _drain(self) -> None:
+        with self.device.current():
+            for stream in self._streams:
+                self.device.synchronize(stream)
+
+    def _upload(self, job: PageCopy, chosen: slice, table: _Table) -> _Round:
+        addresses, page_ids = job.places.addresses[chosen], job.page_ids[chosen]
+        on_gpu = int(np.count_nonzero(job.places.on_gpu[chosen]))
+        if on_gpu < len(addresses):
+            # In address order, host blocks make the longest stretches.
+            order = np.lexsort((addresses, ~job.places.on_gpu[chosen]))
+            addresses, page_ids = addresses[order], page_ids[order]
+        count, entries = len(addresses), len(addresses) + page_ids.size
+        words = np.frombuffer(view_at(table.on_host, 8 * entries), np.int64)
+        words[:count], words[count:] = addresses, page_ids.ravel()
+        self.device.copy(table.on_device, table.on_host, 8 * entries, self._main)
+        tables = (table.on_device, table.on_device + 8 * count)
+        return _Round(addresses, on_gpu, *tables, page_ids.shape[1], job.to_pages)
+
+    def _through_ring(
+        self,
+        blocks: _Round,
+        band: Band,
+        stretches: list[tuple[int, int]],
+        block_bytes: int,
+        deadline: Deadline,
+    ) -> None:
+        width = band.stop - band.start
+        pitch = -(-width // 16) * 16
+        for chunk in _chunks(stretches, RING_SLOT_BYTES // pitch):
+            deadline.left_s()
+            slot, first, count = next(self._ring), chunk[0][0], chunk[-1][1] - chunk[0][0]
+            if not blocks.to_pages:
+                self._launch(blocks, band, blocks.on_gpu + first, count, staged=(slot, pitch))
+            for start, stop in chunk:
+                ring = (slot.address + (start - first) * pitch, pitch)
+                host = (int(blocks.addresses[blocks.on_gpu + start]) + band.start, block_bytes)
+                target, source = (ring, host) if blocks.to_pages else (host, ring)
+                self.device.copy_rows(target, source, width, stop - start, slot.stream)
+            if blocks.to_pages:
+                self._launch(blocks, band, blocks.on_gpu + first, count, staged=(slot, pitch))
+
+    def _launch(
+        self,
+        blocks: _Round,
+        band: Band,
+        first: int,
+        count: int,
+        thread_blocks: int | None = None,
+        staged: tuple[_Slot, int] | None = None,
+    ) -> None:
+        where, stream = (blocks.addresses_at + 8 * first, 0, 0), self._main
+        if staged is not None:
+            slot, pitch = staged
+            where, stream = (0, slot.address - band.start, pitch), slot.stream
+        page_ids = blocks.page_ids_at + 8 * first * blocks.pages_per_block
+        job = (
+            band.tiles_address,
+            band.tile_count,
+            count,
+            *where,
+            page_ids,
+            blocks.pages_per_block,
+            blocks.to_pages,
+        )
+        most = thread_blocks or _THREAD_BLOCKS_A_PROCESSOR * self.device.processors
+        needed = -(-count * band.tile_count * 32 // KERNEL_THREADS)
+        self.device.launch(job, min(most, needed), stream)
+
+    @contextlib.contextmanager
+    def _turn(self, deadline: Deadline) -> Iterator[None]:
+        if not self._lock.acquire(timeout=deadline.left_s()):
+            raise timed_out()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def release(self, release: Callable[[int], None], value: int) -> None:
+        with contextlib.suppress(Fault), self.device.current():  # a dead context has freed it
+            release(value)
+
+
+def _chunks(stretches: list[tuple[int, int]], most: int) -> Iterator[list[tuple[int, int]]]:
+    """The stretches again, cut and grouped so that no group has more than `most` blocks."""
+    chunk: list[tuple[int, int]] = []
+    for start, stop in stretches:
+        while start < stop:
+            end = min(stop, (start // most + 1) * most)
+            chunk.append((start, end))
+            start = end
+            if end % most == 0:
+                yield chunk
+                chunk = []
+    if chunk:
+        yield chunk

@@ -1,0 +1,192 @@
+"""A local directory as an object store. Worker threads."""
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpucache.cold.format import SETTLE_S, Kind
+from gpucache.cold.stores.interface import ColdFault, Listed, Listing, Read, Trouble
+from gpucache.errors import ConfigError
+
+_UNFINISHED = re.compile(r"\.gpucache-[0-9a-f]{32}")
+_STEP_BYTES = 4 << 20  # the deadline is looked at this often
+_TROUBLES = {
+    errno.ENOENT: Trouble.MISSING,
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], Trouble.FULL),
+    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], Trouble.DENIED),
+}
+
+
+class Directory:
+    """Without a limit it takes half of what its file system has to give.
+
+    Only payloads are refused at the limit: a tombstone must always find room.
+    """
+
+    def __init__(self, path: str, limit_bytes: int | None) -> None:
+        self.limit_bytes = limit_bytes
+        self._root = Path(path).absolute()
+        self._lock = threading.Lock()
+        self._used_bytes: dict[str, int] = {}  # by folder, once it has been listed
+        self._writing_bytes = 0
+        try:
+            self._root.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot use the cold directory {self._root}: {error.strerror}; give another --cold"
+            ) from None
+
+    def put(self, path: str, data: bytes | memoryview, until: float) -> None:
+        target = self._root / path
+        unfinished = target.with_name(f".gpucache-{secrets.token_hex(16)}")
+        with _translated(path, until), self._room_for(target.parent.name, len(data), until):
+            if not target.parent.is_dir():
+                target.parent.mkdir(0o700, exist_ok=True)
+                _sync(self._root)
+            try:
+                _write(unfinished, memoryview(data), until)
+                os.rename(unfinished, target)
+            except BaseException:
+                unfinished.unlink(missing_ok=True)
+                raise
+            _sync(target.parent)
+
+    def size(self, path: str, until: float) -> int:
+        with self._opened(path, until) as (_, size_bytes):
+            return size_bytes
+
+    def get(self, path: str, most_bytes: int, until: float) -> bytes:
+        with self._opened(path, until) as (fd, size_bytes):
+            if size_bytes > most_bytes:
+                raise ColdFault(Trouble.CORRUPT, f"{path} is over {most_bytes} bytes")
+            _fill(fd, data := bytearray(size_bytes), path)
+            return bytes(data)
+
+    @contextlib.contextmanager
+    def read(self, path: str, start: int, stop: int, until: float) -> Iterator[Read]:
+        with self._opened(path, until) as (fd, _):
+            os.lseek(fd, start, os.SEEK_SET)
+
+            def read(buffer: bytearray | memoryview) -> None:
+                _check(until)
+                _fill(fd, buffer, path)
+
+            yield read
+
+    def delete(self, path: str, until: float) -> None:
+        target = self._root / path
+        with _translated(path, until), contextlib.suppress(FileNotFoundError):
+            size_bytes = target.lstat().st_size
+            target.unlink()
+            self._count(target.parent.name, -size_bytes)
+
+    def list(self, folder: str, until: float) -> Listing:
+        """It also recounts the folder, and removes what a killed writer left unfinished."""
+        listing, used_bytes = Listing({}, time.time()), 0
+        with _translated(folder, until):
+            self._root.stat()  # a directory that has gone is not an empty one
+            for name, info in _files(self._root / folder):
+                _check(until)
+                if not _UNFINISHED.fullmatch(name):
+                    listing.objects[name] = Listed(info.st_size, info.st_mtime)
+                elif info.st_mtime < listing.began_at - SETTLE_S:
+                    (self._root / folder / name).unlink(missing_ok=True)
+                    continue
+                used_bytes += info.st_size
+            with self._lock:
+                self._used_bytes[folder] = used_bytes
+                if self.limit_bytes is None and len(self._used_bytes) == len(Kind):
+                    free_bytes = shutil.disk_usage(self._root).free
+                    self.limit_bytes = (free_bytes + sum(self._used_bytes.values())) // 2
+        return listing
+
+    @contextlib.contextmanager
+    def _room_for(self, folder: str, size_bytes: int, until: float) -> Iterator[None]:
+        limited = folder == Kind.PAYLOAD.folder
+        for kind in Kind:
+            if limited and kind.folder not in self._used_bytes:
+                self.list(kind.folder, until)
+        with self._lock:
+            wanted = sum(self._used_bytes.values()) + self._writing_bytes + size_bytes
+            if limited and wanted > (self.limit_bytes or 0):
+                raise ColdFault(Trouble.FULL, f"{self._root} is at its size limit")
+            self._writing_bytes += size_bytes
+        try:
+            yield
+            self._count(folder, size_bytes)
+        finally:
+            with self._lock:
+                self._writing_bytes -= size_bytes
+
+    def _count(self, folder: str, size_bytes: int) -> None:
+        with self._lock:
+            if folder in self._used_bytes:
+                self._used_bytes[folder] += size_bytes
+
+    @contextlib.contextmanager
+    def _opened(self, path: str, until: float) -> Iterator[tuple[int, int]]:
+        with _translated(path, until):
+            fd = os.open(f"{self._root}/{path}", os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+            try:
+                info = os.fstat(fd)
+                if not stat.S_ISREG(info.st_mode):
+                    raise ColdFault(Trouble.CORRUPT, f"{path} is not a file")
+                yield fd, info.st_size
+            finally:
+                os.close(fd)
+
+
+def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # deleted meanwhile
+                if entry.is_file(follow_symlinks=False):
+                    yield entry.name, entry.stat(follow_symlinks=False)
+
+
+def _write(path: Path, data: memoryview, until: float) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        while data:
+            data = data[os.write(fd, data[:_STEP_BYTES]) :]
+            _check(until)
+        os.fsync(fd)
+        _check(until)
+    finally:
+        os.close(fd)
+
+
+def _fill(fd: int, buffer: bytearray | memoryview, path: str) -> None:
+    if os.readv(fd, [buffer]) < len(buffer):
+        raise ColdFault(Trouble.TRUNCATED, f"{path} ends early")
+
+
+def _sync(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _check(until: float) -> None:
+    if time.monotonic() >= until:
+        raise ColdFault(Trouble.TIMEOUT, "the cold directory is too slow")
+
+
+@contextlib.contextmanager
+def _translated(path: str, until: float) -> Iterator[None]:
+    _check(until)
+    try:
+        yield
+    except OSError as error:
+        trouble = _TROUBLES.get(error.errno or 0, Trouble.FAILED)
+        raise ColdFault(trouble, f"{path}: {error.strerror}") from None

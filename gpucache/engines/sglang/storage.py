@@ -1,0 +1,193 @@
+"""SGLang's HiCache storage backend; see docs/sglang.md.
+
+SGLang's scheduler makes it and registers the pools. Its prefetch and backup threads do the rest.
+"""
+
+import difflib
+import inspect
+import itertools
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransferResult
+from sglang.srt.runtime_context import get_serving
+
+from gpucache.client.connecting import connect
+from gpucache.contract import KEY_BYTES
+from gpucache.engines.sglang.contract import contract_for
+from gpucache.engines.sglang.pool import Before, StoredPool
+from gpucache.errors import ConfigError, Error, InvalidArgument
+
+_log = logging.getLogger("gpucache")
+_T = TypeVar("_T")
+_KV = "kv"
+_LEAST_PAGE_TOKENS = 16
+_CONNECT_OPTIONS = tuple(inspect.signature(connect).parameters)
+
+
+class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
+    """Mistakes raise a `gpucache.Error` while SGLang starts, and are misses from then on."""
+
+    # Beside MLA only one rank writes, unless told that each has a draft pool of its own.
+    rank_keyed_mha_drafts = True
+
+    def __init__(self, storage_config: Any, _factory_arguments: object = None) -> None:
+        options = storage_config.extra_config or {}
+        _check(options)
+        self._config = storage_config
+        self._pools: dict[str, StoredPool] = {}
+        self._weight_version = get_serving().weight_version
+        self._stopped = False
+        self._mistakes: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        given = {name: options[name] for name in _CONNECT_OPTIONS if name in options}
+        self._client = connect(**given)
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        self.register_mem_host_pool_v2(mem_pool_host, _KV)
+        if mem_pool_host.page_size < _LEAST_PAGE_TOKENS:
+            _log.warning(
+                "SGLang's pages hold %d token(s), and each is a block of its own in gpucache, "
+                "which is slow; start SGLang with --page-size 64",
+                mem_pool_host.page_size,
+            )
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        name = str(host_pool_name)
+        cache = self._client.cache(contract_for(self._config, name, host_pool))
+        cache.lookup([bytes(KEY_BYTES)])  # a namespace that is denied shows now, not as misses
+        self._pools[name] = StoredPool(cache, host_pool)
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
+        return _leading(self._contains(_KV, keys, extra_info))
+
+    def batch_exists_v2(
+        self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None
+    ) -> Any:
+        """Every prefix that all the pools can restore, since the ranks must agree on one."""
+        kv_pages = self.batch_exists(keys, extra_info)
+        hits, restorable = {_KV: kv_pages}, set(range(1, kv_pages + 1))
+        for transfer in pool_transfers or ():
+            present = self._contains(transfer.name, keys[:kv_pages], extra_info)
+            lengths = _restorable(transfer, present)
+            hits[transfer.name] = max(lengths, default=0)
+            restorable.intersection_update(lengths)
+        return PoolTransferResult(max(restorable, default=0), hits, sorted(restorable))
+
+    def batch_get_v1(
+        self, keys: Sequence[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        return self._move(StoredPool.load, _KV, keys, host_indices, extra_info)
+
+    def batch_set_v1(
+        self, keys: Sequence[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        return self._move(StoredPool.save, _KV, keys, host_indices, extra_info)
+
+    def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._move_each(StoredPool.load, transfers, extra_info)
+
+    def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._move_each(StoredPool.save, transfers, extra_info)
+
+    def clear(self) -> None:
+        """Other engines share the blocks, so this one only stops using them."""
+        self._stop("cleared its storage")
+
+    def close(self) -> None:
+        self._client.close()
+        if self._mistakes:
+            _log.warning("mistakes that SGLang saw as misses: %s", dict(self._mistakes))
+
+    def _copying_interface(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError('with "interface_v1": 1, SGLang uses only the zero-copy calls')
+
+    get = set = batch_get = batch_set = _copying_interface
+
+    def _contains(self, name: str, keys: Sequence[str], extra_info: Any) -> list[bool]:
+        before = _before(extra_info)
+        return self._or_miss(name, lambda pool: pool.contains(keys, before), [False] * len(keys))
+
+    def _move_each(
+        self, move: Callable[..., int], transfers: Any, extra_info: Any
+    ) -> dict[str, list[bool]]:
+        moved: dict[str, list[bool]] = {}
+        for each in transfers:  # one pool may come in several
+            flags = self._move(move, each.name, each.keys or (), each.host_indices, extra_info)
+            moved.setdefault(each.name, []).extend(flags)
+        return moved
+
+    def _move(
+        self,
+        move: Callable[..., int],
+        name: str,
+        keys: Sequence[str],
+        host_indices: Any,
+        extra_info: Any,
+    ) -> list[bool]:
+        before, indices = _before(extra_info), () if host_indices is None else host_indices
+        count = self._or_miss(name, lambda pool: move(pool, keys, before, indices), 0)
+        return [place < count for place in range(len(keys))]
+
+    def _or_miss(self, name: str, call: Callable[[StoredPool], _T], miss: _T) -> _T:
+        if get_serving().weight_version != self._weight_version:
+            self._stop("has new weights")
+        if self._stopped:
+            return miss
+        try:
+            if name not in self._pools:
+                raise InvalidArgument(f"SGLang never registered its {str(name)!r} pool")
+            return call(self._pools[name])
+        except Error as mistake:
+            kind = type(mistake).__name__
+            with self._lock:
+                self._mistakes[kind] += 1
+                if self._mistakes[kind] == 1:
+                    _log.error("%s (SGLang sees a miss; each %s is counted)", mistake, kind)
+            return miss
+
+    def _stop(self, why: str) -> None:
+        if not self._stopped:
+            self._stopped = True
+            _log.warning(
+                "SGLang %s, so gpucache neither loads nor saves for it; attach the backend "
+                "again, with a new revision if the weights changed",
+                why,
+            )
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    ours = ["revision", "namespace", *_CONNECT_OPTIONS]
+    for name in options:  # SGLang keeps its own settings here too, so only near misses are refused
+        if name not in ours and (meant := difflib.get_close_matches(name.lower(), ours, 1, 0.8)):
+            raise ConfigError(f"the extra config has {name!r}; did you mean {meant[0]!r}?")
+    if not options.get("revision"):
+        raise ConfigError(
+            'SGLang does not say which weights it runs; add "revision" to '
+            "--hicache-storage-backend-extra-config, and change it whenever they change"
+        )
+    if not options.get("interface_v1"):
+        raise ConfigError('add "interface_v1": 1 to --hicache-storage-backend-extra-config')
+
+
+def _before(extra_info: Any) -> Before:
+    return None if extra_info is None else extra_info.prefix_keys
+
+
+def _leading(present: Sequence[bool]) -> int:
+    return sum(itertools.takewhile(bool, present))
+
+
+def _restorable(transfer: Any, present: Sequence[bool]) -> Sequence[int]:
+    """The lengths of prefix for which a pool has the pages that it needs."""
+    if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
+        return range(1, _leading(present) + 1)
+    window = len(transfer.keys or ()) or 1
+    runs = itertools.accumulate(present, lambda run, found: run + 1 if found else 0, initial=0)
+    return [length for length, run in enumerate(runs) if length and run >= min(window, length)]

@@ -1,0 +1,118 @@
+"""vLLM's KV connector for gpucache: the hooks that vLLM calls, each handed to one of two halves.
+
+Loads run between steps and saves behind them. Nothing happens inside a forward pass, so the engine
+keeps its full CUDA graphs.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    SupportsHMA,
+)
+
+from gpucache.engines.vllm.scheduler import SchedulerHalf
+from gpucache.engines.vllm.support import check_engine
+from gpucache.engines.vllm.worker import WorkerHalf
+
+
+class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """Named in `--kv-transfer-config`. vLLM makes one for its scheduler and one for each worker."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        check_engine(vllm_config, kv_cache_config)
+        if role is KVConnectorRole.SCHEDULER:
+            self._scheduler = SchedulerHalf(vllm_config)
+        else:
+            self._worker = WorkerHalf(vllm_config, kv_cache_config)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        (self._scheduler if self.role is KVConnectorRole.SCHEDULER else self._worker).close()
+
+    # The scheduler's hooks
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Any]) -> None:
+        self._scheduler.meet(list(metadata.values()))
+
+    def may_load_async(self, request: Any) -> bool:
+        return bool(self._kv_transfer_config.is_kv_consumer)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        return self._scheduler.plan(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if report := connector_output.kv_connector_worker_meta:
+            self._scheduler.hear(report)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.forget(request)
+        return False, None
+
+    def has_pending_push_work(self) -> bool:
+        """While this is true vLLM keeps stepping, and does not go to sleep."""
+        return self._scheduler.is_saving
+
+    def reset_cache(self) -> bool:
+        return self._scheduler.reset()
+
+    # A worker's hooks
+
+    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def get_handshake_metadata(self) -> Any:
+        return self._worker.handshake()
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.close_pages()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.open_pages()
+
+    def handle_preemptions(self, kv_connector_metadata: Any) -> None:
+        self._worker.before_step(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all of it has arrived."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        """Blocks are saved whole, after the step."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_saves(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return self._worker.ended_loads(finished_req_ids)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_failed_page_ids()
+
+    def build_connector_worker_meta(self) -> Any:
+        return self._worker.report()

@@ -1,0 +1,250 @@
+"""The connector's half in the scheduler: what to load and save. Its thread, which never waits."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from gpucache.contract import EngineBlockContract
+from gpucache.engines.vllm.groups import Group, longest_hit
+from gpucache.engines.vllm.link import Link
+from gpucache.engines.vllm.lora import Adapters
+from gpucache.engines.vllm.messages import FIRST_ERA, Handshake, Load, Plan, Report, Run
+from gpucache.engines.vllm.support import check_manager
+from gpucache.errors import ConfigError, Error
+from gpucache.routing.owners import Flags
+
+LOOKUP_PATIENCE_S = 1.0  # then the request is computed, whatever the client's timeout
+
+_log = logging.getLogger("gpucache")
+
+
+@dataclass(frozen=True, slots=True)
+class _Lookup:
+    keys: list[list[bytes]]  # by group
+    answers: list[Future[Flags]]
+    give_up_at: float
+
+
+@dataclass(slots=True)
+class _Stay:
+    """A request from its arrival, or its latest preemption, on."""
+
+    request: Any
+    preemptions: int
+    adapter_stamp: bytes
+    lookup: _Lookup | None = None
+    local_tokens: int = 0
+    admitted: bool = False  # so a load that fails is recomputed, not tried again
+    saved_tokens: int = 0
+
+
+class SchedulerHalf:
+    def __init__(self, config: Any) -> None:
+        transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
+        self._link = Link(transfer.kv_connector_extra_config)
+        self._reads, self._writes = transfer.is_kv_consumer, transfer.is_kv_producer
+        # With both of its own caches off, vLLM numbers images instead of hashing them.
+        self._hashes_media = config.cache_config.enable_prefix_caching or bool(
+            media and media.mm_processor_cache_gb
+        )
+        self._adapters = Adapters()
+        self._engine_cache: Any = None
+        self._groups: list[Group] = []
+        self._ranks = 0
+        self._era: bytes | None = FIRST_ERA
+        self._stays: dict[str, _Stay] = {}
+        self._loads: list[Load] = []
+        self._admitted_page_ids: set[int] = set()
+        self._awaited_save_reports = 0
+
+    @property
+    def is_saving(self) -> bool:
+        return self._awaited_save_reports > 0
+
+    def bind(self, kv_cache_manager: Any) -> None:
+        self._engine_cache = kv_cache_manager
+        for manager in kv_cache_manager.coordinator.single_type_managers:
+            check_manager(manager)
+
+    def meet(self, workers: Sequence[Handshake]) -> None:
+        """At the start, and again after each sleep."""
+        is_start, self._ranks, self._groups = not self._ranks, len(workers), []
+        hash_tokens = self._engine_cache.block_pool.hash_block_size
+        for index, manager in enumerate(self._engine_cache.coordinator.single_type_managers):
+            found = (each.contracts[index] for each in workers if index in each.contracts)
+            contracts = list(dict.fromkeys(found))
+            _check_ranks_agree(contracts, manager.block_size)
+            self._groups.append(
+                Group(index, contracts, hash_tokens, manager.get_num_skipped_tokens)
+            )
+            if is_start:  # a refusal can still be heard; later it would be a miss
+                self._link.client.lookup_async(contracts, [bytes(32)]).result()
+
+    def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
+        """None until the server has answered."""
+        stay = self._stay(request)
+        stay.local_tokens = local_tokens
+        if not self._reads or stay.admitted or not self._is_cached(request) or _rereads(request):
+            return 0
+        # The engine needs the last token's logits, so that one is always computed.
+        most_tokens = self._whole_blocks(request, request.num_tokens - 1)
+        if most_tokens <= local_tokens:
+            return 0
+        try:
+            lookup = stay.lookup = stay.lookup or self._look_up(stay, most_tokens)
+            if not all(answer.done() for answer in lookup.answers):
+                return None if time.monotonic() < lookup.give_up_at else 0
+            stored = [answer.result() for answer in lookup.answers]
+        except Error as mistake:
+            self._link.count(mistake)
+            return 0
+        return longest_hit(self._groups, stored, local_tokens) - local_tokens
+
+    def admit(self, request: Any, blocks: Any, load_tokens: int) -> None:
+        stay = self._stay(request)
+        tables, lookup = blocks.get_block_ids(), stay.lookup
+        stay.admitted, stay.lookup = True, None
+        held_tokens = request.num_computed_tokens or stay.local_tokens
+        for group in self._groups:
+            self._admitted_page_ids.update(tables[group.index][held_tokens // group.block_tokens :])
+        if load_tokens:
+            assert lookup is not None
+            runs = []
+            for group, keys, table in zip(self._groups, lookup.keys, tables, strict=True):
+                needed = group.needed(stay.local_tokens, stay.local_tokens + load_tokens)
+                runs.append(Run(group.index, keys[needed], table[needed]))
+            # vLLM can resume in the middle of a load only if it has every block before that.
+            keeps_prefix = len(runs) == 1 and not self._groups[0].has_window
+            self._loads.append(Load(request.request_id, runs, keeps_prefix))
+
+    def plan(self, step: Any) -> Plan:
+        reused, self._admitted_page_ids = self._admitted_page_ids, set()
+        loads, self._loads = self._loads, []
+        if self.is_saving:
+            reused.update(_added_page_ids(step))
+            reused.discard(self._engine_cache.block_pool.null_block.block_id)
+        else:
+            reused.clear()
+        saves = [
+            run
+            for request_id, tokens in step.num_scheduled_tokens.items()
+            for run in self._newly_whole(self._stays[request_id], tokens)
+        ]
+        self._awaited_save_reports += len(saves) * self._ranks
+        return Plan(self._era, step.total_num_scheduled_tokens > 0, reused, loads, saves)
+
+    def hear(self, report: Report) -> None:
+        self._awaited_save_reports -= report.saves_ended
+        if self._era is not None and self._era in report.outdated_eras:
+            self._rest("vLLM's weights changed")
+
+    def forget(self, request: Any) -> None:
+        self._stays.pop(request.request_id, None)
+
+    def reset(self) -> bool:
+        pool = self._engine_cache.block_pool
+        if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:  # the null block is never free
+            self._rest("vLLM could not reset its own cache, which still holds old KV")
+            return False
+        self._begin(os.urandom(16))
+        _log.warning("gpucache: vLLM reset its cache, so from now on it hits only what it saves")
+        return True
+
+    def close(self) -> None:
+        self._link.client.close()
+
+    def _rest(self, why: str) -> None:
+        self._begin(None)
+        _log.warning(
+            "gpucache: %s; nothing is loaded or saved until "
+            "reset_prefix_cache(reset_connector=True) succeeds",
+            why,
+        )
+
+    def _begin(self, era: bytes | None) -> None:
+        self._era = era
+        for stay in self._stays.values():
+            stay.lookup = None
+
+    def _stay(self, request: Any) -> _Stay:
+        stay = self._stays.get(request.request_id)
+        if stay is None or stay.preemptions != request.num_preemptions:
+            stamp = self._adapters.stamp(request.lora_request)
+            stay = self._stays[request.request_id] = _Stay(request, request.num_preemptions, stamp)
+        return stay
+
+    def _is_cached(self, request: Any) -> bool:
+        """Whether the request's block hashes say all there is to say about its KV."""
+        return (
+            bool(self._groups)
+            and self._era is not None
+            and not request.resumable  # a streaming session rewrites its last token in place
+            and (self._hashes_media or not request.mm_features)
+            and not self._adapters.was_replaced(request.lora_request)
+        )
+
+    def _whole_blocks(self, request: Any, tokens: int) -> int:
+        """Of the first `tokens`, those that are hashed and fill blocks in every group."""
+        hashed = len(request.block_hashes) * self._groups[0].hash_tokens
+        unit = math.lcm(*(group.block_tokens for group in self._groups))
+        return int(min(tokens, hashed) // unit * unit)
+
+    def _keys(self, stay: _Stay, tokens: int) -> list[list[bytes]]:
+        assert self._era is not None
+        prefix, hashes = self._era + stay.adapter_stamp, stay.request.block_hashes
+        by_size = {group.block_tokens: group for group in self._groups}  # equal sizes, equal keys
+        keys = {size: group.keys(prefix, hashes, tokens) for size, group in by_size.items()}
+        return [keys[group.block_tokens] for group in self._groups]
+
+    def _look_up(self, stay: _Stay, tokens: int) -> _Lookup:
+        keys = self._keys(stay, tokens)
+        answers = [self._link.stored(group.contracts, keys[group.index]) for group in self._groups]
+        return _Lookup(keys, answers, time.monotonic() + LOOKUP_PATIENCE_S)
+
+    def _newly_whole(self, stay: _Stay, scheduled_tokens: int) -> Iterator[Run]:
+        request = stay.request
+        if not self._writes or not self._is_cached(request):
+            return
+        # Only known tokens have hashes, so no draft token that may yet be rejected is saved.
+        tokens = self._whole_blocks(request, request.num_computed_tokens + scheduled_tokens)
+        if tokens <= stay.saved_tokens:
+            return
+        tables = self._engine_cache.get_block_ids(request.request_id)
+        null_id = self._engine_cache.block_pool.null_block.block_id
+        for group, keys, table in zip(self._groups, self._keys(stay, tokens), tables, strict=True):
+            worth = group.worth_saving(stay.saved_tokens, tokens, table, null_id)
+            if keys[worth]:
+                yield Run(group.index, keys[worth], table[worth])
+        stay.saved_tokens = tokens
+
+
+def _rereads(request: Any) -> bool:
+    """Whether the request needs its prompt computed again, as for the prompt's logprobs."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+def _added_page_ids(step: Any) -> Iterable[int]:
+    """The pages that running requests gained in this step."""
+    cached = step.scheduled_cached_reqs
+    resumed = getattr(cached, "resumed_req_ids", ())  # they come with all their pages, hits too
+    for request_id, tables in zip(cached.req_ids, cached.new_block_ids, strict=True):
+        if tables and request_id not in resumed:
+            for table in tables:
+                yield from table
+
+
+def _check_ranks_agree(contracts: Sequence[EngineBlockContract], block_tokens: int) -> None:
+    """All ranks get one list of keys, so they must agree on what it is made from."""
+    found = {(each.model, each.revision, each.block_tokens) for each in contracts}
+    if len(found) != 1 or contracts[0].block_tokens != block_tokens:
+        raise ConfigError(
+            f"vLLM's ranks have the (model, revision, block_tokens) {sorted(found)}, and its "
+            f"scheduler has blocks of {block_tokens}; give every node the same weights"
+        )

@@ -1,0 +1,112 @@
+"""Which shard owns a key. No I/O. Any thread.
+
+The arithmetic is all in integers, so that a client in another language gets the same table.
+"""
+
+import functools
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.contract import KEY_BYTES, ROUTE_BYTES
+from gpucache.membership.snapshot import Snapshot
+
+SLOT_BITS = 16
+SLOTS = 1 << SLOT_BITS
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SLOT_SHIFT = np.uint64(64 - SLOT_BITS)
+_ROUTE = np.dtype("<u8")
+_LOG_BITS = 24
+Owners = NDArray[np.uint16]  # positions in `Snapshot.shards`
+SlotMask = NDArray[np.bool_]  # a flag for each slot
+
+
+@dataclass(frozen=True, slots=True)
+class SlotChange:
+    """After a missed epoch, anyone may have owned anything: a slot that is kept is then in both."""
+
+    snapshot: Snapshot
+    lost: SlotMask
+    gained: SlotMask
+
+
+def slots_of(keys: bytes) -> NDArray[np.intp]:
+    """The slot of each packed key."""
+    routes = np.frombuffer(keys, _ROUTE)[:: KEY_BYTES // ROUTE_BYTES]
+    return (routes * _GOLDEN >> _SLOT_SHIFT).astype(np.intp)
+
+
+def owner_table(snapshot: Snapshot) -> Owners:
+    """Each slot's owner; read-only. Keep it: `table[slots_of(keys)]` routes packed keys."""
+    return _table(tuple((member.name, member.weight) for member in snapshot.shards))
+
+
+def slots_owned(snapshot: Snapshot, name: str) -> SlotMask:
+    is_named = np.array([member.name == name for member in snapshot.shards])
+    return is_named[owner_table(snapshot)]
+
+
+def shares(snapshot: Snapshot) -> list[float]:
+    """Each shard's share of the slots, and so of the keys."""
+    counts = np.bincount(owner_table(snapshot), minlength=len(snapshot.shards))
+    return [count / SLOTS for count in counts.tolist()]
+
+
+def moved_share(before: Snapshot, after: Snapshot) -> float:
+    """The share of the slots, and so of the keys, whose owner differs."""
+    places = {member.name: place for place, member in enumerate(after.shards)}
+    renumbered = np.array([places.get(member.name, -1) for member in before.shards])
+    return float(np.mean(renumbered[owner_table(before)] != owner_table(after)))
+
+
+@functools.lru_cache(maxsize=32)
+def _table(members: tuple[tuple[str, int], ...]) -> Owners:
+    by_weight = defaultdict(list)
+    for place, (name, weight) in enumerate(members):
+        by_weight[weight].append((place, name))
+    # Among equal weights the greatest draw wins, so only that one needs its logarithm.
+    finalists = ((weight, *_greatest_draws(rivals)) for weight, rivals in by_weight.items())
+    weight, best_draws, owners = next(finalists)
+    if len(by_weight) > 1:
+        best_costs = _costs(best_draws, weight)
+        for weight, draws, places in finalists:
+            costs = _costs(draws, weight)
+            wins = (costs < best_costs) | ((costs == best_costs) & (draws > best_draws))
+            for best, rival in ((best_costs, costs), (best_draws, draws), (owners, places)):
+                np.copyto(best, rival, where=wins)
+    owners.flags.writeable = False
+    return owners
+
+
+def _greatest_draws(rivals: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], Owners]:
+    steps = np.arange(1, SLOTS + 1, dtype=np.uint64) * _GOLDEN
+    best, owners = np.zeros(SLOTS, np.uint64), np.full(SLOTS, rivals[0][0], np.uint16)
+    for place, name in rivals:
+        # SplitMix64, seeded by the name: its nth output is the shard's draw for slot n.
+        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+        draws = steps + np.uint64(seed)
+        draws ^= draws >> np.uint64(30)
+        draws *= np.uint64(0xBF58476D1CE4E5B9)
+        draws ^= draws >> np.uint64(27)
+        draws *= np.uint64(0x94D049BB133111EB)
+        draws ^= draws >> np.uint64(31)
+        owners[draws > best] = place
+        np.maximum(best, draws, out=best)
+    return best, owners
+
+
+def _costs(draws: NDArray[np.uint64], weight: int) -> NDArray[np.int64]:
+    """-log2(draw / 2**64) / weight in fixed point. Each squaring yields a bit of the logarithm."""
+    top = (draws >> np.uint64(33)).astype(np.int64) | 1
+    log = np.frexp(top)[1].astype(np.int64) - 1
+    mantissa = top << (30 - log)
+    for _ in range(_LOG_BITS):
+        mantissa = mantissa * mantissa >> 30
+        bit = mantissa >> 31
+        mantissa >>= bit
+        log = log << 1 | bit
+    costs: NDArray[np.int64] = (((31 << _LOG_BITS) - log) << 16) // weight
+    return costs

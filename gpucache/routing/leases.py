@@ -1,0 +1,254 @@
+"""One get or put on one shard, as a pipeline of leases. One thread at a time.
+
+The next lease is asked for while the present one's bytes move, its copy is queued before the
+present one's is waited for, and no commit is waited for until the end.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from gpucache.base.deadline import Deadline
+from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
+from gpucache.errors import Cause, Error, Fault
+from gpucache.routing.owners import Leg
+from gpucache.routing.retries import Mutation
+from gpucache.routing.session import HeldLease, Session
+from gpucache.transport.data_path import Grant
+from gpucache.transport.wire import messages
+
+Mover = Callable[[HeldLease], AbstractContextManager[int]]
+"""Entering starts to move a lease's blocks, and gives how many from the first will be good; if that
+is not all of them, it has counted the fault. After leaving, it touches none of them again.
+A call's leases come in any order and on several threads, but each is entered and left on one.
+"""
+
+# Nothing hides the wait for the first fill's room, or for the last one's commit. So the first is
+# just long enough to hide the second's RPC, and the last is committed while the server is awake.
+_FIRST_FILL_BYTES = 128 << 20
+_FILL_BYTES = 256 << 20
+_LAST_FILL_BYTES = 48 << 20
+_LANE_LEASE_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
+_LEASES_AT_ONCE = 3
+
+
+class Transfer(Protocol):
+    """Whoever makes one closes it."""
+
+    def ask_early(self) -> None:
+        """Send the first requests now, if that takes no waiting. Any trouble is left to `run`."""
+
+    def run(self, mover: Mover) -> int:
+        """The prefix that was read or is stored. When this ends, nothing is still moving."""
+
+    def close(self) -> None:
+        """Apart from `run`, so that its result need not wait for the last release to be sent."""
+
+
+@dataclass(slots=True)
+class Call:
+    """What the legs of a get or a put have in common."""
+
+    contract: EngineBlockContract
+    is_fill: bool
+    deadline: Deadline
+    start: int = 0  # how many of the caller's keys come before these, and are done
+    is_final: bool = True  # whether a miss ends the call
+
+
+@dataclass(slots=True)
+class _Batch:
+    session: Session
+    start: int
+    count: int
+    number: int
+    granted: Future[messages.Granted]
+    moving: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    good: int = 0  # of its keys, how many from the first were read, or are stored if not committed
+    committed: Mutation | None = None
+    ended: bool = False  # the server has been, or need not be, told that we are done
+
+
+class ShardTransfer:
+    def __init__(self, leg: Leg, call: Call) -> None:
+        self.leg = leg
+        self._call = call
+        self._shard = leg.shard
+        self._contract = call.contract
+        self._keys = leg.keys
+        self._deadline = call.deadline
+        self._is_fill = call.is_fill
+        self._batches: list[_Batch] = []
+        self._faulted = False
+
+    @property
+    def has_asked(self) -> bool:
+        return bool(self._batches)
+
+    def ask_early(self) -> None:
+        if self._keys:
+            with contextlib.suppress(Fault, Error):
+                self._ask(self._shard.session(None))
+
+    def ask(self, patience: Deadline) -> None:
+        with self._first_fault_counted():
+            self._ask(self._shard.session(patience))
+
+    def first_miss(self, patience: Deadline) -> int | None:
+        """The position of the first key that the first pin was asked for and lacks."""
+        with self._first_fault_counted():
+            for batch in self._batches[:1]:
+                count = self._reply(batch, patience).count
+                batch.ended = not count
+                return self.leg.position(count) if count < batch.count else None
+        return self.leg.position(0)
+
+    def stop_at(self, position: int) -> bool:
+        """Read nothing from that position on. Returns whether anything is left."""
+        self._keys = self._keys[: self.leg.count_before(position) * KEY_BYTES]
+        return bool(self._keys)
+
+    def run(self, mover: Mover) -> int:
+        with self._first_fault_counted(), contextlib.ExitStack() as moving:
+            if self._keys and not self._batches:
+                self._ask(self._shard.session(self._deadline))
+            for index, batch in enumerate(self._batches):  # which grows meanwhile
+                moving.callback(batch.moving.close)
+                whole = self._start(batch, mover)
+                if index:
+                    self._batches[index - 1].moving.close()
+                    if not self._batches[index - 1].committed:
+                        self._release(self._batches[index - 1])
+                if not whole:
+                    break
+        done = 0
+        with self._first_fault_counted():
+            for batch in self._batches:
+                good = (
+                    batch.committed.result(self._deadline).count if batch.committed else batch.good
+                )
+                done += min(good, batch.count)
+                if good < batch.count:
+                    break
+        return done
+
+    def close(self) -> None:
+        for batch in self._batches:
+            if not (batch.committed and batch.committed.confirmed):
+                self._release(batch)
+
+    def _reply(self, batch: _Batch, deadline: Deadline) -> messages.Granted:
+        batch.session.control.hasten(batch.granted, spin=deadline.eager)
+        reply = deadline.wait(batch.granted)
+        self._shard.refusal = None
+        if reply.cause is not None:
+            address = batch.session.control.address
+            self._count(Fault(reply.cause, f"{address} granted less than asked"))
+        return reply
+
+    def _start(self, batch: _Batch, mover: Mover) -> bool:
+        """Returns whether all that was granted is on its way."""
+        session, reply = batch.session, self._reply(batch, self._deadline)
+        grant = self._grant(batch, reply)
+        if not len(grant.positions):
+            batch.good, batch.ended = reply.count, True
+        end = batch.start + batch.count
+        more = reply.count == batch.count and end * KEY_BYTES < len(self._keys)
+        moved = 0
+        if more and session.attachment is None:  # lanes return only when their bytes have moved
+            self._ask(session)
+        if not batch.ended:
+            ends_call = not more and (self._call.is_final or reply.count == batch.count)
+            is_last = ends_call and self.leg.positions is None
+            lease = HeldLease(session, grant, self._deadline, is_last)
+            moved = batch.moving.enter_context(self._moving(batch, mover(lease)))
+        whole = moved == len(grant.positions)
+        self._faulted |= not whole
+        if more and whole and batch is self._batches[-1]:
+            self._ask(session)
+        return whole
+
+    @contextlib.contextmanager
+    def _moving(self, batch: _Batch, move: AbstractContextManager[int]) -> Iterator[int]:
+        with move as moved:
+            yield moved
+        if not self._is_fill:
+            batch.good = moved
+        elif not self._deadline.cancelled:  # or the engine may have reused the pages
+            self._commit(batch, moved)
+
+    def _ask(self, session: Session) -> None:
+        """For the keys after the last batch's."""
+        left_s, last = self._deadline.left_s(), self._batches[-1] if self._batches else None
+        start, follows = (last.start + last.count, last.number) if last else (0, 0)
+        shared, size = session.attachment is not None, self._contract.block_bytes
+        most_bytes = session.welcome.max_lease_bytes
+        if len(self._keys) // KEY_BYTES * size > most_bytes:  # which may be all our credit
+            most_bytes //= _LEASES_AT_ONCE
+        if self._is_fill and (ledger := self._shard.dialing.ledger):
+            ledger.check_room(self._deadline.scheduler.now())  # or the bytes would move for nothing
+        if not shared:
+            most_bytes = min(most_bytes, _LANE_LEASE_BYTES)
+        elif self._is_fill:
+            before_last = (len(self._keys) // KEY_BYTES - start) * size - _LAST_FILL_BYTES
+            wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
+            most_bytes = min(most_bytes, wanted if start else _FIRST_FILL_BYTES)
+        count = max(1, min(most_bytes // size, messages.MAX_KEYS))
+        keys = self._keys[start * KEY_BYTES : (start + count) * KEY_BYTES]
+
+        def request(number: int) -> messages.Message:
+            common = (number, encode(self._contract), keys, shared, follows)
+            wait_ms = messages.wait_within(left_s)
+            if self._is_fill:
+                return messages.ReservePut(*common, wait_ms=wait_ms, epoch=self.leg.epoch)
+            return messages.Get(*common, epoch=self.leg.epoch, wait_ms=wait_ms)
+
+        lease = self._shard.take_lease(session, request)
+        self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))
+
+    def _grant(self, batch: _Batch, reply: messages.Granted) -> Grant:
+        segments, offsets = map(messages.unpack_numbers, (reply.segments, reply.offsets))
+        count = min(reply.count, batch.count)
+        positions, fits = np.arange(count), count == reply.count
+        if self._is_fill:
+            positions = messages.unpack_numbers(reply.positions)
+            fits = fits and not (positions.view(np.uint64) >= count).any()
+        if not fits or len(segments) != len(offsets) or len(segments) not in (0, len(positions)):
+            raise Fault(Cause.CORRUPT, "the server granted what was not asked for")
+        wanted = len(self._keys) // KEY_BYTES - batch.start
+        if wanted < count:  # another shard's miss came first
+            positions, segments, offsets = positions[:wanted], segments[:wanted], offsets[:wanted]
+        if self.leg.positions is None:
+            positions = positions + (batch.start + self._call.start)
+        else:
+            positions = self.leg.positions[positions + batch.start] + self._call.start
+        size = self._contract.block_bytes
+        return Grant(batch.number, self._is_fill, size, positions, segments, offsets)
+
+    def _commit(self, batch: _Batch, count: int) -> None:
+        generation = batch.session.welcome.generation
+        request = functools.partial(messages.Commit, generation, batch.number, count)
+        batch.committed = Mutation(self._shard, batch.session, request)
+
+    def _release(self, batch: _Batch) -> None:
+        if not batch.ended:
+            batch.ended = True
+            self._shard.release(batch.session, batch.number)
+
+    @contextlib.contextmanager
+    def _first_fault_counted(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            self._count(fault)
+
+    def _count(self, fault: Fault) -> None:
+        if not self._faulted:
+            self._faulted = True
+            self.leg.on_fault(fault)

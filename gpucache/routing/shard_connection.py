@@ -1,0 +1,325 @@
+"""The client's hold on one shard, which outlasts its connections.
+
+Any thread calls. While there is no connection, a thread of its own dials, so that no caller waits
+past its deadline, even for a name to resolve.
+"""
+
+import contextlib
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpucache.base.deadline import Deadline
+from gpucache.base.threads import SYSTEM, Scheduler
+from gpucache.cuda.device import Device
+from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, bare
+from gpucache.routing.breaker import Breaker
+from gpucache.routing.retries import Ledger
+from gpucache.routing.session import Session
+from gpucache.transport.addresses import Address
+from gpucache.transport.control.requests import Requests
+from gpucache.transport.network import Network, SharedPath
+from gpucache.transport.shared.attachment import Unmappable
+from gpucache.transport.stats import Tally
+from gpucache.transport.wire import messages
+
+PathChoice = Literal["auto", "tcp", "shared"]
+_SLOW_SHARE = 0.25  # a failure that took this much of the timeout trips the breaker
+_LASTING_REFUSALS = (Cause.DRAINING, Cause.STALE_EPOCH, Cause.SHARD_BEHIND)
+
+
+@dataclass(frozen=True, slots=True)
+class Dialing:
+    network: Network
+    timeout_s: float
+    data_path: PathChoice
+    tally: Tally
+    ledger: Ledger | None = None  # if mutations are retried
+    scheduler: Scheduler = SYSTEM
+
+    def deadline(self) -> Deadline:
+        return Deadline.after(self.timeout_s, self.scheduler)
+
+
+class Shard:
+    def __init__(
+        self, locate: Callable[[], Address], dialing: Dialing, breaker: Breaker | None = None
+    ) -> None:
+        self.dialing = dialing
+        self._locate = locate
+        self._now = dialing.scheduler.now
+        self._closed = False
+        self._warm_for: Device | None = None
+        self._begin(breaker or Breaker())
+
+    def _begin(self, breaker: Breaker) -> None:
+        self.breaker = breaker
+        self.is_dialing = False
+        self.refusal: Cause | None = None  # why its last lease was refused, if that may last
+        self._lock = threading.RLock()
+        self._roused: Future[None] = Future()  # ends the dialer's pause
+        self._client_id = self.dialing.scheduler.token()
+        self._session: Session | None = None  # the latest, alive or not
+        self._attempt: Future[Session] | None = None
+        self._numbers = itertools.count(1)
+        self._unreleased: set[int] = set()
+
+    @property
+    def connected(self) -> bool:
+        return self._session is not None and self._session.alive
+
+    @property
+    def attached(self) -> bool:
+        return self._session is not None and self._session.attachment is not None
+
+    @property
+    def is_down(self) -> bool:
+        return not self.connected and self.breaker.failing
+
+    @property
+    def unreleased(self) -> int:
+        return len(self._unreleased)
+
+    def count(self, fault: Fault) -> None:
+        self.dialing.tally.fault(fault)
+        if fault.cause in _LASTING_REFUSALS:
+            self.refusal = fault.cause
+
+    def session(self, deadline: Deadline | None) -> Session:
+        """The live session. With no deadline, this does not wait for a connection."""
+        if (session := self._session) and session.alive:
+            return session
+        with self._lock:
+            if self._closed:
+                raise Fault(Cause.CANCELLED, "the client was closed")
+            if (session := self._session) and session.alive:
+                return session
+            self.dial()
+            if tripped := self.breaker.tripped_by:
+                raise tripped.bare()
+            if deadline is None:
+                raise Fault(Cause.UNREACHABLE, "there is no connection to the server")
+            attempt = self._attempt = self._attempt or Future()
+            self._rouse()
+        began = self._now()
+        try:
+            return deadline.wait(attempt)
+        except Fault as fault:
+            with self._lock:
+                if not attempt.done() and self._was_slow(began):
+                    self.breaker.tripped_by = fault.bare()
+            raise
+
+    def take_lease(
+        self, session: Session, request: Callable[[int], messages.Message]
+    ) -> tuple[int, Future[messages.Granted]]:
+        """Number a lease and ask for it in one step: the server wants numbers in rising order."""
+        with self._lock:
+            number = next(self._numbers)
+            return number, session.control.ask(request(number), messages.Granted)
+
+    def release(self, taken_on: Session, *numbers: int) -> None:
+        """Returns at once. It is sent again on each new connection until it is answered."""
+        with self._lock:
+            session = self._session
+            if session is None or session.welcome.generation != taken_on.welcome.generation:
+                return
+            self._unreleased.update(numbers)
+            if not self._unreleased:
+                return
+            sent = sorted(self._unreleased)[: messages.MAX_KEYS]
+            self._unreleased.difference_update(sent)
+            request = messages.ReleaseCancel(
+                session.welcome.generation, messages.pack_numbers(sent)
+            )
+            try:
+                answer = session.control.ask(request, messages.Counted)
+            except (Fault, Error):
+                self._unreleased.update(sent)
+                return
+
+        def again_if_lost(answer: Future[Any]) -> None:
+            if answer.exception() and not session.alive:
+                self.release(session, *sent)
+            elif self._unreleased:  # there were too many for one request, or too many requests
+                self.release(session)
+
+        answer.add_done_callback(again_if_lost)
+
+    def warm(self, device: Device) -> None:
+        with self._lock:
+            self._warm_for = device
+            if self._session and self._session.attachment:
+                self._session.attachment.warm(device)
+
+    def close(self) -> None:
+        """Returns at once."""
+        with self._lock:
+            self._closed = True
+            self._conclude(Fault(Cause.CANCELLED, "the client was closed"))
+            self._rouse()
+            session = self._session
+        if session is not None:
+            self._end(session)
+
+    def join(self) -> None:
+        """After `close`: wait until its sockets are closed and its segments unmapped."""
+        if session := self._session:
+            session.control.join()
+            if session.attachment is not None:
+                session.attachment.join(self.dialing.timeout_s)
+
+    def after_fork(self) -> None:
+        """The child is a new client. What the parent has open stays the parent's."""
+        if session := self._session:
+            for part in (session.control, session.lanes, session.attachment):
+                if part is not None:
+                    part.abandon()
+        self._warm_for = None
+        self._begin(Breaker())
+
+    def _end(self, session: Session) -> None:
+        session.control.close()
+        session.lanes.close()
+        if session.attachment is not None:
+            session.attachment.close()
+
+    def dial(self) -> None:
+        """Start dialing, unless there is a live session or that has begun."""
+        with self._lock:
+            session = self._session
+            if self._closed or self.is_dialing or (session and session.alive):
+                return
+            if session is not None:
+                session.lanes.close()
+                self.breaker.tripped_by = session.lost_to(Cause.TIMEOUT)
+            with contextlib.suppress(RuntimeError):  # Python is exiting
+                self.dialing.scheduler.start(self._dial_until_connected, "gpucache-dial")
+                self.is_dialing = True
+
+    def _rouse(self) -> None:
+        if not self._roused.done():
+            self._roused.set_result(None)
+
+    def _was_slow(self, began: float) -> bool:
+        return self._now() - began > _SLOW_SHARE * self.dialing.timeout_s
+
+    def _dial_until_connected(self) -> None:
+        while self._await_turn():
+            began = self._now()
+            try:
+                session = self._connect()
+            except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
+                why = bare(error)
+                if not isinstance(why, Error | Fault):  # out of FDs or threads, say
+                    why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
+                slow = why if isinstance(why, Fault) and self._was_slow(began) else None
+                with self._lock:
+                    self.breaker.failed(self._now(), slow)
+                    self._conclude(why)
+                continue
+            with self._lock:
+                if self._session and self._session.welcome.generation != session.welcome.generation:
+                    self._unreleased.clear()
+                self._session, closed, self.refusal = session, self._closed, None
+                self.breaker.succeeded(self._now())
+                self._attachment_lost()  # in case that was before this session was the latest
+                if self._unreleased:
+                    self.release(session)
+                if self._warm_for is not None:
+                    self.warm(self._warm_for)
+                self._conclude(session)
+            if closed:
+                self._end(session)
+
+    def _conclude(self, outcome: Session | Exception) -> None:
+        """Answer the callers who wait for a connection. The lock is held."""
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        if isinstance(outcome, Session):
+            attempt.set_result(outcome)
+        else:
+            attempt.set_exception(outcome)
+
+    def _await_turn(self) -> bool:
+        """Waits for the breaker's pause, or for a caller. False when the dialer's work is done."""
+        roused: Future[None] = Future()
+        with self._lock:
+            self._roused = roused
+            pauses = not (self.connected or self._closed or self._attempt)
+        if pauses:
+            with contextlib.suppress(Fault):
+                Deadline(self.breaker.retry_at, scheduler=self.dialing.scheduler).wait(roused)
+        with self._lock:
+            self.is_dialing = not (self.connected or self._closed)
+            return self.is_dialing
+
+    def _connect(self) -> Session:
+        dialing, previous = self.dialing, self._session
+        attachment = previous.attachment if previous else None
+        if previous is not None:
+            previous.lanes.close()
+            if previous.lost_to(Cause.CUT_OFF) or (attachment and attachment.closing):
+                # Detaching settles all that the old name held.
+                self._client_id = dialing.scheduler.token()
+                if attachment is not None:
+                    attachment.close()
+                attachment = None
+        deadline = dialing.deadline()
+        control = dialing.network.control(self._locate(), _weakly(self.dial))
+        try:
+            welcome = deadline.wait(control.ask(messages.Hello(self._client_id), messages.Welcome))
+            if dialing.ledger:
+                dialing.ledger.check_retention(welcome.retention_ms / 1000, control.address)
+            if previous and attachment and previous.welcome.generation != welcome.generation:
+                attachment.close()
+                attachment = None
+            if attachment is None and dialing.data_path != "tcp":
+                attachment = self._attach(control, deadline)
+        except BaseException:
+            control.close()
+            raise
+        lanes = dialing.network.lanes(control)
+        return Session(control, self._client_id, welcome, lanes, attachment, dialing.tally)
+
+    def _attach(self, control: Requests, deadline: Deadline) -> SharedPath | None:
+        def attach() -> SharedPath:
+            ticket = deadline.wait(control.ask(messages.Attach(), messages.AttachTicket))
+            return self.dialing.network.attach(ticket, deadline, _weakly(self._attachment_lost))
+
+        tally = self.dialing.tally
+        is_required = self.dialing.data_path == "shared" and self._session is None
+        try:
+            if is_required:
+                # A server that has just died, or lost us, refuses too. Then no ticket follows.
+                with contextlib.suppress(Unmappable):
+                    return attach()
+            return attach()
+        except (Unmappable, PermissionDenied) as why:
+            if is_required:
+                if isinstance(why, PermissionDenied):
+                    raise
+                raise Unavailable(f"data_path='shared' is not possible: {why}") from None
+            tally.log_once("attach", f"blocks travel over TCP: {why}", logging.INFO)
+            return None
+
+    def _attachment_lost(self) -> None:
+        if (session := self._session) and session.attachment and session.attachment.closing:
+            session.control.end(Fault(Cause.UNREACHABLE, "the server ended the shared path"))
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """In a cycle, a closed shard's TLS buffers would wait for a collector that engines turn off."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call

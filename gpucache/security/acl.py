@@ -1,0 +1,38 @@
+"""The ACL's entries and the tenants' limits, as the config gives them. Immutable."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
+
+from gpucache.base.sizes import Size
+
+Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Permission(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    INVALIDATE = "invalidate"
+    MAP = "map"
+    OPERATE = "operate"
+
+
+@dataclass(frozen=True, slots=True)
+class AclEntry:
+    identity: Name
+    tenant: Name
+    permissions: frozenset[Permission]
+    namespaces: frozenset[Name] = frozenset("*")
+
+
+@dataclass(frozen=True, slots=True)
+class TenantRates:
+    items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
+    bytes_per_second: Size | None = None
+    connections: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None
+    memory: Size | None = None
+    guaranteed_memory: Size = Size(0)
+    leased_memory: Size | None = None
+    quarantined_memory: Size | None = None

@@ -1,0 +1,203 @@
+"""The CA that a server makes for itself, and the credentials that it signs."""
+
+import contextlib
+import datetime
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from gpucache.errors import AuthenticationError
+from gpucache.transport.control.tls import OWN_CA_ORGANIZATION, SHARD_NAME, Credentials
+
+_LIFETIME = datetime.timedelta(days=3650)
+OWN_SERVER_LIFETIME = datetime.timedelta(days=90)
+_CLOCK_SKEW = datetime.timedelta(days=1)
+_PEM = serialization.Encoding.PEM
+
+
+@dataclass(frozen=True, slots=True)
+class Authority:
+    """While it takes over from another CA, `overlap` is itself as that one signed it, and that one.
+
+    Credentials carry both, so they work with peers that know either CA, and with peers of either.
+    """
+
+    key: ec.EllipticCurvePrivateKey
+    certificate: x509.Certificate
+    overlap: tuple[x509.Certificate, ...] = ()
+
+    @classmethod
+    def create(cls) -> "Authority":
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name(
+            [
+                x509.NameAttribute(NameOID.ORGANIZATION_NAME, OWN_CA_ORGANIZATION),
+                x509.NameAttribute(NameOID.COMMON_NAME, f"gpucache CA {secrets.token_hex(4)}"),
+            ]
+        )
+        return cls(key, _sign(name, key, name, key, _LIFETIME, is_ca=True))
+
+    @classmethod
+    def from_pem(cls, pem: bytes) -> "Authority":
+        key = serialization.load_pem_private_key(pem, None)
+        certificate, *overlap = x509.load_pem_x509_certificates(pem)
+        if (
+            not isinstance(key, ec.EllipticCurvePrivateKey)
+            or key.public_key() != certificate.public_key()
+        ):
+            raise ValueError("the key is not the certificate's")
+        return cls(key, certificate, tuple(overlap))
+
+    def to_pem(self) -> bytes:
+        return _pem(self.key, self.certificate, *self.overlap)
+
+    def successor(self) -> "Authority":
+        """One that has run out vouches for nobody, so then there is no overlap."""
+        new = Authority.create()
+        if why_out_of_date(self.certificate):
+            return new
+        left = self.certificate.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
+        issuer = self.certificate.subject, self.key
+        vouched = _sign(new.certificate.subject, new.key, *issuer, left, is_ca=True)
+        return Authority(new.key, new.certificate, (vouched, self.certificate))
+
+    def client_credentials(
+        self, identity: str, lifetime: datetime.timedelta | None = None
+    ) -> bytes:
+        """One PEM: key, certificate, CA. It cannot serve, so a client cannot pose as a shard."""
+        usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+        return self._issue(identity, lifetime, usage)
+
+    def server_credentials(self, lifetime: datetime.timedelta | None = None) -> bytes:
+        usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+        names = x509.SubjectAlternativeName([x509.DNSName(SHARD_NAME)])
+        return self._issue(SHARD_NAME, lifetime, usage, names)
+
+    def with_own_chain(self, credentials: bytes) -> bytes:
+        """The same key and certificate, followed by what this CA would put there now."""
+        key = serialization.load_pem_private_key(credentials, None)
+        return _pem(key, x509.load_pem_x509_certificate(credentials), *self._chain)
+
+    @property
+    def _chain(self) -> tuple[x509.Certificate, ...]:
+        # A peer follows the first that fits, and the self-signed one would lead it nowhere.
+        return (*self.overlap[:1], self.certificate, *self.overlap[1:])
+
+    def _issue(
+        self, common_name: str, lifetime: datetime.timedelta | None, *extensions: x509.ExtensionType
+    ) -> bytes:
+        key = ec.generate_private_key(ec.SECP256R1())
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+        issuer = self.certificate.subject, self.key
+        certificate = _sign(subject, key, *issuer, lifetime or _LIFETIME, *extensions, is_ca=False)
+        return _pem(key, certificate, *self._chain)
+
+
+def key_id(certificate: x509.Certificate) -> str:
+    """The SHA-256 of its public key. Whoever holds an ECDSA certificate can change its own hash."""
+    form = serialization.PublicFormat.SubjectPublicKeyInfo
+    der = certificate.public_key().public_bytes(serialization.Encoding.DER, form)
+    return hashlib.sha256(der).hexdigest()
+
+
+def peer_key_id(der: bytes) -> str:
+    """Empty for a form that only OpenSSL reads. Such a peer can be revoked by identity alone."""
+    try:
+        return key_id(x509.load_der_x509_certificate(der))
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        return ""
+
+
+def identity_of(certificate: x509.Certificate) -> str:
+    """As the server takes it: the first URI name, or else the common name."""
+    names: list[str] = []
+    with contextlib.suppress(x509.ExtensionNotFound):
+        others = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        names += others.value.get_values_for_type(x509.UniformResourceIdentifier)
+    names += [
+        str(each.value) for each in certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    ]
+    return names[0] if names else ""
+
+
+def lifetime_of(certificate: x509.Certificate) -> datetime.timedelta:
+    """Of one of ours, as it was asked for."""
+    return certificate.not_valid_after_utc - certificate.not_valid_before_utc - _CLOCK_SKEW
+
+
+def check_can_serve(credentials: Credentials) -> None:
+    """OpenSSL would start with a certificate that every client then refuses."""
+    credentials.context(server_side=True)
+    path = credentials.certificate
+    try:
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        extensions = certificate.extensions
+    except (OSError, ValueError):
+        return  # OpenSSL has read it, and is the judge of forms that this parser is stricter on
+    why = why_out_of_date(certificate)
+    with contextlib.suppress(x509.ExtensionNotFound):
+        usages = extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+        if ExtendedKeyUsageOID.SERVER_AUTH not in usages:
+            why = "is not for servers (it lacks the usage serverAuth)"
+    if why:
+        raise AuthenticationError(f"the certificate {path} {why}; give the server another")
+
+
+def why_out_of_date(certificate: x509.Certificate) -> str | None:
+    now = datetime.datetime.now(datetime.UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
+    if now < certificate.not_valid_before_utc:
+        return f"is not valid until {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+    return None
+
+
+def _sign(
+    subject: x509.Name,
+    key: ec.EllipticCurvePrivateKey,
+    issuer: x509.Name,
+    issuer_key: ec.EllipticCurvePrivateKey,
+    lifetime: datetime.timedelta,
+    *extensions: x509.ExtensionType,
+    is_ca: bool,
+) -> x509.Certificate:
+    now = datetime.datetime.now(datetime.UTC)
+    unused = [
+        "content_commitment",
+        "key_encipherment",
+        "data_encipherment",
+        "key_agreement",
+        "encipher_only",
+        "decipher_only",
+    ]
+    usage = x509.KeyUsage(
+        digital_signature=True, key_cert_sign=is_ca, crl_sign=is_ca, **dict.fromkeys(unused, False)
+    )
+    builder = (
+        x509.CertificateBuilder()
+        .issuer_name(issuer)
+        .subject_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + lifetime)
+        .add_extension(x509.BasicConstraints(is_ca, None), critical=True)
+        .add_extension(usage, critical=True)
+    )
+    holder = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
+    signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key())
+    for extension in (holder, signer, *extensions):
+        builder = builder.add_extension(extension, critical=False)
+    return builder.sign(issuer_key, hashes.SHA256())
+
+
+def _pem(key: PrivateKeyTypes, *certificates: x509.Certificate) -> bytes:
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    return key.private_bytes(_PEM, *plain) + b"".join(c.public_bytes(_PEM) for c in certificates)

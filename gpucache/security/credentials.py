@@ -1,0 +1,248 @@
+"""What an operator does to credentials that are out: list, renew, revoke, and rotate their CA.
+
+These run in a command, perhaps beside a server, which notices the files change.
+"""
+
+import contextlib
+import datetime
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+
+from gpucache.base.files import write_atomically
+from gpucache.errors import ConfigError, Error
+from gpucache.security.authority import Authority, key_id, lifetime_of
+from gpucache.security.revocations import Issue, Issued, Revocation, Revocations
+from gpucache.security.state_directory import State
+from gpucache.transport.control.tls import SHARD_NAME, Credentials, read_pem
+
+Kind = Literal["client", "shard", "server"]
+Standing = Literal["valid", "replaced", "expired", "old CA", "revoked"]
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    name: str
+    kind: Kind | Literal["outside"]
+    standing: Standing
+    key: str | None
+    expires: datetime.datetime | None
+    file: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Held:
+    """Credentials whose file is in the state directory."""
+
+    kind: Kind
+    path: Path
+    certificate: x509.Certificate
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+
+def listing(state: State) -> list[Listed]:
+    """Each key that was issued here and has not long expired, and all else that is revoked."""
+    with state.changing():
+        return _listing(state)
+
+
+def _listing(state: State) -> list[Listed]:
+    revoked = Revocations.read(state.revocations_file, missing_ok=True).revoked
+    held = {key_id(each.certificate): each for each in _held(state)}
+    issues = {each.key: each for each in _issues(state)}
+    issues |= {key: Issue.of(each.certificate) for key, each in held.items()}
+    keys = {each.key for each in revoked}
+    banned = {each.identity for each in revoked if each.key is None}
+    current = {each.name for each in held.values() if each.kind == "client"}
+    trusted = _trusted_issuers(state)
+    rows = []
+    for key, issue in issues.items():
+        standing: Standing = (
+            "replaced" if key not in held and issue.identity in current else "valid"
+        )
+        if issue.expires < datetime.datetime.now(datetime.UTC):
+            standing = "expired"
+        if issue.issuer not in trusted:
+            standing = "old CA"
+        if key in keys or issue.identity in banned:
+            standing = "revoked"
+        if file := held.get(key):
+            rows.append(Listed(file.name, file.kind, standing, key, issue.expires, str(file.path)))
+        else:
+            rows.append(Listed(issue.identity, "client", standing, key, issue.expires, None))
+    others = (each for each in revoked if each.key not in issues)
+    rows += [Listed(each.identity, "outside", "revoked", each.key, None, None) for each in others]
+    return sorted(rows, key=lambda row: (row.kind, row.name))
+
+
+def renew(state: State, name: str) -> list[Path]:
+    """New keys and certificates, to last as long as the old were to. Those stay valid."""
+    state.require_authority()
+    with state.changing():
+        authority = state.authority()
+        named = [each for each in _held(state) if each.name == name and each.kind != "server"]
+        if not named:
+            raise _unknown(state, name)
+        for each in named:
+            _reissue(state, authority, each)
+    return [each.path for each in named]
+
+
+def revoke_issued(state: State, identity: str) -> Revocations:
+    """Every key that was issued to it so far. Returns the whole list."""
+    state.require_authority()
+    with state.changing():
+        keys = [each.key for each in _issues(state) if each.identity == identity]
+        keys += filter(None, [_key_in_file(state, identity)])  # in case the record was lost
+    if not keys:
+        if any(each.kind == "shard" and each.name == identity for each in _held(state)):
+            raise _not_a_client(identity)
+        raise _unknown(state, identity, "; under an outside CA use --certificate or --identity")
+    return revoke(state, *(Revocation(identity, key) for key in dict.fromkeys(keys)))
+
+
+def revoke_certificate(state: State, path: Path) -> Revocations:
+    certificate = _certificate(Credentials.at(path).certificate)
+    for extension in certificate.extensions:
+        if isinstance(extension.value, x509.BasicConstraints) and extension.value.ca:
+            raise ConfigError(
+                f"{path} is a CA's certificate; give a client's, or take the CA out of the "
+                "server's credentials"
+            )
+    if (issue := Issue.of(certificate)).identity == SHARD_NAME:
+        raise _not_a_client(str(path))
+    return revoke(state, Revocation(issue.identity, issue.key))
+
+
+def revoke(state: State, *more: Revocation) -> Revocations:
+    """A file whose key is revoked goes, so that its name can be issued again."""
+    # Through its stored form, so that nothing is written that could not be read.
+    checked = Revocations.from_json(Revocations(revoked=more).to_json(), "the revocation")
+    revocations = state.revoke(checked)
+    with state.changing():
+        for identity, key in ((each.identity, each.key) for each in more):
+            if key and _key_in_file(state, identity) == key:
+                if identity == "default":  # commands on this machine go on needing one
+                    state.write_client(state.authority(), identity)
+                else:
+                    state.credentials_file(identity).unlink()
+    return revocations
+
+
+def rotate(state: State) -> list[Path]:
+    """Begin a rotation, or go on with one that was interrupted. Returns the files to hand out."""
+    state.require_authority()
+    with state.changing():
+        authority, held = state.authority(out_of_date_ok=True), _held(state)
+        if not authority.overlap:
+            authority = authority.successor()
+            write_atomically(state.ca_file, authority.to_pem())
+        elif all(_is_under(authority, each) for each in held):
+            raise ConfigError(
+                "a rotation is under way; hand out its files, and then run "
+                "gpucache credentials rotate --finish"
+            )
+        for each in held:
+            if not _is_under(authority, each):
+                _reissue(state, authority, each)
+    return [each.path for each in held if each.kind != "server"]
+
+
+def finish_rotation(state: State) -> list[Path]:
+    """Take the earlier CA out of every file. Keys stay as they are."""
+    state.require_authority()
+    with state.changing():
+        during, held = state.authority(), _held(state)
+        if not during.overlap:
+            raise ConfigError("no rotation is under way; gpucache credentials rotate begins one")
+        if not all(_is_under(during, each) for each in held):
+            raise ConfigError("the rotation was interrupted; run gpucache credentials rotate again")
+        authority = Authority(during.key, during.certificate)
+        for each in held:
+            try:
+                write_atomically(each.path, authority.with_own_chain(read_pem(each.path)))
+            except (ValueError, TypeError):
+                raise ConfigError(f"{each.path} has no usable key; renew it first") from None
+        write_atomically(state.ca_file, authority.to_pem())
+    return [each.path for each in held if each.kind != "server"]
+
+
+def left_behind(state: State) -> list[str]:
+    """The identities that a rotation cannot reissue, since their files have been moved away."""
+    rows = listing(state)
+    return sorted({row.name for row in rows if row.standing == "valid" and row.file is None})
+
+
+def _trusted_issuers(state: State) -> set[str]:
+    if not state.ca_file.exists():
+        return set()
+    authority = state.authority(out_of_date_ok=True)
+    return {each.subject.rfc4514_string() for each in (authority.certificate, *authority.overlap)}
+
+
+def _key_in_file(state: State, identity: str) -> str | None:
+    with contextlib.suppress(Error):  # a spoilt file must not stand in the way of a revocation
+        if (path := state.credentials_file(identity)) in _paths(state, "client"):
+            return key_id(_certificate(path))
+    return None
+
+
+def _reissue(state: State, authority: Authority, held: _Held) -> None:
+    lifetime = lifetime_of(held.certificate)
+    if held.kind == "client":
+        state.write_client(authority, held.name, lifetime)
+    else:
+        write_atomically(held.path, authority.server_credentials(lifetime))
+
+
+def _is_under(authority: Authority, held: _Held) -> bool:
+    return held.certificate.issuer == authority.certificate.subject
+
+
+def _paths(state: State, kind: Kind) -> list[Path]:
+    if kind == "server":
+        return [state.server_file] if state.server_file.exists() else []
+    example = state.credentials_file() if kind == "client" else state.shard_credentials_file("a")
+    return sorted(example.parent.glob("*.pem"))
+
+
+def _held(state: State) -> list[_Held]:
+    kinds: tuple[Kind, ...] = ("server", "shard", "client")
+    held = [_Held(kind, path, _certificate(path)) for kind in kinds for path in _paths(state, kind)]
+    for each in held:
+        # Renewed, a copy under another name would become that other identity.
+        if each.kind == "client" and (identity := Issue.of(each.certificate).identity) != each.name:
+            raise ConfigError(f"{each.path} is of the identity {identity!r:.80}; move it elsewhere")
+    return held
+
+
+def _issues(state: State) -> list[Issue]:
+    return list(Issued.read(state.issued_file, missing_ok=True).issued)
+
+
+def _certificate(path: Path) -> x509.Certificate:
+    try:
+        certificate = x509.load_pem_x509_certificate(read_pem(path))
+        Issue.of(certificate)  # its parts are parsed only when they are asked for
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension):
+        raise ConfigError(f"{path} holds no PEM certificate; replace it, or move it away") from None
+    return certificate
+
+
+def _unknown(state: State, name: str, more: str = "") -> ConfigError:
+    return ConfigError(
+        f"{state.path} has no credentials for {name!r:.80}; see gpucache credentials list{more}"
+    )
+
+
+def _not_a_client(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what} is a shard's, and clients keep no list of revoked shards; "
+        "run gpucache credentials rotate"
+    )

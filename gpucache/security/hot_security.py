@@ -1,0 +1,106 @@
+"""HotSecurity: who may do what, and how fast. It runs before the store, and does no I/O."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from gpucache.errors import Cause, Fault
+from gpucache.security.acl import AclEntry, Permission, TenantRates
+from gpucache.security.revocations import Revocations
+
+
+@dataclass(slots=True)
+class _Bucket:
+    """Holds one second's worth."""
+
+    rate: float
+    level: float
+    filled_at: float | None = None
+
+    def affords(self, cost: int, now: float) -> int:
+        elapsed_s = 0 if self.filled_at is None else now - self.filled_at
+        self.level, self.filled_at = min(self.rate, self.level + elapsed_s * self.rate), now
+        # A full bucket always affords one, on credit, or a large block could never pass.
+        return max(int(self.level // cost), self.level >= self.rate)
+
+
+def _bucket(rate: float | None, earlier: _Bucket | None) -> _Bucket | None:
+    if not rate:
+        return None
+    return _Bucket(rate, earlier.level, earlier.filled_at) if earlier else _Bucket(rate, rate)
+
+
+class HotSecurity:
+    def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantRates]) -> None:
+        self._buckets: dict[str, list[_Bucket | None]] = {}
+        self.configure(acl, rates)
+        self.set_revocations(Revocations())
+
+    def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantRates]) -> None:
+        """What a tenant has spent stays spent."""
+        self._acl = {entry.identity: entry for entry in acl}
+        self.tenant_count = len({entry.tenant for entry in self._acl.values()})
+        self._rates, earlier, self._buckets = rates, self._buckets, {}
+        for tenant, each in rates.items():
+            both = (each.items_per_second, each.bytes_per_second)
+            self._buckets[tenant] = list(map(_bucket, both, earlier.get(tenant, (None, None))))
+
+    def set_revocations(self, revocations: Revocations) -> None:
+        self.revocations = revocations
+        self._banned = {each.identity for each in revocations.revoked if each.key is None}
+        self._revoked_keys = {each.key for each in revocations.revoked if each.key}
+
+    def most_connections(self, tenant: str) -> int | None:
+        return self._rates[tenant].connections if tenant in self._rates else None
+
+    def identify(self, identity: str, key: str = "") -> AclEntry:
+        """`key` is its certificate's. A connection that has shown it once need not again."""
+        if identity in self._banned:
+            why = "has been revoked; use another"
+        elif key in self._revoked_keys:
+            why = "has a certificate that was revoked; get credentials with a new key"
+        elif entry := self._acl.get(identity):
+            return entry
+        else:
+            why = "is not in the server's ACL; add it there"
+        raise Fault(Cause.DENIED, f"the identity {identity!r:.200} {why}")
+
+    def admit(
+        self,
+        identity: str,
+        permission: Permission,
+        now: float,
+        *,
+        namespaces: Iterable[str] = (),
+        keys: int = 0,
+        items_per_key: int = 1,
+        bytes_per_key: int = 0,
+    ) -> int:
+        """The ACL first, then the tenant's rates. Charges for, and returns, the keys that pass."""
+        entry = self.identify(identity)
+        if permission not in entry.permissions:
+            raise Fault(
+                Cause.DENIED,
+                f"{identity!r} lacks the permission {permission.value!r}; grant it in the ACL",
+            )
+        for namespace in namespaces:
+            if not entry.namespaces & {"*", namespace}:
+                raise Fault(
+                    Cause.DENIED,
+                    f"{identity!r} may not use the namespace {namespace!r}; add it in the ACL",
+                )
+        charges = self._charges(entry.tenant, items_per_key, bytes_per_key)
+        allowed = min([keys, *(bucket.affords(cost, now) for bucket, cost in charges)])
+        if keys and not allowed:
+            raise Fault(Cause.RATE_LIMITED, f"the tenant {entry.tenant!r} is over its rate")
+        for bucket, cost in charges:
+            bucket.level -= allowed * cost
+        return allowed
+
+    def refund(self, tenant: str, size_bytes: int) -> None:
+        """Bytes that were admitted but will not move: blocks not found, or stored already."""
+        for bucket, _ in self._charges(tenant, 0, size_bytes):
+            bucket.level = min(bucket.rate, bucket.level + size_bytes)
+
+    def _charges(self, tenant: str, items: int, size_bytes: int) -> list[tuple[_Bucket, int]]:
+        pairs = zip(self._buckets.get(tenant, ()), (items, size_bytes), strict=False)
+        return [(bucket, cost) for bucket, cost in pairs if bucket and cost]

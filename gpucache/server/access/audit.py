@@ -1,0 +1,138 @@
+"""The audit log: denials, operators' calls and changes of access, a JSON object a line.
+
+The trio thread makes the records, and a worker thread appends them.
+"""
+
+import contextlib
+import datetime
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+import trio
+
+from gpucache.errors import Cause, ConfigError
+from gpucache.server.error_counts import ErrorLog
+from gpucache.transport.wire import messages as m
+
+FORMAT = 1
+WINDOW_S = 10.0
+MAX_OF_ONE_SUBJECT = 20  # in a window
+MAX_OF_ONE_EVENT = 500
+ROTATE_AT_BYTES = 32 << 20
+_MAX_UNWRITTEN = 10_000
+_MAX_TEXT_CHARS = 300
+
+
+class Audit:
+    """`own_path` is used, and kept to two files, unless `path` names one that others look after."""
+
+    def __init__(self, own_path: Path, path: Path | None, errors: ErrorLog) -> None:
+        self.path = path
+        self._own_path = own_path
+        self._errors = errors
+        self._unwritten: list[str] = []
+        self._more = trio.Event()
+        self._by_subject: Counter[tuple[str, object]] = Counter()
+        self._by_event: Counter[str] = Counter()
+        self._suppressed: Counter[str] = Counter()
+
+    def check(self, path: Path | None) -> None:
+        """Any thread."""
+        try:
+            os.close(_open(path or self._own_path))
+        except OSError as error:
+            raise ConfigError(
+                f"cannot write the audit log {path or self._own_path}: {error.strerror}; "
+                "set another audit_log"
+            ) from None
+
+    def request(self, identity: str, address: str, request: m.Request, reply: object) -> None:
+        """Records it if it was denied, or was an operator's."""
+        cause = reply.cause if isinstance(reply, m.Refused) else None
+        if cause is not Cause.DENIED and not isinstance(request, m.Operation):
+            return
+        call = type(request).__name__
+        fields: dict[str, object] = {"identity": identity, "address": address, "call": call}
+        if isinstance(request, m.Operation):
+            # Bytes are keys, contracts, tokens and whole files: none of them belongs here.
+            given = msgspec.structs.asdict(request).items()
+            fields["arguments"] = {k: _cut(v) for k, v in given if isinstance(v, str | int | float)}
+        if isinstance(reply, m.Refused):
+            fields["refused"] = reply.cause.value
+            if cause is Cause.DENIED:  # another refusal may quote a file that was sent
+                fields["why"] = reply.detail
+        # One operator's polling must not crowd out the same one's drain.
+        self.record("denied" if cause is Cause.DENIED else "operation", (identity, call), **fields)
+
+    def record(self, event: str, subject: object, /, **fields: object) -> None:
+        """Each event has its own allowance, and each subject a share of it."""
+        if (
+            self._by_subject[event, subject] >= MAX_OF_ONE_SUBJECT
+            or self._by_event[event] >= MAX_OF_ONE_EVENT
+            or len(self._unwritten) >= _MAX_UNWRITTEN
+        ):
+            self._suppressed[event] += 1
+            return
+        self._by_subject[event, subject] += 1
+        self._by_event[event] += 1
+        self._add(event, fields)
+
+    async def keep(self) -> None:
+        try:
+            while True:
+                with trio.move_on_after(WINDOW_S):
+                    while True:
+                        await self._more.wait()
+                        await self._write()
+                self._end_window()
+                await self._write()
+        finally:
+            self._end_window()
+            await self._write()
+
+    def _end_window(self) -> None:
+        if self._suppressed:
+            self._add("suppressed", {"counts": dict(self._suppressed)})
+        for counts in (self._by_subject, self._by_event, self._suppressed):
+            counts.clear()
+
+    def _add(self, event: str, fields: dict[str, object]) -> None:
+        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        record = {"format": FORMAT, "time": time, "event": event}
+        # All but printable ASCII is escaped, so that nobody's text can begin a line.
+        line = json.dumps(record | {name: _cut(value) for name, value in fields.items()})
+        self._unwritten.append(f"{line}\n")
+        self._more.set()
+
+    async def _write(self) -> None:
+        self._more = trio.Event()
+        if not (count := len(self._unwritten)):
+            return
+        try:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._append, "".join(self._unwritten).encode())
+        except OSError as error:  # they wait for the next record, or the next window
+            self._errors.note("audit_log", error)
+        else:
+            del self._unwritten[:count]
+
+    def _append(self, data: bytes) -> None:
+        """Opened each time, so that logrotate may move it."""
+        if (path := self.path) is None:
+            path = self._own_path
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_size >= ROTATE_AT_BYTES:
+                    path.replace(f"{path}.1")
+        with open(_open(path), "ab") as file:
+            file.write(data)
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+
+
+def _cut(value: object) -> object:
+    return value[:_MAX_TEXT_CHARS] if isinstance(value, str) else value

@@ -1,0 +1,47 @@
+"""The server's own certificate, as its files have it now. One thread at a time refreshes it."""
+
+import datetime
+from pathlib import Path
+
+from cryptography import x509
+
+from gpucache.security.authority import check_can_serve, lifetime_of
+from gpucache.security.state_directory import State
+from gpucache.transport.control.tls import Credentials
+
+
+class ServerIdentity:
+    """With no `path`, it is under the state directory's CA, and renews itself."""
+
+    def __init__(self, state: State, path: Path | None) -> None:
+        self._state = state
+        self._is_own = path is None
+        self._credentials = state.own_credentials() if path is None else Credentials.at(path)
+        self._load(self._credentials.read())
+
+    def refresh(self) -> bool:
+        """Whether `context` is a new one. After an Error it is the old one."""
+        if self._is_own and self._is_due():
+            self._state.renew_own_credentials()
+        if (files := self._credentials.read()) == self._files:
+            return False
+        self._load(files)
+        return True
+
+    @property
+    def expires(self) -> str | None:
+        return self._certificate.not_valid_after_utc.isoformat() if self._certificate else None
+
+    def _is_due(self) -> bool:
+        if (certificate := self._certificate) is None:
+            return True
+        left = certificate.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
+        return left < lifetime_of(certificate) / 3
+
+    def _load(self, files: tuple[bytes, ...]) -> None:
+        check_can_serve(self._credentials)
+        self.context, self._files = self._credentials.context(server_side=True), files
+        try:
+            self._certificate: x509.Certificate | None = x509.load_pem_x509_certificate(files[0])
+        except ValueError:  # a form that only OpenSSL reads
+            self._certificate = None

@@ -1,0 +1,122 @@
+"""Who was admitted on what terms, so that a change of access reaches them. No I/O. Trio thread."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gpucache.errors import Fault
+from gpucache.security.acl import AclEntry, Permission
+from gpucache.security.hot_security import HotSecurity
+from gpucache.security.revocations import Revocation
+from gpucache.store.leases import Holder
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.slots import SegmentId
+
+# The others are checked at each request, and leave the client holding nothing.
+_LASTING = frozenset({Permission.READ, Permission.WRITE, Permission.MAP})
+_FEW = 64
+
+HangUp = Callable[[], None]
+
+
+@dataclass(slots=True)
+class _Client:
+    """It may outlive its connections, by a mapping or a lease."""
+
+    identity: str
+    key: str  # of its latest certificate
+    connections: dict[HangUp, str] = field(default_factory=dict)  # with each one's key
+
+
+@dataclass(slots=True)
+class Ousted:
+    clients: int = 0
+    segments: int = 0
+
+
+class Roster:
+    def __init__(self, store: MemoryStore, security: HotSecurity) -> None:
+        self._store = store
+        self._security = security
+        self._terms: dict[str, AclEntry] = {}  # by identity, as of the last `enforce` or Hello
+        self._clients: dict[Holder, _Client] = {}
+        self._prune_at = _FEW
+        # Whoever was handed an FD may have kept it, whatever it has said since.
+        self._handed: dict[str, set[SegmentId]] = defaultdict(set)
+        self._enforced: set[Revocation] = set()
+
+    def enter(self, holder: Holder, entry: AclEntry, key: str, hang_up: HangUp) -> None:
+        if len(self._clients) >= self._prune_at:
+            self._prune()
+        self._terms[entry.identity] = entry
+        client = self._clients.setdefault(holder, _Client(entry.identity, key))
+        client.key = client.connections[hang_up] = key
+
+    def leave(self, holder: Holder, hang_up: HangUp) -> None:
+        if client := self._clients.get(holder):
+            client.connections.pop(hang_up, None)
+
+    def handed_over(self, holder: Holder, segment: SegmentId) -> None:
+        handed = self._handed[self._clients[holder].identity]
+        handed.add(segment)
+        if len(handed) % _FEW == 0:
+            handed -= {each for each in handed if self._store.blocks.segment(each) is None}
+
+    def enforce(self, now: float) -> dict[str, Ousted]:
+        """Call it when HotSecurity has changed. Returns what each identity lost."""
+        self._prune()
+        revoked = set(self._security.revocations.revoked)
+        exposed = {each.identity for each in revoked - self._enforced}
+        self._enforced = revoked
+        narrowed = self._take_new_terms()
+        ousted: dict[str, Ousted] = defaultdict(Ousted)
+        doomed = {
+            holder: client
+            for holder, client in self._clients.items()
+            if client.identity in narrowed
+            or not all(
+                self._entry(client.identity, key)
+                for key in (client.key, *client.connections.values())
+            )
+        }
+        exposed.update(client.identity for holder, client in doomed.items() if not holder.cut_off)
+        for identity in exposed | narrowed:
+            for segment_id in self._handed.pop(identity, ()):
+                segment = self._store.blocks.segment(segment_id)
+                if segment is not None and segment.retired_at is None:
+                    self._store.blocks.retire(segment, now)
+                    ousted[identity].segments += 1
+        for holder, client in doomed.items():
+            if client.connections or not holder.cut_off:
+                ousted[client.identity].clients += 1
+                self._store.cut_off(holder, now)
+                while client.connections:
+                    client.connections.popitem()[0]()
+        return dict(ousted)
+
+    def _take_new_terms(self) -> set[str]:
+        """Returns the identities that may be holding what they would no longer be given."""
+        narrowed = set()
+        for identity, old in list(self._terms.items()):
+            new = self._entry(identity)
+            if new is None or _is_narrower(new, old):
+                narrowed.add(identity)
+            self._terms[identity] = new or old
+        return narrowed
+
+    def _entry(self, identity: str, key: str = "") -> AclEntry | None:
+        try:
+            return self._security.identify(identity, key)
+        except Fault:
+            return None
+
+    def _prune(self) -> None:
+        holders = self._store.holders
+        self._clients = {h: c for h, c in self._clients.items() if holders.find(h.name) is h}
+        self._prune_at = _FEW + 2 * len(self._clients)
+
+
+def _is_narrower(new: AclEntry, old: AclEntry) -> bool:
+    namespaces_lost = "*" not in new.namespaces and not old.namespaces <= new.namespaces
+    permissions_lost = _LASTING & (old.permissions - new.permissions)
+    return new.tenant != old.tenant or namespaces_lost or bool(permissions_lost)

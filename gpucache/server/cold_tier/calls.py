@@ -1,0 +1,126 @@
+"""The cold tier's calls to its store: their threads, deadlines and failures. Trio thread."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from enum import StrEnum
+from typing import TypeVar
+
+import trio
+
+from gpucache.cold.format import Kind, new_name
+from gpucache.cold.stores.interface import Adapter, ColdFault, Trouble
+from gpucache.server.error_counts import ErrorLog, log
+
+T = TypeVar("T")
+
+_THREADS = 64
+_ABANDON_AFTER_S = 0.5  # past its deadline, which a hung disk or resolver cannot be made to keep
+_BYTES_PER_TIMEOUT = 32 << 20
+_STRIKES = 3
+_PAUSE_RANGE_S = (1.0, 30.0)
+_OUTAGES = (Trouble.UNREACHABLE, Trouble.TIMEOUT, Trouble.DENIED, Trouble.THROTTLED, Trouble.FAILED)
+
+
+class Stage(StrEnum):
+    """These words are in the status report."""
+
+    HEAD = "head"
+    MANIFEST = "manifest"
+    PAYLOAD = "payload"
+    WRITE = "write"
+    TOMBSTONE = "tombstone"
+    RENEW = "renew"
+    DELETE = "delete"
+    LIST = "list"
+    LOAD = "load"
+    PROBE = "probe"
+
+
+_REFILL_STAGES = (Stage.HEAD, Stage.MANIFEST, Stage.PAYLOAD)
+_RETRIED_STAGES = (Stage.LIST, Stage.WRITE, Stage.TOMBSTONE, Stage.DELETE)
+
+
+def is_outage(fault: ColdFault) -> bool:
+    """Whether it says something about the store, and not about one object."""
+    return fault.trouble in _OUTAGES
+
+
+def timeouts_for(size_bytes: int) -> float:
+    return max(1, size_bytes / _BYTES_PER_TIMEOUT)
+
+
+class Calls:
+    """Only refills can make the tier `failing`: a store that refuses writes may still be read."""
+
+    def __init__(self, adapter: Adapter, timeout_s: float, errors: ErrorLog) -> None:
+        self.adapter = adapter
+        self.timeout_s = timeout_s
+        self.errors: dict[str, Counter[str]] = defaultdict(Counter)
+        self._log = errors
+        self._unresolved: dict[Stage, str] = {}  # how the last call at each stage failed, if it did
+        self._threads = trio.CapacityLimiter(_THREADS)
+        self._strikes = 0
+        self._tripped = trio.Event()
+        self._pause_s = _PAUSE_RANGE_S[0]
+
+    @property
+    def failing(self) -> bool:
+        return self._tripped.is_set()
+
+    @property
+    def trouble(self) -> str | None:
+        """What is wrong with the store now, for people."""
+        stages = (*_REFILL_STAGES, Stage.PROBE) if self.failing else ()
+        told = (self._unresolved.get(stage) for stage in (*stages, *_RETRIED_STAGES))
+        return next(filter(None, told), "refills stall" if self.failing else None)
+
+    async def run(self, stage: Stage, work: Callable[[float], T], timeouts: float = 1) -> T:
+        """`work` gets its deadline. If this raises, the thread may still be running."""
+        within_s = timeouts * self.timeout_s
+        try:
+            with trio.move_on_after(within_s + _ABANDON_AFTER_S):
+                result = await trio.to_thread.run_sync(
+                    work, time.monotonic() + within_s, abandon_on_cancel=True, limiter=self._threads
+                )
+                if stage is Stage.PAYLOAD:
+                    self._strikes, self._pause_s = 0, _PAUSE_RANGE_S[0]
+                self._unresolved.pop(stage, None)
+                return result
+            raise ColdFault(Trouble.TIMEOUT, "the store hangs")
+        except ColdFault as fault:
+            self.note(stage, fault)
+            self._unresolved[stage] = f"{stage.value} failed ({fault.trouble.value}): {fault}"
+            if stage in _REFILL_STAGES and is_outage(fault):
+                self.strike()
+            raise
+
+    def note(self, stage: Stage, fault: ColdFault) -> None:
+        self.errors[stage.value][fault.trouble.value] += 1
+        self._log.note(f"cold_{stage.value}", f"{fault.trouble.value}: {fault}")
+
+    def strike(self) -> None:
+        self._strikes += 1
+        if self._strikes >= _STRIKES and not self.failing:
+            log.warning("the cold tier is failing, and is skipped until it answers again")
+            self._tripped.set()
+
+    async def probe_while_failing(self) -> None:
+        """So that no request has to wait to find out that the store is back."""
+        while True:
+            await self._tripped.wait()
+            await trio.sleep(self._pause_s)
+            self._pause_s = min(2 * self._pause_s, _PAUSE_RANGE_S[1])
+            try:
+                await self.run(Stage.PROBE, self._probe)
+            except ColdFault:
+                continue
+            log.info("the cold tier answers again")
+            self._strikes, self._tripped = 0, trio.Event()
+
+    def _probe(self, until: float) -> None:
+        try:
+            self.adapter.size(Kind.PAYLOAD.path(new_name()), until)
+        except ColdFault as fault:
+            if fault.trouble is not Trouble.MISSING:
+                raise

@@ -1,0 +1,290 @@
+"""Refill: from packs back into memory. Trio thread.
+
+Each piece of a chain is read into a fill of its own, so the store's rules for leases hold: an
+invalidation voids it, its room is on the accounts, and only a commit makes it visible.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import trio
+
+from gpucache.cold import format as fmt
+from gpucache.cold.catalog import Catalog, Pack
+from gpucache.cold.format import Kind
+from gpucache.cold.pack import READ_STAGING_BYTES, OpenPack, Room, check_size
+from gpucache.cold.stores.interface import ColdFault
+from gpucache.contract import KEY_BYTES, encode, prefix_length
+from gpucache.errors import Cause, Fault
+from gpucache.memory.budget import MemoryBudget
+from gpucache.server.cold_tier.calls import Calls, Stage, is_outage, timeouts_for
+from gpucache.server.cold_tier.sync import Survey
+from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.signal import Bell
+from gpucache.store.keyspaces import Shelf
+from gpucache.store.leases import Lease
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.tier import UNMAP_PATIENCE_S
+
+READERS = 16
+# A request costs as much CPU as megabytes do, so pieces grow once every reader has one. But a
+# chain's head is of use without its tail, so no piece is far larger than all those before it.
+LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 8 << 20, 64 << 20
+_PIECE_GROWTH = 7
+_OPEN_PACKS = 16
+_HEAD_START_S_PER_BYTE = 0.01 / (64 << 20)  # of each pack's opening over the next one's
+_MAX_BLOCKS = 1 << 15  # on their way at once
+STAGING_BYTES = READERS * READ_STAGING_BYTES
+INDEX_BYTES = (_OPEN_PACKS + 2 * READERS) * fmt.MAX_OBJECT_BYTES // 2 + _MAX_BLOCKS * 256
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """Blocks that follow each other in their chain and lie in one pack."""
+
+    shelf: Shelf
+    pack: Pack
+    stamp: int  # of its first block
+    turn: int
+    names: list[bytes] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+    opened: OpenPack | None = None
+    room: Room | None = None
+    done: bool = False
+    short: Cause | None = Cause.COLD  # once it is done, why not all its blocks arrived
+
+    @property
+    def keys(self) -> list[bytes]:
+        return [name[-KEY_BYTES:] for name in self.names]
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.names) * self.shelf.contract.block_bytes
+
+    @property
+    def arrived_bytes(self) -> int:
+        return self.room.filled_bytes if self.room else 0
+
+
+class Refiller:
+    def __init__(
+        self,
+        calls: Calls,
+        catalog: Catalog,
+        survey: Survey,
+        store: MemoryStore,
+        backing: Backing,
+        budget: MemoryBudget,
+        progress: Bell,
+    ) -> None:
+        self.refilled_blocks = self.refilled_bytes = self.pending_bytes = 0
+        self._calls = calls
+        self._catalog = catalog
+        self._survey = survey
+        self._store = store
+        self._backing = backing
+        self._budget = budget
+        self._progress = progress
+        self._pieces: dict[bytes, Piece] = {}  # by each of their blocks' names
+        self._open: dict[str, OpenPack] = {}  # the least recently used first
+        self._openers, self._readers = trio.Semaphore(READERS), trio.Semaphore(READERS)
+        self._numbers = itertools.count(1)
+        self._ordered, self._orders = trio.open_memory_channel[list[Piece]](_MAX_BLOCKS)
+
+    def refill_matching(
+        self, shelf: Shelf, keys: bytes, stamp: int, most_bytes: int
+    ) -> list[Piece]:
+        """Order what the chain lacks, up to the first block that is nowhere. No I/O.
+
+        Returns the pieces to wait for, in order; others may have ordered some of them.
+        """
+        names, size = shelf.names(keys), shelf.contract.block_bytes
+        missing = np.flatnonzero(self._store.blocks.index.find(names) < 0)
+        missing = missing[: min(most_bytes // size, _MAX_BLOCKS - len(self._pieces))]
+        located = self._catalog.locate(self._survey.marks(shelf, keys)[missing])
+        share_bytes = min(len(missing) * size // READERS, _MOST_PIECE_BYTES)
+        piece_bytes = ordered_bytes = 0
+        awaited: dict[Piece, None] = {}
+        new: list[Piece] = []
+        for at, name, pack in zip(missing.tolist(), names[missing].tolist(), located, strict=True):
+            if pack is None:
+                break
+            if name not in self._pieces:
+                last = new[-1] if new else None
+                if not (
+                    last
+                    and (last.pack, last.stamp - len(last.names)) == (pack, stamp - at)
+                    and (len(last.names) + 1) * size <= piece_bytes
+                ):
+                    new.append(Piece(shelf, pack, stamp - at, self._survey.turn))
+                    piece_bytes = max(
+                        min(share_bytes, _PIECE_GROWTH * ordered_bytes), LEAST_PIECE_BYTES
+                    )
+                new[-1].names.append(name)
+                self._pieces[name] = new[-1]
+                self.pending_bytes += size
+                ordered_bytes += size
+            awaited[self._pieces[name]] = None
+        if new:
+            self._ordered.send_nowait(new)
+        return list(awaited)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as chains:
+            async for pieces in self._orders:
+                chains.start_soon(self._refill, pieces)
+
+    async def _refill(self, pieces: list[Piece]) -> None:
+        """Room is taken in the chain's order, and only for a pack that has proved to be there."""
+        by_pack: dict[Pack, list[Piece]] = {}
+        for piece in pieces:
+            by_pack.setdefault(piece.pack, []).append(piece)
+        opened = {pack: trio.Event() for pack in by_pack}
+        started: list[Piece] = []
+        async with trio.open_nursery() as readers:
+            async with trio.open_nursery() as openers:
+                openers.start_soon(self._open_packs, by_pack, opened)
+                for piece in pieces:
+                    await opened[piece.pack].wait()
+                    if piece.opened is None or any(each.done and each.short for each in started):
+                        break
+                    await self._readers.acquire()
+                    started.append(piece)
+                    readers.start_soon(self._fetch, piece)
+                openers.cancel_scope.cancel()
+            for piece in pieces[len(started) :]:
+                self._finish(piece)
+
+    async def _open_packs(
+        self, by_pack: dict[Pack, list[Piece]], opened: dict[Pack, trio.Event]
+    ) -> None:
+        """Begun at once, they would share the GIL, and no read could begin until all were open."""
+        async with trio.open_nursery() as openers:
+            for pack, pieces in by_pack.items():
+                openers.start_soon(self._open_pack, pieces, opened[pack])
+                size_bytes = sum(each.size_bytes for each in pieces)
+                with trio.move_on_after(size_bytes * _HEAD_START_S_PER_BYTE):
+                    await opened[pack].wait()
+
+    async def _open_pack(self, pieces: list[Piece], done: trio.Event) -> None:
+        pack, shelf = pieces[0].pack, pieces[0].shelf
+        with self._broken_on_fault(pack):
+            opened = self._open.pop(pack.name, None) or await self._read_manifest(pack)
+            if opened is not None:
+                self._open[pack.name] = opened
+                if len(self._open) > _OPEN_PACKS:
+                    del self._open[next(iter(self._open))]
+                keys = [key for piece in pieces for key in piece.keys]
+                with self._noted(Stage.MANIFEST):
+                    places = iter(opened.places(shelf.tenant, encode(shelf.contract), keys))
+                for piece in pieces:
+                    piece.opened, piece.places = opened, [next(places) for _ in piece.names]
+        done.set()
+
+    async def _read_manifest(self, pack: Pack) -> OpenPack | None:
+        adapter, ring = self._calls.adapter, self._survey.ring
+
+        def read(until: float) -> OpenPack:
+            data = adapter.get(Kind.MANIFEST.path(pack.name), fmt.MAX_OBJECT_BYTES, until)
+            return OpenPack(ring, pack.name, data)
+
+        async with self._openers:
+            if self._calls.failing:
+                return None
+            head = functools.partial(check_size, adapter, pack.name, pack.payload_bytes)
+            await self._calls.run(Stage.HEAD, head)
+            if not pack.manifest:
+                return await self._calls.run(Stage.MANIFEST, read)
+            with self._noted(Stage.MANIFEST):  # its key may have been retired
+                return OpenPack(ring, pack.name, pack.manifest)
+
+    async def _fetch(self, piece: Piece) -> None:
+        store, tenant = self._store, piece.shelf.tenant
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._broken_on_fault(piece.pack))
+                if self._calls.failing or piece.pack.broken:
+                    return
+                holder = store.holders.connect(f"cold tier/{tenant}", tenant)
+                stack.callback(store.disconnect, holder)
+                number, contract = next(self._numbers), piece.shelf.contract
+                lease = store.open(holder, number, contract, trio.current_time(), is_fill=True)
+                stack.callback(store.release, holder, number)
+                if lease.shelf is not piece.shelf:  # it was flushed or evicted meanwhile
+                    return
+                lease.stamp = piece.stamp
+                short = await self._reserve(lease, b"".join(piece.keys))
+                if len(lease.rows):
+                    await self._read(piece, lease)
+                    self._commit(piece, lease)
+                piece.short = short
+        except Fault as refusal:
+            piece.short = Cause.BUSY if refusal.cause is Cause.BUSY else Cause.COLD
+        finally:
+            self._readers.release()
+            self._finish(piece)
+
+    async def _reserve(self, lease: Lease, keys: bytes) -> Cause | None:
+        give_up_at = trio.current_time() + 2 * UNMAP_PATIENCE_S
+        while True:
+            ring, now = self._progress.next_ring, trio.current_time()
+            if reserved := self._store.reserve(lease, keys, now, patient=now < give_up_at):
+                return reserved[1]
+            with trio.move_on_after(UNMAP_PATIENCE_S / 4):
+                await ring.wait()
+
+    async def _read(self, piece: Piece, lease: Lease) -> None:
+        assert piece.opened is not None
+        count, moved = len(lease.rows), 0
+        room = Room(self._backing.spans(lease.rows, lease.block_bytes)[0], lease.block_bytes)
+        piece.room = room
+        places = np.array(piece.places)[lease.positions]
+        read = functools.partial(piece.opened.read_into, self._calls.adapter, places, room)
+        self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)
+        self._budget.charge("staging", READ_STAGING_BYTES)
+        try:
+            await self._calls.run(Stage.PAYLOAD, read, timeouts_for(count * lease.block_bytes))
+            moved = count
+        finally:
+            room.revoke()
+            self._budget.refund("staging", READ_STAGING_BYTES)
+            self._store.end_copy(lease, 0, moved)
+
+    def _commit(self, piece: Piece, lease: Lease) -> None:
+        """A tombstone or an epoch from before the fill began has not voided it, so look again."""
+        if piece.turn != self._survey.turn:
+            raise Fault(Cause.COLD, "the keys may have changed owners")
+        marks = self._survey.marks(piece.shelf, b"".join(piece.keys))[lease.positions]
+        count = prefix_length(np.array(self._catalog.still_serves(piece.pack, marks)))
+        self._store.commit(lease.holder, lease.number, count)
+        piece.pack.used_at = self._survey.now()
+        self.refilled_blocks += count
+        self.refilled_bytes += count * lease.block_bytes
+
+    def _finish(self, piece: Piece) -> None:
+        piece.done, piece.opened = True, None
+        for name in piece.names:
+            del self._pieces[name]
+        self.pending_bytes -= piece.size_bytes
+        self._progress.ring()
+
+    @contextlib.contextmanager
+    def _noted(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except ColdFault as fault:
+            self._calls.note(stage, fault)
+            raise
+
+    @contextlib.contextmanager
+    def _broken_on_fault(self, pack: Pack) -> Iterator[None]:
+        """A pack that is not as it should be is passed over, so that a put writes a new one."""
+        try:
+            yield
+        except ColdFault as fault:
+            self._open.pop(pack.name, None)
+            pack.broken |= not is_outage(fault)

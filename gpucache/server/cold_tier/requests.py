@@ -1,0 +1,154 @@
+"""The cold tier's part in answering requests. No I/O. Trio thread.
+
+It reads the catalog, and leaves work for the tier's tasks.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.cold import format as fmt
+from gpucache.cold.catalog import Catalog, Grave
+from gpucache.contract import KEY_BYTES, EngineBlockContract
+from gpucache.errors import Cause, Fault
+from gpucache.server.cold_tier.calls import Calls
+from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES, Piece, Refiller
+from gpucache.server.cold_tier.sync import Survey
+from gpucache.server.cold_tier.tombstones import Tombstones
+from gpucache.server.cold_tier.writer import Writer
+from gpucache.store.keyspaces import Shelf, keys_of
+from gpucache.store.leases import Lease
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import TierName
+
+_EARLY_SHARE = 4  # lookups have at most this part of the host tier on its way
+_STALL_S = 0.25  # a Get that waited this long for nothing counts against the store
+
+
+@dataclass(slots=True)
+class ColdRequests:
+    latency_ms: int
+    store: MemoryStore
+    calls: Calls
+    catalog: Catalog
+    survey: Survey
+    refiller: Refiller
+    writer: Writer
+    tombstones: Tombstones
+    hit_blocks: int = 0
+    hit_bytes: int = 0
+    late_gets: int = 0
+    skipped_gets: int = 0
+
+    def contains(
+        self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes, wait_ms: int
+    ) -> NDArray[np.bool_]:
+        """Like the store's, with the blocks that a Get which waits that long would try for."""
+        elsewhere = self._find if self._is_usable(wait_ms) else None
+        return self.store.contains(tenant, contracts, keys, elsewhere)
+
+    def refill_early(
+        self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
+    ) -> None:
+        """`contains` has found these."""
+        store, refiller = self.store, self.refiller
+        room_bytes = store.blocks.tiers[TierName.HOST].size.room_bytes
+        share_bytes = (room_bytes // _EARLY_SHARE - refiller.pending_bytes) // len(contracts)
+        if share_bytes <= 0 or store.draining:
+            return
+        for shelf in (self._shelf(tenant, contract) for contract in contracts):
+            if len(store.blocks.stored_prefix(shelf.names(keys))) * KEY_BYTES < len(keys):
+                refiller.refill_matching(shelf, keys, store.use(shelf, keys), share_bytes)
+
+    def continue_get(
+        self, lease: Lease, keys: bytes, short: Cause | None, wait_ms: int, now: float
+    ) -> "ColdGet | None":
+        """After the pin of what memory has. None if that is the whole answer."""
+        shelf, held = lease.shelf, len(lease.rows)
+        self.writer.note_use(shelf, keys[: held * KEY_BYTES], now)
+        rest = keys[held * KEY_BYTES :]
+        if short or not rest or not self.catalog.blocks:
+            return None
+        if self.catalog.locate(self.survey.marks(shelf, rest[:KEY_BYTES])) == [None]:
+            return None
+        if not self._is_usable(wait_ms):
+            self.skipped_gets += 1
+            return ColdGet(self, lease, keys, deque(), now, Cause.COLD)
+        most_bytes = self.store.credits.blocks_allowed(lease) * lease.block_bytes
+        pieces = self.refiller.refill_matching(shelf, rest, lease.stamp - held, most_bytes)
+        return ColdGet(self, lease, keys, deque(pieces), now, None if pieces else Cause.BUSY)
+
+    def note_commit(self, fill: Lease, stored: int) -> None:
+        self.writer.note_put(fill.shelf, keys_of(fill.names[:stored]))
+
+    def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> Grave | None:
+        """Even what the catalog lacks is buried: its pack may be unread, or still on its way."""
+        shelf = self._shelf(tenant, contract)
+        self.writer.note_invalidation(shelf, keys)
+        return self.tombstones.bury(fmt.Tombstone(marks=self.survey.marks(shelf, keys).tobytes()))
+
+    def flush(self, tenant: str | None, namespace: str | None, model: str | None) -> Grave | None:
+        """None stands for any."""
+        self.survey.hurry.ring()  # the other shards' tombstones kill packs that do not name them
+        scope = fmt.scope(self.survey.ring, tenant, namespace, model)
+        return self.tombstones.bury(fmt.Tombstone(scope=scope))
+
+    def _find(self, shelf: Shelf, keys: bytes, found: NDArray[np.bool_]) -> None:
+        if self.catalog.blocks and len(missing := np.flatnonzero(~found)):
+            located = self.catalog.locate(self.survey.marks(shelf, keys)[missing])
+            found[missing] = [pack is not None for pack in located]
+
+    def _shelf(self, tenant: str, contract: EngineBlockContract) -> Shelf:
+        return self.store.blocks.shelves.use(tenant, contract) or Shelf(0, tenant, contract)
+
+    def _is_usable(self, wait_ms: int) -> bool:
+        in_time = self.latency_ms <= wait_ms
+        return in_time and self.survey.knows_tombstones and not self.calls.failing
+
+
+@dataclass(slots=True)
+class ColdGet:
+    """A pin that grows as its pieces arrive, so that none is evicted before the reply."""
+
+    tier: ColdRequests
+    lease: Lease
+    keys: bytes
+    pieces: deque[Piece]
+    began_at: float
+    short: Cause | None
+    refilled: int = 0
+    _arrived_before_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._arrived_before_bytes = self.pieces[0].arrived_bytes if self.pieces else 0
+
+    def advance(self, now: float, *, patient: bool) -> bool:
+        """Returns whether the pin is final."""
+        if not self.lease.active:
+            raise Fault(Cause.LEASE_LOST, f"lease {self.lease.number} ended while it waited")
+        if self.pieces and self.pieces[0].done:
+            self._take_arrivals()
+        if self.pieces and patient:
+            return False
+        if self.pieces:
+            self.short = Cause.COLD
+            self.tier.late_gets += 1
+            # A large piece outlasts a short wait on the best of stores.
+            flowed = self.pieces[0].arrived_bytes - self._arrived_before_bytes >= LEAST_PIECE_BYTES
+            if not (self.refilled or flowed) and now - self.began_at >= _STALL_S:
+                self.tier.calls.strike()
+        self.tier.hit_blocks += self.refilled
+        self.tier.hit_bytes += self.refilled * self.lease.block_bytes
+        return True
+
+    def _take_arrivals(self) -> None:
+        while self.pieces and self.pieces[0].done and not self.short:
+            self.short = self.pieces.popleft().short
+        held = len(self.lease.rows)
+        self.short = self.tier.store.extend_pin(self.lease, self.keys) or self.short
+        self.refilled += len(self.lease.rows) - held
+        if self.short or len(self.lease.rows) * KEY_BYTES == len(self.keys):
+            self.pieces.clear()

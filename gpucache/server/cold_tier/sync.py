@@ -1,0 +1,274 @@
+"""Keeps the catalog in step with the store, which other shards write to as well. Trio thread."""
+
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+import trio
+
+from gpucache.cold import format as fmt
+from gpucache.cold import loading
+from gpucache.cold.catalog import Catalog, Grave, Pack
+from gpucache.cold.fingerprint_index import merged
+from gpucache.cold.format import Kind, Marker, Marks
+from gpucache.cold.keyring import Keyring
+from gpucache.cold.stores.interface import ColdFault, Listing, Trouble
+from gpucache.contract import encode
+from gpucache.errors import ConfigError
+from gpucache.server.cold_tier.calls import Calls, Stage, is_outage
+from gpucache.server.error_counts import ErrorLog
+from gpucache.server.signal import Bell
+from gpucache.store.keyspaces import Shelf
+
+_LOADERS = 8
+_LOADS_PER_CALL = 32
+_LIST_TIMEOUTS = 15  # a listing is many requests
+_MERGE_TICK_S = 0.25
+_SETTLED = (
+    Trouble.OTHER_CLUSTER,
+    Trouble.OTHER_IDENTITY,
+    Trouble.UNKNOWN_KEY,
+    Trouble.UNKNOWN_VERSION,
+)
+
+
+class Survey:
+    def __init__(
+        self,
+        calls: Calls,
+        catalog: Catalog,
+        key_file: Path,
+        tenants: Callable[[], frozenset[str]],
+        errors: ErrorLog,
+    ) -> None:
+        self.ring = Keyring.read_or_create(key_file)
+        self.used_bytes = 0
+        self.as_of = -math.inf  # the last whole survey saw all that was stored before this
+        self.renewals: dict[str, tuple[float, bytes]] = {}  # when, and the ids of which packs
+        self.unread: dict[str, float] = {}  # our manifests that are not in the catalog, and when
+        self.refused: dict[Kind, dict[str, Trouble]] = {kind: {} for kind in Kind}
+        self.turn = 0  # rises when this shard's keys change
+        self.hurry = Bell()  # rung when the next survey should not wait
+        self._turn_read = -1
+        self._turn_done = -1
+        self._calls = calls
+        self._catalog = catalog
+        self._key_file = key_file
+        self._packs = loading.PackReader(self.ring)
+        self._tenants = tenants
+        self._errors = errors
+        self._clock_offset_s = time.time() - time.monotonic()
+        self._marker = functools.lru_cache(1024)(functools.partial(Marker, self.ring))
+
+    @property
+    def knows_tombstones(self) -> bool:
+        """Until it does, nothing may be served: a key's last owner may have invalidated it."""
+        return self._turn_read == self.turn
+
+    @property
+    def loading(self) -> bool:
+        return self._turn_done != self.turn
+
+    def now(self) -> float:
+        """By the store's clock."""
+        return time.monotonic() + self._clock_offset_s
+
+    def marks(self, shelf: Shelf, keys: bytes) -> Marks:
+        return self._marker(shelf.tenant, encode(shelf.contract)).marks(keys)
+
+    def scopes(self, shelf: Shelf) -> frozenset[bytes]:
+        return self._packs.scopes(shelf.tenant, shelf.contract)
+
+    def unreadable(self) -> Counter[str]:
+        return Counter(why.value for each in self.refused.values() for why in each.values())
+
+    async def take(self) -> None:
+        """Raises ColdFault if the store did not let it finish."""
+        turn, catalog = self.turn, self._catalog
+        await self._read_keys()
+        if (tenants := self._tenants()) != self._packs.tenants:
+            self._packs.tenants = tenants
+            self.refused[Kind.MANIFEST].clear()
+        # What this shard adds from here on may not be listed, and has not therefore gone.
+        packs = dict(catalog.packs)
+        graves = {name: each for name, each in catalog.graves.items() if each.written_at}
+
+        tombstones, new, gone_graves = await self._list(Kind.TOMBSTONE, graves)
+        if not await self._load(Kind.TOMBSTONE, new, self._read_grave, tombstones):
+            raise ColdFault(Trouble.FAILED, "a tombstone could not be fetched")
+        catalog.distrusted_before = fmt.SETTLE_S + max(
+            self._times_of_refused(Kind.TOMBSTONE, tombstones), default=-math.inf
+        )
+        self._turn_read = turn
+
+        manifests, new, gone = await self._list(Kind.MANIFEST, packs)
+        await self._forget([packs[name] for name in gone])
+        for name in gone_graves:  # only now, for their packs were deleted before them
+            catalog.forget(graves[name])
+        for pack in packs.values():
+            pack.broken = False
+        whole = await self._load(Kind.MANIFEST, new, self._read_pack, manifests)
+        self.unread = {
+            name: manifests.objects[name].written_at
+            for name in new
+            if name not in catalog.packs
+            and self.refused[Kind.MANIFEST].get(name) is not Trouble.OTHER_CLUSTER
+        }
+        self._turn_done = turn
+
+        renewals, whole = await self._take_renewals(whole)
+        used_before = self.used_bytes  # what this shard has done so far, the listing will show
+        payloads = await self._listing(Kind.PAYLOAD)
+        listed = await trio.to_thread.run_sync(_size_of, tombstones, manifests, renewals, payloads)
+        self.used_bytes += listed - used_before
+        if not whole:
+            raise ColdFault(Trouble.FAILED, "some objects could not be fetched")
+        self.as_of = tombstones.began_at
+
+    async def keep_index_merged(self) -> None:
+        catalog = self._catalog
+        while True:
+            await trio.sleep(_MERGE_TICK_S)
+            if catalog.needs_merge:
+                runs = catalog.index.take_runs()
+                run = await trio.to_thread.run_sync(merged, runs, catalog.numbers())
+                catalog.index.replace(runs, run)
+
+    async def _read_keys(self) -> None:
+        try:
+            ring = await trio.to_thread.run_sync(
+                Keyring.read, self._key_file, abandon_on_cancel=True
+            )
+            if ring.cluster_id != self.ring.cluster_id:
+                raise ConfigError(f"{self._key_file} is now another cluster's; restart to use it")
+        except ConfigError as mistake:
+            self._errors.note("cold_key", mistake)
+            return
+        if ring != self.ring:
+            self.ring = ring
+            self.refused[Kind.MANIFEST].clear()
+            packs = self._catalog.packs.values()
+            locked = [pack for pack in packs if pack.key_number not in ring.keys]
+            # Their key may come back, so the reclaimer must not take them for deleted.
+            self.unread.update((pack.name, pack.written_at) for pack in locked)
+            await self._forget(locked)
+
+    async def _forget(self, packs: list[Pack]) -> None:
+        for pack in packs:
+            self._catalog.forget(pack)
+            await trio.lowlevel.checkpoint()
+
+    async def _take_renewals(self, whole: bool) -> tuple[Listing, bool]:
+        listing, new, gone = await self._list(Kind.RENEWAL, dict(self.renewals))
+        for name in gone:
+            self.renewals.pop(name, None)
+        whole &= await self._load(Kind.RENEWAL, new, self._read_renewal, listing)
+        for written_at, ids in list(self.renewals.values()):
+            for name in fmt.names_in(ids):
+                if pack := self._catalog.packs.get(name):
+                    pack.renewed_at = max(pack.renewed_at, written_at)
+            await trio.lowlevel.checkpoint()
+        return listing, whole
+
+    async def _listing(self, kind: Kind) -> Listing:
+        began = time.monotonic()
+        work = functools.partial(self._calls.adapter.list, kind.folder)
+        listing = await self._calls.run(Stage.LIST, work, _LIST_TIMEOUTS)
+        self._clock_offset_s = listing.began_at - began
+        return listing
+
+    async def _list(
+        self, kind: Kind, known: Collection[str]
+    ) -> tuple[Listing, list[str], list[str]]:
+        listing = await self._listing(kind)
+        refused = self.refused[kind].items()
+        self.refused[kind] = {name: why for name, why in refused if name in listing.objects}
+        return listing, *await trio.to_thread.run_sync(loading.compare, listing, known)
+
+    def _times_of_refused(self, kind: Kind, listing: Listing) -> Iterator[float]:
+        for name, why in self.refused[kind].items():
+            if why is not Trouble.OTHER_CLUSTER:
+                yield listing.objects[name].written_at
+
+    # Each of these runs on a worker thread, and returns what the trio thread is then to do.
+
+    def _read_grave(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
+        grave = Grave(name, fmt.unseal_tombstone(self.ring, name, data), written_at)
+        return lambda: self._catalog.add_grave(grave)
+
+    def _read_pack(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
+        pack, marks = self._packs.read(self.ring, name, data, written_at)
+        return lambda: None if self._catalog.is_full else self._catalog.add_pack(pack, marks)
+
+    def _read_renewal(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
+        ids = fmt.unseal(self.ring, name, data, fmt.Renewal)[1].packs
+        return lambda: self.renewals.update({name: (written_at, ids)})
+
+    async def _load(
+        self,
+        kind: Kind,
+        names: list[str],
+        read: Callable[[str, bytes, float], Callable[[], None]],
+        listing: Listing,
+    ) -> bool:
+        """Returns whether the store gave all that was asked for."""
+        refused, whole = self.refused[kind], True
+        names = [name for name in names if refused.get(name) not in _SETTLED]
+        step = min(_LOADS_PER_CALL, len(names) // _LOADERS + 1)
+        batches = (names[at : at + step] for at in range(0, len(names), step))
+
+        def fetch(name: str, until: float) -> Callable[[], None] | ColdFault:
+            try:
+                data = self._calls.adapter.get(kind.path(name), fmt.MAX_OBJECT_BYTES, until)
+                return read(name, data, listing.objects[name].written_at)
+            except ColdFault as fault:
+                return fault.with_traceback(None)
+
+        def fetch_all(batch: list[str], until: float) -> list[Callable[[], None] | ColdFault]:
+            return [fetch(name, until) for name in batch]
+
+        async def load() -> None:
+            nonlocal whole
+            for batch in batches:
+                if kind is Kind.MANIFEST and self._catalog.is_full:
+                    return
+                try:
+                    outcomes = await self._calls.run(
+                        Stage.LOAD, functools.partial(fetch_all, batch)
+                    )
+                except ColdFault:
+                    whole = False
+                    return
+                pairs = zip(batch, outcomes, strict=True)
+                answered = [await self._enter(kind, *pair) for pair in pairs]
+                whole &= all(answered)
+                if not any(answered):
+                    return
+
+        async with trio.open_nursery() as loaders:
+            for _ in range(_LOADERS):
+                loaders.start_soon(load)
+        return whole
+
+    async def _enter(self, kind: Kind, name: str, outcome: Callable[[], None] | ColdFault) -> bool:
+        """Returns whether the object's state is now known."""
+        await trio.lowlevel.checkpoint()
+        if not isinstance(outcome, ColdFault):
+            self.refused[kind].pop(name, None)
+            outcome()
+            return True
+        if outcome.trouble is Trouble.MISSING:  # reclaimed since it was listed
+            return kind is not Kind.TOMBSTONE
+        if self.refused[kind].get(name) is not outcome.trouble:
+            self._calls.note(Stage.LOAD, outcome)
+        if is_outage(outcome) or outcome.trouble is Trouble.TRUNCATED:
+            return False
+        self.refused[kind][name] = outcome.trouble
+        return True
+
+
+def _size_of(*listings: Listing) -> int:
+    return sum(each.size_bytes for listing in listings for each in listing.objects.values())

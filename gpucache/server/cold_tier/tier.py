@@ -1,0 +1,162 @@
+"""Puts the cold tier together, runs its tasks, and reports on it. Trio thread."""
+
+import contextlib
+import math
+from typing import Any
+
+import trio
+
+from gpucache.base.sizes import format_size
+from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog
+from gpucache.cold.keyring import key_file_of
+from gpucache.cold.stores.interface import ColdFault
+from gpucache.cold.stores.opening import open_adapter
+from gpucache.membership.ownership_table import SlotChange
+from gpucache.memory.budget import MemoryBudget
+from gpucache.server.cold_tier import refill
+from gpucache.server.cold_tier import writer as cold_writer
+from gpucache.server.cold_tier.calls import Calls
+from gpucache.server.cold_tier.reclaim import Reclaimer
+from gpucache.server.cold_tier.requests import ColdRequests
+from gpucache.server.cold_tier.sync import Survey
+from gpucache.server.cold_tier.tombstones import Tombstones
+from gpucache.server.error_counts import ErrorLog, log
+from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.settings import ColdSettings, Settings
+from gpucache.server.signal import Bell
+from gpucache.store.memory_store import MemoryStore
+
+_START_PATIENCE_S = 1.0  # a small tier is loaded before the first request
+_SURVEY_RANGE_S = (1.0, 60.0)
+_LOADING_PAUSE_S = 5.0  # at most, while it cannot serve for want of a listing
+
+
+def memory_needs(settings: ColdSettings) -> tuple[int, int]:
+    """The most that it takes of staging, and of index."""
+    if settings.location is None:
+        return 0, 0
+    catalog_bytes = settings.catalog_memory + MANIFESTS_BYTES
+    index_bytes = catalog_bytes + cold_writer.INDEX_BYTES + refill.INDEX_BYTES
+    return settings.buffer_memory + refill.STAGING_BYTES, index_bytes
+
+
+class ColdTier:
+    """It rings `progress` for the requests that wait on it, and hears there of new segments."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: MemoryStore,
+        backing: Backing,
+        budget: MemoryBudget,
+        progress: Bell,
+        errors: ErrorLog,
+    ) -> None:
+        self._settings = own = settings.cold
+        self._progress = progress
+        assert own.location is not None
+        adapter = open_adapter(own.location, own.size, own.endpoint)
+        key_file = own.key_file or key_file_of(settings.state_dir.absolute())
+        listed = frozenset(entry.tenant for entry in settings.acl)
+
+        def tenants() -> frozenset[str]:
+            """One that a reload has admitted counts from its first request."""
+            return listed.union(store.blocks.tenants)
+
+        self._catalog = catalog = Catalog(own.catalog_memory)
+        self._calls = calls = Calls(adapter, own.timeout_seconds, errors)
+        self._survey = survey = Survey(calls, catalog, key_file, tenants, errors)
+        parts = (calls, catalog, survey)
+        self._reclaimer = Reclaimer(*parts)
+        self._tombstones = Tombstones(*parts, progress.ring)
+        self._refiller = refill.Refiller(*parts, store, backing, budget, progress)
+        self._writer = cold_writer.Writer(own, *parts, store, backing, budget, errors, self._wrote)
+        self.requests = ColdRequests(
+            own.latency_ms, store, *parts, self._refiller, self._writer, self._tombstones
+        )
+
+    def follow_epoch(self, change: SlotChange) -> None:
+        if change.gained.any() or change.lost.any():
+            self._survey.turn += 1
+            self._survey.hurry.ring()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as tasks:
+            for part in (self._writer, self._refiller, self._tombstones, self._reclaimer):
+                tasks.start_soon(part.run)
+            tasks.start_soon(self._calls.probe_while_failing)
+            tasks.start_soon(self._survey.keep_index_merged)
+            tasks.start_soon(self._keep_surveying)
+            with trio.move_on_after(_START_PATIENCE_S):
+                while self._survey.loading:  # noqa: ASYNC110
+                    await trio.sleep(0.005)
+            task_status.started()
+
+    async def finish_writing(self) -> None:
+        """Write what is queued, for as long as the settings allow."""
+        writer, within_s = self._writer, self._settings.flush_seconds
+        writer.hurry_until, report_at = math.inf, trio.current_time()
+        with trio.move_on_after(within_s):
+            while not writer.idle or self._tombstones.pending:
+                if trio.current_time() >= report_at:
+                    left = (writer.queued_blocks, format_size(writer.queued_bytes))
+                    log.info("flushing to the cold tier: %d blocks left (%s)", *left)
+                    report_at += 1
+                with trio.move_on_at(report_at):
+                    await self._progress.next_ring.wait()
+            await self._reclaimer.renew()
+            log.info("the cold tier is flushed")
+            return
+        log.warning("%d blocks were not flushed in %g s", writer.queued_blocks, within_s)
+
+    def describe(self) -> dict[str, Any]:
+        calls, catalog, survey, writer = self._calls, self._catalog, self._survey, self._writer
+        return {
+            "location": self._settings.location,
+            "state": "failing" if calls.failing else "loading" if survey.loading else "ready",
+            "trouble": calls.trouble,
+            "cluster": survey.ring.cluster_id.hex(),
+            "key": survey.ring.newest,
+            "blocks": catalog.blocks,
+            "packs": len(catalog.packs),
+            "tombstones": len(catalog.graves),
+            "unreadable": survey.unreadable(),
+            "stored_bytes": survey.used_bytes,
+            "limit_bytes": calls.adapter.limit_bytes,
+            "catalog_bytes": catalog.size_bytes,
+            "hit_blocks": self.requests.hit_blocks,
+            "hit_bytes": self.requests.hit_bytes,
+            "late_gets": self.requests.late_gets,
+            "skipped_gets": self.requests.skipped_gets,
+            "refilled_blocks": self._refiller.refilled_blocks,
+            "refilled_bytes": self._refiller.refilled_bytes,
+            "refilling_bytes": self._refiller.pending_bytes,
+            "written_blocks": writer.written_blocks,
+            "written_bytes": writer.written_bytes,
+            "lost_blocks": writer.lost_blocks,
+            "queued_blocks": writer.queued_blocks,
+            "queued_bytes": writer.queued_bytes,
+            "queued_tombstones": self._tombstones.pending,
+            "queued_deletions": self._reclaimer.queued,
+            "reclaimed_packs": self._reclaimer.reclaimed_packs,
+            "errors": calls.errors,
+        }
+
+    def _wrote(self) -> None:
+        self._reclaimer.check_limits()
+        self._progress.ring()
+
+    async def _keep_surveying(self) -> None:
+        """Often at first, for the keys' last owner may still be flushing."""
+        least_s, most_s = _SURVEY_RANGE_S
+        most_s, pause_s = min(most_s, self._settings.retention_seconds / 4), least_s
+        while True:
+            ring = self._survey.hurry.next_ring
+            with contextlib.suppress(ColdFault):
+                await self._survey.take()
+            longest_s = _LOADING_PAUSE_S if self._survey.loading else most_s
+            with trio.move_on_after(min(pause_s, longest_s)):
+                await ring.wait()
+            pause_s = least_s if ring.is_set() else min(2 * pause_s, most_s)
+            if not self._survey.loading:
+                await self._reclaimer.renew()

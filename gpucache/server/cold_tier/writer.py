@@ -1,0 +1,276 @@
+"""Write-behind: from blocks that were put or used to published packs. Trio thread.
+
+A request only leaves a note here. Blocks are held just while one pack's worth is copied out.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import trio
+
+from gpucache.cold import backlog, pack
+from gpucache.cold import format as fmt
+from gpucache.cold.catalog import Catalog, Pack
+from gpucache.cold.format import Marks
+from gpucache.cold.stores.interface import ColdFault
+from gpucache.contract import KEY_BYTES, encode
+from gpucache.errors import Fault
+from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.spans import Spans
+from gpucache.server.cold_tier.calls import Calls, Stage, timeouts_for
+from gpucache.server.cold_tier.sync import Survey
+from gpucache.server.error_counts import ErrorLog
+from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.settings import ColdSettings
+from gpucache.server.signal import Bell
+from gpucache.store.keyspaces import Shelf
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import TierName
+from gpucache.store.slots import Rows
+
+PACK_BYTES = 64 << 20  # a refill spends two requests on opening each
+_MAX_NOTED_BYTES = 4 << 20
+INDEX_BYTES = backlog.SIZE_BYTES + 4 * _MAX_NOTED_BYTES
+_BYTES_PER_BLOCK = 256  # its name while it is on its way, and its part of the manifest
+_UPLOADS = 4
+_TICK_S = 0.01
+_USE_MEMORY_S = 5.0  # a chain that is read again within this long is not looked at again
+_MAX_USES = 4096
+_PUBLISH_WITHIN_S = 0.4 * fmt.SETTLE_S  # the rest is for the last PUT, and whatever delays it
+_RETRY_RANGE_S = (0.05, 5.0)
+
+
+@dataclass(frozen=True, slots=True)
+class _Parcel:
+    shelf: Shelf
+    keys: bytes
+    names: list[bytes]
+    marks: Marks
+    draft: pack.Draft
+    staging_bytes: int
+    give_up_at: float
+
+
+class Writer:
+    def __init__(
+        self,
+        settings: ColdSettings,
+        calls: Calls,
+        catalog: Catalog,
+        survey: Survey,
+        store: MemoryStore,
+        backing: Backing,
+        budget: MemoryBudget,
+        errors: ErrorLog,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.written_blocks = self.written_bytes = self.lost_blocks = 0
+        self.hurry_until = 0.0
+        self._settings = settings
+        self._calls = calls
+        self._catalog = catalog
+        self._survey = survey
+        self._blocks = blocks = store.blocks
+        self._sweep = store.sweep
+        self._backing = backing
+        self._budget = budget
+        self._errors = errors
+        self._on_progress = on_progress
+        # A pack must fill well before its first block is evicted, and reclaim needs many.
+        limits = (blocks.tiers[TierName.HOST].size.room_bytes, settings.size or 1 << 60)
+        self._backlog = backlog.Backlog(
+            min(PACK_BYTES, settings.buffer_memory // 4, min(limits) // 16),
+            settings.buffer_memory // 4 // _BYTES_PER_BLOCK,
+        )
+        self._noted: deque[tuple[Shelf, bytes]] = deque()
+        self._noted_bytes = 0
+        self._uses: set[tuple[int, bytes]] = set()
+        self._uses_end_at = 0.0
+        self._under_way: set[bytes] = set()  # by name
+        self._staged_bytes = 0
+        self._other_queued_bytes = 0  # of the blocks in notes and in parcels
+        self._uploads = trio.Semaphore(_UPLOADS)
+        self._wake = Bell()
+
+    @property
+    def queued_blocks(self) -> int:
+        return self._noted_bytes // KEY_BYTES + self._backlog.blocks + len(self._under_way)
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._backlog.size_bytes + self._other_queued_bytes
+
+    @property
+    def idle(self) -> bool:
+        return not (self.queued_blocks or self._staged_bytes)
+
+    def note_put(self, shelf: Shelf, keys: bytes) -> None:
+        if self._noted_bytes + len(keys) > _MAX_NOTED_BYTES:
+            self.lost_blocks += len(keys) // KEY_BYTES
+            return
+        self._noted.append((shelf, keys))
+        self._noted_bytes += len(keys)
+        self._other_queued_bytes += _blocks_bytes(shelf, keys)
+        self._wake.ring()
+
+    def note_use(self, shelf: Shelf, keys: bytes, now: float) -> None:
+        """This renews the blocks' packs, and writes the blocks that the cold tier lacks."""
+        if now >= self._uses_end_at or len(self._uses) >= _MAX_USES:
+            self._uses = set()
+            self._uses_end_at = now + min(_USE_MEMORY_S, self._settings.retention_seconds / 8)
+        if keys and (use := (shelf.id, keys[-KEY_BYTES:])) not in self._uses:
+            self._uses.add(use)
+            self.note_put(shelf, keys)
+
+    def note_invalidation(self, shelf: Shelf, keys: bytes) -> None:
+        """The tombstone kills the copies on their way, so another put must make new ones."""
+        self._under_way.difference_update(shelf.names(keys).tolist())
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as uploads:
+            while True:
+                ring = self._wake.next_ring
+                await self._sort_notes()
+                while shelf := self._due():
+                    if parcel := await self._gather(shelf):
+                        uploads.start_soon(self._deliver, parcel)
+                    await self._sort_notes()
+                if not self._backlog.blocks:
+                    self._on_progress()
+                    await ring.wait()
+                await trio.sleep(_TICK_S)
+
+    async def _sort_notes(self) -> None:
+        """Many at a time, since each look at the catalog has a fixed cost."""
+        while self._noted:
+            shelf, keys = self._noted.popleft()
+            while self._noted and self._noted[0][0] is shelf and len(keys) < 1024 * KEY_BYTES:
+                keys += self._noted.popleft()[1]
+            self._noted_bytes -= len(keys)
+            self._other_queued_bytes -= _blocks_bytes(shelf, keys)
+            wanted = self._not_stored(shelf, keys)
+            if self._staging_bytes(shelf, 1) > self._settings.buffer_memory:
+                self._errors.note("cold_write", "a block is too large; raise cold.buffer_memory")
+                self.lost_blocks += len(wanted)
+            else:
+                self.lost_blocks += self._backlog.add(shelf, wanted, trio.current_time())
+            await trio.lowlevel.checkpoint()
+
+    def _not_stored(self, shelf: Shelf, keys: bytes) -> list[bytes]:
+        located, now = self._catalog.locate(self._survey.marks(shelf, keys)), self._survey.now()
+        for each in set(located):
+            if each is not None:
+                each.used_at = now
+        pairs = zip(shelf.names(keys).tolist(), located, strict=True)
+        under_way = self._under_way
+        return [name[-KEY_BYTES:] for name, at in pairs if at is None and name not in under_way]
+
+    def _due(self) -> Shelf | None:
+        now = trio.current_time()
+        shelf = self._backlog.due(now, hurry=now < self.hurry_until)
+        if shelf is None or self._catalog.is_full:
+            return None
+        wanted = self._staging_bytes(shelf, self._backlog.pack_blocks(shelf))
+        return shelf if self._staged_bytes + wanted <= self._settings.buffer_memory else None
+
+    async def _gather(self, shelf: Shelf) -> _Parcel | None:
+        keys = b"".join(self._backlog.take(shelf, trio.current_time()))
+        names = shelf.names(keys)
+        rows = self._blocks.index.find(names)
+        here = (rows >= 0) & ~self._sweep.covers(names) & (shelf in self._blocks.shelves)
+        self.lost_blocks += int((~here).sum())
+        if not here.any():
+            return None
+        keys = np.frombuffer(keys, f"V{KEY_BYTES}")[here].tobytes()
+        # These blocks are in memory now, so they were put after every tombstone known now.
+        marks = self._survey.marks(shelf, keys)
+        after = sorted(self._catalog.graves_of(marks, self._survey.scopes(shelf)))[: fmt.MAX_IDS]
+        contents = pack.Contents(
+            shelf.tenant,
+            encode(shelf.contract),
+            shelf.contract.block_bytes,
+            keys,
+            bytes.fromhex("".join(after)),
+            self._settings.retention_seconds,
+        )
+        parcel = _Parcel(
+            shelf,
+            keys,
+            names[here].tolist(),
+            marks,
+            pack.Draft(contents),
+            self._staging_bytes(shelf, len(marks)),
+            trio.current_time() + _PUBLISH_WITHIN_S,
+        )
+        self._under_way.update(parcel.names)
+        self._other_queued_bytes += _blocks_bytes(shelf, keys)
+        self._staged_bytes += parcel.staging_bytes
+        self._budget.charge("staging", parcel.staging_bytes)
+        try:
+            await self._copy_out(rows[here], contents.block_bytes, parcel.draft)
+        except Fault as fault:
+            self._errors.note("cold_write", fault)
+            self.lost_blocks += len(marks)
+            self._finish(parcel)
+            return None
+        return parcel
+
+    async def _copy_out(self, rows: Rows, block_bytes: int, draft: pack.Draft) -> None:
+        source, on_gpu = self._backing.spans(rows, block_bytes)
+        copy: Callable[[Spans, Spans], None] = (
+            self._backing.copy_by_gpu if on_gpu else Spans.copy_to
+        )
+        with self._blocks.lending(rows):
+            # Not abandoned when cancelled: only the thread's end frees the blocks.
+            await trio.to_thread.run_sync(draft.fill, functools.partial(copy, source))
+
+    async def _deliver(self, parcel: _Parcel) -> None:
+        try:
+            header, manifest = await trio.to_thread.run_sync(parcel.draft.seal, self._survey.ring)
+            async with self._uploads:
+                stored = await self._publish(parcel)
+            if stored is None:  # if its blocks are still in memory, they get another pack
+                self.note_put(parcel.shelf, parcel.keys)
+                return
+            scopes = self._survey.scopes(parcel.shelf)
+            published = Pack.of(header, manifest, stored, scopes, self._survey.now())
+            self._catalog.add_pack(published, parcel.marks)
+            self._survey.used_bytes += published.size_bytes
+            self.written_blocks += published.blocks
+            self.written_bytes += published.size_bytes
+        finally:
+            self._finish(parcel)
+
+    async def _publish(self, parcel: _Parcel) -> bytes | None:
+        """The same bytes go to the same names again. After a failed PUT nothing is deleted."""
+        adapter, draft = self._calls.adapter, parcel.draft
+        pause_s, has_payload = _RETRY_RANGE_S[0], False
+        while trio.current_time() < parcel.give_up_at:
+            try:
+                if has_payload:
+                    put_manifest = functools.partial(draft.put_manifest, adapter)
+                    return await self._calls.run(Stage.WRITE, put_manifest)
+                put_payload = functools.partial(draft.put_payload, adapter)
+                await self._calls.run(Stage.WRITE, put_payload, timeouts_for(parcel.staging_bytes))
+                has_payload = True
+            except ColdFault:
+                await trio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _RETRY_RANGE_S[1])
+        return None
+
+    def _finish(self, parcel: _Parcel) -> None:
+        self._under_way.difference_update(parcel.names)
+        self._other_queued_bytes -= _blocks_bytes(parcel.shelf, parcel.keys)
+        self._staged_bytes -= parcel.staging_bytes
+        self._budget.refund("staging", parcel.staging_bytes)
+        self._on_progress()
+
+    def _staging_bytes(self, shelf: Shelf, blocks: int) -> int:
+        return pack.staging_bytes(blocks, shelf.contract.block_bytes) + blocks * _BYTES_PER_BLOCK
+
+
+def _blocks_bytes(shelf: Shelf, keys: bytes) -> int:
+    return len(keys) // KEY_BYTES * shelf.contract.block_bytes

@@ -1,0 +1,177 @@
+"""The server's end of a control connection: TLS, frames, and requests in order. Trio thread."""
+
+import contextlib
+import os
+import ssl
+
+import trio
+
+from gpucache.errors import Fault
+from gpucache.security.authority import peer_key_id
+from gpucache.server.access.audit import Audit
+from gpucache.server.connections.acceptor import Known
+from gpucache.server.requests.dispatch import Dispatcher, Peer
+from gpucache.server.requests.pending import Waiting
+from gpucache.server.signal import Bell
+from gpucache.store.tier import UNMAP_PATIENCE_S
+from gpucache.transport.addresses import Address
+from gpucache.transport.control.tls import TlsSession
+from gpucache.transport.wire import frames, messages
+
+STALL_S = 10.0  # the longest that a half-sent frame, or an unread reply, may hold a connection
+MAX_HELLO_BYTES = 4 << 10  # a stranger gets no large buffer
+_RECEIVE_BYTES = 256 << 10
+_STRANGER_RECEIVE_BYTES = 16 << 10
+# A handshake takes a few reads. Strangers that drip their bytes must not take the loop.
+_PROMPT_READS, _DRIP_PAUSE_S = 8, 0.5
+
+
+class ControlConnection:
+    def __init__(
+        self,
+        stream: trio.SocketStream,
+        context: ssl.SSLContext,
+        dispatcher: Dispatcher,
+        progress: Bell,
+        audit: Audit,
+    ) -> None:
+        self.peer = Peer("")
+        self._stream = stream
+        self._fd = stream.socket.fileno()
+        self._dispatcher = dispatcher
+        self._progress = progress
+        self._audit = audit
+        self._address = str(Address(*stream.socket.getpeername()[:2]))
+        self._tls = TlsSession(context)
+        self._frames = frames.FrameReader(messages.Request, MAX_HELLO_BYTES)
+        self._unsent = bytearray()
+        self._sending = trio.StrictFIFOLock()
+
+    async def serve(self, known: Known) -> None:
+        """Returns or raises when the connection is over."""
+        try:
+            try:
+                async with trio.open_nursery() as waits:
+                    if await self._greet(known):
+                        await self._answer_requests(waits)
+                    waits.cancel_scope.cancel()
+            finally:
+                self._dispatcher.hang_up(self.peer)
+        except* (ssl.SSLError, Fault):
+            await self._let_client_read()
+            raise
+        await self._let_client_read()
+
+    async def _greet(self, known: Known) -> bool:
+        if (frame := await self._next_frame()) is None:
+            return False
+        self.peer.identity = self._tls.peer_identity()
+        self.peer.key = peer_key_id(self._tls.peer_certificate())
+        reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
+        assert not isinstance(reply, Waiting)
+        self._audit.request(self.peer.identity, self._address, frame.message, reply)
+        if isinstance(reply, messages.Welcome):
+            try:
+                known(reply.tenant, is_client=True)
+            except Fault as fault:
+                await self._send(frame.request_id, messages.Refused(fault.cause, str(fault)))
+                raise
+        await self._send(frame.request_id, reply)
+        return isinstance(reply, messages.Welcome)
+
+    async def _answer_requests(self, waits: trio.Nursery) -> None:
+        self._frames.max_body_bytes = frames.MAX_BODY_BYTES
+        turns, tenant = self._dispatcher.turns, self.peer.holder.tenant if self.peer.holder else ""
+        while frame := await self._next_frame():
+            arrived_at = trio.current_time()
+            await turns.wait(tenant)
+            began_at = trio.current_time()
+            reply = self._dispatcher.handle(self.peer, frame.message, began_at)
+            turns.charge(tenant, began_at, trio.current_time())
+            if isinstance(reply, Waiting):
+                waits.start_soon(self._answer_later, frame, arrived_at, reply)
+            else:
+                await self._reply(frame, arrived_at, reply)
+            if self._frames.mid_frame:  # or else the next read lets the others have their turn
+                await trio.lowlevel.checkpoint()
+
+    async def _next_frame(self) -> frames.Frame | None:
+        try:
+            stalled_at, reads, is_stranger = None, 0, self.peer.holder is None
+            most_bytes = _STRANGER_RECEIVE_BYTES if is_stranger else _RECEIVE_BYTES
+            while (frame := self._frames.next_frame()) is None:
+                if self._tls.closed_by_peer:
+                    return None
+                if is_stranger and (reads := reads + 1) > _PROMPT_READS:
+                    await trio.sleep(_DRIP_PAUSE_S)
+                if self._frames.mid_frame:
+                    stalled_at = stalled_at or trio.current_time() + STALL_S
+                with trio.fail_at(stalled_at) if stalled_at else contextlib.nullcontext():
+                    data = await self._receive(most_bytes)
+                if not data:
+                    return None
+                self._frames.feed(self._tls.receive(data))
+                await self._flush()
+        except ssl.SSLError:
+            await self._flush()  # the alert tells the client what is wrong with its certificate
+            raise
+        except Fault as fault:
+            await self._send(0, messages.Refused(fault.cause, str(fault)))
+            raise
+        return frame
+
+    async def _receive(self, most_bytes: int) -> bytes:
+        """Unlike the stream's own, it takes one turn of the loop and no read that must fail."""
+        while True:
+            await trio.lowlevel.wait_readable(self._fd)
+            try:
+                return os.read(self._fd, most_bytes)
+            except BlockingIOError:
+                pass
+
+    async def _answer_later(self, frame: frames.Frame, arrived_at: float, waiting: Waiting) -> None:
+        try:
+            while True:
+                ring = self._progress.next_ring
+                reply = self._dispatcher.resume(waiting, trio.current_time())
+                if not isinstance(reply, Waiting):
+                    break
+                with trio.move_on_at(
+                    min(waiting.until, trio.current_time() + UNMAP_PATIENCE_S / 4)
+                ):
+                    await ring.wait()
+        except trio.Cancelled:  # the connection has ended
+            self._dispatcher.give_up(waiting)
+            raise
+        await self._reply(frame, arrived_at, reply)
+
+    async def _reply(self, frame: frames.Frame, arrived_at: float, reply: messages.Reply) -> None:
+        self._audit.request(self.peer.identity, self._address, frame.message, reply)
+        self._dispatcher.latencies.observe(frame.message, trio.current_time() - arrived_at)
+        await self._send(frame.request_id, reply)
+
+    async def _send(self, request_id: int, reply: messages.Reply) -> None:
+        self._tls.send(frames.pack(request_id, reply))
+        await self._flush()
+
+    async def _flush(self) -> None:
+        # Almost every reply fits the socket at once, and need not wait for a turn of the loop.
+        if not self._tls.has_output or self._send_what_fits():
+            return
+        with trio.fail_after(STALL_S):
+            async with self._sending:
+                while not self._send_what_fits():
+                    await self._stream.socket.wait_writable()
+
+    def _send_what_fits(self) -> bool:
+        self._unsent += self._tls.for_socket()
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: os.write(self._fd, self._unsent)]
+        return not self._unsent
+
+    async def _let_client_read(self) -> None:
+        """Closing with unread input would reset the connection, and lose our last words."""
+        with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
+            await self._stream.send_eof()
+            while await self._stream.receive_some(_RECEIVE_BYTES):
+                pass

@@ -1,0 +1,177 @@
+"""The server's end of the shared path: FDs out, notices out, and proof of death. Trio thread."""
+
+import contextlib
+import os
+import socket
+from typing import Any
+
+import trio
+
+from gpucache.errors import Cause, Fault
+from gpucache.memory.mappings import GpuMapping
+from gpucache.security.acl import Permission
+from gpucache.server.connections.acceptor import Known
+from gpucache.server.error_counts import ErrorLog
+from gpucache.server.requests.dispatch import Dispatcher
+from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.signal import Bell
+from gpucache.store.leases import Holder
+from gpucache.store.segments import Segment, TierName
+from gpucache.store.slots import SegmentId
+from gpucache.transport.shared import packets
+from gpucache.transport.wire import messages as m
+
+
+class AttachedClient:
+    """One client's unix socket, from its ticket until it has detached or died."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        dispatcher: Dispatcher,
+        backing: Backing,
+        segments: Bell,
+        errors: ErrorLog,
+    ) -> None:
+        self._socket = sock
+        self._dispatcher = dispatcher
+        self._store = dispatcher.store
+        self._backing = backing
+        self._segments = segments
+        self._errors = errors
+        self._sending = trio.StrictFIFOLock()
+
+    async def serve(self, known: Known) -> None:
+        request, pidfd = await self._receive(m.Redeem)
+        try:
+            try:
+                holder, proof = self._redeem(request, pidfd)
+                known(holder.tenant)
+            except Fault as fault:
+                await self._send(m.Refused(fault.cause, str(fault)))
+                raise
+            assert pidfd is not None
+            holder.attached = True
+            await self._send(m.Attached(proof))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send_notices, holder)
+                nursery.start_soon(self._answer_wishes, holder, nursery.cancel_scope)
+                await trio.lowlevel.wait_readable(pidfd)
+                nursery.cancel_scope.cancel()
+            self._store.detach(holder)
+        finally:
+            if pidfd is not None:
+                os.close(pidfd)
+
+    def _redeem(self, request: m.Redeem, pidfd: int | None) -> tuple[Holder, bytes]:
+        now = trio.current_time()
+        grant = self._dispatcher.attach_tickets.redeem(request.ticket, now)
+        self._dispatcher.security.admit(grant.peer.identity, Permission.MAP, now)
+        holder = grant.peer.holder
+        if holder is None or holder.attached or holder.cut_off:
+            raise Fault(Cause.DENIED, "this client has gone, is attached already, or was cut off")
+        if not packets.is_pidfd(pidfd):
+            raise Fault(Cause.INVALID, "a ticket must come with the client's pidfd")
+        return holder, grant.proof
+
+    async def _answer_wishes(self, holder: Holder, attached: trio.CancelScope) -> None:
+        try:
+            while True:
+                wish, fd = await self._receive(m.Want | m.Unmapped | m.Detach)
+                if fd is not None:
+                    os.close(fd)
+                if isinstance(wish, m.Detach):
+                    break
+                if isinstance(wish, m.Want):
+                    await self._hand_over(holder, wish)
+                elif segment := self._store.blocks.segment(SegmentId(wish.segment)):
+                    self._store.holders.unmapped(holder, segment)
+        except (OSError, Fault):
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            # A closed socket proves nothing: while it has an FD of ours, only its death does.
+            if self._store.holders.imported(holder):
+                return
+        attached.cancel()
+
+    async def _hand_over(self, holder: Holder, want: m.Want) -> None:
+        segment = self._store.holders.mappable(holder, SegmentId(want.segment))
+        on_own_gpu = (name for name, gpu in self._backing.devices.items() if gpu.uuid == want.gpu)
+        own_tier = next(on_own_gpu, None)
+        if want.gpu is not None:
+            holder.gpu_tier = own_tier
+        if segment is None:
+            await self._send(m.Withheld(want.segment, "the segment is retired or unknown"))
+        elif self._is_withdrawn(segment):
+            await self._send(m.Withheld(want.segment, "the GPU tier is being suspended"))
+        elif segment.tier not in (TierName.HOST, own_tier):
+            await self._send(
+                m.Withheld(want.segment, "they are on a GPU that this client does not use")
+            )
+        else:
+            await self._send_handle(holder, segment)
+
+    async def _send_handle(self, holder: Holder, segment: Segment) -> None:
+        # Its Unmap must not overtake it, and until that is answered the FD stays open.
+        had_it = holder.name in segment.importers
+        segment.importers.add(holder.name)
+        self._dispatcher.roster.handed_over(holder, segment.id)
+        mapping = self._backing.mappings[segment.id]
+        allocation = mapping.allocation.id if isinstance(mapping, GpuMapping) else None
+        handle = m.Handle(segment.id, segment.size_bytes, allocation is not None, allocation)
+        try:
+            with self._backing.descriptor(segment.id) as fd:
+                await self._deliver(handle, fd)
+        except (OSError, Fault) as error:  # too many FDs are open or in flight, say
+            if not had_it:
+                self._store.holders.unmapped(holder, segment)
+            self._note(error)
+            await self._send(m.Withheld(segment.id, f"no FD could be sent: {error}"))
+
+    def _is_withdrawn(self, segment: Segment) -> bool:
+        is_away = self._store.blocks.gpu_away and segment.tier is not TierName.HOST
+        return is_away or segment.retired_at is not None
+
+    async def _send_notices(self, holder: Holder) -> None:
+        holders, tenant_count = self._store.holders, self._dispatcher.security.tenant_count
+        offered: set[SegmentId] = set()
+        withdrawn: set[SegmentId] = set()
+        while True:
+            ring = self._segments.next_ring
+            offers = holders.offers(holder, tenant_count)
+            ready = {each.id for each in offers if not self._is_withdrawn(each)}
+            retired = {each.id for each in holders.imported(holder) if self._is_withdrawn(each)}
+            for segment in sorted(((offered - ready) | retired) - withdrawn):
+                await self._send(m.Unmap(segment))
+            for segment in sorted(ready - offered):
+                await self._send(m.Offer(segment))
+            offered, withdrawn = ready, retired
+            await ring.wait()
+
+    async def _receive(self, kinds: Any) -> tuple[Any, int | None]:
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            with contextlib.suppress(BlockingIOError):
+                return packets.receive(self._socket, kinds)
+
+    async def _send(self, notice: m.Notice) -> None:
+        """A client that no longer reads may still have a Detach to send, so this never raises."""
+        try:
+            await self._deliver(notice)
+        except OSError as error:
+            self._note(error)
+            # It would wait for this notice for ever. The end of them all makes it unmap everything.
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    async def _deliver(self, notice: m.Notice, fd: int | None = None) -> None:
+        async with self._sending:
+            while True:
+                await trio.lowlevel.wait_writable(self._socket)
+                with contextlib.suppress(BlockingIOError):
+                    packets.send(self._socket, notice, fd)
+                    return
+
+    def _note(self, error: Exception) -> None:
+        if not isinstance(error, ConnectionError):
+            self._errors.note("shared_path_send", error)

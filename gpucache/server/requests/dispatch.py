@@ -1,0 +1,271 @@
+"""From a request to its reply: admit, then ask the store. No I/O. Trio thread."""
+
+import functools
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_length
+from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
+from gpucache.security.acl import Permission
+from gpucache.security.hot_security import HotSecurity
+from gpucache.server.access.sessions import Roster
+from gpucache.server.cold_tier.requests import ColdRequests
+from gpucache.server.connections.fairness import Turns
+from gpucache.server.latencies import Latencies
+from gpucache.server.requests.leasing import Leasing
+from gpucache.server.requests.operations import Operations
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.requests.pending import Waiting, when_buried
+from gpucache.server.requests.replies import Mutations
+from gpucache.server.requests.sample import sample
+from gpucache.server.requests.tickets import Tickets
+from gpucache.store.leases import Holder
+from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.wire import messages as m
+from gpucache.transport.wire.records import MAX_RECORD_BYTES
+
+_LANE_KEY_BYTES = 32
+_decode = functools.lru_cache(maxsize=1024)(decode)
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    """One control connection."""
+
+    identity: str
+    holder: Holder | None = None  # from its Hello until it closes
+    key: str = ""  # its certificate's
+    end: Callable[[], None] = lambda: None  # closes it and its lanes
+
+
+@dataclass(frozen=True, slots=True)
+class LaneGrant:
+    peer: Peer
+    to_server_key: bytes
+    to_client_key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class AttachGrant:
+    peer: Peer
+    proof: bytes
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        store: MemoryStore,
+        security: HotSecurity,
+        report: Callable[[], dict[str, Any]],
+        socket_path: bytes,
+        *,
+        seal_lanes: bool,
+        ownership: Ownership | None = None,
+        mutations: Mutations | None = None,
+        cold: ColdRequests | None = None,
+    ) -> None:
+        self.generation = secrets.token_bytes(16)
+        self.store = store
+        self.security = security
+        self.roster = Roster(store, security)
+        self.ownership = ownership or Ownership("", store)
+        self.mutations = mutations or Mutations()
+        self.cold = cold
+        self.lane_tickets: Tickets[LaneGrant] = Tickets()
+        self.attach_tickets: Tickets[AttachGrant] = Tickets()
+        self.shortfalls: Counter[str] = Counter()
+        self.latencies = Latencies()
+        self.turns = Turns()
+        self.operations = Operations(store, self.ownership, cold, report)
+        self._leasing = Leasing(store, security, self.ownership, cold)
+        self._socket_path = socket_path
+        self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
+
+    def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | Waiting:
+        return self._answer(lambda: self._handle(peer, request, now))
+
+    def resume(self, waiting: Waiting, now: float) -> m.Reply | Waiting:
+        return self._answer(lambda: waiting.advance(now, patient=now < waiting.until))
+
+    def give_up(self, waiting: Waiting) -> None:
+        waiting.undo()
+
+    def hang_up(self, peer: Peer) -> None:
+        holder, peer.holder = peer.holder, None
+        if holder is not None:
+            self.roster.leave(holder, peer.end)
+            self.store.disconnect(holder)
+
+    def _answer(self, work: Callable[[], m.Reply | Waiting]) -> m.Reply | Waiting:
+        try:
+            reply = work()
+        except Fault as fault:
+            reply = m.Refused(fault.cause, str(fault))
+        except (InvalidArgument, ConfigError) as mistake:
+            reply = m.Refused(Cause.INVALID, str(mistake))
+        if cause := getattr(reply, "cause", None):
+            self.shortfalls[cause.value] += 1
+        return reply
+
+    def _handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | Waiting:
+        if isinstance(request, m.Hello):
+            return self._hello(peer, request)
+        if (holder := peer.holder) is None:
+            raise Fault(Cause.INVALID, "the first request must be Hello")
+        if holder.cut_off:
+            raise Fault(Cause.CUT_OFF, "an operator has cut this client off")
+        admit = functools.partial(self.security.admit, peer.identity, now=now)
+        match request:
+            case m.Lookup():
+                return self._lookup(holder, request, admit)
+            case m.Get() | m.ReservePut():
+                return self._lease(holder, request, admit, now)
+            case m.Commit():
+                return self._commit(holder, request, admit, now)
+            case m.ReleaseCancel():
+                self.security.identify(peer.identity)
+                self._check_generation(request.generation)
+                numbers = m.unpack_numbers(request.leases).tolist()
+                for number in numbers:
+                    self.store.release(holder, number)
+                return m.Counted(len(numbers))
+            case m.Invalidate():
+                return self._invalidate(holder, request, admit, now)
+            case m.ReadSnapshot():
+                self.security.identify(peer.identity)
+                return m.Published(self.ownership.snapshot_text)
+            case m.Sample():
+                contract = _decode(request.contract)
+                admit(Permission.READ, namespaces=[contract.namespace], keys=1)
+                return m.Sampled(*sample(self.store.blocks, holder.tenant, contract))
+            case m.OpenLane():
+                self.security.identify(peer.identity)
+                secret = [secrets.token_bytes(self._lane_key_bytes) for _ in range(2)]
+                ticket = self.lane_tickets.issue(holder, LaneGrant(peer, *secret), now)
+                return m.LaneTicket(ticket, secret[0], secret[1], MAX_RECORD_BYTES)
+            case m.Attach():
+                admit(Permission.MAP)
+                grant = AttachGrant(peer, secrets.token_bytes(16))
+                ticket = self.attach_tickets.issue(holder, grant, now)
+                return m.AttachTicket(ticket, grant.proof, self._socket_path)
+            case _:
+                admit(Permission.OPERATE)
+                return self.operations.perform(request, now)
+
+    def _hello(self, peer: Peer, request: m.Hello) -> m.Welcome:
+        entry = self.security.identify(peer.identity, peer.key)
+        if peer.holder is not None:
+            raise Fault(Cause.INVALID, "this connection has said Hello already")
+        name = f"{peer.identity}/{request.client.hex()}"
+        peer.holder = self.store.holders.connect(name, entry.tenant)
+        self.roster.enter(peer.holder, entry, peer.key, peer.end)
+        limits = self.store.limits
+        permissions = sorted(permission.value for permission in entry.permissions)
+        return m.Welcome(
+            self.generation,
+            peer.identity,
+            entry.tenant,
+            permissions,
+            max_lease_bytes=self.store.credits.lease_bytes(entry.tenant),
+            lease_ttl_ms=int(limits.ttl_s * 1000),
+            retention_ms=int(self.mutations.retention_s * 1000),
+            shard=self.ownership.name,
+        )
+
+    def _lookup(self, holder: Holder, request: m.Lookup, admit: Callable[..., int]) -> m.Found:
+        if len(request.contracts) * len(request.keys) > m.MAX_LOOKUP_PAIRS * KEY_BYTES:
+            raise Fault(Cause.INVALID, f"keys times contracts is over {m.MAX_LOOKUP_PAIRS}")
+        contracts = [_decode(each) for each in request.contracts]
+        keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
+        self.ownership.check_epoch(request.epoch)
+        if self.cold is None:
+            found = self.store.contains(holder.tenant, contracts, keys)
+        else:
+            found = self.cold.contains(holder.tenant, contracts, keys, request.wait_ms)
+        if not self.ownership.serves_all and not (served := self.ownership.serves(keys)).all():
+            found &= served
+            limited = self.ownership.served_prefix(keys)[1]
+        if self.cold is not None and request.refill:
+            prefix = keys[: prefix_length(found) * KEY_BYTES]
+            self.cold.refill_early(holder.tenant, contracts, prefix)
+        present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
+        present[: len(found)] = found
+        return m.Found(np.packbits(present, bitorder="little").tobytes(), limited)
+
+    def _lease(
+        self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
+    ) -> m.Reply | Waiting:
+        contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
+        permission = Permission.WRITE if is_fill else Permission.READ
+        keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
+        return self._leasing.grant(holder, request, contract, keys, limited, now)
+
+    def _commit(
+        self, holder: Holder, request: m.Commit, admit: Callable[..., int], now: float
+    ) -> m.Counted:
+        admit(Permission.WRITE)
+        self._check_generation(request.generation)
+        what = (request.lease, request.count)
+        if (reply := self.mutations.recall(holder, request.mutation, what, now)) is None:
+            lease = holder.leases.get(request.lease)
+            reply = m.Counted(self.store.commit(holder, *what))
+            if self.cold is not None and lease is not None:
+                self.cold.note_commit(lease, reply.count)
+            self.mutations.remember(holder, request.mutation, what, reply, now)
+        return reply
+
+    def _invalidate(
+        self, holder: Holder, request: m.Invalidate, admit: Callable[..., int], now: float
+    ) -> m.Reply | Waiting:
+        contract, what = _decode(request.contract), (request.contract, request.keys)
+        # A repeat is refused by neither rate nor epoch: that would say that it had not applied.
+        admit(Permission.INVALIDATE, namespaces=[contract.namespace])
+        if (reply := self.mutations.recall(holder, request.mutation, what, now)) is not None:
+            return reply
+        keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
+        self.ownership.check_epoch(request.epoch)
+        owned = prefix_length(self.ownership.owns(keys))
+        cause = Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited
+        keys = keys[: owned * KEY_BYTES]
+        self.store.invalidate(holder.tenant, contract, keys)
+
+        def remembered(reply: m.Counted) -> m.Counted:
+            self.mutations.remember(holder, request.mutation, what, reply, now)
+            return reply
+
+        confirmed = functools.partial(remembered, m.Counted(owned, cause))
+        if self.cold is None or not keys:
+            return confirmed()
+        grave = self.cold.invalidate(holder.tenant, contract, keys)
+        unconfirmed = remembered(m.Counted(0, Cause.COLD))  # what a repeat gets meanwhile
+        return when_buried(grave, request.wait_ms, now, confirmed, unconfirmed)
+
+    def _check_generation(self, generation: bytes) -> None:
+        if generation != self.generation:
+            raise Fault(Cause.LEASE_LOST, "the lease is from before the server restarted")
+
+
+def _admitted(
+    admit: Callable[..., int],
+    permission: Permission,
+    contracts: list[EngineBlockContract],
+    keys: bytes,
+    block_bytes: int = 0,
+) -> tuple[bytes, Cause | None]:
+    """The keys that may go on to the store, and why not all."""
+    count, rest = divmod(len(keys), KEY_BYTES)
+    if rest:
+        raise Fault(Cause.INVALID, f"keys must be {KEY_BYTES} bytes each")
+    allowed = admit(
+        permission,
+        namespaces=[contract.namespace for contract in contracts],
+        keys=count,
+        items_per_key=len(contracts),
+        bytes_per_key=block_bytes,
+    )
+    return keys[: allowed * KEY_BYTES], Cause.RATE_LIMITED if allowed < count else None

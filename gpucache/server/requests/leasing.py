@@ -1,0 +1,106 @@
+"""From an admitted Get or ReservePut to its lease. No I/O. Trio thread.
+
+The tenant's rate was charged for every key, so what will not move is refunded here.
+"""
+
+import functools
+
+from gpucache.contract import KEY_BYTES, EngineBlockContract
+from gpucache.errors import Cause, Fault
+from gpucache.security.hot_security import HotSecurity
+from gpucache.server.cold_tier.requests import ColdRequests
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.requests.pending import Waiting
+from gpucache.store.leases import Holder, Lease
+from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.wire import messages as m
+
+
+class Leasing:
+    def __init__(
+        self,
+        store: MemoryStore,
+        security: HotSecurity,
+        ownership: Ownership,
+        cold: ColdRequests | None,
+    ) -> None:
+        self._store = store
+        self._security = security
+        self._ownership = ownership
+        self._cold = cold
+
+    def grant(
+        self,
+        holder: Holder,
+        request: m.Get | m.ReservePut,
+        contract: EngineBlockContract,
+        keys: bytes,
+        limited: Cause | None,
+        now: float,
+    ) -> m.Reply | Waiting:
+        """`keys` are those that were admitted, and `limited` is why not all were."""
+        is_fill = isinstance(request, m.ReservePut)
+        terms = {"is_fill": is_fill, "shared": request.shared}
+        try:
+            self._ownership.check_epoch(request.epoch)
+            lease = self._store.open(
+                holder, request.lease, contract, now, follows=request.follows, **terms
+            )
+        except Fault:
+            self._security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
+            raise
+        served, not_served = self._ownership.served_prefix(keys)
+        if not_served is not None:
+            refused = (len(keys) - len(served)) // KEY_BYTES
+            self._security.refund(holder.tenant, refused * contract.block_bytes)
+            keys, limited = served, not_served
+        until = now + request.wait_ms / 1000
+        undo = functools.partial(self._take_back, lease, keys)
+        if is_fill:
+            reserve = functools.partial(self._reserve, lease, keys, limited)
+            return Waiting(until, reserve, undo).advance(now, patient=True)
+        short = self._store.pin(lease, keys)
+        get = (
+            self._cold.continue_get(lease, keys, short, request.wait_ms, now)
+            if self._cold
+            else None
+        )
+        if get is None:
+            return self._pinned(lease, keys, limited, short)
+
+        def refilled(now: float, patient: bool) -> m.Granted | None:
+            over = get.advance(now, patient=patient)
+            return self._pinned(lease, keys, limited, get.short) if over else None
+
+        return Waiting(until, refilled, undo).advance(now, patient=now < until)
+
+    def _take_back(self, lease: Lease, keys: bytes) -> None:
+        """The client never learnt this lease's places, so it cannot be touching them."""
+        self._security.refund(lease.holder.tenant, len(keys) // KEY_BYTES * lease.block_bytes)
+        self._store.release(lease.holder, lease.number)
+
+    def _reserve(
+        self, lease: Lease, keys: bytes, limited: Cause | None, now: float, patient: bool
+    ) -> m.Granted | None:
+        if (reserved := self._store.reserve(lease, keys, now, patient=patient)) is None:
+            return None
+        covered, short = reserved
+        return self._granted(lease, keys, covered, short or limited)
+
+    def _pinned(
+        self, lease: Lease, keys: bytes, limited: Cause | None, short: Cause | None
+    ) -> m.Granted:
+        all_hit = len(lease.rows) * KEY_BYTES == len(keys)
+        return self._granted(lease, keys, len(lease.rows), limited if all_hit else short)
+
+    def _granted(self, lease: Lease, keys: bytes, count: int, cause: Cause | None) -> m.Granted:
+        rows, slots = lease.rows, self._store.blocks.slots
+        self._security.refund(
+            lease.holder.tenant, (len(keys) // KEY_BYTES - len(rows)) * lease.block_bytes
+        )
+        if not len(rows):
+            self._store.release(lease.holder, lease.number)
+        placed = rows if lease.shared else rows[:0]
+        arrays = (lease.positions, slots.segment[placed], slots.offset[placed])
+        positions, segments, offsets = map(m.pack_numbers, arrays)
+        return m.Granted(count, positions, segments, offsets, cause)

@@ -1,0 +1,68 @@
+"""An operator's calls, once they are admitted. No I/O. Trio thread."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from gpucache.errors import Cause, Fault
+from gpucache.membership.snapshot_text import from_text
+from gpucache.server.cold_tier.requests import ColdRequests
+from gpucache.server.requests.ownership import Ownership
+from gpucache.server.requests.pending import Waiting, when_buried
+from gpucache.store.keyspaces import Selection
+from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.wire import messages as m
+
+
+class Operations:
+    """Each is answered with the shard's status afterwards."""
+
+    def __init__(
+        self,
+        store: MemoryStore,
+        ownership: Ownership,
+        cold: ColdRequests | None,
+        report: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.on_revoke: Callable[[bytes], None] = lambda _: None
+        self.on_suspension: Callable[[m.Suspend | m.Resume], None] = lambda _: None
+        self._store = store
+        self._ownership = ownership
+        self._cold = cold
+        self._report = report
+
+    def perform(self, request: m.Operation, now: float) -> m.Reply | Waiting:
+        if isinstance(request, m.Flush):
+            return self._flush(request, now)
+        if isinstance(request, m.Drain):
+            self._store.draining = request.draining
+        elif isinstance(request, m.Suspend | m.Resume):
+            self.on_suspension(request)
+        elif isinstance(request, m.Fence):
+            current = from_text(request.current, "the snapshot") if request.current else None
+            self._ownership.fence(request.name, current)
+        elif isinstance(request, m.Publish):
+            self._ownership.publish(from_text(request.snapshot, "the snapshot"))
+        elif isinstance(request, m.Revoke):
+            self.on_revoke(request.revocations)
+        elif isinstance(request, m.CutOff):
+            if (holder := self._store.holders.find(request.holder)) is None:
+                raise Fault(
+                    Cause.INVALID,
+                    f"there is no holder {request.holder!r:.200}; see gpucache status",
+                )
+            self._store.cut_off(holder, now)
+        return m.Report(json.dumps(self._report()).encode())
+
+    def _flush(self, request: m.Flush, now: float) -> m.Reply | Waiting:
+        names = (request.tenant, request.namespace, request.model)
+        flushed = {"flushed_blocks": self._store.flush(Selection(*names))}
+
+        def confirmed() -> m.Report:
+            return m.Report(json.dumps(self._report() | flushed).encode())
+
+        if self._cold is None:
+            return confirmed()
+        why = "memory is flushed, but the cold tier did not confirm; see gpucache status"
+        grave = self._cold.flush(*names)
+        return when_buried(grave, request.wait_ms, now, confirmed, m.Refused(Cause.COLD, why))

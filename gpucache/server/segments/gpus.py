@@ -1,0 +1,85 @@
+"""The server's GPUs: opened at the start, and watched for status. Trio thread."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+
+from gpucache.base.sizes import format_size
+from gpucache.cuda.device import Device, open_device, open_labelled
+from gpucache.errors import ConfigError, Error, Fault
+from gpucache.memory.budget import MemoryBudget, max_blocks
+from gpucache.server.segments.segment_memory import Backing
+from gpucache.store.segments import GPU_TIERS, TierName, TierSize
+
+_WATCH_EVERY_S = 1.0
+
+
+def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierName, Device]:
+    """The GPU of each tier. With no label, the first visible one."""
+    if labels and not size_bytes:
+        raise ConfigError("--gpus needs --gpu-memory, the room on each of them")
+    if len(set(labels)) < len(labels) or len(labels) > len(GPU_TIERS):
+        raise ConfigError(f"--gpus takes up to {len(GPU_TIERS)} GPUs, each named once")
+    if not size_bytes:
+        return {}
+    devices = [open_labelled(each) for each in labels] or [open_device(0)]
+    for device in devices:
+        with device.current():
+            free_bytes, least_bytes = device.free_bytes(), device.granule_bytes
+        if not least_bytes <= size_bytes <= free_bytes:
+            raise ConfigError(
+                f"GPU memory of {format_size(size_bytes)} does not fit {device.name} "
+                f"({device.label}); give --gpu-memory from {format_size(least_bytes)} to the "
+                f"{format_size(free_bytes)} free"
+            )
+    return dict(zip(GPU_TIERS, devices, strict=False))
+
+
+def tier_sizes(budget: MemoryBudget, devices: dict[TierName, Device]) -> dict[TierName, TierSize]:
+    host, gpus = budget.limits["host"], budget.limits["gpu"]
+    sizes = {TierName.HOST: TierSize(host, max_blocks(host))}
+    for name, device in devices.items():
+        room, granule = gpus // len(devices), device.granule_bytes
+        sizes[name] = TierSize(room - room % granule, max_blocks(gpus) // len(devices), granule)
+    return sizes
+
+
+class GpuWatch:
+    """What the driver says, asked in the background: a status request never waits for it."""
+
+    def __init__(self, backing: Backing) -> None:
+        self._backing = backing
+        self._figures: dict[Device, tuple[int, int]] = {}
+
+    async def run(self) -> None:
+        while self._backing.devices:
+            self._figures = {}
+            while not self._backing.driver_is_off:
+                self._figures = await self._backing.call_driver(self._ask)
+                await trio.sleep(_WATCH_EVERY_S)
+            await trio.sleep(_WATCH_EVERY_S)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """A figure is None while the server is suspended, or where the driver gave none."""
+        figures = {} if self._backing.driver_is_off else self._figures
+        return [
+            {
+                "tier": name.value,
+                "uuid": device.label,
+                "name": device.name,
+                "total_bytes": device.total_bytes,
+                "free_bytes": figures.get(device, (None, None))[0],
+                "tracked_bytes": figures.get(device, (None, None))[1],
+            }
+            for name, device in self._backing.devices.items()
+        ]
+
+    def _ask(self) -> dict[Device, tuple[int, int]]:
+        figures = {}
+        for device in self._backing.devices.values():
+            with contextlib.suppress(Fault, Error), device.current():
+                own = (e for e in device.tracker.allocations() if e.ordinal == device.ordinal)
+                figures[device] = device.free_bytes(), sum(each.size_bytes for each in own)
+        return figures

@@ -1,0 +1,204 @@
+"""The memory behind the store's segments, and the tasks that make, move and destroy it.
+
+The trio thread decides; worker threads make the slow calls.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import trio
+
+from gpucache.cuda.device import THREAD_STREAM, Device
+from gpucache.errors import Cause, Fault
+from gpucache.memory import mappings
+from gpucache.memory.budget import Account, MemoryBudget
+from gpucache.memory.exports import ExportCache
+from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping
+from gpucache.memory.spans import Spans
+from gpucache.server.error_counts import ErrorLog
+from gpucache.server.signal import Bell
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.promotion import Move
+from gpucache.store.segments import Segment, TierName
+from gpucache.store.slots import Rows, SegmentId
+from gpucache.store.tier import UNMAP_PATIENCE_S, Tier
+
+T = TypeVar("T")
+
+
+class Backing:
+    def __init__(
+        self,
+        store: MemoryStore,
+        budget: MemoryBudget,
+        devices: dict[TierName, Device],
+        errors: ErrorLog,
+    ) -> None:
+        self.devices = devices
+        self.mappings: dict[SegmentId, Mapping] = {}
+        self.exports = ExportCache()
+        self.driver_is_off = False  # suspended: any CUDA call might wait until the resume
+        self.driver_calls = 0  # worker threads that began while it was on
+        self._memfds: dict[SegmentId, int] = {}
+        self._store = store
+        self._budget = budget
+        self._errors = errors
+
+    def spans(self, rows: Rows, block_bytes: int) -> tuple[Spans, bool]:
+        """Where these blocks lie in this process, and whether any is on a GPU."""
+        slots = self._store.blocks.slots
+        ids, inverse = np.unique(slots.segment[rows], return_inverse=True)
+        mapped = [self.mappings[each] for each in ids.tolist()]
+        bases = np.array([each.address for each in mapped], np.int64)
+        on_gpu = any(isinstance(each, GpuMapping) for each in mapped)
+        return Spans.of(bases[inverse] + slots.offset[rows], block_bytes), on_gpu
+
+    def descriptor(self, segment: SegmentId) -> contextlib.AbstractContextManager[int]:
+        """The FD to send to an importer."""
+        if segment in self._memfds:
+            return contextlib.nullcontext(self._memfds[segment])
+        return self.exports.pinned(segment)
+
+    def copy_by_gpu(self, source: Spans, target: Spans) -> None:
+        """A worker thread, with the blocks held. Nothing is still being copied when this ends."""
+        if self.driver_is_off:
+            raise Fault(Cause.DRAINING, "the GPU tier is suspended")
+        for device, pieces in self._pieces_by_device(source, target).items():
+            with device.current():
+                try:
+                    for piece in pieces:
+                        device.copy(*piece, THREAD_STREAM)
+                finally:
+                    device.synchronize(THREAD_STREAM)
+
+    def kernel_bytes(self) -> int:
+        """What the kernel says the host segments take."""
+        return sum(os.fstat(fd).st_blocks * 512 for fd in self._memfds.values())
+
+    async def call_driver(self, work: Callable[[], T]) -> T:
+        """In a worker thread that a suspend waits for."""
+        counts = not self.driver_is_off
+        self.driver_calls += counts
+        try:
+            return await trio.to_thread.run_sync(work)
+        finally:
+            self.driver_calls -= counts
+
+    async def keep_segments(self, tier: Tier, changed: Bell) -> None:
+        on_host, blocks = tier.name is TierName.HOST, self._store.blocks
+        while True:
+            ring = changed.next_ring
+            if (on_host or not self.driver_is_off) and (disposable := tier.disposable()):
+                await self._destroy(tier, disposable[0])
+            elif (on_host or not blocks.gpu_away) and (order := tier.next_order()):
+                await self._make(tier, order)
+            else:
+                await ring.wait()
+
+    async def move_blocks(self, wished: Bell) -> None:
+        store = self._store
+        while True:
+            ring = wished.next_ring
+            paused = store.draining or store.blocks.gpu_away
+            move = None if paused else store.moves.plan(trio.current_time())
+            if move is None:
+                # Room that was awaited may be given up on, and that rings no bell.
+                with trio.move_on_after(UNMAP_PATIENCE_S):
+                    await ring.wait()
+                continue
+            try:
+                await self._move(move)
+            except Fault as fault:
+                self._errors.note("move", fault)
+                store.moves.finish(move, copied=False)
+            else:
+                store.moves.finish(move, copied=True)
+
+    def close(self) -> None:
+        if not self.driver_is_off:  # or the process's end frees it all
+            while self.mappings:
+                segment, mapping = self.mappings.popitem()
+                self._release(segment, mapping, self._memfds.pop(segment, None))
+
+    def _pieces_by_device(
+        self, source: Spans, target: Spans
+    ) -> dict[Device, list[tuple[int, int, int]]]:
+        """Each GPU copies what lies on it, since it cannot reach another's."""
+        by_ordinal = {each.ordinal: each for each in self.devices.values()}
+        first, *others = by_ordinal.values()
+        pieces: dict[Device, list[tuple[int, int, int]]] = {}
+
+        def assign(to: int, start: int, size_bytes: int) -> None:
+            device, range_at = first, first.tracker.range_at
+            if others and (mapped := range_at(to) or range_at(start)):
+                device = by_ordinal[mapped.allocation.ordinal]
+            pieces.setdefault(device, []).append((to, start, size_bytes))
+
+        source.copy_to(target, assign)
+        return pieces
+
+    async def _move(self, move: Move) -> None:
+        ends = (move.sources, move.targets)
+        source, target = (self.spans(rows, move.block_bytes)[0] for rows in ends)
+        ids = np.unique(self._store.blocks.slots.segment[np.concatenate(ends)])
+        mapped, device = [self.mappings[each] for each in ids.tolist()], self.devices[TierName.GPU]
+
+        def copy() -> None:
+            for each in mapped:
+                if isinstance(each, HostMapping):
+                    each.reach_from(device)  # a checkpoint has unpinned it
+            self.copy_by_gpu(source, target)
+
+        await self.call_driver(copy)
+
+    async def _make(self, tier: Tier, segment: Segment) -> None:
+        name = TierName.GPU if tier.name is TierName.HOST else tier.name
+        device = None if self.driver_is_off else self.devices.get(name)
+        try:
+            fd, mapping = await self.call_driver(functools.partial(self._create, segment, device))
+        except (OSError, Fault) as error:
+            self._errors.note(f"{_account(tier)}_segment", error)
+            tier.not_made(segment, trio.current_time())
+        else:
+            self.mappings[segment.id] = mapping
+            if fd is not None:
+                self._memfds[segment.id] = fd
+            self._budget.charge(_account(tier), segment.size_bytes)
+            tier.made(segment)
+
+    def _create(self, segment: Segment, device: Device | None) -> tuple[int | None, Mapping]:
+        if segment.tier is TierName.HOST:
+            return mappings.create_host(segment.size_bytes, device)
+        assert device is not None
+        mapping = mappings.create_gpu(segment.size_bytes, device)
+        self.exports.offer(segment.id, mapping.export)
+        self.export_ahead(segment.id)
+        return None, mapping
+
+    def export_ahead(self, segment: SegmentId) -> None:
+        """A worker thread, to spare the trio thread the call. A failure comes again when wanted."""
+        with contextlib.suppress(Fault), self.exports.pinned(segment):
+            pass
+
+    async def _destroy(self, tier: Tier, segment: Segment) -> None:
+        parts = (segment.id, self.mappings.pop(segment.id), self._memfds.pop(segment.id, None))
+        with trio.CancelScope(shield=True):
+            await self.call_driver(functools.partial(self._release, *parts))
+        self._budget.refund(_account(tier), segment.size_bytes)
+        tier.destroyed(segment)
+        await trio.lowlevel.checkpoint()
+
+    def _release(self, segment: SegmentId, mapping: Mapping, memfd: int | None) -> None:
+        if memfd is None:
+            self.exports.drop(segment)
+        else:
+            os.close(memfd)
+        mapping.close()
+
+
+def _account(tier: Tier) -> Account:
+    return "host" if tier.name is TierName.HOST else "gpu"

@@ -1,0 +1,87 @@
+"""Dropping blocks by their keys, a few at a time, so that no request waits long. Trio thread."""
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.store import eviction
+from gpucache.store.blocks import Blocks
+from gpucache.store.keyspaces import keys_of
+from gpucache.store.slots import Names
+
+BLOCKS_PER_STEP = 512
+_ROWS_PER_STEP = 1 << 15
+
+ROWS_PER_STEP = 2048
+
+KeyTest = Callable[[bytes], NDArray[np.bool_]]  # from packed keys to a flag for each
+
+
+class Sweep:
+    """Until it is over, whoever began it must neither serve nor store the keys that it covers."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.dropped = 0
+        self._blocks = blocks
+        self._doomed: KeyTest | None = None
+        self._next_row = 0
+
+    @property
+    def pending(self) -> bool:
+        return self._doomed is not None
+
+    def begin(self, doomed: KeyTest) -> None:
+        """This replaces a sweep that is under way, so `doomed` must cover that one's keys too."""
+        self._doomed = doomed if len(self._blocks.index) else None
+        self._next_row = 0
+
+    def covers(self, names: Names) -> NDArray[np.bool_]:
+        return self._doomed(keys_of(names)) if self._doomed else np.zeros(len(names), np.bool_)
+
+    def step(self) -> None:
+        if not self.pending:
+            return
+        slots, first = self._blocks.slots, self._next_row
+        self._next_row += ROWS_PER_STEP
+        rows = first + np.flatnonzero(slots.shelf[first : self._next_row])
+        rows = rows[self.covers(slots.name[rows])]
+        self._blocks.drop(rows)
+        self.dropped += len(rows)
+        if self._next_row >= slots.rows_used:
+            self._doomed = None
+
+
+class Tidying:
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._next_row = 0
+
+    def step(self) -> bool:
+        """Returns whether there may be more to do."""
+        return self._free_flushed() or self._trim()
+
+    def _free_flushed(self) -> bool:
+        """It goes round until they are gone, since a block may move to a row that it has passed."""
+        blocks, first = self._blocks, self._next_row
+        if not (flushed := blocks.shelves.flushed_ids()):
+            return False
+        window = blocks.slots.shelf[first : first + _ROWS_PER_STEP]
+        rows = first + np.flatnonzero(np.isin(window, flushed))[:BLOCKS_PER_STEP]
+        blocks.drop(rows)
+        end = int(rows[-1]) + 1 if len(rows) == BLOCKS_PER_STEP else first + _ROWS_PER_STEP
+        self._next_row = end if end < blocks.slots.rows_used else 0
+        return True
+
+    def _trim(self) -> bool:
+        for tier in self._blocks.tiers.values():
+            for tenant, share in tier.shares.items():
+                excess_bytes = tier.taken_bytes(tenant) - share.most_bytes
+                rows = eviction.tenants_oldest(
+                    self._blocks.slots, tier, tenant, excess_bytes, sys.maxsize, BLOCKS_PER_STEP
+                )
+                if len(rows):
+                    self._blocks.evict(rows)
+                    return True
+        return False

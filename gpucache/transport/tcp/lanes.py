@@ -1,0 +1,198 @@
+"""The client's lanes to one shard: the data path over TCP. The caller's thread, and helpers."""
+
+import contextlib
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+from gpucache.base.deadline import Deadline, timed_out
+from gpucache.base.threads import Helpers
+from gpucache.errors import Cause, Fault
+from gpucache.memory.spans import Spans
+from gpucache.transport.control.connection import dial
+from gpucache.transport.control.requests import Requests
+from gpucache.transport.data_path import Grant
+from gpucache.transport.stats import Tally
+from gpucache.transport.tcp.parts import move_in_parts
+from gpucache.transport.wire import messages, records
+from gpucache.transport.wire.frames import WIRE_VERSION
+from gpucache.transport.wire.records import TAG_BYTES, Answer, Lane, Op, Pace, Scratch
+
+_MAX_LANES = 8  # to one shard
+MAX_IDLE_LANES = 128  # to all of them
+_SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
+# A lane takes one part of a lease at a time, and idles for a round trip between two. But what a
+# timeout cuts short is lost, so a part is no more than the lane has lately moved in `_PART_S`.
+_LEAST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 128 << 20
+_FIRST_BYTES_PER_S = 40 << 20
+_PART_S = 0.4
+_PARTS_IN_A_TIMEOUT = 8  # or more: one that takes half of it is taken for a hang
+_ADMISSION_BYTES = 2 << 20  # what a lane moves while both ends work on a request for a part
+LEAST_STEP_BYTES = 1 << 20  # stays in a core's own cache between the cipher and the socket
+MOST_STEP_BYTES = 32 << 20
+
+
+def lanes_per_shard() -> int:
+    return min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
+
+
+class LanePool:
+    """What a client's lanes to all shards share, so that a large fleet takes no more of it."""
+
+    def __init__(self) -> None:
+        self.per_shard = lanes_per_shard()
+        helpers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
+        self.helpers = Helpers(helpers, "gpucache-lane")
+        self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
+        self.idle: dict[Lane, Lanes] = {}  # the least recently used first
+        self.pace = Pace(LEAST_STEP_BYTES, MOST_STEP_BYTES)
+        self.scratch: list[Scratch] = []
+
+
+class Lanes:
+    def __init__(self, control: Requests, pool: LanePool, timeout_s: float, tally: Tally) -> None:
+        self._control = control
+        self._pool = pool
+        self._timeout_s = timeout_s
+        self._tally = tally
+        self._count = pool.per_shard
+        self._turns = threading.Semaphore(self._count)
+        self._lock = pool.lock
+        self._idle: list[Lane] = []
+        self._sockets: set[socket.socket] = set()
+        self._max_record_bytes = records.MAX_RECORD_BYTES
+        self._lane_bytes_per_s: float = _FIRST_BYTES_PER_S
+        self._part_s = min(_PART_S, timeout_s / _PARTS_IN_A_TIMEOUT)
+
+    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+        size = grant.block_bytes
+        most_bytes = min(int(self._lane_bytes_per_s * self._part_s), _MOST_PART_BYTES)
+        share_bytes = -(-len(grant.positions) // self._count) * size
+        # Parts move side by side, but the server admits them in turn. This balances the two.
+        worthwhile_bytes = math.isqrt(len(grant.positions) * size * _ADMISSION_BYTES)
+        part_bytes = max(min(max(share_bytes, worthwhile_bytes), most_bytes), _LEAST_PART_BYTES)
+
+        def move_part(start: int, count: int) -> int:
+            part = memory.window(start * size, (start + count) * size)
+            self._move_part(grant, first + start, part, deadline)
+            return count
+
+        parts = range(0, memory.size_bytes // size, max(1, part_bytes // size))
+        good, fault = move_in_parts(parts, move_part, self._pool.helpers, self._count, deadline)
+        if fault:
+            self._tally.fault(fault)
+        return good
+
+    def close(self) -> None:
+        """Transfers under way fail at once."""
+        with self._lock:
+            for sock in self._sockets:
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+            while self._idle:
+                self._close_idle(self._idle[-1])
+
+    def abandon(self) -> None:
+        for sock in self._sockets:
+            sock.close()
+
+    def _move_part(self, grant: Grant, first: int, part: Spans, deadline: Deadline) -> None:
+        with self._borrowed(deadline) as (lane, scratch):
+            record_bytes = self._max_record_bytes
+            op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
+            request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
+            began, queued_s = time.monotonic(), 0.0
+            lane.send_small(request, deadline.left_s)
+            if grant.is_fill:
+                lane.send(part, record_bytes, scratch, deadline.left_s)
+            if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
+                raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
+            if not grant.is_fill:
+                queued_s = time.monotonic() - began
+                lane.receive(part, record_bytes, scratch, deadline.left_s)
+        if part.size_bytes >= _LEAST_PART_BYTES:
+            self._note_rate(part.size_bytes, time.monotonic() - began, queued_s)
+        tags = -(-part.size_bytes // record_bytes) * TAG_BYTES
+        way = "sent" if grant.is_fill else "received"
+        amounts = {
+            "envelope_bytes_sent": len(request) + TAG_BYTES,
+            "envelope_bytes_received": 1 + TAG_BYTES,
+            f"payload_bytes_{way}": part.size_bytes,
+        }
+        amounts[f"envelope_bytes_{way}"] += tags
+        self._tally.add(**amounts)
+
+    def _note_rate(self, size_bytes: int, took_s: float, queued_s: float) -> None:
+        """A queue at the server is no slow lane: smaller parts would only make it longer.
+
+        But bytes that lay ready in the socket flatter a lane, so that excuse goes only so far.
+        """
+        moving_s = max(took_s - queued_s, size_bytes / _FIRST_BYTES_PER_S)
+        self._lane_bytes_per_s = size_bytes / min(took_s, moving_s)
+
+    @contextlib.contextmanager
+    def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
+        if not self._turns.acquire(timeout=deadline.left_s()):
+            raise timed_out()
+        began, pool = time.monotonic(), self._pool
+        with self._lock:
+            scratch = pool.scratch.pop() if pool.scratch else None
+            if lane := self._idle.pop() if self._idle else None:
+                del pool.idle[lane]
+        try:
+            scratch, lane = scratch or Scratch(pool.pace), lane or self._open(deadline)
+            yield lane, scratch
+            with self._lock:
+                if self._control.lost is None:
+                    self._keep(lane)
+                    lane = None
+        except Fault as fault:
+            # One small part in half the timeout: the shard hangs, so let later calls fail fast.
+            if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
+                self._control.end(fault.bare())
+            # Lanes are closed along with their connection, and then its cause is the true one.
+            if fault.cause is Cause.UNREACHABLE and isinstance(why := self._control.lost, Fault):
+                raise why.bare() from None
+            raise
+        finally:
+            if lane is not None:
+                self._discard(lane.socket)
+            if scratch is not None:
+                pool.scratch.append(scratch)
+            self._turns.release()
+
+    def _keep(self, lane: Lane) -> None:
+        idle = self._pool.idle
+        if len(idle) >= MAX_IDLE_LANES:
+            oldest, owner = next(iter(idle.items()))
+            owner._close_idle(oldest)
+        self._idle.append(lane)
+        idle[lane] = self
+
+    def _close_idle(self, lane: Lane) -> None:
+        self._idle.remove(lane)
+        del self._pool.idle[lane]
+        self._sockets.discard(lane.socket)
+        lane.socket.close()
+
+    def _open(self, deadline: Deadline) -> Lane:
+        ticket = deadline.wait(self._control.ask(messages.OpenLane(), messages.LaneTicket))
+        self._max_record_bytes = min(records.MAX_RECORD_BYTES, ticket.max_record_bytes)
+        # Not by name: a resolver knows no deadline, and may name another machine this time.
+        sock = dial(self._control.peer, deadline)
+        with self._lock:
+            self._sockets.add(sock)
+        try:
+            sock.sendall(records.OPENING.pack(records.LANE_MAGIC, WIRE_VERSION, ticket.ticket))
+            return Lane(sock, ticket.to_server_key, ticket.to_client_key)
+        except OSError as error:
+            self._discard(sock)
+            raise Fault(Cause.UNREACHABLE, f"a lane could not be opened: {error}") from None
+
+    def _discard(self, sock: socket.socket) -> None:
+        with self._lock:
+            self._sockets.discard(sock)
+        sock.close()

@@ -1,0 +1,160 @@
+import os
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from urllib3.util.ssltransport import SSLTransport
+
+import gpucache
+from gpucache.cold.format import SETTLE_S
+from gpucache.cold.stores import s3_deadline
+from gpucache.cold.stores.interface import ColdFault, Trouble, delete_verified
+from gpucache.cold.stores.opening import open_adapter
+from tests.cold.rig import soon
+
+DATA = bytes(range(256)) * 1024
+PATH = "payloads/one"
+
+
+def trouble(call, *arguments):
+    with pytest.raises(ColdFault) as raised:
+        call(*arguments)
+    return raised.value.trouble
+
+
+def read(adapter, path, start, stop, until):
+    data = memoryview(bytearray(stop - start))
+    with adapter.read(path, start, stop, until) as fill:
+        fill(data[:1])
+        fill(data[1:])
+    return data
+
+
+CALLS = {
+    "put": lambda adapter, until: adapter.put(PATH, DATA, until),
+    "size": lambda adapter, until: adapter.size(PATH, until),
+    "get": lambda adapter, until: adapter.get(PATH, len(DATA), until),
+    "read": lambda adapter, until: read(adapter, PATH, 0, len(DATA), until),
+    "delete": lambda adapter, until: adapter.delete(PATH, until),
+    "list": lambda adapter, until: adapter.list("payloads", until),
+}
+
+
+def test_an_object_comes_back_whole_or_by_range_until_it_is_deleted(place):
+    adapter = place.adapter
+    adapter.put(PATH, memoryview(DATA), soon())
+    adapter.put("manifests/other", b"x", soon())
+    assert adapter.size(PATH, soon()) == len(DATA)
+    assert adapter.get(PATH, len(DATA), soon()) == DATA
+    assert read(adapter, PATH, 1000, 70_001, soon()) == DATA[1000:70_001]
+    listing = adapter.list("payloads", soon())
+    assert {name: each.size_bytes for name, each in listing.objects.items()} == {"one": len(DATA)}
+    assert listing.objects["one"].written_at == pytest.approx(listing.began_at, abs=60)
+    assert trouble(adapter.get, PATH, len(DATA) - 1, soon()) is Trouble.CORRUPT
+    for start in (len(DATA) - 5, len(DATA)):
+        assert trouble(read, adapter, PATH, start, len(DATA) + 5, soon()) is Trouble.TRUNCATED
+    for _ in range(2):
+        delete_verified(adapter, PATH, soon())
+    assert adapter.list("payloads", soon()).objects == {}
+    for name in ("size", "get", "read"):
+        assert trouble(CALLS[name], adapter, soon()) is Trouble.MISSING
+
+
+def test_no_call_begins_after_its_deadline(place):
+    for call in CALLS.values():
+        assert trouble(call, place.adapter, time.monotonic()) is Trouble.TIMEOUT
+    assert place.objects() == {}
+
+
+@pytest.mark.parametrize(
+    ("call", "request_", "fault"),
+    [
+        ("get", ("GET", "payloads"), "drip"),
+        ("read", ("GET", "payloads"), "drip"),
+        ("put", ("PUT", "payloads"), "stall"),
+        ("size", ("HEAD", "payloads"), "stall"),
+        ("delete", ("DELETE", "payloads"), "stall"),
+        ("list", ("LIST", ""), "stall"),
+    ],
+)
+def test_a_server_that_drips_or_stalls_cannot_outlast_the_deadline(bucket, call, request_, fault):
+    bucket.adapter.put(PATH, DATA, soon())
+    adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
+    adapter.size(PATH, soon())
+    bucket.proxy.spoil(*request_, fault)  # which would take over an hour
+    assert trouble(CALLS[call], adapter, time.monotonic() + 0.2) is Trouble.TIMEOUT
+    bucket.proxy.heal()
+    CALLS["put"](adapter, soon())
+
+
+def test_the_deadline_reaches_a_socket_inside_the_tunnel_of_a_tls_proxy():
+    ours, theirs = socket.socketpair()
+    tunnel = SSLTransport.__new__(SSLTransport)
+    tunnel.socket = ours
+    with ours, theirs, s3_deadline.deadline(time.monotonic() + 0.05):
+        s3_deadline._note(SimpleNamespace(sock=tunnel))
+        ours.settimeout(30)
+        assert ours.recv(1) == b""
+
+
+def test_a_connection_is_used_again_only_if_its_answer_was_read_to_the_end(bucket):
+    adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
+    adapter.put("payloads/empty", b"", soon())
+    assert adapter.get("payloads/empty", 1, soon()) == b""
+    for name in ("put", "get", "read", "size"):
+        CALLS[name](adapter, soon())
+    assert len(bucket.proxy.peers) == 1
+    with adapter.read(PATH, 0, len(DATA), soon()) as fill:
+        fill(bytearray(10))
+    assert CALLS["get"](adapter, soon()) == DATA
+    assert len(bucket.proxy.peers) == 2
+
+
+def test_a_delete_that_lies_is_found_out(bucket):
+    bucket.adapter.put(PATH, DATA, soon())
+    bucket.proxy.spoil("DELETE", "payloads", "lie")
+    adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
+    assert trouble(delete_verified, adapter, PATH, soon()) is Trouble.NOT_DELETED
+
+
+def test_a_closed_port_a_missing_bucket_and_a_wrong_secret_are_told_apart(s3, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        adapter = open_adapter("s3://cold", None, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        assert {trouble(call, adapter, soon()) for call in CALLS.values()} == {Trouble.UNREACHABLE}
+    adapter = open_adapter("s3://no-such-bucket/x", None, s3.endpoint)
+    assert trouble(CALLS["list"], adapter, soon()) is Trouble.FAILED
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    adapter = open_adapter(s3.new_location(), None, s3.endpoint)
+    assert trouble(CALLS["put"], adapter, soon()) is Trouble.DENIED
+
+
+@pytest.mark.parametrize("location", ["s3://", "s3:///x", "s3://a b/x"])
+def test_a_location_without_a_bucket_is_refused(location):
+    with pytest.raises(gpucache.ConfigError, match="s3://BUCKET/PREFIX"):
+        open_adapter(location, None, None)
+
+
+def test_a_directory_keeps_its_limit_across_a_restart_and_always_takes_a_tombstone(tmp_path):
+    def opened():
+        return open_adapter(str(tmp_path), 2 * len(DATA), None)
+
+    for name in "ab":
+        opened().put(f"payloads/{name}", DATA, soon())
+    adapter = opened()
+    assert trouble(adapter.put, "payloads/c", b"x", soon()) is Trouble.FULL
+    adapter.put("tombstones/c", b"x", soon())
+    adapter.delete("payloads/a", soon())
+    adapter.put("payloads/c", b"x", soon())
+
+
+def test_what_a_killed_writer_left_is_never_listed_and_goes_once_it_is_old(tmp_path):
+    adapter = open_adapter(str(tmp_path), None, None)
+    adapter.put(PATH, DATA, soon())
+    young, old = (tmp_path / "payloads" / f".gpucache-{digit * 32}" for digit in "01")
+    for path in (young, old):
+        path.write_bytes(b"half")
+    os.utime(old, (0, time.time() - 2 * SETTLE_S))
+    assert list(adapter.list("payloads", soon()).objects) == ["one"]
+    assert (young.exists(), old.exists()) == (True, False)

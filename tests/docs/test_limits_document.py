@@ -1,0 +1,152 @@
+"""docs/limits.md gives the code's own figures, and its known limitations are real."""
+
+import os
+import re
+import runpy
+
+import pytest
+
+from gpucache import contract
+from gpucache.base import text_files
+from gpucache.base.sizes import format_size as size
+from gpucache.cli.engine_spike import abi_file
+from gpucache.client import connecting, paged_kv
+from gpucache.client.pages import bounce, layout
+from gpucache.client.pages import interface as pages
+from gpucache.cold import backlog, catalog, keyring
+from gpucache.cold import format as cold_format
+from gpucache.measuring import trace
+from gpucache.membership import etcd
+from gpucache.memory import budget
+from gpucache.routing import connections, fan_out, fleet, local, retries
+from gpucache.routing import retries as mutation
+from gpucache.security import revocations
+from gpucache.server import daemon, settings
+from gpucache.server.access import audit
+from gpucache.server.cold_tier import refill, tombstones, writer
+from gpucache.server.connections import acceptor
+from gpucache.server.connections import lanes as server_lanes
+from gpucache.server.monitoring import http as routes
+from gpucache.server.monitoring import status, tenant_status
+from gpucache.store import promotion, segments
+from gpucache.transport.control import requests, tls
+from gpucache.transport.tcp import lanes
+from gpucache.vmm import creator
+from tests.store.rig import GIB, KIB, MIB, Rig, keys
+from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.manual import text_of
+from tests.support.proxy import Proxy
+
+ROWS = dict(re.findall(r"^\| (?!What )(.*?) \| (.*?) \|", text_of("docs/limits.md"), re.MULTILINE))
+
+
+def segments_in(room_bytes):
+    return room_bytes // segments.TierSize(room_bytes, 1).segment_bytes
+
+
+def test_every_row_has_the_code_s_figure(monkeypatch):
+    def with_cores(count):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count))
+        return lanes.lanes_per_shard(), runpy.run_path(server_lanes.__file__)["WORKERS"]
+
+    least_lanes, least_workers = with_cores(1)
+    most_lanes, most_workers = with_cores(1000)
+    least_blocks, most_blocks = budget.max_blocks(1), budget.max_blocks(1 << 50)
+    figures = {
+        "Segments in a tier": (
+            f"{segments_in(2 * MIB)} to {segments_in(4 * GIB - 1)} with 2 MiB to 4 GiB of room; "
+            f"{segments_in(8 * GIB)} or more from 8 GiB; "
+            f"{segments_in(256 * GIB):,} or more from 256 GiB"
+        ),
+        "Blocks in a tier": (
+            f"one for each {size(GIB // budget.max_blocks(GIB))} of room; "
+            f"at least {least_blocks:,}, at most {most_blocks:,}"
+        ),
+        "GPUs": len(segments.GPU_TIERS),
+        "Lane copies at once": (
+            f"{with_cores(10)[1] // 10} a core, from {least_workers} to {most_workers}; "
+            "half for a tenant, if there are several"
+        ),
+        "Reads waiting for promotion to a GPU": promotion._MAX_WISHES,
+        "One promotion": size(promotion._MAX_MOVE_BYTES),
+        "Time for leases to end after SIGTERM": f"{daemon.STOP_GRACE_S:g} s",
+        "An HTTP request to `--metrics`": (
+            f"{size(routes.MAX_REQUEST_BYTES)}, in {acceptor.AUTHENTICATE_S:g} s"
+        ),
+        "Shards connected": connections.MAX_OPEN_SHARDS,
+        "Lanes to one shard": f"one a core, from {least_lanes} to {most_lanes}",
+        "Idle lanes": lanes.MAX_IDLE_LANES,
+        "Shards under way in one call": fleet.MAX_LEGS_AT_ONCE,
+        "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,
+        "Lookups waiting for a thread": fan_out.MAX_QUEUED,
+        "Loads and saves queued on one `PagedKV`": paged_kv.MAX_QUEUED_TRANSFERS,
+        "Mutations in the retry ledger": retries.MAX_ENTRIES,
+        "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
+        "Copies to a `local` server that are waiting": local.MAX_QUEUED_BACKFILLS,
+        "Pinned buffers between lanes and a GPU": (
+            f"{bounce.MAX_BOUNCE_BUFFERS} each way, of {pages.BOUNCE_BYTES >> 20} MiB or one block"
+        ),
+        "A lane's step, and so its buffer, while the engine keeps the GIL busy": (
+            f"{lanes.MOST_STEP_BYTES >> 20} MiB"
+        ),
+        "`timeout`": f"{connecting._MAX_TIMEOUT_S:,} s",
+        "A contract's `layers`": contract._MAX_LAYERS,
+        "A contract's other counts": contract._MAX_COUNT,
+        "A contract's names": f"{contract._MAX_TEXT_CHARS:,} characters",
+        "Pages in a block; its separate runs of memory": (
+            f"{layout.MAX_PAGES_PER_BLOCK:,}; {layout.MAX_RUNS_PER_BLOCK:,}"
+        ),
+        "Importers of one process's `vmm` buffers": creator.MAX_IMPORTERS,
+        "Endpoints in an `etcd://` URL": etcd._MAX_ENDPOINTS,
+        "A pack": f"{size(writer.PACK_BYTES)}, {cold_format.MAX_PACK_BLOCKS:,} blocks",
+        "Blocks waiting to be written": backlog.MAX_BLOCKS,
+        "Blocks being refilled": refill._MAX_BLOCKS,
+        "Manifests that the catalog keeps": (
+            f"{size(catalog.MANIFESTS_BYTES)}, of up to {size(catalog._MOST_MANIFEST_BYTES)} each"
+        ),
+        "Ranged reads at once": refill.READERS,
+        "Tombstones that are not yet durable": tombstones.MAX_PENDING,
+        "Tombstones' share of `cold.catalog_memory`": f"{tombstones._MAX_SHARE:.0%}",
+        "Keys in the key file": keyring.MAX_KEYS,
+        "A config": size(settings._MAX_FILE_BYTES),
+        "A size in a config": size(settings._MAX_SIZE_BYTES),
+        "Nesting in a config or a snapshot": f"{text_files.MAX_DEPTH} levels",
+        "A trace; one of its lines": (
+            f"{trace.MAX_BLOCKS:,} blocks; {trace.MAX_LINE_CHARS:,} characters"
+        ),
+        "An ABI file": size(abi_file.MAX_FILE_BYTES),
+        "A PEM file": size(tls.MAX_PEM_BYTES),
+        "A list of revocations": size(revocations.Revocations.most_bytes()),
+        "The list of issued keys": size(revocations.Issued.most_bytes()),
+        "The cold tier's key file": size(keyring._MAX_FILE_BYTES),
+        "Tenants in status and metrics": tenant_status.MAX_TENANTS,
+        "Contracts in status": status._MAX_CONTRACTS,
+        "Holders in status": status._MAX_HOLDERS,
+        "Audit records of one event": f"{audit.MAX_OF_ONE_EVENT} in {audit.WINDOW_S:g} s",
+        "Of those, for one host, or one identity's calls of one kind": audit.MAX_OF_ONE_SUBJECT,
+        "Audit records held while the log cannot be written": audit._MAX_UNWRITTEN,
+        "A name in an audit record": f"{audit._MAX_TEXT_CHARS} characters",
+        "`STATE/audit.log`": size(audit.ROTATE_AT_BYTES),
+    }
+    written = {what: f"{n:,}" if isinstance(n, int) else n for what, n in figures.items()}
+    assert written == ROWS
+
+
+def test_an_idle_lane_that_was_cut_costs_one_miss(server):
+    small = contract_of()
+    blocks = blocks_for(small, names := chain(small, 2))
+    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=30) as client:
+        cache = client.cache(small)
+        assert cache.put(names, blocks) == 2
+        [lane] = [link for link in proxy.links if link.is_lane]
+        lane.cut()
+        assert [cache.get(names), cache.get(names)] == [[], blocks]
+        assert client.stats.faults == {"unreachable": 1}
+
+
+@pytest.mark.parametrize(("pools", "kept"), [(32, 32), (40, 32)])
+def test_no_more_pools_keep_blocks_than_there_are_segments(pools, kept):
+    rig, tenants = Rig(64 * MIB), [f"t{number}" for number in range(pools)]
+    for tenant in tenants:
+        assert rig.put(keys("one", 1), 4 * KIB, tenant) == 1
+    assert sum(rig.stored(keys("one", 1), 4 * KIB, tenant)[0] for tenant in tenants) == kept

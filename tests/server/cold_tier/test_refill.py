@@ -1,0 +1,253 @@
+"""One server on a real S3 server, with a pack waiting for each test."""
+
+from collections import deque
+from unittest import mock
+
+import pytest
+
+from gpucache.contract import encode
+from gpucache.errors import Cause
+from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES
+from gpucache.server.cold_tier.requests import ColdGet
+from gpucache.transport.wire import messages as m
+from tests.cold.faulty_proxy import FaultyProxy
+from tests.cold.rig import BRISK, CONTRACT, Place, hits, holds_nothing, put
+from tests.support.blocks import chain, contract_of
+from tests.support.servers import eventually
+
+STAGES = {
+    "head": ("HEAD", "payloads"),
+    "manifest": ("GET", "manifests"),
+    "payload": ("GET", "payloads"),
+}
+CAUSES = {
+    "refusal": "unreachable",
+    "403": "denied",
+    "503": "throttled",
+    "stall": "timeout",
+    "truncation": "truncated",
+    "flipped bit": "corrupt",
+}
+LARGE = contract_of((3 << 20) + 5)
+PACK_BLOCKS = {"head": 8, "manifest": 256, "payload": 8}  # only a large manifest is fetched again
+
+
+@pytest.fixture(scope="module")
+def shared_place(s3, tmp_path_factory):
+    home = tmp_path_factory.mktemp("refill")
+    with FaultyProxy(s3.port) as proxy, Place(home, s3.new_location(), s3.endpoint, proxy) as place:
+        yield place
+
+
+@pytest.fixture(scope="module")
+def hasty(shared_place):
+    """The stages before a stalled one must beat this, and a get waits 5 s for them all."""
+    return shared_place.start(timeout_seconds=2)
+
+
+@pytest.fixture(scope="module")
+def patient(shared_place):
+    return shared_place.start("64MiB", timeout_seconds=60)
+
+
+@pytest.fixture
+def proxy(shared_place):
+    yield shared_place.proxy
+    shared_place.proxy.heal()
+
+
+@pytest.fixture
+def planted(shared_place, request):
+    def planted(server, *counts, contract=CONTRACT):
+        """A new chain, in a pack for each count."""
+        keys, start = chain(contract, sum(counts), request.node.name), 0
+        for count in counts:
+            shared_place.plant(keys[start : start + count], contract=contract)
+            start += count
+        wire = server.wire()
+        eventually(lambda: all(wire.contains(contract, keys)))
+        shared_place.proxy.seen.clear()
+        return keys
+
+    return planted
+
+
+def reads(proxy):
+    """But for the survey's."""
+    return [each for each in proxy.seen if each[1] == "payloads"]
+
+
+@pytest.mark.parametrize("fault", CAUSES)
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
+    hasty, patient, proxy, planted, stage, fault
+):
+    server = hasty if fault == "stall" else patient
+    keys, client = planted(server, PACK_BLOCKS[stage]), server.connect()
+    # A HEAD has only a size to get wrong.
+    cause = "truncated" if (stage, fault) == ("head", "flipped bit") else CAUSES[fault]
+    failures, before = server.failures(stage, cause), server.status()
+    proxy.spoil(*STAGES[stage], fault)
+    assert hits(client, keys) == 0
+    assert client.stats.faults == {"cold": 1}
+    assert server.failures(stage, cause) == failures + 1
+    eventually(lambda: holds_nothing(server))
+    after = server.status()
+    assert (after["blocks"], after["tiers"]["host"]["live_bytes"]) == (
+        before["blocks"],
+        before["tiers"]["host"]["live_bytes"],
+    )
+    assert after["budget"]["staging_bytes"] <= before["budget"]["staging_bytes"]
+    proxy.heal()
+    eventually(lambda: hits(client, keys) == len(keys))
+    client.close()
+
+
+def test_a_chain_comes_back_across_packs_and_records(patient, planted, data_path):
+    keys, before = planted(patient, 1, 3, contract=LARGE), patient.cold()
+    assert hits(patient.connect(data_path=data_path), keys, LARGE) == 4
+    cold = patient.cold()
+    assert cold["hit_blocks"] - before["hit_blocks"] == 4
+    assert cold["refilled_bytes"] - before["refilled_bytes"] == 4 * LARGE.block_bytes
+
+
+def test_neither_a_lookup_nor_a_miss_asks_the_store(patient, proxy, planted):
+    keys, cache = planted(patient, 8), patient.connect().cache(CONTRACT)
+    absent = chain(CONTRACT, 8, "absent")
+    assert (cache.lookup(keys), cache.lookup(absent), cache.get(absent)) == (8, 0, [])
+    assert patient.cold()["refilling_bytes"] == 0
+    assert reads(proxy) == []
+
+
+def test_a_schedulers_lookup_starts_the_refill(patient, planted):
+    keys, before = planted(patient, 8), patient.cold()["refilled_blocks"]
+    assert patient.connect().lookup_async([CONTRACT], keys).result(30) == 8
+    patient.until(lambda cold: cold["refilled_blocks"] == before + 8)
+    wire = patient.wire()
+    assert wire.pin(CONTRACT, keys, wait_ms=0).count == 8
+    wire.release()
+
+
+def test_many_who_ask_share_one_fetch_and_hold_nobody_up(patient, proxy, planted):
+    keys, hot = planted(patient, 8), chain(CONTRACT, 2, "hot")
+    wires = [patient.wire() for _ in range(4)]
+    wires[0].put(CONTRACT, hot)
+    patient.until(lambda cold: not cold["queued_blocks"])
+    proxy.seen.clear()
+    proxy.spoil("GET", "payloads", "stall")
+    for wire in wires:
+        wire.last_lease += 1
+        wire.send(m.Get(wire.last_lease, encode(CONTRACT), b"".join(keys), wait_ms=5000))
+        assert len(wire.get(CONTRACT, hot)) == 2
+    proxy.heal()
+    assert [wire.next_frame().message.count for wire in wires] == [8] * 4
+    assert reads(proxy) == [("HEAD", "payloads"), ("GET", "payloads")]
+    for wire in wires:
+        wire.close()
+
+
+def test_a_get_stops_waiting_with_the_prefix_that_arrived(patient, proxy, planted):
+    keys, wire = planted(patient, 3, 5), patient.wire()
+    assert hits(patient.connect(), keys[:3]) == 3
+    proxy.spoil("GET", "payloads", "stall")
+    granted = wire.pin(CONTRACT, keys, wait_ms=50)
+    assert (granted.count, granted.cause) == (3, Cause.COLD)
+    wire.release()
+    proxy.heal()
+    patient.until(lambda cold: not cold["refilling_bytes"])
+    assert len(wire.get(CONTRACT, keys)) == 8
+
+
+def test_a_client_that_leaves_while_it_waits_leaves_no_lease(patient, proxy, planted):
+    keys, wire = planted(patient, 8), patient.wire()
+    proxy.spoil("GET", "payloads", "stall")
+    wire.send(m.Get(1, encode(CONTRACT), b"".join(keys), wait_ms=5000))
+    wire.send(m.Get(2, encode(CONTRACT), b"".join(keys), wait_ms=5000))
+    wire.send(m.ReleaseCancel(wire.welcome.generation, m.pack_numbers([2])))
+    replies = [wire.next_frame().message for _ in range(2)]
+    assert replies[1].cause is Cause.LEASE_LOST
+    wire.close()
+    proxy.heal()
+    eventually(lambda: holds_nothing(patient))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_invalidation_voids_a_refill_under_way(patient, proxy, planted, stage):
+    keys = planted(patient, PACK_BLOCKS[stage])[:8]
+    wire, client = patient.wire(), patient.connect()
+    proxy.spoil(*STAGES[stage], "stall")
+    assert wire.pin(CONTRACT, keys).count == 0
+    eventually(lambda: STAGES[stage] in proxy.seen)
+    assert client.cache(CONTRACT).invalidate(keys[5:6]) == 1
+    proxy.heal()
+    patient.until(lambda cold: not cold["refilling_bytes"])
+    assert (hits(client, keys), hits(client, keys[5:]), hits(client, keys[6:])) == (5, 0, 2)
+
+
+def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(patient, proxy, planted):
+    keys, client = planted(patient, 8), patient.connect()
+    proxy.spoil("HEAD", "payloads", "503")
+    assert [hits(client, keys) for _ in range(3)] == [0] * 3
+    failures, cold = patient.failures("head", "throttled"), patient.cold()
+    assert cold["state"] == "failing"
+    assert "throttled" in cold["trouble"]
+    assert (client.cache(CONTRACT).lookup(keys), hits(client, keys)) == (0, 0)
+    assert patient.failures("head", "throttled") == failures
+    assert patient.cold()["skipped_gets"] == cold["skipped_gets"] + 1
+    proxy.heal()
+    patient.until(lambda cold: (cold["state"], cold["trouble"]) == ("ready", None))
+    assert hits(client, keys) == 8
+
+
+def test_a_slow_tier_is_skipped_by_a_hasty_call_and_a_failure_evicts_nothing(bucket):
+    packed, hot = chain(CONTRACT, PACK_BLOCKS["manifest"]), chain(CONTRACT, 16, "hot")
+    bucket.plant(packed)
+    keys, server = packed[:8], bucket.start("64KiB", latency_ms=4000)
+    in_haste, at_leisure = server.connect(timeout=7), server.connect(timeout=30)
+    assert (in_haste.cache(CONTRACT).lookup(keys), hits(in_haste, keys)) == (0, 0)
+    assert reads(bucket.proxy) == []
+    assert at_leisure.cache(CONTRACT).lookup(keys) == 8
+    put(at_leisure, hot)
+    for stage in ("head", "manifest"):
+        bucket.proxy.spoil(*STAGES[stage], "403")
+        assert hits(at_leisure, keys) == 0
+        bucket.proxy.heal()
+    assert server.status()["evicted_blocks"] == 0
+    assert hits(at_leisure, keys) == 8
+
+
+def test_a_small_manifest_is_not_fetched_again_but_a_large_one_is(bucket):
+    found, large, own = (chain(CONTRACT, count, str(count)) for count in (8, 256, 9))
+    bucket.plant(found)
+    bucket.plant(large)
+    server = bucket.start("1MiB")
+    client = server.connect()
+    put(client, own)
+    server.until(lambda cold: cold["written_blocks"] == len(own))
+    put(client, chain(CONTRACT, 256, "which leaves no room for others"))
+    bucket.proxy.spoil(*STAGES["manifest"], "403")
+    assert [hits(client, keys) for keys in (found, own, large)] == [len(found), len(own), 0]
+    assert server.cold()["refilled_blocks"] == len(found + own)
+    assert server.failures("manifest", "denied") == 1
+
+
+def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
+    keys = chain(CONTRACT, 256)
+    for start in range(0, len(keys), 16):
+        bucket.plant(keys[start : start + 16])
+    sizes = "cold_refill.LEAST_PIECE_BYTES, cold_refill._MOST_PIECE_BYTES = 8 << 10, 64 << 10"
+    server = bucket.start(patch=f"{BRISK}from gpucache.server import cold_refill\n{sizes}")
+    bucket.proxy.seen.clear()
+    assert hits(server.connect(), keys) == len(keys)
+    assert reads(bucket.proxy).count(STAGES["payload"]) == 16 + 1
+
+
+@pytest.mark.parametrize(
+    ("arriving_bytes", "strikes"), [(LEAST_PIECE_BYTES - 1, 1), (LEAST_PIECE_BYTES, 0)]
+)
+def test_a_late_get_counts_against_the_store_unless_its_piece_was_arriving(arriving_bytes, strikes):
+    tier, piece = mock.MagicMock(), mock.Mock(done=False, arrived_bytes=LEAST_PIECE_BYTES)
+    get = ColdGet(tier, mock.Mock(block_bytes=1), bytes(32), deque([piece]), 0, None)
+    piece.arrived_bytes += arriving_bytes
+    assert get.advance(1, patient=False)
+    assert (get.short, tier.calls.strike.call_count) == (Cause.COLD, strikes)
