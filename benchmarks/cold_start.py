@@ -43,7 +43,7 @@ def measure(blocks: int, pack_blocks: int) -> dict:
         adapter = Unsynced(Path(place.location))
         for start in range(0, blocks, pack_blocks):
             keys = [os.urandom(32) for _ in range(min(pack_blocks, blocks - start))]
-            draft = draft_of(place.ring, keys, CONTRACT)
+            draft = draft_of(place.keyring, keys, CONTRACT)
             draft.put_payload(adapter, 0)
             draft.put_manifest(adapter, 0)
         began = time.perf_counter()

@@ -56,7 +56,7 @@ class Fault(Exception):
         super().__init__(detail)
         self.cause = cause
 
-    def bare(self) -> "Fault":
+    def without_traceback(self) -> "Fault":
         """A copy to keep, or to raise in place of one that is kept.
 
         A traceback holds its frames, and they hold the keeper. That cycle would leave the caller's
@@ -65,9 +65,9 @@ class Fault(Exception):
         return Fault(self.cause, str(self))
 
 
-def bare(error: Exception) -> Exception:
-    """`Fault.bare`, for what may be another kind of error."""
-    return error.bare() if isinstance(error, Fault) else error
+def without_traceback(error: Exception) -> Exception:
+    """`Fault.without_traceback`, for what may be another kind of error."""
+    return error.without_traceback() if isinstance(error, Fault) else error
 
 
 def one_line(text: str) -> str:

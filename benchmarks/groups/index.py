@@ -60,7 +60,7 @@ class Driver:
         store, number, keys = self.store, holder.newest_number + 1, chain(self.chains)
         self.chains += 1
         lease = self.timed(store.open, holder, number, CONTRACT, 0, is_fill=True)
-        while self.timed(store.reserve, lease, keys, 0, patient=True) is None:
+        while self.timed(store.reserve, lease, keys, 0, may_wait=True) is None:
             for segment in self.tier.disposable():
                 self.tier.destroyed(segment)
             if order := self.tier.next_order():
@@ -94,7 +94,7 @@ class Driver:
         for _ in range(self.blocks // CHAIN_BLOCKS // 2):
             self.put(self.second)
         self.timed(self.store.flush, Selection(self.second.tenant))
-        while self.timed(self.store.tidying.step):
+        while self.timed(self.store.cleanup.step):
             pass
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 from gpucache.client.paged_kv import PagedKV
 from gpucache.client.pages.gpu_copier import GpuCopier
-from gpucache.client.transfer import Progress
+from gpucache.client.transfer import TransferState
 from gpucache.cuda.device import Device
 from gpucache.measuring.pages import EnginePages, Start
 from gpucache.measuring.rows import Row
@@ -19,8 +19,8 @@ from gpucache.transport.control.requests import Requests
 MILESTONES = {
     "request sent": (Requests, "ask", min),
     "page ids checked": (PagedKV, "_checked", min),
-    "stream marked": (Progress, "mark", min),
-    "worker awake": (Progress, "start", min),
+    "stream marked": (TransferState, "mark", min),
+    "worker awake": (TransferState, "start", min),
     "answer read": (Requests, "_answer", min),
     "first kernel queued": (Device, "launch", min),
     "copies done": (GpuCopier, "_finish", max),

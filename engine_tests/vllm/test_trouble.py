@@ -187,6 +187,6 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
                 client.cache(contract).invalidate(rng.sample(keys, min(len(keys), 1)))
     engine.run()
     assert engine.holds_nothing()
-    assert not engine.scheduler.connector._scheduler._stays
+    assert not engine.scheduler.connector._scheduler._states
     assert any(job.request.num_preemptions for job in jobs)
     assert engine.ranks[0].connector._worker._link.client.stats.shared_bytes_read

@@ -15,7 +15,7 @@ class Deadline:
     at: float
     cancelled: bool = False
     scheduler: Scheduler = SYSTEM
-    eager: bool = False  # the caller would rather spin a moment for an answer than sleep
+    spin: bool = False  # the caller would rather spin a moment for an answer than sleep
 
     @classmethod
     def after(cls, seconds: float, scheduler: Scheduler = SYSTEM) -> "Deadline":
@@ -32,7 +32,7 @@ class Deadline:
     def share(self, part: float) -> "Deadline":
         """For a step that must leave time to those after it."""
         now = self.scheduler.now()
-        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler, self.eager)
+        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler, self.spin)
 
     def wait(self, future: Future[T]) -> T:
         try:
@@ -40,7 +40,7 @@ class Deadline:
         except TimeoutError:
             raise timed_out() from None
         except Fault as kept:
-            raise kept.with_traceback(None).bare() from None
+            raise kept.with_traceback(None).without_traceback() from None
 
 
 def timed_out() -> Fault:

@@ -26,14 +26,14 @@ class Scheduler:
     def token(self) -> bytes:
         return secrets.token_bytes(16)
 
-    def outlast(self, helpers: Iterable[Future[Any]]) -> None:
+    def wait_all(self, workers: Iterable[Future[Any]]) -> None:
         """Even a signal handler's exception waits for them: they write to the caller's memory."""
-        waiting = list(helpers)
+        waiting = list(workers)
         try:
             for helper in waiting:
                 helper.exception()
         except BaseException:
-            self.outlast(waiting)
+            self.wait_all(waiting)
             raise
 
 
@@ -60,7 +60,7 @@ def hand_over(workers: Executor, job: Callable[[], T]) -> Future[T]:
     return future
 
 
-class Helpers(Executor):
+class ThreadPool(Executor):
     def __init__(self, count: int, name: str) -> None:
         self._count, self._name = count, name
         self._all: list[ThreadPoolExecutor] = []

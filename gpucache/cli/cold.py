@@ -65,11 +65,11 @@ def _orphans(options: argparse.Namespace, cold: settings.ColdSettings, key_file:
         raise ConfigError("no cold tier is named; give the server's --cold or --config")
     if "://" not in cold.location and not os.path.isdir(cold.location):
         raise ConfigError(f"there is no directory {cold.location}; give the server's --cold")
-    ring = Keyring.read(key_file)
+    keyring = Keyring.read(key_file)
     adapter = open_adapter(cold.location, cold.size, cold.endpoint)
     found = []
     try:
-        for orphan in orphans.find(adapter, ring, options.grace, cold.timeout_seconds):
+        for orphan in orphans.find(adapter, keyring, options.grace, cold.timeout_seconds):
             if options.delete:
                 delete_verified(adapter, orphan.path, time.monotonic() + cold.timeout_seconds)
             if not options.json:
@@ -97,13 +97,13 @@ def _make_key(_: argparse.Namespace, cold: settings.ColdSettings, key_file: Path
 
 
 def _rotate_key(_: argparse.Namespace, cold: settings.ColdSettings, key_file: Path) -> None:
-    ring = Keyring.read(key_file).rotated()
-    ring.save(key_file)
-    print(f"{key_file} now seals with key {ring.newest}. {_COPY}")
+    keyring = Keyring.read(key_file).rotated()
+    keyring.save(key_file)
+    print(f"{key_file} now seals with key {keyring.newest}. {_COPY}")
 
 
 def _retire_keys(_: argparse.Namespace, cold: settings.ColdSettings, key_file: Path) -> None:
-    ring = Keyring.read(key_file).without_old_keys()
-    ring.save(key_file)
-    print(f"{key_file} now opens only packs under key {ring.newest}. {_COPY}")
+    keyring = Keyring.read(key_file).without_old_keys()
+    keyring.save(key_file)
+    print(f"{key_file} now opens only packs under key {keyring.newest}. {_COPY}")
     print("Then gpucache cold orphans --delete removes the other packs.")

@@ -12,16 +12,16 @@ from gpucache.client.client import Client
 from gpucache.errors import AuthenticationError, ConfigError, InvalidArgument
 from gpucache.membership.directory import Follower, ShardDirectory, names_directory
 from gpucache.membership.opening import open_directory
-from gpucache.routing.connections import Pool
+from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.owners import OneServer
 from gpucache.routing.retries import Ledger
-from gpucache.routing.shard_connection import Dialing
+from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.addresses import Address, StateDirectory
 from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.network import Sockets
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 
 DEFAULT_TIMEOUT_S = 5.0
 _MAX_TIMEOUT_S = 3600
@@ -77,16 +77,18 @@ def open_shards(
     is_fleet = where is not None and names_directory(where)
     target = open_directory(where) if where and is_fleet else _locator(where, state)
     locate_local = None if local is None else _locator(local, state)
-    tls, tally = _tls(find_credentials(credentials, where)), Tally()
+    tls, recorder = _tls(find_credentials(credentials, where)), StatsRecorder()
     ledger = Ledger(timeout_s) if retry_mutations else None
-    dialing = Dialing(Sockets(tls, timeout_s, tally), timeout_s, data_path, tally, ledger)
-    local_server = OneServer(locate_local, dialing) if locate_local else None
+    context = ClientContext(
+        Sockets(tls, timeout_s, recorder), timeout_s, data_path, recorder, ledger
+    )
+    local_server = OneServer(locate_local, context) if locate_local else None
     if local_server and data_path == "shared":  # that is asked of the local server alone
-        dialing = dataclasses.replace(dialing, data_path="auto")
+        context = dataclasses.replace(context, data_path="auto")
     if isinstance(target, ShardDirectory):
-        fleet = Fleet(functools.partial(Follower, target), dialing, Pool(dialing))
-        return ShardedClient(fleet, dialing, local_server)
-    return ShardedClient(OneServer(target, dialing), dialing, local_server)
+        fleet = Fleet(functools.partial(Follower, target), context, ConnectionPool(context))
+        return ShardedClient(fleet, context, local_server)
+    return ShardedClient(OneServer(target, context), context, local_server)
 
 
 def find_address(given: object) -> str | None:

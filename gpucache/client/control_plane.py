@@ -53,10 +53,10 @@ class ControlPlane:
                 return done
             answer = self._perform(step)
 
-    def _perform(self, step: steps.Read | steps.Ask | steps.Swap) -> Any:
-        if isinstance(step, steps.Read):
+    def _perform(self, step: steps.ReadDirectory | steps.AskShards | steps.SwapSnapshot) -> Any:
+        if isinstance(step, steps.ReadDirectory):
             return self._directory.read()
-        if isinstance(step, steps.Ask):
+        if isinstance(step, steps.AskShards):
             answers = ask_shards(step.calls, self._directory, self._credentials).items()
             return {name: str(each) for name, each in answers if isinstance(each, Error)}
         try:

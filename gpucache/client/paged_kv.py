@@ -15,17 +15,17 @@ from typing import Any, Self
 import numpy as np
 
 from gpucache.base.deadline import timed_out
-from gpucache.base.threads import Helpers, hand_over
+from gpucache.base.threads import ThreadPool, hand_over
 from gpucache.client.pages.cpu import CpuPages
 from gpucache.client.pages.gpu import GpuPages
 from gpucache.client.pages.interface import BOUNCE_BYTES, PageCopy, Pages
 from gpucache.client.pages.layout import Layout
 from gpucache.client.resources import Resources
-from gpucache.client.transfer import Progress, Transfer
+from gpucache.client.transfer import Transfer, TransferState
 from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, pack_keys
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses, Spans
-from gpucache.routing import leases as routing
+from gpucache.routing.leases import LeasePipeline
 from gpucache.routing.session import HeldLease
 from gpucache.transport.shared.attachment import Places
 from gpucache.transport.tcp.lanes import lanes_per_shard
@@ -58,13 +58,13 @@ class PagedKV:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
-        self._queued: dict[bool, dict[Progress, None]] = {True: {}, False: {}}  # by `is_load`
+        self._queued: dict[bool, dict[TransferState, None]] = {True: {}, False: {}}  # by `is_load`
         self._workers = {
             True: ThreadPoolExecutor(1, "gpucache-load"),
             False: ThreadPoolExecutor(1, "gpucache-save"),
         }
         self._parts_at_once = lanes_per_shard() + 2  # two are copied while the others travel
-        self._helpers = Helpers(2 * (self._parts_at_once - 1), "gpucache-bounce")
+        self._bounce_workers = ThreadPool(2 * (self._parts_at_once - 1), "gpucache-bounce")
         resources.adopt(self)
 
     def load(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
@@ -87,7 +87,7 @@ class PagedKV:
             return
         with self._lock:
             first, self._closed = not self._closed, True
-        for worker in (*self._workers.values(), self._helpers):
+        for worker in (*self._workers.values(), self._bounce_workers):
             worker.shutdown()
         if first:
             self._pages.close()
@@ -105,7 +105,7 @@ class PagedKV:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
         packed, deadline = pack_keys(keys), self._shards.deadline()
-        deadline.eager = self._pages.device is not None  # it spins on the GPU anyway
+        deadline.spin = self._pages.device is not None  # it spins on the GPU anyway
         leases = self._shards.transfer(
             self._contract, packed, is_fill=not is_load, deadline=deadline
         )
@@ -122,24 +122,26 @@ class PagedKV:
             ids = self._checked(page_ids, len(packed) // KEY_BYTES, distinct=is_load)
             if is_next and not is_load:
                 leases.ask_early()
-            progress = Progress(self._pages, self._contract.layers, ids, deadline, is_load=is_load)
-            undo.callback(progress.finish, 0)
+            state = TransferState(
+                self._pages, self._contract.layers, ids, deadline, is_load=is_load
+            )
+            undo.callback(state.finish, 0)
             try:
                 if len(queued) >= MAX_QUEUED_TRANSFERS:
                     raise Fault(Cause.BUSY, f"{MAX_QUEUED_TRANSFERS} transfers are queued")
-                progress.mark(stream)
-                self._hand_over(progress, leases)
+                state.mark(stream)
+                self._hand_over(state, leases)
             except Fault as fault:
-                self._shards.tally.fault(fault)
+                self._shards.recorder.fault(fault)
             else:
-                queued[progress] = None
+                queued[state] = None
                 undo.pop_all()
-        return Transfer(progress)
+        return Transfer(state)
 
-    def _hand_over(self, progress: Progress, leases: routing.Transfer) -> None:
-        run = functools.partial(self._run, progress, leases, [*self._queued[not progress.is_load]])
+    def _hand_over(self, state: TransferState, leases: LeasePipeline) -> None:
+        run = functools.partial(self._run, state, leases, [*self._queued[not state.is_load]])
         try:
-            hand_over(self._workers[progress.is_load], run)
+            hand_over(self._workers[state.is_load], run)
         except RuntimeError as why:
             raise Fault(Cause.BUSY, f"there is no thread for a transfer: {why}") from None
 
@@ -158,35 +160,37 @@ class PagedKV:
             raise InvalidArgument(f"page {np.bincount(ids).argmax()} is named twice in one load")
         return ids.reshape(blocks, self.pages_per_block)
 
-    def _run(self, progress: Progress, leases: routing.Transfer, earlier: list[Progress]) -> None:
+    def _run(
+        self, state: TransferState, leases: LeasePipeline, earlier: list[TransferState]
+    ) -> None:
         def mover(lease: HeldLease) -> AbstractContextManager[int]:
             for other in earlier:
-                clash = not other.done and np.isin(progress.page_ids, other.page_ids).any()
-                if clash and not other.wait(progress.deadline.left_s()):
+                clash = not other.done and np.isin(state.page_ids, other.page_ids).any()
+                if clash and not other.wait(state.deadline.left_s()):
                     raise timed_out()
-            progress.follow_engine(progress.deadline)
-            return self._moving(progress, lease)
+            state.follow_engine(state.deadline)
+            return self._moving(state, lease)
 
         try:
-            if progress.start():
-                progress.glance_at_engine()  # while the first request is on its way
-                progress.finish(leases.run(mover))
+            if state.start():
+                state.glance_at_engine()  # while the first request is on its way
+                state.finish(leases.run(mover))
         except BaseException as error:  # noqa: BLE001 - `result` raises it
-            progress.finish(error)
+            state.finish(error)
         finally:
             leases.close()
             with self._lock:
-                del self._queued[progress.is_load][progress]
+                del self._queued[state.is_load][state]
 
     @contextlib.contextmanager
-    def _moving(self, progress: Progress, lease: HeldLease) -> Iterator[int]:
-        page_ids = progress.page_ids[lease.grant.positions]
+    def _moving(self, state: TransferState, lease: HeldLease) -> Iterator[int]:
+        page_ids = state.page_ids[lease.grant.positions]
         with lease.mapped(self._pages.device) as places:
             if places is None:
                 yield self._move_by_lane(lease, page_ids)
                 return
-            on_layers = progress.layers_arrived if progress.is_load and lease.is_last else None
-            job = PageCopy(places, page_ids, progress.is_load, lease.deadline, on_layers)
+            on_layers = state.layers_arrived if state.is_load and lease.is_last else None
+            job = PageCopy(places, page_ids, state.is_load, lease.deadline, on_layers)
             with self._pages.copying(job):
                 yield len(page_ids)
 
@@ -210,7 +214,9 @@ class PagedKV:
                 return moved
 
         parts = range(0, len(page_ids), max(1, BOUNCE_BYTES // size))
-        good, fault = move_in_parts(parts, move_part, self._helpers, self._parts_at_once, deadline)
+        good, fault = move_in_parts(
+            parts, move_part, self._bounce_workers, self._parts_at_once, deadline
+        )
         if fault:
-            self._shards.tally.fault(fault)
+            self._shards.recorder.fault(fault)
         return good

@@ -17,11 +17,11 @@ class Transfer:
     cancelled, nothing touches them again.
     """
 
-    def __init__(self, progress: "Progress") -> None:
-        self._progress = progress
+    def __init__(self, state: "TransferState") -> None:
+        self._state = state
 
     def done(self) -> bool:
-        return self._progress.done
+        return self._state.done
 
     def result(self, timeout: float | None = None) -> int:
         """The blocks loaded, or the length of the prefix now stored.
@@ -29,21 +29,21 @@ class Transfer:
         Waits no longer than the client's timeout. With a shorter `timeout` it may raise
         TimeoutError, and the transfer goes on. After a load, discard whatever used the other pages.
         """
-        return self._progress.result(timeout)
+        return self._state.result(timeout)
 
     def wait_layer(self, layer: int, stream: Any = None) -> None:
         """Order a stream, by default the load's own, after this layer's arrival. Never hangs.
 
         It returns after a failure too: `result` says how many blocks are good.
         """
-        self._progress.wait_layer(layer, stream)
+        self._state.wait_layer(layer, stream)
 
     def cancel(self) -> None:
         """Stop soon. A save stores nothing that it reads from here on; a load must become done."""
-        self._progress.cancel()
+        self._state.cancel()
 
 
-class Progress:
+class TransferState:
     def __init__(
         self, pages: Pages, layers: int, page_ids: Addresses, deadline: Deadline, *, is_load: bool
     ) -> None:

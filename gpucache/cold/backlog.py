@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 from gpucache.cold.format import MAX_PACK_BLOCKS
-from gpucache.store.keyspaces import Shelf
+from gpucache.store.keyspaces import Keyspace
 
 MAX_BLOCKS = 1 << 17
 SIZE_BYTES = MAX_BLOCKS * 192  # a key, and its entry in a dict
@@ -15,7 +15,7 @@ LINGER_S = 1.0  # how long a block waits for others to share its pack
 
 
 @dataclass(slots=True)
-class _Line:
+class _Queue:
     since: float
     keys: dict[bytes, None]  # in order of arrival, which keeps a chain's blocks together
 
@@ -25,40 +25,44 @@ class Backlog:
         self.blocks = 0
         self._pack_bytes = pack_bytes
         self._most_blocks = min(most_blocks, MAX_PACK_BLOCKS)
-        self._lines: dict[Shelf, _Line] = {}
+        self._queues: dict[Keyspace, _Queue] = {}
 
     @property
     def size_bytes(self) -> int:
-        lines = self._lines.items()
-        return sum(len(line.keys) * shelf.contract.block_bytes for shelf, line in lines)
+        queues = self._queues.items()
+        return sum(len(queue.keys) * keyspace.contract.block_bytes for keyspace, queue in queues)
 
-    def add(self, shelf: Shelf, keys: list[bytes], now: float) -> int:
+    def add(self, keyspace: Keyspace, keys: list[bytes], now: float) -> int:
         """Returns how many did not fit."""
         fitting = keys[: MAX_BLOCKS - self.blocks]
         if fitting:
-            waiting = self._lines.setdefault(shelf, _Line(now, {})).keys
+            waiting = self._queues.setdefault(keyspace, _Queue(now, {})).keys
             self.blocks -= len(waiting)
             waiting.update(dict.fromkeys(fitting))
             self.blocks += len(waiting)
         return len(keys) - len(fitting)
 
-    def due(self, now: float, *, hurry: bool) -> Shelf | None:
-        """A shelf with a full pack, or one that has waited long enough. They take turns."""
-        for shelf, line in self._lines.items():
-            if hurry or len(line.keys) >= self.pack_blocks(shelf) or now >= line.since + LINGER_S:
-                return shelf
+    def due(self, now: float, *, hurry: bool) -> Keyspace | None:
+        """A keyspace with a full pack, or one that has waited long enough. They take turns."""
+        for keyspace, queue in self._queues.items():
+            if (
+                hurry
+                or len(queue.keys) >= self.pack_blocks(keyspace)
+                or now >= queue.since + LINGER_S
+            ):
+                return keyspace
         return None
 
-    def take(self, shelf: Shelf, now: float) -> list[bytes]:
+    def take(self, keyspace: Keyspace, now: float) -> list[bytes]:
         """The keys of its next pack."""
-        waiting = self._lines.pop(shelf).keys
-        keys = list(itertools.islice(waiting, self.pack_blocks(shelf)))
+        waiting = self._queues.pop(keyspace).keys
+        keys = list(itertools.islice(waiting, self.pack_blocks(keyspace)))
         for key in keys:
             del waiting[key]
         self.blocks -= len(keys)
         if waiting:
-            self._lines[shelf] = _Line(now, waiting)
+            self._queues[keyspace] = _Queue(now, waiting)
         return keys
 
-    def pack_blocks(self, shelf: Shelf) -> int:
-        return min(max(1, self._pack_bytes // shelf.contract.block_bytes), self._most_blocks)
+    def pack_blocks(self, keyspace: Keyspace) -> int:
+        return min(max(1, self._pack_bytes // keyspace.contract.block_bytes), self._most_blocks)

@@ -12,8 +12,8 @@ from collections import Counter, defaultdict
 import msgspec
 import numpy as np
 
-from gpucache.cold.fingerprint_index import MarkIndex, Numbers
-from gpucache.cold.format import Header, Manifest, Marks, Tombstone, names_in
+from gpucache.cold.fingerprint_index import FingerprintIndex, Numbers
+from gpucache.cold.format import Fingerprints, Header, Manifest, Tombstone, names_in
 from gpucache.cold.pack import payload_bytes
 
 # An entry is 16 bytes, and a merge holds up to three and a half copies for a moment.
@@ -76,78 +76,78 @@ class Pack(msgspec.Struct, gc=False, eq=False):
         return cls(header.name, header.key_number, *sizes, after, scopes, *times, kept)
 
 
-class Grave(msgspec.Struct, gc=False, eq=False):
+class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
     """A tombstone, as the catalog has it."""
 
     name: str
-    tombstone: Tombstone
+    body: Tombstone
     written_at: float | None  # None until it is durable
     number: int = 0
 
     @property
-    def marks(self) -> Marks:
-        return np.frombuffer(self.tombstone.marks, "<u8")
+    def fingerprints(self) -> Fingerprints:
+        return np.frombuffer(self.body.fingerprints, "<u8")
 
     def flushes(self, pack: Pack) -> bool:
-        return self.tombstone.scope in pack.scopes and self.name not in pack.after
+        return self.body.scope in pack.scopes and self.name not in pack.after
 
 
 class Catalog:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.packs: dict[str, Pack] = {}
-        self.graves: dict[str, Grave] = {}
-        self.index = MarkIndex()
+        self.tombstones: dict[str, TombstoneRecord] = {}
+        self.index = FingerprintIndex()
         self.blocks = 0
         # A tombstone that cannot be read may kill any block of a pack written before this.
         self.distrusted_before = -math.inf
         self._dead_blocks = 0
         self._packs_bytes = self._manifests_bytes = 0
-        self._flushes: dict[str, Grave] = {}
-        self._by_number: dict[int, Pack | Grave] = {}
+        self._flushes: dict[str, TombstoneRecord] = {}
+        self._by_number: dict[int, Pack | TombstoneRecord] = {}
         self._numbers = itertools.count(1)
 
     @property
     def size_bytes(self) -> int:
-        return self._packs_bytes + self._graves_bytes
+        return self._packs_bytes + self._tombstones_bytes
 
     @property
-    def _graves_bytes(self) -> int:
-        return self._dead_blocks * ENTRY_BYTES + len(self.graves) * OBJECT_BYTES
+    def _tombstones_bytes(self) -> int:
+        return self._dead_blocks * ENTRY_BYTES + len(self.tombstones) * OBJECT_BYTES
 
     @property
     def is_full(self) -> bool:
         return self.size_bytes >= self.limit_bytes
 
     @property
-    def graves_share(self) -> float:
+    def tombstones_share(self) -> float:
         """The part of its limit that tombstones take."""
-        return self._graves_bytes / self.limit_bytes
+        return self._tombstones_bytes / self.limit_bytes
 
     @property
     def needs_merge(self) -> bool:
         return self.index.scattered or len(self.index) > 1.125 * (self.blocks + self._dead_blocks)
 
-    def add_pack(self, pack: Pack, marks: Marks) -> None:
+    def add_pack(self, pack: Pack, fingerprints: Fingerprints) -> None:
         if self.packs.setdefault(pack.name, pack) is pack:
             self.blocks += pack.blocks
             self._packs_bytes += pack.catalog_bytes
             if self._manifests_bytes + len(pack.manifest) > MANIFESTS_BYTES:
                 pack.manifest = b""
             self._manifests_bytes += len(pack.manifest)
-            pack.flushed = any(grave.flushes(pack) for grave in self._flushes.values())
-            self._enter(pack, marks)
+            pack.flushed = any(tombstone.flushes(pack) for tombstone in self._flushes.values())
+            self._enter(pack, fingerprints)
 
-    def add_grave(self, grave: Grave) -> None:
-        if self.graves.setdefault(grave.name, grave) is grave:
-            self._dead_blocks += len(grave.marks)
-            self._enter(grave, grave.marks)
-            if grave.tombstone.scope:
-                self._flushes[grave.name] = grave
+    def add_tombstone(self, tombstone: TombstoneRecord) -> None:
+        if self.tombstones.setdefault(tombstone.name, tombstone) is tombstone:
+            self._dead_blocks += len(tombstone.fingerprints)
+            self._enter(tombstone, tombstone.fingerprints)
+            if tombstone.body.scope:
+                self._flushes[tombstone.name] = tombstone
                 for pack in self.packs.values():
-                    pack.flushed |= grave.flushes(pack)
+                    pack.flushed |= tombstone.flushes(pack)
 
-    def forget(self, record: Pack | Grave) -> bool:
+    def forget(self, record: Pack | TombstoneRecord) -> bool:
         """Returns whether it was known."""
         if self._by_number.pop(record.number, None) is None:
             return False
@@ -156,7 +156,7 @@ class Catalog:
             self._packs_bytes -= record.catalog_bytes
             self._manifests_bytes -= len(record.manifest)
         else:
-            self._dead_blocks -= len(self.graves.pop(record.name).marks)
+            self._dead_blocks -= len(self.tombstones.pop(record.name).fingerprints)
             self._flushes.pop(record.name, None)
         return True
 
@@ -164,54 +164,60 @@ class Catalog:
         """Those whose entries a merge must keep."""
         return np.fromiter(self._by_number, np.int64, len(self._by_number))
 
-    def locate(self, marks: Marks) -> list[Pack | None]:
+    def locate(self, fingerprints: Fingerprints) -> list[Pack | None]:
         """For each block, the newest pack that may serve it."""
-        copies, graves = self._matches(marks)
-        located: list[Pack | None] = [None] * len(marks)
+        copies, tombstones = self._matches(fingerprints)
+        located: list[Pack | None] = [None] * len(fingerprints)
         for position, pack in copies:
             best = located[position]
-            if self._serves(pack, graves.get(position)) and (
+            if self._serves(pack, tombstones.get(position)) and (
                 best is None or best.written_at < pack.written_at
             ):
                 located[position] = pack
         return located
 
-    def still_serves(self, pack: Pack, marks: Marks) -> list[bool]:
+    def still_serves(self, pack: Pack, fingerprints: Fingerprints) -> list[bool]:
         """Whether blocks that were read from `pack` have not been invalidated since."""
-        graves = self._matches(marks)[1]
-        return [self._serves(pack, graves.get(position)) for position in range(len(marks))]
+        tombstones = self._matches(fingerprints)[1]
+        return [
+            self._serves(pack, tombstones.get(position)) for position in range(len(fingerprints))
+        ]
 
-    def graves_of(self, marks: Marks, scopes: frozenset[bytes]) -> set[str]:
+    def tombstones_of(self, fingerprints: Fingerprints, scopes: frozenset[bytes]) -> set[str]:
         """The tombstones that a new pack of these blocks must name."""
-        flushes = {name for name, each in self._flushes.items() if each.tombstone.scope in scopes}
-        return flushes.union(*self._matches(marks)[1].values())
+        flushes = {name for name, each in self._flushes.items() if each.body.scope in scopes}
+        return flushes.union(*self._matches(fingerprints)[1].values())
 
-    def killed_by(self, grave: Grave) -> dict[Pack, int]:
+    def killed_by(self, tombstone: TombstoneRecord) -> dict[Pack, int]:
         """The packs with blocks which only this tombstone may be keeping dead, and how many."""
-        in_reach = self.packs.values() if grave.tombstone.scope else ()
-        flushed = Counter({pack: pack.blocks for pack in in_reach if grave.flushes(pack)})
-        copies = self._matches(np.unique(grave.marks))[0]
-        return Counter(pack for _, pack in copies if grave.name not in pack.after) | flushed
+        in_reach = self.packs.values() if tombstone.body.scope else ()
+        flushed = Counter({pack: pack.blocks for pack in in_reach if tombstone.flushes(pack)})
+        copies = self._matches(np.unique(tombstone.fingerprints))[0]
+        return Counter(pack for _, pack in copies if tombstone.name not in pack.after) | flushed
 
-    def _enter(self, record: Pack | Grave, marks: Marks) -> None:
+    def _enter(self, record: Pack | TombstoneRecord, fingerprints: Fingerprints) -> None:
         record.number = next(self._numbers)
         self._by_number[record.number] = record
-        if len(marks):
-            self.index.add(marks, record.number)
+        if len(fingerprints):
+            self.index.add(fingerprints, record.number)
 
-    def _matches(self, marks: Marks) -> tuple[list[tuple[int, Pack]], dict[int, list[str]]]:
+    def _matches(
+        self, fingerprints: Fingerprints
+    ) -> tuple[list[tuple[int, Pack]], dict[int, list[str]]]:
         copies: list[tuple[int, Pack]] = []
-        graves: dict[int, list[str]] = defaultdict(list)
-        for position, number in self.index.find(marks):
+        tombstones: dict[int, list[str]] = defaultdict(list)
+        for position, number in self.index.find(fingerprints):
             record = self._by_number.get(number)
             if type(record) is Pack:
                 copies.append((position, record))
             elif record is not None:
-                graves[position].append(record.name)
-        return copies, graves
+                tombstones[position].append(record.name)
+        return copies, tombstones
 
-    def _serves(self, pack: Pack, graves: list[str] | None) -> bool:
+    def _serves(self, pack: Pack, tombstones: list[str] | None) -> bool:
         if pack.broken or pack.flushed or pack.doomed or pack.written_at < self.distrusted_before:
             return False
         # Counting first spares the search in each old copy of a block that is often invalidated.
-        return graves is None or (len(graves) <= len(pack.after) and pack.after.issuperset(graves))
+        return tombstones is None or (
+            len(tombstones) <= len(pack.after) and pack.after.issuperset(tombstones)
+        )

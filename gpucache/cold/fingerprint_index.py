@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucache.cold.format import Marks
+from gpucache.cold.format import Fingerprints
 
 Numbers = NDArray[np.int64]
 
@@ -16,25 +16,25 @@ _MAX_LARGE_RUNS = 4
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Run:
-    marks: Marks  # sorted
+    fingerprints: Fingerprints  # sorted
     numbers: Numbers
 
     def __len__(self) -> int:
-        return len(self.marks)
+        return len(self.fingerprints)
 
 
 def merged(runs: Sequence[Run], kept: Numbers | None = None) -> Run:
     """Any thread: runs never change, and NumPy lets go of the GIL."""
-    marks = np.concatenate([run.marks for run in runs])
+    fingerprints = np.concatenate([run.fingerprints for run in runs])
     numbers = np.concatenate([run.numbers for run in runs])
     if kept is not None:
         keep = np.isin(numbers, kept)
-        marks, numbers = marks[keep], numbers[keep]
-    order = marks.argsort(kind="stable")
-    return Run(marks[order], numbers[order])
+        fingerprints, numbers = fingerprints[keep], numbers[keep]
+    order = fingerprints.argsort(kind="stable")
+    return Run(fingerprints[order], numbers[order])
 
 
-class MarkIndex:
+class FingerprintIndex:
     """Small runs merge as they come. Large ones wait for `take_runs` and `replace`."""
 
     def __init__(self) -> None:
@@ -48,20 +48,20 @@ class MarkIndex:
     def scattered(self) -> bool:
         return len(self._large) > _MAX_LARGE_RUNS
 
-    def add(self, marks: Marks, number: int) -> None:
-        run = Run(np.sort(marks), np.full(len(marks), number))
+    def add(self, fingerprints: Fingerprints, number: int) -> None:
+        run = Run(np.sort(fingerprints), np.full(len(fingerprints), number))
         while self._small and len(self._small[-1]) <= 4 * len(run):
             run = merged([self._small.pop(), run])
         (self._small if len(run) < _INLINE_ENTRIES else self._large).append(run)
 
-    def find(self, marks: Marks) -> list[tuple[int, int]]:
-        """Each match, as a position in `marks` and a number."""
+    def find(self, fingerprints: Fingerprints) -> list[tuple[int, int]]:
+        """Each match, as a position in `fingerprints` and a number."""
         found: list[tuple[int, int]] = []
         for run in self._large + self._small:
-            first = run.marks.searchsorted(marks)
-            counts = run.marks.searchsorted(marks, "right") - first
+            first = run.fingerprints.searchsorted(fingerprints)
+            counts = run.fingerprints.searchsorted(fingerprints, "right") - first
             if counts.any():
-                positions = np.arange(len(marks)).repeat(counts)
+                positions = np.arange(len(fingerprints)).repeat(counts)
                 entries = (first + counts - counts.cumsum())[positions] + np.arange(len(positions))
                 found += zip(positions.tolist(), run.numbers[entries].tolist(), strict=True)
         return found

@@ -38,7 +38,7 @@ _HEADER = struct.Struct("<8sHHI8s16s")
 HEADER_BYTES = _HEADER.size
 _ONLY_NONCE = bytes(12)  # each object has a key of its own
 
-Marks = NDArray[np.uint64]
+Fingerprints = NDArray[np.uint64]
 
 
 class Kind(IntEnum):
@@ -76,11 +76,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class Tombstone(msgspec.Struct, frozen=True):
-    marks: bytes = b""  # of an invalidation
+    # An invalidation lists its blocks. The stored format calls this field "marks".
+    fingerprints: bytes = msgspec.field(default=b"", name="marks")
     scope: bytes = b""  # of a flush
 
     def __post_init__(self) -> None:
-        if len(self.marks) % 8 or len(self.scope) not in (0, ID_BYTES):
+        if len(self.fingerprints) % 8 or len(self.scope) not in (0, ID_BYTES):
             raise ValueError("a mark or the scope is cut short")
 
 
@@ -100,17 +101,17 @@ class Header:
     name: str
 
     @classmethod
-    def new(cls, ring: Keyring, kind: Kind, name: str) -> "Header":
+    def new(cls, keyring: Keyring, kind: Kind, name: str) -> "Header":
         of_pack = kind in (Kind.PAYLOAD, Kind.MANIFEST)
-        return cls(kind, ring.newest if of_pack else ROOT, ring.cluster_id, name)
+        return cls(kind, keyring.newest if of_pack else ROOT, keyring.cluster_id, name)
 
     @classmethod
-    def read(cls, ring: Keyring, kind: Kind, name: str, data: bytes) -> "Header":
+    def read(cls, keyring: Keyring, kind: Kind, name: str, data: bytes) -> "Header":
         """Of an object that this cluster wrote, in this format, under this very name."""
         if len(data) < HEADER_BYTES or not data.startswith(MAGIC):
             raise ColdFault(Trouble.CORRUPT, f"{kind.path(name)} has no header")
         _, version, stored_kind, key_number, cluster_id, stored_id = _HEADER.unpack_from(data)
-        if cluster_id != ring.cluster_id:
+        if cluster_id != keyring.cluster_id:
             raise ColdFault(Trouble.OTHER_CLUSTER, f"{kind.path(name)} is under another key file")
         if version != VERSION:
             raise ColdFault(Trouble.UNKNOWN_VERSION, f"{kind.path(name)} has format {version}")
@@ -122,12 +123,12 @@ class Header:
         fields = (self.kind, self.key_number, self.cluster_id, bytes.fromhex(self.name))
         return _HEADER.pack(MAGIC, VERSION, *fields)
 
-    def cipher(self, ring: Keyring, *identity: bytes) -> AESGCM:
-        if self.key_number not in ring.keys:
+    def cipher(self, keyring: Keyring, *identity: bytes) -> AESGCM:
+        if self.key_number not in keyring.keys:
             raise ColdFault(
                 Trouble.UNKNOWN_KEY, f"the key file lacks key {self.key_number} of pack {self.name}"
             )
-        return AESGCM(ring.derive(self.key_number, b"object", self.packed(), *identity))
+        return AESGCM(keyring.derive(self.key_number, b"object", self.packed(), *identity))
 
 
 def new_name() -> str:
@@ -138,54 +139,54 @@ def names_in(ids: bytes) -> list[str]:
     return ids.hex(" ", -ID_BYTES).split()
 
 
-def seal(ring: Keyring, name: str, body: Body) -> bytes:
+def seal(keyring: Keyring, name: str, body: Body) -> bytes:
     """Never twice under one name, unless the body is the same."""
-    header = Header.new(ring, _KINDS[type(body)], name)
+    header = Header.new(keyring, _KINDS[type(body)], name)
     plain = msgspec.msgpack.encode(body)
-    return header.packed() + header.cipher(ring).encrypt(_ONLY_NONCE, plain, None)
+    return header.packed() + header.cipher(keyring).encrypt(_ONLY_NONCE, plain, None)
 
 
-def unseal(ring: Keyring, name: str, data: bytes, expected: type[Body]) -> tuple[Header, Body]:
-    header = Header.read(ring, _KINDS[expected], name, data)
+def unseal(keyring: Keyring, name: str, data: bytes, expected: type[Body]) -> tuple[Header, Body]:
+    header = Header.read(keyring, _KINDS[expected], name, data)
     try:
-        plain = header.cipher(ring).decrypt(_ONLY_NONCE, data[HEADER_BYTES:], None)
+        plain = header.cipher(keyring).decrypt(_ONLY_NONCE, data[HEADER_BYTES:], None)
         return header, msgspec.msgpack.decode(plain, type=expected)
     except (InvalidTag, UnicodeError, RecursionError, msgspec.DecodeError):
         raise ColdFault(Trouble.CORRUPT, f"{header.kind.path(name)} is damaged") from None
 
 
-def unseal_tombstone(ring: Keyring, name: str, data: bytes) -> Tombstone:
+def unseal_tombstone(keyring: Keyring, name: str, data: bytes) -> Tombstone:
     """A damaged header must not make one of ours pass for another cluster's, and be ignored."""
-    mended = Header.new(ring, Kind.TOMBSTONE, name).packed() + data[HEADER_BYTES:]
+    mended = Header.new(keyring, Kind.TOMBSTONE, name).packed() + data[HEADER_BYTES:]
     try:
-        return unseal(ring, name, mended, Tombstone)[1]
+        return unseal(keyring, name, mended, Tombstone)[1]
     except ColdFault:
-        return unseal(ring, name, data, Tombstone)[1]
+        return unseal(keyring, name, data, Tombstone)[1]
 
 
-def scope(ring: Keyring, tenant: str | None, namespace: str | None, model: str | None) -> bytes:
+def scope(keyring: Keyring, tenant: str | None, namespace: str | None, model: str | None) -> bytes:
     """Stands for what a flush covers, and reveals no name. None is any."""
     parts = (b"" if name is None else b"=" + name.encode() for name in (tenant, namespace, model))
-    return ring.derive(ROOT, b"scope", *parts)[:ID_BYTES]
+    return keyring.derive(ROOT, b"scope", *parts)[:ID_BYTES]
 
 
-def scopes(ring: Keyring, tenant: str, contract: EngineBlockContract) -> frozenset[bytes]:
+def scopes(keyring: Keyring, tenant: str, contract: EngineBlockContract) -> frozenset[bytes]:
     """Those of all the flushes that would cover these blocks."""
     choices = ((name, None) for name in (tenant, contract.namespace, contract.model))
-    return frozenset(scope(ring, *names) for names in itertools.product(*choices))
+    return frozenset(scope(keyring, *names) for names in itertools.product(*choices))
 
 
-class Marker:
+class Fingerprinter:
     """A block's mark stands for its tenant, contract and key, and reveals none. One thread.
 
     It is a CBC-MAC, because that takes two calls for any number of keys.
     """
 
-    def __init__(self, ring: Keyring, tenant: str, contract: bytes) -> None:
-        key = ring.derive(ROOT, b"marks", tenant.encode(), contract)
+    def __init__(self, keyring: Keyring, tenant: str, contract: bytes) -> None:
+        key = keyring.derive(ROOT, b"marks", tenant.encode(), contract)
         self._encrypt = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update
 
-    def marks(self, keys: bytes) -> Marks:
+    def fingerprints(self, keys: bytes) -> Fingerprints:
         halves = np.frombuffer(keys, "<u8").reshape(-1, 2, 2)
         first = np.frombuffer(self._encrypt(halves[:, 0].tobytes()), "<u8").reshape(-1, 2)
         return np.frombuffer(self._encrypt((first ^ halves[:, 1]).tobytes()), "<u8")[::2].copy()

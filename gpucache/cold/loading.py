@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Pack
-from gpucache.cold.format import Manifest, Marker, Marks
+from gpucache.cold.format import Fingerprinter, Fingerprints, Manifest
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.stores.interface import ColdFault, Listing, Trouble
 from gpucache.contract import EngineBlockContract, decode
@@ -23,13 +23,15 @@ def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[s
 class PackReader:
     """A pack that this shard could not serve is none of its business, to reclaim either."""
 
-    def __init__(self, ring: Keyring) -> None:
+    def __init__(self, keyring: Keyring) -> None:
         """It uses only the ring's root, which never rotates."""
-        self.scopes = functools.lru_cache(1024)(functools.partial(fmt.scopes, ring))
+        self.scopes = functools.lru_cache(1024)(functools.partial(fmt.scopes, keyring))
         self.tenants: frozenset[str] = frozenset()
 
-    def read(self, ring: Keyring, name: str, data: bytes, written_at: float) -> tuple[Pack, Marks]:
-        header, manifest = fmt.unseal(ring, name, data, Manifest)
+    def read(
+        self, keyring: Keyring, name: str, data: bytes, written_at: float
+    ) -> tuple[Pack, Fingerprints]:
+        header, manifest = fmt.unseal(keyring, name, data, Manifest)
         tenant, contract = manifest.tenant, _decoded(manifest.contract)
         if not (
             contract and contract.block_bytes == manifest.block_bytes and tenant in self.tenants
@@ -38,7 +40,7 @@ class PackReader:
                 Trouble.OTHER_IDENTITY, f"pack {name} is of an unknown tenant or contract"
             )
         pack = Pack.of(header, manifest, data, self.scopes(tenant, contract), written_at)
-        return pack, Marker(ring, tenant, manifest.contract).marks(manifest.keys)
+        return pack, Fingerprinter(keyring, tenant, manifest.contract).fingerprints(manifest.keys)
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,14 +19,14 @@ class Orphan:
     why: str
 
 
-def find(adapter: Adapter, ring: Keyring, grace_s: float, call_s: float) -> Iterator[Orphan]:
+def find(adapter: Adapter, keyring: Keyring, grace_s: float, call_s: float) -> Iterator[Orphan]:
     """A name proves nothing: each object's own header must say that this cluster wrote it."""
     # Payloads first, so that a pack published in between shows its manifest.
     payloads, manifests = (
         adapter.list(kind.folder, time.monotonic() + _LIST_S)
         for kind in (Kind.PAYLOAD, Kind.MANIFEST)
     )
-    any_retired = len(ring.keys) <= ring.newest
+    any_retired = len(keyring.keys) <= keyring.newest
     for kind, listing in ((Kind.PAYLOAD, payloads), (Kind.MANIFEST, manifests)):
         for name, (size_bytes, written_at) in listing.objects.items():
             unpublished = name not in manifests.objects
@@ -34,19 +34,19 @@ def find(adapter: Adapter, ring: Keyring, grace_s: float, call_s: float) -> Iter
                 continue
             if written_at + grace_s > listing.began_at or not (unpublished or any_retired):
                 continue
-            header = _own_header(adapter, ring, kind, name, time.monotonic() + call_s)
-            if header and (unpublished or ring.is_retired(header.key_number)):
+            header = _own_header(adapter, keyring, kind, name, time.monotonic() + call_s)
+            if header and (unpublished or keyring.is_retired(header.key_number)):
                 why = "no manifest" if unpublished else "retired key"
                 yield Orphan(kind.path(name), size_bytes, why)
 
 
 def _own_header(
-    adapter: Adapter, ring: Keyring, kind: Kind, name: str, until: float
+    adapter: Adapter, keyring: Keyring, kind: Kind, name: str, until: float
 ) -> Header | None:
     try:
         with adapter.read(kind.path(name), 0, HEADER_BYTES, until) as read:
             read(header := bytearray(HEADER_BYTES))
-            return Header.read(ring, kind, name, bytes(header))
+            return Header.read(keyring, kind, name, bytes(header))
     except ColdFault as fault:
         if fault.trouble in _NOT_OURS:
             return None

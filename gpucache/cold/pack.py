@@ -62,7 +62,7 @@ class Draft:
     def fill(self, copy_to: Callable[[Spans], None]) -> None:
         copy_to(Spans.at(self._plain.ctypes.data, len(self._plain)))
 
-    def seal(self, ring: Keyring) -> tuple[Header, Manifest]:
+    def seal(self, keyring: Keyring) -> tuple[Header, Manifest]:
         assert not self._manifest, "a key and nonce must never seal twice"
         contents, plain, sealed = self._contents, self._plain.data, self._buffer.data
         size, record_bytes = contents.block_bytes, _record_bytes(contents.block_bytes)
@@ -77,16 +77,16 @@ class Draft:
             after=contents.after,
             retention_s=contents.retention_s,
         )
-        header = Header.new(ring, Kind.PAYLOAD, self.name)
-        cipher, end = _cipher(ring, header, manifest), HEADER_BYTES
+        header = Header.new(keyring, Kind.PAYLOAD, self.name)
+        cipher, end = _cipher(keyring, header, manifest), HEADER_BYTES
         sealed[:end] = header.packed()
         for number, at in enumerate(range(0, len(plain), record_bytes)):
             record = plain[at : at + record_bytes]
             start, end = end, end + len(record) + _TAG_BYTES
             cipher.encrypt_into(_nonce(number), record, None, sealed[start:end])
-        self._payload, self._manifest = sealed[:end], fmt.seal(ring, self.name, manifest)
+        self._payload, self._manifest = sealed[:end], fmt.seal(keyring, self.name, manifest)
         # Nothing is published that a reader would refuse.
-        return fmt.unseal(ring, self.name, self._manifest, Manifest)
+        return fmt.unseal(keyring, self.name, self._manifest, Manifest)
 
     def put_payload(self, adapter: Adapter, until: float) -> None:
         path = Kind.PAYLOAD.path(self.name)
@@ -105,7 +105,7 @@ def check_size(adapter: Adapter, name: str, size_bytes: int, until: float) -> No
         raise ColdFault(Trouble.TRUNCATED, f"{path} has {found} bytes, not {size_bytes}")
 
 
-class Room:
+class ReadTarget:
     """Where blocks are read to, one address each. Once `revoke` returns, none is touched again."""
 
     def __init__(self, spans: Spans, block_bytes: int) -> None:
@@ -133,11 +133,11 @@ class Room:
 
 
 class OpenPack:
-    def __init__(self, ring: Keyring, name: str, data: bytes) -> None:
+    def __init__(self, keyring: Keyring, name: str, data: bytes) -> None:
         """`data` is its manifest, as stored."""
-        header, self.manifest = fmt.unseal(ring, name, data, Manifest)
+        header, self.manifest = fmt.unseal(keyring, name, data, Manifest)
         self._header = Header(Kind.PAYLOAD, header.key_number, header.cluster_id, name)
-        self._ring = ring
+        self._keyring = keyring
 
     def places(self, tenant: str, contract: bytes, keys: list[bytes]) -> list[int]:
         """Where each key's block is in the pack. The catalog only suggests; this decides."""
@@ -149,32 +149,36 @@ class OpenPack:
             raise ColdFault(Trouble.OTHER_IDENTITY, f"pack {self._header.name} holds other blocks")
         return [places[key] for key in keys]
 
-    def read_into(self, adapter: Adapter, places: Addresses, room: Room, until: float) -> None:
+    def read_into(
+        self, adapter: Adapter, places: Addresses, destination: ReadTarget, until: float
+    ) -> None:
         """Every block has been verified where it lies when this returns."""
         size, digests = self.manifest.block_bytes, self.manifest.digests
         for run in np.split(np.arange(len(places)), np.flatnonzero(np.diff(places) != 1) + 1):
-            first, addresses, checked = int(places[run[0]]), room.addresses[run], 0
-            arrivals = self._read_run(adapter, first * size, Spans.of(addresses, size), room, until)
+            first, addresses, checked = int(places[run[0]]), destination.addresses[run], 0
+            arrivals = self._read_run(
+                adapter, first * size, Spans.of(addresses, size), destination, until
+            )
             blocks = [view_at(at, size) for at in addresses.tolist()]
             with contextlib.closing(arrivals):
                 for arrived_bytes in arrivals:  # each block is checked while it is in the cache
                     if not (whole := blocks[checked : arrived_bytes // size]):
                         continue
-                    with room:
+                    with destination:
                         found = b"".join(map(xxhash.xxh3_64_digest, whole))
                     if not digests.startswith(found, (first + checked) * DIGEST_BYTES):
                         name = self._header.name
                         raise ColdFault(Trouble.CORRUPT, f"pack {name} has a wrong digest")
                     checked += len(whole)
-                    room.filled_bytes += len(whole) * size
+                    destination.filled_bytes += len(whole) * size
             assert checked == len(run)
 
     def _read_run(
-        self, adapter: Adapter, start: int, target: Spans, room: Room, until: float
+        self, adapter: Adapter, start: int, target: Spans, destination: ReadTarget, until: float
     ) -> Generator[int, None, None]:
         """Yields how much of `target` is filled. `start` is its place in the pack's plain bytes."""
         manifest, path = self.manifest, Kind.PAYLOAD.path(self._header.name)
-        cipher, step = _cipher(self._ring, self._header, manifest), manifest.record_bytes
+        cipher, step = _cipher(self._keyring, self._header, manifest), manifest.record_bytes
         stop, total = start + target.size_bytes, manifest.blocks * manifest.block_bytes
         first, last = start - start % step, min(stop + -stop % step, total)
         buffer = np.empty(step + _TAG_BYTES, np.uint8).data
@@ -186,7 +190,7 @@ class OpenPack:
                 low, high = max(at, start), min(at + size_bytes, stop)
                 whole = high - low == size_bytes and target.view(low - start, high - start)
                 try:
-                    with room:
+                    with destination:
                         if whole:
                             cipher.decrypt_into(nonce, record, None, whole)
                         else:
@@ -209,8 +213,8 @@ def _sealed_bytes(plain_bytes: int, record_bytes: int) -> int:
     return HEADER_BYTES + plain_bytes + -(-plain_bytes // record_bytes) * _TAG_BYTES
 
 
-def _cipher(ring: Keyring, header: Header, manifest: Manifest) -> AESGCM:
-    return header.cipher(ring, manifest.tenant.encode(), manifest.contract)
+def _cipher(keyring: Keyring, header: Header, manifest: Manifest) -> AESGCM:
+    return header.cipher(keyring, manifest.tenant.encode(), manifest.contract)
 
 
 def _nonce(number: int) -> bytes:

@@ -7,7 +7,7 @@ NEW_TOKENS = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ModelPlan:
     model: str
     device: str
     device_name: str

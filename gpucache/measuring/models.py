@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from gpucache.errors import ConfigError, Error, InvalidArgument, Unavailable
-from gpucache.measuring.model_plan import NEW_TOKENS, Plan
+from gpucache.measuring.model_plan import NEW_TOKENS, ModelPlan
 
 _RANDOM = "random:"
 _SHAPE_FIELDS = (
@@ -29,7 +29,7 @@ _CARGOES = ("salt", "timber", "wool", "copper", "apples", "rope", "tea", "slate"
 _PLACES = ("north quay", "old mill", "lighthouse", "fish market", "river gate", "customs shed")
 
 
-def plan(name: str, tokens: int | None) -> Plan:
+def plan(name: str, tokens: int | None) -> ModelPlan:
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     if name == "random:llama-3-8b" and not on_gpu:
@@ -49,7 +49,7 @@ def plan(name: str, tokens: int | None) -> Plan:
         prompt = random.Random(0).choices(range(config.vocab_size), k=tokens)
     else:
         prompt = _harbour_log(tokenizer, tokens)
-    return Plan(
+    return ModelPlan(
         model=name,
         device=device,
         device_name=torch.cuda.get_device_name() if on_gpu else "CPU",
@@ -59,7 +59,7 @@ def plan(name: str, tokens: int | None) -> Plan:
     )
 
 
-def load_model(plan: Plan) -> Any:
+def load_model(plan: ModelPlan) -> Any:
     if plan.model not in _SHAPES:
         model = _pretrained(AutoModelForCausalLM, plan.model, dtype=getattr(torch, plan.dtype))
         return model.to(plan.device).eval()

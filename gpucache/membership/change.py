@@ -1,6 +1,7 @@
 """The steps of a change of membership. No I/O: whoever drives it performs each step.
 
-It may stop after any step. Only `Swap` changes the fleet, and a second run finishes the first.
+It may stop after any step. Only `SwapSnapshot` changes the fleet, and a second run finishes what
+the first began.
 """
 
 from collections.abc import Generator, Iterable, Mapping
@@ -17,19 +18,19 @@ _FAILURES_NAMED = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Read:
+class ReadDirectory:
     """Answered with the directory's snapshot, or None."""
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class AskShards:
     """Answered with why it failed, by name, for each shard that did not send a `Report`."""
 
     calls: tuple[tuple[Member, messages.Message], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Swap:
+class SwapSnapshot:
     """Answered with whether the directory's compare-and-swap published it."""
 
     snapshot: Snapshot
@@ -66,24 +67,24 @@ def plan(current: Snapshot | None, shards: Iterable[Member], epoch: int | None) 
 
 def change_membership(
     shards: Iterable[Member], epoch: int | None = None
-) -> Generator[Read | Ask | Swap, Any, MembershipChange]:
-    change = plan((yield Read()), shards, epoch)
+) -> Generator[ReadDirectory | AskShards | SwapSnapshot, Any, MembershipChange]:
+    change = plan((yield ReadDirectory()), shards, epoch)
     before, after = change.before, change.after
     if before != after:
         refusals = {}
         if before is not None:  # a new fleet has no epoch to leave, and its shards may start later
             text = to_text(before)
-            refusals = yield Ask(
+            refusals = yield AskShards(
                 tuple((each, messages.Fence(each.name, text)) for each in after.shards)
             )
-        if refusals or not (yield Swap(after)):
-            _explain_unless_published((yield Read()), change, refusals)
+        if refusals or not (yield SwapSnapshot(after)):
+            _explain_unless_published((yield ReadDirectory()), change, refusals)
     # They would find it in the directory too. Those that leave are told, so that they empty.
     told = {each.address: each for each in (*(before.shards if before else ()), *after.shards)}
     notice = messages.Publish(to_text(after))
     staying = {each.name for each in after.shards}
     calls = [each for each in told.values() if each in after.shards or each.name not in staying]
-    failures = yield Ask(tuple((each, notice) for each in calls))
+    failures = yield AskShards(tuple((each, notice) for each in calls))
     return replace(change, untold={name: why for name, why in failures.items() if name in staying})
 
 

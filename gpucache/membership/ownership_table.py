@@ -20,7 +20,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SLOT_SHIFT = np.uint64(64 - SLOT_BITS)
 _ROUTE = np.dtype("<u8")
 _LOG_BITS = 24
-Owners = NDArray[np.uint16]  # positions in `Snapshot.shards`
+OwnerTable = NDArray[np.uint16]  # positions in `Snapshot.shards`
 SlotMask = NDArray[np.bool_]  # a flag for each slot
 
 
@@ -39,7 +39,7 @@ def slots_of(keys: bytes) -> NDArray[np.intp]:
     return (routes * _GOLDEN >> _SLOT_SHIFT).astype(np.intp)
 
 
-def owner_table(snapshot: Snapshot) -> Owners:
+def owner_table(snapshot: Snapshot) -> OwnerTable:
     """Each slot's owner; read-only. Keep it: `table[slots_of(keys)]` routes packed keys."""
     return _table(tuple((member.name, member.weight) for member in snapshot.shards))
 
@@ -63,7 +63,7 @@ def moved_share(before: Snapshot, after: Snapshot) -> float:
 
 
 @functools.lru_cache(maxsize=32)
-def _table(members: tuple[tuple[str, int], ...]) -> Owners:
+def _table(members: tuple[tuple[str, int], ...]) -> OwnerTable:
     by_weight = defaultdict(list)
     for place, (name, weight) in enumerate(members):
         by_weight[weight].append((place, name))
@@ -81,7 +81,7 @@ def _table(members: tuple[tuple[str, int], ...]) -> Owners:
     return owners
 
 
-def _greatest_draws(rivals: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], Owners]:
+def _greatest_draws(rivals: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], OwnerTable]:
     steps = np.arange(1, SLOTS + 1, dtype=np.uint64) * _GOLDEN
     best, owners = np.zeros(SLOTS, np.uint64), np.full(SLOTS, rivals[0][0], np.uint16)
     for place, name in rivals:

@@ -7,31 +7,33 @@ from collections.abc import Iterable
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.routing.breaker import Breaker
-from gpucache.routing.shard_connection import Dialing, Shard
+from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.transport.addresses import Address
 
 MAX_OPEN_SHARDS = 128
 
 
-class Pool:
+class ConnectionPool:
     """Any thread. Room is made by closing the idle shard that was used longest ago."""
 
-    def __init__(self, dialing: Dialing, capacity: int = MAX_OPEN_SHARDS) -> None:
+    def __init__(self, context: ClientContext, capacity: int = MAX_OPEN_SHARDS) -> None:
         self.capacity = capacity
-        self._dialing = dialing
+        self._context = context
         self._closed = False
         self._members: frozenset[Address] = frozenset()
         self._begin()
 
     def _begin(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[Address, Shard] = {}  # the least recently used first
+        self._open: dict[Address, ShardConnection] = {}  # the least recently used first
         self._users: Counter[Address] = Counter()
         self._tripped: dict[Address, Breaker] = {}  # of closed shards: one timeout was enough
-        self._closing: list[Shard] = []  # a dial cannot be interrupted, so they still count
+        self._closing: list[
+            ShardConnection
+        ] = []  # a dial cannot be interrupted, so they still count
         self._warm_for: Device | None = None
 
-    def hold(self, address: Address) -> Shard:
+    def hold(self, address: Address) -> ShardConnection:
         """It stays open until `let_go`."""
         with self._lock:
             shard = self._open.pop(address, None) or self._admit(address)
@@ -57,7 +59,7 @@ class Pool:
                     self._retire(address)
             self._tripped = {key: b for key, b in self._tripped.items() if key in self._members}
 
-    def shards(self) -> list[Shard]:
+    def shards(self) -> list[ShardConnection]:
         with self._lock:
             return list(self._open.values())
 
@@ -81,18 +83,18 @@ class Pool:
             shard.after_fork()
         self._begin()
 
-    def _admit(self, address: Address) -> Shard:
+    def _admit(self, address: Address) -> ShardConnection:
         if self._closed:
             raise Fault(Cause.CANCELLED, "the client was closed")
         breaker = self._tripped.get(address)
         if breaker and (why := breaker.tripped_by) and len(self._open) >= self.capacity:
             # Probing it takes the place of a shard that answers, so that is done seldom.
-            next_probe_at = breaker.retry_at + self._dialing.timeout_s
-            if self._dialing.scheduler.now() < next_probe_at:
-                raise why.bare()
+            next_probe_at = breaker.retry_at + self._context.timeout_s
+            if self._context.scheduler.now() < next_probe_at:
+                raise why.without_traceback()
         if len(self._open) >= self.capacity:
             self._make_room()
-        shard = Shard(lambda: address, self._dialing, self._tripped.pop(address, None))
+        shard = ShardConnection(lambda: address, self._context, self._tripped.pop(address, None))
         if self._warm_for is not None:
             shard.warm(self._warm_for)
         return shard

@@ -15,7 +15,7 @@ MAX_QUEUED = 4096
 T = TypeVar("T")
 
 
-class Crew:
+class FanOut:
     def __init__(
         self, scheduler: Scheduler, threads: int = MAX_THREADS, most_queued: int = MAX_QUEUED
     ) -> None:
@@ -40,7 +40,7 @@ class Crew:
                 if index not in helpers or helpers[index].cancel():
                     results[index] = job()
         finally:
-            self._scheduler.outlast(each for each in helpers.values() if not each.cancel())
+            self._scheduler.wait_all(each for each in helpers.values() if not each.cancel())
         return [results[i] if i in results else helpers[i].result() for i in range(len(jobs))]
 
     def start(self, job: Callable[[], T]) -> Future[T]:

@@ -16,14 +16,14 @@ from gpucache.errors import Cause, Error, Fault, Unavailable
 from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text
 from gpucache.memory.spans import Addresses
-from gpucache.routing.connections import Pool
-from gpucache.routing.owners import Leg, Waves, counted
+from gpucache.routing.connections import ConnectionPool
+from gpucache.routing.owners import PartGroups, ShardPart, counted
 from gpucache.routing.routes import Routes
-from gpucache.routing.shard_connection import Dialing, Shard
+from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
 
-MAX_LEGS_AT_ONCE = 32
+MAX_PARTS_AT_ONCE = 32
 _REFRESH_SHARE = 0.25  # of the timeout
 
 
@@ -37,9 +37,9 @@ Follow = Callable[[Callable[[Snapshot | Error], None]], Following]
 
 
 class Fleet:
-    def __init__(self, follow: Follow, dialing: Dialing, pool: Pool) -> None:
+    def __init__(self, follow: Follow, context: ClientContext, pool: ConnectionPool) -> None:
         self._follow = follow
-        self._dialing = dialing
+        self._context = context
         self._pool = pool
         self._routes: Routes | None = None
         self._begin()
@@ -67,28 +67,28 @@ class Fleet:
             with contextlib.suppress(Fault):
                 deadline.share(_REFRESH_SHARE).wait(refresh)
 
-    def waves(self, keys: bytes) -> Waves:
-        return self._waves(lambda routes: routes.split(keys))
+    def part_groups(self, keys: bytes) -> PartGroups:
+        return self._part_groups(lambda routes: routes.split(keys))
 
-    def everyone(self) -> Waves:
-        return self._waves(lambda routes: ((each, b"", None) for each in routes.addresses))
+    def everyone(self) -> PartGroups:
+        return self._part_groups(lambda routes: ((each, b"", None) for each in routes.addresses))
 
     def connect(self, deadline: Deadline) -> None:
         """A directory that is down is no error, just as a server that is down is none."""
         self._following()
-        with counted(self._dialing.tally.fault):
+        with counted(self._context.recorder.fault):
             first = deadline.wait(self._first_read)
             if isinstance(first, Error) and not isinstance(first, Unavailable):
                 raise first
-        with contextlib.closing(self.everyone()) as waves:
-            legs = next(waves, [])
-            for leg in legs:
-                leg.shard.dial()
-            for leg in legs:
-                with counted(leg.on_fault):
-                    leg.shard.session(deadline)
+        with contextlib.closing(self.everyone()) as part_groups:
+            parts = next(part_groups, [])
+            for part in parts:
+                part.shard.dial()
+            for part in parts:
+                with counted(part.on_fault):
+                    part.shard.session(deadline)
 
-    def open_shards(self) -> list[Shard]:
+    def open_shards(self) -> list[ShardConnection]:
         return self._pool.shards()
 
     def warm(self, device: Device) -> None:
@@ -110,32 +110,34 @@ class Fleet:
                 self._follower = self._follower or self._follow(self._on_read)
         return self._follower
 
-    def _waves(
+    def _part_groups(
         self, split: Callable[[Routes], Iterable[tuple[Address, bytes, Addresses | None]]]
-    ) -> Waves:
+    ) -> PartGroups:
         self._following()
         if (routes := self._routes) is None:
-            self._dialing.tally.fault(Fault(Cause.UNREACHABLE, "the fleet's snapshot is not known"))
+            self._context.recorder.fault(
+                Fault(Cause.UNREACHABLE, "the fleet's snapshot is not known")
+            )
             return
-        most = max(1, min(MAX_LEGS_AT_ONCE, self._pool.capacity // 2))
-        legs: list[Leg] = []
+        most = max(1, min(MAX_PARTS_AT_ONCE, self._pool.capacity // 2))
+        parts: list[ShardPart] = []
         held: list[Address] = []
         try:
             for address, keys, positions in split(routes):
-                if len(legs) == most:
-                    yield legs
+                if len(parts) == most:
+                    yield parts
                     self._pool.let_go(held)
-                    legs, held = [], []
+                    parts, held = [], []
                 try:
                     shard = self._pool.hold(address)
                 except Fault as fault:
-                    self._dialing.tally.fault(fault)
+                    self._context.recorder.fault(fault)
                     continue
                 held.append(address)
                 on_fault = functools.partial(self._on_fault, shard, routes.epoch)
-                legs.append(Leg(shard, routes.epoch, keys, positions, on_fault))
-            if legs:
-                yield legs
+                parts.append(ShardPart(shard, routes.epoch, keys, positions, on_fault))
+            if parts:
+                yield parts
         finally:
             self._pool.let_go(held)
 
@@ -143,7 +145,7 @@ class Fleet:
         if isinstance(outcome, Snapshot):
             self._adopt(outcome)
         elif self._first_read.done() or isinstance(outcome, Unavailable):
-            self._dialing.tally.log_once("directory", f"{outcome}; routing as before meanwhile")
+            self._context.recorder.log_once("directory", f"{outcome}; routing as before meanwhile")
         if not self._first_read.done():
             self._first_read.set_result(outcome)
 
@@ -155,7 +157,7 @@ class Fleet:
                     self._pool.keep_only(routes.addresses)
                     self._routes = routes
 
-    def _on_fault(self, shard: Shard, epoch: int, fault: Fault) -> None:
+    def _on_fault(self, shard: ShardConnection, epoch: int, fault: Fault) -> None:
         shard.count(fault)
         if fault.cause is not Cause.STALE_EPOCH:
             return
@@ -166,12 +168,12 @@ class Fleet:
                 control = shard.session(None).control
                 answer = control.ask(messages.ReadSnapshot(), messages.Published)
                 work = functools.partial(self._take_snapshot, answer, str(control.address))
-                self._dialing.scheduler.start(work, "gpucache-refresh")
+                self._context.scheduler.start(work, "gpucache-refresh")
                 self._refresh = Future()
 
     def _take_snapshot(self, answer: Future[messages.Published], source: str) -> None:
         """On a thread of its own, since a large fleet's table takes a while to make."""
-        deadline = self._dialing.deadline().share(_REFRESH_SHARE)
+        deadline = self._context.deadline().share(_REFRESH_SHARE)
         try:
             with contextlib.suppress(Fault, Error):
                 self._adopt(from_text(deadline.wait(answer).snapshot, source))

@@ -6,9 +6,9 @@ import functools
 import numpy as np
 
 from gpucache.contract import KEY_BYTES, prefix_length
-from gpucache.routing.fan_out import Crew
+from gpucache.routing.fan_out import FanOut
 from gpucache.routing.leases import Call, Mover, ShardTransfer
-from gpucache.routing.owners import Leg, Owners, Waves
+from gpucache.routing.owners import Owners, PartGroups, ShardPart
 
 # A shard that has granted nothing after this share of the time is left out, so that what the
 # others have can still be moved. It is above the half for which a shard may keep a request.
@@ -18,67 +18,74 @@ _PATIENCE = 0.6
 class FleetTransfer:
     """Whoever makes one closes it. It is routed when it starts, however long it was queued."""
 
-    def __init__(self, owners: Owners, crew: Crew, call: Call, keys: bytes) -> None:
+    def __init__(self, owners: Owners, fan_out: FanOut, call: Call, keys: bytes) -> None:
         self._owners = owners
-        self._crew = crew
+        self._fan_out = fan_out
         self._call = call
         self._keys = keys
-        self._waves: Waves | None = None
-        self._parts: list[ShardTransfer] = []
+        self._part_groups: PartGroups | None = None
+        self._transfers: list[ShardTransfer] = []
 
     def ask_early(self) -> None:
         if not self._owners.refreshing:
-            self._next_wave()
+            self._next_group()
 
     def run(self, mover: Mover) -> int:
-        if self._waves is None:
+        if self._part_groups is None:
             self._owners.await_refresh(self._call.deadline)
-            self._next_wave()
+            self._next_group()
         count, is_fill = len(self._keys) // KEY_BYTES, self._call.is_fill
-        if self._parts and self._parts[0].leg.positions is None:
-            (only,) = self._parts
+        if self._transfers and self._transfers[0].part.positions is None:
+            (only,) = self._transfers
             wanted = is_fill or self._call.is_final or self._first_miss(count) > 0
             return only.run(mover) if wanted else 0
         good, end = np.zeros(count, np.bool_), count
-        while parts := self._parts:
+        while transfers := self._transfers:
             if not is_fill:
                 end = self._first_miss(end)
-                parts = [part for part in parts if part.stop_at(end)]
-            counts = self._crew.run([functools.partial(part.run, mover) for part in parts])
-            for part, moved in zip(parts, counts, strict=True):
-                good[part.leg.first(moved)] = True
-                if not is_fill and moved < part.leg.size:
-                    end = min(end, part.leg.position(moved))
-            self._next_wave(end)
+                transfers = [transfer for transfer in transfers if transfer.stop_at(end)]
+            counts = self._fan_out.run(
+                [functools.partial(transfer.run, mover) for transfer in transfers]
+            )
+            for transfer, moved in zip(transfers, counts, strict=True):
+                good[transfer.part.first(moved)] = True
+                if not is_fill and moved < transfer.part.size:
+                    end = min(end, transfer.part.position(moved))
+            self._next_group(end)
         return prefix_length(good)
 
     def close(self) -> None:
-        self._close_parts()
-        if self._waves is not None:
-            self._waves.close()
+        self._close_transfers()
+        if self._part_groups is not None:
+            self._part_groups.close()
 
-    def _next_wave(self, end: int | None = None) -> None:
-        self._close_parts()
-        self._waves = self._waves or self._owners.waves(self._keys)
-        legs: list[Leg] = next(self._waves, [])
-        self._parts = [
-            ShardTransfer(leg, self._call) for leg in legs if end is None or leg.position(0) < end
+    def _next_group(self, end: int | None = None) -> None:
+        self._close_transfers()
+        self._part_groups = self._part_groups or self._owners.part_groups(self._keys)
+        parts: list[ShardPart] = next(self._part_groups, [])
+        self._transfers = [
+            ShardTransfer(part, self._call)
+            for part in parts
+            if end is None or part.position(0) < end
         ]
-        for part in self._parts:
-            part.ask_early()
+        for transfer in self._transfers:
+            transfer.ask_early()
 
     def _first_miss(self, end: int) -> int:
         """No block behind a miss is worth moving, so the grants come first."""
         patience = self._call.deadline.share(_PATIENCE)
-        unasked = [part for part in self._parts if not part.has_asked]
-        self._crew.run([functools.partial(part.ask, patience) for part in unasked])
-        for part in self._parts:
-            if part.leg.position(0) < end and (miss := part.first_miss(patience)) is not None:
+        unasked = [transfer for transfer in self._transfers if not transfer.has_asked]
+        self._fan_out.run([functools.partial(transfer.ask, patience) for transfer in unasked])
+        for transfer in self._transfers:
+            if (
+                transfer.part.position(0) < end
+                and (miss := transfer.first_miss(patience)) is not None
+            ):
                 end = min(end, miss)
         return end
 
-    def _close_parts(self) -> None:
-        parts, self._parts = self._parts, []
+    def _close_transfers(self) -> None:
+        transfers, self._transfers = self._transfers, []
         with contextlib.ExitStack() as closing:
-            for part in reversed(parts):
-                closing.callback(part.close)
+            for transfer in reversed(transfers):
+                closing.callback(transfer.close)

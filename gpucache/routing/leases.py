@@ -17,7 +17,7 @@ import numpy as np
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Cause, Error, Fault
-from gpucache.routing.owners import Leg
+from gpucache.routing.owners import ShardPart
 from gpucache.routing.retries import Mutation
 from gpucache.routing.session import HeldLease, Session
 from gpucache.transport.data_path import Grant
@@ -38,7 +38,7 @@ _LANE_LEASE_BYTES = 1 << 30  # little enough to cross a slow network before the 
 _LEASES_AT_ONCE = 3
 
 
-class Transfer(Protocol):
+class LeasePipeline(Protocol):
     """Whoever makes one closes it."""
 
     def ask_early(self) -> None:
@@ -76,12 +76,12 @@ class _Batch:
 
 
 class ShardTransfer:
-    def __init__(self, leg: Leg, call: Call) -> None:
-        self.leg = leg
+    def __init__(self, part: ShardPart, call: Call) -> None:
+        self.part = part
         self._call = call
-        self._shard = leg.shard
+        self._shard = part.shard
         self._contract = call.contract
-        self._keys = leg.keys
+        self._keys = part.keys
         self._deadline = call.deadline
         self._is_fill = call.is_fill
         self._batches: list[_Batch] = []
@@ -106,12 +106,12 @@ class ShardTransfer:
             for batch in self._batches[:1]:
                 count = self._reply(batch, patience).count
                 batch.ended = not count
-                return self.leg.position(count) if count < batch.count else None
-        return self.leg.position(0)
+                return self.part.position(count) if count < batch.count else None
+        return self.part.position(0)
 
     def stop_at(self, position: int) -> bool:
         """Read nothing from that position on. Returns whether anything is left."""
-        self._keys = self._keys[: self.leg.count_before(position) * KEY_BYTES]
+        self._keys = self._keys[: self.part.count_before(position) * KEY_BYTES]
         return bool(self._keys)
 
     def run(self, mover: Mover) -> int:
@@ -144,7 +144,7 @@ class ShardTransfer:
                 self._release(batch)
 
     def _reply(self, batch: _Batch, deadline: Deadline) -> messages.Granted:
-        batch.session.control.hasten(batch.granted, spin=deadline.eager)
+        batch.session.control.read_inline(batch.granted, spin=deadline.spin)
         reply = deadline.wait(batch.granted)
         self._shard.refusal = None
         if reply.cause is not None:
@@ -165,7 +165,7 @@ class ShardTransfer:
             self._ask(session)
         if not batch.ended:
             ends_call = not more and (self._call.is_final or reply.count == batch.count)
-            is_last = ends_call and self.leg.positions is None
+            is_last = ends_call and self.part.positions is None
             lease = HeldLease(session, grant, self._deadline, is_last)
             moved = batch.moving.enter_context(self._moving(batch, mover(lease)))
         whole = moved == len(grant.positions)
@@ -191,7 +191,7 @@ class ShardTransfer:
         most_bytes = session.welcome.max_lease_bytes
         if len(self._keys) // KEY_BYTES * size > most_bytes:  # which may be all our credit
             most_bytes //= _LEASES_AT_ONCE
-        if self._is_fill and (ledger := self._shard.dialing.ledger):
+        if self._is_fill and (ledger := self._shard.context.ledger):
             ledger.check_room(self._deadline.scheduler.now())  # or the bytes would move for nothing
         if not shared:
             most_bytes = min(most_bytes, _LANE_LEASE_BYTES)
@@ -206,8 +206,8 @@ class ShardTransfer:
             common = (number, encode(self._contract), keys, shared, follows)
             wait_ms = messages.wait_within(left_s)
             if self._is_fill:
-                return messages.ReservePut(*common, wait_ms=wait_ms, epoch=self.leg.epoch)
-            return messages.Get(*common, epoch=self.leg.epoch, wait_ms=wait_ms)
+                return messages.ReservePut(*common, wait_ms=wait_ms, epoch=self.part.epoch)
+            return messages.Get(*common, epoch=self.part.epoch, wait_ms=wait_ms)
 
         lease = self._shard.take_lease(session, request)
         self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))
@@ -224,10 +224,10 @@ class ShardTransfer:
         wanted = len(self._keys) // KEY_BYTES - batch.start
         if wanted < count:  # another shard's miss came first
             positions, segments, offsets = positions[:wanted], segments[:wanted], offsets[:wanted]
-        if self.leg.positions is None:
+        if self.part.positions is None:
             positions = positions + (batch.start + self._call.start)
         else:
-            positions = self.leg.positions[positions + batch.start] + self._call.start
+            positions = self.part.positions[positions + batch.start] + self._call.start
         size = self._contract.block_bytes
         return Grant(batch.number, self._is_fill, size, positions, segments, offsets)
 
@@ -251,4 +251,4 @@ class ShardTransfer:
     def _count(self, fault: Fault) -> None:
         if not self._faulted:
             self._faulted = True
-            self.leg.on_fault(fault)
+            self.part.on_fault(fault)

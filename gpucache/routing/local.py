@@ -11,12 +11,12 @@ from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Error, Fault
 from gpucache.memory.spans import Spans
-from gpucache.routing.fan_out import Crew
+from gpucache.routing.fan_out import FanOut
 from gpucache.routing.fleet_transfer import FleetTransfer
 from gpucache.routing.leases import Call, Mover, ShardTransfer
 from gpucache.routing.owners import OneServer, Owners
 from gpucache.routing.session import HeldLease
-from gpucache.routing.shard_connection import Dialing
+from gpucache.routing.shard_connection import ClientContext
 
 MAX_QUEUED_BACKFILLS = 64
 
@@ -29,16 +29,18 @@ class Backfills:
     makes that read miss or voids that fill.
     """
 
-    def __init__(self, local: OneServer, fleet: Owners, crew: Crew, dialing: Dialing) -> None:
+    def __init__(
+        self, local: OneServer, fleet: Owners, fan_out: FanOut, context: ClientContext
+    ) -> None:
         self._local = local
         self._fleet = fleet
-        self._crew = crew
-        self._dialing = dialing
-        self._worker = Crew(dialing.scheduler, 1, MAX_QUEUED_BACKFILLS)
+        self._fan_out = fan_out
+        self._context = context
+        self._worker = FanOut(context.scheduler, 1, MAX_QUEUED_BACKFILLS)
         self._closed = False
         self._under_way: Deadline | None = None
 
-    def wish(self, contract: EngineBlockContract, keys: bytes) -> None:
+    def request(self, contract: EngineBlockContract, keys: bytes) -> None:
         """Returns at once. With the queue full, the next hit will ask again."""
         with contextlib.suppress(Fault):
             self._worker.start(functools.partial(self._fill, contract, keys))
@@ -53,15 +55,17 @@ class Backfills:
         self._worker.after_fork()
 
     def _fill(self, contract: EngineBlockContract, keys: bytes) -> None:
-        self._under_way = deadline = self._dialing.deadline()
+        self._under_way = deadline = self._context.deadline()
         if self._closed:
             return
-        transfer = ShardTransfer(self._local.leg(keys), Call(contract, True, deadline))
+        transfer = ShardTransfer(self._local.part(keys), Call(contract, True, deadline))
         try:
             with contextlib.closing(transfer):
                 transfer.run(functools.partial(self._from_fleet, contract, keys))
         except Error as mistake:
-            self._dialing.tally.log_once("backfill", f"the local server is not filled: {mistake}")
+            self._context.recorder.log_once(
+                "backfill", f"the local server is not filled: {mistake}"
+            )
 
     @contextlib.contextmanager
     def _from_fleet(
@@ -81,7 +85,9 @@ class Backfills:
                 return contextlib.nullcontext(pin.move(Spans.of(room[pin.grant.positions], size)))
 
             call = Call(contract, False, fill.deadline)
-            with contextlib.closing(FleetTransfer(self._fleet, self._crew, call, wanted)) as read:
+            with contextlib.closing(
+                FleetTransfer(self._fleet, self._fan_out, call, wanted)
+            ) as read:
                 count = read.run(into_room)
             if count and not places:
                 count = fill.move_by_lane(0, Spans.at(bounce.ctypes.data, count * size))
@@ -92,14 +98,19 @@ class LocalFirstGet:
     """The local server's prefix, then the fleet's from its first miss on."""
 
     def __init__(
-        self, sources: tuple[Owners, Owners], crew: Crew, fills: Backfills, call: Call, keys: bytes
+        self,
+        sources: tuple[Owners, Owners],
+        fan_out: FanOut,
+        fills: Backfills,
+        call: Call,
+        keys: bytes,
     ) -> None:
         local, self._fleet = sources
-        self._crew = crew
+        self._fan_out = fan_out
         self._backfills = fills
         self._call = call
         self._keys = keys
-        self._step = FleetTransfer(local, crew, dataclasses.replace(call, is_final=False), keys)
+        self._step = FleetTransfer(local, fan_out, dataclasses.replace(call, is_final=False), keys)
         self._to_fill = b""
 
     def ask_early(self) -> None:
@@ -110,7 +121,7 @@ class LocalFirstGet:
         if rest := self._keys[done * KEY_BYTES :]:
             self._step.close()
             call = dataclasses.replace(self._call, start=done)
-            self._step = FleetTransfer(self._fleet, self._crew, call, rest)
+            self._step = FleetTransfer(self._fleet, self._fan_out, call, rest)
             if more := self._step.run(mover):
                 done += more
                 # With its head, so that the local server evicts this chain's tail first too.
@@ -121,20 +132,22 @@ class LocalFirstGet:
         self._step.close()
         keys, self._to_fill = self._to_fill, b""
         if keys:
-            self._backfills.wish(self._call.contract, keys)
+            self._backfills.request(self._call.contract, keys)
 
 
 class PutBeside:
-    def __init__(self, targets: tuple[Owners, Owners], crew: Crew, call: Call, keys: bytes) -> None:
-        self._crew = crew
-        self._puts = [FleetTransfer(target, crew, call, keys) for target in targets]
+    def __init__(
+        self, targets: tuple[Owners, Owners], fan_out: FanOut, call: Call, keys: bytes
+    ) -> None:
+        self._fan_out = fan_out
+        self._puts = [FleetTransfer(target, fan_out, call, keys) for target in targets]
 
     def ask_early(self) -> None:
         for put in self._puts:
             put.ask_early()
 
     def run(self, mover: Mover) -> int:
-        return max(self._crew.run([functools.partial(put.run, mover) for put in self._puts]))
+        return max(self._fan_out.run([functools.partial(put.run, mover) for put in self._puts]))
 
     def close(self) -> None:
         for put in self._puts:

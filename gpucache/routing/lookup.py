@@ -9,9 +9,9 @@ import numpy as np
 
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Error, Fault, bare
-from gpucache.routing.fan_out import Crew
-from gpucache.routing.owners import Flags, Leg, counted
+from gpucache.errors import Error, Fault, without_traceback
+from gpucache.routing.fan_out import FanOut
+from gpucache.routing.owners import Flags, ShardPart, counted
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.wire import messages
 
@@ -22,7 +22,7 @@ class Lookup:
     def __init__(
         self,
         contracts: Sequence[EngineBlockContract],
-        legs: list[Leg],
+        parts: list[ShardPart],
         present: Flags,
         *,
         refill: bool,
@@ -30,34 +30,34 @@ class Lookup:
     ) -> None:
         self._contracts = [encode(contract) for contract in contracts]
         self._step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
-        self._legs = legs
+        self._parts = parts
         self._present = present
         self._refill = refill
         self._calls_back = calls_back
-        self._answers: list[list[Future[messages.Found]]] = [[] for _ in legs]
+        self._answers: list[list[Future[messages.Found]]] = [[] for _ in parts]
         self._last_asked: tuple[Requests, Future[messages.Found]] | None = None
         self._unasked: dict[int, Exception] = {}
 
     def ask_early(self) -> None:
         """Ask the shards that are connected."""
-        for index in range(len(self._legs)):
+        for index in range(len(self._parts)):
             self._ask(index, None)
 
-    def finish(self, crew: Crew, deadline: Deadline) -> None:
+    def finish(self, fan_out: FanOut, deadline: Deadline) -> None:
         # Side by side: a shard that is slow to connect must not keep the others from being asked.
         if self._unasked:
-            crew.run([functools.partial(self._ask, index, deadline) for index in self._unasked])
+            fan_out.run([functools.partial(self._ask, index, deadline) for index in self._unasked])
         if self._last_asked:  # the other shards' listeners read meanwhile
             control, answer = self._last_asked
-            control.hasten(answer)
+            control.read_inline(answer)
         self.collect(deadline)
 
     def collect(self, deadline: Deadline) -> None:
-        for index, leg in enumerate(self._legs):
-            with counted(leg.on_fault):
+        for index, part in enumerate(self._parts):
+            with counted(part.on_fault):
                 if why := self._unasked.get(index):
-                    raise bare(why)
-                self._collect(leg, self._answers[index], deadline)
+                    raise without_traceback(why)
+                self._collect(part, self._answers[index], deadline)
         self._answers, self._last_asked = [], None  # their callbacks refer to this lookup
 
     def when_answered(self, then: Callable[[], None]) -> None:
@@ -77,13 +77,13 @@ class Lookup:
         one_done()
 
     def _ask(self, index: int, deadline: Deadline | None) -> None:
-        leg = self._legs[index]
-        terms = (leg.epoch, messages.wait_within(leg.shard.dialing.timeout_s), self._refill)
+        part = self._parts[index]
+        terms = (part.epoch, messages.wait_within(part.shard.context.timeout_s), self._refill)
         try:
-            control = leg.shard.session(deadline).control
+            control = part.shard.session(deadline).control
             requests = (
                 messages.Lookup(self._contracts, batch, *terms)
-                for batch in batches(leg.keys, self._step)
+                for batch in batches(part.keys, self._step)
             )
             self._answers[index] = [
                 control.ask(each, messages.Found, self._calls_back) for each in requests
@@ -91,14 +91,16 @@ class Lookup:
             self._last_asked = control, self._answers[index][-1]
             self._unasked.pop(index, None)
         except (Fault, Error) as why:
-            self._unasked[index] = bare(why)
+            self._unasked[index] = without_traceback(why)
 
-    def _collect(self, leg: Leg, answers: list[Future[messages.Found]], deadline: Deadline) -> None:
-        for start, answer in zip(range(0, leg.size, self._step), answers, strict=True):
+    def _collect(
+        self, part: ShardPart, answers: list[Future[messages.Found]], deadline: Deadline
+    ) -> None:
+        for start, answer in zip(range(0, part.size, self._step), answers, strict=True):
             reply = deadline.wait(answer)
             bits = np.unpackbits(np.frombuffer(reply.present, np.uint8), bitorder="little")
-            found = start + bits[: min(self._step, leg.size - start)].nonzero()[0]
-            self._present[found if leg.positions is None else leg.positions[found]] = True
+            found = start + bits[: min(self._step, part.size - start)].nonzero()[0]
+            self._present[found if part.positions is None else part.positions[found]] = True
             if reply.cause is not None:
                 raise Fault(reply.cause, "the server looked up fewer keys than asked")
 

@@ -13,17 +13,17 @@ from gpucache.contract import KEY_BYTES
 from gpucache.cuda.device import Device
 from gpucache.errors import ConfigError, Fault
 from gpucache.memory.spans import Addresses
-from gpucache.routing.shard_connection import Dialing, Shard
+from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.transport.addresses import Address
 
 Flags = NDArray[np.bool_]
 
 
 @dataclass(slots=True)
-class Leg:
+class ShardPart:
     """One shard's part of a call."""
 
-    shard: Shard
+    shard: ShardConnection
     epoch: int
     keys: bytes
     positions: Addresses | None  # of its keys among the call's, rising; None if it has them all
@@ -46,7 +46,7 @@ class Leg:
         return slice(count) if self.positions is None else self.positions[:count]
 
 
-Waves = Generator[list[Leg], None, None]
+PartGroups = Generator[list[ShardPart], None, None]
 
 
 class Owners(Protocol):
@@ -62,16 +62,16 @@ class Owners(Protocol):
 
     def await_refresh(self, deadline: Deadline) -> None: ...
 
-    def waves(self, keys: bytes) -> Waves:
+    def part_groups(self, keys: bytes) -> PartGroups:
         """The legs by their first key, some at a time. Their shards stay open until the next."""
 
-    def everyone(self) -> Waves:
+    def everyone(self) -> PartGroups:
         """A leg with no keys for each shard."""
 
     def connect(self, deadline: Deadline) -> None:
         """Raises the caller's mistakes, and counts faults."""
 
-    def open_shards(self) -> list[Shard]: ...
+    def open_shards(self) -> list[ShardConnection]: ...
 
     def warm(self, device: Device) -> None: ...
 
@@ -83,11 +83,11 @@ class Owners(Protocol):
 class OneServer:
     epoch, size, refreshing = 0, 1, False
 
-    def __init__(self, locate: Callable[[], Address], dialing: Dialing) -> None:
-        self._shard = Shard(locate, dialing)
+    def __init__(self, locate: Callable[[], Address], context: ClientContext) -> None:
+        self._shard = ShardConnection(locate, context)
 
-    def leg(self, keys: bytes) -> Leg:
-        return Leg(self._shard, 0, keys, None, self._shard.count)
+    def part(self, keys: bytes) -> ShardPart:
+        return ShardPart(self._shard, 0, keys, None, self._shard.count)
 
     def check_in_no_fleet(self) -> None:
         """A shard takes only its own keys, so it cannot stand in front of the others."""
@@ -101,18 +101,18 @@ class OneServer:
     def await_refresh(self, deadline: Deadline) -> None:
         pass
 
-    def waves(self, keys: bytes) -> Waves:
+    def part_groups(self, keys: bytes) -> PartGroups:
         if keys:
-            yield [self.leg(keys)]
+            yield [self.part(keys)]
 
-    def everyone(self) -> Waves:
-        yield [self.leg(b"")]
+    def everyone(self) -> PartGroups:
+        yield [self.part(b"")]
 
     def connect(self, deadline: Deadline) -> None:
         with counted(self._shard.count):
             self._shard.session(deadline)
 
-    def open_shards(self) -> list[Shard]:
+    def open_shards(self) -> list[ShardConnection]:
         return [self._shard]
 
     def warm(self, device: Device) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, ConfigError, Error, Fault
 from gpucache.routing.session import Session
-from gpucache.routing.shard_connection import Shard
+from gpucache.routing.shard_connection import ShardConnection
 from gpucache.transport.wire import messages
 
 MAX_ENTRIES = 4096
@@ -18,12 +18,12 @@ MAX_SENDS = 3
 
 class Mutation:
     def __init__(
-        self, shard: Shard, session: Session, request: Callable[[int], messages.Message]
+        self, shard: ShardConnection, session: Session, request: Callable[[int], messages.Message]
     ) -> None:
         """Sends it. `request` is given its number in the ledger, or 0."""
         self._shard = shard
-        self._ledger = shard.dialing.ledger
-        self._number = self._ledger.enter(shard.dialing.scheduler.now()) if self._ledger else 0
+        self._ledger = shard.context.ledger
+        self._number = self._ledger.enter(shard.context.scheduler.now()) if self._ledger else 0
         self._request = request(self._number)
         self._sends = 0
         try:
@@ -37,7 +37,7 @@ class Mutation:
         return self._answer.done() and self._answer.exception() is None
 
     def result(self, deadline: Deadline) -> messages.Counted:
-        self._session.control.hasten(self._answer, spin=deadline.eager)
+        self._session.control.read_inline(self._answer, spin=deadline.spin)
         while True:
             try:
                 return deadline.wait(self._answer)

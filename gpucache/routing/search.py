@@ -10,10 +10,10 @@ import numpy as np
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Error, Fault
-from gpucache.routing.fan_out import Crew
+from gpucache.routing.fan_out import FanOut
 from gpucache.routing.lookup import Lookup
-from gpucache.routing.owners import Flags, OneServer, Owners, Waves
-from gpucache.transport.stats import Tally
+from gpucache.routing.owners import Flags, OneServer, Owners, PartGroups
+from gpucache.transport.stats import StatsRecorder
 
 _PROMPT_SHARE = 0.01  # of the timeout
 
@@ -22,15 +22,15 @@ class Search:
     def __init__(
         self,
         turns: list[tuple[Owners, Deadline]],
-        crew: Crew,
-        tally: Tally,
+        fan_out: FanOut,
+        recorder: StatsRecorder,
         contracts: Sequence[EngineBlockContract],
         keys: bytes,
     ) -> None:
         self._turns = turns
         self._prompt_until = turns[-1][1].share(_PROMPT_SHARE).at
-        self._crew = crew
-        self._tally = tally
+        self._fan_out = fan_out
+        self._recorder = recorder
         self._contracts = contracts
         self._keys = keys
         self._refill = False
@@ -59,36 +59,36 @@ class Search:
         return bool(self._turns) and not self._present.all()
 
     def _look(self, source: Owners, deadline: Deadline) -> None:
-        with contextlib.closing(source.waves(self._keys)) as waves:
-            for legs in waves:
-                lookup = Lookup(self._contracts, legs, self._present, refill=self._refill)
+        with contextlib.closing(source.part_groups(self._keys)) as part_groups:
+            for parts in part_groups:
+                lookup = Lookup(self._contracts, parts, self._present, refill=self._refill)
                 lookup.ask_early()
-                lookup.finish(self._crew, deadline)
+                lookup.finish(self._fan_out, deadline)
 
     def _go_on(self, result: Future[Flags]) -> None:
         if not self._unfinished():
             result.set_result(self._present)
             return
         source = self._turns[0][0]
-        waves = source.waves(self._keys)
-        legs = next(waves, [])
+        part_groups = source.part_groups(self._keys)
+        parts = next(part_groups, [])
         at_once = isinstance(source, OneServer) or (
             not source.refreshing
-            and sum(leg.size for leg in legs) == len(self._present)
-            and all(leg.shard.connected or leg.shard.is_down for leg in legs)
+            and sum(part.size for part in parts) == len(self._present)
+            and all(part.shard.connected or part.shard.is_down for part in parts)
         )
         if at_once:
-            lookup = Lookup(self._contracts, legs, self._present, refill=True, calls_back=True)
+            lookup = Lookup(self._contracts, parts, self._present, refill=True, calls_back=True)
             lookup.ask_early()
-            lookup.when_answered(functools.partial(self._answered, lookup, waves, result))
+            lookup.when_answered(functools.partial(self._answered, lookup, part_groups, result))
         else:
-            waves.close()
+            part_groups.close()
             self._hand_over(result)
 
-    def _answered(self, lookup: Lookup, waves: Waves, result: Future[Flags]) -> None:
+    def _answered(self, lookup: Lookup, part_groups: PartGroups, result: Future[Flags]) -> None:
         source, deadline = self._turns[0]
         try:
-            with contextlib.closing(waves):
+            with contextlib.closing(part_groups):
                 lookup.collect(deadline)
         except Error as mistake:
             result.set_exception(mistake)
@@ -113,7 +113,7 @@ class Search:
                 result.set_result(present)
 
         try:
-            self._crew.start(run)
+            self._fan_out.start(run)
         except Fault as fault:
-            self._tally.fault(fault)
+            self._recorder.fault(fault)
             result.set_result(self._present)

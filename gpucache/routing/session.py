@@ -12,7 +12,7 @@ from gpucache.transport.control.requests import Requests
 from gpucache.transport.data_path import DataPath, Grant
 from gpucache.transport.network import LanePath, SharedPath
 from gpucache.transport.shared.attachment import Places, Unmappable
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire.messages import Welcome
 
 
@@ -23,7 +23,7 @@ class Session:
     welcome: Welcome
     lanes: LanePath
     attachment: SharedPath | None
-    tally: Tally
+    recorder: StatsRecorder
 
     @property
     def alive(self) -> bool:
@@ -58,11 +58,11 @@ class HeldLease:
                     places = holding.enter_context(held)
                 except Unmappable as why:
                     if session.alive:  # or else nothing will travel
-                        session.tally.log_once(str(why), f"some blocks travel over TCP: {why}")
+                        session.recorder.log_once(str(why), f"some blocks travel over TCP: {why}")
             yield places
         if places is not None:
             way = "shared_bytes_written" if grant.is_fill else "shared_bytes_read"
-            session.tally.add(**{way: len(grant.positions) * grant.block_bytes})
+            session.recorder.add(**{way: len(grant.positions) * grant.block_bytes})
 
     def move(self, memory: Spans) -> int:
         """Copy all its blocks to or from host memory, by the better path. Returns the good ones."""

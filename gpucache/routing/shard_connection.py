@@ -17,7 +17,7 @@ from typing import Any, Literal
 from gpucache.base.deadline import Deadline
 from gpucache.base.threads import SYSTEM, Scheduler
 from gpucache.cuda.device import Device
-from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, bare
+from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, without_traceback
 from gpucache.routing.breaker import Breaker
 from gpucache.routing.retries import Ledger
 from gpucache.routing.session import Session
@@ -25,7 +25,7 @@ from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.network import Network, SharedPath
 from gpucache.transport.shared.attachment import Unmappable
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
 PathChoice = Literal["auto", "tcp", "shared"]
@@ -34,11 +34,11 @@ _LASTING_REFUSALS = (Cause.DRAINING, Cause.STALE_EPOCH, Cause.SHARD_BEHIND)
 
 
 @dataclass(frozen=True, slots=True)
-class Dialing:
+class ClientContext:
     network: Network
     timeout_s: float
     data_path: PathChoice
-    tally: Tally
+    recorder: StatsRecorder
     ledger: Ledger | None = None  # if mutations are retried
     scheduler: Scheduler = SYSTEM
 
@@ -46,13 +46,13 @@ class Dialing:
         return Deadline.after(self.timeout_s, self.scheduler)
 
 
-class Shard:
+class ShardConnection:
     def __init__(
-        self, locate: Callable[[], Address], dialing: Dialing, breaker: Breaker | None = None
+        self, locate: Callable[[], Address], context: ClientContext, breaker: Breaker | None = None
     ) -> None:
-        self.dialing = dialing
+        self.context = context
         self._locate = locate
-        self._now = dialing.scheduler.now
+        self._now = context.scheduler.now
         self._closed = False
         self._warm_for: Device | None = None
         self._begin(breaker or Breaker())
@@ -63,7 +63,7 @@ class Shard:
         self.refusal: Cause | None = None  # why its last lease was refused, if that may last
         self._lock = threading.RLock()
         self._roused: Future[None] = Future()  # ends the dialer's pause
-        self._client_id = self.dialing.scheduler.token()
+        self._client_id = self.context.scheduler.token()
         self._session: Session | None = None  # the latest, alive or not
         self._attempt: Future[Session] | None = None
         self._numbers = itertools.count(1)
@@ -86,7 +86,7 @@ class Shard:
         return len(self._unreleased)
 
     def count(self, fault: Fault) -> None:
-        self.dialing.tally.fault(fault)
+        self.context.recorder.fault(fault)
         if fault.cause in _LASTING_REFUSALS:
             self.refusal = fault.cause
 
@@ -101,7 +101,7 @@ class Shard:
                 return session
             self.dial()
             if tripped := self.breaker.tripped_by:
-                raise tripped.bare()
+                raise tripped.without_traceback()
             if deadline is None:
                 raise Fault(Cause.UNREACHABLE, "there is no connection to the server")
             attempt = self._attempt = self._attempt or Future()
@@ -112,7 +112,7 @@ class Shard:
         except Fault as fault:
             with self._lock:
                 if not attempt.done() and self._was_slow(began):
-                    self.breaker.tripped_by = fault.bare()
+                    self.breaker.tripped_by = fault.without_traceback()
             raise
 
     def take_lease(
@@ -172,7 +172,7 @@ class Shard:
         if session := self._session:
             session.control.join()
             if session.attachment is not None:
-                session.attachment.join(self.dialing.timeout_s)
+                session.attachment.join(self.context.timeout_s)
 
     def after_fork(self) -> None:
         """The child is a new client. What the parent has open stays the parent's."""
@@ -199,7 +199,7 @@ class Shard:
                 session.lanes.close()
                 self.breaker.tripped_by = session.lost_to(Cause.TIMEOUT)
             with contextlib.suppress(RuntimeError):  # Python is exiting
-                self.dialing.scheduler.start(self._dial_until_connected, "gpucache-dial")
+                self.context.scheduler.start(self._dial_until_connected, "gpucache-dial")
                 self.is_dialing = True
 
     def _rouse(self) -> None:
@@ -207,7 +207,7 @@ class Shard:
             self._roused.set_result(None)
 
     def _was_slow(self, began: float) -> bool:
-        return self._now() - began > _SLOW_SHARE * self.dialing.timeout_s
+        return self._now() - began > _SLOW_SHARE * self.context.timeout_s
 
     def _dial_until_connected(self) -> None:
         while self._await_turn():
@@ -215,7 +215,7 @@ class Shard:
             try:
                 session = self._connect()
             except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
-                why = bare(error)
+                why = without_traceback(error)
                 if not isinstance(why, Error | Fault):  # out of FDs or threads, say
                     why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
                 slow = why if isinstance(why, Fault) and self._was_slow(began) else None
@@ -255,46 +255,46 @@ class Shard:
             pauses = not (self.connected or self._closed or self._attempt)
         if pauses:
             with contextlib.suppress(Fault):
-                Deadline(self.breaker.retry_at, scheduler=self.dialing.scheduler).wait(roused)
+                Deadline(self.breaker.retry_at, scheduler=self.context.scheduler).wait(roused)
         with self._lock:
             self.is_dialing = not (self.connected or self._closed)
             return self.is_dialing
 
     def _connect(self) -> Session:
-        dialing, previous = self.dialing, self._session
+        context, previous = self.context, self._session
         attachment = previous.attachment if previous else None
         if previous is not None:
             previous.lanes.close()
             if previous.lost_to(Cause.CUT_OFF) or (attachment and attachment.closing):
                 # Detaching settles all that the old name held.
-                self._client_id = dialing.scheduler.token()
+                self._client_id = context.scheduler.token()
                 if attachment is not None:
                     attachment.close()
                 attachment = None
-        deadline = dialing.deadline()
-        control = dialing.network.control(self._locate(), _weakly(self.dial))
+        deadline = context.deadline()
+        control = context.network.control(self._locate(), _weakly(self.dial))
         try:
             welcome = deadline.wait(control.ask(messages.Hello(self._client_id), messages.Welcome))
-            if dialing.ledger:
-                dialing.ledger.check_retention(welcome.retention_ms / 1000, control.address)
+            if context.ledger:
+                context.ledger.check_retention(welcome.retention_ms / 1000, control.address)
             if previous and attachment and previous.welcome.generation != welcome.generation:
                 attachment.close()
                 attachment = None
-            if attachment is None and dialing.data_path != "tcp":
+            if attachment is None and context.data_path != "tcp":
                 attachment = self._attach(control, deadline)
         except BaseException:
             control.close()
             raise
-        lanes = dialing.network.lanes(control)
-        return Session(control, self._client_id, welcome, lanes, attachment, dialing.tally)
+        lanes = context.network.lanes(control)
+        return Session(control, self._client_id, welcome, lanes, attachment, context.recorder)
 
     def _attach(self, control: Requests, deadline: Deadline) -> SharedPath | None:
         def attach() -> SharedPath:
             ticket = deadline.wait(control.ask(messages.Attach(), messages.AttachTicket))
-            return self.dialing.network.attach(ticket, deadline, _weakly(self._attachment_lost))
+            return self.context.network.attach(ticket, deadline, _weakly(self._attachment_lost))
 
-        tally = self.dialing.tally
-        is_required = self.dialing.data_path == "shared" and self._session is None
+        recorder = self.context.recorder
+        is_required = self.context.data_path == "shared" and self._session is None
         try:
             if is_required:
                 # A server that has just died, or lost us, refuses too. Then no ticket follows.
@@ -306,7 +306,7 @@ class Shard:
                 if isinstance(why, PermissionDenied):
                     raise
                 raise Unavailable(f"data_path='shared' is not possible: {why}") from None
-            tally.log_once("attach", f"blocks travel over TCP: {why}", logging.INFO)
+            recorder.log_once("attach", f"blocks travel over TCP: {why}", logging.INFO)
             return None
 
     def _attachment_lost(self) -> None:

@@ -19,15 +19,15 @@ from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
-from gpucache.routing.fan_out import Crew
+from gpucache.routing.fan_out import FanOut
 from gpucache.routing.fleet_transfer import FleetTransfer
-from gpucache.routing.leases import Call, ShardTransfer, Transfer
+from gpucache.routing.leases import Call, LeasePipeline, ShardTransfer
 from gpucache.routing.local import Backfills, LocalFirstGet, PutBeside
 from gpucache.routing.lookup import batches
-from gpucache.routing.owners import Flags, Leg, OneServer, Owners, counted
+from gpucache.routing.owners import Flags, OneServer, Owners, ShardPart, counted
 from gpucache.routing.retries import Mutation
 from gpucache.routing.search import Search
-from gpucache.routing.shard_connection import Dialing
+from gpucache.routing.shard_connection import ClientContext
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
 
@@ -36,15 +36,17 @@ _FIRST_SHARE = 0.6  # of the timeout, for the first of the local server and the 
 
 
 class ShardedClient:
-    def __init__(self, owners: Owners, dialing: Dialing, local: OneServer | None = None) -> None:
-        self.tally = dialing.tally
-        self.network = dialing.network
-        self._dialing = dialing
+    def __init__(
+        self, owners: Owners, context: ClientContext, local: OneServer | None = None
+    ) -> None:
+        self.recorder = context.recorder
+        self.network = context.network
+        self._context = context
         self._owners = owners
         self._local = local
         self._sources: list[Owners] = [local, owners] if local else [owners]
-        self._crew = Crew(dialing.scheduler)
-        self._backfills = Backfills(local, owners, self._crew, dialing) if local else None
+        self._fan_out = FanOut(context.scheduler)
+        self._backfills = Backfills(local, owners, self._fan_out, context) if local else None
         _open_clients.add(self)
         try:
             for source, deadline in zip(self._sources, self._in_turn(), strict=True):
@@ -56,7 +58,7 @@ class ShardedClient:
             raise
 
     def deadline(self) -> Deadline:
-        return self._dialing.deadline()
+        return self._context.deadline()
 
     def contains(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Flags:
         """For each key, whether all the contracts have it."""
@@ -70,16 +72,16 @@ class ShardedClient:
 
     def transfer(
         self, contract: EngineBlockContract, keys: bytes, *, is_fill: bool, deadline: Deadline
-    ) -> Transfer:
+    ) -> LeasePipeline:
         """A put of the blocks that are missing, or a get of the stored prefix."""
         call, owners = Call(contract, is_fill, deadline), self._owners
         if self._local and self._backfills:
             if is_fill:
-                return PutBeside((self._local, owners), self._crew, call, keys)
-            return LocalFirstGet((self._local, owners), self._crew, self._backfills, call, keys)
+                return PutBeside((self._local, owners), self._fan_out, call, keys)
+            return LocalFirstGet((self._local, owners), self._fan_out, self._backfills, call, keys)
         if isinstance(owners, OneServer):
-            return ShardTransfer(owners.leg(keys), call)
-        return FleetTransfer(owners, self._crew, call, keys)
+            return ShardTransfer(owners.part(keys), call)
+        return FleetTransfer(owners, self._fan_out, call, keys)
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
         """How many keys their owners confirmed, and the local server too if there is one."""
@@ -88,11 +90,13 @@ class ShardedClient:
         for source, deadline in zip(reversed(self._sources), self._in_turn(), strict=True):
             confirmed = np.zeros_like(everywhere)
             source.await_refresh(deadline)
-            with contextlib.closing(source.waves(keys)) as waves:
-                for legs in waves:
-                    jobs = [functools.partial(_invalidate, leg, contract, deadline) for leg in legs]
-                    for leg, count in zip(legs, self._crew.run(jobs), strict=True):
-                        confirmed[leg.first(count)] = True
+            with contextlib.closing(source.part_groups(keys)) as part_groups:
+                for parts in part_groups:
+                    jobs = [
+                        functools.partial(_invalidate, part, contract, deadline) for part in parts
+                    ]
+                    for part, count in zip(parts, self._fan_out.run(jobs), strict=True):
+                        confirmed[part.first(count)] = True
             everywhere &= confirmed
         return int(everywhere.sum())
 
@@ -106,14 +110,17 @@ class ShardedClient:
         """The replies of the shards that answer. `Unavailable` if none does."""
         deadline = self.deadline()
 
-        def ask(leg: Leg) -> T | Fault:
+        def ask(part: ShardPart) -> T | Fault:
             try:
-                return deadline.wait(leg.shard.session(deadline).control.ask(request, expects))
+                return deadline.wait(part.shard.session(deadline).control.ask(request, expects))
             except Fault as fault:
                 return fault
 
-        with contextlib.closing(self._owners.everyone()) as waves:
-            each = (self._crew.run([functools.partial(ask, leg) for leg in legs]) for legs in waves)
+        with contextlib.closing(self._owners.everyone()) as part_groups:
+            each = (
+                self._fan_out.run([functools.partial(ask, part) for part in parts])
+                for parts in part_groups
+            )
             outcomes = list(itertools.chain.from_iterable(each))
         if replies := [outcome for outcome in outcomes if not isinstance(outcome, Fault)]:
             return replies
@@ -123,9 +130,9 @@ class ShardedClient:
 
     def stats(self) -> ClientIoStats:
         shards = [shard for source in self._sources for shard in source.open_shards()]
-        refusals, ledger = [shard.refusal for shard in shards], self._dialing.ledger
+        refusals, ledger = [shard.refusal for shard in shards], self._context.ledger
         return dataclasses.replace(
-            self.tally.snapshot(),
+            self.recorder.snapshot(),
             epoch=self._owners.epoch,
             shards=sum(source.size for source in self._sources),
             shards_connected=sum(shard.connected for shard in shards),
@@ -133,7 +140,7 @@ class ShardedClient:
             shards_fenced=sum(each in (Cause.STALE_EPOCH, Cause.SHARD_BEHIND) for each in refusals),
             shards_draining=refusals.count(Cause.DRAINING),
             quarantined_leases=sum(shard.unreleased for shard in shards),
-            ledger_entries=ledger.size(self._dialing.scheduler.now()) if ledger else 0,
+            ledger_entries=ledger.size(self._context.scheduler.now()) if ledger else 0,
         )
 
     def warm(self, device: Device) -> None:
@@ -146,8 +153,8 @@ class ShardedClient:
             self._backfills.close()
         for source in self._sources:
             source.close()
-        self._crew.close()
-        self._dialing.network.close()
+        self._fan_out.close()
+        self._context.network.close()
 
     def _in_turn(self) -> list[Deadline]:
         """A deadline for each source, so that one that hangs leaves time to the other."""
@@ -156,29 +163,29 @@ class ShardedClient:
 
     def _search(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Search:
         turns = list(zip(self._sources, self._in_turn(), strict=True))
-        return Search(turns, self._crew, self.tally, contracts, keys)
+        return Search(turns, self._fan_out, self.recorder, contracts, keys)
 
     def _after_fork(self) -> None:
-        dialing = self._dialing
-        parts = (self.tally, *self._sources, dialing.network, dialing.ledger, self._backfills)
-        for part in (*parts, self._crew):
+        context = self._context
+        parts = (self.recorder, *self._sources, context.network, context.ledger, self._backfills)
+        for part in (*parts, self._fan_out):
             if part is not None:
                 part.after_fork()
 
 
-def _invalidate(leg: Leg, contract: EngineBlockContract, deadline: Deadline) -> int:
+def _invalidate(part: ShardPart, contract: EngineBlockContract, deadline: Deadline) -> int:
     confirmed = 0
-    with counted(leg.on_fault):
-        for batch in batches(leg.keys, messages.MAX_KEYS):
-            session = leg.shard.session(deadline)
+    with counted(part.on_fault):
+        for batch in batches(part.keys, messages.MAX_KEYS):
+            session = part.shard.session(deadline)
             request = functools.partial(
                 messages.Invalidate,
                 encode(contract),
                 batch,
-                leg.epoch,
+                part.epoch,
                 wait_ms=messages.wait_within(deadline.left_s()),
             )
-            reply = Mutation(leg.shard, session, request).result(deadline)
+            reply = Mutation(part.shard, session, request).result(deadline)
             confirmed += reply.count
             if reply.cause is not None:
                 raise Fault(reply.cause, "the server invalidated fewer keys than asked")

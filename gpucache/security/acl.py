@@ -28,7 +28,7 @@ class AclEntry:
 
 
 @dataclass(frozen=True, slots=True)
-class TenantRates:
+class TenantLimits:
     items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
     bytes_per_second: Size | None = None
     connections: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None

@@ -19,14 +19,14 @@ from gpucache.security.revocations import Issue, Issued, Revocation, Revocations
 from gpucache.security.state_directory import State
 from gpucache.transport.control.tls import SHARD_NAME, Credentials, read_pem
 
-Kind = Literal["client", "shard", "server"]
+CredentialsKind = Literal["client", "shard", "server"]
 Standing = Literal["valid", "replaced", "expired", "old CA", "revoked"]
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
+class ListedCredentials:
     name: str
-    kind: Kind | Literal["outside"]
+    kind: CredentialsKind | Literal["outside"]
     standing: Standing
     key: str | None
     expires: datetime.datetime | None
@@ -37,7 +37,7 @@ class Listed:
 class _Held:
     """Credentials whose file is in the state directory."""
 
-    kind: Kind
+    kind: CredentialsKind
     path: Path
     certificate: x509.Certificate
 
@@ -46,13 +46,13 @@ class _Held:
         return self.path.stem
 
 
-def listing(state: State) -> list[Listed]:
+def listing(state: State) -> list[ListedCredentials]:
     """Each key that was issued here and has not long expired, and all else that is revoked."""
     with state.changing():
         return _listing(state)
 
 
-def _listing(state: State) -> list[Listed]:
+def _listing(state: State) -> list[ListedCredentials]:
     revoked = Revocations.read(state.revocations_file, missing_ok=True).revoked
     held = {key_id(each.certificate): each for each in _held(state)}
     issues = {each.key: each for each in _issues(state)}
@@ -73,11 +73,20 @@ def _listing(state: State) -> list[Listed]:
         if key in keys or issue.identity in banned:
             standing = "revoked"
         if file := held.get(key):
-            rows.append(Listed(file.name, file.kind, standing, key, issue.expires, str(file.path)))
+            rows.append(
+                ListedCredentials(
+                    file.name, file.kind, standing, key, issue.expires, str(file.path)
+                )
+            )
         else:
-            rows.append(Listed(issue.identity, "client", standing, key, issue.expires, None))
+            rows.append(
+                ListedCredentials(issue.identity, "client", standing, key, issue.expires, None)
+            )
     others = (each for each in revoked if each.key not in issues)
-    rows += [Listed(each.identity, "outside", "revoked", each.key, None, None) for each in others]
+    rows += [
+        ListedCredentials(each.identity, "outside", "revoked", each.key, None, None)
+        for each in others
+    ]
     return sorted(rows, key=lambda row: (row.kind, row.name))
 
 
@@ -205,7 +214,7 @@ def _is_under(authority: Authority, held: _Held) -> bool:
     return held.certificate.issuer == authority.certificate.subject
 
 
-def _paths(state: State, kind: Kind) -> list[Path]:
+def _paths(state: State, kind: CredentialsKind) -> list[Path]:
     if kind == "server":
         return [state.server_file] if state.server_file.exists() else []
     example = state.credentials_file() if kind == "client" else state.shard_credentials_file("a")
@@ -213,7 +222,7 @@ def _paths(state: State, kind: Kind) -> list[Path]:
 
 
 def _held(state: State) -> list[_Held]:
-    kinds: tuple[Kind, ...] = ("server", "shard", "client")
+    kinds: tuple[CredentialsKind, ...] = ("server", "shard", "client")
     held = [_Held(kind, path, _certificate(path)) for kind in kinds for path in _paths(state, kind)]
     for each in held:
         # Renewed, a copy under another name would become that other identity.

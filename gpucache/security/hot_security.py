@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gpucache.errors import Cause, Fault
-from gpucache.security.acl import AclEntry, Permission, TenantRates
+from gpucache.security.acl import AclEntry, Permission, TenantLimits
 from gpucache.security.revocations import Revocations
 
 
@@ -30,12 +30,12 @@ def _bucket(rate: float | None, earlier: _Bucket | None) -> _Bucket | None:
 
 
 class HotSecurity:
-    def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantRates]) -> None:
+    def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         self._buckets: dict[str, list[_Bucket | None]] = {}
         self.configure(acl, rates)
         self.set_revocations(Revocations())
 
-    def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantRates]) -> None:
+    def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         """What a tenant has spent stays spent."""
         self._acl = {entry.identity: entry for entry in acl}
         self.tenant_count = len({entry.tenant for entry in self._acl.values()})

@@ -43,13 +43,13 @@ class State(StateDirectory):
             os.close(lock)
 
     @contextlib.contextmanager
-    def changing(self, *, patient: bool = True) -> Iterator[None]:
+    def changing(self, *, may_wait: bool = True) -> Iterator[None]:
         """Held to write credentials or a register: commands do so beside the running server."""
         with self._explained():
             self._check_format()
             directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                fcntl.flock(directory, fcntl.LOCK_EX | (0 if patient else fcntl.LOCK_NB))
+                fcntl.flock(directory, fcntl.LOCK_EX | (0 if may_wait else fcntl.LOCK_NB))
                 yield
             except BlockingIOError:
                 raise ConfigError(f"a command is changing {self.path}; try again") from None
@@ -112,11 +112,11 @@ class State(StateDirectory):
         write_atomically(self.issued_file, issued.adding(pem).to_json())
         write_atomically(self.credentials_file(identity), pem)
 
-    def revoke(self, more: Revocations, *, patient: bool = True) -> Revocations:
+    def revoke(self, more: Revocations, *, may_wait: bool = True) -> Revocations:
         """Add to the list, and return all of it."""
         with self._explained():
             self.path.mkdir(parents=True, exist_ok=True)
-        with self.changing(patient=patient):
+        with self.changing(may_wait=may_wait):
             before = Revocations.read(self.revocations_file, missing_ok=True)
             if (after := before | more) != before:
                 self.write_revocations(after)

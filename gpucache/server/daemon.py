@@ -20,24 +20,24 @@ from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_byte
 from gpucache.security.hot_security import HotSecurity
 from gpucache.security.state_directory import State
 from gpucache.server import systemd
-from gpucache.server.access.reload import Access
+from gpucache.server.access.reload import AccessReloader
 from gpucache.server.cold_tier import tier as cold_tier
 from gpucache.server.connections import lanes, listeners
-from gpucache.server.connections.acceptor import Door, Known
+from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
 from gpucache.server.connections.shared import AttachedClient
-from gpucache.server.error_counts import ErrorLog, log
+from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
 from gpucache.server.monitoring import status
 from gpucache.server.quotas import quotas_of
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.replies import Mutations
+from gpucache.server.requests.replies import ReplyCache
 from gpucache.server.segments.gpus import GpuWatch, open_gpus, tier_sizes
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.segments.suspension import Suspension
 from gpucache.server.settings import Settings
-from gpucache.server.signal import Bell
+from gpucache.server.signal import Signal
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.addresses import Address
@@ -49,7 +49,7 @@ MAX_LEASE_BYTES = 8 << 30
 _CLIENT_LEASES, _CLIENT_BLOCKS = 1024, 1 << 18
 _TENANT_LEASES, _TENANT_BLOCKS = 16384, 1 << 20
 _TICK_S = 0.1
-_TIDYING_PAUSE_S = 0.001
+_CLEANUP_PAUSE_S = 0.001
 _TLS_HANDSHAKE = b"\x16"
 
 
@@ -66,16 +66,16 @@ def run(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops,
             trio.open_signal_receiver(signal.SIGHUP) as reloads,
         ):
-            shard = Shard(settings)
-            await shard.serve(on_ready, stops.__anext__, reloads, reread)
-            return shard.is_suspended
+            server = Server(settings)
+            await server.serve(on_ready, stops.__anext__, reloads, reread)
+            return server.is_suspended
 
     if trio.run(main):  # the driver's own exit handler crashes a process that it has checkpointed
         logging.shutdown()
         os._exit(0)
 
 
-class Shard:
+class Server:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._state = State(settings.state_dir.absolute())
@@ -89,17 +89,17 @@ class Shard:
             headroom(),
             cold_index_bytes,
         )
-        self._errors = ErrorLog()
-        self._segments, self._moves, self._progress = Bell(), Bell(), Bell()
+        self._errors = ErrorCounts()
+        self._segments, self._promotions, self._progress = Signal(), Signal(), Signal()
         sizes = tier_sizes(budget, devices)
         self.store = MemoryStore(
-            sizes, _lease_limits(settings), self._segments_changed, self._moves.ring
+            sizes, _lease_limits(settings), self._segments_changed, self._promotions.notify
         )
         self._set_quotas(settings)
-        self._backing = Backing(self.store, budget, devices, self._errors)
-        self._gpus = GpuWatch(self._backing)
+        self._memory = SegmentMemory(self.store, budget, devices, self._errors)
+        self._gpus = GpuWatch(self._memory)
         self._suspension = Suspension(
-            self.store, self._backing, budget, self._errors, self._segments_changed
+            self.store, self._memory, budget, self._errors, self._segments_changed
         )
         self._cgroup_limit_bytes = cgroup_limit_bytes()
         self.ownership = Ownership(settings.name or "", self.store)
@@ -115,7 +115,7 @@ class Shard:
         self._cold = None
         if settings.cold.location is not None:
             self._cold = cold_tier.ColdTier(
-                settings, self.store, self._backing, budget, self._progress, self._errors
+                settings, self.store, self._memory, budget, self._progress, self._errors
             )
             self.ownership.on_change.append(self._cold.follow_epoch)
         security = HotSecurity(settings.acl, settings.tenants)
@@ -127,21 +127,26 @@ class Shard:
             seal_lanes=settings.seal_lanes,
             ownership=self.ownership,
             cold=self._cold.requests if self._cold else None,
-            mutations=Mutations(settings.retry_seconds),
+            replies=ReplyCache(settings.retry_seconds),
         )
         self._dispatcher.operations.on_suspension = self._suspension.begin
-        self._lanes = lanes.LaneServer(self._dispatcher, self._backing, budget)
-        self._access = Access(
-            settings, self._state, security, self._dispatcher.roster, self._errors, self._set_quotas
+        self._lanes = lanes.LaneServer(self._dispatcher, self._memory, budget)
+        self._access = AccessReloader(
+            settings,
+            self._state,
+            security,
+            self._dispatcher.sessions,
+            self._errors,
+            self._set_quotas,
         )
         self._dispatcher.operations.on_revoke = self._access.revoke
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
-        self._routes_address: Address | None = None
+        self._endpoints_address: Address | None = None
 
     @property
     def is_suspended(self) -> bool:
-        return self._backing.driver_is_off
+        return self._memory.driver_is_off
 
     async def serve(
         self,
@@ -161,8 +166,8 @@ class Shard:
             unix = stack.enter_context(
                 listeners.listen_unix(self._socket_path, settings.socket_group)
             )
-            serve_routes = self._open_routes(stack)
-            stack.callback(self._backing.close)
+            serve_endpoints = self._open_endpoints(stack)
+            stack.callback(self._memory.close)
             self._address = Address(self._address.host, tcp.getsockname()[1])
             self._state.announce(self._address)
             self._log_start()
@@ -171,42 +176,42 @@ class Shard:
                     await nursery.start(self._cold.run)
                 on_ready(self._address)
                 systemd.notify("READY=1")
-                door = Door(self._errors, self._dispatcher.security, self._access.audit)
-                nursery.start_soon(door.accept, tcp, self._serve_tcp)
-                nursery.start_soon(door.accept, unix, self._serve_unix)
-                nursery.start_soon(self._expire_and_tidy)
+                acceptor = Acceptor(self._errors, self._dispatcher.security, self._access.audit)
+                nursery.start_soon(acceptor.accept, tcp, self._serve_tcp)
+                nursery.start_soon(acceptor.accept, unix, self._serve_unix)
+                nursery.start_soon(self._expire_and_clean_up)
                 nursery.start_soon(systemd.feed_watchdog)
                 nursery.start_soon(self._access.keep, reloads, reread)
-                if serve_routes is not None:
-                    nursery.start_soon(serve_routes)
+                if serve_endpoints is not None:
+                    nursery.start_soon(serve_endpoints)
                 if self._membership is not None:
                     nursery.start_soon(self._membership.follow)
                 for tier in self.store.blocks.tiers.values():
-                    nursery.start_soon(self._backing.keep_segments, tier, self._segments)
+                    nursery.start_soon(self._memory.keep_segments, tier, self._segments)
                 nursery.start_soon(self._suspension.run)
-                if self._backing.devices:
+                if self._memory.devices:
                     nursery.start_soon(self._gpus.run)
-                    nursery.start_soon(self._backing.move_blocks, self._moves)
+                    nursery.start_soon(self._memory.move_blocks, self._promotions)
                 await told_to_stop()
                 await self._drain()
                 if self._cold is not None:
                     await self._cold.finish_writing()
                 nursery.cancel_scope.cancel()
 
-    def _open_routes(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
+    def _open_endpoints(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
         if self._settings.metrics is None:
             return None
         # Imported here, since they would delay every other start.
-        from gpucache.server.monitoring.http import Routes
+        from gpucache.server.monitoring.http import HttpEndpoints
         from gpucache.server.monitoring.metrics import Metrics
 
         asked = Address.parse(self._settings.metrics)
         listener = stack.enter_context(listeners.listen_tcp(asked, "--metrics"))
-        self._routes_address = Address(asked.host, listener.getsockname()[1])
-        log.info("metrics at http://%s/metrics", self._routes_address)
+        self._endpoints_address = Address(asked.host, listener.getsockname()[1])
+        log.info("metrics at http://%s/metrics", self._endpoints_address)
         metrics = Metrics(self._report, self._dispatcher.latencies)
-        routes = Routes(metrics.render, self._why_not_ready)
-        return functools.partial(Door(self._errors).accept, listener, routes.serve)
+        endpoints = HttpEndpoints(metrics.render, self._why_not_ready)
+        return functools.partial(Acceptor(self._errors).accept, listener, endpoints.serve)
 
     def _why_not_ready(self) -> str | None:
         if self.store.draining:
@@ -215,10 +220,10 @@ class Shard:
             return "it has yet to read its fleet's snapshot"
         return None
 
-    async def _serve_tcp(self, sock: socket.socket, known: Known) -> None:
+    async def _serve_tcp(self, sock: socket.socket, on_authenticated: OnAuthenticated) -> None:
         await trio.lowlevel.wait_readable(sock)
         if sock.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
-            await self._lanes.serve(sock, known)
+            await self._lanes.serve(sock, on_authenticated)
             return
         with trio.socket.socket(fileno=sock.detach()) as trio_socket, trio.CancelScope() as scope:
             stream, access = trio.SocketStream(trio_socket), self._access
@@ -227,17 +232,17 @@ class Shard:
             )
             connection.peer.end = scope.cancel
             try:
-                await connection.serve(known)
+                await connection.serve(on_authenticated)
             finally:
                 self._lanes.close_for(connection.peer)
 
-    async def _serve_unix(self, sock: socket.socket, known: Known) -> None:
-        client = AttachedClient(sock, self._dispatcher, self._backing, self._segments, self._errors)
-        await client.serve(known)
+    async def _serve_unix(self, sock: socket.socket, on_authenticated: OnAuthenticated) -> None:
+        client = AttachedClient(sock, self._dispatcher, self._memory, self._segments, self._errors)
+        await client.serve(on_authenticated)
 
-    async def _expire_and_tidy(self) -> None:
+    async def _expire_and_clean_up(self) -> None:
         while True:
-            await trio.sleep(_TIDYING_PAUSE_S if self.store.tidying.step() else _TICK_S)
+            await trio.sleep(_CLEANUP_PAUSE_S if self.store.cleanup.step() else _TICK_S)
             self.store.expire(trio.current_time())
 
     async def _drain(self) -> None:
@@ -252,14 +257,14 @@ class Shard:
         self.store.set_quotas(quotas_of(settings))
 
     def _segments_changed(self) -> None:
-        self._segments.ring()
-        self._moves.ring()
-        self._progress.ring()
+        self._segments.notify()
+        self._promotions.notify()
+        self._progress.notify()
 
     def _report(self) -> dict[str, Any]:
         return {
             "address": str(self._address),
-            "metrics_address": self._routes_address and str(self._routes_address),
+            "metrics_address": self._endpoints_address and str(self._endpoints_address),
             "not_ready": self._why_not_ready(),
             "version": VERSION,
             "wire_version": WIRE_VERSION,
@@ -272,7 +277,7 @@ class Shard:
             "cold": self._cold and self._cold.describe(),
             "resident_bytes": resident_bytes(),
             "cgroup_limit_bytes": self._cgroup_limit_bytes,
-            "host_kernel_bytes": self._backing.kernel_bytes(),
+            "host_kernel_bytes": self._memory.kernel_bytes(),
             "security": self._access.describe(),
             "shortfalls": dict(self._dispatcher.shortfalls),
             "errors": dict(self._errors.counts),

@@ -6,7 +6,7 @@ from collections import Counter
 log = logging.getLogger("gpucache.server")
 
 
-class ErrorLog:
+class ErrorCounts:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
 

@@ -12,10 +12,10 @@ from gpucache.membership.directory import Follower, NothingPublished, published
 from gpucache.membership.opening import open_directory
 from gpucache.membership.ownership_table import SlotChange
 from gpucache.membership.snapshot import Snapshot
-from gpucache.server.error_counts import ErrorLog, log
+from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.signal import Bell
-from gpucache.store.cleanup import Sweep
+from gpucache.server.signal import Signal
+from gpucache.store.cleanup import KeySweep
 
 _SWEEP_PAUSE_S = 0.002  # lets a request take its several turns of the loop between two steps
 
@@ -24,7 +24,12 @@ class Membership:
     """`last_seen` is a file for the newest snapshot, in case a start finds the directory down."""
 
     def __init__(
-        self, location: str, last_seen: Path, ownership: Ownership, sweep: Sweep, errors: ErrorLog
+        self,
+        location: str,
+        last_seen: Path,
+        ownership: Ownership,
+        sweep: KeySweep,
+        errors: ErrorCounts,
     ) -> None:
         self._directory = open_directory(location)
         self._last_seen = last_seen
@@ -32,7 +37,7 @@ class Membership:
         self._sweep = sweep
         self._errors = errors
         self._trouble: str | None = None
-        self._changed = Bell()
+        self._changed = Signal()
         ownership.on_change.append(self._announce)
 
     def start(self) -> None:
@@ -68,12 +73,12 @@ class Membership:
         with contextlib.closing(Follower(self._directory, on_read)) as follower:
             self._ownership.on_behind = follower.poke
             while True:
-                ring = self._changed.next_ring
+                notified = self._changed.next
                 await self._save()
                 while self._sweep.pending:
                     self._sweep.step()
                     await trio.sleep(_SWEEP_PAUSE_S)
-                await ring.wait()
+                await notified.wait()
 
     def describe(self) -> dict[str, Any]:
         where = {"directory": self._directory.location, "directory_trouble": self._trouble}
@@ -102,7 +107,7 @@ class Membership:
             100 * change.gained.mean(),
             100 * change.lost.mean(),
         )
-        self._changed.ring()
+        self._changed.notify()
 
     async def _save(self) -> None:
         try:

@@ -17,7 +17,7 @@ from gpucache.base.sizes import Size, format_size, parse_size
 from gpucache.errors import ConfigError
 from gpucache.membership.snapshot import check_name
 from gpucache.memory.budget import MIN_ROOM_BYTES
-from gpucache.security.acl import AclEntry, Name, Permission, TenantRates
+from gpucache.security.acl import AclEntry, Name, Permission, TenantLimits
 from gpucache.security.authority import check_can_serve
 from gpucache.server.logs import LogFormat
 from gpucache.transport.addresses import Address, StateDirectory
@@ -72,7 +72,7 @@ class Settings:
     retry_seconds: Annotated[float, Meta(ge=1, le=86400)] = DEFAULT_RETENTION_S
     leases: LeaseSettings = LeaseSettings()
     cold: ColdSettings = ColdSettings()
-    tenants: dict[str, TenantRates] = field(default_factory=dict)
+    tenants: dict[str, TenantLimits] = field(default_factory=dict)
     acl: tuple[AclEntry, ...] = (AclEntry("default", "default", frozenset(Permission)),)
 
 

@@ -3,12 +3,12 @@
 import trio
 
 
-class Bell:
-    """Take `next_ring` before looking at the state, then wait on it, and no change is missed."""
+class Signal:
+    """Take `next` before looking at the state, then wait on it, and no change is missed."""
 
     def __init__(self) -> None:
-        self.next_ring = trio.Event()
+        self.next = trio.Event()
 
-    def ring(self) -> None:
-        rung, self.next_ring = self.next_ring, trio.Event()
-        rung.set()
+    def notify(self) -> None:
+        current, self.next = self.next, trio.Event()
+        current.set()

@@ -37,8 +37,8 @@ def count(
         filling.append(move.targets)
         read.append(move.sources)
     held = np.concatenate(read)
-    quarantined = np.unique(np.concatenate([*overdue, held[slots.shelf[held] == 0]]))
-    groups = (np.concatenate(filling), quarantined, quarantined[slots.shelf[quarantined] != 0])
+    quarantined = np.unique(np.concatenate([*overdue, held[slots.keyspace[held] == 0]]))
+    groups = (np.concatenate(filling), quarantined, quarantined[slots.keyspace[quarantined] != 0])
     return {name: _count_tier(blocks, name, *groups) for name in blocks.tiers}
 
 
@@ -53,7 +53,7 @@ def _count_tier(
         return sum(slot_bytes.get(segment, 0) * n for segment, n in counts.items())
 
     committed = {
-        key: int(np.count_nonzero(slots.shelf[tier.ready[key].picker])) for key in slot_bytes
+        key: int(np.count_nonzero(slots.keyspace[tier.ready[key].picker])) for key in slot_bytes
     }
     ready_bytes = sum(each.size_bytes for each in tier.ready.values())
     retired_bytes = sum(each.size_bytes for each in tier.retired.values())

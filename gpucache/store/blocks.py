@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from gpucache.contract import prefix_length
 from gpucache.store import eviction
 from gpucache.store.index import Index
-from gpucache.store.keyspaces import Shelf, Shelves
-from gpucache.store.segments import Pool, Segment, TierName, TierSize
+from gpucache.store.keyspaces import Keyspace, Keyspaces
+from gpucache.store.segments import Segment, SlotPool, TierName, TierSize
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
 from gpucache.store.tier import Tier
@@ -25,7 +25,7 @@ class Blocks:
     def __init__(self, sizes: Mapping[TierName, TierSize], on_change: Callable[[], None]) -> None:
         self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
         self.index = Index(self.slots.name)
-        self.shelves = Shelves()
+        self.keyspaces = Keyspaces()
         self.tenants: Tenants = defaultdict(Tenant)
         ids = itertools.count(1)
         self.tiers = {
@@ -87,12 +87,12 @@ class Blocks:
     def allocate(
         self,
         name: TierName,
-        shelf: Shelf,
+        keyspace: Keyspace,
         count: int,
         before: int | None,
         now: float,
         *,
-        patient: bool,
+        may_wait: bool,
     ) -> tuple[Rows, bool]:
         """Hold up to `count` free slots, evicting blocks older than `before` unless it is None.
 
@@ -100,18 +100,18 @@ class Blocks:
         other pools, since that can take a while.
         """
         tier = self.tiers[name]
-        pool = tier.pool(shelf.tenant, shelf.contract.block_bytes)
+        pool = tier.pool(keyspace.tenant, keyspace.contract.block_bytes)
         if pool.slot_bytes > tier.most_bytes(pool.tenant):
             return NO_ROWS, False
         if pool.tenant in tier.shares:
             count = self._make_way_in_quota(tier, pool, count, before)
         while True:
             tier.adopt(pool, count)
-            coming = tier.grow(pool, count - len(pool.free), now) if patient else 0
+            coming = tier.grow(pool, count - len(pool.free), now) if may_wait else 0
             short = count - len(pool.free) - coming
             if short <= 0 or before is None:
                 break
-            if not patient:
+            if not may_wait:
                 rows = eviction.oldest(self.slots, pool, short, before)
             elif not (
                 tier.is_owed(pool, coming)
@@ -152,24 +152,24 @@ class Blocks:
         np.maximum.at(self.slots.stamp, rows, stamps)
         self._requeue(rows)
 
-    def publish(self, shelf: Shelf, names: Names, rows: Rows) -> None:
+    def publish(self, keyspace: Keyspace, names: Names, rows: Rows) -> None:
         """Make held, filled slots visible. A name that is taken keeps the block that it has."""
         won = self.index.add(names, rows) == rows
-        self.slots.shelf[rows[won]] = shelf.id
-        count, tenant = int(np.count_nonzero(won)), self.tenants[shelf.tenant]
-        shelf.blocks += count
+        self.slots.keyspace[rows[won]] = keyspace.id
+        count, tenant = int(np.count_nonzero(won)), self.tenants[keyspace.tenant]
+        keyspace.blocks += count
         tenant.stored_blocks += count
-        tenant.written_bytes += count * shelf.contract.block_bytes
+        tenant.written_bytes += count * keyspace.contract.block_bytes
 
     def drop(self, rows: Rows, *, evicted: bool = False) -> None:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
         self.index.remove(rows)
-        for shelf_id, count in Counter(self.slots.shelf[rows].tolist()).items():
-            shelf = self.shelves.by_id[shelf_id]
-            shelf.blocks -= count
-            if evicted and not shelf.flushed:
-                self.tenants[shelf.tenant].evicted_blocks += count
-        self.slots.shelf[rows] = 0
+        for keyspace_id, count in Counter(self.slots.keyspace[rows].tolist()).items():
+            keyspace = self.keyspaces.by_id[keyspace_id]
+            keyspace.blocks -= count
+            if evicted and not keyspace.flushed:
+                self.tenants[keyspace.tenant].evicted_blocks += count
+        self.slots.keyspace[rows] = 0
         self._free_unused(rows)
 
     def evict(self, rows: Rows) -> None:
@@ -180,15 +180,15 @@ class Blocks:
         slots = self.slots
         self.index.remove(sources)
         self.index.add(slots.name[sources], targets)
-        for column in (slots.stamp, slots.shelf):
+        for column in (slots.stamp, slots.keyspace):
             column[targets] = column[sources]
-        slots.shelf[sources] = 0
+        slots.keyspace[sources] = 0
 
     def retire(self, segment: Segment, now: float) -> None:
-        self.drop(segment.rows[self.slots.shelf[segment.rows] != 0])
+        self.drop(segment.rows[self.slots.keyspace[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
 
-    def _make_way_in_quota(self, tier: Tier, pool: Pool, count: int, before: int | None) -> int:
+    def _make_way_in_quota(self, tier: Tier, pool: SlotPool, count: int, before: int | None) -> int:
         """Evict the tenant's own until `count` more slots fit its quota. Returns how many do."""
         tenant = pool.tenant
         # What is over a quota that was lowered is trimmed in the background, and not by this put.
@@ -208,7 +208,7 @@ class Blocks:
         if not len(rows):
             return
         ids, stamps = slots.segment[rows], slots.stamp[rows]
-        by_pool: dict[Pool, list[SegmentId]] = defaultdict(list)
+        by_pool: dict[SlotPool, list[SegmentId]] = defaultdict(list)
         for segment_id in set(ids.tolist()):
             if (segment := self.segment(segment_id)) and segment.pool:
                 by_pool[segment.pool].append(segment_id)
@@ -219,7 +219,7 @@ class Blocks:
 
     def _free_unused(self, rows: Rows) -> None:
         slots = self.slots
-        rows = rows[(slots.holds[rows] == 0) & (slots.shelf[rows] == 0)]
+        rows = rows[(slots.holds[rows] == 0) & (slots.keyspace[rows] == 0)]
         if not len(rows):
             return
         rows = slots.in_address_order(rows)

@@ -19,7 +19,7 @@ ROWS_PER_STEP = 2048
 KeyTest = Callable[[bytes], NDArray[np.bool_]]  # from packed keys to a flag for each
 
 
-class Sweep:
+class KeySweep:
     """Until it is over, whoever began it must neither serve nor store the keys that it covers."""
 
     def __init__(self, blocks: Blocks) -> None:
@@ -45,7 +45,7 @@ class Sweep:
             return
         slots, first = self._blocks.slots, self._next_row
         self._next_row += ROWS_PER_STEP
-        rows = first + np.flatnonzero(slots.shelf[first : self._next_row])
+        rows = first + np.flatnonzero(slots.keyspace[first : self._next_row])
         rows = rows[self.covers(slots.name[rows])]
         self._blocks.drop(rows)
         self.dropped += len(rows)
@@ -53,7 +53,7 @@ class Sweep:
             self._doomed = None
 
 
-class Tidying:
+class Cleanup:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self._next_row = 0
@@ -65,9 +65,9 @@ class Tidying:
     def _free_flushed(self) -> bool:
         """It goes round until they are gone, since a block may move to a row that it has passed."""
         blocks, first = self._blocks, self._next_row
-        if not (flushed := blocks.shelves.flushed_ids()):
+        if not (flushed := blocks.keyspaces.flushed_ids()):
             return False
-        window = blocks.slots.shelf[first : first + _ROWS_PER_STEP]
+        window = blocks.slots.keyspace[first : first + _ROWS_PER_STEP]
         rows = first + np.flatnonzero(np.isin(window, flushed))[:BLOCKS_PER_STEP]
         blocks.drop(rows)
         end = int(rows[-1]) + 1 if len(rows) == BLOCKS_PER_STEP else first + _ROWS_PER_STEP

@@ -8,12 +8,12 @@ comes before age: a tenant never gives room from within its own, and is given ro
 import heapq
 import math
 
-from gpucache.store.segments import Pool, Segment
+from gpucache.store.segments import Segment, SlotPool
 from gpucache.store.slots import NO_ROWS, Rows, Slots
 from gpucache.store.tier import Tier
 
 
-def victims(slots: Slots, tier: Tier, pool: Pool, wanted: int, before: int, now: float) -> Rows:
+def victims(slots: Slots, tier: Tier, pool: SlotPool, wanted: int, before: int, now: float) -> Rows:
     """Unheld blocks of one pool, older than the stamp `before`, whose leaving gives `pool` room."""
     own = oldest(slots, pool, wanted, before)
     bar = int(slots.stamp[own[-1]]) if len(own) == wanted else before
@@ -21,7 +21,7 @@ def victims(slots: Slots, tier: Tier, pool: Pool, wanted: int, before: int, now:
     return rows if len(rows) else own
 
 
-def borrowed(slots: Slots, tier: Tier, pool: Pool, now: float) -> Rows:
+def borrowed(slots: Slots, tier: Tier, pool: SlotPool, now: float) -> Rows:
     """Another tenant's blocks, however new, that lie in room which is guaranteed to `pool`'s."""
     donors = [each for each in tier.donors(pool, now) if each.tenant != pool.tenant]
     return _oldest_segment(slots, tier, pool, donors, math.inf, now)
@@ -40,14 +40,14 @@ def tenants_oldest(
     return min(filter(len, fronts), key=lambda rows: slots.stamp[rows[0]], default=NO_ROWS)
 
 
-def oldest(slots: Slots, pool: Pool, wanted: int, before: int) -> Rows:
+def oldest(slots: Slots, pool: SlotPool, wanted: int, before: int) -> Rows:
     """Up to `wanted` of the pool's own unheld blocks that are older than `before`, oldest first."""
     rows = pool.queue.front(slots, wanted, (segment.rows for segment in pool.segments))
     return rows[slots.stamp[rows] < before]
 
 
 def _oldest_segment(
-    slots: Slots, tier: Tier, pool: Pool, segments: list[Segment], bar: float, now: float
+    slots: Slots, tier: Tier, pool: SlotPool, segments: list[Segment], bar: float, now: float
 ) -> Rows:
     """The blocks of the unheld segment whose mean stamp is least, if that is below `bar`."""
     # Blocks only get newer, so a remembered mean is a lower bound: most need no second look.
@@ -59,7 +59,7 @@ def _oldest_segment(
     heapq.heapify(donors)
     while donors:
         _, _, segment = donors[0]
-        committed = slots.shelf[segment.picker] != 0
+        committed = slots.keyspace[segment.picker] != 0
         mean = float(slots.stamp[segment.picker][committed].mean())
         if mean <= segment.stamp:
             rows: Rows = segment.rows[committed]

@@ -1,4 +1,4 @@
-"""A shelf is one tenant's blocks of one contract: what keeps equal keys apart. Trio thread."""
+"""A keyspace is one tenant's blocks of one contract: what keeps equal keys apart. Trio thread."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ import numpy as np
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.store.slots import NAME, Names
 
-MAX_SHELVES_PER_TENANT = 1024
+MAX_KEYSPACES_PER_TENANT = 1024
 _MAX_ID = (1 << 32) - 1  # an id takes four bytes of a name, and 0 means none
 
 
 @dataclass(slots=True, eq=False)
-class Shelf:
+class Keyspace:
     id: int
     tenant: str
     contract: EngineBlockContract
@@ -50,50 +50,50 @@ def keys_of(names: Names) -> bytes:
     return np.frombuffer(names.tobytes(), np.uint8).reshape(-1, NAME.itemsize)[:, 4:].tobytes()
 
 
-class Shelves:
+class Keyspaces:
     def __init__(self) -> None:
-        self.by_id: dict[int, Shelf] = {}  # flushed ones too, until they are empty
-        self._flushed: list[Shelf] = []
+        self.by_id: dict[int, Keyspace] = {}  # flushed ones too, until they are empty
+        self._flushed: list[Keyspace] = []
         # Each tenant's are in order of use, the least recent first.
-        self._by_tenant: dict[str, dict[EngineBlockContract, Shelf]] = defaultdict(dict)
+        self._by_tenant: dict[str, dict[EngineBlockContract, Keyspace]] = defaultdict(dict)
         self._last_id = 0
 
-    def __iter__(self) -> Iterator[Shelf]:
+    def __iter__(self) -> Iterator[Keyspace]:
         return (each for each in self.by_id.values() if not each.flushed)
 
-    def __contains__(self, shelf: Shelf) -> bool:
-        return self.by_id.get(shelf.id) is shelf and not shelf.flushed
+    def __contains__(self, keyspace: Keyspace) -> bool:
+        return self.by_id.get(keyspace.id) is keyspace and not keyspace.flushed
 
-    def use(self, tenant: str, contract: EngineBlockContract) -> Shelf | None:
-        """The contract's shelf, made if need be; None if the tenant's are all taken and stocked."""
+    def use(self, tenant: str, contract: EngineBlockContract) -> Keyspace | None:
+        """The contract's keyspace, made if need be. None if the tenant has no room for one."""
         own = self._by_tenant[tenant]
-        shelf = own.pop(contract, None)
-        if shelf is None:
-            if len(own) >= MAX_SHELVES_PER_TENANT:
+        keyspace = own.pop(contract, None)
+        if keyspace is None:
+            if len(own) >= MAX_KEYSPACES_PER_TENANT:
                 empty = next((each for each in own.values() if not each.blocks), None)
                 if empty is None:
                     return None
                 del own[empty.contract], self.by_id[empty.id]
-            shelf = Shelf(self._unused_id(), tenant, contract)
-            self.by_id[shelf.id] = shelf
-        own[contract] = shelf
-        return shelf
+            keyspace = Keyspace(self._unused_id(), tenant, contract)
+            self.by_id[keyspace.id] = keyspace
+        own[contract] = keyspace
+        return keyspace
 
-    def flush(self, shelf: Shelf) -> None:
-        """Its contract gets a new shelf, and so new names, when it is next used."""
-        del self._by_tenant[shelf.tenant][shelf.contract]
-        shelf.flushed = True
-        self._flushed.append(shelf)
+    def flush(self, keyspace: Keyspace) -> None:
+        """Its contract gets a new keyspace, and so new names, when it is next used."""
+        del self._by_tenant[keyspace.tenant][keyspace.contract]
+        keyspace.flushed = True
+        self._flushed.append(keyspace)
 
     def flushed_ids(self) -> list[int]:
-        """Of the flushed shelves that still have blocks. The others are forgotten."""
-        for shelf in self._flushed:
-            if not shelf.blocks:
-                del self.by_id[shelf.id]
+        """Of the flushed keyspaces that still have blocks. The others are forgotten."""
+        for keyspace in self._flushed:
+            if not keyspace.blocks:
+                del self.by_id[keyspace.id]
         self._flushed = [each for each in self._flushed if each.blocks]
         return [each.id for each in self._flushed]
 
-    def least_recent(self, tenant: str) -> Shelf:
+    def least_recent(self, tenant: str) -> Keyspace:
         return next(iter(self._by_tenant[tenant].values()))
 
     def _unused_id(self) -> int:

@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucache.store.keyspaces import Shelf
+from gpucache.store.keyspaces import Keyspace
 from gpucache.store.segments import TierName
 from gpucache.store.slots import NAME, NO_ROWS, Names, Rows
 
@@ -48,7 +48,7 @@ class Holder:
     gpu_tier: TierName | None = TierName.GPU  # where what it reads should rise to
 
 
-class Progress(IntEnum):
+class CopyState(IntEnum):
     """How far the server has moved one block of a lease over a lane."""
 
     UNTOUCHED = 0
@@ -60,7 +60,7 @@ class Progress(IntEnum):
 class Lease:
     holder: Holder
     number: int
-    shelf: Shelf
+    keyspace: Keyspace
     is_fill: bool
     shared: bool  # the holder knows its places, so it may be touching them unseen
     stamp: int  # of its first key; each later key's is one less
@@ -78,7 +78,7 @@ class Lease:
 
     @property
     def block_bytes(self) -> int:
-        return self.shelf.contract.block_bytes
+        return self.keyspace.contract.block_bytes
 
     @property
     def active(self) -> bool:

@@ -14,12 +14,12 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
 from gpucache.errors import Cause, ConfigError, Fault
 from gpucache.store import accounts
 from gpucache.store.blocks import Blocks
-from gpucache.store.cleanup import KeyTest, Sweep, Tidying
+from gpucache.store.cleanup import Cleanup, KeySweep, KeyTest
 from gpucache.store.credits import Credits
 from gpucache.store.holders import Holders
-from gpucache.store.keyspaces import Selection, Shelf, keys_of
-from gpucache.store.leases import Holder, Lease, LeaseLimits, Progress
-from gpucache.store.promotion import Moves
+from gpucache.store.keyspaces import Keyspace, Selection, keys_of
+from gpucache.store.leases import CopyState, Holder, Lease, LeaseLimits
+from gpucache.store.promotion import Promotions
 from gpucache.store.segments import TierName, TierSize
 from gpucache.store.slots import Rows
 from gpucache.store.tenants import Miss, Quota
@@ -43,9 +43,9 @@ class MemoryStore:
         self.limits = limits
         self.blocks = Blocks(sizes, on_segments)
         self.holders = Holders(self.blocks, on_segments)
-        self.sweep = Sweep(self.blocks)
-        self.moves = Moves(self.blocks, self.sweep)
-        self.tidying = Tidying(self.blocks)
+        self.sweep = KeySweep(self.blocks)
+        self.promotions = Promotions(self.blocks, self.sweep)
+        self.cleanup = Cleanup(self.blocks)
         self.credits = Credits(limits, self.blocks.tenants)
         self.draining = False
         self._on_moves = on_moves
@@ -57,7 +57,7 @@ class MemoryStore:
             yield from holder.leases.values()
 
     def accounts(self) -> dict[TierName, accounts.TierAccounts]:
-        return accounts.count(self.blocks, self.leases(), self.moves.under_way)
+        return accounts.count(self.blocks, self.leases(), self.promotions.under_way)
 
     def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
         """These replace all earlier ones. Nothing changes if the guarantees do not fit."""
@@ -83,7 +83,7 @@ class MemoryStore:
         tenant: str,
         contracts: Sequence[EngineBlockContract],
         keys: bytes,
-        elsewhere: Callable[[Shelf, bytes, NDArray[np.bool_]], None] | None = None,
+        elsewhere: Callable[[Keyspace, bytes, NDArray[np.bool_]], None] | None = None,
     ) -> NDArray[np.bool_]:
         """For each key, whether every contract has it. Looking is not using: no stamp changes.
 
@@ -91,50 +91,50 @@ class MemoryStore:
         """
         present = np.ones(len(keys) // KEY_BYTES, np.bool_)
         for contract in contracts:
-            shelf = self.blocks.shelves.use(tenant, contract)
-            if shelf is None:
+            keyspace = self.blocks.keyspaces.use(tenant, contract)
+            if keyspace is None:
                 return np.zeros_like(present)
-            names = shelf.names(keys)
+            names = keyspace.names(keys)
             found = self.blocks.find(names) >= 0
             if elsewhere is not None:
-                elsewhere(shelf, keys, found)
-            shelf.asked_blocks += len(found)
-            shelf.found_blocks += int(np.count_nonzero(found))
+                elsewhere(keyspace, keys, found)
+            keyspace.asked_blocks += len(found)
+            keyspace.found_blocks += int(np.count_nonzero(found))
             if missed := len(found) - int(np.count_nonzero(found)):
                 first = names[found.argmin()].tobytes()
-                self.blocks.tenants[tenant].note_lookup_misses(Miss.on(shelf), missed, first)
+                self.blocks.tenants[tenant].note_lookup_misses(Miss.on(keyspace), missed, first)
             present &= found
         return present
 
-    def use(self, shelf: Shelf, keys: bytes) -> int:
+    def use(self, keyspace: Keyspace, keys: bytes) -> int:
         """A chain is used without a lease. Returns the stamp of its first key."""
         self._clock += _STAMPS_PER_CHAIN
-        self._touch(self._clock, self.blocks.index.find(shelf.names(keys)))
+        self._touch(self._clock, self.blocks.index.find(keyspace.names(keys)))
         return self._clock
 
     def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
         """Drop the blocks, and void fills of them that are under way."""
-        shelf = self.blocks.shelves.use(tenant, contract)
-        if shelf is None:
+        keyspace = self.blocks.keyspaces.use(tenant, contract)
+        if keyspace is None:
             return
-        names = shelf.names(keys)
+        names = keyspace.names(keys)
         rows = self.blocks.index.find(names)
         self.blocks.drop(np.unique(rows[rows >= 0]))
         gone = set(names.tolist())
         for lease in self._active:
-            if lease.is_fill and lease.shelf is shelf:
+            if lease.is_fill and lease.keyspace is keyspace:
                 lease.voided.update(gone.intersection(lease.names[lease.positions].tolist()))
 
     def flush(self, selection: Selection) -> int:
         """These blocks miss from now on, and their fills store nothing. Returns how many they are.
 
-        It takes no longer for more blocks: `tidying` frees their slots afterwards.
+        It takes no longer for more blocks: `cleanup` frees their slots afterwards.
         """
-        shelves = self.blocks.shelves
-        covered = [each for each in shelves if selection.covers(each.tenant, each.contract)]
-        for shelf in covered:
-            shelves.flush(shelf)
-            self.blocks.tenants[shelf.tenant].flushed_blocks += shelf.blocks
+        keyspaces = self.blocks.keyspaces
+        covered = [each for each in keyspaces if selection.covers(each.tenant, each.contract)]
+        for keyspace in covered:
+            keyspaces.flush(keyspace)
+            self.blocks.tenants[keyspace.tenant].flushed_blocks += keyspace.blocks
         return sum(each.blocks for each in covered)
 
     def disown(self, doomed: KeyTest) -> None:
@@ -166,12 +166,12 @@ class MemoryStore:
             raise Fault(Cause.DRAINING, "the server is draining")
         if not self.credits.allows_another_lease(holder):
             raise Fault(Cause.BUSY, "this client or its tenant holds too many leases")
-        shelf = self._shelf(holder.tenant, contract, make_way=is_fill)
+        keyspace = self._keyspace(holder.tenant, contract, make_way=is_fill)
         self._clock += _STAMPS_PER_CHAIN
         stamp = holder.chain_ends.pop(follows, self._clock)
         # What only the server touches cannot end in quarantine.
         shared &= holder.attached and not self.blocks.tenants[holder.tenant].quarantine_is_full
-        lease = Lease(holder, number, shelf, is_fill, shared, stamp, now + self.limits.ttl_s)
+        lease = Lease(holder, number, keyspace, is_fill, shared, stamp, now + self.limits.ttl_s)
         holder.newest_number = number
         holder.leases[number] = lease
         self._active[lease] = None
@@ -180,24 +180,24 @@ class MemoryStore:
 
     def pin(self, lease: Lease, keys: bytes) -> Cause | None:
         """Hold the stored prefix of `keys`. Returns why, if that is less than what is stored."""
-        names, tenant = lease.shelf.names(keys), self.blocks.tenants[lease.holder.tenant]
+        names, tenant = lease.keyspace.names(keys), self.blocks.tenants[lease.holder.tenant]
         rows = self.blocks.stored_prefix(names)
         stored = len(rows)
         if stored < len(names) and not tenant.was_counted(names[stored].tobytes()):
             lease.missed = len(names) - stored
-        lease.shelf.asked_blocks += len(names)
+        lease.keyspace.asked_blocks += len(names)
         tenant.hit_blocks.update(self.blocks.count_by_tier(self._hold(lease, rows)))
         return Cause.BUSY if len(lease.rows) < stored else None
 
     def extend_pin(self, lease: Lease, keys: bytes) -> Cause | None:
         """Like `pin` with the same keys, for the blocks that the cold tier has refilled since."""
-        rows = self.blocks.stored_prefix(lease.shelf.names(keys[len(lease.rows) * KEY_BYTES :]))
+        rows = self.blocks.stored_prefix(lease.keyspace.names(keys[len(lease.rows) * KEY_BYTES :]))
         held = len(self._hold(lease, rows))
         lease.missed = max(0, lease.missed - held)
         self.blocks.tenants[lease.holder.tenant].hit_blocks["cold"] += held
         return Cause.BUSY if held < len(rows) else None
 
-    def reserve(self, lease: Lease, keys: bytes, now: float, *, patient: bool) -> Reserved | None:
+    def reserve(self, lease: Lease, keys: bytes, now: float, *, may_wait: bool) -> Reserved | None:
         """Hold room for the keys that are not stored, as far along the chain as there is room.
 
         A patient caller gets None while room is on its way, and calls again with the same keys.
@@ -205,7 +205,7 @@ class MemoryStore:
         if not lease.active:
             raise Fault(Cause.LEASE_LOST, f"lease {lease.number} ended while it waited for room")
         if not len(lease.names):
-            lease.names = lease.shelf.names(keys)
+            lease.names = lease.keyspace.names(keys)
             rows = self.blocks.index.find(lease.names)
             self._touch(lease.stamp, rows)
             self._note_chain_end(lease, len(rows))  # its follower may come while it waits
@@ -215,7 +215,7 @@ class MemoryStore:
         # A chain never evicts its own head, whose stamps are greater.
         before = lease.stamp - len(lease.names)
         rows, coming = self.blocks.allocate(
-            TierName.HOST, lease.shelf, wanted, before, now, patient=patient
+            TierName.HOST, lease.keyspace, wanted, before, now, may_wait=may_wait
         )
         self._add_rows(lease, rows)
         if coming and len(rows) < wanted:
@@ -240,12 +240,12 @@ class MemoryStore:
         progress = lease.progress[first : first + count]
         if lease.is_fill != is_fill or not 0 < count == len(progress) or progress.any():
             raise Fault(Cause.INVALID, f"lease {number} has no such blocks left to move")
-        progress[:] = Progress.BEGUN
+        progress[:] = CopyState.BEGUN
         lease.copies += 1
         return lease
 
     def end_copy(self, lease: Lease, first: int, moved: int) -> None:
-        lease.progress[first : first + moved] = Progress.MOVED
+        lease.progress[first : first + moved] = CopyState.MOVED
         lease.copies -= 1
         self._settle(lease)
 
@@ -257,19 +257,19 @@ class MemoryStore:
         if lease is None or not lease.is_fill:
             raise Fault(Cause.LEASE_LOST, f"there is no fill {number}")
         try:
-            if lease.active and lease.shelf.flushed:
+            if lease.active and lease.keyspace.flushed:
                 return 0
-            if not lease.active or lease.shelf not in self.blocks.shelves:
+            if not lease.active or lease.keyspace not in self.blocks.keyspaces:
                 raise Fault(Cause.LEASE_LOST, f"fill {number} expired before its commit")
             if count > len(lease.progress):
                 raise Fault(Cause.INVALID, f"fill {number} does not hold {count} blocks")
             if not lease.shared or lease.progress.any():
-                count = min(count, prefix_length(lease.progress == Progress.MOVED))
+                count = min(count, prefix_length(lease.progress == CopyState.MOVED))
             rows, names = lease.rows[:count], lease.names[lease.positions[:count]]
             good = self.blocks.ready_in(TierName.HOST, rows)
             if lease.voided:
                 good &= np.array([name not in lease.voided for name in names.tolist()], np.bool_)
-            self.blocks.publish(lease.shelf, names[good], rows[good])
+            self.blocks.publish(lease.keyspace, names[good], rows[good])
             stored = self.blocks.index.find(lease.names)
             if self.sweep.pending:
                 stored[self.sweep.covers(lease.names)] = -1
@@ -288,7 +288,7 @@ class MemoryStore:
         if (
             lease.active
             and not lease.is_fill
-            and self.moves.wish(lease.shelf, lease.rows, holder.gpu_tier)
+            and self.promotions.request(lease.keyspace, lease.rows, holder.gpu_tier)
         ):
             self._on_moves()
         lease.released = True
@@ -339,20 +339,20 @@ class MemoryStore:
         if lease.expired:
             self._note_quarantine(lease, -1)
         if lease.missed:
-            self.blocks.tenants[lease.holder.tenant].missed_blocks[Miss.on(lease.shelf)] += (
+            self.blocks.tenants[lease.holder.tenant].missed_blocks[Miss.on(lease.keyspace)] += (
                 lease.missed
             )
         del lease.holder.leases[lease.number]
         self.holders.forget_if_idle(lease.holder)
 
-    def _shelf(self, tenant: str, contract: EngineBlockContract, *, make_way: bool) -> Shelf:
-        shelves = self.blocks.shelves
-        while (shelf := shelves.use(tenant, contract)) is None:
+    def _keyspace(self, tenant: str, contract: EngineBlockContract, *, make_way: bool) -> Keyspace:
+        keyspaces = self.blocks.keyspaces
+        while (keyspace := keyspaces.use(tenant, contract)) is None:
             if not make_way:
-                return Shelf(0, tenant, contract)  # on no record, so it has no block
-            stale = shelves.least_recent(tenant)
-            self.blocks.evict(np.flatnonzero(self.blocks.slots.shelf == stale.id))
-        return shelf
+                return Keyspace(0, tenant, contract)  # on no record, so it has no block
+            stale = keyspaces.least_recent(tenant)
+            self.blocks.evict(np.flatnonzero(self.blocks.slots.keyspace == stale.id))
+        return keyspace
 
     def _note_quarantine(self, lease: Lease, sign: int) -> None:
         tenant = self.blocks.tenants[lease.holder.tenant]
@@ -365,7 +365,7 @@ class MemoryStore:
     def _hold(self, pin: Lease, found: Rows) -> Rows:
         """Add to a pin as many of the blocks that continue it as its credit allows."""
         rows = found[: self.credits.blocks_allowed(pin)]
-        pin.shelf.found_blocks += len(found)
+        pin.keyspace.found_blocks += len(found)
         self.blocks.tenants[pin.holder.tenant].read_bytes += len(rows) * pin.block_bytes
         self.blocks.hold(rows)
         self._touch(pin.stamp - len(pin.rows), rows)

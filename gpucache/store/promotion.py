@@ -7,13 +7,13 @@ import numpy as np
 
 from gpucache.store import eviction
 from gpucache.store.blocks import Blocks
-from gpucache.store.cleanup import Sweep
-from gpucache.store.keyspaces import Shelf
-from gpucache.store.segments import Pool, TierName
+from gpucache.store.cleanup import KeySweep
+from gpucache.store.keyspaces import Keyspace
+from gpucache.store.segments import SlotPool, TierName
 from gpucache.store.slots import NO_ROWS, Names, Rows
 from gpucache.store.tier import Tier
 
-_MAX_WISHES = 256
+_MAX_REQUESTS = 256
 _MAX_MOVE_BYTES = 256 << 20
 
 
@@ -25,17 +25,17 @@ class Move:
     block_bytes: int
 
 
-class Moves:
+class Promotions:
     """A block lies in one tier. Readers keep using its old slot until its copy is complete."""
 
-    def __init__(self, blocks: Blocks, sweep: Sweep) -> None:
+    def __init__(self, blocks: Blocks, sweep: KeySweep) -> None:
         self.under_way: Move | None = None
         self.moved: Counter[TierName] = Counter()
         self._blocks = blocks
         self._sweep = sweep
-        self._wishes: deque[tuple[Shelf, Names, Tier]] = deque(maxlen=_MAX_WISHES)
+        self._requests: deque[tuple[Keyspace, Names, Tier]] = deque(maxlen=_MAX_REQUESTS)
 
-    def wish(self, shelf: Shelf, rows: Rows, to: TierName | None = TierName.GPU) -> bool:
+    def request(self, keyspace: Keyspace, rows: Rows, to: TierName | None = TierName.GPU) -> bool:
         """These blocks were read. Returns whether any of them should rise."""
         blocks = self._blocks
         if to is None or to not in blocks.tiers:
@@ -44,61 +44,63 @@ class Moves:
             return False
         rows = rows[blocks.ready_in(TierName.HOST, rows)]
         if len(rows):
-            self._wishes.append((shelf, blocks.slots.name[rows], blocks.tiers[to]))
+            self._requests.append((keyspace, blocks.slots.name[rows], blocks.tiers[to]))
         return len(rows) > 0
 
     def plan(self, now: float) -> Move | None:
         """The next copy, which the caller makes and then passes to `finish`."""
-        while self._wishes and self.under_way is None:
-            shelf, names, gpu = self._wishes[0]
-            rows = self._still_on_host(shelf, names)
-            if shelf.flushed or not len(rows):
-                self._wishes.popleft()
-            elif not self._promote(gpu, shelf, rows, now):
+        while self._requests and self.under_way is None:
+            keyspace, names, gpu = self._requests[0]
+            rows = self._still_on_host(keyspace, names)
+            if keyspace.flushed or not len(rows):
+                self._requests.popleft()
+            elif not self._promote(gpu, keyspace, rows, now):
                 break
         return self.under_way
 
     def finish(self, move: Move, *, copied: bool) -> None:
         blocks = self._blocks
         if copied:
-            good = (blocks.slots.shelf[move.sources] != 0) & blocks.ready_in(move.to, move.targets)
+            good = (blocks.slots.keyspace[move.sources] != 0) & blocks.ready_in(
+                move.to, move.targets
+            )
             # Or it could land in a row that the sweep has passed.
             good &= ~self._sweep.covers(blocks.slots.name[move.sources])
             blocks.relocate(move.sources[good], move.targets[good])
             self.moved[move.to] += int(good.sum())
         else:
-            self._wishes.clear()
+            self._requests.clear()
         blocks.let_go(move.sources)
         blocks.let_go(move.targets)
         self.under_way = None
 
-    def _still_on_host(self, shelf: Shelf, names: Names) -> Rows:
+    def _still_on_host(self, keyspace: Keyspace, names: Names) -> Rows:
         """The next of a wish's blocks. Few, as the host tier lends room while two change places."""
         blocks = self._blocks
         rows = blocks.index.find(names)
         rows = rows[rows >= 0]
         rows = rows[blocks.ready_in(TierName.HOST, rows)]
         most_bytes = min(_MAX_MOVE_BYTES, blocks.tiers[TierName.HOST].size.room_bytes // 16)
-        rows = rows[: max(1, most_bytes // shelf.contract.block_bytes)]
+        rows = rows[: max(1, most_bytes // keyspace.contract.block_bytes)]
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
-    def _promote(self, gpu: Tier, shelf: Shelf, rows: Rows, now: float) -> bool:
+    def _promote(self, gpu: Tier, keyspace: Keyspace, rows: Rows, now: float) -> bool:
         """Take one step towards `rows` rising. Returns False to wait for a segment."""
         blocks = self._blocks
-        targets, coming = blocks.allocate(gpu.name, shelf, len(rows), None, now, patient=True)
+        targets, coming = blocks.allocate(gpu.name, keyspace, len(rows), None, now, may_wait=True)
         if len(targets):
-            self._start(gpu.name, rows[: len(targets)], targets, shelf)
+            self._start(gpu.name, rows[: len(targets)], targets, keyspace)
             return True
         if coming:
             return False
-        pool = gpu.pool(shelf.tenant, shelf.contract.block_bytes)
+        pool = gpu.pool(keyspace.tenant, keyspace.contract.block_bytes)
         before = int(blocks.slots.stamp[rows].min())
         if not len(leaving := self._making_way(gpu, pool, len(rows), before, now)):
-            self._wishes.popleft()
+            self._requests.popleft()
             return True
         return self._demote(leaving, now)
 
-    def _making_way(self, gpu: Tier, pool: Pool, wanted: int, before: int, now: float) -> Rows:
+    def _making_way(self, gpu: Tier, pool: SlotPool, wanted: int, before: int, now: float) -> Rows:
         """Blocks whose leaving the GPU tier gives `pool` room there."""
         slots, most_bytes = self._blocks.slots, gpu.most_bytes(pool.tenant)
         if pool.slot_bytes > most_bytes:
@@ -117,24 +119,25 @@ class Moves:
         """The newest get host room from older blocks. Those that find none are dropped."""
         blocks, slots = self._blocks, self._blocks.slots
         rows = rows[np.argsort(-slots.stamp[rows])]
-        shelf = blocks.shelves.by_id[int(slots.shelf[rows[0]])]
+        keyspace = blocks.keyspaces.by_id[int(slots.keyspace[rows[0]])]
         # Tiny blocks of several sizes share a pool; one copy has one size.
         sizes = [
-            blocks.shelves.by_id[each].contract.block_bytes for each in slots.shelf[rows].tolist()
+            blocks.keyspaces.by_id[each].contract.block_bytes
+            for each in slots.keyspace[rows].tolist()
         ]
-        rows = rows[np.array(sizes) == shelf.contract.block_bytes]
+        rows = rows[np.array(sizes) == keyspace.contract.block_bytes]
         before = int(slots.stamp[rows[-1]])
         targets, coming = blocks.allocate(
-            TierName.HOST, shelf, len(rows), before, now, patient=True
+            TierName.HOST, keyspace, len(rows), before, now, may_wait=True
         )
         if len(targets):
-            self._start(TierName.HOST, rows[: len(targets)], targets, shelf)
+            self._start(TierName.HOST, rows[: len(targets)], targets, keyspace)
         elif coming:
             return False
         else:
             blocks.evict(rows)
         return True
 
-    def _start(self, to: TierName, sources: Rows, targets: Rows, shelf: Shelf) -> None:
+    def _start(self, to: TierName, sources: Rows, targets: Rows, keyspace: Keyspace) -> None:
         self._blocks.hold(sources)
-        self.under_way = Move(to, sources, targets, shelf.contract.block_bytes)
+        self.under_way = Move(to, sources, targets, keyspace.contract.block_bytes)

@@ -59,7 +59,7 @@ class Segment:
     tier: TierName
     size_bytes: int
     tenant: str | None  # None while it is a spare that nobody has seen
-    pool: "Pool | None" = None
+    pool: "SlotPool | None" = None
     rows: Rows = field(default_factory=lambda: NO_ROWS)
     picker: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `rows`, in its quickest form
     used: int = 0  # slots that are not free
@@ -71,7 +71,7 @@ class Segment:
 
 
 @dataclass(slots=True, eq=False)
-class Pool:
+class SlotPool:
     """One tenant's slots of one size in one tier."""
 
     tenant: str

@@ -14,13 +14,13 @@ Rows = NDArray[np.int64]
 Names = NDArray[np.void]
 
 NO_ROWS: Rows = np.empty(0, np.int64)
-NAME = np.dtype(f"V{4 + KEY_BYTES}")  # a shelf's id, then a key
+NAME = np.dtype(f"V{4 + KEY_BYTES}")  # a keyspace's id, then a key
 
 
 class Slots:
     """A slot is one block's room in a segment, and has a row here while the segment is cut up.
 
-    A slot is free when it is on no shelf and has no hold.
+    A slot is free when it is on no keyspace and has no hold.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -28,7 +28,7 @@ class Slots:
         self.offset = np.zeros(capacity, np.int64)
         self.stamp = np.zeros(capacity, np.int64)  # greater is more recently used
         self.holds = np.zeros(capacity, np.int32)
-        self.shelf = np.zeros(capacity, np.uint32)  # 0 unless a committed block lies here
+        self.keyspace = np.zeros(capacity, np.uint32)  # 0 unless a committed block lies here
         self.name: Names = np.zeros(capacity, NAME)
         self._unused = RowStack()
         self._fresh = 0
@@ -51,12 +51,12 @@ class Slots:
         self._unused.push(rows)
 
     def evictable(self, rows: Rows) -> NDArray[np.bool_]:
-        evictable: NDArray[np.bool_] = (self.shelf[rows] != 0) & (self.holds[rows] == 0)
+        evictable: NDArray[np.bool_] = (self.keyspace[rows] != 0) & (self.holds[rows] == 0)
         return evictable
 
     def lie_in(self, rows: Rows, names: Names) -> bool:
         """Whether exactly these committed blocks lie in these rows."""
-        return bool(self.shelf[rows].all()) and self.name.take(rows).tobytes() == names.tobytes()
+        return bool(self.keyspace[rows].all()) and self.name.take(rows).tobytes() == names.tobytes()
 
     def count_by_segment(self, rows: Rows) -> Counter[SegmentId]:
         return Counter(self.segment[rows].tolist())

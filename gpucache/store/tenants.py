@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from gpucache.store.keyspaces import Shelf
+from gpucache.store.keyspaces import Keyspace
 from gpucache.store.segments import Share
 
 _MISSES_REMEMBERED = 1024
@@ -33,8 +33,8 @@ class Miss(StrEnum):
     KEY = "key"
 
     @classmethod
-    def on(cls, shelf: Shelf) -> "Miss":
-        return cls.KEY if shelf.blocks else cls.CONTRACT
+    def on(cls, keyspace: Keyspace) -> "Miss":
+        return cls.KEY if keyspace.blocks else cls.CONTRACT
 
 
 @dataclass(slots=True, eq=False)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from gpucache.store.eviction_queue import EvictionQueue
-from gpucache.store.segments import Pool, Segment, Share, TierName, TierSize
+from gpucache.store.segments import Segment, Share, SlotPool, TierName, TierSize
 from gpucache.store.slots import Rows, SegmentId, Slots, picker_of
 
 UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
@@ -34,7 +34,7 @@ class Tier:
         self._slots = slots
         self._ids = ids
         self._on_change = on_change
-        self._pools: dict[tuple[str, int], Pool] = {}
+        self._pools: dict[tuple[str, int], SlotPool] = {}
         self._unallocated_bytes = size.room_bytes - size.room_bytes % size.granule_bytes
         self._spare_bytes_to_make = self._unallocated_bytes
         self._no_orders_until = 0.0
@@ -42,10 +42,10 @@ class Tier:
 
     # Tenants
 
-    def pools(self) -> Iterable[Pool]:
+    def pools(self) -> Iterable[SlotPool]:
         return self._pools.values()
 
-    def pools_of(self, tenant: str) -> list[Pool]:
+    def pools_of(self, tenant: str) -> list[SlotPool]:
         return [each for each in self._pools.values() if each.tenant == tenant]
 
     def taken_bytes(self, tenant: str) -> int:
@@ -55,7 +55,7 @@ class Tier:
     def most_bytes(self, tenant: str) -> int:
         return self.shares[tenant].most_bytes if tenant in self.shares else self.size.room_bytes
 
-    def is_owed(self, pool: Pool, coming: int = 0) -> bool:
+    def is_owed(self, pool: SlotPool, coming: int = 0) -> bool:
         """Whether its tenant's segments, and `coming` more slots, are short of its guarantee."""
         if (share := self.shares.get(pool.tenant)) is None or not share.guaranteed_bytes:
             return False
@@ -65,12 +65,12 @@ class Tier:
 
     # Slots
 
-    def pool(self, tenant: str, block_bytes: int) -> Pool:
+    def pool(self, tenant: str, block_bytes: int) -> SlotPool:
         """Not to be kept: a pool is on record only while it has segments."""
         slot_bytes = max(block_bytes, self.size.least_slot_bytes)
-        return self._pools.get((tenant, slot_bytes)) or Pool(tenant, slot_bytes)
+        return self._pools.get((tenant, slot_bytes)) or SlotPool(tenant, slot_bytes)
 
-    def take(self, pool: Pool, most: int) -> Rows:
+    def take(self, pool: SlotPool, most: int) -> Rows:
         """Free slots, in address order so that copies merge."""
         rows = self._slots.in_address_order(pool.free.pop(most))
         for segment_id, count in self._slots.count_by_segment(rows).items():
@@ -86,7 +86,7 @@ class Tier:
 
     # Finding room for a pool without evicting
 
-    def adopt(self, pool: Pool, wanted: int) -> None:
+    def adopt(self, pool: SlotPool, wanted: int) -> None:
         """Cut up empty segments that suit the pool until it has `wanted` free slots."""
         if len(pool.free) >= wanted:
             return
@@ -107,7 +107,7 @@ class Tier:
             if len(pool.free) >= wanted:
                 return
 
-    def grow(self, pool: Pool, missing: int, now: float) -> int:
+    def grow(self, pool: SlotPool, missing: int, now: float) -> int:
         """Order segments, and retire empty ones to make room. Returns the slots on their way."""
         if missing <= 0:
             return 0
@@ -131,12 +131,12 @@ class Tier:
             self._promised_until = now + _AWAITED_S if awaits_room and coming < missing else 0
         return coming + (self._slots_in(pool, room) if awaits_room else 0)
 
-    def _may_order(self, pool: Pool, now: float) -> bool:
+    def _may_order(self, pool: SlotPool, now: float) -> bool:
         return now >= self._no_orders_until and (now >= self._promised_until or self.is_owed(pool))
 
     # Whose blocks are worth evicting for a pool
 
-    def donors(self, pool: Pool, now: float) -> list[Segment]:
+    def donors(self, pool: SlotPool, now: float) -> list[Segment]:
         """Other pools' segments whose room could reach `pool` once they are empty."""
         others = [each for each in self.ready.values() if each.used and each.pool is not pool]
         if self.shares:
@@ -147,7 +147,7 @@ class Tier:
         laggards = self._laggards(now)
         return [each for each in others if not each.importers & laggards or self._suits(each, pool)]
 
-    def could_serve(self, pool: Pool, donors: list[Segment], now: float) -> bool:
+    def could_serve(self, pool: SlotPool, donors: list[Segment], now: float) -> bool:
         """Whether `pool` would gain a slot if as many of these were emptied as guarantees allow."""
         surplus = self._surplus([each for each in self.ready.values() if each.used], pool)
         given_bytes = 0
@@ -158,7 +158,7 @@ class Tier:
         empty_bytes = sum(each.size_bytes for each in self._movable(pool, now))
         return self._order_bytes(pool, self._room_soon(now) + empty_bytes + given_bytes) > 0
 
-    def _surplus(self, used: list[Segment], pool: Pool) -> Counter[str | None]:
+    def _surplus(self, used: list[Segment], pool: SlotPool) -> Counter[str | None]:
         """The bytes of these segments that each tenant can be made to give to `pool`."""
         surplus: Counter[str | None] = Counter()
         for each in used:
@@ -167,7 +167,7 @@ class Tier:
             surplus[tenant] -= self.shares[tenant].guaranteed_bytes
         return surplus
 
-    def _movable(self, pool: Pool, now: float) -> list[Segment]:
+    def _movable(self, pool: SlotPool, now: float) -> list[Segment]:
         """Taking a segment that another pool waits for would have the two trade it for ever."""
         laggards = self._laggards(now)
         unclaimed = (each for each in self._empty(pool) if each.awaited_until <= now)
@@ -179,15 +179,15 @@ class Tier:
             name for each in self.retired.values() if _late(each, now) for name in each.importers
         }
 
-    def _empty(self, but: Pool) -> list[Segment]:
+    def _empty(self, but: SlotPool) -> list[Segment]:
         return [each for each in self.ready.values() if not each.used and each.pool is not but]
 
-    def _suits(self, segment: Segment, pool: Pool) -> bool:
+    def _suits(self, segment: Segment, pool: SlotPool) -> bool:
         count, waste = divmod(segment.size_bytes, pool.slot_bytes)
         tight = waste <= max(segment.size_bytes // 16, self.size.granule_bytes - 1)
         return segment.tenant in (None, pool.tenant) and count > 0 and tight
 
-    def _order_bytes(self, pool: Pool, room_bytes: int) -> int:
+    def _order_bytes(self, pool: SlotPool, room_bytes: int) -> int:
         """The segment to make for `pool` out of `room_bytes`, or 0 if it would be a sliver."""
         usual, granule = self.size.segment_bytes, self.size.granule_bytes
         count = min(max(1, usual // pool.slot_bytes), room_bytes // pool.slot_bytes)
@@ -198,7 +198,7 @@ class Tier:
         leaving = sum(each.size_bytes for each in self.retired.values() if not _late(each, now))
         return self._unallocated_bytes + leaving
 
-    def _slots_in(self, pool: Pool, room_bytes: int) -> int:
+    def _slots_in(self, pool: SlotPool, room_bytes: int) -> int:
         return room_bytes // pool.slot_bytes if self._order_bytes(pool, room_bytes) else 0
 
     # Room that is used outside the tier

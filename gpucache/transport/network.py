@@ -12,7 +12,7 @@ from gpucache.transport.control.requests import Requests
 from gpucache.transport.control.tls import ClientTls
 from gpucache.transport.data_path import DataPath, Grant
 from gpucache.transport.shared.attachment import Attachment, Attachments, Places
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp.lanes import LanePool, Lanes
 from gpucache.transport.wire.messages import AttachTicket
 
@@ -54,27 +54,27 @@ class Network(Protocol):
 
 
 class Sockets:
-    def __init__(self, tls: ClientTls, timeout_s: float, tally: Tally) -> None:
+    def __init__(self, tls: ClientTls, timeout_s: float, recorder: StatsRecorder) -> None:
         self._tls = tls
         self._timeout_s = timeout_s
-        self._tally = tally
+        self._recorder = recorder
         self.attachments = Attachments()
         self._lane_pool = LanePool()
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Requests:
-        return Control(address, self._tls, self._timeout_s, self._tally, on_lost)
+        return Control(address, self._tls, self._timeout_s, self._recorder, on_lost)
 
     def lanes(self, control: Requests) -> LanePath:
-        return Lanes(control, self._lane_pool, self._timeout_s, self._tally)
+        return Lanes(control, self._lane_pool, self._timeout_s, self._recorder)
 
     def attach(
         self, ticket: AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
     ) -> SharedPath:
-        helpers = self._lane_pool.helpers
-        return self.attachments.add(Attachment(ticket, deadline, self._tally, on_lost, helpers))
+        workers = self._lane_pool.workers
+        return self.attachments.add(Attachment(ticket, deadline, self._recorder, on_lost, workers))
 
     def close(self) -> None:
-        self._lane_pool.helpers.shutdown(wait=False)
+        self._lane_pool.workers.shutdown(wait=False)
 
     def after_fork(self) -> None:
         self.attachments = Attachments()

@@ -45,7 +45,7 @@ class ClientIoStats:
     """With `retry_mutations`, the mutations whose outcome is not known."""
 
 
-class Tally:
+class StatsRecorder:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._totals: Counter[str] = Counter()

@@ -112,7 +112,7 @@ class Creator:
         try:
             with contextlib.suppress(OSError, Fault):
                 self._admit(importer)
-                self._answer_wishes(importer)
+                self._answer_requests(importer)
             # A closed socket proves nothing: while it has an FD of ours, only its death does.
             if importer.held and importer.pidfd is not None:
                 with contextlib.suppress(OSError):
@@ -137,21 +137,21 @@ class Creator:
         packets.send(importer.socket, m.Refused(Cause.DENIED, refusal))
         raise Fault(Cause.DENIED, refusal)
 
-    def _answer_wishes(self, importer: _Importer) -> None:
+    def _answer_requests(self, importer: _Importer) -> None:
         assert importer.pidfd is not None
         while importer.pidfd not in _await_any(importer.socket.fileno(), importer.pidfd):
-            wish, fd = packets.receive(importer.socket, m.Want | m.Unmapped | m.Detach)
+            request, fd = packets.receive(importer.socket, m.Want | m.Unmapped | m.Detach)
             if fd is not None:
                 os.close(fd)
-            if isinstance(wish, m.Want):
-                self._hand_over(importer, wish.segment)
+            if isinstance(request, m.Want):
+                self._hand_over(importer, request.segment)
                 continue
             with self._changed:
                 self._changed.notify_all()
-                if isinstance(wish, m.Detach):
+                if isinstance(request, m.Detach):
                     importer.held.clear()
                     return
-                importer.held.discard(wish.segment)
+                importer.held.discard(request.segment)
 
     def _hand_over(self, importer: _Importer, number: int) -> None:
         try:

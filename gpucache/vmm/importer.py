@@ -17,7 +17,7 @@ from gpucache.vmm.ticket import Ticket, number_of
 _RETRY_S = 0.01
 
 
-class Link:
+class CreatorConnection:
     """One socket to one creator, for all that this process imports from it."""
 
     def __init__(self, ticket: Ticket, deadline: Deadline) -> None:

@@ -21,7 +21,7 @@ from gpucache.memory.exports import ExportCache
 from gpucache.memory.headroom import headroom
 from gpucache.memory.mappings import GpuMapping
 from gpucache.vmm.creator import Creator
-from gpucache.vmm.importer import Link
+from gpucache.vmm.importer import CreatorConnection
 from gpucache.vmm.ticket import Ticket
 
 
@@ -31,7 +31,7 @@ class Sharing:
         self.mapped: dict[Allocation, list[GpuMapping]] = {}
         self._exports = ExportCache()
         self._creator: Creator | None = None
-        self._links: dict[bytes, Link] = {}  # by the creator's socket
+        self._links: dict[bytes, CreatorConnection] = {}  # by the creator's socket
         self._tickets: dict[Allocation, Ticket] = {}  # of those imported
         self._carriers: Carriers | None = None
         self._carried: list[GpuMapping] = []
@@ -68,7 +68,7 @@ class Sharing:
         if known := next((each for each in self.mapped if each.id == ticket.allocation), None):
             return self.add(_map_again(known, device))
         if ticket.creator not in self._links:
-            self._links[ticket.creator] = Link(ticket, deadline)
+            self._links[ticket.creator] = CreatorConnection(ticket, deadline)
         try:
             with self._links[ticket.creator].fresh_fd(ticket, deadline) as fd:
                 mapping = mappings.import_gpu(fd, ticket.size_bytes, device, ticket.allocation)

@@ -34,7 +34,7 @@ class Hang(BaseException):
 
 
 @dataclass(slots=True)
-class Tally:
+class StatsRecorder:
     accepted: int = 0
     refused: int = 0
     failed: int = 0
@@ -45,30 +45,30 @@ def all_parsers(scratch: Path) -> list[Parser]:
     return [*wire.parsers(), *lanes.parsers(), *cold.parsers(scratch), *files.parsers(scratch)]
 
 
-def fuzz(parser: Parser, count: int, seed: int) -> Tally:
-    chance, tally = random.Random(f"{seed} {parser.name}"), Tally()
+def fuzz(parser: Parser, count: int, seed: int) -> StatsRecorder:
+    chance, recorder = random.Random(f"{seed} {parser.name}"), StatsRecorder()
     for sample in parser.samples:  # they must be valid, and what is loaded once is no growth
         parser.parse(sample)
     with _limits():
         for _ in range(count):
-            _try(parser, parser.generate(chance), tally)
-    return tally
+            _try(parser, parser.generate(chance), recorder)
+    return recorder
 
 
-def _try(parser: Parser, data: bytes, tally: Tally) -> None:
+def _try(parser: Parser, data: bytes, recorder: StatsRecorder) -> None:
     try:
         try:
             with _timed():
                 parser.parse(data)
         except parser.refusal as refusal:
             assert len(str(refusal).encode()) <= REFUSAL_BYTES, "the refusal is too long"
-            tally.refused += 1
+            recorder.refused += 1
         else:
-            tally.accepted += 1
+            recorder.accepted += 1
     except (Exception, Hang, BaseExceptionGroup) as error:  # noqa: BLE001
-        tally.failed += 1
+        recorder.failed += 1
         kind = _kind(error)
-        tally.findings[kind] = min(data, tally.findings.get(kind, data), key=len)
+        recorder.findings[kind] = min(data, recorder.findings.get(kind, data), key=len)
 
 
 def _kind(error: BaseException) -> str:
@@ -115,18 +115,18 @@ def run(parsers: Sequence[Parser], inputs: int, seed: int, keep: Path | None = N
     print(f"{'parser':18}{'accepted':>10}{'refused':>10}{'failed':>8}{'CPU s':>8}")
     for parser in parsers:
         began_s = time.process_time()
-        tallies.append(tally := fuzz(parser, -(-inputs * parser.weight // weights), seed))
-        _print_row(parser.name, [tally], time.process_time() - began_s)
-        for number, (kind, data) in enumerate(tally.findings.items()):
+        tallies.append(recorder := fuzz(parser, -(-inputs * parser.weight // weights), seed))
+        _print_row(parser.name, [recorder], time.process_time() - began_s)
+        for number, (kind, data) in enumerate(recorder.findings.items()):
             print(f"  {kind}, from {len(data)} bytes: {data!r:.300}")
             if keep is not None:
                 keep.mkdir(parents=True, exist_ok=True)
                 (keep / f"{parser.name}-{number}").write_bytes(data)
     _print_row("all", tallies, time.process_time())
-    return int(any(tally.failed for tally in tallies))
+    return int(any(recorder.failed for recorder in tallies))
 
 
-def _print_row(name: str, tallies: list[Tally], cpu_s: float) -> None:
+def _print_row(name: str, tallies: list[StatsRecorder], cpu_s: float) -> None:
     columns = zip(*((each.accepted, each.refused, each.failed) for each in tallies), strict=True)
     accepted, refused, failed = map(sum, columns)
     print(f"{name:18}{accepted:10}{refused:10}{failed:8}{cpu_s:8.1f}", flush=True)

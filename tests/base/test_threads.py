@@ -11,7 +11,7 @@ from gpucache.base.deadline import Deadline
 from gpucache.base.threads import Scheduler
 from gpucache.errors import Fault
 from gpucache.memory.carriers import in_parallel
-from gpucache.routing.fan_out import Crew
+from gpucache.routing.fan_out import FanOut
 from gpucache.transport.tcp.parts import move_in_parts
 from tests.support.blocks import chain, contract_of
 from tests.support.servers import eventually, status
@@ -52,7 +52,7 @@ def test_no_part_is_moved_by_a_helper_that_the_caller_does_not_wait_for(last_thr
 def test_no_leg_of_a_call_runs_twice(last_thread, monkeypatch):
     (pool, work_off_queue), ran = last_thread, []
     monkeypatch.setattr(Scheduler, "workers", lambda *_: pool)
-    Crew(Scheduler()).run([functools.partial(ran.append, leg) for leg in "ab"])
+    FanOut(Scheduler()).run([functools.partial(ran.append, leg) for leg in "ab"])
     work_off_queue()
     assert ran == ["a", "b"]
 

@@ -75,9 +75,9 @@ def test_a_key_is_made_once_and_mistakes_change_nothing(tmp_path, cold):
     path = tmp_path / "private" / "cold.key"
     assert "cannot read the cold key" in cold("rotate-key", "--state-dir", tmp_path, status=1)
     assert cold("make-key", "--state-dir", tmp_path) == f"{path}\n"
-    ring = Keyring.read(path)
+    keyring = Keyring.read(path)
     assert "exists already" in cold("make-key", "--key-file", path, status=1)
-    assert Keyring.read(path) == ring
+    assert Keyring.read(path) == keyring
     assert "no cold tier is named" in cold("orphans", status=1)
     assert "no directory" in cold("orphans", "--cold", tmp_path / "typo", status=1)
     for text in ("", "{}", '{"format": 2, "keys": {}}', "\xff"):

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from gpucache.cli.demo import command as demo
 from gpucache.cli.demo.outcome import Outcome
 from gpucache.cli.main import main
-from gpucache.measuring.model_plan import Plan
+from gpucache.measuring.model_plan import ModelPlan
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_without_torch_it_says_what_to_install(capfd, monkeypatch):
 def test_any_mismatch_fails_the_demo(capfd, monkeypatch, difference, words):
     good = Outcome(1, 0.1, 64, "digest", [1, 2], None)
     steps = {
-        "prepare": Plan("model", "cpu", "CPU", "float32", [0] * 65, 1024),
+        "prepare": ModelPlan("model", "cpu", "CPU", "float32", [0] * 65, 1024),
         "compute": good,
         "restore": dataclasses.replace(good, **difference),
     }

@@ -52,8 +52,8 @@ def test_a_contract_that_hits_on_one_shard_is_not_blamed(server, client):
     missing = status(server)
     assert "revision: asked 'two', stored 'one'" in shown({}, {"one": missing})
     hitting = copy.deepcopy(missing)
-    for shelf in hitting["contracts"]:
-        shelf["found_blocks"] = 1
+    for keyspace in hitting["contracts"]:
+        keyspace["found_blocks"] = 1
     assert "never hit" not in shown({}, {"one": missing, "two": hitting})
 
 

@@ -80,7 +80,7 @@ def test_an_engine_that_is_killed_with_segments_mapped_leaves_no_pin_and_no_gpu_
     at_first, server = torch.cuda.mem_get_info()[0], start_server("256MiB", "1GiB")
     program = f"""
         import os, time, torch, gpucache
-        from gpucache.client.gpu_pages import GpuPages
+        from gpucache.client.pages.gpu import GpuPages
         contract = gpucache.{CONTRACT!r}
         kv = torch.ones(4, 2, 64, 16, 8, 128, dtype=torch.float16, device="cuda")
         client = gpucache.connect({server.address!r}, {str(server.credentials)!r}, timeout=60)

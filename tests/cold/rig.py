@@ -23,11 +23,12 @@ from tests.support.servers import eventually
 CONTRACT = contract_of(4096)
 BRISK = """
 from gpucache.cold import backlog, format
-from gpucache.server import cold_calls, cold_reclaim, cold_tier
+from gpucache.server.cold_tier import calls as cold_calls, reclaim as cold_reclaim
+from gpucache.server.cold_tier import tier as cold_tier
 backlog.LINGER_S = 0.02
 cold_calls._PAUSE_RANGE_S = (0.1, 0.1)
 cold_reclaim._RETRY_S = 0.05
-cold_tier._SURVEY_RANGE_S = (0.2, 0.2)
+cold_tier._SYNC_RANGE_S = (0.2, 0.2)
 """
 
 
@@ -35,13 +36,13 @@ def soon():
     return time.monotonic() + 60
 
 
-def draft_of(ring, keys, contract=CONTRACT, tenant="default", retention_s=86400):
+def draft_of(keyring, keys, contract=CONTRACT, tenant="default", retention_s=86400):
     contents = Contents(
         tenant, encode(contract), contract.block_bytes, b"".join(keys), b"", retention_s
     )
     draft, data = Draft(contents), np.frombuffer(b"".join(blocks_for(contract, keys)), np.uint8)
     draft.fill(Spans.at(data.ctypes.data, len(data)).copy_to)
-    draft.seal(ring)
+    draft.seal(keyring)
     return draft
 
 
@@ -52,13 +53,13 @@ class Place(contextlib.ExitStack):
         super().__init__()
         self.home, self.location, self.proxy = home, str(location), proxy
         self.key_file = home / "cold.key"
-        self.ring = Keyring.read_or_create(self.key_file)
+        self.keyring = Keyring.read_or_create(self.key_file)
         self.adapter = open_adapter(self.location, 1 << 40, endpoint)
         self._endpoint = proxy.endpoint if proxy else endpoint
         self._numbers = itertools.count()
 
-    def plant(self, keys, *, ring=None, manifest=True, **terms):
-        draft = draft_of(ring or self.ring, keys, **terms)
+    def plant(self, keys, *, keyring=None, manifest=True, **terms):
+        draft = draft_of(keyring or self.keyring, keys, **terms)
         draft.put_payload(self.adapter, soon())
         if manifest:
             draft.put_manifest(self.adapter, soon())

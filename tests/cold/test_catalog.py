@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucache.cold import backlog, fingerprint_index, reclaim
-from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog, Grave, Pack
+from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog, Pack, TombstoneRecord
 from gpucache.cold.format import Tombstone, new_name
-from gpucache.store.keyspaces import Shelf
+from gpucache.store.keyspaces import Keyspace
 from tests.support.blocks import chain, contract_of
 
 SCOPE = bytes(16)
@@ -29,48 +29,50 @@ STEPS = st.tuples(
 def test_a_block_is_there_if_it_was_put_last_in_whatever_order_the_objects_are_read(steps, chance):
     writer, there, objects = Catalog(1 << 30), set(), []
     for verb, numbers in steps:
-        marks = np.array(sorted(numbers), np.uint64)
+        fingerprints = np.array(sorted(numbers), np.uint64)
         if verb == "put":
-            objects.append((writer.graves_of(marks, SCOPES), marks))
-            writer.add_pack(pack_of(len(marks), objects[-1][0]), marks)
+            objects.append((writer.tombstones_of(fingerprints, SCOPES), fingerprints))
+            writer.add_pack(pack_of(len(fingerprints), objects[-1][0]), fingerprints)
             there |= numbers
         elif verb == "merge":
             runs = writer.index.take_runs()
             if runs:
                 writer.index.replace(runs, fingerprint_index.merged(runs, writer.numbers()))
         else:
-            tombstone = Tombstone(scope=SCOPE) if verb == "flush" else Tombstone(marks.tobytes())
+            tombstone = (
+                Tombstone(scope=SCOPE) if verb == "flush" else Tombstone(fingerprints.tobytes())
+            )
             objects.append((new_name(), tombstone))
-            writer.add_grave(Grave(*objects[-1], 0))
+            writer.add_tombstone(TombstoneRecord(*objects[-1], 0))
             there = set() if verb == "flush" else there - numbers
     reader = Catalog(1 << 30)
     for first, second in chance.sample(objects, len(objects)):
         if isinstance(second, Tombstone):
-            reader.add_grave(Grave(first, second, 0))
+            reader.add_tombstone(TombstoneRecord(first, second, 0))
         else:
             reader.add_pack(pack_of(len(second), first), second)
-    for grave in list(reader.graves.values()):
-        if not reader.killed_by(grave):
-            reader.forget(grave)
+    for record in list(reader.tombstones.values()):
+        if not reader.killed_by(record):
+            reader.forget(record)
     for catalog in (writer, reader):
         assert {at for at, pack in enumerate(catalog.locate(ALL)) if pack} == there
 
 
 def test_a_large_index_finds_every_mark_while_it_merges_and_drops_forgotten_packs():
     catalog = Catalog(1 << 30)
-    marks = np.random.default_rng(1).integers(1 << 63, size=(60, 8192), dtype=np.uint64)
-    packs = [pack_of(8192) for _ in marks]
-    for pack, own in zip(packs[:50], marks, strict=False):
+    fingerprints = np.random.default_rng(1).integers(1 << 63, size=(60, 8192), dtype=np.uint64)
+    packs = [pack_of(8192) for _ in fingerprints]
+    for pack, own in zip(packs[:50], fingerprints, strict=False):
         catalog.add_pack(pack, own)
     for pack in packs[:20]:
         catalog.forget(pack)
     assert catalog.needs_merge
     runs = catalog.index.take_runs()
     run = fingerprint_index.merged(runs, catalog.numbers())
-    for pack, own in zip(packs[50:], marks[50:], strict=True):
+    for pack, own in zip(packs[50:], fingerprints[50:], strict=True):
         catalog.add_pack(pack, own)
     catalog.index.replace(runs, run)
-    assert catalog.locate(marks[:, 77].copy()) == [None] * 20 + packs[20:]
+    assert catalog.locate(fingerprints[:, 77].copy()) == [None] * 20 + packs[20:]
     assert len(catalog.index) == catalog.blocks == 40 * 8192
 
 
@@ -84,23 +86,25 @@ def test_expired_packs_go_first_then_the_least_used_and_never_one_not_enrolled(e
 
 
 def test_a_block_that_is_put_and_invalidated_over_and_over_makes_its_dead_copies_go():
-    catalog, marks = Catalog(1 << 20), ALL[:1]
+    catalog, fingerprints = Catalog(1 << 20), ALL[:1]
     for at in range(100):
-        catalog.add_grave(Grave(new_name(), Tombstone(marks.tobytes()), at))
-        catalog.add_pack(newest := pack_of(1, catalog.graves_of(marks, SCOPES), at), marks)
-    assert catalog.locate(marks) == [newest]
+        catalog.add_tombstone(TombstoneRecord(new_name(), Tombstone(fingerprints.tobytes()), at))
+        catalog.add_pack(
+            newest := pack_of(1, catalog.tombstones_of(fingerprints, SCOPES), at), fingerprints
+        )
+    assert catalog.locate(fingerprints) == [newest]
     assert catalog.is_full  # of the 5,050 names of tombstones that its packs hold
     excess = reclaim.Excess(0, reclaim.over(catalog.size_bytes, catalog.limit_bytes))
     for pack in reclaim.victims(catalog.packs.values(), excess, now=0):
         catalog.forget(pack)
     assert 0.75 < catalog.size_bytes / catalog.limit_bytes <= reclaim.LOW_SHARE
-    assert catalog.locate(marks) == [newest]
+    assert catalog.locate(fingerprints) == [newest]
 
 
-def test_the_backlog_is_bounded_and_its_shelves_take_turns(monkeypatch):
+def test_the_backlog_is_bounded_and_its_keyspaces_take_turns(monkeypatch):
     monkeypatch.setattr(backlog, "MAX_BLOCKS", 10)
     contract = contract_of(100)
-    first, second, keys = Shelf(1, "a", contract), Shelf(2, "b", contract), chain(contract, 9)
+    first, second, keys = Keyspace(1, "a", contract), Keyspace(2, "b", contract), chain(contract, 9)
     waiting = backlog.Backlog(pack_bytes=400)
     assert (waiting.add(first, keys, 0), waiting.add(second, keys[:3], 0)) == (0, 2)
     assert (waiting.due(0, hurry=False), waiting.take(first, 0)) == (first, keys[:4])

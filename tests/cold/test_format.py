@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from gpucache.cold import format as fmt
 from gpucache.cold.format import HEADER_BYTES, Header, Kind
 from gpucache.cold.keyring import Keyring
-from gpucache.cold.pack import OpenPack, Room
+from gpucache.cold.pack import OpenPack, ReadTarget
 from gpucache.cold.stores.interface import ColdFault, Trouble
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
@@ -41,10 +41,10 @@ def shared_place(tmp_path_factory):
 
 def read(place, name, places, size):
     """Into room that runs backwards, with a byte between blocks that must stay as it is."""
-    opened = OpenPack(place.ring, name, place.adapter.get(f"manifests/{name}", 1 << 20, soon()))
+    opened = OpenPack(place.keyring, name, place.adapter.get(f"manifests/{name}", 1 << 20, soon()))
     memory = np.full((len(places), size + 1), 7, np.uint8)
     addresses = memory.ctypes.data + (size + 1) * np.arange(len(places))[::-1]
-    into = Room(Spans.of(addresses, size), size)
+    into = ReadTarget(Spans.of(addresses, size), size)
     opened.read_into(place.adapter, np.array(places), into, soon())
     assert into.filled_bytes == len(places) * size
     assert (memory[:, size] == 7).all()
@@ -131,13 +131,13 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(shared_place, kind):
 @pytest.mark.parametrize("size", [100, 30_000, (1 << 20) + 1])
 @pytest.mark.parametrize("wrong", range(4))
 def test_each_block_must_match_its_digest_even_under_a_good_seal(shared_place, size, wrong):
-    ring, contract = shared_place.ring, contract_of(size)
+    keyring, contract = shared_place.keyring, contract_of(size)
     name = shared_place.plant(KEYS, contract=contract)
     path = shared_place.home / "cold" / Kind.MANIFEST.path(name)
-    manifest = fmt.unseal(ring, name, path.read_bytes(), fmt.Manifest)[1]
+    manifest = fmt.unseal(keyring, name, path.read_bytes(), fmt.Manifest)[1]
     digests = bytearray(manifest.digests)
     digests[wrong * fmt.DIGEST_BYTES] ^= 1
-    path.write_bytes(fmt.seal(ring, name, msgspec.structs.replace(manifest, digests=digests)))
+    path.write_bytes(fmt.seal(keyring, name, msgspec.structs.replace(manifest, digests=digests)))
     others = [at for at in range(4) if at != wrong]
     blocks = blocks_for(contract, KEYS)
     assert read(shared_place, name, others, size) == [blocks[at] for at in others]
@@ -151,15 +151,17 @@ def test_each_block_must_match_its_digest_even_under_a_good_seal(shared_place, s
     ids=["deep", "utf-8"],
 )
 def test_nonsense_under_a_good_seal_is_corrupt(plain):
-    ring, name = Keyring.create(), "ab" * 16
-    header = Header.new(ring, Kind.MANIFEST, name)
+    keyring, name = Keyring.create(), "ab" * 16
+    header = Header.new(keyring, Kind.MANIFEST, name)
     with pytest.raises(ColdFault, match="is damaged"):
-        OpenPack(ring, name, header.packed() + header.cipher(ring).encrypt(bytes(12), plain, None))
+        OpenPack(
+            keyring, name, header.packed() + header.cipher(keyring).encrypt(bytes(12), plain, None)
+        )
 
 
 def test_a_pack_gives_blocks_only_to_their_tenant_contract_and_keys(shared_place):
     name = shared_place.plant(KEYS[:2], contract=KEPT)
-    opened = OpenPack(shared_place.ring, name, shared_place.objects()[f"manifests/{name}"])
+    opened = OpenPack(shared_place.keyring, name, shared_place.objects()[f"manifests/{name}"])
     assert opened.places("default", encode(KEPT), KEYS[1::-1]) == [1, 0]
     for tenant, contract, keys in [
         ("bob", KEPT, KEYS[:1]),
@@ -175,10 +177,10 @@ def test_room_that_was_taken_back_is_not_touched(shared_place):
     name = shared_place.plant(KEYS[:1], contract=KEPT)
     data = shared_place.adapter.get(f"manifests/{name}", 1 << 20, soon())
     memory = np.zeros(100, np.uint8)
-    room = Room(Spans.at(memory.ctypes.data, 100), 100)
+    room = ReadTarget(Spans.at(memory.ctypes.data, 100), 100)
     room.revoke()
     with pytest.raises(ColdFault):
-        OpenPack(shared_place.ring, name, data).read_into(
+        OpenPack(shared_place.keyring, name, data).read_into(
             shared_place.adapter, np.array([0]), room, soon()
         )
     assert not memory.any()

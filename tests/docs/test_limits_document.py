@@ -67,7 +67,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"{with_cores(10)[1] // 10} a core, from {least_workers} to {most_workers}; "
             "half for a tenant, if there are several"
         ),
-        "Reads waiting for promotion to a GPU": promotion._MAX_WISHES,
+        "Reads waiting for promotion to a GPU": promotion._MAX_REQUESTS,
         "One promotion": size(promotion._MAX_MOVE_BYTES),
         "Time for leases to end after SIGTERM": f"{daemon.STOP_GRACE_S:g} s",
         "An HTTP request to `--metrics`": (
@@ -76,7 +76,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Shards connected": connections.MAX_OPEN_SHARDS,
         "Lanes to one shard": f"one a core, from {least_lanes} to {most_lanes}",
         "Idle lanes": lanes.MAX_IDLE_LANES,
-        "Shards under way in one call": fleet.MAX_LEGS_AT_ONCE,
+        "Shards under way in one call": fleet.MAX_PARTS_AT_ONCE,
         "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,
         "Lookups waiting for a thread": fan_out.MAX_QUEUED,
         "Loads and saves queued on one `PagedKV`": paged_kv.MAX_QUEUED_TRANSFERS,

@@ -15,7 +15,7 @@ from gpucache.server.connections import acceptor, control, lanes
 from gpucache.server.requests import replies
 from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER, TICKET_TTL_S
 from gpucache.store.holders import MAX_HOLDERS_PER_TENANT
-from gpucache.store.keyspaces import MAX_SHELVES_PER_TENANT
+from gpucache.store.keyspaces import MAX_KEYSPACES_PER_TENANT
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import frames, messages
 from tests.support.manual import text_of
@@ -52,7 +52,8 @@ def test_the_test_vector_follows_from_the_recipe():
 
 
 @pytest.mark.parametrize(
-    "message", typing.get_args(messages.Request | messages.Reply | messages.Wish | messages.Notice)
+    "message",
+    typing.get_args(messages.Request | messages.Reply | messages.SharedRequest | messages.Notice),
 )
 def test_every_message_is_described_with_all_its_fields(message):
     [row] = re.findall(rf"^\| `{message.__name__}` \|.*", DOCUMENT, re.MULTILINE)
@@ -76,13 +77,13 @@ def test_the_limits_are_the_code_s():
         "one lease": f"`max_lease_bytes`, at most {size(daemon.MAX_LEASE_BYTES)}",
         "held by a holder": f"{daemon._CLIENT_LEASES} leases, 2¹⁸ blocks",
         "held by a tenant": f"{daemon._TENANT_LEASES:,} leases, 2²⁰ blocks",
-        "a tenant's holders": f"{MAX_HOLDERS_PER_TENANT}; {MAX_SHELVES_PER_TENANT}",
+        "a tenant's holders": f"{MAX_HOLDERS_PER_TENANT}; {MAX_KEYSPACES_PER_TENANT}",
         "a ticket": f"one use, within {TICKET_TTL_S:g} s; {MAX_TICKETS_PER_OWNER}",
         "lanes for a control connection": lanes.MAX_LANES_PER_CONNECTION,
         "a tenant's remembered mutations": f"{replies.MAX_PER_TENANT:,}",
         "a snapshot": f"{snapshot.MAX_SHARDS} shards; {size(snapshot_text.MAX_TEXT_BYTES)}",
         "connections of all kinds": f"{acceptor.MAX_CONNECTIONS:,}",
-        "those that have not": acceptor.MAX_STRANGERS,
+        "those that have not": acceptor.MAX_UNAUTHENTICATED,
         "the body of `Hello`": size(control.MAX_HELLO_BYTES),
         "time for that proof": f"{control.STALL_S:g} s",
     }

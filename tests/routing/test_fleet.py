@@ -17,7 +17,7 @@ import pytest
 import gpucache
 from gpucache.client import connecting
 from gpucache.membership.opening import open_directory
-from gpucache.routing.connections import Pool
+from gpucache.routing.connections import ConnectionPool
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain
 from tests.support.footprint import client_threads, fd_count
@@ -218,7 +218,7 @@ def test_stats_tell_of_a_shard_that_drains(fleet, new_key):
 
 
 def test_a_pool_smaller_than_the_fleet_reaches_every_shard_in_turn(fleet, new_keys, monkeypatch):
-    monkeypatch.setattr(connecting, "Pool", functools.partial(Pool, capacity=2))
+    monkeypatch.setattr(connecting, "ConnectionPool", functools.partial(ConnectionPool, capacity=2))
     fleet.apply("abc")
     keys = new_keys("abc", "abcabc")
     with fleet.connect(data_path="tcp") as client:

@@ -226,7 +226,7 @@ def test_a_client_with_no_thread_to_warm_segments_goes_on_reconnecting(server, m
 
 def test_a_blocking_call_never_runs_the_callbacks_of_an_async_lookup(server, monkeypatch):
     """Its thread may hold a lock that they take."""
-    monkeypatch.setattr("gpucache.transport.control.connection._HASTE_S", 30)
+    monkeypatch.setattr("gpucache.transport.control.connection._INLINE_READ_S", 30)
     with server.connect(timeout=30) as client:
         cache, threads = client.cache(CONTRACT), []
         assert cache.put(KEYS, BLOCKS) == 4

@@ -125,7 +125,7 @@ def test_a_full_ledger_refuses_new_mutations_until_the_ambiguous_one_runs_out(
         assert client.stats.faults == {"unreachable": 1, "busy": 2}
         assert hits(client, stored)
         later = time.monotonic() + 31
-        assert client._resources.shards()._dialing.ledger.size(later) == 0
+        assert client._resources.shards()._context.ledger.size(later) == 0
         assert put(client, new)
 
 

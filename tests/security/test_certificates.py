@@ -64,7 +64,7 @@ def test_a_client_distrusts_a_server_of_another_ca(server, tmp_path):
 def test_a_client_s_certificate_cannot_pose_as_a_server(server, launch):
     impostor = launch(
         config=f'credentials = "{server.credentials_of(SHARD_NAME)}"',
-        patch="from gpucache.server import identity, settings; "
+        patch="from gpucache.server import settings; from gpucache.server.access import identity; "
         "identity.check_can_serve = settings.check_can_serve = lambda _: None",
     )
     with pytest.raises(gpucache.AuthenticationError, match=r"is not trusted.*purpose"):

@@ -207,7 +207,7 @@ def test_both_sides_keep_their_credentials_while_the_files_are_bad(launch, tmp_p
 
 def test_a_server_renews_its_own_certificate_before_it_expires(launch):
     server = launch(
-        patch="import datetime; from gpucache.server import state; "
+        patch="import datetime; from gpucache.security import state_directory as state; "
         "state.OWN_SERVER_LIFETIME = datetime.timedelta(seconds=9)"  # a third is for renewing
     )
     first = datetime.datetime.fromisoformat(status(server)["security"]["certificate_expires"])

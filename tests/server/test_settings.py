@@ -44,7 +44,7 @@ def test_a_config_reads_the_same_however_it_was_saved(load, tmp_path, encoding, 
         host_memory=3 << 29,
         socket=tmp_path / "run/shared.sock",
         leases=settings.LeaseSettings(seconds=5),
-        tenants={"chat": settings.TenantRates(bytes_per_second=1024)},
+        tenants={"chat": settings.TenantLimits(bytes_per_second=1024)},
         acl=(settings.AclEntry("engine", "chat", frozenset(["read"])),),
     )
 
@@ -109,7 +109,7 @@ def test_credentials_that_no_client_would_accept_are_refused(load, tmp_path, mon
     [
         (settings.Settings, "operating"),
         (settings.LeaseSettings, "operating"),
-        (settings.TenantRates, "tenants"),
+        (settings.TenantLimits, "tenants"),
         (settings.AclEntry, "security"),
     ],
 )

@@ -56,8 +56,8 @@ class Rig:
     def move_all(self):
         """Promote and demote until there is nothing left to do."""
         for _ in range(10_000):
-            if move := self.store.moves.plan(self.now):
-                self.store.moves.finish(move, copied=True)
+            if move := self.store.promotions.plan(self.now):
+                self.store.promotions.finish(move, copied=True)
             elif not self.step():
                 return
         raise AssertionError("blocks move for ever")
@@ -70,7 +70,7 @@ class Rig:
         return self.wait_for_room(self.open(*args, is_fill=True, **terms), chain)
 
     def wait_for_room(self, lease, chain):
-        while self.store.reserve(lease, chain, self.now, patient=True) is None:
+        while self.store.reserve(lease, chain, self.now, may_wait=True) is None:
             assert self.step(), "it waits for room that is not on its way"
         return lease
 

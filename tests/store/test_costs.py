@@ -72,8 +72,8 @@ def test_a_put_into_a_full_store_does_not_look_at_every_block(monkeypatch, pinne
     assert sum(looked_at) / 50 < 200
 
 
-def test_a_tenants_shelves_are_bounded_and_the_least_recent_makes_way():
-    rig, limit = Rig(64 * MIB), keyspaces.MAX_SHELVES_PER_TENANT
+def test_a_tenants_keyspaces_are_bounded_and_the_least_recent_makes_way():
+    rig, limit = Rig(64 * MIB), keyspaces.MAX_KEYSPACES_PER_TENANT
     rig.put(keys("a", 1), 1, "other")
     rig.put(keys("a", 1), 1)
     for revision in range(limit - 1):
@@ -81,7 +81,7 @@ def test_a_tenants_shelves_are_bounded_and_the_least_recent_makes_way():
     assert rig.get(keys("a", 1), 2) == 0  # asking for one more evicts nothing
     assert rig.get(keys("a", 1), 1) == 1
     assert rig.put(keys("a", 1), 2) == 1
-    assert len(list(rig.store.blocks.shelves)) == limit + 1
+    assert len(list(rig.store.blocks.keyspaces)) == limit + 1
     assert rig.store.blocks.evicted == 1
     assert rig.stored(keys("a", 1), 1) == rig.stored(keys("a", 1), 1, "other") == [True]
 
@@ -90,16 +90,16 @@ def stock(rig, revision):
     holder = rig.holder()
     kind = contract(1, revision=str(revision))
     lease = rig.store.open(holder, holder.newest_number + 1, kind, rig.now, is_fill=True)
-    rig.store.reserve(lease, keys("a", 1), rig.now, patient=True)
+    rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True)
     assert rig.commit(lease) == 1
 
 
-def test_shelf_ids_wrap_around_without_meeting_one_in_use(monkeypatch):
-    monkeypatch.setattr(keyspaces, "MAX_SHELVES_PER_TENANT", 2)
+def test_keyspace_ids_wrap_around_without_meeting_one_in_use(monkeypatch):
+    monkeypatch.setattr(keyspaces, "MAX_KEYSPACES_PER_TENANT", 2)
     monkeypatch.setattr(keyspaces, "_MAX_ID", 4)
     rig = Rig(MIB)
     rig.put(keys("a", 1))
     for size in range(1, 20):
         assert rig.stored(keys("a", 1), size) == [False]
-        assert all(0 < shelf.id <= 4 for shelf in rig.store.blocks.shelves)
+        assert all(0 < keyspace.id <= 4 for keyspace in rig.store.blocks.keyspaces)
     assert rig.stored(keys("a", 1)) == [True]

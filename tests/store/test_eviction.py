@@ -71,7 +71,7 @@ def test_a_batch_that_follows_a_waiting_one_is_still_its_tail():
     rig = Rig(64 * MIB)
     rig.put(keys("small", 16384))
     head = rig.open(MIB, "u", is_fill=True)
-    assert rig.store.reserve(head, keys("a", 32), rig.now, patient=True) is None
+    assert rig.store.reserve(head, keys("a", 32), rig.now, may_wait=True) is None
     tail = rig.reserve(keys("a", 32, 32), MIB, "u", follows=head.number)
     rig.wait_for_room(head, keys("a", 32))
     assert rig.commit(head) == rig.commit(tail) == 32
@@ -93,5 +93,5 @@ def test_pinned_blocks_stay_and_a_put_says_that_it_is_full():
     rig.put(keys("a", 64))
     rig.pin(keys("a", 60))
     lease = rig.open(is_fill=True)
-    assert rig.store.reserve(lease, keys("b", 10), rig.now, patient=True) == (4, Cause.FULL)
+    assert rig.store.reserve(lease, keys("b", 10), rig.now, may_wait=True) == (4, Cause.FULL)
     assert rig.get(keys("a", 64)) == 60

@@ -7,7 +7,7 @@ from tests.store.rig import GPU, HOST, KIB, MIB, Rig, contract, keys
 
 def on_gpu(rig, chain, size=MIB, tenant="t"):
     blocks = rig.store.blocks
-    rows = blocks.index.find(blocks.shelves.use(tenant, contract(size)).names(chain))
+    rows = blocks.index.find(blocks.keyspaces.use(tenant, contract(size)).names(chain))
     return ((rows >= 0) & blocks.ready_in(GPU, rows)).tolist()
 
 
@@ -33,7 +33,7 @@ def test_a_chain_longer_than_the_gpu_tier_raises_its_head_once():
     for _ in range(3):
         assert read(rig, keys("a", 40)) == 40
     assert on_gpu(rig, keys("a", 40)) == [True] * 16 + [False] * 24
-    assert rig.store.moves.moved == {GPU: 16}
+    assert rig.store.promotions.moved == {GPU: 16}
 
 
 def test_two_full_tiers_swap_blocks_for_the_price_of_one_batch():
@@ -60,16 +60,16 @@ def test_moves_end_and_lose_nothing_while_the_host_has_room(seed):
             assert rig.get(*chain) == 3
         rig.move_all()
     assert rig.store.blocks.evicted == 0
-    assert min(rig.store.moves.moved.values()) > 50
+    assert min(rig.store.promotions.moved.values()) > 50
 
 
 def test_a_block_that_is_invalidated_while_it_rises_stays_gone():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    move = rig.store.moves.plan(rig.now)
+    move = rig.store.promotions.plan(rig.now)
     rig.store.invalidate("t", contract(MIB), keys("a", 1))
-    rig.store.moves.finish(move, copied=True)
+    rig.store.promotions.finish(move, copied=True)
     assert rig.stored(keys("a", 2), MIB) == [False, True]
     assert rig.accounts(HOST).free_bytes == 64 * MIB
 
@@ -78,8 +78,8 @@ def test_a_failed_copy_leaves_the_block_where_it_was():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    rig.store.moves.finish(rig.store.moves.plan(rig.now), copied=False)
-    assert rig.store.moves.plan(rig.now) is None
+    rig.store.promotions.finish(rig.store.promotions.plan(rig.now), copied=False)
+    assert rig.store.promotions.plan(rig.now) is None
     assert (rig.accounts(HOST).blocks, rig.accounts(GPU).free_bytes) == (2, 16 * MIB)
 
 
@@ -87,9 +87,9 @@ def test_a_block_does_not_rise_into_a_segment_that_was_retired_meanwhile():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    move, stuck = rig.store.moves.plan(rig.now), rig.holder(name="stuck")
+    move, stuck = rig.store.promotions.plan(rig.now), rig.holder(name="stuck")
     for segment in rig.store.blocks.tiers[GPU].ready.values():
         segment.importers.add(stuck.name)
     rig.store.cut_off(stuck, rig.now)
-    rig.store.moves.finish(move, copied=True)
+    rig.store.promotions.finish(move, copied=True)
     assert rig.accounts(HOST).blocks == 2

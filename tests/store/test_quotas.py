@@ -42,7 +42,7 @@ def test_a_tenant_whose_quota_is_all_pinned_is_told_that_it_is_full():
     rig.put(keys("a", 8))
     rig.pin(keys("a", 6))
     fill = rig.open(is_fill=True)
-    assert rig.store.reserve(fill, keys("b", 4), rig.now, patient=True) == (2, Cause.FULL)
+    assert rig.store.reserve(fill, keys("b", 4), rig.now, may_wait=True) == (2, Cause.FULL)
 
 
 @pytest.mark.parametrize("size", [4 * KIB, 256 * KIB])
@@ -73,7 +73,7 @@ def test_room_that_was_cleared_for_a_guarantee_does_not_go_back_to_the_flood():
     rig = rig_with(t=Quota(guaranteed_bytes=MIB))
     flood(rig)
     fill = rig.open(is_fill=True)
-    assert rig.store.reserve(fill, keys("a", 64), rig.now, patient=True) is None
+    assert rig.store.reserve(fill, keys("a", 64), rig.now, may_wait=True) is None
     rig.settle()
     rig.put(keys("quick", 64), tenant="noisy")
     assert rig.host.taken_bytes("noisy") == ROOM - 64 * 4 * KIB
@@ -100,7 +100,7 @@ def test_a_lowered_quota_is_met_in_small_steps_and_not_by_the_next_put(monkeypat
     rig.put(keys("a", 1000))
     rig.store.set_quotas({"t": Quota(MIB)})
     assert rig.put(keys("b", 6)) == rig.store.blocks.evicted == 6
-    assert sum(1 for _ in iter(rig.store.tidying.step, False)) == 8
+    assert sum(1 for _ in iter(rig.store.cleanup.step, False)) == 8
     assert rig.stored(keys("a", 1000)) == [True] * 250 + [False] * 750
 
 

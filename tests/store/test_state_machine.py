@@ -50,7 +50,7 @@ class StoreMachine(ServerEvents, RuleBasedStateMachine):
             self.die(client)
         if self.move:
             self.move_blocks()
-        while self.store.tidying.step():
+        while self.store.cleanup.step():
             pass
         assert not list(self.flushed_places())
         for tier in self.tiers:

@@ -20,9 +20,9 @@ def flood(rig, total_bytes, size, tenant="t", chain_bytes=32 * MIB):
 
 def bytes_in_blocks(rig, size=None, tenant=None):
     return sum(
-        shelf.blocks * shelf.contract.block_bytes
-        for shelf in rig.store.blocks.shelves
-        if size in (None, shelf.contract.block_bytes) and tenant in (None, shelf.tenant)
+        keyspace.blocks * keyspace.contract.block_bytes
+        for keyspace in rig.store.blocks.keyspaces
+        if size in (None, keyspace.contract.block_bytes) and tenant in (None, keyspace.tenant)
     )
 
 
@@ -67,7 +67,7 @@ def test_fifty_fills_that_wait_at_once_all_get_room(order):
     waiting = [rig.open(MIB, f"t{n}", is_fill=True) for n in range(50)]
     for _ in range(200):
         for lease in list(order(waiting)):
-            if answer := rig.store.reserve(lease, keys("a", 4), rig.now, patient=True):
+            if answer := rig.store.reserve(lease, keys("a", 4), rig.now, may_wait=True):
                 assert answer == (4, None)
                 waiting.remove(lease)
         rig.step()
@@ -80,21 +80,21 @@ def test_a_new_segment_is_kept_for_the_fill_that_ordered_it():
     flood(rig, 64 * MIB, MIB)
     first, second = (rig.open(MIB, tenant, is_fill=True) for tenant in "uv")
     for _ in range(2):
-        assert rig.store.reserve(first, keys("a", 1), rig.now, patient=True) is None
+        assert rig.store.reserve(first, keys("a", 1), rig.now, may_wait=True) is None
         rig.settle()
-    assert rig.store.reserve(second, keys("a", 1), rig.now, patient=True) is None
-    assert rig.store.reserve(first, keys("a", 1), rig.now, patient=True) == (1, None)
+    assert rig.store.reserve(second, keys("a", 1), rig.now, may_wait=True) is None
+    assert rig.store.reserve(first, keys("a", 1), rig.now, may_wait=True) == (1, None)
 
 
 def test_nothing_is_evicted_for_a_segment_that_cannot_be_made():
     rig = Rig(64 * MIB)
     flood(rig, 64 * MIB, MIB)
     lease = rig.open(MIB, "u", is_fill=True)
-    assert rig.store.reserve(lease, keys("a", 1), rig.now, patient=True) is None
+    assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) is None
     rig.settle()
-    assert rig.store.reserve(lease, keys("a", 1), rig.now, patient=True) is None
+    assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) is None
     rig.host.not_made(rig.host.next_order(), rig.now)
-    assert rig.store.reserve(lease, keys("a", 1), rig.now, patient=True) == (0, Cause.FULL)
+    assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) == (0, Cause.FULL)
     assert bytes_in_blocks(rig) == 62 * MIB
     rig.now += 60
     assert rig.put(keys("a", 1), MIB, "u") == 1
@@ -115,10 +115,10 @@ def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_laggard_costs_
     for segment in rig.host.ready.values():
         segment.importers.add(rig.holder().name)
     lease = rig.open(MIB, "u", is_fill=True)
-    assert rig.store.reserve(lease, keys("a", 1), rig.now, patient=True) is None
+    assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) is None
     rig.settle()
     rig.now += 2 * UNMAP_PATIENCE_S
-    assert rig.store.reserve(lease, keys("a", 1), rig.now, patient=True) == (0, Cause.FULL)
+    assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) == (0, Cause.FULL)
     counted = rig.accounts()
     assert (counted.live_bytes, counted.quarantined_bytes) == (62 * MIB, 2 * MIB)
     rig.store.detach(rig.holder())

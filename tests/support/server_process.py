@@ -13,7 +13,7 @@ EVERYTHING = ["read", "write", "invalidate", "map", "operate"]
 _PROGRAM = """
 from gpucache.cli.server import main
 from gpucache.memory import mappings
-from gpucache.server.connections import acceptor as door, control, lanes
+from gpucache.server.connections import acceptor, control, lanes
 from gpucache.server.requests import dispatch, tickets
 from gpucache.store.memory_store import MemoryStore
 {patch}

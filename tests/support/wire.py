@@ -189,8 +189,8 @@ class RawAttachment(contextlib.ExitStack):
         packets.send(self.socket, m.Redeem(ticket.ticket), fd)
         return self.next(m.Attached | m.Refused)[0]
 
-    def tell(self, wish):
-        packets.send(self.socket, wish)
+    def tell(self, request):
+        packets.send(self.socket, request)
 
     def want(self, segment):
         """A Handle and its FD, or a Withheld and None."""

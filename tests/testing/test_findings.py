@@ -6,7 +6,7 @@ import pytest
 
 from gpucache.client.client import Client
 from gpucache.routing.owners import OneServer
-from gpucache.routing.shard_connection import Dialing
+from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
@@ -23,9 +23,9 @@ def play(scene):
     def run():
         shards = {name: SimulatedShard(world, name, in_fleet=False) for name in ("far", "local")}
         network = SimulatedNetwork(world, shards, TENANTS[0], [])
-        dialing = Dialing(network, TIMEOUT_S, "tcp", network.tally, None, world.clock)
-        far, local = (OneServer(functools.partial(Address, name, 1), dialing) for name in shards)
-        with Client(ShardedClient(far, dialing, local)) as client:
+        context = ClientContext(network, TIMEOUT_S, "tcp", network.recorder, None, world.clock)
+        far, local = (OneServer(functools.partial(Address, name, 1), context) for name in shards)
+        with Client(ShardedClient(far, context, local)) as client:
             scene(world, client)
 
     world.clock.start(run, "scene")

@@ -10,18 +10,18 @@ import pytest
 
 from gpucache.errors import Cause, Fault
 from gpucache.membership import change
-from gpucache.routing.connections import Pool
+from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.leases import ShardTransfer
 from gpucache.routing.retries import Ledger, Mutation
 from gpucache.routing.routes import Routes
-from gpucache.routing.shard_connection import Shard
+from gpucache.routing.shard_connection import ShardConnection
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.replies import Mutations
+from gpucache.server.requests.replies import ReplyCache
 from gpucache.store.blocks import Blocks
-from gpucache.store.keyspaces import Shelves
-from gpucache.store.leases import Credit, Progress
+from gpucache.store.keyspaces import Keyspaces
+from gpucache.store.leases import CopyState, Credit
 from gpucache.store.memory_store import MemoryStore
 from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.workload import CONTRACTS
@@ -41,15 +41,15 @@ def plant(invariant, owner, name, finding, seed=0):
     return register
 
 
-@plant(4, Shelves, "use", "never committed under that contract", seed=3)
-def contracts_are_not_kept_apart(real, shelves, tenant, contract):
-    return real(shelves, tenant, CONTRACTS[0])
+@plant(4, Keyspaces, "use", "never committed under that contract", seed=3)
+def contracts_are_not_kept_apart(real, keyspaces, tenant, contract):
+    return real(keyspaces, tenant, CONTRACTS[0])
 
 
 @plant(4, MemoryStore, "commit", "never committed", seed=13)
 def blocks_that_never_arrived_are_committed(real, store, holder, number, count):
     if lease := holder.leases.get(number):
-        lease.progress[:], count = Progress.MOVED, len(lease.progress)
+        lease.progress[:], count = CopyState.MOVED, len(lease.progress)
     return real(store, holder, number, count)
 
 
@@ -91,7 +91,7 @@ def a_late_lease_is_granted(real, store, holder, number, *args, **terms):
     return real(store, holder, number, *args, **terms)
 
 
-@plant(7, Shard, "release", "never given back", seed=3)
+@plant(7, ShardConnection, "release", "never given back", seed=3)
 def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
     if taken_on.alive:
         real(shard, taken_on, *numbers)
@@ -147,7 +147,7 @@ def a_get_is_retried(real, transfer, mover):
     count, call = real(transfer, mover), transfer._call
     if count or call.is_fill or not transfer._faulted:
         return count
-    again = ShardTransfer(transfer.leg, call)
+    again = ShardTransfer(transfer.part, call)
     count = real(again, mover)
     again.close()
     return count
@@ -159,7 +159,7 @@ def a_mutation_is_retried_by_default(real, mutation, *args):
     mutation._number = mutation._number or -1
 
 
-@plant(10, Mutations, "remember", "applied twice", seed=5)
+@plant(10, ReplyCache, "remember", "applied twice", seed=5)
 def a_shard_forgets_its_mutations(real, *args):
     pass
 
@@ -169,7 +169,7 @@ def the_ledger_has_no_bound(real, ledger, now):
     pass
 
 
-@plant(10, Pool, "_make_room", "too many connections")
+@plant(10, ConnectionPool, "_make_room", "too many connections")
 def the_pool_has_no_bound(real, pool):
     pass
 

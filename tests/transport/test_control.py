@@ -8,14 +8,14 @@ from gpucache.errors import Cause, Fault
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.connection import Control
 from gpucache.transport.control.tls import ClientTls, Credentials
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
 
 def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
     tls = ClientTls(Credentials.at(server.credentials))
     lost, write, outcomes = threading.Event(), os.eventfd_write, []
-    control = Control(Address.parse(server.address), tls, 30, Tally(), lost.set)
+    control = Control(Address.parse(server.address), tls, 30, StatsRecorder(), lost.set)
 
     def write_late(fd, value):
         write(fd, value)  # the listener wakes, and sees that the connection is over
@@ -31,7 +31,7 @@ def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
 @pytest.fixture
 def control(server):
     tls = ClientTls(Credentials.at(server.credentials))
-    control = Control(Address.parse(server.address), tls, 30, Tally(), lambda: None)
+    control = Control(Address.parse(server.address), tls, 30, StatsRecorder(), lambda: None)
     control.ask(messages.Hello(bytes(16)), messages.Welcome).result(30)
     yield control
     control.close()
@@ -57,16 +57,16 @@ def continue_once_a_caller_reads(server, control, monkeypatch):
 
 @pytest.mark.parametrize("spin", [False, True])
 def test_a_caller_reads_its_own_answer(server, control, monkeypatch, spin):
-    monkeypatch.setattr("gpucache.transport.control.connection._HASTE_S", 30)
+    monkeypatch.setattr("gpucache.transport.control.connection._INLINE_READ_S", 30)
     answer, readers = ask_while_stopped(server, control), []
     answer.add_done_callback(lambda _: readers.append(threading.current_thread()))
     continue_once_a_caller_reads(server, control, monkeypatch)
-    control.hasten(answer, spin=spin)
+    control.read_inline(answer, spin=spin)
     assert readers == [threading.current_thread()]
 
 
 def test_an_answer_that_comes_after_the_caller_gave_up_is_read_by_the_listener(server, control):
-    control.hasten(answer := ask_while_stopped(server, control))
+    control.read_inline(answer := ask_while_stopped(server, control))
     assert not answer.done()
     os.kill(server.pid, signal.SIGCONT)
     assert answer.result(30) == messages.Published(b"")
@@ -78,10 +78,10 @@ def test_a_caller_interrupted_in_the_middle_of_an_answer_ends_the_connection(
     def interrupted(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gpucache.transport.control.connection._HASTE_S", 30)
+    monkeypatch.setattr("gpucache.transport.control.connection._INLINE_READ_S", 30)
     answer = ask_while_stopped(server, control)
     monkeypatch.setattr(control._frames, "feed", interrupted)
     continue_once_a_caller_reads(server, control, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
-        control.hasten(answer)
+        control.read_inline(answer)
     assert answer.exception(30).cause is Cause.CANCELLED

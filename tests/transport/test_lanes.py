@@ -15,7 +15,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.measuring.workload import await_memory
 from gpucache.memory.spans import Spans
 from gpucache.transport.data_path import Grant
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp import lanes as lanes_module
 from gpucache.transport.tcp.lanes import LanePool, Lanes
 from gpucache.transport.wire.records import Lane
@@ -181,11 +181,11 @@ def test_an_interrupted_call_outlasts_its_helpers(server, monkeypatch):
 
 
 def part_sizes(total_mib, timeout_s, bytes_per_s):
-    lanes, sizes = Lanes(None, pool := LanePool(), timeout_s, Tally()), []
+    lanes, sizes = Lanes(None, pool := LanePool(), timeout_s, StatsRecorder()), []
     lanes._lane_bytes_per_s = bytes_per_s
     lanes._move_part = lambda grant, first, part, deadline: sizes.append(part.size_bytes)
     grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0))
-    with pool.helpers:
+    with pool.workers:
         assert lanes.move(grant, 0, Spans.at(0, total_mib << 20), Deadline.after(30)) == total_mib
     return sizes
 

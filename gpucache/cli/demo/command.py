@@ -18,7 +18,7 @@ from gpucache.base import argtypes
 from gpucache.cli import arguments
 from gpucache.cli.demo.outcome import Outcome
 from gpucache.errors import Error, Unavailable
-from gpucache.measuring.model_plan import Plan
+from gpucache.measuring.model_plan import ModelPlan
 from gpucache.testing import EmbeddedServer
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
     say(f"Loading {options.model!r}; a model that is not on disk yet is downloaded first.")
     with contextlib.ExitStack() as servers:
         with _engine_process() as first:
-            plan: Plan = first("prepare", options.model, options.tokens)
+            plan: ModelPlan = first("prepare", options.model, options.tokens)
             # Room for the prompt, and for a warm-up as long.
             server = servers.enter_context(EmbeddedServer(2 * plan.kv_bytes + _SPARE_ROOM_BYTES))
             say(f"A prompt of {len(plan.prompt):,} tokens, in {plan.dtype} on {plan.device_name}.")
@@ -79,7 +79,7 @@ def _ms(outcome: Outcome) -> str:
     return f"{1000 * outcome.first_token_s:,.0f} ms"
 
 
-def _report(plan: Plan, computed: Outcome, restored: Outcome) -> dict[str, Any]:
+def _report(plan: ModelPlan, computed: Outcome, restored: Outcome) -> dict[str, Any]:
     return {
         "model": plan.model,
         "device": plan.device_name,
@@ -97,7 +97,7 @@ def _report(plan: Plan, computed: Outcome, restored: Outcome) -> dict[str, Any]:
     }
 
 
-def _check(plan: Plan, computed: Outcome, restored: Outcome) -> None:
+def _check(plan: ModelPlan, computed: Outcome, restored: Outcome) -> None:
     if restored.restored_tokens != plan.prefix_tokens:
         raise Error(f"{restored.restored_tokens} of {plan.prefix_tokens} tokens were restored")
     if restored.prefix_digest != computed.prefix_digest:

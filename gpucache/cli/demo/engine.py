@@ -17,19 +17,19 @@ from gpucache.cli.demo.outcome import Outcome
 from gpucache.engines.transformers import PrefixCache
 from gpucache.engines.transformers.model import cache_keyword
 from gpucache.measuring import models
-from gpucache.measuring.model_plan import BLOCK_TOKENS, NEW_TOKENS, Plan
+from gpucache.measuring.model_plan import BLOCK_TOKENS, NEW_TOKENS, ModelPlan
 
 _TIMEOUT_S = 60.0
 _CPU_WARM_UP_TOKENS = 4 * BLOCK_TOKENS
 _GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "max_new_tokens": NEW_TOKENS}
 
 
-def prepare(model: str, tokens: int | None) -> Plan:
+def prepare(model: str, tokens: int | None) -> ModelPlan:
     _quieten()
     return models.plan(model, tokens)
 
 
-def compute(plan: Plan, address: str, credentials: Path) -> Outcome:
+def compute(plan: ModelPlan, address: str, credentials: Path) -> Outcome:
     """Compute and save. The tokens are those of going on from the prefix, kept in place."""
     with _warm_engine(plan, address, credentials) as (model, prefixes):
         outcome, kv = _timed_run(plan, model, prefixes)
@@ -41,7 +41,7 @@ def compute(plan: Plan, address: str, credentials: Path) -> Outcome:
         return dataclasses.replace(outcome, tokens=kept[0, len(plan.prompt) :].tolist())
 
 
-def restore(plan: Plan, address: str, credentials: Path) -> Outcome:
+def restore(plan: ModelPlan, address: str, credentials: Path) -> Outcome:
     with _warm_engine(plan, address, credentials) as (model, prefixes):
         outcome, _ = _timed_run(plan, model, prefixes)
     if (tokenizer := models.load_tokenizer(plan.model)) is None:
@@ -51,7 +51,9 @@ def restore(plan: Plan, address: str, credentials: Path) -> Outcome:
 
 
 @contextlib.contextmanager
-def _warm_engine(plan: Plan, address: str, credentials: Path) -> Iterator[tuple[Any, PrefixCache]]:
+def _warm_engine(
+    plan: ModelPlan, address: str, credentials: Path
+) -> Iterator[tuple[Any, PrefixCache]]:
     _quieten()
     # cuDNN's attention rounds differently from run to run, which would change tokens by itself.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -70,7 +72,7 @@ def _warm_engine(plan: Plan, address: str, credentials: Path) -> Iterator[tuple[
         ) from None
 
 
-def _warm_up(plan: Plan, client: gpucache.Client, prefixes: PrefixCache) -> None:
+def _warm_up(plan: ModelPlan, client: gpucache.Client, prefixes: PrefixCache) -> None:
     """One miss and one hit on another prompt, so that no timed run pays for a first use."""
     # A GPU picks kernels and grows its allocator for each new length; a CPU does neither.
     tokens = plan.prompt[::-1][: None if plan.device == "cuda" else _CPU_WARM_UP_TOKENS]
@@ -85,7 +87,7 @@ def _warm_up(plan: Plan, client: gpucache.Client, prefixes: PrefixCache) -> None
     client.cache(prefixes.contract).invalidate(prefixes.contract.keys(tokens, salt))
 
 
-def _timed_run(plan: Plan, model: Any, prefixes: PrefixCache) -> tuple[Outcome, Any]:
+def _timed_run(plan: ModelPlan, model: Any, prefixes: PrefixCache) -> tuple[Outcome, Any]:
     prompt = torch.tensor([plan.prompt], device=model.device)
     mask, kv = torch.ones_like(prompt), transformers.DynamicCache(config=model.config)
     restored_before, token_times = prefixes.restored_tokens, []

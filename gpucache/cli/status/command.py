@@ -106,28 +106,30 @@ def _cold(report: Report) -> Iterator[RenderableType]:
 
 
 def _contracts(report: Report) -> Iterator[RenderableType]:
-    shelves = report["contracts"]
-    if not shelves:
+    keyspaces = report["contracts"]
+    if not keyspaces:
         yield text("Nothing is stored, and nothing has been asked for.")
         return
     rows = (
         (
             str(number),
-            shelf["tenant"],
-            misses.contract_name(shelf["contract"]),
-            format_size(shelf["block_bytes"]),
-            f"{shelf['blocks']:,}",
-            f"{shelf['asked_blocks']:,}",
-            f"{shelf['found_blocks'] / shelf['asked_blocks']:.1%}" if shelf["asked_blocks"] else "",
+            keyspace["tenant"],
+            misses.contract_name(keyspace["contract"]),
+            format_size(keyspace["block_bytes"]),
+            f"{keyspace['blocks']:,}",
+            f"{keyspace['asked_blocks']:,}",
+            f"{keyspace['found_blocks'] / keyspace['asked_blocks']:.1%}"
+            if keyspace["asked_blocks"]
+            else "",
         )
-        for number, shelf in enumerate(shelves, 1)
+        for number, keyspace in enumerate(keyspaces, 1)
     )
     yield table(["#", "tenant", "contract"], ["block", "stored", "asked", "found"], rows)
-    if more := report["contract_count"] - len(shelves):
+    if more := report["contract_count"] - len(keyspaces):
         yield text(f"... and {more:,} more contracts")
-    for number, shelf in enumerate(shelves, 1):
-        if "nearest_stored" in shelf:
-            why = misses.why_it_never_hits(f"Contract {number}", shelf)
+    for number, keyspace in enumerate(keyspaces, 1):
+        if "nearest_stored" in keyspace:
+            why = misses.why_it_never_hits(f"Contract {number}", keyspace)
             yield from (text(line, "yellow") for line in why)
 
 

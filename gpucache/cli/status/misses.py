@@ -31,25 +31,27 @@ def contract_name(fields: Report) -> str:
     return " ".join(words)
 
 
-def why_it_never_hits(name: str, shelf: Report) -> Iterator[str]:
-    why = _KEYS_DIFFER.format_map(shelf) if shelf["blocks"] else "none of its blocks is stored."
+def why_it_never_hits(name: str, keyspace: Report) -> Iterator[str]:
+    why = (
+        _KEYS_DIFFER.format_map(keyspace) if keyspace["blocks"] else "none of its blocks is stored."
+    )
     yield f"{name} has never hit: {why}"
-    if shelf["nearest_stored"]:
+    if keyspace["nearest_stored"]:
         yield "  The nearest stored contract differs in:"
-        for difference in shelf["nearest_stored"]:
+        for difference in keyspace["nearest_stored"]:
             yield "    {field}: asked {asked}, stored {stored}".format_map(difference)
-    elif not shelf["blocks"]:
+    elif not keyspace["blocks"]:
         yield "  Nor is any other contract's: check that an engine saves to this server."
 
 
 def never_hit(reports: Iterable[Report]) -> Iterator[str]:
     """Each contract that has been asked for, and that no shard has ever found a block of."""
-    shelves: dict[str, list[Report]] = {}
+    keyspaces: dict[str, list[Report]] = {}
     for report in reports:
-        for shelf in report["contracts"]:
-            identity = json.dumps([shelf["tenant"], shelf["contract"]], sort_keys=True)
-            shelves.setdefault(identity, []).append(shelf)
-    for parts in shelves.values():
+        for keyspace in report["contracts"]:
+            identity = json.dumps([keyspace["tenant"], keyspace["contract"]], sort_keys=True)
+            keyspaces.setdefault(identity, []).append(keyspace)
+    for parts in keyspaces.values():
         if any(each["asked_blocks"] for each in parts) and not any(
             each["found_blocks"] for each in parts
         ):

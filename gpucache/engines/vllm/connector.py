@@ -13,9 +13,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from gpucache.engines.vllm.scheduler import SchedulerHalf
+from gpucache.engines.vllm.scheduler import ConnectorScheduler
 from gpucache.engines.vllm.support import check_engine
-from gpucache.engines.vllm.worker import WorkerHalf
+from gpucache.engines.vllm.worker import ConnectorWorker
 
 
 class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -25,9 +25,9 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         check_engine(vllm_config, kv_cache_config)
         if role is KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerHalf(vllm_config)
+            self._scheduler = ConnectorScheduler(vllm_config)
         else:
-            self._worker = WorkerHalf(vllm_config, kv_cache_config)
+            self._worker = ConnectorWorker(vllm_config, kv_cache_config)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -47,7 +47,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler.bind(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Any]) -> None:
-        self._scheduler.meet(list(metadata.values()))
+        self._scheduler.set_workers(list(metadata.values()))
 
     def may_load_async(self, request: Any) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer)
@@ -66,7 +66,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
-            self._scheduler.hear(report)
+            self._scheduler.on_report(report)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.forget(request)

@@ -13,7 +13,7 @@ from gpucache.routing.owners import Flags
 _CONTRACT_OPTIONS = ("revision", "namespace")
 
 
-class Link:
+class CacheClient:
     def __init__(self, options: Mapping[str, Any]) -> None:
         """`options` is `kv_connector_extra_config`. What is not the contract's is `connect`'s."""
         known = [*_CONTRACT_OPTIONS, *inspect.signature(connect).parameters]
@@ -33,4 +33,4 @@ class Link:
     def count(self, mistake: Error) -> None:
         """Once the engine runs, even a mistake is only a miss."""
         cause = Cause.INVALID if isinstance(mistake, InvalidArgument) else Cause.DENIED
-        self.client._resources.shards().tally.fault(Fault(cause, str(mistake)))
+        self.client._resources.shards().recorder.fault(Fault(cause, str(mistake)))

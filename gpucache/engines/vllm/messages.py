@@ -26,7 +26,7 @@ class Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class BlockRun:
     """Consecutive blocks of one request in one cache group."""
 
     group: int
@@ -37,29 +37,29 @@ class Run:
 @dataclass(frozen=True, slots=True)
 class Load:
     request_id: str
-    runs: list[Run]
+    runs: list[BlockRun]
     keeps_prefix: bool  # whether the blocks before a missing one are of use
 
 
 @dataclass(frozen=True, slots=True)
-class Plan(KVConnectorMetadata):  # type: ignore[misc]
+class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
     """From the scheduler to every worker, each step."""
 
     era: bytes | None  # None while nothing may be read or written
     computes: bool
     reused_page_ids: set[int]  # the step overwrites these, so saves must let go of them first
     loads: list[Load]
-    saves: list[Run]
+    saves: list[BlockRun]
 
 
 @dataclass(frozen=True, slots=True)
-class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """From each worker, in a step that has news."""
 
     saves_ended: int
     outdated_eras: frozenset[bytes | None]  # the weights changed in these
 
-    def aggregate(self, other: Self) -> "Report":
-        return Report(
+    def aggregate(self, other: Self) -> "WorkerReport":
+        return WorkerReport(
             self.saves_ended + other.saves_ended, self.outdated_eras | other.outdated_eras
         )

@@ -11,9 +11,16 @@ from typing import Any
 
 from gpucache.contract import EngineBlockContract
 from gpucache.engines.vllm.groups import Group, longest_hit
-from gpucache.engines.vllm.link import Link
+from gpucache.engines.vllm.link import CacheClient
 from gpucache.engines.vllm.lora import Adapters
-from gpucache.engines.vllm.messages import FIRST_ERA, Handshake, Load, Plan, Report, Run
+from gpucache.engines.vllm.messages import (
+    FIRST_ERA,
+    BlockRun,
+    Handshake,
+    Load,
+    StepPlan,
+    WorkerReport,
+)
 from gpucache.engines.vllm.support import check_manager
 from gpucache.errors import ConfigError, Error
 from gpucache.routing.owners import Flags
@@ -31,7 +38,7 @@ class _Lookup:
 
 
 @dataclass(slots=True)
-class _Stay:
+class _RequestState:
     """A request from its arrival, or its latest preemption, on."""
 
     request: Any
@@ -43,10 +50,10 @@ class _Stay:
     saved_tokens: int = 0
 
 
-class SchedulerHalf:
+class ConnectorScheduler:
     def __init__(self, config: Any) -> None:
         transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
-        self._link = Link(transfer.kv_connector_extra_config)
+        self._link = CacheClient(transfer.kv_connector_extra_config)
         self._reads, self._writes = transfer.is_kv_consumer, transfer.is_kv_producer
         # With both of its own caches off, vLLM numbers images instead of hashing them.
         self._hashes_media = config.cache_config.enable_prefix_caching or bool(
@@ -57,7 +64,7 @@ class SchedulerHalf:
         self._groups: list[Group] = []
         self._ranks = 0
         self._era: bytes | None = FIRST_ERA
-        self._stays: dict[str, _Stay] = {}
+        self._states: dict[str, _RequestState] = {}
         self._loads: list[Load] = []
         self._admitted_page_ids: set[int] = set()
         self._awaited_save_reports = 0
@@ -71,7 +78,7 @@ class SchedulerHalf:
         for manager in kv_cache_manager.coordinator.single_type_managers:
             check_manager(manager)
 
-    def meet(self, workers: Sequence[Handshake]) -> None:
+    def set_workers(self, workers: Sequence[Handshake]) -> None:
         """At the start, and again after each sleep."""
         is_start, self._ranks, self._groups = not self._ranks, len(workers), []
         hash_tokens = self._engine_cache.block_pool.hash_block_size
@@ -87,16 +94,16 @@ class SchedulerHalf:
 
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         """None until the server has answered."""
-        stay = self._stay(request)
-        stay.local_tokens = local_tokens
-        if not self._reads or stay.admitted or not self._is_cached(request) or _rereads(request):
+        state = self._state_of(request)
+        state.local_tokens = local_tokens
+        if not self._reads or state.admitted or not self._is_cached(request) or _rereads(request):
             return 0
         # The engine needs the last token's logits, so that one is always computed.
         most_tokens = self._whole_blocks(request, request.num_tokens - 1)
         if most_tokens <= local_tokens:
             return 0
         try:
-            lookup = stay.lookup = stay.lookup or self._look_up(stay, most_tokens)
+            lookup = state.lookup = state.lookup or self._look_up(state, most_tokens)
             if not all(answer.done() for answer in lookup.answers):
                 return None if time.monotonic() < lookup.give_up_at else 0
             stored = [answer.result() for answer in lookup.answers]
@@ -106,23 +113,23 @@ class SchedulerHalf:
         return longest_hit(self._groups, stored, local_tokens) - local_tokens
 
     def admit(self, request: Any, blocks: Any, load_tokens: int) -> None:
-        stay = self._stay(request)
-        tables, lookup = blocks.get_block_ids(), stay.lookup
-        stay.admitted, stay.lookup = True, None
-        held_tokens = request.num_computed_tokens or stay.local_tokens
+        state = self._state_of(request)
+        tables, lookup = blocks.get_block_ids(), state.lookup
+        state.admitted, state.lookup = True, None
+        held_tokens = request.num_computed_tokens or state.local_tokens
         for group in self._groups:
             self._admitted_page_ids.update(tables[group.index][held_tokens // group.block_tokens :])
         if load_tokens:
             assert lookup is not None
             runs = []
             for group, keys, table in zip(self._groups, lookup.keys, tables, strict=True):
-                needed = group.needed(stay.local_tokens, stay.local_tokens + load_tokens)
-                runs.append(Run(group.index, keys[needed], table[needed]))
+                needed = group.needed(state.local_tokens, state.local_tokens + load_tokens)
+                runs.append(BlockRun(group.index, keys[needed], table[needed]))
             # vLLM can resume in the middle of a load only if it has every block before that.
             keeps_prefix = len(runs) == 1 and not self._groups[0].has_window
             self._loads.append(Load(request.request_id, runs, keeps_prefix))
 
-    def plan(self, step: Any) -> Plan:
+    def plan(self, step: Any) -> StepPlan:
         reused, self._admitted_page_ids = self._admitted_page_ids, set()
         loads, self._loads = self._loads, []
         if self.is_saving:
@@ -133,23 +140,23 @@ class SchedulerHalf:
         saves = [
             run
             for request_id, tokens in step.num_scheduled_tokens.items()
-            for run in self._newly_whole(self._stays[request_id], tokens)
+            for run in self._newly_whole(self._states[request_id], tokens)
         ]
         self._awaited_save_reports += len(saves) * self._ranks
-        return Plan(self._era, step.total_num_scheduled_tokens > 0, reused, loads, saves)
+        return StepPlan(self._era, step.total_num_scheduled_tokens > 0, reused, loads, saves)
 
-    def hear(self, report: Report) -> None:
+    def on_report(self, report: WorkerReport) -> None:
         self._awaited_save_reports -= report.saves_ended
         if self._era is not None and self._era in report.outdated_eras:
-            self._rest("vLLM's weights changed")
+            self._disable("vLLM's weights changed")
 
     def forget(self, request: Any) -> None:
-        self._stays.pop(request.request_id, None)
+        self._states.pop(request.request_id, None)
 
     def reset(self) -> bool:
         pool = self._engine_cache.block_pool
         if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:  # the null block is never free
-            self._rest("vLLM could not reset its own cache, which still holds old KV")
+            self._disable("vLLM could not reset its own cache, which still holds old KV")
             return False
         self._begin(os.urandom(16))
         _log.warning("gpucache: vLLM reset its cache, so from now on it hits only what it saves")
@@ -158,7 +165,7 @@ class SchedulerHalf:
     def close(self) -> None:
         self._link.client.close()
 
-    def _rest(self, why: str) -> None:
+    def _disable(self, why: str) -> None:
         self._begin(None)
         _log.warning(
             "gpucache: %s; nothing is loaded or saved until "
@@ -168,15 +175,17 @@ class SchedulerHalf:
 
     def _begin(self, era: bytes | None) -> None:
         self._era = era
-        for stay in self._stays.values():
-            stay.lookup = None
+        for state in self._states.values():
+            state.lookup = None
 
-    def _stay(self, request: Any) -> _Stay:
-        stay = self._stays.get(request.request_id)
-        if stay is None or stay.preemptions != request.num_preemptions:
+    def _state_of(self, request: Any) -> _RequestState:
+        state = self._states.get(request.request_id)
+        if state is None or state.preemptions != request.num_preemptions:
             stamp = self._adapters.stamp(request.lora_request)
-            stay = self._stays[request.request_id] = _Stay(request, request.num_preemptions, stamp)
-        return stay
+            state = self._states[request.request_id] = _RequestState(
+                request, request.num_preemptions, stamp
+            )
+        return state
 
     def _is_cached(self, request: Any) -> bool:
         """Whether the request's block hashes say all there is to say about its KV."""
@@ -194,33 +203,33 @@ class SchedulerHalf:
         unit = math.lcm(*(group.block_tokens for group in self._groups))
         return int(min(tokens, hashed) // unit * unit)
 
-    def _keys(self, stay: _Stay, tokens: int) -> list[list[bytes]]:
+    def _keys(self, state: _RequestState, tokens: int) -> list[list[bytes]]:
         assert self._era is not None
-        prefix, hashes = self._era + stay.adapter_stamp, stay.request.block_hashes
+        prefix, hashes = self._era + state.adapter_stamp, state.request.block_hashes
         by_size = {group.block_tokens: group for group in self._groups}  # equal sizes, equal keys
         keys = {size: group.keys(prefix, hashes, tokens) for size, group in by_size.items()}
         return [keys[group.block_tokens] for group in self._groups]
 
-    def _look_up(self, stay: _Stay, tokens: int) -> _Lookup:
-        keys = self._keys(stay, tokens)
+    def _look_up(self, state: _RequestState, tokens: int) -> _Lookup:
+        keys = self._keys(state, tokens)
         answers = [self._link.stored(group.contracts, keys[group.index]) for group in self._groups]
         return _Lookup(keys, answers, time.monotonic() + LOOKUP_PATIENCE_S)
 
-    def _newly_whole(self, stay: _Stay, scheduled_tokens: int) -> Iterator[Run]:
-        request = stay.request
+    def _newly_whole(self, state: _RequestState, scheduled_tokens: int) -> Iterator[BlockRun]:
+        request = state.request
         if not self._writes or not self._is_cached(request):
             return
         # Only known tokens have hashes, so no draft token that may yet be rejected is saved.
         tokens = self._whole_blocks(request, request.num_computed_tokens + scheduled_tokens)
-        if tokens <= stay.saved_tokens:
+        if tokens <= state.saved_tokens:
             return
         tables = self._engine_cache.get_block_ids(request.request_id)
         null_id = self._engine_cache.block_pool.null_block.block_id
-        for group, keys, table in zip(self._groups, self._keys(stay, tokens), tables, strict=True):
-            worth = group.worth_saving(stay.saved_tokens, tokens, table, null_id)
+        for group, keys, table in zip(self._groups, self._keys(state, tokens), tables, strict=True):
+            worth = group.worth_saving(state.saved_tokens, tokens, table, null_id)
             if keys[worth]:
-                yield Run(group.index, keys[worth], table[worth])
-        stay.saved_tokens = tokens
+                yield BlockRun(group.index, keys[worth], table[worth])
+        state.saved_tokens = tokens
 
 
 def _rereads(request: Any) -> bool:

@@ -18,8 +18,15 @@ from gpucache.client.paged_kv import PagedKV
 from gpucache.client.transfer import Transfer
 from gpucache.contract import EngineBlockContract
 from gpucache.engines.vllm.contract import contract_of, weights_of
-from gpucache.engines.vllm.link import Link
-from gpucache.engines.vllm.messages import FIRST_ERA, Handshake, Load, Plan, Report, Run
+from gpucache.engines.vllm.link import CacheClient
+from gpucache.engines.vllm.messages import (
+    FIRST_ERA,
+    BlockRun,
+    Handshake,
+    Load,
+    StepPlan,
+    WorkerReport,
+)
 from gpucache.engines.vllm.pages import page_views
 from gpucache.engines.vllm.support import layer_specs
 from gpucache.engines.vllm.weights import watch_weights
@@ -30,7 +37,7 @@ SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages
 
 @dataclass(frozen=True, slots=True)
 class _Moving:
-    run: Run
+    run: BlockRun
     transfer: Transfer | None  # None if it never started
 
     def done(self) -> bool:
@@ -41,12 +48,12 @@ class _Moving:
             self.transfer.cancel()
 
 
-class WorkerHalf:
+class ConnectorWorker:
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
         weights_of(config)  # refuse before the engine spends minutes on its graphs
         self._config = config
         self._kv_cache_config = kv_cache_config
-        self._link = Link(config.kv_transfer_config.kv_connector_extra_config)
+        self._link = CacheClient(config.kv_transfer_config.kv_connector_extra_config)
         self._is_first_replica = config.parallel_config.rank % kv_cache_config.kv_tp_replicas == 0
         self._layers: dict[int, tuple[EngineBlockContract, list[torch.Tensor]]] = {}  # by group
         self._pages: dict[int, PagedKV] = {}
@@ -92,7 +99,7 @@ class WorkerHalf:
             self._outdated = True
             self._cancel_all()
 
-    def before_step(self, plan: Plan) -> None:
+    def before_step(self, plan: StepPlan) -> None:
         if plan.era != self._era:
             self._cancel_all()
             self._era, self._era_has_weights, self._outdated = plan.era, False, False
@@ -100,12 +107,12 @@ class WorkerHalf:
         if plan.reused_page_ids:
             self._give_back(plan.reused_page_ids)
 
-    def start_loads(self, plan: Plan) -> None:
+    def start_loads(self, plan: StepPlan) -> None:
         for load in plan.loads:
             runs = [run for run in load.runs if run.group in self._layers]
             self._loads[load.request_id] = load, [self._start(PagedKV.load, run) for run in runs]
 
-    def start_saves(self, plan: Plan) -> None:
+    def start_saves(self, plan: StepPlan) -> None:
         """Every rank reports the end of every save, also of one that is not its own to make."""
         for run in plan.saves:
             save = self._start(PagedKV.save, run) if self._is_first_replica else _Moving(run, None)
@@ -133,7 +140,7 @@ class WorkerHalf:
         failed, self._failed_page_ids = self._failed_page_ids, set()
         return failed
 
-    def report(self) -> Report | None:
+    def report(self) -> WorkerReport | None:
         saves, self._saves = self._saves, []
         for save in saves:
             if save.done():
@@ -143,14 +150,16 @@ class WorkerHalf:
         ended = len(saves) - len(self._saves)
         if not ended and not self._outdated:
             return None
-        return Report(ended, frozenset([self._era] if self._outdated else []))
+        return WorkerReport(ended, frozenset([self._era] if self._outdated else []))
 
     def close(self) -> None:
         self._link.client.close()
         self._pages.clear()
         self._layers.clear()
 
-    def _start(self, move: Callable[[PagedKV, list[bytes], Any], Transfer], run: Run) -> _Moving:
+    def _start(
+        self, move: Callable[[PagedKV, list[bytes], Any], Transfer], run: BlockRun
+    ) -> _Moving:
         if run.group in self._pages and not self._outdated:
             try:
                 return _Moving(run, move(self._pages[run.group], run.keys, run.page_ids))

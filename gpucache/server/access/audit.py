@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from gpucache.errors import Cause, ConfigError
-from gpucache.server.error_counts import ErrorLog
+from gpucache.server.error_counts import ErrorCounts
 from gpucache.transport.wire import messages as m
 
 FORMAT = 1
@@ -29,7 +29,7 @@ _MAX_TEXT_CHARS = 300
 class Audit:
     """`own_path` is used, and kept to two files, unless `path` names one that others look after."""
 
-    def __init__(self, own_path: Path, path: Path | None, errors: ErrorLog) -> None:
+    def __init__(self, own_path: Path, path: Path | None, errors: ErrorCounts) -> None:
         self.path = path
         self._own_path = own_path
         self._errors = errors

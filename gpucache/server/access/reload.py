@@ -16,8 +16,8 @@ from gpucache.security.revocations import Revocations
 from gpucache.security.state_directory import State
 from gpucache.server.access.audit import Audit
 from gpucache.server.access.identity import ServerIdentity
-from gpucache.server.access.sessions import Roster
-from gpucache.server.error_counts import ErrorLog, log
+from gpucache.server.access.sessions import Sessions
+from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.settings import Settings
 
 POLL_S = 0.25
@@ -31,7 +31,7 @@ _READINGS = {
 T = TypeVar("T")
 
 
-class Access:
+class AccessReloader:
     """`set_quotas` gets reloaded settings first, and may refuse them with an Error."""
 
     def __init__(
@@ -39,15 +39,15 @@ class Access:
         settings: Settings,
         state: State,
         security: HotSecurity,
-        roster: Roster,
-        errors: ErrorLog,
+        sessions: Sessions,
+        errors: ErrorCounts,
         set_quotas: Callable[[Settings], None],
     ) -> None:
         self.audit = Audit(state.path / "audit.log", settings.audit_log, errors)
         self._started_with = self._settings = settings
         self._state = state
         self._security = security
-        self._roster = roster
+        self._sessions = sessions
         self._errors = errors
         self._set_quotas = set_quotas
         self._reading = trio.StrictFIFOLock()
@@ -75,7 +75,7 @@ class Access:
     def revoke(self, text: bytes) -> None:
         """An operator's request. It waits for the disk, since its answer promises durability."""
         more = Revocations.from_json(text, "the list that was sent")
-        self._state.revoke(more, patient=False)
+        self._state.revoke(more, may_wait=False)
         self._told += 1
         self._set_revocations(self._security.revocations | more)
 
@@ -168,7 +168,7 @@ class Access:
             self._enforce()
 
     def _enforce(self) -> None:
-        for identity, lost in self._roster.enforce(trio.current_time()).items():
+        for identity, lost in self._sessions.enforce(trio.current_time()).items():
             self.audit.record("ousted", identity, identity=identity, **dataclasses.asdict(lost))
 
 

@@ -29,12 +29,12 @@ class _Client:
 
 
 @dataclass(slots=True)
-class Ousted:
+class Disconnected:
     clients: int = 0
     segments: int = 0
 
 
-class Roster:
+class Sessions:
     def __init__(self, store: MemoryStore, security: HotSecurity) -> None:
         self._store = store
         self._security = security
@@ -62,14 +62,14 @@ class Roster:
         if len(handed) % _FEW == 0:
             handed -= {each for each in handed if self._store.blocks.segment(each) is None}
 
-    def enforce(self, now: float) -> dict[str, Ousted]:
+    def enforce(self, now: float) -> dict[str, Disconnected]:
         """Call it when HotSecurity has changed. Returns what each identity lost."""
         self._prune()
         revoked = set(self._security.revocations.revoked)
         exposed = {each.identity for each in revoked - self._enforced}
         self._enforced = revoked
         narrowed = self._take_new_terms()
-        ousted: dict[str, Ousted] = defaultdict(Ousted)
+        disconnected: dict[str, Disconnected] = defaultdict(Disconnected)
         doomed = {
             holder: client
             for holder, client in self._clients.items()
@@ -85,14 +85,14 @@ class Roster:
                 segment = self._store.blocks.segment(segment_id)
                 if segment is not None and segment.retired_at is None:
                     self._store.blocks.retire(segment, now)
-                    ousted[identity].segments += 1
+                    disconnected[identity].segments += 1
         for holder, client in doomed.items():
             if client.connections or not holder.cut_off:
-                ousted[client.identity].clients += 1
+                disconnected[client.identity].clients += 1
                 self._store.cut_off(holder, now)
                 while client.connections:
                     client.connections.popitem()[0]()
-        return dict(ousted)
+        return dict(disconnected)
 
     def _take_new_terms(self) -> set[str]:
         """Returns the identities that may be holding what they would no longer be given."""

@@ -10,7 +10,7 @@ import trio
 
 from gpucache.cold.format import Kind, new_name
 from gpucache.cold.stores.interface import Adapter, ColdFault, Trouble
-from gpucache.server.error_counts import ErrorLog, log
+from gpucache.server.error_counts import ErrorCounts, log
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def timeouts_for(size_bytes: int) -> float:
 class Calls:
     """Only refills can make the tier `failing`: a store that refuses writes may still be read."""
 
-    def __init__(self, adapter: Adapter, timeout_s: float, errors: ErrorLog) -> None:
+    def __init__(self, adapter: Adapter, timeout_s: float, errors: ErrorCounts) -> None:
         self.adapter = adapter
         self.timeout_s = timeout_s
         self.errors: dict[str, Counter[str]] = defaultdict(Counter)

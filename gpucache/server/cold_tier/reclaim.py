@@ -13,48 +13,48 @@ from gpucache.cold.catalog import Catalog, Pack
 from gpucache.cold.format import Kind
 from gpucache.cold.stores.interface import ColdFault, delete_verified
 from gpucache.server.cold_tier.calls import Calls, Stage
-from gpucache.server.cold_tier.sync import Survey
-from gpucache.server.signal import Bell
+from gpucache.server.cold_tier.sync import CatalogSync
+from gpucache.server.signal import Signal
 
 _DELETERS = 4
 _RETRY_S = 1.0
 _PACKS_PER_RENEWAL = 4096
-_CROWDED_GRAVES_SHARE = 0.25
+_CROWDED_TOMBSTONES_SHARE = 0.25
 
 
 class Reclaimer:
-    def __init__(self, calls: Calls, catalog: Catalog, survey: Survey) -> None:
+    def __init__(self, calls: Calls, catalog: Catalog, sync: CatalogSync) -> None:
         self.reclaimed_packs = 0
         self.queued = 0
         self._queue: deque[tuple[Pack, float]] = deque()  # each with its last use when chosen
         self._calls = calls
         self._catalog = catalog
-        self._survey = survey
-        self._wake = Bell()
+        self._sync = sync
+        self._wake = Signal()
 
     def check_limits(self) -> None:
         if self._excess():
-            self._wake.ring()
+            self._wake.notify()
 
     async def run(self) -> None:
         """It goes by the last whole survey's time, since renewals are known only up to then."""
-        tidied_as_of = -math.inf
+        cleaned_as_of = -math.inf
         while True:
-            ring, as_of = self._wake.next_ring, self._survey.as_of
-            if self._excess() or as_of > tidied_as_of:
+            notified, as_of = self._wake.next, self._sync.as_of
+            if self._excess() or as_of > cleaned_as_of:
                 packs = list(self._catalog.packs.values())
                 chosen = await trio.to_thread.run_sync(
                     reclaim.victims, packs, self._excess(), as_of
                 )
                 self._queue.extendleft((pack, pack.last_use) for pack in reversed(chosen))
             await self._work_off_queue()
-            if as_of > tidied_as_of:
-                tidied_as_of = as_of
+            if as_of > cleaned_as_of:
+                cleaned_as_of = as_of
                 await self._delete_spent_renewals()
                 await self._delete_spent_tombstones(as_of)
                 await self._work_off_queue()
             with trio.move_on_after(_RETRY_S):
-                await ring.wait()
+                await notified.wait()
 
     async def renew(self) -> None:
         """The next survey reads these back, and so learns their time by the store's clock."""
@@ -66,23 +66,23 @@ class Reclaimer:
                     "".join(pack.name for pack in due[at : at + _PACKS_PER_RENEWAL])
                 )
                 name = fmt.new_name()
-                data = fmt.seal(self._survey.ring, name, fmt.Renewal(ids))
+                data = fmt.seal(self._sync.keyring, name, fmt.Renewal(ids))
                 put = functools.partial(self._calls.adapter.put, Kind.RENEWAL.path(name), data)
                 await self._calls.run(Stage.RENEW, put)
 
     def _excess(self) -> reclaim.Excess:
         return reclaim.Excess(
-            reclaim.over(self._survey.used_bytes, self._calls.adapter.limit_bytes),
+            reclaim.over(self._sync.used_bytes, self._calls.adapter.limit_bytes),
             reclaim.over(self._catalog.size_bytes, self._catalog.limit_bytes),
         )
 
     async def _work_off_queue(self) -> None:
         """One attempt at each. What fails goes to the back, behind all that is chosen next."""
         self.queued = len(self._queue)
-        turns, failed = iter(range(self.queued)), []
+        attempts, failed = iter(range(self.queued)), []
 
         async def delete() -> None:
-            for _ in turns:
+            for _ in attempts:
                 pack, last_use = self._queue.popleft()
                 is_due = pack.doomed or pack.last_use == last_use
                 if (
@@ -105,36 +105,36 @@ class Reclaimer:
             if not await self._delete(kind, pack.name):
                 return False
         if self._catalog.forget(pack):  # a survey may have been the first to see it gone
-            self._survey.used_bytes -= pack.size_bytes
+            self._sync.used_bytes -= pack.size_bytes
         self.reclaimed_packs += 1
         return True
 
     async def _delete_spent_renewals(self) -> None:
-        survey = self._survey
-        for name, (written_at, ids) in list(survey.renewals.items()):
+        sync = self._sync
+        for name, (written_at, ids) in list(sync.renewals.items()):
             await trio.lowlevel.checkpoint()
             spent = reclaim.is_spent(
-                written_at, fmt.names_in(ids), self._catalog.packs, survey.unread
+                written_at, fmt.names_in(ids), self._catalog.packs, sync.unread
             )
             # During a survey, a pack may be missing only because it is yet to be loaded.
-            if spent and written_at < survey.as_of and await self._delete(Kind.RENEWAL, name):
-                survey.renewals.pop(name, None)
+            if spent and written_at < sync.as_of and await self._delete(Kind.RENEWAL, name):
+                sync.renewals.pop(name, None)
 
     async def _delete_spent_tombstones(self, as_of: float) -> None:
         """One is spent when every pack from before it has landed, and it kills none of them."""
         catalog = self._catalog
-        seen_until = min(as_of, min(self._survey.unread.values(), default=math.inf))
+        seen_until = min(as_of, min(self._sync.unread.values(), default=math.inf))
         # Then even packs with live blocks go, or there would soon be no room for a tombstone.
-        crowded = catalog.graves_share > _CROWDED_GRAVES_SHARE
+        crowded = catalog.tombstones_share > _CROWDED_TOMBSTONES_SHARE
         useless: set[Pack] = set()
-        for grave in list(catalog.graves.values()):
+        for tombstone in list(catalog.tombstones.values()):
             await trio.lowlevel.checkpoint()
-            if grave.written_at is None or grave.written_at + fmt.SETTLE_S >= seen_until:
+            if tombstone.written_at is None or tombstone.written_at + fmt.SETTLE_S >= seen_until:
                 continue
-            if killed := catalog.killed_by(grave):
+            if killed := catalog.killed_by(tombstone):
                 useless.update(pack for pack in killed if crowded or killed[pack] >= pack.blocks)
-            elif await self._delete(Kind.TOMBSTONE, grave.name):
-                catalog.forget(grave)
+            elif await self._delete(Kind.TOMBSTONE, tombstone.name):
+                catalog.forget(tombstone)
         self._queue.extend(
             (pack, pack.last_use) for pack in useless if pack.retention_s and not pack.doomed
         )

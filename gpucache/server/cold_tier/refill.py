@@ -16,16 +16,16 @@ import trio
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, Pack
 from gpucache.cold.format import Kind
-from gpucache.cold.pack import READ_STAGING_BYTES, OpenPack, Room, check_size
+from gpucache.cold.pack import READ_STAGING_BYTES, OpenPack, ReadTarget, check_size
 from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import KEY_BYTES, encode, prefix_length
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.server.cold_tier.calls import Calls, Stage, is_outage, timeouts_for
-from gpucache.server.cold_tier.sync import Survey
-from gpucache.server.segments.segment_memory import Backing
-from gpucache.server.signal import Bell
-from gpucache.store.keyspaces import Shelf
+from gpucache.server.cold_tier.sync import CatalogSync
+from gpucache.server.segments.segment_memory import SegmentMemory
+from gpucache.server.signal import Signal
+from gpucache.store.keyspaces import Keyspace
 from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.tier import UNMAP_PATIENCE_S
@@ -46,14 +46,14 @@ INDEX_BYTES = (_OPEN_PACKS + 2 * READERS) * fmt.MAX_OBJECT_BYTES // 2 + _MAX_BLO
 class Piece:
     """Blocks that follow each other in their chain and lie in one pack."""
 
-    shelf: Shelf
+    keyspace: Keyspace
     pack: Pack
     stamp: int  # of its first block
-    turn: int
+    ownership_version: int
     names: list[bytes] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     opened: OpenPack | None = None
-    room: Room | None = None
+    destination: ReadTarget | None = None
     done: bool = False
     short: Cause | None = Cause.COLD  # once it is done, why not all its blocks arrived
 
@@ -63,11 +63,11 @@ class Piece:
 
     @property
     def size_bytes(self) -> int:
-        return len(self.names) * self.shelf.contract.block_bytes
+        return len(self.names) * self.keyspace.contract.block_bytes
 
     @property
     def arrived_bytes(self) -> int:
-        return self.room.filled_bytes if self.room else 0
+        return self.destination.filled_bytes if self.destination else 0
 
 
 class Refiller:
@@ -75,18 +75,18 @@ class Refiller:
         self,
         calls: Calls,
         catalog: Catalog,
-        survey: Survey,
+        sync: CatalogSync,
         store: MemoryStore,
-        backing: Backing,
+        segment_memory: SegmentMemory,
         budget: MemoryBudget,
-        progress: Bell,
+        progress: Signal,
     ) -> None:
         self.refilled_blocks = self.refilled_bytes = self.pending_bytes = 0
         self._calls = calls
         self._catalog = catalog
-        self._survey = survey
+        self._sync = sync
         self._store = store
-        self._backing = backing
+        self._memory = segment_memory
         self._budget = budget
         self._progress = progress
         self._pieces: dict[bytes, Piece] = {}  # by each of their blocks' names
@@ -96,16 +96,16 @@ class Refiller:
         self._ordered, self._orders = trio.open_memory_channel[list[Piece]](_MAX_BLOCKS)
 
     def refill_matching(
-        self, shelf: Shelf, keys: bytes, stamp: int, most_bytes: int
+        self, keyspace: Keyspace, keys: bytes, stamp: int, most_bytes: int
     ) -> list[Piece]:
         """Order what the chain lacks, up to the first block that is nowhere. No I/O.
 
         Returns the pieces to wait for, in order; others may have ordered some of them.
         """
-        names, size = shelf.names(keys), shelf.contract.block_bytes
+        names, size = keyspace.names(keys), keyspace.contract.block_bytes
         missing = np.flatnonzero(self._store.blocks.index.find(names) < 0)
         missing = missing[: min(most_bytes // size, _MAX_BLOCKS - len(self._pieces))]
-        located = self._catalog.locate(self._survey.marks(shelf, keys)[missing])
+        located = self._catalog.locate(self._sync.fingerprints(keyspace, keys)[missing])
         share_bytes = min(len(missing) * size // READERS, _MOST_PIECE_BYTES)
         piece_bytes = ordered_bytes = 0
         awaited: dict[Piece, None] = {}
@@ -120,7 +120,7 @@ class Refiller:
                     and (last.pack, last.stamp - len(last.names)) == (pack, stamp - at)
                     and (len(last.names) + 1) * size <= piece_bytes
                 ):
-                    new.append(Piece(shelf, pack, stamp - at, self._survey.turn))
+                    new.append(Piece(keyspace, pack, stamp - at, self._sync.ownership_version))
                     piece_bytes = max(
                         min(share_bytes, _PIECE_GROWTH * ordered_bytes), LEAST_PIECE_BYTES
                     )
@@ -171,7 +171,7 @@ class Refiller:
                     await opened[pack].wait()
 
     async def _open_pack(self, pieces: list[Piece], done: trio.Event) -> None:
-        pack, shelf = pieces[0].pack, pieces[0].shelf
+        pack, keyspace = pieces[0].pack, pieces[0].keyspace
         with self._broken_on_fault(pack):
             opened = self._open.pop(pack.name, None) or await self._read_manifest(pack)
             if opened is not None:
@@ -180,17 +180,17 @@ class Refiller:
                     del self._open[next(iter(self._open))]
                 keys = [key for piece in pieces for key in piece.keys]
                 with self._noted(Stage.MANIFEST):
-                    places = iter(opened.places(shelf.tenant, encode(shelf.contract), keys))
+                    places = iter(opened.places(keyspace.tenant, encode(keyspace.contract), keys))
                 for piece in pieces:
                     piece.opened, piece.places = opened, [next(places) for _ in piece.names]
         done.set()
 
     async def _read_manifest(self, pack: Pack) -> OpenPack | None:
-        adapter, ring = self._calls.adapter, self._survey.ring
+        adapter, keyring = self._calls.adapter, self._sync.keyring
 
         def read(until: float) -> OpenPack:
             data = adapter.get(Kind.MANIFEST.path(pack.name), fmt.MAX_OBJECT_BYTES, until)
-            return OpenPack(ring, pack.name, data)
+            return OpenPack(keyring, pack.name, data)
 
         async with self._openers:
             if self._calls.failing:
@@ -200,10 +200,10 @@ class Refiller:
             if not pack.manifest:
                 return await self._calls.run(Stage.MANIFEST, read)
             with self._noted(Stage.MANIFEST):  # its key may have been retired
-                return OpenPack(ring, pack.name, pack.manifest)
+                return OpenPack(keyring, pack.name, pack.manifest)
 
     async def _fetch(self, piece: Piece) -> None:
-        store, tenant = self._store, piece.shelf.tenant
+        store, tenant = self._store, piece.keyspace.tenant
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(self._broken_on_fault(piece.pack))
@@ -211,10 +211,10 @@ class Refiller:
                     return
                 holder = store.holders.connect(f"cold tier/{tenant}", tenant)
                 stack.callback(store.disconnect, holder)
-                number, contract = next(self._numbers), piece.shelf.contract
+                number, contract = next(self._numbers), piece.keyspace.contract
                 lease = store.open(holder, number, contract, trio.current_time(), is_fill=True)
                 stack.callback(store.release, holder, number)
-                if lease.shelf is not piece.shelf:  # it was flushed or evicted meanwhile
+                if lease.keyspace is not piece.keyspace:  # it was flushed or evicted meanwhile
                     return
                 lease.stamp = piece.stamp
                 short = await self._reserve(lease, b"".join(piece.keys))
@@ -231,37 +231,41 @@ class Refiller:
     async def _reserve(self, lease: Lease, keys: bytes) -> Cause | None:
         give_up_at = trio.current_time() + 2 * UNMAP_PATIENCE_S
         while True:
-            ring, now = self._progress.next_ring, trio.current_time()
-            if reserved := self._store.reserve(lease, keys, now, patient=now < give_up_at):
+            notified, now = self._progress.next, trio.current_time()
+            if reserved := self._store.reserve(lease, keys, now, may_wait=now < give_up_at):
                 return reserved[1]
             with trio.move_on_after(UNMAP_PATIENCE_S / 4):
-                await ring.wait()
+                await notified.wait()
 
     async def _read(self, piece: Piece, lease: Lease) -> None:
         assert piece.opened is not None
         count, moved = len(lease.rows), 0
-        room = Room(self._backing.spans(lease.rows, lease.block_bytes)[0], lease.block_bytes)
-        piece.room = room
+        destination = ReadTarget(
+            self._memory.spans(lease.rows, lease.block_bytes)[0], lease.block_bytes
+        )
+        piece.destination = destination
         places = np.array(piece.places)[lease.positions]
-        read = functools.partial(piece.opened.read_into, self._calls.adapter, places, room)
+        read = functools.partial(piece.opened.read_into, self._calls.adapter, places, destination)
         self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)
         self._budget.charge("staging", READ_STAGING_BYTES)
         try:
             await self._calls.run(Stage.PAYLOAD, read, timeouts_for(count * lease.block_bytes))
             moved = count
         finally:
-            room.revoke()
+            destination.revoke()
             self._budget.refund("staging", READ_STAGING_BYTES)
             self._store.end_copy(lease, 0, moved)
 
     def _commit(self, piece: Piece, lease: Lease) -> None:
         """A tombstone or an epoch from before the fill began has not voided it, so look again."""
-        if piece.turn != self._survey.turn:
+        if piece.ownership_version != self._sync.ownership_version:
             raise Fault(Cause.COLD, "the keys may have changed owners")
-        marks = self._survey.marks(piece.shelf, b"".join(piece.keys))[lease.positions]
-        count = prefix_length(np.array(self._catalog.still_serves(piece.pack, marks)))
+        fingerprints = self._sync.fingerprints(piece.keyspace, b"".join(piece.keys))[
+            lease.positions
+        ]
+        count = prefix_length(np.array(self._catalog.still_serves(piece.pack, fingerprints)))
         self._store.commit(lease.holder, lease.number, count)
-        piece.pack.used_at = self._survey.now()
+        piece.pack.used_at = self._sync.now()
         self.refilled_blocks += count
         self.refilled_bytes += count * lease.block_bytes
 
@@ -270,7 +274,7 @@ class Refiller:
         for name in piece.names:
             del self._pieces[name]
         self.pending_bytes -= piece.size_bytes
-        self._progress.ring()
+        self._progress.notify()
 
     @contextlib.contextmanager
     def _noted(self, stage: Stage) -> Iterator[None]:

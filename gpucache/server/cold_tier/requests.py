@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.cold import format as fmt
-from gpucache.cold.catalog import Catalog, Grave
+from gpucache.cold.catalog import Catalog, TombstoneRecord
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.server.cold_tier.calls import Calls
 from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES, Piece, Refiller
-from gpucache.server.cold_tier.sync import Survey
+from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.cold_tier.tombstones import Tombstones
 from gpucache.server.cold_tier.writer import Writer
-from gpucache.store.keyspaces import Shelf, keys_of
+from gpucache.store.keyspaces import Keyspace, keys_of
 from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName
@@ -34,7 +34,7 @@ class ColdRequests:
     store: MemoryStore
     calls: Calls
     catalog: Catalog
-    survey: Survey
+    sync: CatalogSync
     refiller: Refiller
     writer: Writer
     tombstones: Tombstones
@@ -59,54 +59,60 @@ class ColdRequests:
         share_bytes = (room_bytes // _EARLY_SHARE - refiller.pending_bytes) // len(contracts)
         if share_bytes <= 0 or store.draining:
             return
-        for shelf in (self._shelf(tenant, contract) for contract in contracts):
-            if len(store.blocks.stored_prefix(shelf.names(keys))) * KEY_BYTES < len(keys):
-                refiller.refill_matching(shelf, keys, store.use(shelf, keys), share_bytes)
+        for keyspace in (self._keyspace(tenant, contract) for contract in contracts):
+            if len(store.blocks.stored_prefix(keyspace.names(keys))) * KEY_BYTES < len(keys):
+                refiller.refill_matching(keyspace, keys, store.use(keyspace, keys), share_bytes)
 
     def continue_get(
         self, lease: Lease, keys: bytes, short: Cause | None, wait_ms: int, now: float
     ) -> "ColdGet | None":
         """After the pin of what memory has. None if that is the whole answer."""
-        shelf, held = lease.shelf, len(lease.rows)
-        self.writer.note_use(shelf, keys[: held * KEY_BYTES], now)
+        keyspace, held = lease.keyspace, len(lease.rows)
+        self.writer.note_use(keyspace, keys[: held * KEY_BYTES], now)
         rest = keys[held * KEY_BYTES :]
         if short or not rest or not self.catalog.blocks:
             return None
-        if self.catalog.locate(self.survey.marks(shelf, rest[:KEY_BYTES])) == [None]:
+        if self.catalog.locate(self.sync.fingerprints(keyspace, rest[:KEY_BYTES])) == [None]:
             return None
         if not self._is_usable(wait_ms):
             self.skipped_gets += 1
             return ColdGet(self, lease, keys, deque(), now, Cause.COLD)
         most_bytes = self.store.credits.blocks_allowed(lease) * lease.block_bytes
-        pieces = self.refiller.refill_matching(shelf, rest, lease.stamp - held, most_bytes)
+        pieces = self.refiller.refill_matching(keyspace, rest, lease.stamp - held, most_bytes)
         return ColdGet(self, lease, keys, deque(pieces), now, None if pieces else Cause.BUSY)
 
     def note_commit(self, fill: Lease, stored: int) -> None:
-        self.writer.note_put(fill.shelf, keys_of(fill.names[:stored]))
+        self.writer.note_put(fill.keyspace, keys_of(fill.names[:stored]))
 
-    def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> Grave | None:
+    def invalidate(
+        self, tenant: str, contract: EngineBlockContract, keys: bytes
+    ) -> TombstoneRecord | None:
         """Even what the catalog lacks is buried: its pack may be unread, or still on its way."""
-        shelf = self._shelf(tenant, contract)
-        self.writer.note_invalidation(shelf, keys)
-        return self.tombstones.bury(fmt.Tombstone(marks=self.survey.marks(shelf, keys).tobytes()))
+        keyspace = self._keyspace(tenant, contract)
+        self.writer.note_invalidation(keyspace, keys)
+        return self.tombstones.add(
+            fmt.Tombstone(fingerprints=self.sync.fingerprints(keyspace, keys).tobytes())
+        )
 
-    def flush(self, tenant: str | None, namespace: str | None, model: str | None) -> Grave | None:
+    def flush(
+        self, tenant: str | None, namespace: str | None, model: str | None
+    ) -> TombstoneRecord | None:
         """None stands for any."""
-        self.survey.hurry.ring()  # the other shards' tombstones kill packs that do not name them
-        scope = fmt.scope(self.survey.ring, tenant, namespace, model)
-        return self.tombstones.bury(fmt.Tombstone(scope=scope))
+        self.sync.hurry.notify()  # the other shards' tombstones kill packs that do not name them
+        scope = fmt.scope(self.sync.keyring, tenant, namespace, model)
+        return self.tombstones.add(fmt.Tombstone(scope=scope))
 
-    def _find(self, shelf: Shelf, keys: bytes, found: NDArray[np.bool_]) -> None:
+    def _find(self, keyspace: Keyspace, keys: bytes, found: NDArray[np.bool_]) -> None:
         if self.catalog.blocks and len(missing := np.flatnonzero(~found)):
-            located = self.catalog.locate(self.survey.marks(shelf, keys)[missing])
+            located = self.catalog.locate(self.sync.fingerprints(keyspace, keys)[missing])
             found[missing] = [pack is not None for pack in located]
 
-    def _shelf(self, tenant: str, contract: EngineBlockContract) -> Shelf:
-        return self.store.blocks.shelves.use(tenant, contract) or Shelf(0, tenant, contract)
+    def _keyspace(self, tenant: str, contract: EngineBlockContract) -> Keyspace:
+        return self.store.blocks.keyspaces.use(tenant, contract) or Keyspace(0, tenant, contract)
 
     def _is_usable(self, wait_ms: int) -> bool:
         in_time = self.latency_ms <= wait_ms
-        return in_time and self.survey.knows_tombstones and not self.calls.failing
+        return in_time and self.sync.knows_tombstones and not self.calls.failing
 
 
 @dataclass(slots=True)
@@ -125,13 +131,13 @@ class ColdGet:
     def __post_init__(self) -> None:
         self._arrived_before_bytes = self.pieces[0].arrived_bytes if self.pieces else 0
 
-    def advance(self, now: float, *, patient: bool) -> bool:
+    def advance(self, now: float, *, may_wait: bool) -> bool:
         """Returns whether the pin is final."""
         if not self.lease.active:
             raise Fault(Cause.LEASE_LOST, f"lease {self.lease.number} ended while it waited")
         if self.pieces and self.pieces[0].done:
             self._take_arrivals()
-        if self.pieces and patient:
+        if self.pieces and may_wait:
             return False
         if self.pieces:
             self.short = Cause.COLD

@@ -11,17 +11,17 @@ import trio
 
 from gpucache.cold import format as fmt
 from gpucache.cold import loading
-from gpucache.cold.catalog import Catalog, Grave, Pack
+from gpucache.cold.catalog import Catalog, Pack, TombstoneRecord
 from gpucache.cold.fingerprint_index import merged
-from gpucache.cold.format import Kind, Marker, Marks
+from gpucache.cold.format import Fingerprinter, Fingerprints, Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.stores.interface import ColdFault, Listing, Trouble
 from gpucache.contract import encode
 from gpucache.errors import ConfigError
 from gpucache.server.cold_tier.calls import Calls, Stage, is_outage
-from gpucache.server.error_counts import ErrorLog
-from gpucache.server.signal import Bell
-from gpucache.store.keyspaces import Shelf
+from gpucache.server.error_counts import ErrorCounts
+from gpucache.server.signal import Signal
+from gpucache.store.keyspaces import Keyspace
 
 _LOADERS = 8
 _LOADS_PER_CALL = 32
@@ -35,79 +35,81 @@ _SETTLED = (
 )
 
 
-class Survey:
+class CatalogSync:
     def __init__(
         self,
         calls: Calls,
         catalog: Catalog,
         key_file: Path,
         tenants: Callable[[], frozenset[str]],
-        errors: ErrorLog,
+        errors: ErrorCounts,
     ) -> None:
-        self.ring = Keyring.read_or_create(key_file)
+        self.keyring = Keyring.read_or_create(key_file)
         self.used_bytes = 0
         self.as_of = -math.inf  # the last whole survey saw all that was stored before this
         self.renewals: dict[str, tuple[float, bytes]] = {}  # when, and the ids of which packs
         self.unread: dict[str, float] = {}  # our manifests that are not in the catalog, and when
         self.refused: dict[Kind, dict[str, Trouble]] = {kind: {} for kind in Kind}
-        self.turn = 0  # rises when this shard's keys change
-        self.hurry = Bell()  # rung when the next survey should not wait
-        self._turn_read = -1
-        self._turn_done = -1
+        self.ownership_version = 0  # rises when this shard's keys change
+        self.hurry = Signal()  # rung when the next survey should not wait
+        self._version_read = -1
+        self._version_done = -1
         self._calls = calls
         self._catalog = catalog
         self._key_file = key_file
-        self._packs = loading.PackReader(self.ring)
+        self._packs = loading.PackReader(self.keyring)
         self._tenants = tenants
         self._errors = errors
         self._clock_offset_s = time.time() - time.monotonic()
-        self._marker = functools.lru_cache(1024)(functools.partial(Marker, self.ring))
+        self._fingerprinter = functools.lru_cache(1024)(
+            functools.partial(Fingerprinter, self.keyring)
+        )
 
     @property
     def knows_tombstones(self) -> bool:
         """Until it does, nothing may be served: a key's last owner may have invalidated it."""
-        return self._turn_read == self.turn
+        return self._version_read == self.ownership_version
 
     @property
     def loading(self) -> bool:
-        return self._turn_done != self.turn
+        return self._version_done != self.ownership_version
 
     def now(self) -> float:
         """By the store's clock."""
         return time.monotonic() + self._clock_offset_s
 
-    def marks(self, shelf: Shelf, keys: bytes) -> Marks:
-        return self._marker(shelf.tenant, encode(shelf.contract)).marks(keys)
+    def fingerprints(self, keyspace: Keyspace, keys: bytes) -> Fingerprints:
+        return self._fingerprinter(keyspace.tenant, encode(keyspace.contract)).fingerprints(keys)
 
-    def scopes(self, shelf: Shelf) -> frozenset[bytes]:
-        return self._packs.scopes(shelf.tenant, shelf.contract)
+    def scopes(self, keyspace: Keyspace) -> frozenset[bytes]:
+        return self._packs.scopes(keyspace.tenant, keyspace.contract)
 
     def unreadable(self) -> Counter[str]:
         return Counter(why.value for each in self.refused.values() for why in each.values())
 
     async def take(self) -> None:
         """Raises ColdFault if the store did not let it finish."""
-        turn, catalog = self.turn, self._catalog
+        ownership_version, catalog = self.ownership_version, self._catalog
         await self._read_keys()
         if (tenants := self._tenants()) != self._packs.tenants:
             self._packs.tenants = tenants
             self.refused[Kind.MANIFEST].clear()
         # What this shard adds from here on may not be listed, and has not therefore gone.
         packs = dict(catalog.packs)
-        graves = {name: each for name, each in catalog.graves.items() if each.written_at}
+        tombstones = {name: each for name, each in catalog.tombstones.items() if each.written_at}
 
-        tombstones, new, gone_graves = await self._list(Kind.TOMBSTONE, graves)
-        if not await self._load(Kind.TOMBSTONE, new, self._read_grave, tombstones):
+        tombstone_listing, new, gone_tombstones = await self._list(Kind.TOMBSTONE, tombstones)
+        if not await self._load(Kind.TOMBSTONE, new, self._read_tombstone, tombstone_listing):
             raise ColdFault(Trouble.FAILED, "a tombstone could not be fetched")
         catalog.distrusted_before = fmt.SETTLE_S + max(
-            self._times_of_refused(Kind.TOMBSTONE, tombstones), default=-math.inf
+            self._times_of_refused(Kind.TOMBSTONE, tombstone_listing), default=-math.inf
         )
-        self._turn_read = turn
+        self._version_read = ownership_version
 
         manifests, new, gone = await self._list(Kind.MANIFEST, packs)
         await self._forget([packs[name] for name in gone])
-        for name in gone_graves:  # only now, for their packs were deleted before them
-            catalog.forget(graves[name])
+        for name in gone_tombstones:  # only now, for their packs were deleted before them
+            catalog.forget(tombstones[name])
         for pack in packs.values():
             pack.broken = False
         whole = await self._load(Kind.MANIFEST, new, self._read_pack, manifests)
@@ -117,16 +119,18 @@ class Survey:
             if name not in catalog.packs
             and self.refused[Kind.MANIFEST].get(name) is not Trouble.OTHER_CLUSTER
         }
-        self._turn_done = turn
+        self._version_done = ownership_version
 
         renewals, whole = await self._take_renewals(whole)
         used_before = self.used_bytes  # what this shard has done so far, the listing will show
         payloads = await self._listing(Kind.PAYLOAD)
-        listed = await trio.to_thread.run_sync(_size_of, tombstones, manifests, renewals, payloads)
+        listed = await trio.to_thread.run_sync(
+            _size_of, tombstone_listing, manifests, renewals, payloads
+        )
         self.used_bytes += listed - used_before
         if not whole:
             raise ColdFault(Trouble.FAILED, "some objects could not be fetched")
-        self.as_of = tombstones.began_at
+        self.as_of = tombstone_listing.began_at
 
     async def keep_index_merged(self) -> None:
         catalog = self._catalog
@@ -139,19 +143,19 @@ class Survey:
 
     async def _read_keys(self) -> None:
         try:
-            ring = await trio.to_thread.run_sync(
+            keyring = await trio.to_thread.run_sync(
                 Keyring.read, self._key_file, abandon_on_cancel=True
             )
-            if ring.cluster_id != self.ring.cluster_id:
+            if keyring.cluster_id != self.keyring.cluster_id:
                 raise ConfigError(f"{self._key_file} is now another cluster's; restart to use it")
         except ConfigError as mistake:
             self._errors.note("cold_key", mistake)
             return
-        if ring != self.ring:
-            self.ring = ring
+        if keyring != self.keyring:
+            self.keyring = keyring
             self.refused[Kind.MANIFEST].clear()
             packs = self._catalog.packs.values()
-            locked = [pack for pack in packs if pack.key_number not in ring.keys]
+            locked = [pack for pack in packs if pack.key_number not in keyring.keys]
             # Their key may come back, so the reclaimer must not take them for deleted.
             self.unread.update((pack.name, pack.written_at) for pack in locked)
             await self._forget(locked)
@@ -195,16 +199,18 @@ class Survey:
 
     # Each of these runs on a worker thread, and returns what the trio thread is then to do.
 
-    def _read_grave(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
-        grave = Grave(name, fmt.unseal_tombstone(self.ring, name, data), written_at)
-        return lambda: self._catalog.add_grave(grave)
+    def _read_tombstone(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
+        tombstone = TombstoneRecord(
+            name, fmt.unseal_tombstone(self.keyring, name, data), written_at
+        )
+        return lambda: self._catalog.add_tombstone(tombstone)
 
     def _read_pack(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
-        pack, marks = self._packs.read(self.ring, name, data, written_at)
-        return lambda: None if self._catalog.is_full else self._catalog.add_pack(pack, marks)
+        pack, fingerprints = self._packs.read(self.keyring, name, data, written_at)
+        return lambda: None if self._catalog.is_full else self._catalog.add_pack(pack, fingerprints)
 
     def _read_renewal(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
-        ids = fmt.unseal(self.ring, name, data, fmt.Renewal)[1].packs
+        ids = fmt.unseal(self.keyring, name, data, fmt.Renewal)[1].packs
         return lambda: self.renewals.update({name: (written_at, ids)})
 
     async def _load(

@@ -18,16 +18,16 @@ from gpucache.server.cold_tier import writer as cold_writer
 from gpucache.server.cold_tier.calls import Calls
 from gpucache.server.cold_tier.reclaim import Reclaimer
 from gpucache.server.cold_tier.requests import ColdRequests
-from gpucache.server.cold_tier.sync import Survey
+from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.cold_tier.tombstones import Tombstones
-from gpucache.server.error_counts import ErrorLog, log
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.error_counts import ErrorCounts, log
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import ColdSettings, Settings
-from gpucache.server.signal import Bell
+from gpucache.server.signal import Signal
 from gpucache.store.memory_store import MemoryStore
 
 _START_PATIENCE_S = 1.0  # a small tier is loaded before the first request
-_SURVEY_RANGE_S = (1.0, 60.0)
+_SYNC_RANGE_S = (1.0, 60.0)
 _LOADING_PAUSE_S = 5.0  # at most, while it cannot serve for want of a listing
 
 
@@ -47,10 +47,10 @@ class ColdTier:
         self,
         settings: Settings,
         store: MemoryStore,
-        backing: Backing,
+        segment_memory: SegmentMemory,
         budget: MemoryBudget,
-        progress: Bell,
-        errors: ErrorLog,
+        progress: Signal,
+        errors: ErrorCounts,
     ) -> None:
         self._settings = own = settings.cold
         self._progress = progress
@@ -65,30 +65,32 @@ class ColdTier:
 
         self._catalog = catalog = Catalog(own.catalog_memory)
         self._calls = calls = Calls(adapter, own.timeout_seconds, errors)
-        self._survey = survey = Survey(calls, catalog, key_file, tenants, errors)
-        parts = (calls, catalog, survey)
+        self._sync = sync = CatalogSync(calls, catalog, key_file, tenants, errors)
+        parts = (calls, catalog, sync)
         self._reclaimer = Reclaimer(*parts)
-        self._tombstones = Tombstones(*parts, progress.ring)
-        self._refiller = refill.Refiller(*parts, store, backing, budget, progress)
-        self._writer = cold_writer.Writer(own, *parts, store, backing, budget, errors, self._wrote)
+        self._tombstones = Tombstones(*parts, progress.notify)
+        self._refiller = refill.Refiller(*parts, store, segment_memory, budget, progress)
+        self._writer = cold_writer.Writer(
+            own, *parts, store, segment_memory, budget, errors, self._wrote
+        )
         self.requests = ColdRequests(
             own.latency_ms, store, *parts, self._refiller, self._writer, self._tombstones
         )
 
     def follow_epoch(self, change: SlotChange) -> None:
         if change.gained.any() or change.lost.any():
-            self._survey.turn += 1
-            self._survey.hurry.ring()
+            self._sync.ownership_version += 1
+            self._sync.hurry.notify()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as tasks:
             for part in (self._writer, self._refiller, self._tombstones, self._reclaimer):
                 tasks.start_soon(part.run)
             tasks.start_soon(self._calls.probe_while_failing)
-            tasks.start_soon(self._survey.keep_index_merged)
-            tasks.start_soon(self._keep_surveying)
+            tasks.start_soon(self._sync.keep_index_merged)
+            tasks.start_soon(self._keep_syncing)
             with trio.move_on_after(_START_PATIENCE_S):
-                while self._survey.loading:  # noqa: ASYNC110
+                while self._sync.loading:  # noqa: ASYNC110
                     await trio.sleep(0.005)
             task_status.started()
 
@@ -103,25 +105,25 @@ class ColdTier:
                     log.info("flushing to the cold tier: %d blocks left (%s)", *left)
                     report_at += 1
                 with trio.move_on_at(report_at):
-                    await self._progress.next_ring.wait()
+                    await self._progress.next.wait()
             await self._reclaimer.renew()
             log.info("the cold tier is flushed")
             return
         log.warning("%d blocks were not flushed in %g s", writer.queued_blocks, within_s)
 
     def describe(self) -> dict[str, Any]:
-        calls, catalog, survey, writer = self._calls, self._catalog, self._survey, self._writer
+        calls, catalog, sync, writer = self._calls, self._catalog, self._sync, self._writer
         return {
             "location": self._settings.location,
-            "state": "failing" if calls.failing else "loading" if survey.loading else "ready",
+            "state": "failing" if calls.failing else "loading" if sync.loading else "ready",
             "trouble": calls.trouble,
-            "cluster": survey.ring.cluster_id.hex(),
-            "key": survey.ring.newest,
+            "cluster": sync.keyring.cluster_id.hex(),
+            "key": sync.keyring.newest,
             "blocks": catalog.blocks,
             "packs": len(catalog.packs),
-            "tombstones": len(catalog.graves),
-            "unreadable": survey.unreadable(),
-            "stored_bytes": survey.used_bytes,
+            "tombstones": len(catalog.tombstones),
+            "unreadable": sync.unreadable(),
+            "stored_bytes": sync.used_bytes,
             "limit_bytes": calls.adapter.limit_bytes,
             "catalog_bytes": catalog.size_bytes,
             "hit_blocks": self.requests.hit_blocks,
@@ -144,19 +146,19 @@ class ColdTier:
 
     def _wrote(self) -> None:
         self._reclaimer.check_limits()
-        self._progress.ring()
+        self._progress.notify()
 
-    async def _keep_surveying(self) -> None:
+    async def _keep_syncing(self) -> None:
         """Often at first, for the keys' last owner may still be flushing."""
-        least_s, most_s = _SURVEY_RANGE_S
+        least_s, most_s = _SYNC_RANGE_S
         most_s, pause_s = min(most_s, self._settings.retention_seconds / 4), least_s
         while True:
-            ring = self._survey.hurry.next_ring
+            notified = self._sync.hurry.next
             with contextlib.suppress(ColdFault):
-                await self._survey.take()
-            longest_s = _LOADING_PAUSE_S if self._survey.loading else most_s
+                await self._sync.take()
+            longest_s = _LOADING_PAUSE_S if self._sync.loading else most_s
             with trio.move_on_after(min(pause_s, longest_s)):
-                await ring.wait()
-            pause_s = least_s if ring.is_set() else min(2 * pause_s, most_s)
-            if not self._survey.loading:
+                await notified.wait()
+            pause_s = least_s if notified.is_set() else min(2 * pause_s, most_s)
+            if not self._sync.loading:
                 await self._reclaimer.renew()

@@ -14,19 +14,19 @@ import trio
 from gpucache.cold import backlog, pack
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, Pack
-from gpucache.cold.format import Marks
+from gpucache.cold.format import Fingerprints
 from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import KEY_BYTES, encode
 from gpucache.errors import Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.spans import Spans
 from gpucache.server.cold_tier.calls import Calls, Stage, timeouts_for
-from gpucache.server.cold_tier.sync import Survey
-from gpucache.server.error_counts import ErrorLog
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.cold_tier.sync import CatalogSync
+from gpucache.server.error_counts import ErrorCounts
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import ColdSettings
-from gpucache.server.signal import Bell
-from gpucache.store.keyspaces import Shelf
+from gpucache.server.signal import Signal
+from gpucache.store.keyspaces import Keyspace
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName
 from gpucache.store.slots import Rows
@@ -44,11 +44,11 @@ _RETRY_RANGE_S = (0.05, 5.0)
 
 
 @dataclass(frozen=True, slots=True)
-class _Parcel:
-    shelf: Shelf
+class _PendingPack:
+    keyspace: Keyspace
     keys: bytes
     names: list[bytes]
-    marks: Marks
+    fingerprints: Fingerprints
     draft: pack.Draft
     staging_bytes: int
     give_up_at: float
@@ -60,11 +60,11 @@ class Writer:
         settings: ColdSettings,
         calls: Calls,
         catalog: Catalog,
-        survey: Survey,
+        sync: CatalogSync,
         store: MemoryStore,
-        backing: Backing,
+        segment_memory: SegmentMemory,
         budget: MemoryBudget,
-        errors: ErrorLog,
+        errors: ErrorCounts,
         on_progress: Callable[[], None],
     ) -> None:
         self.written_blocks = self.written_bytes = self.lost_blocks = 0
@@ -72,10 +72,10 @@ class Writer:
         self._settings = settings
         self._calls = calls
         self._catalog = catalog
-        self._survey = survey
+        self._sync = sync
         self._blocks = blocks = store.blocks
         self._sweep = store.sweep
-        self._backing = backing
+        self._memory = segment_memory
         self._budget = budget
         self._errors = errors
         self._on_progress = on_progress
@@ -85,7 +85,7 @@ class Writer:
             min(PACK_BYTES, settings.buffer_memory // 4, min(limits) // 16),
             settings.buffer_memory // 4 // _BYTES_PER_BLOCK,
         )
-        self._noted: deque[tuple[Shelf, bytes]] = deque()
+        self._noted: deque[tuple[Keyspace, bytes]] = deque()
         self._noted_bytes = 0
         self._uses: set[tuple[int, bytes]] = set()
         self._uses_end_at = 0.0
@@ -93,7 +93,7 @@ class Writer:
         self._staged_bytes = 0
         self._other_queued_bytes = 0  # of the blocks in notes and in parcels
         self._uploads = trio.Semaphore(_UPLOADS)
-        self._wake = Bell()
+        self._wake = Signal()
 
     @property
     def queued_blocks(self) -> int:
@@ -107,170 +107,173 @@ class Writer:
     def idle(self) -> bool:
         return not (self.queued_blocks or self._staged_bytes)
 
-    def note_put(self, shelf: Shelf, keys: bytes) -> None:
+    def note_put(self, keyspace: Keyspace, keys: bytes) -> None:
         if self._noted_bytes + len(keys) > _MAX_NOTED_BYTES:
             self.lost_blocks += len(keys) // KEY_BYTES
             return
-        self._noted.append((shelf, keys))
+        self._noted.append((keyspace, keys))
         self._noted_bytes += len(keys)
-        self._other_queued_bytes += _blocks_bytes(shelf, keys)
-        self._wake.ring()
+        self._other_queued_bytes += _blocks_bytes(keyspace, keys)
+        self._wake.notify()
 
-    def note_use(self, shelf: Shelf, keys: bytes, now: float) -> None:
+    def note_use(self, keyspace: Keyspace, keys: bytes, now: float) -> None:
         """This renews the blocks' packs, and writes the blocks that the cold tier lacks."""
         if now >= self._uses_end_at or len(self._uses) >= _MAX_USES:
             self._uses = set()
             self._uses_end_at = now + min(_USE_MEMORY_S, self._settings.retention_seconds / 8)
-        if keys and (use := (shelf.id, keys[-KEY_BYTES:])) not in self._uses:
+        if keys and (use := (keyspace.id, keys[-KEY_BYTES:])) not in self._uses:
             self._uses.add(use)
-            self.note_put(shelf, keys)
+            self.note_put(keyspace, keys)
 
-    def note_invalidation(self, shelf: Shelf, keys: bytes) -> None:
+    def note_invalidation(self, keyspace: Keyspace, keys: bytes) -> None:
         """The tombstone kills the copies on their way, so another put must make new ones."""
-        self._under_way.difference_update(shelf.names(keys).tolist())
+        self._under_way.difference_update(keyspace.names(keys).tolist())
 
     async def run(self) -> None:
         async with trio.open_nursery() as uploads:
             while True:
-                ring = self._wake.next_ring
+                notified = self._wake.next
                 await self._sort_notes()
-                while shelf := self._due():
-                    if parcel := await self._gather(shelf):
-                        uploads.start_soon(self._deliver, parcel)
+                while keyspace := self._due():
+                    if pending := await self._gather(keyspace):
+                        uploads.start_soon(self._deliver, pending)
                     await self._sort_notes()
                 if not self._backlog.blocks:
                     self._on_progress()
-                    await ring.wait()
+                    await notified.wait()
                 await trio.sleep(_TICK_S)
 
     async def _sort_notes(self) -> None:
         """Many at a time, since each look at the catalog has a fixed cost."""
         while self._noted:
-            shelf, keys = self._noted.popleft()
-            while self._noted and self._noted[0][0] is shelf and len(keys) < 1024 * KEY_BYTES:
+            keyspace, keys = self._noted.popleft()
+            while self._noted and self._noted[0][0] is keyspace and len(keys) < 1024 * KEY_BYTES:
                 keys += self._noted.popleft()[1]
             self._noted_bytes -= len(keys)
-            self._other_queued_bytes -= _blocks_bytes(shelf, keys)
-            wanted = self._not_stored(shelf, keys)
-            if self._staging_bytes(shelf, 1) > self._settings.buffer_memory:
+            self._other_queued_bytes -= _blocks_bytes(keyspace, keys)
+            wanted = self._not_stored(keyspace, keys)
+            if self._staging_bytes(keyspace, 1) > self._settings.buffer_memory:
                 self._errors.note("cold_write", "a block is too large; raise cold.buffer_memory")
                 self.lost_blocks += len(wanted)
             else:
-                self.lost_blocks += self._backlog.add(shelf, wanted, trio.current_time())
+                self.lost_blocks += self._backlog.add(keyspace, wanted, trio.current_time())
             await trio.lowlevel.checkpoint()
 
-    def _not_stored(self, shelf: Shelf, keys: bytes) -> list[bytes]:
-        located, now = self._catalog.locate(self._survey.marks(shelf, keys)), self._survey.now()
+    def _not_stored(self, keyspace: Keyspace, keys: bytes) -> list[bytes]:
+        located, now = (
+            self._catalog.locate(self._sync.fingerprints(keyspace, keys)),
+            self._sync.now(),
+        )
         for each in set(located):
             if each is not None:
                 each.used_at = now
-        pairs = zip(shelf.names(keys).tolist(), located, strict=True)
+        pairs = zip(keyspace.names(keys).tolist(), located, strict=True)
         under_way = self._under_way
         return [name[-KEY_BYTES:] for name, at in pairs if at is None and name not in under_way]
 
-    def _due(self) -> Shelf | None:
+    def _due(self) -> Keyspace | None:
         now = trio.current_time()
-        shelf = self._backlog.due(now, hurry=now < self.hurry_until)
-        if shelf is None or self._catalog.is_full:
+        keyspace = self._backlog.due(now, hurry=now < self.hurry_until)
+        if keyspace is None or self._catalog.is_full:
             return None
-        wanted = self._staging_bytes(shelf, self._backlog.pack_blocks(shelf))
-        return shelf if self._staged_bytes + wanted <= self._settings.buffer_memory else None
+        wanted = self._staging_bytes(keyspace, self._backlog.pack_blocks(keyspace))
+        return keyspace if self._staged_bytes + wanted <= self._settings.buffer_memory else None
 
-    async def _gather(self, shelf: Shelf) -> _Parcel | None:
-        keys = b"".join(self._backlog.take(shelf, trio.current_time()))
-        names = shelf.names(keys)
+    async def _gather(self, keyspace: Keyspace) -> _PendingPack | None:
+        keys = b"".join(self._backlog.take(keyspace, trio.current_time()))
+        names = keyspace.names(keys)
         rows = self._blocks.index.find(names)
-        here = (rows >= 0) & ~self._sweep.covers(names) & (shelf in self._blocks.shelves)
+        here = (rows >= 0) & ~self._sweep.covers(names) & (keyspace in self._blocks.keyspaces)
         self.lost_blocks += int((~here).sum())
         if not here.any():
             return None
         keys = np.frombuffer(keys, f"V{KEY_BYTES}")[here].tobytes()
         # These blocks are in memory now, so they were put after every tombstone known now.
-        marks = self._survey.marks(shelf, keys)
-        after = sorted(self._catalog.graves_of(marks, self._survey.scopes(shelf)))[: fmt.MAX_IDS]
+        fingerprints = self._sync.fingerprints(keyspace, keys)
+        after = sorted(self._catalog.tombstones_of(fingerprints, self._sync.scopes(keyspace)))[
+            : fmt.MAX_IDS
+        ]
         contents = pack.Contents(
-            shelf.tenant,
-            encode(shelf.contract),
-            shelf.contract.block_bytes,
+            keyspace.tenant,
+            encode(keyspace.contract),
+            keyspace.contract.block_bytes,
             keys,
             bytes.fromhex("".join(after)),
             self._settings.retention_seconds,
         )
-        parcel = _Parcel(
-            shelf,
+        pending = _PendingPack(
+            keyspace,
             keys,
             names[here].tolist(),
-            marks,
+            fingerprints,
             pack.Draft(contents),
-            self._staging_bytes(shelf, len(marks)),
+            self._staging_bytes(keyspace, len(fingerprints)),
             trio.current_time() + _PUBLISH_WITHIN_S,
         )
-        self._under_way.update(parcel.names)
-        self._other_queued_bytes += _blocks_bytes(shelf, keys)
-        self._staged_bytes += parcel.staging_bytes
-        self._budget.charge("staging", parcel.staging_bytes)
+        self._under_way.update(pending.names)
+        self._other_queued_bytes += _blocks_bytes(keyspace, keys)
+        self._staged_bytes += pending.staging_bytes
+        self._budget.charge("staging", pending.staging_bytes)
         try:
-            await self._copy_out(rows[here], contents.block_bytes, parcel.draft)
+            await self._copy_out(rows[here], contents.block_bytes, pending.draft)
         except Fault as fault:
             self._errors.note("cold_write", fault)
-            self.lost_blocks += len(marks)
-            self._finish(parcel)
+            self.lost_blocks += len(fingerprints)
+            self._finish(pending)
             return None
-        return parcel
+        return pending
 
     async def _copy_out(self, rows: Rows, block_bytes: int, draft: pack.Draft) -> None:
-        source, on_gpu = self._backing.spans(rows, block_bytes)
-        copy: Callable[[Spans, Spans], None] = (
-            self._backing.copy_by_gpu if on_gpu else Spans.copy_to
-        )
+        source, on_gpu = self._memory.spans(rows, block_bytes)
+        copy: Callable[[Spans, Spans], None] = self._memory.copy_by_gpu if on_gpu else Spans.copy_to
         with self._blocks.lending(rows):
             # Not abandoned when cancelled: only the thread's end frees the blocks.
             await trio.to_thread.run_sync(draft.fill, functools.partial(copy, source))
 
-    async def _deliver(self, parcel: _Parcel) -> None:
+    async def _deliver(self, pending: _PendingPack) -> None:
         try:
-            header, manifest = await trio.to_thread.run_sync(parcel.draft.seal, self._survey.ring)
+            header, manifest = await trio.to_thread.run_sync(pending.draft.seal, self._sync.keyring)
             async with self._uploads:
-                stored = await self._publish(parcel)
+                stored = await self._publish(pending)
             if stored is None:  # if its blocks are still in memory, they get another pack
-                self.note_put(parcel.shelf, parcel.keys)
+                self.note_put(pending.keyspace, pending.keys)
                 return
-            scopes = self._survey.scopes(parcel.shelf)
-            published = Pack.of(header, manifest, stored, scopes, self._survey.now())
-            self._catalog.add_pack(published, parcel.marks)
-            self._survey.used_bytes += published.size_bytes
+            scopes = self._sync.scopes(pending.keyspace)
+            published = Pack.of(header, manifest, stored, scopes, self._sync.now())
+            self._catalog.add_pack(published, pending.fingerprints)
+            self._sync.used_bytes += published.size_bytes
             self.written_blocks += published.blocks
             self.written_bytes += published.size_bytes
         finally:
-            self._finish(parcel)
+            self._finish(pending)
 
-    async def _publish(self, parcel: _Parcel) -> bytes | None:
+    async def _publish(self, pending: _PendingPack) -> bytes | None:
         """The same bytes go to the same names again. After a failed PUT nothing is deleted."""
-        adapter, draft = self._calls.adapter, parcel.draft
+        adapter, draft = self._calls.adapter, pending.draft
         pause_s, has_payload = _RETRY_RANGE_S[0], False
-        while trio.current_time() < parcel.give_up_at:
+        while trio.current_time() < pending.give_up_at:
             try:
                 if has_payload:
                     put_manifest = functools.partial(draft.put_manifest, adapter)
                     return await self._calls.run(Stage.WRITE, put_manifest)
                 put_payload = functools.partial(draft.put_payload, adapter)
-                await self._calls.run(Stage.WRITE, put_payload, timeouts_for(parcel.staging_bytes))
+                await self._calls.run(Stage.WRITE, put_payload, timeouts_for(pending.staging_bytes))
                 has_payload = True
             except ColdFault:
                 await trio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _RETRY_RANGE_S[1])
         return None
 
-    def _finish(self, parcel: _Parcel) -> None:
-        self._under_way.difference_update(parcel.names)
-        self._other_queued_bytes -= _blocks_bytes(parcel.shelf, parcel.keys)
-        self._staged_bytes -= parcel.staging_bytes
-        self._budget.refund("staging", parcel.staging_bytes)
+    def _finish(self, pending: _PendingPack) -> None:
+        self._under_way.difference_update(pending.names)
+        self._other_queued_bytes -= _blocks_bytes(pending.keyspace, pending.keys)
+        self._staged_bytes -= pending.staging_bytes
+        self._budget.refund("staging", pending.staging_bytes)
         self._on_progress()
 
-    def _staging_bytes(self, shelf: Shelf, blocks: int) -> int:
-        return pack.staging_bytes(blocks, shelf.contract.block_bytes) + blocks * _BYTES_PER_BLOCK
+    def _staging_bytes(self, keyspace: Keyspace, blocks: int) -> int:
+        return pack.staging_bytes(blocks, keyspace.contract.block_bytes) + blocks * _BYTES_PER_BLOCK
 
 
-def _blocks_bytes(shelf: Shelf, keys: bytes) -> int:
-    return len(keys) // KEY_BYTES * shelf.contract.block_bytes
+def _blocks_bytes(keyspace: Keyspace, keys: bytes) -> int:
+    return len(keys) // KEY_BYTES * keyspace.contract.block_bytes

@@ -13,15 +13,15 @@ import trio
 from gpucache.errors import Cause, Fault
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.access.audit import Audit
-from gpucache.server.error_counts import ErrorLog
+from gpucache.server.error_counts import ErrorCounts
 from gpucache.transport.addresses import Address
 
 AUTHENTICATE_S = 10.0
-MAX_STRANGERS = 2048
+MAX_UNAUTHENTICATED = 2048
 MAX_CONNECTIONS = 16384
 
 
-class Known(Protocol):
+class OnAuthenticated(Protocol):
     def __call__(self, tenant: str, *, is_client: bool = False) -> None:
         """To be called once, when the tenant is known. Raises a Fault if there is no place.
 
@@ -29,25 +29,25 @@ class Known(Protocol):
         """
 
 
-Handler = Callable[[socket.socket, Known], Awaitable[None]]
+Handler = Callable[[socket.socket, OnAuthenticated], Awaitable[None]]
 
 
-class Door:
+class Acceptor:
     """Accepts connections. Strangers have little time, and make way for newer ones."""
 
     def __init__(
-        self, errors: ErrorLog, security: HotSecurity | None = None, audit: Audit | None = None
+        self, errors: ErrorCounts, security: HotSecurity | None = None, audit: Audit | None = None
     ) -> None:
         self._errors = errors
         self._security = security or HotSecurity((), {})
         self._audit = audit
-        self._strangers: dict[str, dict[trio.CancelScope, None]] = {}  # by host, oldest first
-        self._stranger_count = 0
+        self._unauthenticated: dict[str, dict[trio.CancelScope, None]] = {}  # by host, oldest first
+        self._unauthenticated_count = 0
         self._open: Counter[str] = Counter()
         self._clients: Counter[str] = Counter()
         # Segments and pidfds need FDs too.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most_strangers = min(MAX_STRANGERS, files // 4)
+        self._most_unauthenticated = min(MAX_UNAUTHENTICATED, files // 4)
         self._most = min(MAX_CONNECTIONS, files // 2)
 
     async def accept(self, listener: socket.socket, handler: Handler) -> None:
@@ -57,7 +57,7 @@ class Door:
                 await trio.lowlevel.wait_readable(listener)
                 try:
                     # Several at a turn, or a busy loop would leave a client behind a flood.
-                    for _ in range(1 + self._most_strangers // 16):
+                    for _ in range(1 + self._most_unauthenticated // 16):
                         sock, where = listener.accept()
                         peer = Address(*where[:2]) if isinstance(where, tuple) else None
                         nursery.start_soon(self._serve, sock, peer, handler)
@@ -72,7 +72,7 @@ class Door:
         scope, host = trio.move_on_after(AUTHENTICATE_S), peer.host if peer else ""
         admitted: list[tuple[Counter[str], str]] = []
 
-        def known(tenant: str, *, is_client: bool = False) -> None:
+        def on_authenticated(tenant: str, *, is_client: bool = False) -> None:
             self._check_place(tenant, is_client)
             for counts in (self._open, self._clients) if is_client else (self._open,):
                 counts[tenant] += 1
@@ -80,14 +80,14 @@ class Door:
             scope.deadline = math.inf
             self._forget(host, scope)
 
-        if self._stranger_count >= self._most_strangers:
+        if self._unauthenticated_count >= self._most_unauthenticated:
             self._turn_one_away()
-        self._strangers.setdefault(host, {})[scope] = None
-        self._stranger_count += 1
+        self._unauthenticated.setdefault(host, {})[scope] = None
+        self._unauthenticated_count += 1
         try:
             with sock, scope:
                 sock.setblocking(False)
-                await handler(sock, known)
+                await handler(sock, on_authenticated)
         except* (Fault, OSError, trio.BrokenResourceError, trio.TooSlowError) as group:
             self._note(group, peer)
         except* Exception as group:  # noqa: BLE001
@@ -126,15 +126,15 @@ class Door:
 
     def _turn_one_away(self) -> None:
         """The oldest of the host that has most, so that a flood displaces its own connections."""
-        if self._strangers:
-            host = max(self._strangers, key=lambda each: len(self._strangers[each]))
-            oldest = next(iter(self._strangers[host]))
+        if self._unauthenticated:
+            host = max(self._unauthenticated, key=lambda each: len(self._unauthenticated[each]))
+            oldest = next(iter(self._unauthenticated[host]))
             self._forget(host, oldest)
             oldest.cancel()
 
     def _forget(self, host: str, scope: trio.CancelScope) -> None:
-        if scope in (own := self._strangers.get(host, {})):
+        if scope in (own := self._unauthenticated.get(host, {})):
             del own[scope]
-            self._stranger_count -= 1
+            self._unauthenticated_count -= 1
             if not own:
-                del self._strangers[host]
+                del self._unauthenticated[host]

@@ -9,10 +9,10 @@ import trio
 from gpucache.errors import Fault
 from gpucache.security.authority import peer_key_id
 from gpucache.server.access.audit import Audit
-from gpucache.server.connections.acceptor import Known
+from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.requests.dispatch import Dispatcher, Peer
-from gpucache.server.requests.pending import Waiting
-from gpucache.server.signal import Bell
+from gpucache.server.requests.pending import PendingReply
+from gpucache.server.signal import Signal
 from gpucache.store.tier import UNMAP_PATIENCE_S
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import TlsSession
@@ -21,7 +21,7 @@ from gpucache.transport.wire import frames, messages
 STALL_S = 10.0  # the longest that a half-sent frame, or an unread reply, may hold a connection
 MAX_HELLO_BYTES = 4 << 10  # a stranger gets no large buffer
 _RECEIVE_BYTES = 256 << 10
-_STRANGER_RECEIVE_BYTES = 16 << 10
+_UNAUTHENTICATED_RECEIVE_BYTES = 16 << 10
 # A handshake takes a few reads. Strangers that drip their bytes must not take the loop.
 _PROMPT_READS, _DRIP_PAUSE_S = 8, 0.5
 
@@ -32,7 +32,7 @@ class ControlConnection:
         stream: trio.SocketStream,
         context: ssl.SSLContext,
         dispatcher: Dispatcher,
-        progress: Bell,
+        progress: Signal,
         audit: Audit,
     ) -> None:
         self.peer = Peer("")
@@ -47,12 +47,12 @@ class ControlConnection:
         self._unsent = bytearray()
         self._sending = trio.StrictFIFOLock()
 
-    async def serve(self, known: Known) -> None:
+    async def serve(self, on_authenticated: OnAuthenticated) -> None:
         """Returns or raises when the connection is over."""
         try:
             try:
                 async with trio.open_nursery() as waits:
-                    if await self._greet(known):
+                    if await self._greet(on_authenticated):
                         await self._answer_requests(waits)
                     waits.cancel_scope.cancel()
             finally:
@@ -62,17 +62,17 @@ class ControlConnection:
             raise
         await self._let_client_read()
 
-    async def _greet(self, known: Known) -> bool:
+    async def _greet(self, on_authenticated: OnAuthenticated) -> bool:
         if (frame := await self._next_frame()) is None:
             return False
         self.peer.identity = self._tls.peer_identity()
         self.peer.key = peer_key_id(self._tls.peer_certificate())
         reply = self._dispatcher.handle(self.peer, frame.message, trio.current_time())
-        assert not isinstance(reply, Waiting)
+        assert not isinstance(reply, PendingReply)
         self._audit.request(self.peer.identity, self._address, frame.message, reply)
         if isinstance(reply, messages.Welcome):
             try:
-                known(reply.tenant, is_client=True)
+                on_authenticated(reply.tenant, is_client=True)
             except Fault as fault:
                 await self._send(frame.request_id, messages.Refused(fault.cause, str(fault)))
                 raise
@@ -81,14 +81,17 @@ class ControlConnection:
 
     async def _answer_requests(self, waits: trio.Nursery) -> None:
         self._frames.max_body_bytes = frames.MAX_BODY_BYTES
-        turns, tenant = self._dispatcher.turns, self.peer.holder.tenant if self.peer.holder else ""
+        fairness, tenant = (
+            self._dispatcher.fairness,
+            self.peer.holder.tenant if self.peer.holder else "",
+        )
         while frame := await self._next_frame():
             arrived_at = trio.current_time()
-            await turns.wait(tenant)
+            await fairness.wait(tenant)
             began_at = trio.current_time()
             reply = self._dispatcher.handle(self.peer, frame.message, began_at)
-            turns.charge(tenant, began_at, trio.current_time())
-            if isinstance(reply, Waiting):
+            fairness.charge(tenant, began_at, trio.current_time())
+            if isinstance(reply, PendingReply):
                 waits.start_soon(self._answer_later, frame, arrived_at, reply)
             else:
                 await self._reply(frame, arrived_at, reply)
@@ -97,12 +100,12 @@ class ControlConnection:
 
     async def _next_frame(self) -> frames.Frame | None:
         try:
-            stalled_at, reads, is_stranger = None, 0, self.peer.holder is None
-            most_bytes = _STRANGER_RECEIVE_BYTES if is_stranger else _RECEIVE_BYTES
+            stalled_at, reads, is_unauthenticated = None, 0, self.peer.holder is None
+            most_bytes = _UNAUTHENTICATED_RECEIVE_BYTES if is_unauthenticated else _RECEIVE_BYTES
             while (frame := self._frames.next_frame()) is None:
                 if self._tls.closed_by_peer:
                     return None
-                if is_stranger and (reads := reads + 1) > _PROMPT_READS:
+                if is_unauthenticated and (reads := reads + 1) > _PROMPT_READS:
                     await trio.sleep(_DRIP_PAUSE_S)
                 if self._frames.mid_frame:
                     stalled_at = stalled_at or trio.current_time() + STALL_S
@@ -129,19 +132,21 @@ class ControlConnection:
             except BlockingIOError:
                 pass
 
-    async def _answer_later(self, frame: frames.Frame, arrived_at: float, waiting: Waiting) -> None:
+    async def _answer_later(
+        self, frame: frames.Frame, arrived_at: float, pending: PendingReply
+    ) -> None:
         try:
             while True:
-                ring = self._progress.next_ring
-                reply = self._dispatcher.resume(waiting, trio.current_time())
-                if not isinstance(reply, Waiting):
+                notified = self._progress.next
+                reply = self._dispatcher.resume(pending, trio.current_time())
+                if not isinstance(reply, PendingReply):
                     break
                 with trio.move_on_at(
-                    min(waiting.until, trio.current_time() + UNMAP_PATIENCE_S / 4)
+                    min(pending.until, trio.current_time() + UNMAP_PATIENCE_S / 4)
                 ):
-                    await ring.wait()
+                    await notified.wait()
         except trio.Cancelled:  # the connection has ended
-            self._dispatcher.give_up(waiting)
+            self._dispatcher.give_up(pending)
             raise
         await self._reply(frame, arrived_at, reply)
 

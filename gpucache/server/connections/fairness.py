@@ -14,7 +14,7 @@ _HALF_LIFE_S = 0.1
 _FORGOTTEN_S = 1e-9  # one request's time falls to this in about two seconds
 
 
-class Turns:
+class TenantFairness:
     def __init__(self) -> None:
         self._used_s: dict[str, float] = {}
         self._total_s = 0.0

@@ -17,9 +17,9 @@ from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.security.acl import Permission
-from gpucache.server.connections.acceptor import Known
+from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.requests.dispatch import Dispatcher, Peer
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.leases import Lease
 from gpucache.transport.wire import records
 from gpucache.transport.wire.frames import WIRE_VERSION
@@ -34,9 +34,11 @@ STAGING_BYTES = WORKERS * _SCRATCH_BYTES
 
 
 class LaneServer:
-    def __init__(self, dispatcher: Dispatcher, backing: Backing, budget: MemoryBudget) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, segment_memory: SegmentMemory, budget: MemoryBudget
+    ) -> None:
         self._dispatcher = dispatcher
-        self._backing = backing
+        self._memory = segment_memory
         self._budget = budget
         self._workers = trio.Semaphore(WORKERS)
         self._threads = trio.CapacityLimiter(WORKERS)  # apart from those that make segments
@@ -50,7 +52,7 @@ class LaneServer:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 
-    async def serve(self, sock: socket.socket, known: Known) -> None:
+    async def serve(self, sock: socket.socket, on_authenticated: OnAuthenticated) -> None:
         magic, version, ticket = records.OPENING.unpack(await _receive(sock, records.OPENING.size))
         if (magic, version) != (records.LANE_MAGIC, WIRE_VERSION):
             raise Fault(Cause.CORRUPT, "neither TLS nor a lane of this version")
@@ -58,7 +60,7 @@ class LaneServer:
         peer = grant.peer
         if peer.holder is None or len(self._sockets.get(peer, ())) >= MAX_LANES_PER_CONNECTION:
             raise Fault(Cause.BUSY, "the lane's connection has closed, or has too many lanes")
-        known(peer.holder.tenant)
+        on_authenticated(peer.holder.tenant)
         siblings = self._sockets.setdefault(peer, set())
         siblings.add(sock)
         try:
@@ -102,7 +104,7 @@ class LaneServer:
     async def _copy(
         self, lane: Lane, lease: Lease, first: int, count: int, record_bytes: int
     ) -> None:
-        memory, on_gpu = self._backing.spans(lease.rows[first : first + count], lease.block_bytes)
+        memory, on_gpu = self._memory.spans(lease.rows[first : first + count], lease.block_bytes)
         expiry = Deadline(time.monotonic() + lease.expires_at - trio.current_time())
 
         def left_s() -> float:
@@ -113,7 +115,7 @@ class LaneServer:
                 lane.receive(memory, record_bytes, scratch, left_s)
             else:
                 lane.send_small(bytes([Answer.OK]), left_s)
-                gather = self._backing.copy_by_gpu if on_gpu else None
+                gather = self._memory.copy_by_gpu if on_gpu else None
                 lane.send(memory, record_bytes, scratch, left_s, gather)
 
         async with self._share(lease.holder.tenant), self._workers:

@@ -10,11 +10,11 @@ import trio
 from gpucache.errors import Cause, Fault
 from gpucache.memory.mappings import GpuMapping
 from gpucache.security.acl import Permission
-from gpucache.server.connections.acceptor import Known
-from gpucache.server.error_counts import ErrorLog
+from gpucache.server.connections.acceptor import OnAuthenticated
+from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.requests.dispatch import Dispatcher
-from gpucache.server.segments.segment_memory import Backing
-from gpucache.server.signal import Bell
+from gpucache.server.segments.segment_memory import SegmentMemory
+from gpucache.server.signal import Signal
 from gpucache.store.leases import Holder
 from gpucache.store.segments import Segment, TierName
 from gpucache.store.slots import SegmentId
@@ -29,24 +29,24 @@ class AttachedClient:
         self,
         sock: socket.socket,
         dispatcher: Dispatcher,
-        backing: Backing,
-        segments: Bell,
-        errors: ErrorLog,
+        segment_memory: SegmentMemory,
+        segments: Signal,
+        errors: ErrorCounts,
     ) -> None:
         self._socket = sock
         self._dispatcher = dispatcher
         self._store = dispatcher.store
-        self._backing = backing
+        self._memory = segment_memory
         self._segments = segments
         self._errors = errors
         self._sending = trio.StrictFIFOLock()
 
-    async def serve(self, known: Known) -> None:
+    async def serve(self, on_authenticated: OnAuthenticated) -> None:
         request, pidfd = await self._receive(m.Redeem)
         try:
             try:
                 holder, proof = self._redeem(request, pidfd)
-                known(holder.tenant)
+                on_authenticated(holder.tenant)
             except Fault as fault:
                 await self._send(m.Refused(fault.cause, str(fault)))
                 raise
@@ -55,7 +55,7 @@ class AttachedClient:
             await self._send(m.Attached(proof))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._send_notices, holder)
-                nursery.start_soon(self._answer_wishes, holder, nursery.cancel_scope)
+                nursery.start_soon(self._answer_requests, holder, nursery.cancel_scope)
                 await trio.lowlevel.wait_readable(pidfd)
                 nursery.cancel_scope.cancel()
             self._store.detach(holder)
@@ -74,17 +74,17 @@ class AttachedClient:
             raise Fault(Cause.INVALID, "a ticket must come with the client's pidfd")
         return holder, grant.proof
 
-    async def _answer_wishes(self, holder: Holder, attached: trio.CancelScope) -> None:
+    async def _answer_requests(self, holder: Holder, attached: trio.CancelScope) -> None:
         try:
             while True:
-                wish, fd = await self._receive(m.Want | m.Unmapped | m.Detach)
+                request, fd = await self._receive(m.Want | m.Unmapped | m.Detach)
                 if fd is not None:
                     os.close(fd)
-                if isinstance(wish, m.Detach):
+                if isinstance(request, m.Detach):
                     break
-                if isinstance(wish, m.Want):
-                    await self._hand_over(holder, wish)
-                elif segment := self._store.blocks.segment(SegmentId(wish.segment)):
+                if isinstance(request, m.Want):
+                    await self._hand_over(holder, request)
+                elif segment := self._store.blocks.segment(SegmentId(request.segment)):
                     self._store.holders.unmapped(holder, segment)
         except (OSError, Fault):
             with contextlib.suppress(OSError):
@@ -96,7 +96,7 @@ class AttachedClient:
 
     async def _hand_over(self, holder: Holder, want: m.Want) -> None:
         segment = self._store.holders.mappable(holder, SegmentId(want.segment))
-        on_own_gpu = (name for name, gpu in self._backing.devices.items() if gpu.uuid == want.gpu)
+        on_own_gpu = (name for name, gpu in self._memory.devices.items() if gpu.uuid == want.gpu)
         own_tier = next(on_own_gpu, None)
         if want.gpu is not None:
             holder.gpu_tier = own_tier
@@ -115,12 +115,12 @@ class AttachedClient:
         # Its Unmap must not overtake it, and until that is answered the FD stays open.
         had_it = holder.name in segment.importers
         segment.importers.add(holder.name)
-        self._dispatcher.roster.handed_over(holder, segment.id)
-        mapping = self._backing.mappings[segment.id]
+        self._dispatcher.sessions.handed_over(holder, segment.id)
+        mapping = self._memory.mappings[segment.id]
         allocation = mapping.allocation.id if isinstance(mapping, GpuMapping) else None
         handle = m.Handle(segment.id, segment.size_bytes, allocation is not None, allocation)
         try:
-            with self._backing.descriptor(segment.id) as fd:
+            with self._memory.descriptor(segment.id) as fd:
                 await self._deliver(handle, fd)
         except (OSError, Fault) as error:  # too many FDs are open or in flight, say
             if not had_it:
@@ -137,7 +137,7 @@ class AttachedClient:
         offered: set[SegmentId] = set()
         withdrawn: set[SegmentId] = set()
         while True:
-            ring = self._segments.next_ring
+            notified = self._segments.next
             offers = holders.offers(holder, tenant_count)
             ready = {each.id for each in offers if not self._is_withdrawn(each)}
             retired = {each.id for each in holders.imported(holder) if self._is_withdrawn(each)}
@@ -146,7 +146,7 @@ class AttachedClient:
             for segment in sorted(ready - offered):
                 await self._send(m.Offer(segment))
             offered, withdrawn = ready, retired
-            await ring.wait()
+            await notified.wait()
 
     async def _receive(self, kinds: Any) -> tuple[Any, int | None]:
         while True:

@@ -8,7 +8,7 @@ from typing import Any
 from gpucache.contract import describe
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
 from gpucache.server.monitoring.tenant_status import describe_tenants
-from gpucache.store.keyspaces import Shelf
+from gpucache.store.keyspaces import Keyspace
 from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import GPU_TIERS, TierName
@@ -20,18 +20,20 @@ _MAX_TEXT_BYTES = 160
 
 
 def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
-    shelves = [shelf for shelf in store.blocks.shelves if shelf.blocks or shelf.asked_blocks]
-    stocked = heapq.nlargest(_MAX_CONTRACTS // 2, shelves, key=lambda shelf: shelf.blocks)
-    others = (shelf for shelf in shelves if shelf not in stocked)
-    asked = heapq.nlargest(_MAX_CONTRACTS // 2, others, key=lambda shelf: shelf.asked_blocks)
+    keyspaces = [
+        keyspace for keyspace in store.blocks.keyspaces if keyspace.blocks or keyspace.asked_blocks
+    ]
+    stocked = heapq.nlargest(_MAX_CONTRACTS // 2, keyspaces, key=lambda keyspace: keyspace.blocks)
+    others = (keyspace for keyspace in keyspaces if keyspace not in stocked)
+    asked = heapq.nlargest(_MAX_CONTRACTS // 2, others, key=lambda keyspace: keyspace.asked_blocks)
     holders = sorted(store.holders, key=lambda each: (-_overdue(each), -each.credit.size_bytes))
     blocks = len(store.blocks.index)
     return {
         "draining": store.draining,
         "blocks": blocks,
         "evicted_blocks": store.blocks.evicted,
-        "promoted_blocks": sum(store.moves.moved[name] for name in GPU_TIERS),
-        "demoted_blocks": store.moves.moved[TierName.HOST],
+        "promoted_blocks": sum(store.promotions.moved[name] for name in GPU_TIERS),
+        "demoted_blocks": store.promotions.moved[TierName.HOST],
         "leases": sum(len(holder.leases) for holder in holders),
         "tiers": _describe_tiers(store, budget),
         "budget": {
@@ -42,8 +44,8 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
             "headroom_at_start_bytes": budget.headroom.size_bytes,
         },
         "tenants": describe_tenants(store.blocks, store.credits),
-        "contract_count": len(shelves),
-        "contracts": [_describe_shelf(shelf, shelves) for shelf in stocked + asked],
+        "contract_count": len(keyspaces),
+        "contracts": [_describe_keyspace(keyspace, keyspaces) for keyspace in stocked + asked],
         "holder_count": len(holders),
         "holders": [_describe_holder(holder) for holder in holders[:_MAX_HOLDERS]],
     }
@@ -59,28 +61,28 @@ def _describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, dict[
     return tiers
 
 
-def _describe_shelf(shelf: Shelf, shelves: list[Shelf]) -> dict[str, Any]:
-    fields = describe(shelf.contract)
+def _describe_keyspace(keyspace: Keyspace, keyspaces: list[Keyspace]) -> dict[str, Any]:
+    fields = describe(keyspace.contract)
     described = {
-        "tenant": shelf.tenant,
+        "tenant": keyspace.tenant,
         "contract": fields,
-        "block_bytes": shelf.contract.block_bytes,
-        "blocks": shelf.blocks,
-        "asked_blocks": shelf.asked_blocks,
-        "found_blocks": shelf.found_blocks,
+        "block_bytes": keyspace.contract.block_bytes,
+        "blocks": keyspace.blocks,
+        "asked_blocks": keyspace.asked_blocks,
+        "found_blocks": keyspace.found_blocks,
     }
-    if shelf.asked_blocks and not shelf.found_blocks:
-        stocked = (other for other in shelves if other.blocks and other is not shelf)
+    if keyspace.asked_blocks and not keyspace.found_blocks:
+        stocked = (other for other in keyspaces if other.blocks and other is not keyspace)
         nearby = heapq.nlargest(_MAX_CONTRACTS, stocked, key=lambda other: other.blocks)
-        mine = _identity(shelf)
+        mine = _identity(keyspace)
         differences = [_differences(mine, _identity(other)) for other in nearby]
         described["nearest_stored"] = min(differences, key=len, default=None)
     return described
 
 
-def _identity(shelf: Shelf) -> dict[str, str]:
-    """All that keeps one shelf's blocks from another's. As text, since in Python True == 1."""
-    fields = {"tenant": shelf.tenant, **describe(shelf.contract)}
+def _identity(keyspace: Keyspace) -> dict[str, str]:
+    """All that keeps one keyspace's blocks from another's. As text, since in Python True == 1."""
+    fields = {"tenant": keyspace.tenant, **describe(keyspace.contract)}
     extra = {f"extra.{name}": value for name, value in fields.pop("extra").items()}
     return {name: repr(value) for name, value in (fields | extra).items()}
 

@@ -13,15 +13,15 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_len
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.security.acl import Permission
 from gpucache.security.hot_security import HotSecurity
-from gpucache.server.access.sessions import Roster
+from gpucache.server.access.sessions import Sessions
 from gpucache.server.cold_tier.requests import ColdRequests
-from gpucache.server.connections.fairness import Turns
+from gpucache.server.connections.fairness import TenantFairness
 from gpucache.server.latencies import Latencies
 from gpucache.server.requests.leasing import Leasing
 from gpucache.server.requests.operations import Operations
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.pending import Waiting, when_buried
-from gpucache.server.requests.replies import Mutations
+from gpucache.server.requests.pending import PendingReply, when_durable
+from gpucache.server.requests.replies import ReplyCache
 from gpucache.server.requests.sample import sample
 from gpucache.server.requests.tickets import Tickets
 from gpucache.store.leases import Holder
@@ -66,42 +66,42 @@ class Dispatcher:
         *,
         seal_lanes: bool,
         ownership: Ownership | None = None,
-        mutations: Mutations | None = None,
+        replies: ReplyCache | None = None,
         cold: ColdRequests | None = None,
     ) -> None:
         self.generation = secrets.token_bytes(16)
         self.store = store
         self.security = security
-        self.roster = Roster(store, security)
+        self.sessions = Sessions(store, security)
         self.ownership = ownership or Ownership("", store)
-        self.mutations = mutations or Mutations()
+        self.replies = replies or ReplyCache()
         self.cold = cold
         self.lane_tickets: Tickets[LaneGrant] = Tickets()
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
-        self.turns = Turns()
+        self.fairness = TenantFairness()
         self.operations = Operations(store, self.ownership, cold, report)
         self._leasing = Leasing(store, security, self.ownership, cold)
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
 
-    def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | Waiting:
+    def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | PendingReply:
         return self._answer(lambda: self._handle(peer, request, now))
 
-    def resume(self, waiting: Waiting, now: float) -> m.Reply | Waiting:
-        return self._answer(lambda: waiting.advance(now, patient=now < waiting.until))
+    def resume(self, pending: PendingReply, now: float) -> m.Reply | PendingReply:
+        return self._answer(lambda: pending.advance(now, may_wait=now < pending.until))
 
-    def give_up(self, waiting: Waiting) -> None:
-        waiting.undo()
+    def give_up(self, pending: PendingReply) -> None:
+        pending.undo()
 
     def hang_up(self, peer: Peer) -> None:
         holder, peer.holder = peer.holder, None
         if holder is not None:
-            self.roster.leave(holder, peer.end)
+            self.sessions.leave(holder, peer.end)
             self.store.disconnect(holder)
 
-    def _answer(self, work: Callable[[], m.Reply | Waiting]) -> m.Reply | Waiting:
+    def _answer(self, work: Callable[[], m.Reply | PendingReply]) -> m.Reply | PendingReply:
         try:
             reply = work()
         except Fault as fault:
@@ -112,7 +112,7 @@ class Dispatcher:
             self.shortfalls[cause.value] += 1
         return reply
 
-    def _handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | Waiting:
+    def _handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | PendingReply:
         if isinstance(request, m.Hello):
             return self._hello(peer, request)
         if (holder := peer.holder) is None:
@@ -163,7 +163,7 @@ class Dispatcher:
             raise Fault(Cause.INVALID, "this connection has said Hello already")
         name = f"{peer.identity}/{request.client.hex()}"
         peer.holder = self.store.holders.connect(name, entry.tenant)
-        self.roster.enter(peer.holder, entry, peer.key, peer.end)
+        self.sessions.enter(peer.holder, entry, peer.key, peer.end)
         limits = self.store.limits
         permissions = sorted(permission.value for permission in entry.permissions)
         return m.Welcome(
@@ -173,7 +173,7 @@ class Dispatcher:
             permissions,
             max_lease_bytes=self.store.credits.lease_bytes(entry.tenant),
             lease_ttl_ms=int(limits.ttl_s * 1000),
-            retention_ms=int(self.mutations.retention_s * 1000),
+            retention_ms=int(self.replies.retention_s * 1000),
             shard=self.ownership.name,
         )
 
@@ -199,7 +199,7 @@ class Dispatcher:
 
     def _lease(
         self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
-    ) -> m.Reply | Waiting:
+    ) -> m.Reply | PendingReply:
         contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
         permission = Permission.WRITE if is_fill else Permission.READ
         keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
@@ -211,21 +211,21 @@ class Dispatcher:
         admit(Permission.WRITE)
         self._check_generation(request.generation)
         what = (request.lease, request.count)
-        if (reply := self.mutations.recall(holder, request.mutation, what, now)) is None:
+        if (reply := self.replies.recall(holder, request.mutation, what, now)) is None:
             lease = holder.leases.get(request.lease)
             reply = m.Counted(self.store.commit(holder, *what))
             if self.cold is not None and lease is not None:
                 self.cold.note_commit(lease, reply.count)
-            self.mutations.remember(holder, request.mutation, what, reply, now)
+            self.replies.remember(holder, request.mutation, what, reply, now)
         return reply
 
     def _invalidate(
         self, holder: Holder, request: m.Invalidate, admit: Callable[..., int], now: float
-    ) -> m.Reply | Waiting:
+    ) -> m.Reply | PendingReply:
         contract, what = _decode(request.contract), (request.contract, request.keys)
         # A repeat is refused by neither rate nor epoch: that would say that it had not applied.
         admit(Permission.INVALIDATE, namespaces=[contract.namespace])
-        if (reply := self.mutations.recall(holder, request.mutation, what, now)) is not None:
+        if (reply := self.replies.recall(holder, request.mutation, what, now)) is not None:
             return reply
         keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
         self.ownership.check_epoch(request.epoch)
@@ -235,15 +235,15 @@ class Dispatcher:
         self.store.invalidate(holder.tenant, contract, keys)
 
         def remembered(reply: m.Counted) -> m.Counted:
-            self.mutations.remember(holder, request.mutation, what, reply, now)
+            self.replies.remember(holder, request.mutation, what, reply, now)
             return reply
 
         confirmed = functools.partial(remembered, m.Counted(owned, cause))
         if self.cold is None or not keys:
             return confirmed()
-        grave = self.cold.invalidate(holder.tenant, contract, keys)
+        tombstone = self.cold.invalidate(holder.tenant, contract, keys)
         unconfirmed = remembered(m.Counted(0, Cause.COLD))  # what a repeat gets meanwhile
-        return when_buried(grave, request.wait_ms, now, confirmed, unconfirmed)
+        return when_durable(tombstone, request.wait_ms, now, confirmed, unconfirmed)
 
     def _check_generation(self, generation: bytes) -> None:
         if generation != self.generation:

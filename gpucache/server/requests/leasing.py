@@ -10,7 +10,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.cold_tier.requests import ColdRequests
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.pending import Waiting
+from gpucache.server.requests.pending import PendingReply
 from gpucache.store.leases import Holder, Lease
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire import messages as m
@@ -37,7 +37,7 @@ class Leasing:
         keys: bytes,
         limited: Cause | None,
         now: float,
-    ) -> m.Reply | Waiting:
+    ) -> m.Reply | PendingReply:
         """`keys` are those that were admitted, and `limited` is why not all were."""
         is_fill = isinstance(request, m.ReservePut)
         terms = {"is_fill": is_fill, "shared": request.shared}
@@ -58,7 +58,7 @@ class Leasing:
         undo = functools.partial(self._take_back, lease, keys)
         if is_fill:
             reserve = functools.partial(self._reserve, lease, keys, limited)
-            return Waiting(until, reserve, undo).advance(now, patient=True)
+            return PendingReply(until, reserve, undo).advance(now, may_wait=True)
         short = self._store.pin(lease, keys)
         get = (
             self._cold.continue_get(lease, keys, short, request.wait_ms, now)
@@ -68,11 +68,11 @@ class Leasing:
         if get is None:
             return self._pinned(lease, keys, limited, short)
 
-        def refilled(now: float, patient: bool) -> m.Granted | None:
-            over = get.advance(now, patient=patient)
+        def refilled(now: float, may_wait: bool) -> m.Granted | None:
+            over = get.advance(now, may_wait=may_wait)
             return self._pinned(lease, keys, limited, get.short) if over else None
 
-        return Waiting(until, refilled, undo).advance(now, patient=now < until)
+        return PendingReply(until, refilled, undo).advance(now, may_wait=now < until)
 
     def _take_back(self, lease: Lease, keys: bytes) -> None:
         """The client never learnt this lease's places, so it cannot be touching them."""
@@ -80,9 +80,9 @@ class Leasing:
         self._store.release(lease.holder, lease.number)
 
     def _reserve(
-        self, lease: Lease, keys: bytes, limited: Cause | None, now: float, patient: bool
+        self, lease: Lease, keys: bytes, limited: Cause | None, now: float, may_wait: bool
     ) -> m.Granted | None:
-        if (reserved := self._store.reserve(lease, keys, now, patient=patient)) is None:
+        if (reserved := self._store.reserve(lease, keys, now, may_wait=may_wait)) is None:
             return None
         covered, short = reserved
         return self._granted(lease, keys, covered, short or limited)

@@ -8,7 +8,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.membership.snapshot_text import from_text
 from gpucache.server.cold_tier.requests import ColdRequests
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.pending import Waiting, when_buried
+from gpucache.server.requests.pending import PendingReply, when_durable
 from gpucache.store.keyspaces import Selection
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire import messages as m
@@ -31,7 +31,7 @@ class Operations:
         self._cold = cold
         self._report = report
 
-    def perform(self, request: m.Operation, now: float) -> m.Reply | Waiting:
+    def perform(self, request: m.Operation, now: float) -> m.Reply | PendingReply:
         if isinstance(request, m.Flush):
             return self._flush(request, now)
         if isinstance(request, m.Drain):
@@ -54,7 +54,7 @@ class Operations:
             self._store.cut_off(holder, now)
         return m.Report(json.dumps(self._report()).encode())
 
-    def _flush(self, request: m.Flush, now: float) -> m.Reply | Waiting:
+    def _flush(self, request: m.Flush, now: float) -> m.Reply | PendingReply:
         names = (request.tenant, request.namespace, request.model)
         flushed = {"flushed_blocks": self._store.flush(Selection(*names))}
 
@@ -64,5 +64,5 @@ class Operations:
         if self._cold is None:
             return confirmed()
         why = "memory is flushed, but the cold tier did not confirm; see gpucache status"
-        grave = self._cold.flush(*names)
-        return when_buried(grave, request.wait_ms, now, confirmed, m.Refused(Cause.COLD, why))
+        tombstone = self._cold.flush(*names)
+        return when_durable(tombstone, request.wait_ms, now, confirmed, m.Refused(Cause.COLD, why))

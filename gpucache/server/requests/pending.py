@@ -3,38 +3,42 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpucache.cold.catalog import Grave
+from gpucache.cold.catalog import TombstoneRecord
 from gpucache.errors import Fault
 from gpucache.transport.wire.messages import Reply
 
 
 @dataclass(frozen=True, slots=True)
-class Waiting:
+class PendingReply:
     """Pass it to the dispatcher's `resume` on any progress, and at `until`."""
 
     until: float
     attempt: Callable[[float, bool], Reply | None]  # given the time, and whether it may wait on
     undo: Callable[[], None] = lambda: None
 
-    def advance(self, now: float, *, patient: bool) -> "Reply | Waiting":
+    def advance(self, now: float, *, may_wait: bool) -> "Reply | PendingReply":
         """The answer, or else itself. After a Fault it has been undone."""
         try:
-            return self.attempt(now, patient) or self
+            return self.attempt(now, may_wait) or self
         except Fault:
             self.undo()
             raise
 
 
-def when_buried(
-    grave: Grave | None, wait_ms: int, now: float, confirmed: Callable[[], Reply], otherwise: Reply
-) -> Reply | Waiting:
+def when_durable(
+    tombstone: TombstoneRecord | None,
+    wait_ms: int,
+    now: float,
+    confirmed: Callable[[], Reply],
+    otherwise: Reply,
+) -> Reply | PendingReply:
     """Nothing is confirmed before its tombstone is durable."""
-    if grave is None:
+    if tombstone is None:
         return otherwise
 
-    def attempt(now: float, patient: bool) -> Reply | None:
-        if grave.written_at is not None:
+    def attempt(now: float, may_wait: bool) -> Reply | None:
+        if tombstone.written_at is not None:
             return confirmed()
-        return None if patient else otherwise
+        return None if may_wait else otherwise
 
-    return Waiting(now + wait_ms / 1000, attempt)
+    return PendingReply(now + wait_ms / 1000, attempt)

@@ -19,7 +19,7 @@ class _Applied:
     forget_at: float
 
 
-class Mutations:
+class ReplyCache:
     """Mutation 0 is one that its client will not send again, and is never remembered."""
 
     def __init__(self, retention_s: float = DEFAULT_RETENTION_S) -> None:

@@ -2,28 +2,35 @@
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, describe, encode
 from gpucache.store.blocks import Blocks
-from gpucache.store.keyspaces import Shelf
+from gpucache.store.keyspaces import Keyspace
 
 
 def sample(blocks: Blocks, tenant: str, asked: EngineBlockContract) -> tuple[bytes, bytes]:
     """The nearest stored contract in `asked`'s namespace, and a block's key if that is `asked`."""
     wanted = describe(asked)
 
-    def distance(shelf: Shelf) -> tuple[bool, bool, int, int]:
-        held = describe(shelf.contract)
+    def distance(keyspace: Keyspace) -> tuple[bool, bool, int, int]:
+        held = describe(keyspace.contract)
         unequal = sum(held[name] != value for name, value in wanted.items())
-        return shelf.contract != asked, shelf.contract.model != asked.model, unequal, -shelf.blocks
+        return (
+            keyspace.contract != asked,
+            keyspace.contract.model != asked.model,
+            unequal,
+            -keyspace.blocks,
+        )
 
     visible = (
-        shelf
-        for shelf in blocks.shelves
-        if shelf.blocks and shelf.tenant == tenant and shelf.contract.namespace == asked.namespace
+        keyspace
+        for keyspace in blocks.keyspaces
+        if keyspace.blocks
+        and keyspace.tenant == tenant
+        and keyspace.contract.namespace == asked.namespace
     )
     nearest = min(visible, key=distance, default=None)
     if nearest is None:
         return b"", b""
     if nearest.contract != asked:
         return encode(nearest.contract), b""
-    # Always the first row, so that asking again does not list the shelf.
-    row = (blocks.slots.shelf == nearest.id).argmax()
+    # Always the first row, so that asking again does not list the keyspace.
+    row = (blocks.slots.keyspace == nearest.id).argmax()
     return encode(asked), blocks.slots.name[row].tobytes()[-KEY_BYTES:]

@@ -10,7 +10,7 @@ from gpucache.base.sizes import format_size
 from gpucache.cuda.device import Device, open_device, open_labelled
 from gpucache.errors import ConfigError, Error, Fault
 from gpucache.memory.budget import MemoryBudget, max_blocks
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.segments import GPU_TIERS, TierName, TierSize
 
 _WATCH_EVERY_S = 1.0
@@ -49,21 +49,21 @@ def tier_sizes(budget: MemoryBudget, devices: dict[TierName, Device]) -> dict[Ti
 class GpuWatch:
     """What the driver says, asked in the background: a status request never waits for it."""
 
-    def __init__(self, backing: Backing) -> None:
-        self._backing = backing
+    def __init__(self, segment_memory: SegmentMemory) -> None:
+        self._memory = segment_memory
         self._figures: dict[Device, tuple[int, int]] = {}
 
     async def run(self) -> None:
-        while self._backing.devices:
+        while self._memory.devices:
             self._figures = {}
-            while not self._backing.driver_is_off:
-                self._figures = await self._backing.call_driver(self._ask)
+            while not self._memory.driver_is_off:
+                self._figures = await self._memory.call_driver(self._ask)
                 await trio.sleep(_WATCH_EVERY_S)
             await trio.sleep(_WATCH_EVERY_S)
 
     def describe(self) -> list[dict[str, Any]]:
         """A figure is None while the server is suspended, or where the driver gave none."""
-        figures = {} if self._backing.driver_is_off else self._figures
+        figures = {} if self._memory.driver_is_off else self._figures
         return [
             {
                 "tier": name.value,
@@ -73,12 +73,12 @@ class GpuWatch:
                 "free_bytes": figures.get(device, (None, None))[0],
                 "tracked_bytes": figures.get(device, (None, None))[1],
             }
-            for name, device in self._backing.devices.items()
+            for name, device in self._memory.devices.items()
         ]
 
     def _ask(self) -> dict[Device, tuple[int, int]]:
         figures = {}
-        for device in self._backing.devices.values():
+        for device in self._memory.devices.values():
             with contextlib.suppress(Fault, Error), device.current():
                 own = (e for e in device.tracker.allocations() if e.ordinal == device.ordinal)
                 figures[device] = device.free_bytes(), sum(each.size_bytes for each in own)

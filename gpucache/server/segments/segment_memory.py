@@ -19,8 +19,8 @@ from gpucache.memory.budget import Account, MemoryBudget
 from gpucache.memory.exports import ExportCache
 from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping
 from gpucache.memory.spans import Spans
-from gpucache.server.error_counts import ErrorLog
-from gpucache.server.signal import Bell
+from gpucache.server.error_counts import ErrorCounts
+from gpucache.server.signal import Signal
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.promotion import Move
 from gpucache.store.segments import Segment, TierName
@@ -30,13 +30,13 @@ from gpucache.store.tier import UNMAP_PATIENCE_S, Tier
 T = TypeVar("T")
 
 
-class Backing:
+class SegmentMemory:
     def __init__(
         self,
         store: MemoryStore,
         budget: MemoryBudget,
         devices: dict[TierName, Device],
-        errors: ErrorLog,
+        errors: ErrorCounts,
     ) -> None:
         self.devices = devices
         self.mappings: dict[SegmentId, Mapping] = {}
@@ -88,35 +88,35 @@ class Backing:
         finally:
             self.driver_calls -= counts
 
-    async def keep_segments(self, tier: Tier, changed: Bell) -> None:
+    async def keep_segments(self, tier: Tier, changed: Signal) -> None:
         on_host, blocks = tier.name is TierName.HOST, self._store.blocks
         while True:
-            ring = changed.next_ring
+            notified = changed.next
             if (on_host or not self.driver_is_off) and (disposable := tier.disposable()):
                 await self._destroy(tier, disposable[0])
             elif (on_host or not blocks.gpu_away) and (order := tier.next_order()):
                 await self._make(tier, order)
             else:
-                await ring.wait()
+                await notified.wait()
 
-    async def move_blocks(self, wished: Bell) -> None:
+    async def move_blocks(self, requested: Signal) -> None:
         store = self._store
         while True:
-            ring = wished.next_ring
+            notified = requested.next
             paused = store.draining or store.blocks.gpu_away
-            move = None if paused else store.moves.plan(trio.current_time())
+            move = None if paused else store.promotions.plan(trio.current_time())
             if move is None:
                 # Room that was awaited may be given up on, and that rings no bell.
                 with trio.move_on_after(UNMAP_PATIENCE_S):
-                    await ring.wait()
+                    await notified.wait()
                 continue
             try:
                 await self._move(move)
             except Fault as fault:
                 self._errors.note("move", fault)
-                store.moves.finish(move, copied=False)
+                store.promotions.finish(move, copied=False)
             else:
-                store.moves.finish(move, copied=True)
+                store.promotions.finish(move, copied=True)
 
     def close(self) -> None:
         if not self.driver_is_off:  # or the process's end frees it all

@@ -16,8 +16,8 @@ from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.carriers import Carriers
 from gpucache.memory.mappings import GpuMapping, HostMapping
-from gpucache.server.error_counts import ErrorLog, log
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.error_counts import ErrorCounts, log
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import Segment, TierName
 from gpucache.transport.wire import messages as m
@@ -40,15 +40,15 @@ class Suspension:
     def __init__(
         self,
         store: MemoryStore,
-        backing: Backing,
+        segment_memory: SegmentMemory,
         budget: MemoryBudget,
-        errors: ErrorLog,
+        errors: ErrorCounts,
         on_change: Callable[[], None],
     ) -> None:
         self._store = store
         self._blocks = store.blocks
         self._host = store.blocks.tiers[TierName.HOST]
-        self._backing = backing
+        self._memory = segment_memory
         self._budget = budget
         self._errors = errors
         self._on_change = on_change
@@ -103,7 +103,7 @@ class Suspension:
         self._on_change()
         try:
             await self._until_none("unmap", self._gpu_users, give_up_at)
-            self._backing.driver_is_off = True
+            self._memory.driver_is_off = True
             await self._until_none("quiesce", self._driver_users, give_up_at)
             kept = self._gpu_mappings(lambda each: each.used > 0)
             blank = self._gpu_mappings(lambda each: not each.used)
@@ -120,8 +120,8 @@ class Suspension:
         self._note_released()
 
     async def _stow(self, timeout_s: float, checkpoint: bool) -> None:
-        pinned = [each for each in self._backing.mappings.values() if isinstance(each, HostMapping)]
-        await _in_thread(self._backing.exports.quiesce, timeout_s)
+        pinned = [each for each in self._memory.mappings.values() if isinstance(each, HostMapping)]
+        await _in_thread(self._memory.exports.quiesce, timeout_s)
         await _in_thread(self._carriers.stow, timeout_s)
         try:
             if checkpoint:
@@ -133,10 +133,10 @@ class Suspension:
         await _in_thread(self._carriers.bring_back, timeout_s)
         self._budget.charge("gpu", self._released_bytes)
         self._released_bytes = 0
-        self._backing.exports.resume()
+        self._memory.exports.resume()
         for segment in self._gpu_segments():
-            await _in_thread(self._backing.export_ahead, segment.id)
-        self._backing.driver_is_off = self._blocks.gpu_away = False
+            await _in_thread(self._memory.export_ahead, segment.id)
+        self._memory.driver_is_off = self._blocks.gpu_away = False
         self._on_change()
         await _in_thread(self._carriers.free)
         self._budget.refund("carrier", self._budget.allocated["carrier"])
@@ -150,10 +150,10 @@ class Suspension:
     # What is in the way
 
     def _preflight(self) -> Iterator[str]:
-        if not self._backing.devices:
+        if not self._memory.devices:
             yield "this server has no GPU tier; only one started with --gpu-memory has"
             return
-        yield from self._backing.devices[TierName.GPU].tracker.blockers()
+        yield from self._memory.devices[TierName.GPU].tracker.blockers()
         needed = sum(each.size_bytes for each in self._gpu_segments() if each.used)
         if needed > self._host.size.room_bytes:
             yield (
@@ -173,7 +173,7 @@ class Suspension:
             yield f"GPU blocks are still being read (leases: {', '.join(names[:_MAX_NAMED])})"
 
     def _driver_users(self) -> Iterator[str]:
-        if self._backing.driver_calls:
+        if self._memory.driver_calls:
             yield "a call of the CUDA driver has not returned"
 
     async def _until_none(
@@ -201,7 +201,7 @@ class Suspension:
         host, slots = self._host, self._blocks.slots
 
         def worth(segment: Segment) -> tuple[bool, float]:
-            stamps = slots.stamp[segment.rows[slots.shelf[segment.rows] != 0]]
+            stamps = slots.stamp[segment.rows[slots.keyspace[segment.rows] != 0]]
             share = host.shares.get(segment.tenant or "")
             is_guaranteed = bool(len(stamps) and share and share.guaranteed_bytes)
             return is_guaranteed, float(stamps.mean()) if len(stamps) else -1
@@ -210,7 +210,7 @@ class Suspension:
         if short > 0:
             idle = (each for each in host.ready.values() if not slots.holds[each.rows].any())
             for segment in sorted(idle, key=worth):
-                self._blocks.evict(segment.rows[slots.shelf[segment.rows] != 0])
+                self._blocks.evict(segment.rows[slots.keyspace[segment.rows] != 0])
                 self._blocks.retire(segment, trio.current_time())
                 if (short := short - segment.size_bytes) <= 0:
                     break
@@ -222,7 +222,7 @@ class Suspension:
         return [each for each in self._blocks.segments() if each.tier is not TierName.HOST]
 
     def _gpu_mappings(self, chosen: Callable[[Segment], bool]) -> list[GpuMapping]:
-        found = (self._backing.mappings[each.id] for each in self._gpu_segments() if chosen(each))
+        found = (self._memory.mappings[each.id] for each in self._gpu_segments() if chosen(each))
         return [each for each in found if isinstance(each, GpuMapping)]
 
 

@@ -88,8 +88,8 @@ class Clock(Scheduler):
         self._await(future, timeout_s)
         return future.result(0)
 
-    def outlast(self, helpers: Iterable[Future[Any]]) -> None:
-        for helper in list(helpers):
+    def wait_all(self, workers: Iterable[Future[Any]]) -> None:
+        for helper in list(workers):
             self._await(helper, None)
 
     def start(self, work: Callable[[], None], name: str) -> None:

@@ -11,7 +11,7 @@ from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import frames, messages
 
 _REPLAYED = messages.Commit | messages.ReleaseCancel  # these name their generation
@@ -24,7 +24,7 @@ class Connection(Requests):
         shard: SimulatedShard,
         address: Address,
         identity: str,
-        tally: Tally,
+        recorder: StatsRecorder,
         on_lost: Callable[[], None],
         echoes: dict[bytes, deque[messages.Request]],
     ) -> None:
@@ -33,7 +33,7 @@ class Connection(Requests):
         None comes again under another id, whose leases have numbers of their own.
         """
         self._world = world = shard.world
-        super().__init__(address, TIMEOUT_S, tally, on_lost, world.clock.now)
+        super().__init__(address, TIMEOUT_S, recorder, on_lost, world.clock.now)
         self.shard = shard
         self.at_server = Peer(identity)
         self.on_send: Callable[[messages.Message], None] = lambda request: None

@@ -10,12 +10,12 @@ from gpucache.client.client import Client
 from gpucache.contract import EngineBlockContract, pack_keys
 from gpucache.errors import Error
 from gpucache.membership.snapshot import Snapshot
-from gpucache.routing.connections import Pool
+from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.owners import OneServer
 from gpucache.routing.retries import Ledger
 from gpucache.routing.session import HeldLease
-from gpucache.routing.shard_connection import Dialing
+from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.testing.simulation.check_bytes import BlockChecker
 from gpucache.testing.simulation.check_routing import SendChecker
@@ -55,12 +55,12 @@ class Engine:
         self._ledger_size = chance.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
         network.on_send = SendChecker(world, retries=ledger is not None).sent
-        dialing = Dialing(network, TIMEOUT_S, "auto", network.tally, ledger, world.clock)
-        has_local, pool = chance.random() < 0.25, Pool(dialing, chance.choice((2, 8, 8)))
+        context = ClientContext(network, TIMEOUT_S, "auto", network.recorder, ledger, world.clock)
+        has_local, pool = chance.random() < 0.25, ConnectionPool(context, chance.choice((2, 8, 8)))
         self._most_connections = pool.capacity + has_local
-        local = OneServer(lambda: Address(LOCAL, 1), dialing) if has_local else None
-        fleet = Fleet(functools.partial(_Following, world), dialing, pool)
-        self._shards = ShardedClient(fleet, dialing, local)
+        local = OneServer(lambda: Address(LOCAL, 1), context) if has_local else None
+        fleet = Fleet(functools.partial(_Following, world), context, pool)
+        self._shards = ShardedClient(fleet, context, local)
         self._client = Client(self._shards)
 
     def call(self, workload: Workload) -> None:

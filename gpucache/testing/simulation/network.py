@@ -12,11 +12,11 @@ from gpucache.testing.simulation.world import TIMEOUT_S, World
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.shared.attachment import Unmappable
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
 
-class _QuietTally(Tally):
+class _QuietRecorder(StatsRecorder):
     def log_once(self, topic: str, text: str, level: int = 0) -> None:
         pass
 
@@ -27,7 +27,7 @@ class SimulatedNetwork:
     def __init__(
         self, world: World, shards: Mapping[str, SimulatedShard], identity: str, nearby: list[str]
     ) -> None:
-        self.tally = _QuietTally()
+        self.recorder = _QuietRecorder()
         self.connections: list[Connection] = []
         self.on_send: Callable[[str, messages.Message], None] = lambda shard, request: None
         self.pauses = 0
@@ -46,14 +46,14 @@ class SimulatedNetwork:
         if not self._shards[name].up:
             raise Fault(Cause.UNREACHABLE, f"{name} refused the connection")
         shard, echoes = self._shards[name], self._echoes.setdefault(name, {})
-        connection = Connection(shard, address, self._identity, self.tally, on_lost, echoes)
+        connection = Connection(shard, address, self._identity, self.recorder, on_lost, echoes)
         connection.on_send = lambda request: self.on_send(name, request)
         self.connections.append(connection)
         return connection
 
     def lanes(self, control: Requests) -> SimulatedLanes:
         assert isinstance(control, Connection)
-        return SimulatedLanes(control, self.tally)
+        return SimulatedLanes(control, self.recorder)
 
     def attach(
         self, ticket: messages.AttachTicket, deadline: Deadline, on_lost: Callable[[], None]

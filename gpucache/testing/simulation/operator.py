@@ -51,12 +51,12 @@ class Operator:
             self._fenced.add(member.name)
         return None
 
-    def _perform(self, step: change.Read | change.Ask | change.Swap) -> Any:
+    def _perform(self, step: change.ReadDirectory | change.AskShards | change.SwapSnapshot) -> Any:
         world = self._world
         world.clock.sleep(world.latency_s())
-        if isinstance(step, change.Read):
+        if isinstance(step, change.ReadDirectory):
             return world.published[-1]
-        if isinstance(step, change.Swap):
+        if isinstance(step, change.SwapSnapshot):
             is_fenced = all(member.name in self._fenced for member in step.snapshot.shards)
             world.require(is_fenced, "a snapshot was published although its fence had failed")
             return world.swap(step.snapshot)

@@ -20,7 +20,7 @@ from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
 from gpucache.transport.data_path import Grant
 from gpucache.transport.shared.attachment import Places, Unmappable
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 
 
 def _spans(array: NDArray[np.uint8]) -> Spans:
@@ -28,11 +28,11 @@ def _spans(array: NDArray[np.uint8]) -> Spans:
 
 
 class SimulatedLanes:
-    def __init__(self, connection: Connection, tally: Tally) -> None:
+    def __init__(self, connection: Connection, recorder: StatsRecorder) -> None:
         self._connection = connection
         self._shard = connection.shard
         self._world = connection.shard.world
-        self._tally = tally
+        self._recorder = recorder
         self._under_way: list[Future[None]] = []
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
@@ -49,7 +49,7 @@ class SimulatedLanes:
             self._later(lambda: self._begin(grant, first, wire, arrived))
             deadline.wait(arrived)
         except Fault as fault:
-            self._tally.fault(fault)
+            self._recorder.fault(fault)
             return 0
         finally:
             if not grant.is_fill:  # after a fault too: what fails its tag has been written

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from gpucache.contract import EngineBlockContract
 from gpucache.membership.snapshot import Snapshot
 from gpucache.memory.spans import Addresses
-from gpucache.security.acl import AclEntry, Permission, TenantRates
+from gpucache.security.acl import AclEntry, Permission, TenantLimits
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.pending import Waiting
+from gpucache.server.requests.pending import PendingReply
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName, TierSize
@@ -40,16 +40,16 @@ class Checker(Protocol):
 
 
 class _CountingStore(MemoryStore):
-    mutations = 0
+    replies = 0
 
     def commit(self, holder: Holder, number: int, count: int) -> int:
         stored = super().commit(holder, number, count)
-        self.mutations += 1
+        self.replies += 1
         return stored
 
     def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
         super().invalidate(tenant, contract, keys)
-        self.mutations += 1
+        self.replies += 1
 
 
 class SimulatedShard:
@@ -73,7 +73,7 @@ class SimulatedShard:
         self.store = _CountingStore({TierName.HOST: size}, self.limits, self._segments_changed)
         self.tier = self.store.blocks.tiers[TierName.HOST]
         self.ownership = Ownership(name if in_fleet else "", self.store)
-        rates = {TENANTS[0]: TenantRates(items_per_second=chance.choice((60, None, None)))}
+        rates = {TENANTS[0]: TenantLimits(items_per_second=chance.choice((60, None, None)))}
         self.dispatcher = Dispatcher(
             self.store,
             HotSecurity(_ACL, rates),
@@ -94,8 +94,8 @@ class SimulatedShard:
     ) -> None:
         clock, holder = self.world.clock, peer.holder
 
-        def conclude(reply: messages.Reply | Waiting) -> None:
-            if isinstance(reply, Waiting):
+        def conclude(reply: messages.Reply | PendingReply) -> None:
+            if isinstance(reply, PendingReply):
                 clock.after(_RESUME_S, lambda: resume(reply))
             else:
                 self.world.note(type(request).__name__, self.name, getattr(reply, "count", None))
@@ -107,7 +107,7 @@ class SimulatedShard:
                 answer(reply)
             self.settle()
 
-        def resume(waiting: Waiting) -> None:
+        def resume(waiting: PendingReply) -> None:
             if self.up and peer.holder is None:
                 self.dispatcher.give_up(waiting)
             elif self.up:

@@ -20,11 +20,11 @@ from gpucache.errors import AuthenticationError, Cause, ConfigError, Error, Faul
 from gpucache.transport.addresses import Address
 from gpucache.transport.control import tls
 from gpucache.transport.control.requests import Requests
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import frames, messages
 
 _RECEIVE_BYTES = 64 << 10
-_HASTE_S = 0.002
+_INLINE_READ_S = 0.002
 
 
 def dial(address: Address, deadline: Deadline) -> socket.socket:
@@ -44,10 +44,10 @@ class Control(Requests):
         address: Address,
         credentials: tls.ClientTls,
         timeout_s: float,
-        tally: Tally,
+        recorder: StatsRecorder,
         on_lost: Callable[[], None],
     ) -> None:
-        super().__init__(address, timeout_s, tally, on_lost, time.monotonic)
+        super().__init__(address, timeout_s, recorder, on_lost, time.monotonic)
         self._tls = credentials.session(address.host)
         self._frames = frames.FrameReader(messages.Reply)
         self._unsent = bytearray()
@@ -77,12 +77,12 @@ class Control(Requests):
             self.abandon()
             raise
 
-    def hasten(self, answer: Future[Any], *, spin: bool = False) -> None:
+    def read_inline(self, answer: Future[Any], *, spin: bool = False) -> None:
         # Waking the listener, which then wakes us, takes as long as the server's own work.
         if answer.done() or not self._hastening.acquire(blocking=False):
             return
         try:
-            if self._reading.acquire(timeout=_HASTE_S):
+            if self._reading.acquire(timeout=_INLINE_READ_S):
                 try:
                     self._read_until(answer, spin)
                 finally:
@@ -160,7 +160,7 @@ class Control(Requests):
             self._events.modify(self._socket, interest)
 
     def _read_until(self, answer: Future[Any], spin: bool) -> None:
-        give_up_at, readable = time.monotonic() + _HASTE_S, select.poll()
+        give_up_at, readable = time.monotonic() + _INLINE_READ_S, select.poll()
         with self._lock:
             if self.lost is not None:  # its FDs may be closed
                 return

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from gpucache.errors import Cause, Error, Fault, InvalidArgument, PermissionDenied
 from gpucache.transport.addresses import Address
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import frames, messages
 
 MAX_REQUESTS_IN_FLIGHT = 4096
@@ -36,7 +36,7 @@ class Requests(ABC):
         self,
         address: Address,
         timeout_s: float,
-        tally: Tally,
+        recorder: StatsRecorder,
         on_lost: Callable[[], None],
         now: Callable[[], float],
     ) -> None:
@@ -44,7 +44,7 @@ class Requests(ABC):
         self.peer = address  # once connected, one that needs no name to be resolved
         self.lost: Exception | None = None
         self._timeout_s = timeout_s
-        self._tally = tally
+        self._recorder = recorder
         self._on_lost = on_lost
         self._now = now
         self._lock = threading.Lock()
@@ -71,7 +71,7 @@ class Requests(ABC):
             self._asked[request_id] = _Asked(future, expects, size_bytes, overdue_at, calls_back)
         return future
 
-    def hasten(self, answer: Future[Any], *, spin: bool = False) -> None:  # noqa: B027
+    def read_inline(self, answer: Future[Any], *, spin: bool = False) -> None:  # noqa: B027
         """Spend a moment of this thread on getting the answer sooner. Only a socket can."""
 
     def end(self, why: Exception) -> None:
@@ -110,7 +110,7 @@ class Requests(ABC):
             raise Fault(Cause.CORRUPT, reply.detail if refused else "a reply answers no request")
         with self._lock:
             del self._asked[frame.request_id]
-        self._tally.add(
+        self._recorder.add(
             rpcs=1, envelope_bytes_sent=asked.size_bytes, envelope_bytes_received=frame.size_bytes
         )
         if not refused:
@@ -132,7 +132,7 @@ class Requests(ABC):
     def _explain(self, error: Exception) -> Error | Fault:
         """A fresh exception for each asker: a mistake if someone must act, else a fault."""
         if isinstance(error, Fault):
-            return error.bare()
+            return error.without_traceback()
         if isinstance(error, Error):
             return type(error)(str(error))
         if isinstance(error, TimeoutError):

@@ -26,7 +26,7 @@ from gpucache.memory.spans import Addresses, Spans
 from gpucache.transport.addresses import bindable
 from gpucache.transport.data_path import Grant
 from gpucache.transport.shared import packets
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp.lanes import lanes_per_shard
 from gpucache.transport.tcp.parts import move_in_parts
 from gpucache.transport.wire import messages
@@ -45,7 +45,7 @@ class Places:
 
     addresses: Addresses
     on_gpu: NDArray[np.bool_]
-    helpers: Executor | None = field(default=None, kw_only=True)
+    workers: Executor | None = field(default=None, kw_only=True)
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         count = memory.size_bytes // grant.block_bytes
@@ -60,7 +60,7 @@ class Places:
 
         # One core copies at a fraction of the memory's rate.
         parts = range(0, memory.size_bytes, _PART_BYTES)
-        if fault := move_in_parts(parts, copy, self.helpers, lanes_per_shard(), deadline)[1]:
+        if fault := move_in_parts(parts, copy, self.workers, lanes_per_shard(), deadline)[1]:
             raise fault
         return count
 
@@ -80,16 +80,16 @@ class Attachment:
         self,
         ticket: messages.AttachTicket,
         deadline: Deadline,
-        tally: Tally,
+        recorder: StatsRecorder,
         on_lost: Callable[[], None],
-        helpers: Executor,
+        workers: Executor,
     ) -> None:
         """Raises Unmappable where the server is on another machine or out of reach."""
         self.closing = False
         self._suspended = False
-        self._tally = tally
+        self._recorder = recorder
         self._on_lost = on_lost
-        self._helpers = helpers
+        self._workers = workers
         self._changed = threading.Condition()
         self._imports: dict[int, _Import] = {}
         self._offered: set[int] = set()
@@ -108,7 +108,7 @@ class Attachment:
             _, base, size, on_gpu = columns.take(columns[0].searchsorted(grant.segments), axis=1)
             if grant.offsets.min() < 0 or (size - grant.offsets).min() < grant.block_bytes:
                 raise Fault(Cause.CORRUPT, "the server named a place outside its segment")
-            yield Places(base + grant.offsets, on_gpu != 0, helpers=self._helpers)
+            yield Places(base + grant.offsets, on_gpu != 0, workers=self._workers)
 
     def warm(self, device: Device) -> None:
         """From now on, map and pin the tenant's segments in the background, ahead of their use."""
@@ -256,7 +256,7 @@ class Attachment:
         try:
             entry.mapping.result().close()
         except Fault as fault:
-            self._tally.fault(fault)
+            self._recorder.fault(fault)
         with self._changed:
             del self._imports[segment]
             self._tell(messages.Unmapped(segment))
@@ -279,10 +279,10 @@ class Attachment:
             self._tell(messages.Detach())
             self._socket.close()
 
-    def _tell(self, wish: messages.Wish) -> None:
+    def _tell(self, request: messages.SharedRequest) -> None:
         # A server that has not read a socket's worth of these hangs; the watcher then lets go.
         try:
-            packets.send(self._socket, wish)
+            packets.send(self._socket, request)
         except OSError:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RD)

@@ -9,13 +9,13 @@ import time
 from collections.abc import Iterator
 
 from gpucache.base.deadline import Deadline, timed_out
-from gpucache.base.threads import Helpers
+from gpucache.base.threads import ThreadPool
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport.control.connection import dial
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.data_path import Grant
-from gpucache.transport.stats import Tally
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp.parts import move_in_parts
 from gpucache.transport.wire import messages, records
 from gpucache.transport.wire.frames import WIRE_VERSION
@@ -44,8 +44,8 @@ class LanePool:
 
     def __init__(self) -> None:
         self.per_shard = lanes_per_shard()
-        helpers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
-        self.helpers = Helpers(helpers, "gpucache-lane")
+        workers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
+        self.workers = ThreadPool(workers, "gpucache-lane")
         self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
         self.pace = Pace(LEAST_STEP_BYTES, MOST_STEP_BYTES)
@@ -53,11 +53,13 @@ class LanePool:
 
 
 class Lanes:
-    def __init__(self, control: Requests, pool: LanePool, timeout_s: float, tally: Tally) -> None:
+    def __init__(
+        self, control: Requests, pool: LanePool, timeout_s: float, recorder: StatsRecorder
+    ) -> None:
         self._control = control
         self._pool = pool
         self._timeout_s = timeout_s
-        self._tally = tally
+        self._recorder = recorder
         self._count = pool.per_shard
         self._turns = threading.Semaphore(self._count)
         self._lock = pool.lock
@@ -81,9 +83,9 @@ class Lanes:
             return count
 
         parts = range(0, memory.size_bytes // size, max(1, part_bytes // size))
-        good, fault = move_in_parts(parts, move_part, self._pool.helpers, self._count, deadline)
+        good, fault = move_in_parts(parts, move_part, self._pool.workers, self._count, deadline)
         if fault:
-            self._tally.fault(fault)
+            self._recorder.fault(fault)
         return good
 
     def close(self) -> None:
@@ -123,7 +125,7 @@ class Lanes:
             f"payload_bytes_{way}": part.size_bytes,
         }
         amounts[f"envelope_bytes_{way}"] += tags
-        self._tally.add(**amounts)
+        self._recorder.add(**amounts)
 
     def _note_rate(self, size_bytes: int, took_s: float, queued_s: float) -> None:
         """A queue at the server is no slow lane: smaller parts would only make it longer.
@@ -152,10 +154,10 @@ class Lanes:
         except Fault as fault:
             # One small part in half the timeout: the shard hangs, so let later calls fail fast.
             if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
-                self._control.end(fault.bare())
+                self._control.end(fault.without_traceback())
             # Lanes are closed along with their connection, and then its cause is the true one.
             if fault.cause is Cause.UNREACHABLE and isinstance(why := self._control.lost, Fault):
-                raise why.bare() from None
+                raise why.without_traceback() from None
             raise
         finally:
             if lane is not None:

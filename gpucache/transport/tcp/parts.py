@@ -13,7 +13,7 @@ from gpucache.errors import Fault
 def move_in_parts(
     parts: range,
     move: Callable[[int, int], int],
-    helpers: Executor | None,
+    workers: Executor | None,
     threads: int,
     deadline: Deadline,
 ) -> tuple[int, Fault | None]:
@@ -35,19 +35,19 @@ def move_in_parts(
             try:
                 moved[start] = move(start, count)
             except Fault as fault:
-                faults.append(fault.bare())
+                faults.append(fault.without_traceback())
             if moved[start] < count:
                 todo.clear()
 
     helping: list[Future[None]] = []
     try:
         with contextlib.suppress(RuntimeError):  # closed, exiting or out of threads: work alone
-            while helpers and len(helping) + 1 < min(threads, len(parts)):
-                helping.append(hand_over(helpers, work))
+            while workers and len(helping) + 1 < min(threads, len(parts)):
+                helping.append(hand_over(workers, work))
         work()
     finally:
         todo.clear()
-        deadline.scheduler.outlast(helper for helper in helping if not helper.cancel())
+        deadline.scheduler.wait_all(helper for helper in helping if not helper.cancel())
     for helper in helping:
         if not helper.cancelled():
             helper.result()

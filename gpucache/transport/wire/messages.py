@@ -270,7 +270,7 @@ class Unmap(Message, frozen=True):
     segment: Number
 
 
-Wish = Redeem | Want | Unmapped | Detach
+SharedRequest = Redeem | Want | Unmapped | Detach
 Notice = Attached | Offer | Handle | Withheld | Unmap | Refused
 
 

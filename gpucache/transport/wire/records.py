@@ -40,14 +40,14 @@ _TIMED_FROM_BYTES = 1 << 20
 _TIMEOUT_SLACK_S = 0.01  # by which a socket's timeout may be out of date
 _NO_SIGNAL, _WAIT_ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 
-Buffers = list[memoryview]
+ByteViews = list[memoryview]
 
 
 class _Step(NamedTuple):
     start: int
     stop: int
-    plain: Buffers
-    wire: Buffers
+    plain: ByteViews
+    wire: ByteViews
     is_timed: bool
 
 
@@ -79,7 +79,7 @@ class Pace:
         steps = max(1, int(self._wait_s * _STEP_BYTES_PER_S_WAITED / self._least_bytes))
         return min(steps * self._least_bytes, self.most_bytes)
 
-    def timed(self, compute: Callable[[Buffers, memoryview], None], *buffers: Any) -> None:
+    def timed(self, compute: Callable[[ByteViews, memoryview], None], *buffers: Any) -> None:
         """What time passes off the CPU is a wait. A short call is over before the GIL is taken."""
         began = time.perf_counter() - time.thread_time()
         compute(*buffers)
@@ -109,7 +109,7 @@ class _Encrypted:
         self._context = cipher.encryptor() if sending else cipher.decryptor()
         self._sending = sending
 
-    def update(self, plain: Buffers, sealed: memoryview) -> None:
+    def update(self, plain: ByteViews, sealed: memoryview) -> None:
         for piece in plain:
             source, target = (piece, sealed) if self._sending else (sealed[: len(piece)], piece)
             sealed = sealed[self._context.update_into(source, target) :]
@@ -128,7 +128,7 @@ class _Checksummed:
     def __init__(self, count: int) -> None:
         self._hash = xxhash.xxh3_128(seed=count)
 
-    def update(self, plain: Buffers, sealed: memoryview) -> None:
+    def update(self, plain: ByteViews, sealed: memoryview) -> None:
         for piece in plain:
             self._hash.update(piece)
 
@@ -236,7 +236,7 @@ class Lane:
             with _checking():
                 record.check(bytes(tag))
 
-    def _pump(self, buffers: Buffers, left_s: Callable[[], float], *, sending: bool) -> None:
+    def _pump(self, buffers: ByteViews, left_s: Callable[[], float], *, sending: bool) -> None:
         while buffers:
             try:
                 if not 0 <= self._timeout_s - (timeout_s := left_s()) < _TIMEOUT_SLACK_S:
@@ -292,7 +292,7 @@ def _stretches(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
     return ((at, min(at + most, stop)) for at in range(start, stop, most))
 
 
-def _take(views: deque[memoryview], size_bytes: int) -> Buffers:
+def _take(views: deque[memoryview], size_bytes: int) -> ByteViews:
     taken = []
     while size_bytes:
         if len(view := views.popleft()) > size_bytes:

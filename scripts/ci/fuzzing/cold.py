@@ -13,11 +13,11 @@ from fuzzing import mutations
 from fuzzing.parser import Parser
 from fuzzing.wire import CONTRACT
 from gpucache.cold import format as fmt
-from gpucache.cold.catalog import Catalog, Grave
+from gpucache.cold.catalog import Catalog, TombstoneRecord
 from gpucache.cold.format import Header, Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.loading import PackReader
-from gpucache.cold.pack import Contents, Draft, OpenPack, Room
+from gpucache.cold.pack import Contents, Draft, OpenPack, ReadTarget
 from gpucache.cold.stores.directory import Directory
 from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import encode
@@ -32,10 +32,10 @@ _NAME = "ab" * fmt.ID_BYTES
 def parsers(scratch: Path) -> list[Parser]:
     pack = _Pack(scratch / "cold")
     manifest = msgspec.structs.asdict(pack.manifest)
-    graves = [{"marks": bytes(range(24)), "scope": b""}, {"marks": b"", "scope": bytes(16)}]
+    tombstones = [{"marks": bytes(range(24)), "scope": b""}, {"marks": b"", "scope": bytes(16)}]
     return [
         *_of_records(Kind.MANIFEST, pack.read_by_manifest, [manifest], 12),
-        *_of_records(Kind.TOMBSTONE, _read_tombstone, graves, 12),
+        *_of_records(Kind.TOMBSTONE, _read_tombstone, tombstones, 12),
         *_of_records(Kind.RENEWAL, _read_renewal, [{"packs": bytes(range(32))}], 12),
         Parser("payloads", pack.read_payload, ColdFault, [pack.payload], weight=6),
     ]
@@ -59,7 +59,9 @@ def _of_records(
 
 
 def _read_tombstone(data: bytes) -> None:
-    Catalog(1 << 20).add_grave(Grave(_NAME, fmt.unseal_tombstone(_RING, _NAME, data), 0))
+    Catalog(1 << 20).add_tombstone(
+        TombstoneRecord(_NAME, fmt.unseal_tombstone(_RING, _NAME, data), 0)
+    )
 
 
 def _read_renewal(data: bytes) -> None:
@@ -95,6 +97,6 @@ class _Pack:
     def _read_blocks(self, pack: OpenPack) -> None:
         places = np.array(pack.places("chat", encode(CONTRACT), _KEYS))
         target = np.zeros_like(_BLOCKS)
-        room = Room(Spans.at(target.ctypes.data, len(target)), CONTRACT.block_bytes)
+        room = ReadTarget(Spans.at(target.ctypes.data, len(target)), CONTRACT.block_bytes)
         pack.read_into(self._store, places, room, math.inf)
         assert np.array_equal(target, _BLOCKS), "a wrong byte was accepted"

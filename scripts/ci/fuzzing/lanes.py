@@ -20,12 +20,12 @@ from gpucache.memory.headroom import headroom
 from gpucache.memory.spans import Spans
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.connections.lanes import STAGING_BYTES, STEP_BYTES, LaneServer
-from gpucache.server.error_counts import ErrorLog
+from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.segments.gpus import tier_sizes
-from gpucache.server.segments.segment_memory import Backing
+from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import Settings
-from gpucache.server.signal import Bell
+from gpucache.server.signal import Signal
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import TierName
@@ -116,8 +116,8 @@ class _Shard:
         self._store = store = MemoryStore(tier_sizes(self._budget, {}), limits)
         security = HotSecurity(Settings().acl, {})
         self._dispatcher = Dispatcher(store, security, dict, b"", seal_lanes=True)
-        self._backing = Backing(store, self._budget, {}, ErrorLog())
-        self._lanes = LaneServer(self._dispatcher, self._backing, self._budget)
+        self._memory = SegmentMemory(store, self._budget, {}, ErrorCounts())
+        self._lanes = LaneServer(self._dispatcher, self._memory, self._budget)
         self._stored, self._new = (
             b"".join(CONTRACT.keys(range(16 * _BLOCKS), salt)) for salt in ("stored", "new")
         )
@@ -131,7 +131,7 @@ class _Shard:
     async def _stock(self) -> None:
         tier = self._store.blocks.tiers[TierName.HOST]
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._backing.keep_segments, tier, Bell())
+            nursery.start_soon(self._memory.keep_segments, tier, Signal())
             while len(tier.ready) * tier.size.segment_bytes < tier.size.room_bytes:  # noqa: ASYNC110
                 await trio.sleep(0.001)
             nursery.cancel_scope.cancel()

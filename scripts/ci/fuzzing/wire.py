@@ -12,7 +12,7 @@ from fuzzing import mutations
 from fuzzing.parser import Parser
 from gpucache import contract
 from gpucache.errors import Cause, Fault, InvalidArgument
-from gpucache.server.monitoring.http import Routes
+from gpucache.server.monitoring.http import HttpEndpoints
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import frames
 from gpucache.transport.wire import messages as m
@@ -51,7 +51,7 @@ def parsers() -> list[Parser]:
         Parser("frames", _read_frames, Fault, streams, weight=40),
         _of_messages("requests", m.Request),
         _of_messages("replies", m.Reply),
-        _of_packets("client-packets", m.Wish),
+        _of_packets("client-packets", m.SharedRequest),
         _of_packets("server-packets", m.Notice),
         Parser("gpu-tickets", vmm_ticket.read, InvalidArgument, [ticket], _framed, 40),
         Parser("contracts", _read_contract, InvalidArgument, CONTRACTS, mutations.as_json, 30),
@@ -125,7 +125,7 @@ def _ask_routes(request: bytes) -> None:
     with ours, theirs:
         theirs.sendall(request)
         theirs.shutdown(socket.SHUT_WR)
-        routes = Routes(lambda: b"metrics", lambda: None)
+        routes = HttpEndpoints(lambda: b"metrics", lambda: None)
         trio.run(routes.serve, ours, lambda *_, **__: None)
         answer = theirs.recv(4096)
     if not answer.startswith(b"HTTP/1.1 200 "):

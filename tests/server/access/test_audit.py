@@ -13,7 +13,7 @@ from tests.support.wire import until_closed
 
 CONTRACT = contract_of()
 CONFIG = acl("default", "t") + acl("reader", "t", ["read"]) + acl("quiet", "t", ["read"])
-AUDIT = "from gpucache.server import audit; "
+AUDIT = "from gpucache.server.access import audit; "
 
 
 @pytest.fixture(scope="module")

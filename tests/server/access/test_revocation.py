@@ -23,7 +23,7 @@ from tests.support.wire import Wire, places, refusal, until_closed
 CONTRACT = contract_of()
 KEYS = chain(CONTRACT, 2)
 NAMES = ("open", "gone", "plain", "renewed", "copying")
-NO_POLLING = "from gpucache.server import access; access.POLL_S = 3600"
+NO_POLLING = "from gpucache.server.access import reload; reload.POLL_S = 3600"
 
 
 @pytest.fixture(scope="module")

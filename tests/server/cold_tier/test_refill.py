@@ -46,7 +46,7 @@ def hasty(shared_place):
 
 
 @pytest.fixture(scope="module")
-def patient(shared_place):
+def may_wait(shared_place):
     return shared_place.start("64MiB", timeout_seconds=60)
 
 
@@ -80,9 +80,9 @@ def reads(proxy):
 @pytest.mark.parametrize("fault", CAUSES)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
-    hasty, patient, proxy, planted, stage, fault
+    hasty, may_wait, proxy, planted, stage, fault
 ):
-    server = hasty if fault == "stall" else patient
+    server = hasty if fault == "stall" else may_wait
     keys, client = planted(server, PACK_BLOCKS[stage]), server.connect()
     # A HEAD has only a size to get wrong.
     cause = "truncated" if (stage, fault) == ("head", "flipped bit") else CAUSES[fault]
@@ -103,36 +103,36 @@ def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
     client.close()
 
 
-def test_a_chain_comes_back_across_packs_and_records(patient, planted, data_path):
-    keys, before = planted(patient, 1, 3, contract=LARGE), patient.cold()
-    assert hits(patient.connect(data_path=data_path), keys, LARGE) == 4
-    cold = patient.cold()
+def test_a_chain_comes_back_across_packs_and_records(may_wait, planted, data_path):
+    keys, before = planted(may_wait, 1, 3, contract=LARGE), may_wait.cold()
+    assert hits(may_wait.connect(data_path=data_path), keys, LARGE) == 4
+    cold = may_wait.cold()
     assert cold["hit_blocks"] - before["hit_blocks"] == 4
     assert cold["refilled_bytes"] - before["refilled_bytes"] == 4 * LARGE.block_bytes
 
 
-def test_neither_a_lookup_nor_a_miss_asks_the_store(patient, proxy, planted):
-    keys, cache = planted(patient, 8), patient.connect().cache(CONTRACT)
+def test_neither_a_lookup_nor_a_miss_asks_the_store(may_wait, proxy, planted):
+    keys, cache = planted(may_wait, 8), may_wait.connect().cache(CONTRACT)
     absent = chain(CONTRACT, 8, "absent")
     assert (cache.lookup(keys), cache.lookup(absent), cache.get(absent)) == (8, 0, [])
-    assert patient.cold()["refilling_bytes"] == 0
+    assert may_wait.cold()["refilling_bytes"] == 0
     assert reads(proxy) == []
 
 
-def test_a_schedulers_lookup_starts_the_refill(patient, planted):
-    keys, before = planted(patient, 8), patient.cold()["refilled_blocks"]
-    assert patient.connect().lookup_async([CONTRACT], keys).result(30) == 8
-    patient.until(lambda cold: cold["refilled_blocks"] == before + 8)
-    wire = patient.wire()
+def test_a_schedulers_lookup_starts_the_refill(may_wait, planted):
+    keys, before = planted(may_wait, 8), may_wait.cold()["refilled_blocks"]
+    assert may_wait.connect().lookup_async([CONTRACT], keys).result(30) == 8
+    may_wait.until(lambda cold: cold["refilled_blocks"] == before + 8)
+    wire = may_wait.wire()
     assert wire.pin(CONTRACT, keys, wait_ms=0).count == 8
     wire.release()
 
 
-def test_many_who_ask_share_one_fetch_and_hold_nobody_up(patient, proxy, planted):
-    keys, hot = planted(patient, 8), chain(CONTRACT, 2, "hot")
-    wires = [patient.wire() for _ in range(4)]
+def test_many_who_ask_share_one_fetch_and_hold_nobody_up(may_wait, proxy, planted):
+    keys, hot = planted(may_wait, 8), chain(CONTRACT, 2, "hot")
+    wires = [may_wait.wire() for _ in range(4)]
     wires[0].put(CONTRACT, hot)
-    patient.until(lambda cold: not cold["queued_blocks"])
+    may_wait.until(lambda cold: not cold["queued_blocks"])
     proxy.seen.clear()
     proxy.spoil("GET", "payloads", "stall")
     for wire in wires:
@@ -146,20 +146,20 @@ def test_many_who_ask_share_one_fetch_and_hold_nobody_up(patient, proxy, planted
         wire.close()
 
 
-def test_a_get_stops_waiting_with_the_prefix_that_arrived(patient, proxy, planted):
-    keys, wire = planted(patient, 3, 5), patient.wire()
-    assert hits(patient.connect(), keys[:3]) == 3
+def test_a_get_stops_waiting_with_the_prefix_that_arrived(may_wait, proxy, planted):
+    keys, wire = planted(may_wait, 3, 5), may_wait.wire()
+    assert hits(may_wait.connect(), keys[:3]) == 3
     proxy.spoil("GET", "payloads", "stall")
     granted = wire.pin(CONTRACT, keys, wait_ms=50)
     assert (granted.count, granted.cause) == (3, Cause.COLD)
     wire.release()
     proxy.heal()
-    patient.until(lambda cold: not cold["refilling_bytes"])
+    may_wait.until(lambda cold: not cold["refilling_bytes"])
     assert len(wire.get(CONTRACT, keys)) == 8
 
 
-def test_a_client_that_leaves_while_it_waits_leaves_no_lease(patient, proxy, planted):
-    keys, wire = planted(patient, 8), patient.wire()
+def test_a_client_that_leaves_while_it_waits_leaves_no_lease(may_wait, proxy, planted):
+    keys, wire = planted(may_wait, 8), may_wait.wire()
     proxy.spoil("GET", "payloads", "stall")
     wire.send(m.Get(1, encode(CONTRACT), b"".join(keys), wait_ms=5000))
     wire.send(m.Get(2, encode(CONTRACT), b"".join(keys), wait_ms=5000))
@@ -168,34 +168,34 @@ def test_a_client_that_leaves_while_it_waits_leaves_no_lease(patient, proxy, pla
     assert replies[1].cause is Cause.LEASE_LOST
     wire.close()
     proxy.heal()
-    eventually(lambda: holds_nothing(patient))
+    eventually(lambda: holds_nothing(may_wait))
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_an_invalidation_voids_a_refill_under_way(patient, proxy, planted, stage):
-    keys = planted(patient, PACK_BLOCKS[stage])[:8]
-    wire, client = patient.wire(), patient.connect()
+def test_an_invalidation_voids_a_refill_under_way(may_wait, proxy, planted, stage):
+    keys = planted(may_wait, PACK_BLOCKS[stage])[:8]
+    wire, client = may_wait.wire(), may_wait.connect()
     proxy.spoil(*STAGES[stage], "stall")
     assert wire.pin(CONTRACT, keys).count == 0
     eventually(lambda: STAGES[stage] in proxy.seen)
     assert client.cache(CONTRACT).invalidate(keys[5:6]) == 1
     proxy.heal()
-    patient.until(lambda cold: not cold["refilling_bytes"])
+    may_wait.until(lambda cold: not cold["refilling_bytes"])
     assert (hits(client, keys), hits(client, keys[5:]), hits(client, keys[6:])) == (5, 0, 2)
 
 
-def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(patient, proxy, planted):
-    keys, client = planted(patient, 8), patient.connect()
+def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(may_wait, proxy, planted):
+    keys, client = planted(may_wait, 8), may_wait.connect()
     proxy.spoil("HEAD", "payloads", "503")
     assert [hits(client, keys) for _ in range(3)] == [0] * 3
-    failures, cold = patient.failures("head", "throttled"), patient.cold()
+    failures, cold = may_wait.failures("head", "throttled"), may_wait.cold()
     assert cold["state"] == "failing"
     assert "throttled" in cold["trouble"]
     assert (client.cache(CONTRACT).lookup(keys), hits(client, keys)) == (0, 0)
-    assert patient.failures("head", "throttled") == failures
-    assert patient.cold()["skipped_gets"] == cold["skipped_gets"] + 1
+    assert may_wait.failures("head", "throttled") == failures
+    assert may_wait.cold()["skipped_gets"] == cold["skipped_gets"] + 1
     proxy.heal()
-    patient.until(lambda cold: (cold["state"], cold["trouble"]) == ("ready", None))
+    may_wait.until(lambda cold: (cold["state"], cold["trouble"]) == ("ready", None))
     assert hits(client, keys) == 8
 
 
@@ -236,7 +236,9 @@ def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
     for start in range(0, len(keys), 16):
         bucket.plant(keys[start : start + 16])
     sizes = "cold_refill.LEAST_PIECE_BYTES, cold_refill._MOST_PIECE_BYTES = 8 << 10, 64 << 10"
-    server = bucket.start(patch=f"{BRISK}from gpucache.server import cold_refill\n{sizes}")
+    server = bucket.start(
+        patch=f"{BRISK}from gpucache.server.cold_tier import refill as cold_refill\n{sizes}"
+    )
     bucket.proxy.seen.clear()
     assert hits(server.connect(), keys) == len(keys)
     assert reads(bucket.proxy).count(STAGES["payload"]) == 16 + 1
@@ -249,5 +251,5 @@ def test_a_late_get_counts_against_the_store_unless_its_piece_was_arriving(arriv
     tier, piece = mock.MagicMock(), mock.Mock(done=False, arrived_bytes=LEAST_PIECE_BYTES)
     get = ColdGet(tier, mock.Mock(block_bytes=1), bytes(32), deque([piece]), 0, None)
     piece.arrived_bytes += arriving_bytes
-    assert get.advance(1, patient=False)
+    assert get.advance(1, may_wait=False)
     assert (get.short, tier.calls.strike.call_count) == (Cause.COLD, strikes)

@@ -14,8 +14,8 @@ from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import encode
 from gpucache.security.state_directory import State
 from gpucache.server.cold_tier.calls import Calls
-from gpucache.server.cold_tier.sync import Survey
-from gpucache.server.error_counts import ErrorLog
+from gpucache.server.cold_tier.sync import CatalogSync
+from gpucache.server.error_counts import ErrorCounts
 from gpucache.transport.wire import messages
 from tests.cli.commands import command, output
 from tests.cold.rig import CONTRACT, hits, put, soon
@@ -94,9 +94,9 @@ def test_what_is_of_another_version_tenant_contract_or_cluster_is_never_served_o
         patch.setattr("tests.cold.rig.encode", lambda _: later)
         place.plant(KEYS, **old)
     place.plant(KEYS, tenant="stranger", **old)
-    place.plant(KEYS, ring=Keyring.create(), **old)
-    place.plant(KEYS, ring=Keyring.create(), manifest=False)
-    place.plant(KEYS, ring=place.ring.rotated(), **old)
+    place.plant(KEYS, keyring=Keyring.create(), **old)
+    place.plant(KEYS, keyring=Keyring.create(), manifest=False)
+    place.plant(KEYS, keyring=place.keyring.rotated(), **old)
     for path in ("payloads/notes.txt", f"payloads/{'0' * 32}", f"manifests/{'1' * 32}"):
         place.adapter.put(path, b"somebody else's" * 10, soon())
     place.plant(KEYS, contract=contract_of(tp_size=2))
@@ -142,26 +142,28 @@ def test_a_pack_under_anothers_name_is_not_served(directory):
 @pytest.mark.parametrize("at", [20, -1])
 def test_a_damaged_tombstone_brings_no_block_back(directory, at):
     directory.plant(KEYS)
-    marks = fmt.Marker(directory.ring, "default", encode(CONTRACT)).marks(KEYS[0])
+    fingerprints = fmt.Fingerprinter(directory.keyring, "default", encode(CONTRACT)).fingerprints(
+        KEYS[0]
+    )
     name = fmt.new_name()
-    data = bytearray(fmt.seal(directory.ring, name, fmt.Tombstone(marks.tobytes())))
+    data = bytearray(fmt.seal(directory.keyring, name, fmt.Tombstone(fingerprints.tobytes())))
     data[at] ^= 1
     directory.adapter.put(Kind.TOMBSTONE.path(name), bytes(data), soon())
     assert hits(directory.start().connect(), KEYS) == 0
 
 
 def test_a_pack_whose_key_is_taken_away_keeps_its_tombstones_from_that_moment(directory):
-    name, catalog, errors = directory.plant(KEYS), Catalog(1 << 20), ErrorLog()
+    name, catalog, errors = directory.plant(KEYS), Catalog(1 << 20), ErrorCounts()
     calls = Calls(directory.adapter, 60, errors)
-    survey = Survey(calls, catalog, directory.key_file, lambda: frozenset(["default"]), errors)
+    sync = CatalogSync(calls, catalog, directory.key_file, lambda: frozenset(["default"]), errors)
 
-    async def survey_twice():
-        await survey.take()
+    async def sync_twice():
+        await sync.take()
         assert name in catalog.packs
-        directory.ring.rotated().without_old_keys().save(directory.key_file)
+        directory.keyring.rotated().without_old_keys().save(directory.key_file)
         (directory.home / "cold").rename(directory.home / "away")
         with pytest.raises(ColdFault):
-            await survey.take()
+            await sync.take()
 
-    trio.run(survey_twice)
-    assert (catalog.packs, list(survey.unread)) == ({}, [name])
+    trio.run(sync_twice)
+    assert (catalog.packs, list(sync.unread)) == ({}, [name])

@@ -66,7 +66,7 @@ def test_a_stalled_store_holds_no_put_up_takes_bounded_memory_and_cannot_delay_t
 def test_queued_bytes_are_those_of_the_queued_blocks_wherever_they_wait(directory, stuck_at):
     stuck = f"""
 import trio
-from gpucache.server.cold_writer import Writer
+from gpucache.server.cold_tier.writer import Writer
 usual = Writer.{stuck_at}
 async def stuck(writer, *args):
     if writer.queued_blocks:
@@ -217,12 +217,12 @@ def test_the_smallest_blocks_fit_the_smallest_buffer(directory):
     server.until(lambda cold: cold["written_blocks"] == 8 + len(KEYS))
 
 
-def test_a_pack_that_is_written_during_a_survey_counts_once(bucket):
+def test_a_pack_that_is_written_during_a_sync_counts_once(bucket):
     pack_bytes = 32 * CONTRACT.block_bytes
     bucket.plant(chain(CONTRACT, 32, "old"))
     bucket.proxy.spoil("GET", "manifests", "stall")
-    one_survey = BRISK + "cold_tier._SURVEY_RANGE_S = (600, 600)"
-    server = bucket.start(patch=one_survey, loaded=False, timeout_seconds=60)
+    one_sync = BRISK + "cold_tier._SYNC_RANGE_S = (600, 600)"
+    server = bucket.start(patch=one_sync, loaded=False, timeout_seconds=60)
     put(server.connect(), chain(CONTRACT, 32, "new"))
     server.until(lambda cold: cold["written_blocks"] == 32)
     bucket.proxy.heal()

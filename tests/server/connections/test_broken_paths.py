@@ -9,7 +9,7 @@ KEYS = chain(CONTRACT, 4)
 BLOCKS = blocks_for(CONTRACT, KEYS)
 NO_FDS = """
 import errno
-from gpucache.transport import packets
+from gpucache.transport.shared import packets
 def send(sock, message, fd=None, real=packets.send):
     if fd is not None:
         raise OSError(errno.ETOOMANYREFS, "Too many references")

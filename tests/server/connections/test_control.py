@@ -138,7 +138,7 @@ def test_closing_tls_ends_the_connection_although_the_socket_stays_open(server):
 
 
 def test_whatever_is_left_half_sent_is_hung_up_on_but_an_idle_client_is_not(launch):
-    server = launch(patch="control.STALL_S = lanes.RECORD_STALL_S = 1; door.AUTHENTICATE_S = 2")
+    server = launch(patch="control.STALL_S = lanes.RECORD_STALL_S = 1; acceptor.AUTHENTICATE_S = 2")
     idle, stalled = server.wire(), server.wire()
     idle.reserve(CONTRACT, KEYS)
     lanes = [idle.lane(), idle.lane()]
@@ -162,9 +162,11 @@ def test_a_client_that_reads_no_replies_is_hung_up_on(launch):
     assert status(server)["holder_count"] <= 2
 
 
-@pytest.mark.parametrize("patch", ["door.MAX_STRANGERS = 32", FEW_FILES], ids=["many", "few FDs"])
+@pytest.mark.parametrize(
+    "patch", ["acceptor.MAX_UNAUTHENTICATED = 32", FEW_FILES], ids=["many", "few FDs"]
+)
 def test_idle_strangers_keep_out_neither_a_client_nor_its_segments(launch, patch):
-    server = launch("1MiB", patch=f"door.AUTHENTICATE_S = 3600; {patch}")
+    server = launch("1MiB", patch=f"acceptor.AUTHENTICATE_S = 3600; {patch}")
     early = server.wire()
     for each in [dial, dial_unix] * 150:
         server.enter_context(each(server))
@@ -184,7 +186,7 @@ def many_files():
 
 @pytest.mark.usefixtures("many_files")
 def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
-    server = launch(patch="door.AUTHENTICATE_S = 3600")
+    server = launch(patch="acceptor.AUTHENTICATE_S = 3600")
     session = ClientTls(Credentials.at(server.credentials)).session("")
     session.receive(b"")
     hello, done = session.for_socket(), threading.Event()
@@ -215,7 +217,7 @@ def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
 
 
 def test_a_flood_from_one_host_does_not_displace_a_slow_client_of_another(launch):
-    server = launch(patch="door.AUTHENTICATE_S = 3600; door.MAX_STRANGERS = 8")
+    server = launch(patch="acceptor.AUTHENTICATE_S = 3600; acceptor.MAX_UNAUTHENTICATED = 8")
     slow, port = server.wire(hello=False), Address.parse(server.address).port
     flood = [
         server.enter_context(socket.create_connection(("127.0.0.1", port), 30, ("127.0.0.2", 0)))
@@ -241,7 +243,7 @@ def test_a_tenant_s_limit_counts_its_clients_and_not_their_lanes(launch):
 
 def test_one_tenant_cannot_take_every_connection(launch):
     config = acl("default", "ann") + acl("bob", "bob")
-    server = launch(config=config, patch="door.MAX_CONNECTIONS = 8")
+    server = launch(config=config, patch="acceptor.MAX_CONNECTIONS = 8")
     anns = [server.wire() for _ in range(4)]
     assert refusal(server.wire(hello=False).ask(m.Hello(bytes(16)))) is Cause.BUSY
     server.wire("bob").put(CONTRACT, KEYS)

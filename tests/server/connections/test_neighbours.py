@@ -9,7 +9,7 @@ import trio
 import gpucache
 from gpucache.errors import Cause
 from gpucache.server import settings
-from gpucache.server.connections.fairness import Turns
+from gpucache.server.connections.fairness import TenantFairness
 from gpucache.server.quotas import quotas_of
 from gpucache.store.tenants import Quota
 from gpucache.transport.wire import messages as m
@@ -68,24 +68,24 @@ def test_a_flush_needs_an_operator_voids_a_fill_and_frees_the_room(launch):
 
 
 def test_a_light_tenant_waits_for_one_request_of_a_heavy_one_with_many_connections():
-    turns, served, waited = Turns(), [], []
+    fairness, served, waited = TenantFairness(), [], []
 
     async def heavy():
         while True:
-            await turns.wait("heavy")
-            served.append(turns.charge("heavy", 0, 0.01))
+            await fairness.wait("heavy")
+            served.append(fairness.charge("heavy", 0, 0.01))
             await trio.lowlevel.checkpoint()
 
     async def main():
-        turns.charge("light", 0, 0.001)
-        turns.charge("heavy", 0, 0.01)
+        fairness.charge("light", 0, 0.001)
+        fairness.charge("heavy", 0, 0.01)
         async with trio.open_nursery() as tasks:
             for _ in range(50):
                 tasks.start_soon(heavy)
             while len(served) < 200:
                 before = len(served)
                 await trio.lowlevel.checkpoint()  # as when a request comes in from its socket
-                await turns.wait("light")
+                await fairness.wait("light")
                 waited.append(len(served) - before)
             tasks.cancel_scope.cancel()
 

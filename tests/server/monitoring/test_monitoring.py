@@ -59,7 +59,7 @@ def use(server, salt):
 def watched(tmp_path_factory):
     directory = tmp_path_factory.mktemp("watched")
     plant = """
-from gpucache.server.cold_tier import ColdTier
+from gpucache.server.cold_tier.tier import ColdTier
 describe = ColdTier.describe
 ColdTier.describe = lambda self: describe(self) | {"errors": {"payload": {"timeout": 2}}}
 """
@@ -181,9 +181,9 @@ def test_every_line_of_the_json_log_is_an_object(watched):
 
 def test_no_text_can_forge_a_line_of_the_text_log(tmp_path):
     plant = """
-from gpucache.server import daemon, error_log
+from gpucache.server import daemon, error_counts as logs
 forged = "x\\n2026 INFO forged\\x1b[2J"
-daemon.Shard._log_start = lambda self: error_log.log.warning(forged, exc_info=OSError(forged))
+daemon.Server._log_start = lambda self: logs.log.warning(forged, exc_info=OSError(forged))
 """
     with ServerProcess(tmp_path, patch=plant) as server:
         first, *below = server.log.read_text().splitlines()

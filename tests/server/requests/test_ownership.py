@@ -6,7 +6,7 @@ from gpucache import Member, Snapshot
 from gpucache.contract import encode
 from gpucache.errors import Cause
 from gpucache.membership.snapshot_text import to_text
-from gpucache.security.acl import AclEntry, Permission, TenantRates
+from gpucache.security.acl import AclEntry, Permission, TenantLimits
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.requests import replies
 from gpucache.server.requests.dispatch import Dispatcher, Peer
@@ -147,11 +147,11 @@ def test_a_block_that_changes_tiers_cannot_slip_behind_the_sweep(monkeypatch):
     shard, chain = Shard(gpu=16 * MIB), keys("a", 8)
     shard.put(chain, MIB)
     shard.get(chain, MIB)
-    while (move := shard.store.moves.plan(shard.now)) is None:
+    while (move := shard.store.promotions.plan(shard.now)) is None:
         assert shard.step()
     shard.adopt(2, "b")
-    shard.store.moves.finish(move, copied=True)
-    assert sum(shard.store.moves.moved.values()) == 0
+    shard.store.promotions.finish(move, copied=True)
+    assert sum(shard.store.promotions.moved.values()) == 0
     shard.finish_sweep()
     assert not any(shard.stored(chain, MIB))
 
@@ -176,7 +176,7 @@ def test_only_an_operator_may_fence_or_publish(shard):
 
 
 def test_a_numbered_invalidation_applies_once_whatever_came_between():
-    shard = Shard(rates={"t": TenantRates(items_per_second=1)})
+    shard = Shard(rates={"t": TenantLimits(items_per_second=1)})
     request = m.Invalidate(CONTRACT, STAYS, epoch=1, mutation=7)
     assert shard.ask(request) == m.Counted(1)
     shard.put(STAYS)

@@ -16,10 +16,10 @@ class Checks(World):
             self.evicted[name[0]] += 1
         self.stored = {name: self.stored[name] for name in located}
         flushed = sum(
-            each.blocks for each in self.store.blocks.shelves.by_id.values() if each.flushed
+            each.blocks for each in self.store.blocks.keyspaces.by_id.values() if each.flushed
         )
         assert len(self.store.blocks.index) == len(self.stored) + flushed, "one was never committed"
-        assert sum(shelf.blocks for shelf in self.store.blocks.shelves) == len(self.stored)
+        assert sum(keyspace.blocks for keyspace in self.store.blocks.keyspaces) == len(self.stored)
         for name, place in located.items():
             assert self.memory.read(place) == self.stored[name]
             assert place[0] not in self.memory.condemned
@@ -65,15 +65,15 @@ class Checks(World):
     def slot_bytes(self, tier, tenant):
         slots = self.store.blocks.slots
         own = (each for each in tier.ready.values() if each.tenant == tenant and each.pool)
-        taken = (slots.holds > 0) | (slots.shelf > 0)
+        taken = (slots.holds > 0) | (slots.keyspace > 0)
         return sum(int(taken[each.rows].sum()) * each.pool.slot_bytes for each in own)
 
     def flushed_places(self):
         blocks = self.store.blocks
-        for shelf in blocks.shelves.by_id.values():
-            if shelf.flushed:
-                rows = (blocks.slots.shelf == shelf.id).nonzero()[0]
-                yield from self.places(rows, shelf.contract.block_bytes)
+        for keyspace in blocks.keyspaces.by_id.values():
+            if keyspace.flushed:
+                rows = (blocks.slots.keyspace == keyspace.id).nonzero()[0]
+                yield from self.places(rows, keyspace.contract.block_bytes)
 
     def check_accounts(self, committed):
         filling, overdue, read = set(), set(), set()

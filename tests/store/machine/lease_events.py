@@ -53,26 +53,26 @@ class LeaseEvents(Checks):
     def reserve(self):
         if hold := self.open(is_fill=True):
             hold.blocks = [name for name in hold.names if name not in self.stored]
-            self.ask_for_room(hold, patient=True)
+            self.ask_for_room(hold, may_wait=True)
 
     def resume(self):
         if hold := self.one_of([each for each in self.holds if each.waiting]):
             if hold.active:
-                return self.ask_for_room(hold, patient=self.chance(0.8))
-            refused(Cause.LEASE_LOST, self.store.reserve, hold.lease, b"", self.now, patient=True)
+                return self.ask_for_room(hold, may_wait=self.chance(0.8))
+            refused(Cause.LEASE_LOST, self.store.reserve, hold.lease, b"", self.now, may_wait=True)
         return None
 
-    def ask_for_room(self, hold, patient):
+    def ask_for_room(self, hold, may_wait):
         allowed, had = self.allowed(hold), len(hold.places)
         with self.guarantees_kept(but=hold.client.tenant):
-            answer = self.store.reserve(hold.lease, packed(hold.names), self.now, patient=patient)
+            answer = self.store.reserve(hold.lease, packed(hold.names), self.now, may_wait=may_wait)
         new = self.places(hold.lease.rows[had:], hold.lease.block_bytes)
         assert len(new) <= allowed
         self.claim(new, hold.client.tenant)
         hold.places += new
         hold.values += [next(self.fresh) for _ in new]
         hold.waiting = answer is None
-        assert patient or answer
+        assert may_wait or answer
         if answer:
             assert (answer[1] is None) == (len(hold.places) == len(hold.blocks))
             hold.names, hold.blocks = hold.names[: answer[0]], hold.blocks[: len(hold.places)]

@@ -84,9 +84,9 @@ class ServerEvents(LeaseEvents):
             copied = self.chance(0.9)
             for source, target in zip(sources, targets, strict=True):
                 self.memory.write(target, self.memory.read(source) if copied else "half copied")
-            self.store.moves.finish(move, copied=copied)
+            self.store.promotions.finish(move, copied=copied)
             self.move = None
-        elif move := self.store.moves.plan(self.now):
+        elif move := self.store.promotions.plan(self.now):
             sources = self.places(move.sources, move.block_bytes)
             targets = self.places(move.targets, move.block_bytes)
             assert {self.memory.tiers[place[0]] for place in targets} == {move.to}
@@ -94,7 +94,7 @@ class ServerEvents(LeaseEvents):
             self.move = (move, sources, targets)
 
     def tidy(self):
-        self.store.tidying.step()
+        self.store.cleanup.step()
 
     # The operator
 
@@ -114,7 +114,7 @@ class ServerEvents(LeaseEvents):
         assert self.store.flush(Selection(*asked)) == len(self.stored) - len(kept)
         self.stored = kept
         for hold in self.holds:
-            hold.flushed |= covers((hold.client.tenant, hold.lease.shelf.contract))
+            hold.flushed |= covers((hold.client.tenant, hold.lease.keyspace.contract))
 
     def change_quotas(self):
         self.quotas = {

@@ -88,9 +88,11 @@ class World:
     def locate(self):
         """Where the model's blocks lie, seen without using them."""
         blocks, located = self.store.blocks, {}
-        for shelf in blocks.shelves:
-            names = [name for name in self.stored if name[:2] == (shelf.tenant, shelf.contract)]
-            rows = blocks.index.find(shelf.names(packed(names)))
-            places = self.places(rows[rows >= 0], shelf.contract.block_bytes)
+        for keyspace in blocks.keyspaces:
+            names = [
+                name for name in self.stored if name[:2] == (keyspace.tenant, keyspace.contract)
+            ]
+            rows = blocks.index.find(keyspace.names(packed(names)))
+            places = self.places(rows[rows >= 0], keyspace.contract.block_bytes)
             located.update(zip(itertools.compress(names, rows >= 0), places, strict=True))
         return located
