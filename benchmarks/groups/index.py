@@ -23,7 +23,7 @@ from gpucache.measuring.rows import OURS, Row
 from gpucache.store.keyspaces import Selection
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName, TierSize
+from gpucache.store.segments import HOST, TierSize
 from groups import Jobs, Scale
 
 T = TypeVar("T")
@@ -40,8 +40,8 @@ def resident_bytes() -> int:
 class Driver:
     def __init__(self, blocks: int) -> None:
         size = TierSize(blocks * CONTRACT.block_bytes, blocks)
-        self.store = MemoryStore({TierName.HOST: size}, LeaseLimits(30, 1 << 40, AMPLE, AMPLE))
-        self.tier = self.store.blocks.tiers[TierName.HOST]
+        self.store = MemoryStore({HOST: size}, LeaseLimits(30, 1 << 40, AMPLE, AMPLE))
+        self.tier = self.store.blocks.tiers[HOST]
         self.first, self.second = (self.store.holders.connect(name, name) for name in "ab")
         self.blocks, self.chains, self.spent_s = blocks, 0, 0.0
         self.longest_ms = 0.0

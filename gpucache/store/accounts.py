@@ -8,7 +8,7 @@ import numpy as np
 from gpucache.store.blocks import Blocks
 from gpucache.store.leases import Lease
 from gpucache.store.promotion import Move
-from gpucache.store.segments import TierName
+from gpucache.store.segments import TierId
 from gpucache.store.slots import NO_ROWS, Rows
 
 
@@ -26,9 +26,7 @@ class TierAccounts:
     segments: int
 
 
-def count(
-    blocks: Blocks, leases: Iterable[Lease], move: Move | None
-) -> dict[TierName, TierAccounts]:
+def count(blocks: Blocks, leases: Iterable[Lease], move: Move | None) -> dict[TierId, TierAccounts]:
     slots = blocks.slots
     filling, overdue, read = [NO_ROWS], [NO_ROWS], [blocks.lent]
     for lease in leases:
@@ -43,7 +41,7 @@ def count(
 
 
 def _count_tier(
-    blocks: Blocks, name: TierName, filling: Rows, quarantined: Rows, committed_in_quarantine: Rows
+    blocks: Blocks, name: TierId, filling: Rows, quarantined: Rows, committed_in_quarantine: Rows
 ) -> TierAccounts:
     tier, slots = blocks.tiers[name], blocks.slots
     slot_bytes = {key: each.pool.slot_bytes for key, each in tier.ready.items() if each.pool}

@@ -12,7 +12,7 @@ from gpucache.contract import prefix_length
 from gpucache.store import eviction
 from gpucache.store.index import Index
 from gpucache.store.keyspaces import Keyspace, Keyspaces
-from gpucache.store.segments import Segment, SlotPool, TierName, TierSize
+from gpucache.store.segments import HOST, Segment, SlotPool, TierId, TierSize
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
 from gpucache.store.tier import Tier
@@ -22,7 +22,7 @@ _CHAINS_KEPT = 8
 
 
 class Blocks:
-    def __init__(self, sizes: Mapping[TierName, TierSize], on_change: Callable[[], None]) -> None:
+    def __init__(self, sizes: Mapping[TierId, TierSize], on_change: Callable[[], None]) -> None:
         self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
         self.index = Index(self.slots.name)
         self.keyspaces = Keyspaces()
@@ -52,7 +52,7 @@ class Blocks:
         """The row of each name, or -1."""
         rows = self.index.find(names)
         if self.gpu_away:
-            rows = np.where(self.ready_in(TierName.HOST, rows), rows, -1)
+            rows = np.where(self.ready_in(HOST, rows), rows, -1)
         if len(rows) >= _LONG_CHAIN and rows[0] >= 0:
             self._lately_found[names[:1].tobytes()] = rows[: prefix_length(rows >= 0)]
             if len(self._lately_found) > _CHAINS_KEPT:
@@ -71,7 +71,7 @@ class Blocks:
                 return segment
         return None
 
-    def ready_in(self, tier: TierName, rows: Rows) -> NDArray[np.bool_]:
+    def ready_in(self, tier: TierId, rows: Rows) -> NDArray[np.bool_]:
         """For each row, whether its segment is in `tier` and is not retired."""
         ready = self.tiers[tier].ready
         return np.array([each in ready for each in self.slots.segment[rows].tolist()], np.bool_)
@@ -80,13 +80,13 @@ class Blocks:
         """Of committed blocks."""
         on_gpu = 0
         if len(self.tiers) > 1:
-            counts, host = self.slots.count_by_segment(rows), self.tiers[TierName.HOST].ready
+            counts, host = self.slots.count_by_segment(rows), self.tiers[HOST].ready
             on_gpu = sum(count for segment, count in counts.items() if segment not in host)
-        return {TierName.HOST: len(rows) - on_gpu, TierName.GPU: on_gpu}
+        return {"host": len(rows) - on_gpu, "gpu": on_gpu}
 
     def allocate(
         self,
-        name: TierName,
+        name: TierId,
         keyspace: Keyspace,
         count: int,
         before: int | None,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.store.keyspaces import Keyspace
-from gpucache.store.segments import TierName
+from gpucache.store.segments import FIRST_GPU, TierId
 from gpucache.store.slots import NAME, NO_ROWS, Names, Rows
 
 
@@ -45,7 +45,7 @@ class Holder:
     connections: int = 0
     attached: bool = False
     cut_off: bool = False
-    gpu_tier: TierName | None = TierName.GPU  # where what it reads should rise to
+    gpu_tier: TierId | None = FIRST_GPU  # where what it reads should rise to
 
 
 class CopyState(IntEnum):

@@ -20,7 +20,7 @@ from gpucache.store.holders import Holders
 from gpucache.store.keyspaces import Keyspace, Selection, keys_of
 from gpucache.store.leases import CopyState, Holder, Lease, LeaseLimits
 from gpucache.store.promotion import Promotions
-from gpucache.store.segments import TierName, TierSize
+from gpucache.store.segments import HOST, TierId, TierSize
 from gpucache.store.slots import Rows
 from gpucache.store.tenants import Miss, Quota
 
@@ -35,7 +35,7 @@ class MemoryStore:
 
     def __init__(
         self,
-        sizes: Mapping[TierName, TierSize],
+        sizes: Mapping[TierId, TierSize],
         limits: LeaseLimits,
         on_segments: Callable[[], None] = lambda: None,
         on_moves: Callable[[], None] = lambda: None,
@@ -56,12 +56,12 @@ class MemoryStore:
         for holder in self.holders:
             yield from holder.leases.values()
 
-    def accounts(self) -> dict[TierName, accounts.TierAccounts]:
+    def accounts(self) -> dict[TierId, accounts.TierAccounts]:
         return accounts.count(self.blocks, self.leases(), self.promotions.under_way)
 
     def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
         """These replace all earlier ones. Nothing changes if the guarantees do not fit."""
-        room_bytes = self.blocks.tiers[TierName.HOST].size.room_bytes
+        room_bytes = self.blocks.tiers[HOST].size.room_bytes
         if (promised := sum(each.guaranteed_bytes for each in quotas.values())) > room_bytes:
             raise ConfigError(
                 f"the tenants' guaranteed_memory adds up to {format_size(promised)}, but host "
@@ -215,7 +215,7 @@ class MemoryStore:
         # A chain never evicts its own head, whose stamps are greater.
         before = lease.stamp - len(lease.names)
         rows, coming = self.blocks.allocate(
-            TierName.HOST, lease.keyspace, wanted, before, now, may_wait=may_wait
+            HOST, lease.keyspace, wanted, before, now, may_wait=may_wait
         )
         self._add_rows(lease, rows)
         if coming and len(rows) < wanted:
@@ -266,7 +266,7 @@ class MemoryStore:
             if not lease.shared or lease.progress.any():
                 count = min(count, prefix_length(lease.progress == CopyState.MOVED))
             rows, names = lease.rows[:count], lease.names[lease.positions[:count]]
-            good = self.blocks.ready_in(TierName.HOST, rows)
+            good = self.blocks.ready_in(HOST, rows)
             if lease.voided:
                 good &= np.array([name not in lease.voided for name in names.tolist()], np.bool_)
             self.blocks.publish(lease.keyspace, names[good], rows[good])

@@ -9,7 +9,7 @@ from gpucache.store import eviction
 from gpucache.store.blocks import Blocks
 from gpucache.store.cleanup import KeySweep
 from gpucache.store.keyspaces import Keyspace
-from gpucache.store.segments import SlotPool, TierName
+from gpucache.store.segments import FIRST_GPU, HOST, SlotPool, TierId
 from gpucache.store.slots import NO_ROWS, Names, Rows
 from gpucache.store.tier import Tier
 
@@ -19,7 +19,7 @@ _MAX_MOVE_BYTES = 256 << 20
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Move:
-    to: TierName
+    to: TierId
     sources: Rows
     targets: Rows
     block_bytes: int
@@ -30,19 +30,19 @@ class Promotions:
 
     def __init__(self, blocks: Blocks, sweep: KeySweep) -> None:
         self.under_way: Move | None = None
-        self.moved: Counter[TierName] = Counter()
+        self.moved: Counter[TierId] = Counter()
         self._blocks = blocks
         self._sweep = sweep
         self._requests: deque[tuple[Keyspace, Names, Tier]] = deque(maxlen=_MAX_REQUESTS)
 
-    def request(self, keyspace: Keyspace, rows: Rows, to: TierName | None = TierName.GPU) -> bool:
+    def request(self, keyspace: Keyspace, rows: Rows, to: TierId | None = FIRST_GPU) -> bool:
         """These blocks were read. Returns whether any of them should rise."""
         blocks = self._blocks
         if to is None or to not in blocks.tiers:
             return False
-        if blocks.tiers[TierName.HOST].ready.keys().isdisjoint(blocks.slots.segment[rows].tolist()):
+        if blocks.tiers[HOST].ready.keys().isdisjoint(blocks.slots.segment[rows].tolist()):
             return False
-        rows = rows[blocks.ready_in(TierName.HOST, rows)]
+        rows = rows[blocks.ready_in(HOST, rows)]
         if len(rows):
             self._requests.append((keyspace, blocks.slots.name[rows], blocks.tiers[to]))
         return len(rows) > 0
@@ -79,8 +79,8 @@ class Promotions:
         blocks = self._blocks
         rows = blocks.index.find(names)
         rows = rows[rows >= 0]
-        rows = rows[blocks.ready_in(TierName.HOST, rows)]
-        most_bytes = min(_MAX_MOVE_BYTES, blocks.tiers[TierName.HOST].size.room_bytes // 16)
+        rows = rows[blocks.ready_in(HOST, rows)]
+        most_bytes = min(_MAX_MOVE_BYTES, blocks.tiers[HOST].size.room_bytes // 16)
         rows = rows[: max(1, most_bytes // keyspace.contract.block_bytes)]
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
@@ -127,17 +127,15 @@ class Promotions:
         ]
         rows = rows[np.array(sizes) == keyspace.contract.block_bytes]
         before = int(slots.stamp[rows[-1]])
-        targets, coming = blocks.allocate(
-            TierName.HOST, keyspace, len(rows), before, now, may_wait=True
-        )
+        targets, coming = blocks.allocate(HOST, keyspace, len(rows), before, now, may_wait=True)
         if len(targets):
-            self._start(TierName.HOST, rows[: len(targets)], targets, keyspace)
+            self._start(HOST, rows[: len(targets)], targets, keyspace)
         elif coming:
             return False
         else:
             blocks.evict(rows)
         return True
 
-    def _start(self, to: TierName, sources: Rows, targets: Rows, keyspace: Keyspace) -> None:
+    def _start(self, to: TierId, sources: Rows, targets: Rows, keyspace: Keyspace) -> None:
         self._blocks.hold(sources)
         self.under_way = Move(to, sources, targets, keyspace.contract.block_bytes)

@@ -1,7 +1,7 @@
 """The records of a tier: its size, its segments, and the pools that they serve. Trio thread."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from typing import Literal, NamedTuple
 
 from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.slots import NO_ROWS, Rows, RowStack, SegmentId
@@ -10,19 +10,20 @@ from gpucache.store.slots import NO_ROWS, Rows, RowStack, SegmentId
 _SEGMENT_STEPS = ((32, 64 << 20), (128, 256 << 20), (1024, 1 << 40))
 
 
-class TierName(StrEnum):
-    HOST = "host"
-    GPU = "gpu"
-    GPU1 = "gpu1"
-    GPU2 = "gpu2"
-    GPU3 = "gpu3"
-    GPU4 = "gpu4"
-    GPU5 = "gpu5"
-    GPU6 = "gpu6"
-    GPU7 = "gpu7"
+class TierId(NamedTuple):
+    """Host memory, or the memory of one of the server's GPUs."""
+
+    kind: Literal["host", "gpu"]
+    number: int = 0
+
+    def __str__(self) -> str:
+        """Its word in status and metrics: host, gpu, gpu1, gpu2 and so on."""
+        return f"{self.kind}{self.number or ''}"
 
 
-GPU_TIERS = [name for name in TierName if name is not TierName.HOST]
+HOST = TierId("host")
+FIRST_GPU = TierId("gpu")
+MAX_GPUS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Share:
 @dataclass(slots=True, eq=False)
 class Segment:
     id: SegmentId
-    tier: TierName
+    tier: TierId
     size_bytes: int
     tenant: str | None  # None while it is a spare that nobody has seen
     pool: "SlotPool | None" = None

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from gpucache.store.eviction_queue import EvictionQueue
-from gpucache.store.segments import Segment, Share, SlotPool, TierName, TierSize
+from gpucache.store.segments import Segment, Share, SlotPool, TierId, TierSize
 from gpucache.store.slots import Rows, SegmentId, Slots, picker_of
 
 UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
@@ -19,7 +19,7 @@ _AWAITED_S = 1.0  # a fill that still waits asks again sooner than this
 class Tier:
     def __init__(
         self,
-        name: TierName,
+        name: TierId,
         size: TierSize,
         slots: Slots,
         ids: Iterator[int],

@@ -62,7 +62,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"one for each {size(GIB // budget.max_blocks(GIB))} of room; "
             f"at least {least_blocks:,}, at most {most_blocks:,}"
         ),
-        "GPUs": len(segments.GPU_TIERS),
+        "GPUs": segments.MAX_GPUS,
         "Lane copies at once": (
             f"{with_cores(10)[1] // 10} a core, from {least_workers} to {most_workers}; "
             "half for a tenant, if there are several"

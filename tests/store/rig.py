@@ -6,11 +6,11 @@ import hashlib
 from gpucache.memory.budget import max_blocks
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName, TierSize
+from gpucache.store.segments import TierId, TierSize
 from tests.support.blocks import contract_of
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-HOST, GPU = TierName.HOST, TierName.GPU
+HOST, GPU = TierId("host"), TierId("gpu")
 TTL_S = 30.0
 AMPLE = Credit(1 << 20, 1 << 30, 1 << 50)
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from gpucache.errors import Cause
-from gpucache.store.segments import TierName
+from gpucache.store.segments import HOST
 from gpucache.store.tier import UNMAP_PATIENCE_S
 from tests.store.rig import GIB, KIB, MIB, Rig, keys
 
@@ -130,7 +130,7 @@ def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_laggard_costs_
 def test_all_the_room_is_made_again_once_what_was_lent_is_back(lent):
     rig = Rig(834 * MIB)
     blocks = rig.store.blocks
-    tier = blocks.tiers[TierName.HOST]
+    tier = blocks.tiers[HOST]
     tier.lend(lent)
     while tier.overdrawn_bytes:
         blocks.retire(next(iter(tier.ready.values())), 0)

@@ -22,7 +22,7 @@ from gpucache.server.cold_tier.writer import Writer
 from gpucache.store.keyspaces import Keyspace, keys_of
 from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName
+from gpucache.store.segments import HOST
 
 _EARLY_SHARE = 4  # lookups have at most this part of the host tier on its way
 _STALL_S = 0.25  # a Get that waited this long for nothing counts against the store
@@ -55,7 +55,7 @@ class ColdRequests:
     ) -> None:
         """`contains` has found these."""
         store, refiller = self.store, self.refiller
-        room_bytes = store.blocks.tiers[TierName.HOST].size.room_bytes
+        room_bytes = store.blocks.tiers[HOST].size.room_bytes
         share_bytes = (room_bytes // _EARLY_SHARE - refiller.pending_bytes) // len(contracts)
         if share_bytes <= 0 or store.draining:
             return

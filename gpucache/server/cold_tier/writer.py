@@ -28,7 +28,7 @@ from gpucache.server.settings import ColdSettings
 from gpucache.server.signal import Signal
 from gpucache.store.keyspaces import Keyspace
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName
+from gpucache.store.segments import HOST
 from gpucache.store.slots import Rows
 
 PACK_BYTES = 64 << 20  # a refill spends two requests on opening each
@@ -80,7 +80,7 @@ class Writer:
         self._errors = errors
         self._on_progress = on_progress
         # A pack must fill well before its first block is evicted, and reclaim needs many.
-        limits = (blocks.tiers[TierName.HOST].size.room_bytes, settings.size or 1 << 60)
+        limits = (blocks.tiers[HOST].size.room_bytes, settings.size or 1 << 60)
         self._backlog = backlog.Backlog(
             min(PACK_BYTES, settings.buffer_memory // 4, min(limits) // 16),
             settings.buffer_memory // 4 // _BYTES_PER_BLOCK,

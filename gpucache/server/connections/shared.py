@@ -16,7 +16,7 @@ from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.signal import Signal
 from gpucache.store.leases import Holder
-from gpucache.store.segments import Segment, TierName
+from gpucache.store.segments import HOST, Segment
 from gpucache.store.slots import SegmentId
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import messages as m
@@ -104,7 +104,7 @@ class AttachedClient:
             await self._send(m.Withheld(want.segment, "the segment is retired or unknown"))
         elif self._is_withdrawn(segment):
             await self._send(m.Withheld(want.segment, "the GPU tier is being suspended"))
-        elif segment.tier not in (TierName.HOST, own_tier):
+        elif segment.tier not in (HOST, own_tier):
             await self._send(
                 m.Withheld(want.segment, "they are on a GPU that this client does not use")
             )
@@ -129,7 +129,7 @@ class AttachedClient:
             await self._send(m.Withheld(segment.id, f"no FD could be sent: {error}"))
 
     def _is_withdrawn(self, segment: Segment) -> bool:
-        is_away = self._store.blocks.gpu_away and segment.tier is not TierName.HOST
+        is_away = self._store.blocks.gpu_away and segment.tier != HOST
         return is_away or segment.retired_at is not None
 
     async def _send_notices(self, holder: Holder) -> None:

@@ -11,7 +11,7 @@ from gpucache.server.monitoring.tenant_status import describe_tenants
 from gpucache.store.keyspaces import Keyspace
 from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import GPU_TIERS, TierName
+from gpucache.store.segments import HOST
 
 _MAX_CONTRACTS = 64
 _MAX_HOLDERS = 128
@@ -32,8 +32,8 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
         "draining": store.draining,
         "blocks": blocks,
         "evicted_blocks": store.blocks.evicted,
-        "promoted_blocks": sum(store.promotions.moved[name] for name in GPU_TIERS),
-        "demoted_blocks": store.promotions.moved[TierName.HOST],
+        "promoted_blocks": store.promotions.moved.total() - store.promotions.moved[HOST],
+        "demoted_blocks": store.promotions.moved[HOST],
         "leases": sum(len(holder.leases) for holder in holders),
         "tiers": _describe_tiers(store, budget),
         "budget": {
@@ -53,10 +53,10 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
 
 def _describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, dict[str, int]]:
     """Physical bytes: a suspended tier has blocks, but no memory."""
-    tiers = {name.value: dataclasses.asdict(each) for name, each in store.accounts().items()}
+    tiers = {str(name): dataclasses.asdict(each) for name, each in store.accounts().items()}
     if store.blocks.gpu_away and not budget.allocated["gpu"]:
         states = ("allocated", "live", "filling", "quarantined", "free")
-        for name in tiers.keys() - {TierName.HOST.value}:
+        for name in tiers.keys() - {str(HOST)}:
             tiers[name] |= {f"{each}_bytes": 0 for each in states}
     return tiers
 

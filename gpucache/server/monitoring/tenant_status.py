@@ -6,11 +6,11 @@ from typing import Any
 
 from gpucache.store.blocks import Blocks
 from gpucache.store.credits import Credits
-from gpucache.store.segments import TierName
+from gpucache.store.segments import HOST
 from gpucache.store.tenants import Miss
 
 MAX_TENANTS = 256
-_TIERS = (TierName.HOST.value, TierName.GPU.value, "cold")
+_TIERS = ("host", "gpu", "cold")
 
 
 def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, dict[str, Any]]:
@@ -19,7 +19,7 @@ def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, dict[str, A
     gpu: Counter[str] = Counter()
     for tier in blocks.tiers.values():
         for pool in tier.pools():
-            (host if tier.name is TierName.HOST else gpu)[pool.tenant] += pool.taken_bytes
+            (host if tier.name == HOST else gpu)[pool.tenant] += pool.taken_bytes
     described = {}
     for name in sorted(heapq.nlargest(MAX_TENANTS, blocks.tenants, key=host.__getitem__)):
         tenant = blocks.tenants[name]

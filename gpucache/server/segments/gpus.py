@@ -11,17 +11,17 @@ from gpucache.cuda.device import Device, open_device, open_labelled
 from gpucache.errors import ConfigError, Error, Fault
 from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.server.segments.segment_memory import SegmentMemory
-from gpucache.store.segments import GPU_TIERS, TierName, TierSize
+from gpucache.store.segments import HOST, MAX_GPUS, TierId, TierSize
 
 _WATCH_EVERY_S = 1.0
 
 
-def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierName, Device]:
+def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierId, Device]:
     """The GPU of each tier. With no label, the first visible one."""
     if labels and not size_bytes:
         raise ConfigError("--gpus needs --gpu-memory, the room on each of them")
-    if len(set(labels)) < len(labels) or len(labels) > len(GPU_TIERS):
-        raise ConfigError(f"--gpus takes up to {len(GPU_TIERS)} GPUs, each named once")
+    if len(set(labels)) < len(labels) or len(labels) > MAX_GPUS:
+        raise ConfigError(f"--gpus takes up to {MAX_GPUS} GPUs, each named once")
     if not size_bytes:
         return {}
     devices = [open_labelled(each) for each in labels] or [open_device(0)]
@@ -34,12 +34,12 @@ def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierName, Device]:
                 f"({device.label}); give --gpu-memory from {format_size(least_bytes)} to the "
                 f"{format_size(free_bytes)} free"
             )
-    return dict(zip(GPU_TIERS, devices, strict=False))
+    return {TierId("gpu", number): device for number, device in enumerate(devices)}
 
 
-def tier_sizes(budget: MemoryBudget, devices: dict[TierName, Device]) -> dict[TierName, TierSize]:
+def tier_sizes(budget: MemoryBudget, devices: dict[TierId, Device]) -> dict[TierId, TierSize]:
     host, gpus = budget.limits["host"], budget.limits["gpu"]
-    sizes = {TierName.HOST: TierSize(host, max_blocks(host))}
+    sizes = {HOST: TierSize(host, max_blocks(host))}
     for name, device in devices.items():
         room, granule = gpus // len(devices), device.granule_bytes
         sizes[name] = TierSize(room - room % granule, max_blocks(gpus) // len(devices), granule)
@@ -66,7 +66,7 @@ class GpuWatch:
         figures = {} if self._memory.driver_is_off else self._figures
         return [
             {
-                "tier": name.value,
+                "tier": str(name),
                 "uuid": device.label,
                 "name": device.name,
                 "total_bytes": device.total_bytes,

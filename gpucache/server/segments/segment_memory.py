@@ -23,7 +23,7 @@ from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.signal import Signal
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.promotion import Move
-from gpucache.store.segments import Segment, TierName
+from gpucache.store.segments import FIRST_GPU, HOST, Segment, TierId
 from gpucache.store.slots import Rows, SegmentId
 from gpucache.store.tier import UNMAP_PATIENCE_S, Tier
 
@@ -35,7 +35,7 @@ class SegmentMemory:
         self,
         store: MemoryStore,
         budget: MemoryBudget,
-        devices: dict[TierName, Device],
+        devices: dict[TierId, Device],
         errors: ErrorCounts,
     ) -> None:
         self.devices = devices
@@ -89,7 +89,7 @@ class SegmentMemory:
             self.driver_calls -= counts
 
     async def keep_segments(self, tier: Tier, changed: Signal) -> None:
-        on_host, blocks = tier.name is TierName.HOST, self._store.blocks
+        on_host, blocks = tier.name == HOST, self._store.blocks
         while True:
             notified = changed.next
             if (on_host or not self.driver_is_off) and (disposable := tier.disposable()):
@@ -145,7 +145,7 @@ class SegmentMemory:
         ends = (move.sources, move.targets)
         source, target = (self.spans(rows, move.block_bytes)[0] for rows in ends)
         ids = np.unique(self._store.blocks.slots.segment[np.concatenate(ends)])
-        mapped, device = [self.mappings[each] for each in ids.tolist()], self.devices[TierName.GPU]
+        mapped, device = [self.mappings[each] for each in ids.tolist()], self.devices[FIRST_GPU]
 
         def copy() -> None:
             for each in mapped:
@@ -156,7 +156,7 @@ class SegmentMemory:
         await self.call_driver(copy)
 
     async def _make(self, tier: Tier, segment: Segment) -> None:
-        name = TierName.GPU if tier.name is TierName.HOST else tier.name
+        name = FIRST_GPU if tier.name == HOST else tier.name
         device = None if self.driver_is_off else self.devices.get(name)
         try:
             fd, mapping = await self.call_driver(functools.partial(self._create, segment, device))
@@ -171,7 +171,7 @@ class SegmentMemory:
             tier.made(segment)
 
     def _create(self, segment: Segment, device: Device | None) -> tuple[int | None, Mapping]:
-        if segment.tier is TierName.HOST:
+        if segment.tier == HOST:
             return mappings.create_host(segment.size_bytes, device)
         assert device is not None
         mapping = mappings.create_gpu(segment.size_bytes, device)
@@ -201,4 +201,4 @@ class SegmentMemory:
 
 
 def _account(tier: Tier) -> Account:
-    return "host" if tier.name is TierName.HOST else "gpu"
+    return "host" if tier.name == HOST else "gpu"

@@ -19,7 +19,7 @@ from gpucache.memory.mappings import GpuMapping, HostMapping
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import Segment, TierName
+from gpucache.store.segments import FIRST_GPU, HOST, Segment
 from gpucache.transport.wire import messages as m
 
 _POLL_S = 0.002
@@ -47,7 +47,7 @@ class Suspension:
     ) -> None:
         self._store = store
         self._blocks = store.blocks
-        self._host = store.blocks.tiers[TierName.HOST]
+        self._host = store.blocks.tiers[HOST]
         self._memory = segment_memory
         self._budget = budget
         self._errors = errors
@@ -153,7 +153,7 @@ class Suspension:
         if not self._memory.devices:
             yield "this server has no GPU tier; only one started with --gpu-memory has"
             return
-        yield from self._memory.devices[TierName.GPU].tracker.blockers()
+        yield from self._memory.devices[FIRST_GPU].tracker.blockers()
         needed = sum(each.size_bytes for each in self._gpu_segments() if each.used)
         if needed > self._host.size.room_bytes:
             yield (
@@ -162,7 +162,7 @@ class Suspension:
             )
         for holder in self._store.holders:
             overdue = (lease for lease in holder.leases.values() if lease.expired)
-            if any(not self._blocks.ready_in(TierName.HOST, each.rows).all() for each in overdue):
+            if any(not self._blocks.ready_in(HOST, each.rows).all() for each in overdue):
                 yield f"{holder.name} is stuck in an expired lease; end its process"
 
     def _gpu_users(self) -> Iterator[str]:
@@ -219,7 +219,7 @@ class Suspension:
             yield from _importers(list(host.retired.values()))
 
     def _gpu_segments(self) -> list[Segment]:
-        return [each for each in self._blocks.segments() if each.tier is not TierName.HOST]
+        return [each for each in self._blocks.segments() if each.tier != HOST]
 
     def _gpu_mappings(self, chosen: Callable[[Segment], bool]) -> list[GpuMapping]:
         found = (self._memory.mappings[each.id] for each in self._gpu_segments() if chosen(each))

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from gpucache.store.leases import Holder
-from gpucache.store.segments import TierName
+from gpucache.store.segments import HOST
 from gpucache.store.slots import NO_ROWS
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES
@@ -55,7 +55,7 @@ class AccountChecker:
         """No call is under way, and every message has had time to arrive."""
         self._count()
         self._require(not any(self._store.leases()), "a lease was never given back")
-        tier = self._store.accounts()[TierName.HOST]
+        tier = self._store.accounts()[HOST]
         held_bytes = tier.filling_bytes + tier.quarantined_bytes
         self._require(not held_bytes, "memory is still filling or in quarantine")
 
@@ -84,7 +84,7 @@ class AccountChecker:
 
     def _count(self) -> None:
         store, slots = self._store, self._store.blocks.slots
-        tier = store.accounts()[TierName.HOST]
+        tier = store.accounts()[HOST]
         parts = tier.live_bytes + tier.filling_bytes + tier.quarantined_bytes + tier.free_bytes
         made_bytes = sum(each.size for each in self._shard.memory.values())
         self._require(

@@ -16,7 +16,7 @@ from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName, TierSize
+from gpucache.store.segments import HOST, TierSize
 from gpucache.store.slots import Rows, SegmentId
 from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, World
 from gpucache.transport.wire import messages
@@ -70,8 +70,8 @@ class SimulatedShard:
         holder, tenant = (Credit(8, n, n * BLOCK_BYTES) for n in (holder_blocks, holder_blocks + 4))
         self.limits = LeaseLimits(LEASE_TTL_S, lease_blocks * BLOCK_BYTES, holder, tenant)
         size = TierSize(blocks * BLOCK_BYTES, blocks)
-        self.store = _CountingStore({TierName.HOST: size}, self.limits, self._segments_changed)
-        self.tier = self.store.blocks.tiers[TierName.HOST]
+        self.store = _CountingStore({HOST: size}, self.limits, self._segments_changed)
+        self.tier = self.store.blocks.tiers[HOST]
         self.ownership = Ownership(name if in_fleet else "", self.store)
         rates = {TENANTS[0]: TenantLimits(items_per_second=chance.choice((60, None, None)))}
         self.dispatcher = Dispatcher(

@@ -28,7 +28,7 @@ from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierName
+from gpucache.store.segments import HOST
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire import records
 from gpucache.transport.wire.frames import WIRE_VERSION
@@ -129,7 +129,7 @@ class _Shard:
             trio.run(self._serve, peer, near, far, data)
 
     async def _stock(self) -> None:
-        tier = self._store.blocks.tiers[TierName.HOST]
+        tier = self._store.blocks.tiers[HOST]
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._memory.keep_segments, tier, Signal())
             while len(tier.ready) * tier.size.segment_bytes < tier.size.room_bytes:  # noqa: ASYNC110
