@@ -14,8 +14,8 @@ from gpucache.membership.directory import Follower, ShardDirectory, names_direct
 from gpucache.membership.opening import open_directory
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
+from gpucache.routing.ledger import Ledger
 from gpucache.routing.owners import OneServer
-from gpucache.routing.retries import Ledger
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.addresses import Address, StateDirectory

@@ -17,8 +17,8 @@ import numpy as np
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Cause, Error, Fault
+from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import ShardPart
-from gpucache.routing.retries import Mutation
 from gpucache.routing.session import HeldLease, Session
 from gpucache.transport.data_path import Grant
 from gpucache.transport.wire import messages

@@ -19,7 +19,7 @@ from gpucache.base.threads import SYSTEM, Scheduler
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, without_traceback
 from gpucache.routing.breaker import Breaker
-from gpucache.routing.retries import Ledger
+from gpucache.routing.ledger import Ledger
 from gpucache.routing.session import Session
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests

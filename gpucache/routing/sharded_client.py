@@ -24,8 +24,8 @@ from gpucache.routing.fleet_transfer import FleetTransfer
 from gpucache.routing.leases import Call, LeasePipeline, ShardTransfer
 from gpucache.routing.local import Backfills, LocalFirstGet, PutBeside
 from gpucache.routing.lookup import batches
+from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import Flags, OneServer, Owners, ShardPart, counted
-from gpucache.routing.retries import Mutation
 from gpucache.routing.search import Search
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.transport.stats import ClientIoStats

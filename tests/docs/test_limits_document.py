@@ -18,8 +18,7 @@ from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
 from gpucache.membership import etcd
 from gpucache.memory import budget
-from gpucache.routing import connections, fan_out, fleet, local, retries
-from gpucache.routing import retries as mutation
+from gpucache.routing import connections, fan_out, fleet, ledger, local, mutation
 from gpucache.security import revocations
 from gpucache.server import daemon, settings
 from gpucache.server.access import audit
@@ -80,7 +79,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,
         "Lookups waiting for a thread": fan_out.MAX_QUEUED,
         "Loads and saves queued on one `PagedKV`": paged_kv.MAX_QUEUED_TRANSFERS,
-        "Mutations in the retry ledger": retries.MAX_ENTRIES,
+        "Mutations in the retry ledger": ledger.MAX_ENTRIES,
         "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
         "Copies to a `local` server that are waiting": local.MAX_QUEUED_BACKFILLS,
         "Pinned buffers between lanes and a GPU": (

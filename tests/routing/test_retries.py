@@ -8,7 +8,8 @@ import pytest
 import gpucache
 from gpucache.client import connecting
 from gpucache.errors import Fault
-from gpucache.routing.retries import MAX_SENDS, Ledger
+from gpucache.routing.ledger import Ledger
+from gpucache.routing.mutation import MAX_SENDS
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for
 from tests.support.members import CONTRACT, hits, put

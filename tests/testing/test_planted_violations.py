@@ -13,7 +13,8 @@ from gpucache.membership import change
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.leases import ShardTransfer
-from gpucache.routing.retries import Ledger, Mutation
+from gpucache.routing.ledger import Ledger
+from gpucache.routing.mutation import Mutation
 from gpucache.routing.routes import Routes
 from gpucache.routing.shard_connection import ShardConnection
 from gpucache.server.requests.dispatch import Dispatcher

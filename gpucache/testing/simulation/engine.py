@@ -12,8 +12,8 @@ from gpucache.errors import Error
 from gpucache.membership.snapshot import Snapshot
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
+from gpucache.routing.ledger import Ledger
 from gpucache.routing.owners import OneServer
-from gpucache.routing.retries import Ledger
 from gpucache.routing.session import HeldLease
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
