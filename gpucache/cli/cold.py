@@ -11,8 +11,9 @@ from gpucache.base import argtypes
 from gpucache.base.sizes import format_size
 from gpucache.cli import arguments
 from gpucache.cold import orphans
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.keyring import Keyring, key_file_of
-from gpucache.cold.stores.interface import ColdFault, delete_verified
+from gpucache.cold.stores.interface import delete_verified
 from gpucache.cold.stores.opening import open_adapter
 from gpucache.errors import ConfigError, Unavailable
 from gpucache.server import settings

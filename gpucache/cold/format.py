@@ -19,8 +19,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.keyring import ROOT, Keyring
-from gpucache.cold.stores.interface import ColdFault, Trouble
 from gpucache.contract import KEY_BYTES, MAX_BLOCK_BYTES, EngineBlockContract
 
 VERSION = 1

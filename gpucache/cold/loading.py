@@ -5,9 +5,10 @@ from collections.abc import Collection
 
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Pack
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import Fingerprinter, Fingerprints, Manifest
 from gpucache.cold.keyring import Keyring
-from gpucache.cold.stores.interface import ColdFault, Listing, Trouble
+from gpucache.cold.stores.interface import Listing
 from gpucache.contract import EngineBlockContract, decode
 from gpucache.errors import InvalidArgument
 

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import HEADER_BYTES, NAME, Header, Kind
 from gpucache.cold.keyring import Keyring
-from gpucache.cold.stores.interface import Adapter, ColdFault, Trouble
+from gpucache.cold.stores.interface import Adapter
 
 _NOT_OURS = (Trouble.MISSING, Trouble.CORRUPT, Trouble.OTHER_CLUSTER, Trouble.UNKNOWN_VERSION)
 _LIST_S = 3600.0

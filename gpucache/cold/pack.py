@@ -11,9 +11,10 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gpucache.cold import format as fmt
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import DIGEST_BYTES, HEADER_BYTES, Header, Kind, Manifest
 from gpucache.cold.keyring import Keyring
-from gpucache.cold.stores.interface import Adapter, ColdFault, Trouble
+from gpucache.cold.stores.interface import Adapter
 from gpucache.contract import KEY_BYTES
 from gpucache.memory.spans import Addresses, Spans, view_at
 

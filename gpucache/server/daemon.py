@@ -25,6 +25,7 @@ from gpucache.server.cold_tier import tier as cold_tier
 from gpucache.server.connections import lanes, listeners
 from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
+from gpucache.server.connections.fairness import TenantFairness
 from gpucache.server.connections.shared import AttachedClient
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
@@ -130,6 +131,7 @@ class Server:
             replies=ReplyCache(settings.retry_seconds),
         )
         self._dispatcher.operations.on_suspension = self._suspension.begin
+        self._fairness = TenantFairness()
         self._lanes = lanes.LaneServer(self._dispatcher, self._memory, budget)
         self._access = AccessReloader(
             settings,
@@ -228,7 +230,12 @@ class Server:
         with trio.socket.socket(fileno=sock.detach()) as trio_socket, trio.CancelScope() as scope:
             stream, access = trio.SocketStream(trio_socket), self._access
             connection = ControlConnection(
-                stream, access.context, self._dispatcher, self._progress, access.audit
+                stream,
+                access.context,
+                self._dispatcher,
+                self._fairness,
+                self._progress,
+                access.audit,
             )
             connection.peer.end = scope.cancel
             try:

@@ -18,10 +18,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpucache.cold import format as fmt
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import HEADER_BYTES, Header, Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.pack import OpenPack, ReadTarget
-from gpucache.cold.stores.interface import ColdFault, Trouble
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
 from tests.cold.rig import Place, hits, soon

@@ -7,9 +7,10 @@ import pytest
 from urllib3.util.ssltransport import SSLTransport
 
 import gpucache
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import SETTLE_S
 from gpucache.cold.stores import s3_deadline
-from gpucache.cold.stores.interface import ColdFault, Trouble, delete_verified
+from gpucache.cold.stores.interface import delete_verified
 from gpucache.cold.stores.opening import open_adapter
 from tests.cold.rig import soon
 

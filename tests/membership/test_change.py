@@ -57,7 +57,7 @@ def test_a_stale_epoch_is_refused_only_once_a_newer_one_is_published(fleet, new_
     key, old = new_key(ab="a", abc="a"), epoch_of(fleet)
     with Wire(fleet.servers["a"]) as wire:
         wire.put(CONTRACT, [key])
-        finish = stop_before(fleet, steps.change_membership(fleet.named("abc")), steps.Swap)
+        finish = stop_before(fleet, steps.change_membership(fleet.named("abc")), steps.SwapSnapshot)
         assert fleet.membership("a")["fenced"]
         assert wire.pin(CONTRACT, [key], epoch=old).count == 1
         finish()
@@ -112,7 +112,7 @@ def test_a_dead_shard_stops_every_batch_but_one_that_removes_it(fleet, client, n
     assert hits(client, key)
 
 
-@pytest.mark.parametrize("overtaken_at", [steps.Ask, steps.Swap])
+@pytest.mark.parametrize("overtaken_at", [steps.AskShards, steps.SwapSnapshot])
 def test_of_two_operators_at_once_one_is_told_that_nothing_was_applied(fleet, overtaken_at):
     slower = stop_before(fleet, steps.change_membership(fleet.named("abc")), overtaken_at)
     won = fleet.apply("ac").after
@@ -124,7 +124,7 @@ def test_of_two_operators_at_once_one_is_told_that_nothing_was_applied(fleet, ov
 
 
 def test_two_operators_with_the_same_batch_both_succeed_with_one_epoch(fleet):
-    slower = stop_before(fleet, steps.change_membership(fleet.named("abc")), steps.Swap)
+    slower = stop_before(fleet, steps.change_membership(fleet.named("abc")), steps.SwapSnapshot)
     assert fleet.apply("abc").after == slower().after == fleet.plane.snapshot()
 
 

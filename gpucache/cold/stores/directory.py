@@ -12,8 +12,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import SETTLE_S, Kind
-from gpucache.cold.stores.interface import ColdFault, Listed, Listing, Read, Trouble
+from gpucache.cold.stores.interface import Listed, Listing, Read
 from gpucache.errors import ConfigError
 
 _UNFINISHED = re.compile(r"\.gpucache-[0-9a-f]{32}")

@@ -1,38 +1,14 @@
-"""What the cold tier asks of an object store, and how that can fail. Worker threads."""
+"""What the cold tier asks of an object store. Worker threads."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import NamedTuple, Protocol
+
+from gpucache.cold.faults import ColdFault, Trouble
 
 Read = Callable[[bytearray | memoryview], None]
 """Fills a buffer with the next bytes, or raises."""
-
-
-class Trouble(StrEnum):
-    """These words are in the status report."""
-
-    UNREACHABLE = "unreachable"
-    TIMEOUT = "timeout"
-    DENIED = "denied"
-    THROTTLED = "throttled"
-    FAILED = "failed"
-    FULL = "full"
-    MISSING = "missing"
-    TRUNCATED = "truncated"
-    CORRUPT = "corrupt"
-    OTHER_CLUSTER = "other_cluster"
-    OTHER_IDENTITY = "other_identity"  # not the tenant, contract or keys that were expected
-    UNKNOWN_KEY = "unknown_key"
-    UNKNOWN_VERSION = "unknown_version"
-    NOT_DELETED = "not_deleted"
-
-
-class ColdFault(Exception):
-    def __init__(self, trouble: Trouble, detail: str) -> None:
-        super().__init__(detail)
-        self.trouble = trouble
 
 
 class Listed(NamedTuple):

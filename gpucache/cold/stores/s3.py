@@ -14,8 +14,9 @@ import urllib3
 from botocore import exceptions
 from botocore.config import Config
 
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.stores import s3_deadline
-from gpucache.cold.stores.interface import ColdFault, Listed, Listing, Read, Trouble
+from gpucache.cold.stores.interface import Listed, Listing, Read
 from gpucache.errors import ConfigError
 
 _LOCATION = re.compile(r"s3://([A-Za-z0-9._-]{1,255})(?:/+(.{0,512}?))?/*")

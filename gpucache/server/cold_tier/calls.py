@@ -8,8 +8,9 @@ from typing import TypeVar
 
 import trio
 
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import Kind, new_name
-from gpucache.cold.stores.interface import Adapter, ColdFault, Trouble
+from gpucache.cold.stores.interface import Adapter
 from gpucache.server.error_counts import ErrorCounts, log
 
 T = TypeVar("T")

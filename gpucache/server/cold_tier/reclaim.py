@@ -10,8 +10,9 @@ import trio
 from gpucache.cold import format as fmt
 from gpucache.cold import reclaim
 from gpucache.cold.catalog import Catalog, Pack
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Kind
-from gpucache.cold.stores.interface import ColdFault, delete_verified
+from gpucache.cold.stores.interface import delete_verified
 from gpucache.server.cold_tier.calls import Calls, Stage
 from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.signal import Signal

@@ -15,9 +15,9 @@ import trio
 
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, Pack
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Kind
 from gpucache.cold.pack import READ_STAGING_BYTES, OpenPack, ReadTarget, check_size
-from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import KEY_BYTES, encode, prefix_length
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget

@@ -12,10 +12,11 @@ import trio
 from gpucache.cold import format as fmt
 from gpucache.cold import loading
 from gpucache.cold.catalog import Catalog, Pack, TombstoneRecord
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.fingerprint_index import merged
 from gpucache.cold.format import Fingerprinter, Fingerprints, Kind
 from gpucache.cold.keyring import Keyring
-from gpucache.cold.stores.interface import ColdFault, Listing, Trouble
+from gpucache.cold.stores.interface import Listing
 from gpucache.contract import encode
 from gpucache.errors import ConfigError
 from gpucache.server.cold_tier.calls import Calls, Stage, is_outage

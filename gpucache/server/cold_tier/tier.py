@@ -8,8 +8,8 @@ import trio
 
 from gpucache.base.sizes import format_size
 from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.keyring import key_file_of
-from gpucache.cold.stores.interface import ColdFault
 from gpucache.cold.stores.opening import open_adapter
 from gpucache.membership.ownership_table import SlotChange
 from gpucache.memory.budget import MemoryBudget

@@ -7,8 +7,8 @@ import trio
 
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, TombstoneRecord
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Kind, Tombstone
-from gpucache.cold.stores.interface import ColdFault
 from gpucache.server.cold_tier.calls import Calls, Stage
 from gpucache.server.cold_tier.sync import CatalogSync
 

@@ -14,8 +14,8 @@ import trio
 from gpucache.cold import backlog, pack
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, Pack
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Fingerprints
-from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import KEY_BYTES, encode
 from gpucache.errors import Fault
 from gpucache.memory.budget import MemoryBudget

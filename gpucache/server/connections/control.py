@@ -10,6 +10,7 @@ from gpucache.errors import Fault
 from gpucache.security.authority import peer_key_id
 from gpucache.server.access.audit import Audit
 from gpucache.server.connections.acceptor import OnAuthenticated
+from gpucache.server.connections.fairness import TenantFairness
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.pending import PendingReply
 from gpucache.server.signal import Signal
@@ -32,6 +33,7 @@ class ControlConnection:
         stream: trio.SocketStream,
         context: ssl.SSLContext,
         dispatcher: Dispatcher,
+        fairness: TenantFairness,
         progress: Signal,
         audit: Audit,
     ) -> None:
@@ -39,6 +41,7 @@ class ControlConnection:
         self._stream = stream
         self._fd = stream.socket.fileno()
         self._dispatcher = dispatcher
+        self._fairness = fairness
         self._progress = progress
         self._audit = audit
         self._address = str(Address(*stream.socket.getpeername()[:2]))
@@ -81,16 +84,13 @@ class ControlConnection:
 
     async def _answer_requests(self, waits: trio.Nursery) -> None:
         self._frames.max_body_bytes = frames.MAX_BODY_BYTES
-        fairness, tenant = (
-            self._dispatcher.fairness,
-            self.peer.holder.tenant if self.peer.holder else "",
-        )
+        tenant = self.peer.holder.tenant if self.peer.holder else ""
         while frame := await self._next_frame():
             arrived_at = trio.current_time()
-            await fairness.wait(tenant)
+            await self._fairness.wait(tenant)
             began_at = trio.current_time()
             reply = self._dispatcher.handle(self.peer, frame.message, began_at)
-            fairness.charge(tenant, began_at, trio.current_time())
+            self._fairness.charge(tenant, began_at, trio.current_time())
             if isinstance(reply, PendingReply):
                 waits.start_soon(self._answer_later, frame, arrived_at, reply)
             else:

@@ -15,7 +15,6 @@ from gpucache.security.acl import Permission
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.access.sessions import Sessions
 from gpucache.server.cold_tier.requests import ColdRequests
-from gpucache.server.connections.fairness import TenantFairness
 from gpucache.server.latencies import Latencies
 from gpucache.server.requests.leasing import Leasing
 from gpucache.server.requests.operations import Operations
@@ -80,7 +79,6 @@ class Dispatcher:
         self.attach_tickets: Tickets[AttachGrant] = Tickets()
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
-        self.fairness = TenantFairness()
         self.operations = Operations(store, self.ownership, cold, report)
         self._leasing = Leasing(store, security, self.ownership, cold)
         self._socket_path = socket_path

@@ -14,12 +14,12 @@ from fuzzing.parser import Parser
 from fuzzing.wire import CONTRACT
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, TombstoneRecord
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Header, Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.loading import PackReader
 from gpucache.cold.pack import Contents, Draft, OpenPack, ReadTarget
 from gpucache.cold.stores.directory import Directory
-from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
 

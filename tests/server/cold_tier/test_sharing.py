@@ -8,9 +8,9 @@ import trio
 
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog
+from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Kind
 from gpucache.cold.keyring import Keyring
-from gpucache.cold.stores.interface import ColdFault
 from gpucache.contract import encode
 from gpucache.security.state_directory import State
 from gpucache.server.cold_tier.calls import Calls

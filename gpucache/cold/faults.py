@@ -1,0 +1,28 @@
+"""The ways in which an object store, or an object in it, can fail."""
+
+from enum import StrEnum
+
+
+class Trouble(StrEnum):
+    """These words are in the status report."""
+
+    UNREACHABLE = "unreachable"
+    TIMEOUT = "timeout"
+    DENIED = "denied"
+    THROTTLED = "throttled"
+    FAILED = "failed"
+    FULL = "full"
+    MISSING = "missing"
+    TRUNCATED = "truncated"
+    CORRUPT = "corrupt"
+    OTHER_CLUSTER = "other_cluster"
+    OTHER_IDENTITY = "other_identity"  # not the tenant, contract or keys that were expected
+    UNKNOWN_KEY = "unknown_key"
+    UNKNOWN_VERSION = "unknown_version"
+    NOT_DELETED = "not_deleted"
+
+
+class ColdFault(Exception):
+    def __init__(self, trouble: Trouble, detail: str) -> None:
+        super().__init__(detail)
+        self.trouble = trouble
