@@ -12,12 +12,13 @@ import numpy as np
 
 from gpucache.measuring.rows import Contender, Row
 from gpucache.measuring.workload import Workload
+from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.wire import records
 
 # Each includes its wait for the GIL afterwards.
 SOCKET, CIPHER = "in socket calls", "in the cipher or checksum"
 TIMED = [
-    (records.Lane, "_pump", SOCKET),
+    (Lane, "_pump", SOCKET),
     (records._Encrypted, "update", CIPHER),
     (records._Checksummed, "update", CIPHER),
 ]

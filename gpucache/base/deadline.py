@@ -15,7 +15,6 @@ class Deadline:
     at: float
     cancelled: bool = False
     scheduler: Scheduler = SYSTEM
-    spin: bool = False  # the caller would rather spin a moment for an answer than sleep
 
     @classmethod
     def after(cls, seconds: float, scheduler: Scheduler = SYSTEM) -> "Deadline":
@@ -32,7 +31,7 @@ class Deadline:
     def share(self, part: float) -> "Deadline":
         """For a step that must leave time to those after it."""
         now = self.scheduler.now()
-        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler, self.spin)
+        return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler)
 
     def wait(self, future: Future[T]) -> T:
         try:

@@ -13,7 +13,7 @@ from gpucache.client.resources import Resources
 from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
 from gpucache.memory.spans import Spans
 from gpucache.routing.leases import Mover
-from gpucache.routing.session import HeldLease
+from gpucache.transport.session import HeldLease
 
 
 class BlockCache:

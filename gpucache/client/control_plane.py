@@ -9,8 +9,14 @@ from typing import Any
 
 from gpucache.client.connecting import find_credentials, open_shards
 from gpucache.errors import Error, Unavailable
-from gpucache.membership import change as steps
-from gpucache.membership.change import MembershipChange
+from gpucache.membership.change import (
+    AskShards,
+    MembershipChange,
+    ReadDirectory,
+    SwapSnapshot,
+    change_membership,
+    plan,
+)
 from gpucache.membership.directory import ShardDirectory, published
 from gpucache.membership.opening import open_directory
 from gpucache.membership.snapshot import Member, Snapshot
@@ -43,8 +49,8 @@ class ControlPlane:
         no shard and changes nothing.
         """
         if dry_run:
-            return steps.plan(self._directory.read(), shards, epoch)
-        change, answer = steps.change_membership(shards, epoch), None
+            return plan(self._directory.read(), shards, epoch)
+        change, answer = change_membership(shards, epoch), None
         while True:
             try:
                 step = change.send(answer)
@@ -53,10 +59,10 @@ class ControlPlane:
                 return done
             answer = self._perform(step)
 
-    def _perform(self, step: steps.ReadDirectory | steps.AskShards | steps.SwapSnapshot) -> Any:
-        if isinstance(step, steps.ReadDirectory):
+    def _perform(self, step: ReadDirectory | AskShards | SwapSnapshot) -> Any:
+        if isinstance(step, ReadDirectory):
             return self._directory.read()
-        if isinstance(step, steps.AskShards):
+        if isinstance(step, AskShards):
             answers = ask_shards(step.calls, self._directory, self._credentials).items()
             return {name: str(each) for name, each in answers if isinstance(each, Error)}
         try:

@@ -26,7 +26,7 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, pack_key
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.routing.leases import LeasePipeline
-from gpucache.routing.session import HeldLease
+from gpucache.transport.session import HeldLease
 from gpucache.transport.shared.attachment import Places
 from gpucache.transport.tcp.lanes import lanes_per_shard
 from gpucache.transport.tcp.parts import move_in_parts
@@ -105,9 +105,9 @@ class PagedKV:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
         packed, deadline = pack_keys(keys), self._shards.deadline()
-        deadline.spin = self._pages.device is not None  # it spins on the GPU anyway
+        spin = self._pages.device is not None  # it spins on the GPU anyway
         leases = self._shards.transfer(
-            self._contract, packed, is_fill=not is_load, deadline=deadline
+            self._contract, packed, is_fill=not is_load, deadline=deadline, spin=spin
         )
         with self._lock, contextlib.ExitStack() as undo:
             if self._closed:

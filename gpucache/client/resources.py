@@ -54,7 +54,8 @@ class Resources:
                         f"no room for staging on GPU {ordinal} ({fault}); call "
                         "client.prepare_gpu() before the engine takes its memory"
                     ) from None
-                shards.warm(device)
+                if isinstance(shards.network, Sockets):
+                    shards.network.attachments.warm(device)
             return self._gpus[ordinal]
 
     def adopt(self, pages: _Closable) -> None:

@@ -88,7 +88,7 @@ class Follower:
         self._due, self._closed = threading.Event(), threading.Event()
         threading.Thread(target=self._follow, name="gpucache-follow", daemon=True).start()
 
-    def poke(self) -> None:
+    def read_soon(self) -> None:
         """Read again soon. Returns at once."""
         self._due.set()
 
@@ -98,7 +98,7 @@ class Follower:
         self._due.set()
 
     def _follow(self) -> None:
-        with self._directory._watching(self.poke):
+        with self._directory._watching(self.read_soon):
             while not self._closed.is_set():
                 outcome = self._read()
                 if not self._closed.is_set():

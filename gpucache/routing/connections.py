@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 
-from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.routing.breaker import Breaker
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
@@ -31,7 +30,6 @@ class ConnectionPool:
         self._closing: list[
             ShardConnection
         ] = []  # a dial cannot be interrupted, so they still count
-        self._warm_for: Device | None = None
 
     def hold(self, address: Address) -> ShardConnection:
         """It stays open until `let_go`."""
@@ -63,12 +61,6 @@ class ConnectionPool:
         with self._lock:
             return list(self._open.values())
 
-    def warm(self, device: Device) -> None:
-        with self._lock:
-            self._warm_for = device
-            for shard in self._open.values():
-                shard.warm(device)
-
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -94,10 +86,7 @@ class ConnectionPool:
                 raise why.without_traceback()
         if len(self._open) >= self.capacity:
             self._make_room()
-        shard = ShardConnection(lambda: address, self._context, self._tripped.pop(address, None))
-        if self._warm_for is not None:
-            shard.warm(self._warm_for)
-        return shard
+        return ShardConnection(lambda: address, self._context, self._tripped.pop(address, None))
 
     def _make_room(self) -> None:
         self._forget_closed()

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from gpucache.base.deadline import Deadline
-from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Error, Fault, Unavailable
 from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text
@@ -28,7 +27,7 @@ _REFRESH_SHARE = 0.25  # of the timeout
 
 
 class Following(Protocol):
-    def poke(self) -> None: ...
+    def read_soon(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -90,9 +89,6 @@ class Fleet:
 
     def open_shards(self) -> list[ShardConnection]:
         return self._pool.shards()
-
-    def warm(self, device: Device) -> None:
-        self._pool.warm(device)
 
     def close(self) -> None:
         if self._follower is not None:
@@ -161,7 +157,7 @@ class Fleet:
         shard.count(fault)
         if fault.cause is not Cause.STALE_EPOCH:
             return
-        self._following().poke()
+        self._following().read_soon()
         with self._lock, contextlib.suppress(Fault, Error, RuntimeError):
             if self._refresh is None and epoch == self.epoch:
                 # The shard has the newer snapshot, even while the directory is down.

@@ -19,8 +19,8 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Cause, Error, Fault
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import ShardPart
-from gpucache.routing.session import HeldLease, Session
 from gpucache.transport.data_path import Grant
+from gpucache.transport.session import HeldLease, Session
 from gpucache.transport.wire import messages
 
 Mover = Callable[[HeldLease], AbstractContextManager[int]]
@@ -60,6 +60,7 @@ class Call:
     deadline: Deadline
     start: int = 0  # how many of the caller's keys come before these, and are done
     is_final: bool = True  # whether a miss ends the call
+    spin: bool = False  # whether the caller polls briefly for a reply before it sleeps
 
 
 @dataclass(slots=True)
@@ -130,9 +131,9 @@ class ShardTransfer:
         done = 0
         with self._first_fault_counted():
             for batch in self._batches:
-                good = (
-                    batch.committed.result(self._deadline).count if batch.committed else batch.good
-                )
+                good = batch.good
+                if batch.committed:
+                    good = batch.committed.result(self._deadline, spin=self._call.spin).count
                 done += min(good, batch.count)
                 if good < batch.count:
                     break
@@ -144,7 +145,7 @@ class ShardTransfer:
                 self._release(batch)
 
     def _reply(self, batch: _Batch, deadline: Deadline) -> messages.Granted:
-        batch.session.control.read_inline(batch.granted, spin=deadline.spin)
+        batch.session.control.read_inline(batch.granted, spin=self._call.spin)
         reply = deadline.wait(batch.granted)
         self._shard.refusal = None
         if reply.cause is not None:

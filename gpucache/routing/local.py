@@ -1,97 +1,14 @@
 """A server on the engine's own machine, in front of the fleet: read first, written beside it."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
 
-import numpy as np
-
-from gpucache.base.deadline import Deadline
-from gpucache.contract import KEY_BYTES, EngineBlockContract
-from gpucache.errors import Error, Fault
-from gpucache.memory.spans import Spans
+from gpucache.contract import KEY_BYTES
+from gpucache.routing.backfill import Backfills
 from gpucache.routing.fan_out import FanOut
 from gpucache.routing.fleet_transfer import FleetTransfer
-from gpucache.routing.leases import Call, Mover, ShardTransfer
-from gpucache.routing.owners import OneServer, Owners
-from gpucache.routing.session import HeldLease
-from gpucache.routing.shard_connection import ClientContext
-
-MAX_QUEUED_BACKFILLS = 64
-
-
-class Backfills:
-    """Copies the fleet's hits to the local server, on one thread of its own.
-
-    The blocks are fetched again, since the caller's pages are not ours to read. The local fill is
-    reserved before the fleet is asked, and an invalidation reaches the fleet first: so it either
-    makes that read miss or voids that fill.
-    """
-
-    def __init__(
-        self, local: OneServer, fleet: Owners, fan_out: FanOut, context: ClientContext
-    ) -> None:
-        self._local = local
-        self._fleet = fleet
-        self._fan_out = fan_out
-        self._context = context
-        self._worker = FanOut(context.scheduler, 1, MAX_QUEUED_BACKFILLS)
-        self._closed = False
-        self._under_way: Deadline | None = None
-
-    def request(self, contract: EngineBlockContract, keys: bytes) -> None:
-        """Returns at once. With the queue full, the next hit will ask again."""
-        with contextlib.suppress(Fault):
-            self._worker.start(functools.partial(self._fill, contract, keys))
-
-    def close(self) -> None:
-        self._closed = True
-        if deadline := self._under_way:
-            deadline.cancelled = True
-        self._worker.close()
-
-    def after_fork(self) -> None:
-        self._worker.after_fork()
-
-    def _fill(self, contract: EngineBlockContract, keys: bytes) -> None:
-        self._under_way = deadline = self._context.deadline()
-        if self._closed:
-            return
-        transfer = ShardTransfer(self._local.part(keys), Call(contract, True, deadline))
-        try:
-            with contextlib.closing(transfer):
-                transfer.run(functools.partial(self._from_fleet, contract, keys))
-        except Error as mistake:
-            self._context.recorder.log_once(
-                "backfill", f"the local server is not filled: {mistake}"
-            )
-
-    @contextlib.contextmanager
-    def _from_fleet(
-        self, contract: EngineBlockContract, keys: bytes, fill: HeldLease
-    ) -> Iterator[int]:
-        size, positions = contract.block_bytes, fill.grant.positions
-        wanted = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)[positions].tobytes()
-        with fill.mapped(None) as places:
-            bounce = np.empty(0 if places else len(positions) * size, np.uint8)
-            room = (
-                places.addresses
-                if places
-                else bounce.ctypes.data + size * np.arange(len(positions))
-            )
-
-            def into_room(pin: HeldLease) -> contextlib.AbstractContextManager[int]:
-                return contextlib.nullcontext(pin.move(Spans.of(room[pin.grant.positions], size)))
-
-            call = Call(contract, False, fill.deadline)
-            with contextlib.closing(
-                FleetTransfer(self._fleet, self._fan_out, call, wanted)
-            ) as read:
-                count = read.run(into_room)
-            if count and not places:
-                count = fill.move_by_lane(0, Spans.at(bounce.ctypes.data, count * size))
-        yield count
+from gpucache.routing.leases import Call, Mover
+from gpucache.routing.owners import Owners
 
 
 class LocalFirstGet:

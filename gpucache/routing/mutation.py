@@ -5,8 +5,8 @@ from concurrent.futures import Future
 
 from gpucache.base.deadline import Deadline
 from gpucache.errors import Error, Fault
-from gpucache.routing.session import Session
 from gpucache.routing.shard_connection import ShardConnection
+from gpucache.transport.session import Session
 from gpucache.transport.wire import messages
 
 MAX_SENDS = 3
@@ -32,8 +32,8 @@ class Mutation:
     def confirmed(self) -> bool:
         return self._answer.done() and self._answer.exception() is None
 
-    def result(self, deadline: Deadline) -> messages.Counted:
-        self._session.control.read_inline(self._answer, spin=deadline.spin)
+    def result(self, deadline: Deadline, *, spin: bool = False) -> messages.Counted:
+        self._session.control.read_inline(self._answer, spin=spin)
         while True:
             try:
                 return deadline.wait(self._answer)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES
-from gpucache.cuda.device import Device
 from gpucache.errors import ConfigError, Fault
 from gpucache.memory.spans import Addresses
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
@@ -73,8 +72,6 @@ class Owners(Protocol):
 
     def open_shards(self) -> list[ShardConnection]: ...
 
-    def warm(self, device: Device) -> None: ...
-
     def close(self) -> None: ...
 
     def after_fork(self) -> None: ...
@@ -114,9 +111,6 @@ class OneServer:
 
     def open_shards(self) -> list[ShardConnection]:
         return [self._shard]
-
-    def warm(self, device: Device) -> None:
-        self._shard.warm(device)
 
     def close(self) -> None:
         self._shard.close()

@@ -16,14 +16,13 @@ from typing import Any, Literal
 
 from gpucache.base.deadline import Deadline
 from gpucache.base.threads import SYSTEM, Scheduler
-from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, without_traceback
 from gpucache.routing.breaker import Breaker
 from gpucache.routing.ledger import Ledger
-from gpucache.routing.session import Session
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.network import Network, SharedPath
+from gpucache.transport.session import Session
 from gpucache.transport.shared.attachment import Unmappable
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
@@ -54,7 +53,6 @@ class ShardConnection:
         self._locate = locate
         self._now = context.scheduler.now
         self._closed = False
-        self._warm_for: Device | None = None
         self._begin(breaker or Breaker())
 
     def _begin(self, breaker: Breaker) -> None:
@@ -151,12 +149,6 @@ class ShardConnection:
 
         answer.add_done_callback(again_if_lost)
 
-    def warm(self, device: Device) -> None:
-        with self._lock:
-            self._warm_for = device
-            if self._session and self._session.attachment:
-                self._session.attachment.warm(device)
-
     def close(self) -> None:
         """Returns at once."""
         with self._lock:
@@ -180,7 +172,6 @@ class ShardConnection:
             for part in (session.control, session.lanes, session.attachment):
                 if part is not None:
                     part.abandon()
-        self._warm_for = None
         self._begin(Breaker())
 
     def _end(self, session: Session) -> None:
@@ -231,8 +222,6 @@ class ShardConnection:
                 self._attachment_lost()  # in case that was before this session was the latest
                 if self._unreleased:
                     self.release(session)
-                if self._warm_for is not None:
-                    self.warm(self._warm_for)
                 self._conclude(session)
             if closed:
                 self._end(session)

@@ -17,12 +17,12 @@ import numpy as np
 
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
+from gpucache.routing.backfill import Backfills
 from gpucache.routing.fan_out import FanOut
 from gpucache.routing.fleet_transfer import FleetTransfer
 from gpucache.routing.leases import Call, LeasePipeline, ShardTransfer
-from gpucache.routing.local import Backfills, LocalFirstGet, PutBeside
+from gpucache.routing.local import LocalFirstGet, PutBeside
 from gpucache.routing.lookup import batches
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import Flags, OneServer, Owners, ShardPart, counted
@@ -71,10 +71,16 @@ class ShardedClient:
         return self._search(contracts, keys).start()
 
     def transfer(
-        self, contract: EngineBlockContract, keys: bytes, *, is_fill: bool, deadline: Deadline
+        self,
+        contract: EngineBlockContract,
+        keys: bytes,
+        *,
+        is_fill: bool,
+        deadline: Deadline,
+        spin: bool = False,
     ) -> LeasePipeline:
         """A put of the blocks that are missing, or a get of the stored prefix."""
-        call, owners = Call(contract, is_fill, deadline), self._owners
+        call, owners = Call(contract, is_fill, deadline, spin=spin), self._owners
         if self._local and self._backfills:
             if is_fill:
                 return PutBeside((self._local, owners), self._fan_out, call, keys)
@@ -142,10 +148,6 @@ class ShardedClient:
             quarantined_leases=sum(shard.unreleased for shard in shards),
             ledger_entries=ledger.size(self._context.scheduler.now()) if ledger else 0,
         )
-
-    def warm(self, device: Device) -> None:
-        for source in self._sources:
-            source.warm(device)
 
     def close(self) -> None:
         _open_clients.discard(self)

@@ -71,7 +71,7 @@ class Membership:
                 token.run_sync_soon(self._heard, outcome)
 
         with contextlib.closing(Follower(self._directory, on_read)) as follower:
-            self._ownership.on_behind = follower.poke
+            self._ownership.on_behind = follower.read_soon
             while True:
                 notified = self._changed.next
                 await self._save()

@@ -18,7 +18,7 @@ from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
 from gpucache.membership import etcd
 from gpucache.memory import budget
-from gpucache.routing import connections, fan_out, fleet, ledger, local, mutation
+from gpucache.routing import backfill, connections, fan_out, fleet, ledger, mutation
 from gpucache.security import revocations
 from gpucache.server import daemon, settings
 from gpucache.server.access import audit
@@ -81,7 +81,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Loads and saves queued on one `PagedKV`": paged_kv.MAX_QUEUED_TRANSFERS,
         "Mutations in the retry ledger": ledger.MAX_ENTRIES,
         "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
-        "Copies to a `local` server that are waiting": local.MAX_QUEUED_BACKFILLS,
+        "Copies to a `local` server that are waiting": backfill.MAX_QUEUED_BACKFILLS,
         "Pinned buffers between lanes and a GPU": (
             f"{bounce.MAX_BOUNCE_BUFFERS} each way, of {pages.BOUNCE_BYTES >> 20} MiB or one block"
         ),

@@ -7,7 +7,11 @@ import pytest
 import gpucache
 from gpucache.contract import encode
 from gpucache.errors import Cause
-from gpucache.membership import change as steps
+from gpucache.membership.change import (
+    AskShards,
+    SwapSnapshot,
+    change_membership,
+)
 from gpucache.membership.opening import open_directory
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Answer
@@ -57,7 +61,7 @@ def test_a_stale_epoch_is_refused_only_once_a_newer_one_is_published(fleet, new_
     key, old = new_key(ab="a", abc="a"), epoch_of(fleet)
     with Wire(fleet.servers["a"]) as wire:
         wire.put(CONTRACT, [key])
-        finish = stop_before(fleet, steps.change_membership(fleet.named("abc")), steps.SwapSnapshot)
+        finish = stop_before(fleet, change_membership(fleet.named("abc")), SwapSnapshot)
         assert fleet.membership("a")["fenced"]
         assert wire.pin(CONTRACT, [key], epoch=old).count == 1
         finish()
@@ -112,9 +116,9 @@ def test_a_dead_shard_stops_every_batch_but_one_that_removes_it(fleet, client, n
     assert hits(client, key)
 
 
-@pytest.mark.parametrize("overtaken_at", [steps.AskShards, steps.SwapSnapshot])
+@pytest.mark.parametrize("overtaken_at", [AskShards, SwapSnapshot])
 def test_of_two_operators_at_once_one_is_told_that_nothing_was_applied(fleet, overtaken_at):
-    slower = stop_before(fleet, steps.change_membership(fleet.named("abc")), overtaken_at)
+    slower = stop_before(fleet, change_membership(fleet.named("abc")), overtaken_at)
     won = fleet.apply("ac").after
     with pytest.raises(gpucache.ConfigError, match=f"someone else .* to epoch {won.epoch}"):
         slower()
@@ -124,7 +128,7 @@ def test_of_two_operators_at_once_one_is_told_that_nothing_was_applied(fleet, ov
 
 
 def test_two_operators_with_the_same_batch_both_succeed_with_one_epoch(fleet):
-    slower = stop_before(fleet, steps.change_membership(fleet.named("abc")), steps.SwapSnapshot)
+    slower = stop_before(fleet, change_membership(fleet.named("abc")), SwapSnapshot)
     assert fleet.apply("abc").after == slower().after == fleet.plane.snapshot()
 
 
@@ -132,7 +136,7 @@ def test_two_operators_with_the_same_batch_both_succeed_with_one_epoch(fleet):
 def test_a_change_that_dies_after_any_step_can_be_run_again(fleet, client, new_key, steps_done):
     key, epoch = new_key(ab="b", abc="b"), epoch_of(fleet) + 1
     assert put(client, key)
-    change, answer = steps.change_membership(fleet.named("abc"), epoch), None
+    change, answer = change_membership(fleet.named("abc"), epoch), None
     for _ in range(steps_done):
         answer = fleet.plane._perform(change.send(answer))
     eventually(lambda: hits(client, key))

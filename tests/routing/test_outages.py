@@ -218,7 +218,7 @@ def test_a_client_with_no_thread_to_warm_segments_goes_on_reconnecting(server, m
     monkeypatch.setattr(threading.Thread, "start", start_all_others)
     with server.connect(data_path="shared") as client:
         (shard,) = client._resources.shards()._owners.open_shards()
-        shard.warm(object())
+        client._resources.shards().network.attachments.warm(object())
         for _ in range(2):
             shard.session(None).control.close()
             eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == 4)

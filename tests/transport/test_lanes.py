@@ -17,8 +17,8 @@ from gpucache.memory.spans import Spans
 from gpucache.transport.data_path import Grant
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp import lanes as lanes_module
+from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.tcp.lanes import LanePool, Lanes
-from gpucache.transport.wire.records import Lane
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once, swallow

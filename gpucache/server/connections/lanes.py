@@ -21,9 +21,10 @@ from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.leases import Lease
+from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
 from gpucache.transport.wire import records
 from gpucache.transport.wire.frames import WIRE_VERSION
-from gpucache.transport.wire.records import Answer, Lane, Op, Pace, Scratch
+from gpucache.transport.wire.records import Answer, Op
 
 MAX_LANES_PER_CONNECTION = 16
 RECORD_STALL_S = 10.0
@@ -134,7 +135,7 @@ class LaneServer:
     def _scratch(self) -> Iterator[Scratch]:
         if not self._idle_scratch:
             self._budget.charge("staging", _SCRATCH_BYTES)
-            self._idle_scratch.append(Scratch(Pace(STEP_BYTES, STEP_BYTES)))
+            self._idle_scratch.append(Scratch(StepSizer(STEP_BYTES, STEP_BYTES)))
         scratch = self._idle_scratch.pop()
         try:
             yield scratch

@@ -110,9 +110,9 @@ class Connection(Requests):
         if not self._world.happens("loss"):  # a machine that loses power says nothing
             self._world.clock.after(self._world.latency_s(), self._reset)
 
-    def _rouse(self) -> None:
+    def _wake_listener(self) -> None:
         clock = self._world.clock
-        clock.after(0, self._wind_up)
+        clock.after(0, self._fail_pending)
         unnoticed_s = self._world.chance.uniform(0, 2) if self._silent else 0.001
         clock.at(max(self._arrives_at["server"], clock.time_s) + unnoticed_s, self._hang_up)
 

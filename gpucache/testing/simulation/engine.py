@@ -14,7 +14,6 @@ from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.owners import OneServer
-from gpucache.routing.session import HeldLease
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.testing.simulation.check_bytes import BlockChecker
@@ -24,6 +23,7 @@ from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
 from gpucache.testing.simulation.workload import CONTRACTS, Workload
 from gpucache.testing.simulation.world import BLOCK_BYTES, TIMEOUT_S, World
 from gpucache.transport.addresses import Address
+from gpucache.transport.session import HeldLease
 
 LOCAL = "local"
 
@@ -33,9 +33,9 @@ class _Following:
         self._world = world
         self._on_read = on_read
         world.followers.append(on_read)
-        self.poke()
+        self.read_soon()
 
-    def poke(self) -> None:
+    def read_soon(self) -> None:
         self._world.read_directory(self._on_read)
 
     def close(self) -> None:

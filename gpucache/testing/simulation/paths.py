@@ -158,9 +158,6 @@ class SimulatedAttachment:
             self._users.subtract(ids)
             self._unmap()
 
-    def warm(self, device: Device) -> None:
-        pass
-
     def close(self) -> None:
         if not self.closing:
             self.closing = True

@@ -107,10 +107,10 @@ class Control(Requests):
             self._tls.send(frame)
             self._flush()
         if self._unsent:
-            self._rouse()
+            self._wake_listener()
         return len(frame)
 
-    def _rouse(self) -> None:
+    def _wake_listener(self) -> None:
         os.eventfd_write(self._wake, 1)
 
     def _shake_hands(self, deadline: Deadline) -> None:
@@ -131,7 +131,7 @@ class Control(Requests):
             self.end(self._explain(error))
         with self._reading, self._lock:  # others may be about to use FDs whose numbers get reused
             self.abandon()
-        self._wind_up()
+        self._fail_pending()
 
     def _listen_once(self) -> None:
         with self._lock:
@@ -201,7 +201,7 @@ class Control(Requests):
         with self._lock:
             if self.lost is None:
                 self._left_to_listener.append(frame)
-                self._rouse()
+                self._wake_listener()
 
     def _read(self) -> bytes:
         if data := self._socket.recv(_RECEIVE_BYTES):

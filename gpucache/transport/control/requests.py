@@ -78,7 +78,7 @@ class Requests(ABC):
         with self._lock:
             if self.lost is None:
                 self.lost = why
-                self._rouse()
+                self._wake_listener()
 
     def close(self) -> None:
         self.end(Fault(Cause.CANCELLED, "the client was closed"))
@@ -96,8 +96,8 @@ class Requests(ABC):
         """Returns the frame's size. The lock is held."""
 
     @abstractmethod
-    def _rouse(self) -> None:
-        """Make the listener see that the connection is over, and call `_wind_up`."""
+    def _wake_listener(self) -> None:
+        """Make the listener see that the connection is over, and call `_fail_pending`."""
 
     def _overdue_at(self) -> float | None:
         oldest = next(iter(self._asked.values()), None)
@@ -123,7 +123,7 @@ class Requests(ABC):
                 self.end(fault)
             asked.future.set_exception(fault)
 
-    def _wind_up(self) -> None:
+    def _fail_pending(self) -> None:
         assert self.lost is not None
         self._on_lost()
         while self._asked:

@@ -295,13 +295,22 @@ class Attachments:
         self._lock = threading.Lock()
         self._all: weakref.WeakSet[Attachment] = weakref.WeakSet()
         self._suspended = False
+        self._warm_for: Device | None = None
 
     def add(self, attachment: Attachment) -> Attachment:
         with self._lock:
             self._all.add(attachment)
             if self._suspended:
                 attachment.suspend(Deadline.after(0))  # it has mapped nothing yet
+            if self._warm_for is not None:
+                attachment.warm(self._warm_for)
         return attachment
+
+    def warm(self, device: Device) -> None:
+        with self._lock:
+            self._warm_for = device
+            for each in self._all:
+                each.warm(device)
 
     def suspend(self, deadline: Deadline) -> None:
         with self._lock:

@@ -16,10 +16,11 @@ from gpucache.transport.control.connection import dial
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.data_path import Grant
 from gpucache.transport.stats import StatsRecorder
+from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
 from gpucache.transport.tcp.parts import move_in_parts
 from gpucache.transport.wire import messages, records
 from gpucache.transport.wire.frames import WIRE_VERSION
-from gpucache.transport.wire.records import TAG_BYTES, Answer, Lane, Op, Pace, Scratch
+from gpucache.transport.wire.records import TAG_BYTES, Answer, Op
 
 _MAX_LANES = 8  # to one shard
 MAX_IDLE_LANES = 128  # to all of them
@@ -48,7 +49,7 @@ class LanePool:
         self.workers = ThreadPool(workers, "gpucache-lane")
         self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
-        self.pace = Pace(LEAST_STEP_BYTES, MOST_STEP_BYTES)
+        self.sizer = StepSizer(LEAST_STEP_BYTES, MOST_STEP_BYTES)
         self.scratch: list[Scratch] = []
 
 
@@ -145,7 +146,7 @@ class Lanes:
             if lane := self._idle.pop() if self._idle else None:
                 del pool.idle[lane]
         try:
-            scratch, lane = scratch or Scratch(pool.pace), lane or self._open(deadline)
+            scratch, lane = scratch or Scratch(pool.sizer), lane or self._open(deadline)
             yield lane, scratch
             with self._lock:
                 if self._control.lost is None:

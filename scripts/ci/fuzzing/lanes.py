@@ -29,10 +29,11 @@ from gpucache.server.signal import Signal
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import HOST
+from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire import records
 from gpucache.transport.wire.frames import WIRE_VERSION
-from gpucache.transport.wire.records import OPENING, REQUEST, Lane, Op, Pace, Scratch
+from gpucache.transport.wire.records import OPENING, REQUEST, Op
 
 _BLOCKS = 2
 _FILL, _PIN = 1, 2  # the leases that each lane finds
@@ -63,7 +64,7 @@ def parsers() -> list[Parser]:
 class _Link:
     def __init__(self) -> None:
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.scratch = Scratch(Pace(STEP_BYTES, STEP_BYTES))
+        self.scratch = Scratch(StepSizer(STEP_BYTES, STEP_BYTES))
 
     @contextlib.contextmanager
     def ends(self) -> Iterator[tuple[socket.socket, socket.socket]]:
