@@ -42,11 +42,11 @@ class Backlog:
             self.blocks += len(waiting)
         return len(keys) - len(fitting)
 
-    def due(self, now: float, *, hurry: bool) -> Keyspace | None:
+    def due(self, now: float, *, at_once: bool) -> Keyspace | None:
         """A keyspace with a full pack, or one that has waited long enough. They take turns."""
         for keyspace, queue in self._queues.items():
             if (
-                hurry
+                at_once
                 or len(queue.keys) >= self.pack_blocks(keyspace)
                 or now >= queue.since + LINGER_S
             ):

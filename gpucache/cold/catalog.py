@@ -43,7 +43,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     used_at: float = -math.inf
     broken: bool = False  # a read failed; the next survey gives it another chance
     flushed: bool = False
-    doomed: bool = False  # its deletion has begun
+    deleting: bool = False  # its deletion has begun
     number: int = 0
 
     @property
@@ -215,7 +215,7 @@ class Catalog:
         return copies, tombstones
 
     def _serves(self, pack: Pack, tombstones: list[str] | None) -> bool:
-        if pack.broken or pack.flushed or pack.doomed or pack.written_at < self.distrusted_before:
+        if pack.broken or pack.flushed or pack.deleting or pack.written_at < self.distrusted_before:
             return False
         # Counting first spares the search in each old copy of a block that is often invalidated.
         return tombstones is None or (

@@ -34,7 +34,7 @@ def victims(packs: Iterable[Pack], excess: Excess, now: float) -> list[Pack]:
     """
 
     def must_go(pack: Pack) -> bool:
-        return pack.doomed or pack.flushed or pack.last_use + pack.retention_s <= now
+        return pack.deleting or pack.flushed or pack.last_use + pack.retention_s <= now
 
     enrolled = (pack for pack in packs if pack.retention_s)
     chosen = []
@@ -45,7 +45,7 @@ def victims(packs: Iterable[Pack], excess: Excess, now: float) -> list[Pack]:
         excess = Excess(
             excess.stored_bytes - pack.size_bytes, excess.catalog_bytes - pack.catalog_bytes
         )
-    return [pack for pack in chosen if not pack.doomed]
+    return [pack for pack in chosen if not pack.deleting]
 
 
 def due_for_renewal(packs: Iterable[Pack]) -> list[Pack]:
@@ -54,7 +54,7 @@ def due_for_renewal(packs: Iterable[Pack]) -> list[Pack]:
         pack
         for pack in packs
         if pack.retention_s
-        and not pack.doomed
+        and not pack.deleting
         and pack.used_at - pack.fresh_at > pack.retention_s / _RENEWALS_PER_RETENTION
     ]
 

@@ -28,7 +28,7 @@ class TierAccounts:
 
 def count(blocks: Blocks, leases: Iterable[Lease], move: Move | None) -> dict[TierId, TierAccounts]:
     slots = blocks.slots
-    filling, overdue, read = [NO_ROWS], [NO_ROWS], [blocks.lent]
+    filling, overdue, read = [NO_ROWS], [NO_ROWS], [blocks.held_by_server]
     for lease in leases:
         (overdue if not lease.active else filling if lease.is_fill else read).append(lease.rows)
     if move is not None:
@@ -51,7 +51,7 @@ def _count_tier(
         return sum(slot_bytes.get(segment, 0) * n for segment, n in counts.items())
 
     committed = {
-        key: int(np.count_nonzero(slots.keyspace[tier.ready[key].picker])) for key in slot_bytes
+        key: int(np.count_nonzero(slots.keyspace[tier.ready[key].selector])) for key in slot_bytes
     }
     ready_bytes = sum(each.size_bytes for each in tier.ready.values())
     retired_bytes = sum(each.size_bytes for each in tier.retired.values())

@@ -31,9 +31,9 @@ class Blocks:
         self.tiers = {
             name: Tier(name, size, self.slots, ids, on_change) for name, size in sizes.items()
         }
-        self.lent = NO_ROWS
-        self.gpu_away = False  # suspended: its blocks are kept, and miss
-        self._lately_found: dict[bytes, Rows] = {}  # by the chain's first name, the oldest first
+        self.held_by_server = NO_ROWS
+        self.gpu_suspended = False  # suspended: its blocks are kept, and miss
+        self._recent_chains: dict[bytes, Rows] = {}  # by the chain's first name, the oldest first
 
     @property
     def evicted(self) -> int:
@@ -42,8 +42,8 @@ class Blocks:
     def stored_prefix(self, names: Names) -> Rows:
         """The rows of the names before the first that is missing."""
         # An engine looks a chain up and then gets it; checking the same rows beats finding them.
-        rows = self._lately_found.get(names[:1].tobytes(), NO_ROWS)[: len(names)]
-        if len(rows) == len(names) and not self.gpu_away and self.slots.lie_in(rows, names):
+        rows = self._recent_chains.get(names[:1].tobytes(), NO_ROWS)[: len(names)]
+        if len(rows) == len(names) and not self.gpu_suspended and self.slots.contain(rows, names):
             return rows
         rows = self.find(names)
         return rows[: prefix_length(rows >= 0)]
@@ -51,12 +51,12 @@ class Blocks:
     def find(self, names: Names) -> Rows:
         """The row of each name, or -1."""
         rows = self.index.find(names)
-        if self.gpu_away:
+        if self.gpu_suspended:
             rows = np.where(self.ready_in(HOST, rows), rows, -1)
         if len(rows) >= _LONG_CHAIN and rows[0] >= 0:
-            self._lately_found[names[:1].tobytes()] = rows[: prefix_length(rows >= 0)]
-            if len(self._lately_found) > _CHAINS_KEPT:
-                del self._lately_found[next(iter(self._lately_found))]
+            self._recent_chains[names[:1].tobytes()] = rows[: prefix_length(rows >= 0)]
+            if len(self._recent_chains) > _CHAINS_KEPT:
+                del self._recent_chains[next(iter(self._recent_chains))]
         return rows
 
     def segments(self) -> Iterator[Segment]:
@@ -104,7 +104,7 @@ class Blocks:
         if pool.slot_bytes > tier.most_bytes(pool.tenant):
             return NO_ROWS, False
         if pool.tenant in tier.shares:
-            count = self._make_way_in_quota(tier, pool, count, before)
+            count = self._evict_for_quota(tier, pool, count, before)
         while True:
             tier.adopt(pool, count)
             coming = tier.grow(pool, count - len(pool.free), now) if may_wait else 0
@@ -126,24 +126,24 @@ class Blocks:
         return rows, coming > 0
 
     def hold(self, rows: Rows) -> None:
-        """A row that is named twice is held once, and `let_go` counts the same way."""
+        """A row that is named twice is held once, and `unhold` counts the same way."""
         self.slots.holds[rows] += 1
 
-    def let_go(self, rows: Rows) -> None:
+    def unhold(self, rows: Rows) -> None:
         self.slots.holds[rows] -= 1
         self._free_unused(rows)
         self._requeue(rows)
 
     @contextlib.contextmanager
-    def lending(self, rows: Rows) -> Iterator[None]:
+    def holding(self, rows: Rows) -> Iterator[None]:
         """Hold blocks for a copy of the server's own, one at a time. It is no use of them."""
-        self.lent = rows
+        self.held_by_server = rows
         self.hold(rows)
         try:
             yield
         finally:
-            self.lent = NO_ROWS
-            self.let_go(rows)
+            self.held_by_server = NO_ROWS
+            self.unhold(rows)
 
     def touch(self, rows: Rows, stamps: Rows) -> None:
         """These blocks were used. A stamp never falls."""
@@ -188,7 +188,7 @@ class Blocks:
         self.drop(segment.rows[self.slots.keyspace[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
 
-    def _make_way_in_quota(self, tier: Tier, pool: SlotPool, count: int, before: int | None) -> int:
+    def _evict_for_quota(self, tier: Tier, pool: SlotPool, count: int, before: int | None) -> int:
         """Evict the tenant's own until `count` more slots fit its quota. Returns how many do."""
         tenant = pool.tenant
         # What is over a quota that was lowered is trimmed in the background, and not by this put.

@@ -12,7 +12,7 @@ from gpucache.store.keyspaces import keys_of
 from gpucache.store.slots import Names
 
 BLOCKS_PER_STEP = 512
-_ROWS_PER_STEP = 1 << 15
+_CLEANUP_ROWS_PER_STEP = 1 << 15
 
 ROWS_PER_STEP = 2048
 
@@ -25,20 +25,24 @@ class KeySweep:
     def __init__(self, blocks: Blocks) -> None:
         self.dropped = 0
         self._blocks = blocks
-        self._doomed: KeyTest | None = None
+        self._should_drop: KeyTest | None = None
         self._next_row = 0
 
     @property
     def pending(self) -> bool:
-        return self._doomed is not None
+        return self._should_drop is not None
 
-    def begin(self, doomed: KeyTest) -> None:
-        """This replaces a sweep that is under way, so `doomed` must cover that one's keys too."""
-        self._doomed = doomed if len(self._blocks.index) else None
+    def begin(self, should_drop: KeyTest) -> None:
+        """Replace any sweep under way. `should_drop` must cover that sweep's keys too."""
+        self._should_drop = should_drop if len(self._blocks.index) else None
         self._next_row = 0
 
     def covers(self, names: Names) -> NDArray[np.bool_]:
-        return self._doomed(keys_of(names)) if self._doomed else np.zeros(len(names), np.bool_)
+        return (
+            self._should_drop(keys_of(names))
+            if self._should_drop
+            else np.zeros(len(names), np.bool_)
+        )
 
     def step(self) -> None:
         if not self.pending:
@@ -50,7 +54,7 @@ class KeySweep:
         self._blocks.drop(rows)
         self.dropped += len(rows)
         if self._next_row >= slots.rows_used:
-            self._doomed = None
+            self._should_drop = None
 
 
 class Cleanup:
@@ -67,10 +71,10 @@ class Cleanup:
         blocks, first = self._blocks, self._next_row
         if not (flushed := blocks.keyspaces.flushed_ids()):
             return False
-        window = blocks.slots.keyspace[first : first + _ROWS_PER_STEP]
+        window = blocks.slots.keyspace[first : first + _CLEANUP_ROWS_PER_STEP]
         rows = first + np.flatnonzero(np.isin(window, flushed))[:BLOCKS_PER_STEP]
         blocks.drop(rows)
-        end = int(rows[-1]) + 1 if len(rows) == BLOCKS_PER_STEP else first + _ROWS_PER_STEP
+        end = int(rows[-1]) + 1 if len(rows) == BLOCKS_PER_STEP else first + _CLEANUP_ROWS_PER_STEP
         self._next_row = end if end < blocks.slots.rows_used else 0
         return True
 

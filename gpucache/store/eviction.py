@@ -16,8 +16,8 @@ from gpucache.store.tier import Tier
 def victims(slots: Slots, tier: Tier, pool: SlotPool, wanted: int, before: int, now: float) -> Rows:
     """Unheld blocks of one pool, older than the stamp `before`, whose leaving gives `pool` room."""
     own = oldest(slots, pool, wanted, before)
-    bar = int(slots.stamp[own[-1]]) if len(own) == wanted else before
-    rows = _oldest_segment(slots, tier, pool, tier.donors(pool, now), bar, now)
+    stamp_limit = int(slots.stamp[own[-1]]) if len(own) == wanted else before
+    rows = _oldest_segment(slots, tier, pool, tier.donors(pool, now), stamp_limit, now)
     return rows if len(rows) else own
 
 
@@ -47,26 +47,31 @@ def oldest(slots: Slots, pool: SlotPool, wanted: int, before: int) -> Rows:
 
 
 def _oldest_segment(
-    slots: Slots, tier: Tier, pool: SlotPool, segments: list[Segment], bar: float, now: float
+    slots: Slots,
+    tier: Tier,
+    pool: SlotPool,
+    segments: list[Segment],
+    stamp_limit: float,
+    now: float,
 ) -> Rows:
-    """The blocks of the unheld segment whose mean stamp is least, if that is below `bar`."""
+    """The blocks of the unheld segment with the least mean stamp, if below `stamp_limit`."""
     # Blocks only get newer, so a remembered mean is a lower bound: most need no second look.
     donors = [
         (each.stamp, each.id, each)
         for each in segments
-        if each.stamp < bar and not _held(slots, each)
+        if each.stamp < stamp_limit and not _held(slots, each)
     ]
     heapq.heapify(donors)
     while donors:
         _, _, segment = donors[0]
-        committed = slots.keyspace[segment.picker] != 0
-        mean = float(slots.stamp[segment.picker][committed].mean())
+        committed = slots.keyspace[segment.selector] != 0
+        mean = float(slots.stamp[segment.selector][committed].mean())
         if mean <= segment.stamp:
             rows: Rows = segment.rows[committed]
             return rows if tier.could_serve(pool, [each for *_, each in donors], now) else NO_ROWS
         segment.stamp = mean
         heapq.heappop(donors)
-        if mean < bar:
+        if mean < stamp_limit:
             heapq.heappush(donors, (mean, segment.id, segment))
     return NO_ROWS
 
@@ -74,5 +79,5 @@ def _oldest_segment(
 def _held(slots: Slots, segment: Segment) -> bool:
     """One slot that is still held saves looking at the rest."""
     if not slots.holds[segment.rows[segment.held_slot]]:
-        segment.held_slot = int(slots.holds[segment.picker].argmax())
+        segment.held_slot = int(slots.holds[segment.selector].argmax())
     return bool(slots.holds[segment.rows[segment.held_slot]])

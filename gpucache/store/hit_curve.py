@@ -30,21 +30,21 @@ class HitCurve:
 def hit_curve(requests: Iterable[Sequence[int]], blocks: int) -> HitCurve:
     """Each request gets its stored prefix, then puts its chain. `blocks` is their total length."""
     last_use: dict[int, int] = {}
-    superseded, now = _Marks(blocks), 0
+    superseded, now = _CountingSet(blocks), 0
     needs = [np.empty(0, np.int64)]
     for chain in requests:
         uses = np.array([last_use.get(block, -1) for block in chain], np.int64)
         prefix = uses[np.logical_and.accumulate(uses >= 0)]
         if len(prefix):
             needs.append(np.maximum.accumulate(now - prefix - superseded.count_from(prefix)))
-        superseded.mark(np.unique(uses[uses >= 0]))
+        superseded.add(np.unique(uses[uses >= 0]))
         distinct = dict.fromkeys(chain)
         last_use.update(zip(reversed(distinct), range(now, now + len(distinct)), strict=True))
         now += len(distinct)
     return HitCurve(blocks, len(last_use), np.sort(np.concatenate(needs)))
 
 
-class _Marks:
+class _CountingSet:
     """A set of numbers that can be counted from any number on: a tree of wide, summed rows."""
 
     def __init__(self, size: int) -> None:
@@ -56,7 +56,7 @@ class _Marks:
         self._before = np.zeros((int(rows.sum()), 1 << _FAN_BITS), np.int32)
         self._later = np.triu(np.ones((1 << _FAN_BITS,) * 2, np.int32), 1)
 
-    def mark(self, numbers: NDArray[np.int64]) -> None:
+    def add(self, numbers: NDArray[np.int64]) -> None:
         """They are new, and in rising order."""
         if not len(numbers):
             return

@@ -17,8 +17,8 @@ _WAYS = 8
 _ROW_BITS = 26  # an entry is a hash, and below it a row plus one; 0 is no entry
 _ROW_MASK = (1 << _ROW_BITS) - 1
 _FIRST_BUCKETS = 4096
-_NAMES_A_BUCKET = 1.5
-_SPILL_MASK = (1 << 16) - 1
+_NAMES_PER_BUCKET = 1.5
+_OVERFLOW_MASK = (1 << 16) - 1
 
 Hashes = NDArray[np.int64]
 
@@ -30,13 +30,13 @@ class Index:
         assert len(names) < _ROW_MASK
         self._names = names
         self._count = 0
-        most_buckets = max(_FIRST_BUCKETS, int(len(names) / _NAMES_A_BUCKET))
+        most_buckets = max(_FIRST_BUCKETS, int(len(names) / _NAMES_PER_BUCKET))
         self._table = np.zeros((most_buckets, _WAYS), np.int64)  # untouched, it takes no memory
         self._buckets = _FIRST_BUCKETS
         # Secret, so that no client can choose keys that share a bucket.
         self._factors = np.frombuffer(secrets.token_bytes(2 * NAME.itemsize), np.int64)
-        self._spilt: dict[bytes, int] = {}
-        self._spilt_by_hash = np.zeros(_SPILL_MASK + 1, np.int32)
+        self._overflow: dict[bytes, int] = {}
+        self._overflow_by_hash = np.zeros(_OVERFLOW_MASK + 1, np.int32)
 
     def __len__(self) -> int:
         return self._count
@@ -71,8 +71,8 @@ class Index:
         self._count -= len(rows)
         if len(which) < len(rows):
             for at in np.delete(np.arange(len(rows)), which):
-                del self._spilt[self._names[rows[at]].tobytes()]
-                self._spilt_by_hash[hashes[at] & _SPILL_MASK] -= 1
+                del self._overflow[self._names[rows[at]].tobytes()]
+                self._overflow_by_hash[hashes[at] & _OVERFLOW_MASK] -= 1
 
     def _hashes(self, names: Names) -> Hashes:
         """Multiply-shift: the top bits of a sum of words, each times its own random factor."""
@@ -93,9 +93,9 @@ class Index:
         same = (self._names.take(rows) == names.take(which)) & (rows >= 0)
         found = np.full(len(names), -1)
         found[which[same]] = rows[same]
-        if self._spilt:
-            for at in self._spilt_by_hash.take(hashes & _SPILL_MASK).nonzero()[0].tolist():
-                found[at] = self._spilt.get(names[at].tobytes(), found[at])
+        if self._overflow:
+            for at in self._overflow_by_hash.take(hashes & _OVERFLOW_MASK).nonzero()[0].tolist():
+                found[at] = self._overflow.get(names[at].tobytes(), found[at])
         return found
 
     def _enter(self, hashes: Hashes, rows: Rows) -> NDArray[np.bool_]:
@@ -107,14 +107,14 @@ class Index:
         entered: NDArray[np.bool_] = self._table[buckets, ways] == entries
         for at in (~fits).nonzero()[0][::-1].tolist():
             row = int(rows[at])
-            if self._spilt.setdefault(self._names[row].tobytes(), row) == row:
-                self._spilt_by_hash[hashes[at] & _SPILL_MASK] += 1
+            if self._overflow.setdefault(self._names[row].tobytes(), row) == row:
+                self._overflow_by_hash[hashes[at] & _OVERFLOW_MASK] += 1
                 entered[at] = True
         return entered
 
     def _grow(self, count: int) -> None:
         """Each new bucket takes from one old one the entries whose next bit is set."""
-        wanted = min(int(count / _NAMES_A_BUCKET), len(self._table))
+        wanted = min(int(count / _NAMES_PER_BUCKET), len(self._table))
         while self._buckets < wanted:
             half = 1 << self._buckets.bit_length() - 1
             end = min(wanted, 2 * half)

@@ -31,14 +31,14 @@ Reserved = tuple[int, Cause | None]  # how many keys are covered, and why not al
 
 
 class MemoryStore:
-    """`on_segments` and `on_moves` are called when there may be new work of that kind to fetch."""
+    """The blocks that one server holds in memory, and the leases on them."""
 
     def __init__(
         self,
         sizes: Mapping[TierId, TierSize],
         limits: LeaseLimits,
         on_segments: Callable[[], None] = lambda: None,
-        on_moves: Callable[[], None] = lambda: None,
+        on_promotions: Callable[[], None] = lambda: None,
     ) -> None:
         self.limits = limits
         self.blocks = Blocks(sizes, on_segments)
@@ -48,7 +48,7 @@ class MemoryStore:
         self.cleanup = Cleanup(self.blocks)
         self.credits = Credits(limits, self.blocks.tenants)
         self.draining = False
-        self._on_moves = on_moves
+        self._on_promotions = on_promotions
         self._clock = 0
         self._active: dict[Lease, None] = {}  # in order of expiry
 
@@ -137,13 +137,13 @@ class MemoryStore:
             self.blocks.tenants[keyspace.tenant].flushed_blocks += keyspace.blocks
         return sum(each.blocks for each in covered)
 
-    def disown(self, doomed: KeyTest) -> None:
+    def disown(self, should_drop: KeyTest) -> None:
         """Void the fills of these keys, whosever they are, and begin to sweep their blocks away."""
         for lease in self._active:
             if lease.is_fill:
                 names = lease.names[lease.positions]
-                lease.voided.update(names[doomed(keys_of(names))].tolist())
-        self.sweep.begin(doomed)
+                lease.voided.update(names[should_drop(keys_of(names))].tolist())
+        self.sweep.begin(should_drop)
         self.sweep.step()
 
     # Taking a lease: `open`, then `pin` or `reserve`
@@ -166,7 +166,7 @@ class MemoryStore:
             raise Fault(Cause.DRAINING, "the server is draining")
         if not self.credits.allows_another_lease(holder):
             raise Fault(Cause.BUSY, "this client or its tenant holds too many leases")
-        keyspace = self._keyspace(holder.tenant, contract, make_way=is_fill)
+        keyspace = self._keyspace(holder.tenant, contract, may_evict=is_fill)
         self._clock += _STAMPS_PER_CHAIN
         stamp = holder.chain_ends.pop(follows, self._clock)
         # What only the server touches cannot end in quarantine.
@@ -290,7 +290,7 @@ class MemoryStore:
             and not lease.is_fill
             and self.promotions.request(lease.keyspace, lease.rows, holder.gpu_tier)
         ):
-            self._on_moves()
+            self._on_promotions()
         lease.released = True
         self._settle(lease)
 
@@ -334,7 +334,7 @@ class MemoryStore:
         self._active.pop(lease, None)
         if lease.copies or (lease.shared and not lease.released):
             return
-        self.blocks.let_go(lease.rows)
+        self.blocks.unhold(lease.rows)
         self.credits.charge(lease, leases=-1, blocks=-len(lease.rows))
         if lease.expired:
             self._note_quarantine(lease, -1)
@@ -345,10 +345,10 @@ class MemoryStore:
         del lease.holder.leases[lease.number]
         self.holders.forget_if_idle(lease.holder)
 
-    def _keyspace(self, tenant: str, contract: EngineBlockContract, *, make_way: bool) -> Keyspace:
+    def _keyspace(self, tenant: str, contract: EngineBlockContract, *, may_evict: bool) -> Keyspace:
         keyspaces = self.blocks.keyspaces
         while (keyspace := keyspaces.use(tenant, contract)) is None:
-            if not make_way:
+            if not may_evict:
                 return Keyspace(0, tenant, contract)  # on no record, so it has no block
             stale = keyspaces.least_recent(tenant)
             self.blocks.evict(np.flatnonzero(self.blocks.slots.keyspace == stale.id))

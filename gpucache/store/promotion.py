@@ -70,8 +70,8 @@ class Promotions:
             self.moved[move.to] += int(good.sum())
         else:
             self._requests.clear()
-        blocks.let_go(move.sources)
-        blocks.let_go(move.targets)
+        blocks.unhold(move.sources)
+        blocks.unhold(move.targets)
         self.under_way = None
 
     def _still_on_host(self, keyspace: Keyspace, names: Names) -> Rows:
@@ -95,12 +95,14 @@ class Promotions:
             return False
         pool = gpu.pool(keyspace.tenant, keyspace.contract.block_bytes)
         before = int(blocks.slots.stamp[rows].min())
-        if not len(leaving := self._making_way(gpu, pool, len(rows), before, now)):
+        if not len(leaving := self._blocks_to_demote(gpu, pool, len(rows), before, now)):
             self._requests.popleft()
             return True
         return self._demote(leaving, now)
 
-    def _making_way(self, gpu: Tier, pool: SlotPool, wanted: int, before: int, now: float) -> Rows:
+    def _blocks_to_demote(
+        self, gpu: Tier, pool: SlotPool, wanted: int, before: int, now: float
+    ) -> Rows:
         """Blocks whose leaving the GPU tier gives `pool` room there."""
         slots, most_bytes = self._blocks.slots, gpu.most_bytes(pool.tenant)
         if pool.slot_bytes > most_bytes:

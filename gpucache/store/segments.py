@@ -62,7 +62,7 @@ class Segment:
     tenant: str | None  # None while it is a spare that nobody has seen
     pool: "SlotPool | None" = None
     rows: Rows = field(default_factory=lambda: NO_ROWS)
-    picker: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `rows`, in its quickest form
+    selector: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `rows`, in its quickest form
     used: int = 0  # slots that are not free
     stamp: float = 0  # the mean stamp of its blocks when last looked at
     held_slot: int = 0  # which of its rows was held when last looked at

@@ -54,7 +54,7 @@ class Slots:
         evictable: NDArray[np.bool_] = (self.keyspace[rows] != 0) & (self.holds[rows] == 0)
         return evictable
 
-    def lie_in(self, rows: Rows, names: Names) -> bool:
+    def contain(self, rows: Rows, names: Names) -> bool:
         """Whether exactly these committed blocks lie in these rows."""
         return bool(self.keyspace[rows].all()) and self.name.take(rows).tobytes() == names.tobytes()
 
@@ -65,7 +65,7 @@ class Slots:
         return rows[np.lexsort((self.offset[rows], self.segment[rows]))]
 
 
-def picker_of(rows: Rows) -> Rows | slice:
+def selector_of(rows: Rows) -> Rows | slice:
     """A slice where that picks the same of a column, since it takes a fraction of the time."""
     is_run = len(rows) and (np.diff(rows) == 1).all()
     return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows

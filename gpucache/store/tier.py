@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.segments import Segment, Share, SlotPool, TierId, TierSize
-from gpucache.store.slots import Rows, SegmentId, Slots, picker_of
+from gpucache.store.slots import Rows, SegmentId, Slots, selector_of
 
-UNMAP_PATIENCE_S = 1.0  # after this, nobody waits for a retired segment's room
+UNMAP_WAIT_S = 1.0  # after this, nobody waits for a retired segment's room
 _RETRY_AFTER_FAILURE_S = 5.0
 _AWAITED_S = 1.0  # a fill that still waits asks again sooner than this
 
@@ -96,7 +96,7 @@ class Tier:
             self._slots.forget(segment.rows)
             count = segment.size_bytes // pool.slot_bytes
             segment.rows = self._slots.cut(segment.id, pool.slot_bytes, count)
-            segment.picker = picker_of(segment.rows)
+            segment.selector = selector_of(segment.rows)
             segment.pool = pool
             segment.stamp = segment.held_slot = segment.awaited_until = 0
             pool.segments.append(segment)
@@ -144,8 +144,12 @@ class Tier:
             others = [each for each in others if each.size_bytes <= surplus[each.tenant]]
         if not self._may_order(pool, now):
             return [each for each in others if self._suits(each, pool)]
-        laggards = self._laggards(now)
-        return [each for each in others if not each.importers & laggards or self._suits(each, pool)]
+        late_importers = self._late_importers(now)
+        return [
+            each
+            for each in others
+            if not each.importers & late_importers or self._suits(each, pool)
+        ]
 
     def could_serve(self, pool: SlotPool, donors: list[Segment], now: float) -> bool:
         """Whether `pool` would gain a slot if as many of these were emptied as guarantees allow."""
@@ -169,11 +173,11 @@ class Tier:
 
     def _movable(self, pool: SlotPool, now: float) -> list[Segment]:
         """Taking a segment that another pool waits for would have the two trade it for ever."""
-        laggards = self._laggards(now)
+        late_importers = self._late_importers(now)
         unclaimed = (each for each in self._empty(pool) if each.awaited_until <= now)
-        return [each for each in unclaimed if not each.importers & laggards]
+        return [each for each in unclaimed if not each.importers & late_importers]
 
-    def _laggards(self, now: float) -> set[str]:
+    def _late_importers(self, now: float) -> set[str]:
         """Importers that are late to unmap: retiring more of their segments would free nothing."""
         return {
             name for each in self.retired.values() if _late(each, now) for name in each.importers
@@ -278,4 +282,4 @@ class Tier:
 def _late(segment: Segment, now: float) -> bool:
     """Retired, and someone other than the server still has a hand on it after the usual time."""
     held = bool(segment.importers or segment.used)
-    return held and segment.retired_at is not None and now - segment.retired_at > UNMAP_PATIENCE_S
+    return held and segment.retired_at is not None and now - segment.retired_at > UNMAP_WAIT_S

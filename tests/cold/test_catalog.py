@@ -107,10 +107,10 @@ def test_the_backlog_is_bounded_and_its_keyspaces_take_turns(monkeypatch):
     first, second, keys = Keyspace(1, "a", contract), Keyspace(2, "b", contract), chain(contract, 9)
     waiting = backlog.Backlog(pack_bytes=400)
     assert (waiting.add(first, keys, 0), waiting.add(second, keys[:3], 0)) == (0, 2)
-    assert (waiting.due(0, hurry=False), waiting.take(first, 0)) == (first, keys[:4])
-    assert waiting.due(backlog.LINGER_S, hurry=False) is second
+    assert (waiting.due(0, at_once=False), waiting.take(first, 0)) == (first, keys[:4])
+    assert waiting.due(backlog.LINGER_S, at_once=False) is second
     assert waiting.take(first, 0) == keys[4:8]
-    assert (waiting.due(0, hurry=False), waiting.size_bytes) == (None, 200)
+    assert (waiting.due(0, at_once=False), waiting.size_bytes) == (None, 200)
 
 
 def test_manifests_are_kept_while_there_is_room_and_a_forgotten_pack_makes_room():

@@ -44,4 +44,4 @@ def test_keys_that_count_upwards_find_room_in_their_buckets():
     table._factors = np.random.default_rng(0).integers(1 << 63, size=len(table._factors))
     table.add(names, np.arange(len(names)))
     assert table.find(names).tolist() == list(range(len(names)))
-    assert len(table._spilt) < len(names) / 100
+    assert len(table._overflow) < len(names) / 100

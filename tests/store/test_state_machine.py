@@ -33,7 +33,7 @@ class StoreMachine(ServerEvents, RuleBasedStateMachine):
             self.cancel_storm: 0.3, self.invalidate: 1, self.pass_time: 1.5, self.drain: 0.3,
             self.tend_segments: 8, self.attach_and_map: 2, self.unmap: 2, self.disconnect: 0.4,
             self.die: 0.4, self.cut_off: 0.3, self.move_blocks: 6,
-            self.flush: 0.4, self.tidy: 1, self.change_quotas: 0.7,
+            self.flush: 0.4, self.clean_up: 1, self.change_quotas: 0.7,
         }  # fmt: skip
         odds = np.array(list(weights.values()))
         for event in self.random.choice(list(weights), count, p=odds / odds.sum()):

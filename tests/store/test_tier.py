@@ -6,7 +6,7 @@ import pytest
 
 from gpucache.errors import Cause
 from gpucache.store.segments import HOST
-from gpucache.store.tier import UNMAP_PATIENCE_S
+from gpucache.store.tier import UNMAP_WAIT_S
 from tests.store.rig import GIB, KIB, MIB, Rig, keys
 
 _names = itertools.count()
@@ -117,7 +117,7 @@ def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_laggard_costs_
     lease = rig.open(MIB, "u", is_fill=True)
     assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) is None
     rig.settle()
-    rig.now += 2 * UNMAP_PATIENCE_S
+    rig.now += 2 * UNMAP_WAIT_S
     assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) == (0, Cause.FULL)
     counted = rig.accounts()
     assert (counted.live_bytes, counted.quarantined_bytes) == (62 * MIB, 2 * MIB)

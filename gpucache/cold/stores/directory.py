@@ -48,7 +48,7 @@ class Directory:
     def put(self, path: str, data: bytes | memoryview, until: float) -> None:
         target = self._root / path
         unfinished = target.with_name(f".gpucache-{secrets.token_hex(16)}")
-        with _translated(path, until), self._room_for(target.parent.name, len(data), until):
+        with _translated(path, until), self._reserving(target.parent.name, len(data), until):
             if not target.parent.is_dir():
                 target.parent.mkdir(0o700, exist_ok=True)
                 _sync(self._root)
@@ -110,7 +110,7 @@ class Directory:
         return listing
 
     @contextlib.contextmanager
-    def _room_for(self, folder: str, size_bytes: int, until: float) -> Iterator[None]:
+    def _reserving(self, folder: str, size_bytes: int, until: float) -> Iterator[None]:
         limited = folder == Kind.PAYLOAD.folder
         for kind in Kind:
             if limited and kind.folder not in self._used_bytes:

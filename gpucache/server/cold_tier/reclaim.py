@@ -85,7 +85,7 @@ class Reclaimer:
         async def delete() -> None:
             for _ in attempts:
                 pack, last_use = self._queue.popleft()
-                is_due = pack.doomed or pack.last_use == last_use
+                is_due = pack.deleting or pack.last_use == last_use
                 if (
                     is_due
                     and pack.name in self._catalog.packs
@@ -101,7 +101,7 @@ class Reclaimer:
 
     async def _delete_pack(self, pack: Pack) -> bool:
         """The manifest goes last, so that a deletion cut short is taken up again by any shard."""
-        pack.doomed = True
+        pack.deleting = True
         for kind in (Kind.PAYLOAD, Kind.MANIFEST):
             if not await self._delete(kind, pack.name):
                 return False
@@ -137,7 +137,7 @@ class Reclaimer:
             elif await self._delete(Kind.TOMBSTONE, tombstone.name):
                 catalog.forget(tombstone)
         self._queue.extend(
-            (pack, pack.last_use) for pack in useless if pack.retention_s and not pack.doomed
+            (pack, pack.last_use) for pack in useless if pack.retention_s and not pack.deleting
         )
 
     async def _delete(self, kind: Kind, name: str) -> bool:

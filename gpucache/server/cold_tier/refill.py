@@ -28,7 +28,7 @@ from gpucache.server.signal import Signal
 from gpucache.store.keyspaces import Keyspace
 from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.tier import UNMAP_PATIENCE_S
+from gpucache.store.tier import UNMAP_WAIT_S
 
 READERS = 16
 # A request costs as much CPU as megabytes do, so pieces grow once every reader has one. But a
@@ -229,12 +229,12 @@ class Refiller:
             self._finish(piece)
 
     async def _reserve(self, lease: Lease, keys: bytes) -> Cause | None:
-        give_up_at = trio.current_time() + 2 * UNMAP_PATIENCE_S
+        give_up_at = trio.current_time() + 2 * UNMAP_WAIT_S
         while True:
             notified, now = self._progress.next, trio.current_time()
             if reserved := self._store.reserve(lease, keys, now, may_wait=now < give_up_at):
                 return reserved[1]
-            with trio.move_on_after(UNMAP_PATIENCE_S / 4):
+            with trio.move_on_after(UNMAP_WAIT_S / 4):
                 await notified.wait()
 
     async def _read(self, piece: Piece, lease: Lease) -> None:

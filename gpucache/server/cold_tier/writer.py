@@ -173,7 +173,7 @@ class Writer:
 
     def _due(self) -> Keyspace | None:
         now = trio.current_time()
-        keyspace = self._backlog.due(now, hurry=now < self.hurry_until)
+        keyspace = self._backlog.due(now, at_once=now < self.hurry_until)
         if keyspace is None or self._catalog.is_full:
             return None
         wanted = self._staging_bytes(keyspace, self._backlog.pack_blocks(keyspace))
@@ -226,7 +226,7 @@ class Writer:
     async def _copy_out(self, rows: Rows, block_bytes: int, draft: pack.Draft) -> None:
         source, on_gpu = self._memory.spans(rows, block_bytes)
         copy: Callable[[Spans, Spans], None] = self._memory.copy_by_gpu if on_gpu else Spans.copy_to
-        with self._blocks.lending(rows):
+        with self._blocks.holding(rows):
             # Not abandoned when cancelled: only the thread's end frees the blocks.
             await trio.to_thread.run_sync(draft.fill, functools.partial(copy, source))
 

@@ -14,7 +14,7 @@ from gpucache.server.connections.fairness import TenantFairness
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.pending import PendingReply
 from gpucache.server.signal import Signal
-from gpucache.store.tier import UNMAP_PATIENCE_S
+from gpucache.store.tier import UNMAP_WAIT_S
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import TlsSession
 from gpucache.transport.wire import frames, messages
@@ -141,9 +141,7 @@ class ControlConnection:
                 reply = self._dispatcher.resume(pending, trio.current_time())
                 if not isinstance(reply, PendingReply):
                     break
-                with trio.move_on_at(
-                    min(pending.until, trio.current_time() + UNMAP_PATIENCE_S / 4)
-                ):
+                with trio.move_on_at(min(pending.until, trio.current_time() + UNMAP_WAIT_S / 4)):
                     await notified.wait()
         except trio.Cancelled:  # the connection has ended
             self._dispatcher.give_up(pending)

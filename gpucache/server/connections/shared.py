@@ -129,7 +129,7 @@ class AttachedClient:
             await self._send(m.Withheld(segment.id, f"no FD could be sent: {error}"))
 
     def _is_withdrawn(self, segment: Segment) -> bool:
-        is_away = self._store.blocks.gpu_away and segment.tier != HOST
+        is_away = self._store.blocks.gpu_suspended and segment.tier != HOST
         return is_away or segment.retired_at is not None
 
     async def _send_notices(self, holder: Holder) -> None:

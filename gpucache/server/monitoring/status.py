@@ -54,7 +54,7 @@ def describe_store(store: MemoryStore, budget: MemoryBudget) -> dict[str, Any]:
 def _describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, dict[str, int]]:
     """Physical bytes: a suspended tier has blocks, but no memory."""
     tiers = {str(name): dataclasses.asdict(each) for name, each in store.accounts().items()}
-    if store.blocks.gpu_away and not budget.allocated["gpu"]:
+    if store.blocks.gpu_suspended and not budget.allocated["gpu"]:
         states = ("allocated", "live", "filling", "quarantined", "free")
         for name in tiers.keys() - {str(HOST)}:
             tiers[name] |= {f"{each}_bytes": 0 for each in states}

@@ -25,7 +25,7 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.store.promotion import Move
 from gpucache.store.segments import FIRST_GPU, HOST, Segment, TierId
 from gpucache.store.slots import Rows, SegmentId
-from gpucache.store.tier import UNMAP_PATIENCE_S, Tier
+from gpucache.store.tier import UNMAP_WAIT_S, Tier
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class SegmentMemory:
             notified = changed.next
             if (on_host or not self.driver_is_off) and (disposable := tier.disposable()):
                 await self._destroy(tier, disposable[0])
-            elif (on_host or not blocks.gpu_away) and (order := tier.next_order()):
+            elif (on_host or not blocks.gpu_suspended) and (order := tier.next_order()):
                 await self._make(tier, order)
             else:
                 await notified.wait()
@@ -103,11 +103,11 @@ class SegmentMemory:
         store = self._store
         while True:
             notified = requested.next
-            paused = store.draining or store.blocks.gpu_away
+            paused = store.draining or store.blocks.gpu_suspended
             move = None if paused else store.promotions.plan(trio.current_time())
             if move is None:
                 # Room that was awaited may be given up on, and that rings no bell.
-                with trio.move_on_after(UNMAP_PATIENCE_S):
+                with trio.move_on_after(UNMAP_WAIT_S):
                     await notified.wait()
                 continue
             try:

@@ -91,7 +91,7 @@ class Suspension:
             except Fault as fault:
                 self._failure = str(fault)
                 self._errors.note(type(request).__name__.lower(), fault)
-            self._phase = Phase.SUSPENDED if self._blocks.gpu_away else Phase.SERVING
+            self._phase = Phase.SUSPENDED if self._blocks.gpu_suspended else Phase.SERVING
             log.info("the GPU tier is %s", self._phase)
 
     async def _suspend(self, timeout_s: float, checkpoint: bool) -> None:
@@ -99,7 +99,7 @@ class Suspension:
             raise Fault(Cause.BUSY, _listed(blockers))
         give_up_at = trio.current_time() + timeout_s
         self._carriers, self._seconds = Carriers([]), {}
-        self._blocks.gpu_away = True
+        self._blocks.gpu_suspended = True
         self._on_change()
         try:
             await self._until_none("unmap", self._gpu_users, give_up_at)
@@ -136,7 +136,7 @@ class Suspension:
         self._memory.exports.resume()
         for segment in self._gpu_segments():
             await _in_thread(self._memory.export_ahead, segment.id)
-        self._memory.driver_is_off = self._blocks.gpu_away = False
+        self._memory.driver_is_off = self._blocks.gpu_suspended = False
         self._on_change()
         await _in_thread(self._carriers.free)
         self._budget.refund("carrier", self._budget.allocated["carrier"])

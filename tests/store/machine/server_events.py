@@ -93,7 +93,7 @@ class ServerEvents(LeaseEvents):
             self.claim(targets, self.memory.tenants[sources[0][0]])
             self.move = (move, sources, targets)
 
-    def tidy(self):
+    def clean_up(self):
         self.store.cleanup.step()
 
     # The operator
