@@ -1,4 +1,4 @@
-"""A snapshot in a file. Readers take no lock, since a new one arrives by rename."""
+"""Keeps a snapshot in a file. Any thread."""
 
 import contextlib
 import fcntl
@@ -8,14 +8,22 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gpucache.base.files import write_atomically
 from gpucache.errors import Unavailable
 from gpucache.membership.directory import ShardDirectory
 from gpucache.membership.snapshot_text import MAX_TEXT_BYTES
 
-_LOCK_PATIENCE_S = 5.0
+_LOCK_TIMEOUT_S = 5.0
 
 
 class FileDirectory(ShardDirectory):
+    """The `ShardDirectory` of a path. Any thread or process may use the same file.
+
+    Writers exclude each other with a lock file beside it. Readers take no lock, because a new
+    snapshot arrives by rename. A write that fails leaves the old snapshot or the new one, never a
+    part of either.
+    """
+
     _poll_s = 0.5
 
     def __init__(self, path: str) -> None:
@@ -23,7 +31,7 @@ class FileDirectory(ShardDirectory):
 
     def _load(self) -> bytes | None:
         try:
-            with open(self.location, "rb", opener=_open_at_once) as file:
+            with open(self.location, "rb", opener=_open_nonblocking) as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     raise OSError(0, "Not a file")
                 return file.read(MAX_TEXT_BYTES + 1)
@@ -40,7 +48,7 @@ class FileDirectory(ShardDirectory):
             with _locked(path.with_name(f".{path.name}.lock")):
                 if not is_expected(self._load()):
                     return False
-                _replace(path, text)
+                write_atomically(path, text, _mode_for(path))
                 return True
         except OSError as error:
             raise Unavailable(
@@ -49,14 +57,14 @@ class FileDirectory(ShardDirectory):
             ) from None
 
 
-def _open_at_once(path: str, flags: int) -> int:
-    """Opening a pipe would wait for its writer."""
+def _open_nonblocking(path: str, flags: int) -> int:
+    """Open without waiting, as a plain `open` would for the writer of a named pipe."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    give_up_at = time.monotonic() + _LOCK_PATIENCE_S
+    give_up_at = time.monotonic() + _LOCK_TIMEOUT_S
     with path.open("ab") as lock:
         while True:
             try:
@@ -69,19 +77,13 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _replace(path: Path, text: bytes) -> None:
-    """The lock is held, so one name serves for the new file, and a crash leaves at most one."""
-    fresh = path.with_name(f".{path.name}.new")
-    fresh.unlink(missing_ok=True)
-    with fresh.open("xb") as file:
-        with contextlib.suppress(FileNotFoundError):
-            os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    fresh.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+def _mode_for(path: Path) -> int:
+    """The snapshot's permissions, or else those of any new file there. The lock must be held."""
+    with contextlib.suppress(FileNotFoundError):
+        return stat.S_IMODE(path.stat().st_mode)
+    # Python reads the umask only by changing it for all threads, so an empty file shows it instead.
+    probe = path.with_name(f".{path.name}.new")
+    probe.unlink(missing_ok=True)
+    with probe.open("xb") as file:
+        probe.unlink()
+        return stat.S_IMODE(os.fstat(file.fileno()).st_mode)

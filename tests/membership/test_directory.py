@@ -213,3 +213,19 @@ def test_what_is_not_a_file_is_refused_without_waiting_or_leaking(tmp_path):
 def test_an_address_is_told_from_a_directory():
     assert all(map(names_directory, ["fleet.toml", "./fleet", "/a/b:1", "etcd://h:1/k"]))
     assert not any(map(names_directory, ["host:7380", "[::1]:7380", "host"]))
+
+
+def test_a_first_snapshot_file_has_the_mode_that_the_umask_gives(tmp_path):
+    umask = os.umask(0o027)
+    try:
+        assert open_directory(tmp_path / "fleet.toml")._publish(snapshot_of(1, "a"))
+    finally:
+        os.umask(umask)
+    assert (tmp_path / "fleet.toml").stat().st_mode & 0o777 == 0o640
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".fleet.toml.lock", "fleet.toml"]
+
+
+def test_publishing_into_a_folder_that_is_missing_does_not_make_it(tmp_path):
+    with pytest.raises(Unavailable, match="its folder must exist"):
+        open_directory(tmp_path / "typo" / "fleet.toml")._publish(snapshot_of(1, "a"))
+    assert not (tmp_path / "typo").exists()
