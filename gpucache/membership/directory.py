@@ -1,4 +1,4 @@
-"""ShardDirectory: where a fleet's snapshot lives, and the thread that follows it."""
+"""The place where a fleet's snapshot is published, and the thread that follows it."""
 
 import abc
 import contextlib
@@ -12,15 +12,19 @@ from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text, to_text
 from gpucache.transport.addresses import Address
 
-_MIN_PAUSE_S = 0.05  # between two reads, however often the follower is poked
+_MIN_PAUSE_S = 0.05  # Reads are at least this far apart, however often one is asked for.
 
 
 class NothingPublished(ConfigError):
-    pass
+    """The directory can be read, but holds no snapshot."""
 
 
 class ShardDirectory(abc.ABC):
-    """The one published snapshot of a fleet. Any thread may call, in a forked child too."""
+    """Holds the one published snapshot of a fleet. Any thread may call, in a forked child too.
+
+    Calls block. Each read goes to the store, and only the parsing of unchanged text is cached. A
+    call that fails leaves the object usable.
+    """
 
     _poll_s: float
 
@@ -29,13 +33,14 @@ class ShardDirectory(abc.ABC):
         self._parsed: tuple[bytes, Snapshot] | None = None
 
     def read(self) -> Snapshot | None:
-        """None if nothing is published. `Unavailable` if the directory cannot be asked."""
+        """Return the snapshot, or None if there is none. A failure to read raises `Unavailable`."""
         return self._decoded(self._load())
 
     def _publish(self, snapshot: Snapshot) -> bool:
-        """Compare and swap: False, and no change, if any epoch is published but the one before.
+        """Publish by compare-and-swap, if the directory is empty or holds the epoch just before.
 
-        After `Unavailable` it may or may not have been published.
+        Otherwise this changes nothing and returns False. After `Unavailable`, the snapshot may or
+        may not have been published.
         """
 
         def follows(text: bytes | None) -> bool:
@@ -53,14 +58,16 @@ class ShardDirectory(abc.ABC):
         return parsed[1]
 
     @abc.abstractmethod
-    def _load(self) -> bytes | None: ...
+    def _load(self) -> bytes | None:
+        """Return the stored text, or None if there is none."""
 
     @abc.abstractmethod
-    def _swap(self, is_expected: Callable[[bytes | None], bool], text: bytes) -> bool: ...
+    def _swap(self, is_expected: Callable[[bytes | None], bool], text: bytes) -> bool:
+        """Atomically store `text` if `is_expected` accepts the stored text, and say if it did."""
 
     @contextlib.contextmanager
     def _watching(self, on_change: Callable[[], None]) -> Iterator[None]:
-        """A directory that can tell of a change sooner than a poll would find it does so here."""
+        """Call `on_change` after each change, if the store can report one sooner than a poll."""
         yield
 
 
@@ -74,10 +81,11 @@ def names_directory(address: str) -> bool:
 
 
 class Follower:
-    """Reads a directory whenever it may have changed, on a thread of its own.
+    """Reads a directory whenever it may have changed, on a thread of its own. Any thread may call.
 
-    `on_read` is called on that thread after every read: with the snapshot, whose table is made
-    already and whose epoch may be old, or with the reason why there is none.
+    `on_read` is called on the follower's thread after every read, with the snapshot or with the
+    reason why there is none. The snapshot's ownership table is cached by then, and its epoch may be
+    an old one. A failed read does not stop the follower.
     """
 
     def __init__(
@@ -89,11 +97,11 @@ class Follower:
         threading.Thread(target=self._follow, name="gpucache-follow", daemon=True).start()
 
     def read_soon(self) -> None:
-        """Read again soon. Returns at once."""
+        """Ask for another read, without waiting for it."""
         self._due.set()
 
     def close(self) -> None:
-        """Returns at once. The thread ends when a read that is under way does."""
+        """Stop following, without waiting. The thread ends after any read that is under way."""
         self._closed.set()
         self._due.set()
 
@@ -111,14 +119,15 @@ class Follower:
         try:
             snapshot = published(self._directory)
             owner_table(snapshot)
-        except Error as trouble:
-            return trouble
-        except Exception as error:  # noqa: BLE001 - nothing may end the following
+        except Error as error:
+            return error
+        except Exception as error:  # noqa: BLE001 - no error may end the follower's thread
             return Unavailable(f"cannot read {self._directory.location}: {error!r}")
         return snapshot
 
 
 def published(directory: ShardDirectory) -> Snapshot:
+    """Read the snapshot, or raise `NothingPublished`."""
     if (snapshot := directory.read()) is None:
         raise NothingPublished(
             f"there is no snapshot at {directory.location}; check that, or make one with "

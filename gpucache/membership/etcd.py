@@ -1,7 +1,4 @@
-"""A snapshot under one key of etcd, by way of its HTTP gateway.
-
-Each call makes its own connection, so that threads and forked children share none.
-"""
+"""Keeps a snapshot under one key of etcd, through its HTTP gateway. Any thread."""
 
 import base64
 import contextlib
@@ -17,8 +14,8 @@ from gpucache.membership.directory import ShardDirectory
 from gpucache.transport.addresses import Address
 
 _MAX_ENDPOINTS = 9
-_TIMEOUT_S = 2.0  # to connect to one endpoint, and for each part of its answer
-_WATCH_S = 60.0  # a watch that is silent for this long may be dead, and is made anew
+_TIMEOUT_S = 2.0  # This bounds connecting to one endpoint, and each read of its answer.
+_WATCH_S = 60.0  # A watch that is silent for this long may be dead, and is started again.
 _REWATCH_PAUSE_S = 1.0
 _TLS_OPTIONS = ("cacert", "cert", "key")
 _FORM = "write etcd://HOST:PORT[,HOST:PORT]/KEY, and for TLS ?cacert=FILE[&cert=FILE&key=FILE]"
@@ -27,6 +24,13 @@ T = TypeVar("T")
 
 
 class EtcdDirectory(ShardDirectory):
+    """The `ShardDirectory` of an `etcd://` URL. Any thread may call.
+
+    Each call makes its own connection, so that threads and forked children share none. It tries the
+    endpoints in turn, starting with the last one that answered, and raises `Unavailable` if all
+    fail. While it is followed, one more thread keeps a watch on the key.
+    """
+
     _poll_s = 15.0
 
     def __init__(self, url: str) -> None:
@@ -66,10 +70,10 @@ class EtcdDirectory(ShardDirectory):
 
     @contextlib.contextmanager
     def _watching(self, on_change: Callable[[], None]) -> Iterator[None]:
-        over, streams = threading.Event(), list[Any]()
+        stopped, streams = threading.Event(), list[Any]()
 
         def watch(client: Any) -> None:
-            # etcd3gw's own watch has no timeout, and a thread that keeps Python from exiting.
+            # etcd3gw's own watch has no timeout, and its thread keeps Python from exiting.
             request = {"create_request": {"key": base64.b64encode(self._key).decode()}}
             with client.session.post(
                 client.get_url("/watch"), json=request, stream=True, timeout=(_TIMEOUT_S, _WATCH_S)
@@ -77,22 +81,25 @@ class EtcdDirectory(ShardDirectory):
                 streams[:] = [response.raw]
                 response.raise_for_status()
                 events = response.iter_content(None)
-                while not over.is_set() and next(events, None) is not None:
-                    on_change()  # the first says that the watch has begun: read what came before
+                # The first event only confirms the watch. The read that it causes finds any
+                # change that came before the watch began.
+                while not stopped.is_set() and next(events, None) is not None:
+                    on_change()
 
         def keep_watching() -> None:
-            while not over.is_set():
+            while not stopped.is_set():
                 with contextlib.suppress(*self._failures), self._client(self._preferred) as client:
                     watch(client)
-                on_change()  # that read finds an endpoint that answers, or tells that none does
-                over.wait(_REWATCH_PAUSE_S)
+                on_change()  # The read finds an endpoint that answers, or reports that none does.
+                stopped.wait(_REWATCH_PAUSE_S)
 
         threading.Thread(target=keep_watching, name="gpucache-watch", daemon=True).start()
         try:
             yield
         finally:
-            over.set()
-            for stream in streams:  # an older urllib3 cannot, and the watch then runs out
+            stopped.set()
+            # An older urllib3 has no `shutdown`, and the watch then ends at its timeout.
+            for stream in streams:
                 with contextlib.suppress(AttributeError, RuntimeError, *self._failures):
                     stream.shutdown()
 
@@ -125,7 +132,7 @@ class EtcdDirectory(ShardDirectory):
             timeout=_TIMEOUT_S,
             api_path="/v3/",
         )
-        client.session.trust_env = False  # no proxy, and no other CA, from the environment
+        client.session.trust_env = False  # The environment must not add a proxy or another CA.
         with client.session:
             yield client
 
@@ -144,7 +151,7 @@ def _tls_files(query: str) -> dict[str, str]:
 
 
 def _reason(error: BaseException) -> str:
-    """The innermost cause. The layers around it name objects, by their addresses."""
+    """Describe the innermost cause, since the outer exceptions print objects' memory addresses."""
     answered = getattr(error, "detail_text", None) if error.__context__ is None else None
     while error.__context__ is not None:
         error = error.__context__

@@ -8,7 +8,7 @@ from gpucache.membership.file import FileDirectory
 
 
 def open_directory(location: str | os.PathLike[str]) -> ShardDirectory:
-    """A snapshot file's path, or an `etcd://` URL. Nothing is read yet."""
+    """Take a snapshot file's path or an `etcd://` URL. Nothing is read yet."""
     text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
     if not text or "\0" in text:
         raise InvalidArgument(f"a directory is a path or an etcd:// URL, not {location!r:.60}")

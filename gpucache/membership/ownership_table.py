@@ -1,6 +1,8 @@
 """Which shard owns a key. No I/O. Any thread.
 
-The arithmetic is all in integers, so that a client in another language gets the same table.
+A key's route falls in one of `SLOTS` slots, and weighted rendezvous hashing gives each slot an
+owner. The arithmetic is all in integers, so that a client in another language gets the same table.
+`docs/protocol.md` specifies it.
 """
 
 import functools
@@ -26,7 +28,10 @@ SlotMask = NDArray[np.bool_]  # a flag for each slot
 
 @dataclass(frozen=True, slots=True)
 class SlotChange:
-    """After a missed epoch, anyone may have owned anything: a slot that is kept is then in both."""
+    """The slots that one shard loses and gains with a new snapshot.
+
+    After a missed epoch any shard may have owned any slot, so a slot that is kept is in both masks.
+    """
 
     snapshot: Snapshot
     lost: SlotMask
@@ -40,7 +45,10 @@ def slots_of(keys: bytes) -> NDArray[np.intp]:
 
 
 def owner_table(snapshot: Snapshot) -> OwnerTable:
-    """Each slot's owner; read-only. Keep it: `table[slots_of(keys)]` routes packed keys."""
+    """The read-only table of each slot's owner. `table[slots_of(keys)]` routes packed keys.
+
+    A large fleet's table is slow to make, so the latest tables are cached.
+    """
     return _table(tuple((member.name, member.weight) for member in snapshot.shards))
 
 
@@ -68,23 +76,24 @@ def _table(members: tuple[tuple[str, int], ...]) -> OwnerTable:
     for place, (name, weight) in enumerate(members):
         by_weight[weight].append((place, name))
     # Among equal weights the greatest draw wins, so only that one needs its logarithm.
-    finalists = ((weight, *_greatest_draws(rivals)) for weight, rivals in by_weight.items())
-    weight, best_draws, owners = next(finalists)
+    candidates = ((weight, *_greatest_draws(members)) for weight, members in by_weight.items())
+    weight, best_draws, owners = next(candidates)
     if len(by_weight) > 1:
         best_costs = _costs(best_draws, weight)
-        for weight, draws, places in finalists:
+        for weight, draws, places in candidates:
             costs = _costs(draws, weight)
             wins = (costs < best_costs) | ((costs == best_costs) & (draws > best_draws))
-            for best, rival in ((best_costs, costs), (best_draws, draws), (owners, places)):
-                np.copyto(best, rival, where=wins)
+            for best, new in ((best_costs, costs), (best_draws, draws), (owners, places)):
+                np.copyto(best, new, where=wins)
     owners.flags.writeable = False
     return owners
 
 
-def _greatest_draws(rivals: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], OwnerTable]:
+def _greatest_draws(members: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], OwnerTable]:
+    """For each slot, return the greatest draw among these members and the position of its shard."""
     steps = np.arange(1, SLOTS + 1, dtype=np.uint64) * _GOLDEN
-    best, owners = np.zeros(SLOTS, np.uint64), np.full(SLOTS, rivals[0][0], np.uint16)
-    for place, name in rivals:
+    best, owners = np.zeros(SLOTS, np.uint64), np.full(SLOTS, members[0][0], np.uint16)
+    for place, name in members:
         # SplitMix64, seeded by the name: its nth output is the shard's draw for slot n.
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
         draws = steps + np.uint64(seed)

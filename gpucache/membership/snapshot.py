@@ -1,8 +1,4 @@
-"""Who is in a fleet, and which shard owns a key. No I/O. Any thread.
-
-The arithmetic is all in integers, so that a client in another language gets the same table.
-`docs/protocol.md` spells it out.
-"""
+"""The members of a fleet in one epoch, validated when they are made. No I/O. Any thread."""
 
 import ipaddress
 import re
@@ -58,6 +54,7 @@ def check_name(name: str) -> None:
 
 
 def checked_members(shards: Iterable[Member]) -> tuple[Member, ...]:
+    """Sort the members by name, and refuse an empty or oversized fleet and any duplicate."""
     members = tuple(shards)
     if not members:
         raise ConfigError("the fleet would have no shard; list at least one")
@@ -79,7 +76,7 @@ def checked_members(shards: Iterable[Member]) -> tuple[Member, ...]:
 
 
 def _canonical(name: str, text: str) -> str:
-    """One spelling for each address, so that a server cannot be listed twice under two."""
+    """Give each address one spelling, so that a server cannot be listed twice under two."""
     if not isinstance(text, str) or len(text) > _MAX_ADDRESS_CHARS:
         raise ConfigError(f"the address of {name} must be text, HOST:PORT, not {text!r:.60}")
     try:

@@ -1,4 +1,4 @@
-"""A snapshot as TOML: what people type, what a directory stores and what shards are sent."""
+"""A snapshot as TOML, which people type, directories store and shards are sent. Any thread."""
 
 from typing import Any
 
@@ -22,13 +22,13 @@ def to_text(snapshot: Snapshot) -> bytes:
 
 
 def from_text(data: bytes, source: str) -> Snapshot:
-    """A published snapshot. One that was typed without an epoch is the first."""
+    """Parse a published snapshot. One that names no epoch is epoch 1."""
     epoch, members = proposal_from_text(data, source)
     return Snapshot(epoch or 1, members)
 
 
 def proposal_from_text(data: bytes, source: str) -> tuple[int | None, tuple[Member, ...]]:
-    """The epoch, if the text names one, and the shards."""
+    """Parse an operator's file into its epoch, or None if it names none, and its shards."""
     try:
         text = text_files.decode(data, MAX_TEXT_BYTES)
         table = text_files.parse_toml(text)
@@ -57,8 +57,8 @@ def _member(text: str, index: int, entry: dict[str, Any]) -> Member:
 def _refuse_unknown(
     text: str, path: text_files.KeyPath, table: dict[str, Any], known: tuple[str, ...]
 ) -> None:
-    cures = dict.fromkeys(_SHARD_KEYS, _ENTRY)
-    cures |= dict.fromkeys(_TOP_KEYS, "move it above the first [[shard]]")
+    hints = dict.fromkeys(_SHARD_KEYS, _ENTRY)
+    hints |= dict.fromkeys(_TOP_KEYS, "move it above the first [[shard]]")
     for key in table:
         if key not in known:
-            raise text_files.unknown_key(text, (*path, key), known, cures.get(key, ""))
+            raise text_files.unknown_key(text, (*path, key), known, hints.get(key, ""))

@@ -1,4 +1,4 @@
-"""A server on the engine's own machine, in front of the fleet: read first, written beside it."""
+"""Copies the fleet's hits to the local server, on one background thread."""
 
 import contextlib
 import functools
@@ -21,10 +21,13 @@ MAX_QUEUED_BACKFILLS = 64
 
 
 class Backfills:
-    """Copies the fleet's hits to the local server, on one thread of its own.
+    """The queue of chains to copy to the local server. Any thread may add to it.
 
-    The blocks are fetched again, since the caller's pages are not ours to read. The local fill is
-    reserved before the fleet is asked, and an invalidation reaches the fleet first: so it either
+    The blocks are read from the fleet again, because the caller may already be reusing its pages. A
+    copy that fails is counted like any transfer, and is not retried.
+
+    A copy cannot bring back an invalidated block. The local fill is reserved before the fleet is
+    read, and an invalidation reaches the fleet before the local server. So the invalidation either
     makes that read miss or voids that fill.
     """
 
@@ -40,7 +43,7 @@ class Backfills:
         self._under_way: Deadline | None = None
 
     def request(self, contract: EngineBlockContract, keys: bytes) -> None:
-        """Returns at once. With the queue full, the next hit will ask again."""
+        """Queue a copy without waiting. A full queue drops it, and the next hit asks again."""
         with contextlib.suppress(Fault):
             self._worker.start(functools.partial(self._fill, contract, keys))
 
@@ -70,24 +73,27 @@ class Backfills:
     def _from_fleet(
         self, contract: EngineBlockContract, keys: bytes, fill: HeldLease
     ) -> Iterator[int]:
+        """The `Mover` of a local fill, which reads the fill's blocks from the fleet."""
         size, positions = contract.block_bytes, fill.grant.positions
         wanted = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)[positions].tobytes()
         with fill.mapped(None) as places:
             bounce = np.empty(0 if places else len(positions) * size, np.uint8)
-            room = (
+            targets = (
                 places.addresses
                 if places
                 else bounce.ctypes.data + size * np.arange(len(positions))
             )
 
-            def into_room(pin: HeldLease) -> contextlib.AbstractContextManager[int]:
-                return contextlib.nullcontext(pin.move(Spans.of(room[pin.grant.positions], size)))
+            def into_targets(pin: HeldLease) -> contextlib.AbstractContextManager[int]:
+                return contextlib.nullcontext(
+                    pin.move(Spans.of(targets[pin.grant.positions], size))
+                )
 
             call = Call(contract, False, fill.deadline)
             with contextlib.closing(
                 FleetTransfer(self._fleet, self._fan_out, call, wanted)
             ) as read:
-                count = read.run(into_room)
+                count = read.run(into_targets)
             if count and not places:
                 count = fill.move_by_lane(0, Spans.at(bounce.ctypes.data, count * size))
         yield count

@@ -10,9 +10,12 @@ _LONGEST_PAUSE_S = 0.5
 
 @dataclass(slots=True)
 class Breaker:
-    """A shard that cost one timeout costs no more until it has answered again.
+    """One shard's circuit breaker. Its `ShardConnection` changes it, under that object's lock.
 
-    One that fails quickly is tried by every caller, so that a restart is noticed at once.
+    A slow failure trips it, and callers then fail at once until the shard answers again. So a hung
+    shard costs one timeout. A quick failure does not trip it, and every caller tries again, so that
+    a restart is noticed at once. `retry_at` is when to dial next if no caller asks, and the pause
+    before it doubles with each failure.
     """
 
     tripped_by: Fault | None = None
@@ -30,4 +33,5 @@ class Breaker:
 
     def succeeded(self, now: float) -> None:
         self.tripped_by, self._pause_s = None, _FIRST_PAUSE_S
-        self.retry_at = now + self._pause_s  # a shard that greets and hangs up is not spun on
+        # The pause prevents a busy loop on a shard that accepts connections and then drops them.
+        self.retry_at = now + self._pause_s

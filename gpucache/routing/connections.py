@@ -1,4 +1,4 @@
-"""The shards of a fleet that a client has open: a bounded number, whatever the fleet's size."""
+"""A client's connections to a fleet's shards, bounded whatever its size. Any thread."""
 
 import threading
 from collections import Counter
@@ -13,26 +13,30 @@ MAX_OPEN_SHARDS = 128
 
 
 class ConnectionPool:
-    """Any thread. Room is made by closing the idle shard that was used longest ago."""
+    """The open `ShardConnection`s of one `Fleet`. Any thread may call.
+
+    A full pool closes the idle shard that was used longest ago, and prefers one that is not
+    attached. If none is idle, `hold` raises a Fault. A member's tripped breaker outlives its
+    connection, so that reopening a hung shard does not cost another timeout.
+    """
 
     def __init__(self, context: ClientContext, capacity: int = MAX_OPEN_SHARDS) -> None:
         self.capacity = capacity
         self._context = context
         self._closed = False
         self._members: frozenset[Address] = frozenset()
-        self._begin()
+        self._reset()
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._open: dict[Address, ShardConnection] = {}  # the least recently used first
         self._users: Counter[Address] = Counter()
-        self._tripped: dict[Address, Breaker] = {}  # of closed shards: one timeout was enough
-        self._closing: list[
-            ShardConnection
-        ] = []  # a dial cannot be interrupted, so they still count
+        self._tripped: dict[Address, Breaker] = {}  # the breakers of closed shards
+        # A dial cannot be interrupted, so closed shards that are still dialing are bounded too.
+        self._closing: list[ShardConnection] = []
 
     def hold(self, address: Address) -> ShardConnection:
-        """It stays open until `let_go`."""
+        """Return the shard's connection, which stays in the pool until `let_go`."""
         with self._lock:
             shard = self._open.pop(address, None) or self._admit(address)
             self._open[address] = shard
@@ -49,7 +53,7 @@ class ConnectionPool:
                         self._retire(address)
 
     def keep_only(self, members: Iterable[Address]) -> None:
-        """The others close once their calls under way are over."""
+        """Close the connections to all other shards, each once its calls under way are over."""
         with self._lock:
             self._members = frozenset(members)
             for address in list(self._open):
@@ -73,14 +77,14 @@ class ConnectionPool:
     def after_fork(self) -> None:
         for shard in (*self._open.values(), *self._closing):
             shard.after_fork()
-        self._begin()
+        self._reset()
 
     def _admit(self, address: Address) -> ShardConnection:
         if self._closed:
             raise Fault(Cause.CANCELLED, "the client was closed")
         breaker = self._tripped.get(address)
         if breaker and (why := breaker.tripped_by) and len(self._open) >= self.capacity:
-            # Probing it takes the place of a shard that answers, so that is done seldom.
+            # Probing a tripped shard evicts one that answers, so probes are a timeout apart.
             next_probe_at = breaker.retry_at + self._context.timeout_s
             if self._context.scheduler.now() < next_probe_at:
                 raise why.without_traceback()
@@ -93,7 +97,7 @@ class ConnectionPool:
         idle = [address for address in self._open if address not in self._users]
         if not idle or len(self._closing) >= self.capacity:
             raise Fault(Cause.BUSY, f"this client is busy with {self.capacity} other shards")
-        # Mapping and pinning a local shard's segments again would take seconds.
+        # Mapping and pinning an attached shard's segments again would take seconds.
         self._retire(next((each for each in idle if not self._open[each].attached), idle[0]))
 
     def _retire(self, address: Address) -> None:

@@ -1,4 +1,4 @@
-"""The threads that run a call's legs side by side. Any thread."""
+"""The threads that run the parts of a call at the same time. Any thread may submit work."""
 
 import contextlib
 import threading
@@ -16,6 +16,13 @@ T = TypeVar("T")
 
 
 class FanOut:
+    """A bounded pool of threads, with a bounded queue for the jobs that nobody waits for.
+
+    `run` does not depend on the pool: if that is busy, closed or cannot start a thread, the caller
+    does the jobs itself. `start` raises a Fault if the queue is full or the pool refuses the job,
+    and the job then never runs.
+    """
+
     def __init__(
         self, scheduler: Scheduler, threads: int = MAX_THREADS, most_queued: int = MAX_QUEUED
     ) -> None:
@@ -25,26 +32,31 @@ class FanOut:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._workers = self._scheduler.workers(self._threads, "gpucache-leg")
+        self._workers = self._scheduler.workers(self._threads, "gpucache-fan-out")
         self._room = threading.Semaphore(self._most_queued)
 
     def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """All are over when this ends. The caller runs the first, and any that no thread took."""
-        helpers: dict[int, Future[T]] = {}
+        """Run the jobs, and return their results in order.
+
+        The caller runs the first job, and any that no thread has taken. No job is still running
+        when this returns or raises.
+        """
+        futures: dict[int, Future[T]] = {}
         results: dict[int, T] = {}
         try:
-            with contextlib.suppress(RuntimeError):  # closed, exiting or out of threads: work alone
+            # The pool refuses a job if it is closed, Python is exiting or no thread can start.
+            with contextlib.suppress(RuntimeError):
                 for index in range(1, len(jobs)):
-                    helpers[index] = hand_over(self._workers, jobs[index])
+                    futures[index] = hand_over(self._workers, jobs[index])
             for index, job in enumerate(jobs):
-                if index not in helpers or helpers[index].cancel():
+                if index not in futures or futures[index].cancel():
                     results[index] = job()
         finally:
-            self._scheduler.wait_all(each for each in helpers.values() if not each.cancel())
-        return [results[i] if i in results else helpers[i].result() for i in range(len(jobs))]
+            self._scheduler.wait_all(each for each in futures.values() if not each.cancel())
+        return [results[i] if i in results else futures[i].result() for i in range(len(jobs))]
 
     def start(self, job: Callable[[], T]) -> Future[T]:
-        """Never waits."""
+        """Queue a job without waiting."""
         if not self._room.acquire(blocking=False):
             raise Fault(Cause.BUSY, f"{self._most_queued} calls wait for a thread")
         try:

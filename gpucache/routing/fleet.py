@@ -1,7 +1,4 @@
-"""A client's view of a fleet: the newest snapshot that it knows, and its open shards.
-
-Any thread. Snapshots come from the directory's follower, and from a shard that refuses the epoch.
-"""
+"""A client's view of a fleet: the newest snapshot that it knows, and its open shards."""
 
 import contextlib
 import functools
@@ -23,31 +20,40 @@ from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
 
 MAX_PARTS_AT_ONCE = 32
-_REFRESH_SHARE = 0.25  # of the timeout
+_REFRESH_SHARE = 0.25  # A call waits for a new snapshot for this share of its time.
 
 
-class Following(Protocol):
+class SnapshotSource(Protocol):
+    """Reads the directory in the background, as `membership.directory.Follower` does."""
+
     def read_soon(self) -> None: ...
 
     def close(self) -> None: ...
 
 
-Follow = Callable[[Callable[[Snapshot | Error], None]], Following]
+StartFollower = Callable[[Callable[[Snapshot | Error], None]], SnapshotSource]
 
 
 class Fleet:
-    def __init__(self, follow: Follow, context: ClientContext, pool: ConnectionPool) -> None:
+    """The `Owners` of a fleet. Any thread may call.
+
+    Snapshots arrive on the follower's thread, and on a refresh thread that asks a shard which has
+    refused the epoch. Only a newer epoch replaces the routes. While the directory is down or its
+    snapshot is invalid, the last routes stay in use. Before the first snapshot, every call misses.
+    """
+
+    def __init__(self, follow: StartFollower, context: ClientContext, pool: ConnectionPool) -> None:
         self._follow = follow
         self._context = context
         self._pool = pool
         self._routes: Routes | None = None
-        self._begin()
+        self._reset()
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._first_read: Future[Snapshot | Error] = Future()
         self._refresh: Future[None] | None = None
-        self._follower: Following | None = None
+        self._follower: SnapshotSource | None = None
 
     @property
     def epoch(self) -> int:
@@ -69,17 +75,20 @@ class Fleet:
     def part_groups(self, keys: bytes) -> PartGroups:
         return self._part_groups(lambda routes: routes.split(keys))
 
-    def everyone(self) -> PartGroups:
+    def all_shards(self) -> PartGroups:
         return self._part_groups(lambda routes: ((each, b"", None) for each in routes.addresses))
 
     def connect(self, deadline: Deadline) -> None:
-        """A directory that is down is no error, just as a server that is down is none."""
-        self._following()
+        """Wait for the first snapshot, and connect to the first group of shards.
+
+        A directory or a shard that is down is no error. A missing or invalid snapshot is one.
+        """
+        self._ensure_follower()
         with counted(self._context.recorder.fault):
             first = deadline.wait(self._first_read)
             if isinstance(first, Error) and not isinstance(first, Unavailable):
                 raise first
-        with contextlib.closing(self.everyone()) as part_groups:
+        with contextlib.closing(self.all_shards()) as part_groups:
             parts = next(part_groups, [])
             for part in parts:
                 part.shard.dial()
@@ -97,10 +106,10 @@ class Fleet:
 
     def after_fork(self) -> None:
         self._pool.after_fork()
-        self._begin()
+        self._reset()
 
-    def _following(self) -> Following:
-        """A forked child that never calls starts no thread."""
+    def _ensure_follower(self) -> SnapshotSource:
+        """Start the follower at first use, so that an idle forked child has no thread."""
         if self._follower is None:
             with self._lock:
                 self._follower = self._follower or self._follow(self._on_read)
@@ -109,18 +118,18 @@ class Fleet:
     def _part_groups(
         self, split: Callable[[Routes], Iterable[tuple[Address, bytes, Addresses | None]]]
     ) -> PartGroups:
-        self._following()
+        self._ensure_follower()
         if (routes := self._routes) is None:
             self._context.recorder.fault(
                 Fault(Cause.UNREACHABLE, "the fleet's snapshot is not known")
             )
             return
-        most = max(1, min(MAX_PARTS_AT_ONCE, self._pool.capacity // 2))
+        group_size = max(1, min(MAX_PARTS_AT_ONCE, self._pool.capacity // 2))
         parts: list[ShardPart] = []
         held: list[Address] = []
         try:
             for address, keys, positions in split(routes):
-                if len(parts) == most:
+                if len(parts) == group_size:
                     yield parts
                     self._pool.let_go(held)
                     parts, held = [], []
@@ -157,10 +166,10 @@ class Fleet:
         shard.count(fault)
         if fault.cause is not Cause.STALE_EPOCH:
             return
-        self._following().read_soon()
+        self._ensure_follower().read_soon()
         with self._lock, contextlib.suppress(Fault, Error, RuntimeError):
             if self._refresh is None and epoch == self.epoch:
-                # The shard has the newer snapshot, even while the directory is down.
+                # The shard that refused has the newer snapshot, even while the directory is down.
                 control = shard.session(None).control
                 answer = control.ask(messages.ReadSnapshot(), messages.Published)
                 work = functools.partial(self._take_snapshot, answer, str(control.address))
@@ -168,7 +177,7 @@ class Fleet:
                 self._refresh = Future()
 
     def _take_snapshot(self, answer: Future[messages.Published], source: str) -> None:
-        """On a thread of its own, since a large fleet's table takes a while to make."""
+        """Adopt a shard's snapshot, on a thread of its own since a large table is slow to make."""
         deadline = self._context.deadline().share(_REFRESH_SHARE)
         try:
             with contextlib.suppress(Fault, Error):

@@ -1,4 +1,4 @@
-"""One get or put across its keys' owners: a ShardTransfer for each, side by side."""
+"""One get or put across the owners of its keys, on the caller's thread and the fan-out's."""
 
 import contextlib
 import functools
@@ -10,13 +10,19 @@ from gpucache.routing.fan_out import FanOut
 from gpucache.routing.leases import Call, Mover, ShardTransfer
 from gpucache.routing.owners import Owners, PartGroups, ShardPart
 
-# A shard that has granted nothing after this share of the time is left out, so that what the
-# others have can still be moved. It is above the half for which a shard may keep a request.
-_PATIENCE = 0.6
+# A shard that has granted nothing after this share of the time is left out, so that the others'
+# blocks can still move. The share exceeds the half for which a shard may let a request wait.
+_GRANT_SHARE = 0.6
 
 
 class FleetTransfer:
-    """Whoever makes one closes it. It is routed when it starts, however long it was queued."""
+    """A `LeasePipeline` that runs one `ShardTransfer` for each owner, a group of them at a time.
+
+    One thread at a time may call it. The keys are routed by the first `ask_early` or `run`, so a
+    transfer that waited in a queue uses the epoch of that moment. A shard that fails ends the
+    prefix at its first key that did not move. A get skips the blocks after a miss that it knows of,
+    while a put still stores them.
+    """
 
     def __init__(self, owners: Owners, fan_out: FanOut, call: Call, keys: bytes) -> None:
         self._owners = owners
@@ -72,14 +78,17 @@ class FleetTransfer:
             transfer.ask_early()
 
     def _first_miss(self, end: int) -> int:
-        """No block behind a miss is worth moving, so the grants come first."""
-        patience = self._call.deadline.share(_PATIENCE)
+        """Wait for each shard's first grant, and return where the prefix ends at the latest.
+
+        This comes before any bytes move, because no block after a miss is worth moving.
+        """
+        deadline = self._call.deadline.share(_GRANT_SHARE)
         unasked = [transfer for transfer in self._transfers if not transfer.has_asked]
-        self._fan_out.run([functools.partial(transfer.ask, patience) for transfer in unasked])
+        self._fan_out.run([functools.partial(transfer.ask, deadline) for transfer in unasked])
         for transfer in self._transfers:
             if (
                 transfer.part.position(0) < end
-                and (miss := transfer.first_miss(patience)) is not None
+                and (miss := transfer.first_miss(deadline)) is not None
             ):
                 end = min(end, miss)
         return end

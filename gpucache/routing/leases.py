@@ -1,7 +1,8 @@
-"""One get or put on one shard, as a pipeline of leases. One thread at a time.
+"""One get or put on one shard, as a pipeline of leases. One thread at a time runs it.
 
-The next lease is asked for while the present one's bytes move, its copy is queued before the
-present one's is waited for, and no commit is waited for until the end.
+A long transfer is split into several leases, which overlap in three ways. The next lease is
+requested while the present one's bytes move. Its copy is queued before the present one's copy is
+awaited. Commits are sent as copies end, and their replies are awaited only at the end.
 """
 
 import contextlib
@@ -24,59 +25,74 @@ from gpucache.transport.session import HeldLease, Session
 from gpucache.transport.wire import messages
 
 Mover = Callable[[HeldLease], AbstractContextManager[int]]
-"""Entering starts to move a lease's blocks, and gives how many from the first will be good; if that
-is not all of them, it has counted the fault. After leaving, it touches none of them again.
-A call's leases come in any order and on several threads, but each is entered and left on one.
+"""The caller's way to move one lease's blocks, as a context manager.
+
+Entering it starts the copy, and yields how many blocks from the first will be good. If that is not
+all of them, the mover has counted the fault. Leaving it waits until the copy is over. A call's
+leases come in any order and on several threads, but each is entered and left on the same one.
 """
 
-# Nothing hides the wait for the first fill's room, or for the last one's commit. So the first is
-# just long enough to hide the second's RPC, and the last is committed while the server is awake.
+# These size the fills on the shared path. No copy overlaps the first fill's reservation or the last
+# fill's commit, so both fills are short. The first lasts just long enough to overlap the second's
+# request. The last is committed soon after the one before it, while the server is still awake.
 _FIRST_FILL_BYTES = 128 << 20
 _FILL_BYTES = 256 << 20
 _LAST_FILL_BYTES = 48 << 20
-_LANE_LEASE_BYTES = 1 << 30  # little enough to cross a slow network before the lease expires
+_LANE_LEASE_BYTES = 1 << 30  # This much can cross a slow network before the lease expires.
 _LEASES_AT_ONCE = 3
 
 
 class LeasePipeline(Protocol):
-    """Whoever makes one closes it."""
+    """A get or a put whose leases are yet to be taken. Whoever makes one must close it."""
 
     def ask_early(self) -> None:
-        """Send the first requests now, if that takes no waiting. Any trouble is left to `run`."""
+        """Send the first requests now, if that needs no waiting. Any failure is left for `run`."""
 
     def run(self, mover: Mover) -> int:
-        """The prefix that was read or is stored. When this ends, nothing is still moving."""
+        """Move the blocks, and return the length of the prefix that was read or is stored.
+
+        Nothing is still moving when this returns or raises.
+        """
 
     def close(self) -> None:
-        """Apart from `run`, so that its result need not wait for the last release to be sent."""
+        """Release the remaining leases. `run` leaves that out, so that its result comes sooner."""
 
 
 @dataclass(slots=True)
 class Call:
-    """What the legs of a get or a put have in common."""
+    """What all the parts of one get or put have in common."""
 
     contract: EngineBlockContract
     is_fill: bool
     deadline: Deadline
-    start: int = 0  # how many of the caller's keys come before these, and are done
+    start: int = 0  # the number of the caller's keys before these, which are done already
     is_final: bool = True  # whether a miss ends the call
     spin: bool = False  # whether the caller polls briefly for a reply before it sleeps
 
 
 @dataclass(slots=True)
 class _Batch:
+    """One lease of a transfer, for `count` of the part's keys from `start` on, and its progress."""
+
     session: Session
     start: int
     count: int
     number: int
     granted: Future[messages.Granted]
     moving: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    good: int = 0  # of its keys, how many from the first were read, or are stored if not committed
+    good: int = 0  # the prefix that was read, or that was stored already and needs no commit
     committed: Mutation | None = None
-    ended: bool = False  # the server has been, or need not be, told that we are done
+    ended: bool = False  # whether the lease was released, or needs no release
 
 
 class ShardTransfer:
+    """The `LeasePipeline` of one shard's part of a call. One thread at a time may call it.
+
+    A Fault stops the pipeline. Only the first is counted, and `run` returns the prefix that was
+    complete before it. No lease request is sent again. `close` releases every lease whose end the
+    server has not confirmed, including one whose grant never arrived.
+    """
+
     def __init__(self, part: ShardPart, call: Call) -> None:
         self.part = part
         self._call = call
@@ -97,21 +113,25 @@ class ShardTransfer:
             with contextlib.suppress(Fault, Error):
                 self._ask(self._shard.session(None))
 
-    def ask(self, patience: Deadline) -> None:
+    def ask(self, deadline: Deadline) -> None:
+        """Request the first lease, waiting until `deadline` for a connection."""
         with self._first_fault_counted():
-            self._ask(self._shard.session(patience))
+            self._ask(self._shard.session(deadline))
 
-    def first_miss(self, patience: Deadline) -> int | None:
-        """The position of the first key that the first pin was asked for and lacks."""
+    def first_miss(self, deadline: Deadline) -> int | None:
+        """Wait for the first pin, and return the call's position of the first key that it lacks.
+
+        None means that it has all the keys that it asked for. A failure is a miss at the first key.
+        """
         with self._first_fault_counted():
             for batch in self._batches[:1]:
-                count = self._reply(batch, patience).count
+                count = self._reply(batch, deadline).count
                 batch.ended = not count
                 return self.part.position(count) if count < batch.count else None
         return self.part.position(0)
 
     def stop_at(self, position: int) -> bool:
-        """Read nothing from that position on. Returns whether anything is left."""
+        """Drop the keys from this position of the call on, and return whether any are left."""
         self._keys = self._keys[: self.part.count_before(position) * KEY_BYTES]
         return bool(self._keys)
 
@@ -119,7 +139,7 @@ class ShardTransfer:
         with self._first_fault_counted(), contextlib.ExitStack() as moving:
             if self._keys and not self._batches:
                 self._ask(self._shard.session(self._deadline))
-            for index, batch in enumerate(self._batches):  # which grows meanwhile
+            for index, batch in enumerate(self._batches):  # `_start` appends to this list.
                 moving.callback(batch.moving.close)
                 whole = self._start(batch, mover)
                 if index:
@@ -154,7 +174,7 @@ class ShardTransfer:
         return reply
 
     def _start(self, batch: _Batch, mover: Mover) -> bool:
-        """Returns whether all that was granted is on its way."""
+        """Start to move a batch's blocks, and return whether all of its grant is on the way."""
         session, reply = batch.session, self._reply(batch, self._deadline)
         grant = self._grant(batch, reply)
         if not len(grant.positions):
@@ -162,7 +182,8 @@ class ShardTransfer:
         end = batch.start + batch.count
         more = reply.count == batch.count and end * KEY_BYTES < len(self._keys)
         moved = 0
-        if more and session.attachment is None:  # lanes return only when their bytes have moved
+        # A mover blocks while bytes cross lanes, so the next lease must be requested before it.
+        if more and session.attachment is None:
             self._ask(session)
         if not batch.ended:
             ends_call = not more and (self._call.is_final or reply.count == batch.count)
@@ -181,19 +202,21 @@ class ShardTransfer:
             yield moved
         if not self._is_fill:
             batch.good = moved
-        elif not self._deadline.cancelled:  # or the engine may have reused the pages
+        elif not self._deadline.cancelled:  # After a cancel, the engine may have reused the pages.
             self._commit(batch, moved)
 
     def _ask(self, session: Session) -> None:
-        """For the keys after the last batch's."""
+        """Request a lease for the keys that follow the last batch."""
         left_s, last = self._deadline.left_s(), self._batches[-1] if self._batches else None
         start, follows = (last.start + last.count, last.number) if last else (0, 0)
         shared, size = session.attachment is not None, self._contract.block_bytes
         most_bytes = session.welcome.max_lease_bytes
-        if len(self._keys) // KEY_BYTES * size > most_bytes:  # which may be all our credit
+        # One lease of the largest size may take all the client's credit, and then none overlap.
+        if len(self._keys) // KEY_BYTES * size > most_bytes:
             most_bytes //= _LEASES_AT_ONCE
         if self._is_fill and (ledger := self._shard.context.ledger):
-            ledger.check_room(self._deadline.scheduler.now())  # or the bytes would move for nothing
+            # A full ledger would refuse the commit, after the bytes had moved.
+            ledger.check_room(self._deadline.scheduler.now())
         if not shared:
             most_bytes = min(most_bytes, _LANE_LEASE_BYTES)
         elif self._is_fill:
@@ -214,6 +237,7 @@ class ShardTransfer:
         self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))
 
     def _grant(self, batch: _Batch, reply: messages.Granted) -> Grant:
+        """Check a reply against its request, and give its blocks their positions in the call."""
         segments, offsets = map(messages.unpack_numbers, (reply.segments, reply.offsets))
         count = min(reply.count, batch.count)
         positions, fits = np.arange(count), count == reply.count
@@ -223,7 +247,7 @@ class ShardTransfer:
         if not fits or len(segments) != len(offsets) or len(segments) not in (0, len(positions)):
             raise Fault(Cause.CORRUPT, "the server granted what was not asked for")
         wanted = len(self._keys) // KEY_BYTES - batch.start
-        if wanted < count:  # another shard's miss came first
+        if wanted < count:  # Another shard's miss ends the prefix earlier.
             positions, segments, offsets = positions[:wanted], segments[:wanted], offsets[:wanted]
         if self.part.positions is None:
             positions = positions + (batch.start + self._call.start)

@@ -9,7 +9,12 @@ MAX_ENTRIES = 4096
 
 
 class Ledger:
-    """An entry leaves when its request is answered, or when its time to live is over."""
+    """Numbers the mutations that may be retried, and bounds how many have an unknown outcome.
+
+    A client with `retry_mutations` has one, which any thread may call. An entry leaves when its
+    request is answered or its time to live is over. A full ledger raises a Fault for a new
+    mutation, and never drops an entry to make room.
+    """
 
     def __init__(self, ttl_s: float, capacity: int = MAX_ENTRIES) -> None:
         self._ttl_s = ttl_s
@@ -34,7 +39,7 @@ class Ledger:
             self._check_room(now)
 
     def enter(self, now: float) -> int:
-        """A new request's number. A full ledger refuses it, and forgets none."""
+        """Add an entry for a new mutation, and return its number."""
         with self._lock:
             self._check_room(now)
             number = next(self._numbers)

@@ -1,4 +1,4 @@
-"""A server on the engine's own machine, in front of the fleet: read first, written beside it."""
+"""Gets and puts with a local server in front of the fleet. They run on the caller's thread."""
 
 import dataclasses
 import functools
@@ -12,47 +12,59 @@ from gpucache.routing.owners import Owners
 
 
 class LocalFirstGet:
-    """The local server's prefix, then the fleet's from its first miss on."""
+    """A `LeasePipeline` that reads the local server's prefix, and then the rest from the fleet.
+
+    One thread at a time may call it. If the local server fails, the fleet is asked for all that it
+    did not deliver. `close` queues a backfill if the fleet added any blocks.
+    """
 
     def __init__(
         self,
         sources: tuple[Owners, Owners],
         fan_out: FanOut,
-        fills: Backfills,
+        backfills: Backfills,
         call: Call,
         keys: bytes,
     ) -> None:
         local, self._fleet = sources
         self._fan_out = fan_out
-        self._backfills = fills
+        self._backfills = backfills
         self._call = call
         self._keys = keys
-        self._step = FleetTransfer(local, fan_out, dataclasses.replace(call, is_final=False), keys)
-        self._to_fill = b""
+        self._current = FleetTransfer(
+            local, fan_out, dataclasses.replace(call, is_final=False), keys
+        )
+        self._to_backfill = b""
 
     def ask_early(self) -> None:
-        self._step.ask_early()
+        self._current.ask_early()
 
     def run(self, mover: Mover) -> int:
-        done = self._step.run(mover)
+        done = self._current.run(mover)
         if rest := self._keys[done * KEY_BYTES :]:
-            self._step.close()
+            self._current.close()
             call = dataclasses.replace(self._call, start=done)
-            self._step = FleetTransfer(self._fleet, self._fan_out, call, rest)
-            if more := self._step.run(mover):
+            self._current = FleetTransfer(self._fleet, self._fan_out, call, rest)
+            if more := self._current.run(mover):
                 done += more
-                # With its head, so that the local server evicts this chain's tail first too.
-                self._to_fill = self._keys[: done * KEY_BYTES]
+                # The head is included, so that the local server evicts the chain's tail first.
+                self._to_backfill = self._keys[: done * KEY_BYTES]
         return done
 
     def close(self) -> None:
-        self._step.close()
-        keys, self._to_fill = self._to_fill, b""
+        self._current.close()
+        keys, self._to_backfill = self._to_backfill, b""
         if keys:
             self._backfills.request(self._call.contract, keys)
 
 
 class PutBeside:
+    """A `LeasePipeline` that puts to the local server and to the fleet at the same time.
+
+    One thread at a time may call it. The two puts fail independently, and the result is the longer
+    of their prefixes.
+    """
+
     def __init__(
         self, targets: tuple[Owners, Owners], fan_out: FanOut, call: Call, keys: bytes
     ) -> None:

@@ -1,4 +1,4 @@
-"""A lookup: pipelined requests to each owner. The caller's thread, then any."""
+"""Sends one lookup's requests to a group of shards, and collects their replies."""
 
 import functools
 import threading
@@ -17,7 +17,12 @@ from gpucache.transport.wire import messages
 
 
 class Lookup:
-    """Sets the flags of the keys that its legs find. They are right after a Fault too."""
+    """The requests to one group of shards, which set the flags in `present` of the keys found.
+
+    One thread at a time uses it. A blocking lookup calls `ask_early` and `finish`. An asynchronous
+    one calls `ask_early` and `when_answered`, and then `collect` on the thread that read the last
+    reply. A shard's Fault is counted, and leaves the flags of its unanswered keys as they were.
+    """
 
     def __init__(
         self,
@@ -39,15 +44,16 @@ class Lookup:
         self._unasked: dict[int, Exception] = {}
 
     def ask_early(self) -> None:
-        """Ask the shards that are connected."""
+        """Ask the shards that are connected, without waiting."""
         for index in range(len(self._parts)):
             self._ask(index, None)
 
     def finish(self, fan_out: FanOut, deadline: Deadline) -> None:
-        # Side by side: a shard that is slow to connect must not keep the others from being asked.
+        """Connect to and ask the remaining shards, and collect all the replies."""
+        # Each shard gets a thread, so that one that is slow to connect does not delay the others.
         if self._unasked:
             fan_out.run([functools.partial(self._ask, index, deadline) for index in self._unasked])
-        if self._last_asked:  # the other shards' listeners read meanwhile
+        if self._last_asked:  # The other shards' listeners read their replies meanwhile.
             control, answer = self._last_asked
             control.read_inline(answer)
         self.collect(deadline)
@@ -58,12 +64,13 @@ class Lookup:
                 if why := self._unasked.get(index):
                     raise without_traceback(why)
                 self._collect(part, self._answers[index], deadline)
-        self._answers, self._last_asked = [], None  # their callbacks refer to this lookup
+        # The futures' callbacks refer to this lookup, so keeping them would make a cycle.
+        self._answers, self._last_asked = [], None
 
     def when_answered(self, then: Callable[[], None]) -> None:
-        """Call `then`, once, as soon as all that was asked is answered or has failed.
+        """Call `then` once, as soon as every request that was sent is answered or has failed.
 
-        It must have been made with `calls_back`.
+        The lookup must have been made with `calls_back`.
         """
         answers = [answer for each in self._answers for answer in each]
         pending = threading.Semaphore(len(answers))
@@ -106,5 +113,6 @@ class Lookup:
 
 
 def batches(keys: bytes, count: int) -> Iterator[bytes]:
+    """Cut packed keys into pieces of at most `count` keys."""
     step = count * KEY_BYTES
     return (keys[start : start + step] for start in range(0, len(keys), step))

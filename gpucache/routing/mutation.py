@@ -1,4 +1,4 @@
-"""One commit or invalidation. It is sent once, unless the client opted into retries. One thread."""
+"""Sends a commit or an invalidation, and retries it if the client has opted into that."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,10 +13,17 @@ MAX_SENDS = 3
 
 
 class Mutation:
+    """One commit or invalidation and its reply. One thread at a time may call it.
+
+    Without a ledger it is sent once. With one, `result` sends it again after a lost connection, but
+    only to the same server process under the same client id, which applies it at most once. If
+    `result` raises a Fault, the mutation may or may not have been applied.
+    """
+
     def __init__(
         self, shard: ShardConnection, session: Session, request: Callable[[int], messages.Message]
     ) -> None:
-        """Sends it. `request` is given its number in the ledger, or 0."""
+        """Send the message that `request` makes from the ledger's number, or from 0 without one."""
         self._shard = shard
         self._ledger = shard.context.ledger
         self._number = self._ledger.enter(shard.context.scheduler.now()) if self._ledger else 0
@@ -42,7 +49,8 @@ class Mutation:
                     raise
                 session = self._shard.session(deadline)
                 deadline.left_s()
-                if not session.continues(self._session):  # nobody there remembers the first
+                # A server that does not remember the first send could apply the mutation twice.
+                if not session.continues(self._session):
                     raise
                 self._send(session)
 

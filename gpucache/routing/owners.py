@@ -1,4 +1,4 @@
-"""Who is asked about which of a call's keys. Any thread."""
+"""The interface that splits a call's keys among shards, and its form for one server. Any thread."""
 
 import contextlib
 from collections.abc import Callable, Generator
@@ -20,12 +20,12 @@ Flags = NDArray[np.bool_]
 
 @dataclass(slots=True)
 class ShardPart:
-    """One shard's part of a call."""
+    """The keys of a call that one shard owns, and the epoch by which they were routed."""
 
     shard: ShardConnection
     epoch: int
     keys: bytes
-    positions: Addresses | None  # of its keys among the call's, rising; None if it has them all
+    positions: Addresses | None  # the keys' rising indices in the call; None if it has them all
     on_fault: Callable[[Fault], None]
 
     @property
@@ -33,15 +33,17 @@ class ShardPart:
         return len(self.keys) // KEY_BYTES
 
     def position(self, index: int) -> int:
+        """Where this part's key `index` is among the call's keys."""
         return index if self.positions is None else int(self.positions[index])
 
     def count_before(self, position: int) -> int:
+        """How many of this part's keys come before that position of the call."""
         if self.positions is None:
             return min(position, self.size)
         return int(self.positions.searchsorted(position))
 
     def first(self, count: int) -> slice | Addresses:
-        """Picks its first keys out of an array with an item for each of the call's."""
+        """An index that selects this part's first `count` keys in an array over the call's keys."""
         return slice(count) if self.positions is None else self.positions[:count]
 
 
@@ -49,6 +51,8 @@ PartGroups = Generator[list[ShardPart], None, None]
 
 
 class Owners(Protocol):
+    """The shards that a client can ask: a `Fleet`, or `OneServer`."""
+
     @property
     def epoch(self) -> int: ...
 
@@ -57,18 +61,23 @@ class Owners(Protocol):
 
     @property
     def refreshing(self) -> bool:
-        """Whether a shard has refused the epoch, and the next is on its way."""
+        """Whether a shard has refused the epoch, and is being asked for the newer snapshot."""
 
-    def await_refresh(self, deadline: Deadline) -> None: ...
+    def await_refresh(self, deadline: Deadline) -> None:
+        """Wait for that snapshot, if one is expected, for a share of the time that is left."""
 
     def part_groups(self, keys: bytes) -> PartGroups:
-        """The legs by their first key, some at a time. Their shards stay open until the next."""
+        """Yield the keys' parts in order of their first key, in groups of bounded size.
 
-    def everyone(self) -> PartGroups:
-        """A leg with no keys for each shard."""
+        A group's shards stay open until the next group is taken or the generator is closed. A shard
+        that cannot be opened is counted as a fault and left out.
+        """
+
+    def all_shards(self) -> PartGroups:
+        """Yield a part with no keys for each shard, grouped as in `part_groups`."""
 
     def connect(self, deadline: Deadline) -> None:
-        """Raises the caller's mistakes, and counts faults."""
+        """Make the first connections. An `Error` is raised, and a Fault is only counted."""
 
     def open_shards(self) -> list[ShardConnection]: ...
 
@@ -78,6 +87,11 @@ class Owners(Protocol):
 
 
 class OneServer:
+    """The `Owners` of a single server, which owns every key. Any thread may call.
+
+    It has no epochs. Its one `ShardConnection` reconnects by itself after a failure.
+    """
+
     epoch, size, refreshing = 0, 1, False
 
     def __init__(self, locate: Callable[[], Address], context: ClientContext) -> None:
@@ -87,7 +101,7 @@ class OneServer:
         return ShardPart(self._shard, 0, keys, None, self._shard.count)
 
     def check_in_no_fleet(self) -> None:
-        """A shard takes only its own keys, so it cannot stand in front of the others."""
+        """Refuse a fleet's shard as the local server, since it accepts only its own keys."""
         with contextlib.suppress(Fault):
             if name := self._shard.session(None).welcome.shard:
                 raise ConfigError(
@@ -102,7 +116,7 @@ class OneServer:
         if keys:
             yield [self.part(keys)]
 
-    def everyone(self) -> PartGroups:
+    def all_shards(self) -> PartGroups:
         yield [self.part(b"")]
 
     def connect(self, deadline: Deadline) -> None:
@@ -122,7 +136,7 @@ class OneServer:
 
 @contextlib.contextmanager
 def counted(on_fault: Callable[[Fault], None]) -> Generator[None, None, None]:
-    """Where a Fault stops: it is counted, and the caller gets less."""
+    """Pass a Fault to `on_fault` instead of raising it, so that the call returns what it has."""
     try:
         yield
     except Fault as fault:

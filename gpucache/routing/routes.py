@@ -1,4 +1,4 @@
-"""One epoch's route table, and how it splits a call's keys. Immutable. No I/O."""
+"""Splits a call's keys by owner, for one epoch. No I/O. Any thread."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,13 +15,18 @@ _KEY = np.dtype((np.void, KEY_BYTES))
 
 
 class Routes:
+    """The owner of each slot and the address of each shard in one snapshot. It never changes."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.epoch = snapshot.epoch
         self.addresses = tuple(Address.parse(member.address) for member in snapshot.shards)
         self._table = owner_table(snapshot)
 
     def split(self, keys: bytes) -> Iterator[tuple[Address, bytes, Addresses | None]]:
-        """Each owner, in order of its first key, with its keys and their positions (None: all)."""
+        """Yield each owner's address, keys and their positions, in order of the owners' first keys.
+
+        The positions are None if one owner has all the keys.
+        """
         owners = self._table[slots_of(keys)]
         if not len(owners):
             return

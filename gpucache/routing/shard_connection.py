@@ -1,8 +1,4 @@
-"""The client's hold on one shard, which outlasts its connections.
-
-Any thread calls. While there is no connection, a thread of its own dials, so that no caller waits
-past its deadline, even for a name to resolve.
-"""
+"""A client's connection to one shard, which is made again whenever it is lost."""
 
 import contextlib
 import itertools
@@ -28,17 +24,19 @@ from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
 PathChoice = Literal["auto", "tcp", "shared"]
-_SLOW_SHARE = 0.25  # a failure that took this much of the timeout trips the breaker
+_SLOW_SHARE = 0.25  # A failure that took this share of the timeout trips the breaker.
 _LASTING_REFUSALS = (Cause.DRAINING, Cause.STALE_EPOCH, Cause.SHARD_BEHIND)
 
 
 @dataclass(frozen=True, slots=True)
 class ClientContext:
+    """The settings and services that all of one client's connections share."""
+
     network: Network
     timeout_s: float
     data_path: PathChoice
     recorder: StatsRecorder
-    ledger: Ledger | None = None  # if mutations are retried
+    ledger: Ledger | None = None  # None unless mutations are retried
     scheduler: Scheduler = SYSTEM
 
     def deadline(self) -> Deadline:
@@ -46,6 +44,18 @@ class ClientContext:
 
 
 class ShardConnection:
+    """One shard as the client sees it, across a series of `Session`s. Any thread may call.
+
+    When there is no live session, a dialer thread connects, so that no caller waits past its
+    deadline even for a name to resolve. The dialer keeps trying, with the breaker's pauses, until
+    it succeeds or the connection is closed.
+
+    A lost session fails the calls that were using it. The client id, the lease numbers and the
+    unconfirmed releases carry over to the next session, so the server can still be told of every
+    lease. The releases are dropped if the server has restarted, and the id is replaced if the
+    client was cut off or its attachment ended.
+    """
+
     def __init__(
         self, locate: Callable[[], Address], context: ClientContext, breaker: Breaker | None = None
     ) -> None:
@@ -53,16 +63,16 @@ class ShardConnection:
         self._locate = locate
         self._now = context.scheduler.now
         self._closed = False
-        self._begin(breaker or Breaker())
+        self._reset(breaker or Breaker())
 
-    def _begin(self, breaker: Breaker) -> None:
+    def _reset(self, breaker: Breaker) -> None:
         self.breaker = breaker
         self.is_dialing = False
-        self.refusal: Cause | None = None  # why its last lease was refused, if that may last
+        self.refusal: Cause | None = None  # the last lease's refusal, if it is likely to last
         self._lock = threading.RLock()
-        self._roused: Future[None] = Future()  # ends the dialer's pause
+        self._wakeup: Future[None] = Future()  # Setting this ends the dialer's pause.
         self._client_id = self.context.scheduler.token()
-        self._session: Session | None = None  # the latest, alive or not
+        self._session: Session | None = None  # the latest session, alive or not
         self._attempt: Future[Session] | None = None
         self._numbers = itertools.count(1)
         self._unreleased: set[int] = set()
@@ -84,12 +94,16 @@ class ShardConnection:
         return len(self._unreleased)
 
     def count(self, fault: Fault) -> None:
+        """Count a fault, and remember a refusal that is likely to last, for the client's stats."""
         self.context.recorder.fault(fault)
         if fault.cause in _LASTING_REFUSALS:
             self.refusal = fault.cause
 
     def session(self, deadline: Deadline | None) -> Session:
-        """The live session. With no deadline, this does not wait for a connection."""
+        """Return the live session, or raise why there is none.
+
+        This waits for one attempt to connect, unless the breaker is tripped or `deadline` is None.
+        """
         if (session := self._session) and session.alive:
             return session
         with self._lock:
@@ -103,7 +117,7 @@ class ShardConnection:
             if deadline is None:
                 raise Fault(Cause.UNREACHABLE, "there is no connection to the server")
             attempt = self._attempt = self._attempt or Future()
-            self._rouse()
+            self._wake_dialer()
         began = self._now()
         try:
             return deadline.wait(attempt)
@@ -116,13 +130,13 @@ class ShardConnection:
     def take_lease(
         self, session: Session, request: Callable[[int], messages.Message]
     ) -> tuple[int, Future[messages.Granted]]:
-        """Number a lease and ask for it in one step: the server wants numbers in rising order."""
+        """Number a lease and request it under one lock, since the server needs rising numbers."""
         with self._lock:
             number = next(self._numbers)
             return number, session.control.ask(request(number), messages.Granted)
 
     def release(self, taken_on: Session, *numbers: int) -> None:
-        """Returns at once. It is sent again on each new connection until it is answered."""
+        """Release leases without waiting. Each new session repeats this until it is answered."""
         with self._lock:
             session = self._session
             if session is None or session.welcome.generation != taken_on.welcome.generation:
@@ -144,35 +158,35 @@ class ShardConnection:
         def again_if_lost(answer: Future[Any]) -> None:
             if answer.exception() and not session.alive:
                 self.release(session, *sent)
-            elif self._unreleased:  # there were too many for one request, or too many requests
+            elif self._unreleased:  # These did not fit, or their request could not be sent.
                 self.release(session)
 
         answer.add_done_callback(again_if_lost)
 
     def close(self) -> None:
-        """Returns at once."""
+        """Begin to close the session and stop the dialer, without waiting for either."""
         with self._lock:
             self._closed = True
-            self._conclude(Fault(Cause.CANCELLED, "the client was closed"))
-            self._rouse()
+            self._finish_attempt(Fault(Cause.CANCELLED, "the client was closed"))
+            self._wake_dialer()
             session = self._session
         if session is not None:
             self._end(session)
 
     def join(self) -> None:
-        """After `close`: wait until its sockets are closed and its segments unmapped."""
+        """Wait, after `close`, until the control socket is closed and the segments are unmapped."""
         if session := self._session:
             session.control.join()
             if session.attachment is not None:
                 session.attachment.join(self.context.timeout_s)
 
     def after_fork(self) -> None:
-        """The child is a new client. What the parent has open stays the parent's."""
+        """Close the inherited FDs and take a new client id, without disturbing the parent."""
         if session := self._session:
             for part in (session.control, session.lanes, session.attachment):
                 if part is not None:
                     part.abandon()
-        self._begin(Breaker())
+        self._reset(Breaker())
 
     def _end(self, session: Session) -> None:
         session.control.close()
@@ -181,7 +195,7 @@ class ShardConnection:
             session.attachment.close()
 
     def dial(self) -> None:
-        """Start dialing, unless there is a live session or that has begun."""
+        """Start the dialer, unless it is running or there is a live session."""
         with self._lock:
             session = self._session
             if self._closed or self.is_dialing or (session and session.alive):
@@ -189,45 +203,46 @@ class ShardConnection:
             if session is not None:
                 session.lanes.close()
                 self.breaker.tripped_by = session.lost_to(Cause.TIMEOUT)
-            with contextlib.suppress(RuntimeError):  # Python is exiting
+            with contextlib.suppress(RuntimeError):  # Python is exiting, or no thread can start.
                 self.context.scheduler.start(self._dial_until_connected, "gpucache-dial")
                 self.is_dialing = True
 
-    def _rouse(self) -> None:
-        if not self._roused.done():
-            self._roused.set_result(None)
+    def _wake_dialer(self) -> None:
+        if not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _was_slow(self, began: float) -> bool:
         return self._now() - began > _SLOW_SHARE * self.context.timeout_s
 
     def _dial_until_connected(self) -> None:
-        while self._await_turn():
+        while self._await_next_attempt():
             began = self._now()
             try:
                 session = self._connect()
-            except Exception as error:  # noqa: BLE001 - it goes to whoever waits for this attempt
+            except Exception as error:  # noqa: BLE001 - the waiting callers get the error
                 why = without_traceback(error)
-                if not isinstance(why, Error | Fault):  # out of FDs or threads, say
+                if not isinstance(why, Error | Fault):  # FDs or threads may have run out.
                     why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
                 slow = why if isinstance(why, Fault) and self._was_slow(began) else None
                 with self._lock:
                     self.breaker.failed(self._now(), slow)
-                    self._conclude(why)
+                    self._finish_attempt(why)
                 continue
             with self._lock:
                 if self._session and self._session.welcome.generation != session.welcome.generation:
                     self._unreleased.clear()
                 self._session, closed, self.refusal = session, self._closed, None
                 self.breaker.succeeded(self._now())
-                self._attachment_lost()  # in case that was before this session was the latest
+                # The attachment's callback may have fired before `_session` was this session.
+                self._attachment_lost()
                 if self._unreleased:
                     self.release(session)
-                self._conclude(session)
+                self._finish_attempt(session)
             if closed:
                 self._end(session)
 
-    def _conclude(self, outcome: Session | Exception) -> None:
-        """Answer the callers who wait for a connection. The lock is held."""
+    def _finish_attempt(self, outcome: Session | Exception) -> None:
+        """Give the outcome to the callers that wait for a connection. `_lock` must be held."""
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
@@ -236,15 +251,15 @@ class ShardConnection:
         else:
             attempt.set_exception(outcome)
 
-    def _await_turn(self) -> bool:
-        """Waits for the breaker's pause, or for a caller. False when the dialer's work is done."""
-        roused: Future[None] = Future()
+    def _await_next_attempt(self) -> bool:
+        """Sleep until the breaker's pause ends or a caller asks. Return whether to dial again."""
+        wakeup: Future[None] = Future()
         with self._lock:
-            self._roused = roused
+            self._wakeup = wakeup
             pauses = not (self.connected or self._closed or self._attempt)
         if pauses:
             with contextlib.suppress(Fault):
-                Deadline(self.breaker.retry_at, scheduler=self.context.scheduler).wait(roused)
+                Deadline(self.breaker.retry_at, scheduler=self.context.scheduler).wait(wakeup)
         with self._lock:
             self.is_dialing = not (self.connected or self._closed)
             return self.is_dialing
@@ -255,7 +270,7 @@ class ShardConnection:
         if previous is not None:
             previous.lanes.close()
             if previous.lost_to(Cause.CUT_OFF) or (attachment and attachment.closing):
-                # Detaching settles all that the old name held.
+                # The server frees all that the old client id held once that id has detached.
                 self._client_id = context.scheduler.token()
                 if attachment is not None:
                     attachment.close()
@@ -286,7 +301,8 @@ class ShardConnection:
         is_required = self.context.data_path == "shared" and self._session is None
         try:
             if is_required:
-                # A server that has just died, or lost us, refuses too. Then no ticket follows.
+                # Attaching also fails if the server has just died or dropped this client. The
+                # second try then gets no ticket and raises a Fault, which is a miss.
                 with contextlib.suppress(Unmappable):
                     return attach()
             return attach()
@@ -304,7 +320,11 @@ class ShardConnection:
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
-    """In a cycle, a closed shard's TLS buffers would wait for a collector that engines turn off."""
+    """Wrap a method so that a callback does not keep its object alive.
+
+    In a reference cycle, a closed shard's TLS buffers would be freed only by the garbage collector,
+    which engines turn off.
+    """
     reference = weakref.WeakMethod(method)
 
     def call() -> None:

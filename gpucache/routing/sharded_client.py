@@ -1,7 +1,4 @@
-"""ShardedClient: sends each request to the shards that own its keys. Any thread.
-
-This is where a Fault stops: it is counted, and the caller gets a shorter prefix.
-"""
+"""The entry to routing, which sends each request to the shards that own its keys. Any thread."""
 
 import contextlib
 import dataclasses
@@ -32,10 +29,19 @@ from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
 
 T = TypeVar("T")
-_FIRST_SHARE = 0.6  # of the timeout, for the first of the local server and the fleet
+# Of the local server and the fleet, the one that is asked first gets this share of the timeout.
+_FIRST_SHARE = 0.6
 
 
 class ShardedClient:
+    """One client's access to a server or a fleet, with an optional local server in front.
+
+    Any thread may call. The constructor waits up to the timeout for the first connections, and
+    closes everything if it raises. In lookups, transfers and invalidations a Fault is counted, and
+    the caller gets a shorter result. An operator's calls raise `Unavailable` instead. After a fork,
+    the child's copy becomes a client of its own.
+    """
+
     def __init__(
         self, owners: Owners, context: ClientContext, local: OneServer | None = None
     ) -> None:
@@ -49,7 +55,7 @@ class ShardedClient:
         self._backfills = Backfills(local, owners, self._fan_out, context) if local else None
         _open_clients.add(self)
         try:
-            for source, deadline in zip(self._sources, self._in_turn(), strict=True):
+            for source, deadline in zip(self._sources, self._source_deadlines(), strict=True):
                 source.connect(deadline)
             if local:
                 local.check_in_no_fleet()
@@ -61,13 +67,13 @@ class ShardedClient:
         return self._context.deadline()
 
     def contains(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Flags:
-        """For each key, whether all the contracts have it."""
+        """Return a flag for each key, which is set if all the contracts have its block."""
         return self._search(contracts, keys).run()
 
     def contains_async(
         self, contracts: Sequence[EngineBlockContract], keys: bytes
     ) -> Future[Flags]:
-        """Never waits, not even to connect."""
+        """Start `contains` without waiting, even for a connection."""
         return self._search(contracts, keys).start()
 
     def transfer(
@@ -79,7 +85,7 @@ class ShardedClient:
         deadline: Deadline,
         spin: bool = False,
     ) -> LeasePipeline:
-        """A put of the blocks that are missing, or a get of the stored prefix."""
+        """Prepare a put of the missing blocks if `is_fill`, or else a get of the stored prefix."""
         call, owners = Call(contract, is_fill, deadline, spin=spin), self._owners
         if self._local and self._backfills:
             if is_fill:
@@ -90,10 +96,10 @@ class ShardedClient:
         return FleetTransfer(owners, self._fan_out, call, keys)
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
-        """How many keys their owners confirmed, and the local server too if there is one."""
+        """Return how many keys were confirmed by their owner, and by the local server if any."""
         everywhere = np.ones(len(keys) // KEY_BYTES, np.bool_)
-        # The fleet first, or the local server could be filled from it again.
-        for source, deadline in zip(reversed(self._sources), self._in_turn(), strict=True):
+        # The fleet comes first, or a backfill could copy a block to the local server again.
+        for source, deadline in zip(reversed(self._sources), self._source_deadlines(), strict=True):
             confirmed = np.zeros_like(everywhere)
             source.await_refresh(deadline)
             with contextlib.closing(source.part_groups(keys)) as part_groups:
@@ -107,13 +113,13 @@ class ShardedClient:
         return int(everywhere.sum())
 
     def operate(self, request: messages.Message, expects: type[T]) -> T:
-        """An operator's call to one server, which has no miss to fall back on."""
+        """Send an operator's request to the one server, or raise `Unavailable`."""
         if not isinstance(self._owners, OneServer):
             raise InvalidArgument("this is for one server; give its HOST:PORT, not a snapshot")
         return self.ask_each(request, expects)[0]
 
     def ask_each(self, request: messages.Message, expects: type[T]) -> list[T]:
-        """The replies of the shards that answer. `Unavailable` if none does."""
+        """Return the replies of the shards that answer, or raise `Unavailable` if none does."""
         deadline = self.deadline()
 
         def ask(part: ShardPart) -> T | Fault:
@@ -122,7 +128,7 @@ class ShardedClient:
             except Fault as fault:
                 return fault
 
-        with contextlib.closing(self._owners.everyone()) as part_groups:
+        with contextlib.closing(self._owners.all_shards()) as part_groups:
             each = (
                 self._fan_out.run([functools.partial(ask, part) for part in parts])
                 for parts in part_groups
@@ -158,14 +164,14 @@ class ShardedClient:
         self._fan_out.close()
         self._context.network.close()
 
-    def _in_turn(self) -> list[Deadline]:
-        """A deadline for each source, so that one that hangs leaves time to the other."""
+    def _source_deadlines(self) -> list[Deadline]:
+        """Give the first of two sources an earlier deadline, so that its hang leaves some time."""
         deadline = self.deadline()
         return [deadline.share(_FIRST_SHARE), deadline] if self._local else [deadline]
 
     def _search(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Search:
-        turns = list(zip(self._sources, self._in_turn(), strict=True))
-        return Search(turns, self._fan_out, self.recorder, contracts, keys)
+        sources = list(zip(self._sources, self._source_deadlines(), strict=True))
+        return Search(sources, self._fan_out, self.recorder, contracts, keys)
 
     def _after_fork(self) -> None:
         context = self._context

@@ -1,4 +1,4 @@
-"""The ACL's entries and the tenants' limits, as the config gives them. Immutable."""
+"""The ACL's entries and the tenants' limits, as the config gives them. They are immutable."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,6 +12,8 @@ Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class Permission(StrEnum):
+    """A kind of request that an ACL entry can allow."""
+
     READ = "read"
     WRITE = "write"
     INVALIDATE = "invalidate"
@@ -21,6 +23,8 @@ class Permission(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class AclEntry:
+    """One identity's tenant, permissions and namespaces. The namespace `*` stands for all."""
+
     identity: Name
     tenant: Name
     permissions: frozenset[Permission]
@@ -29,6 +33,8 @@ class AclEntry:
 
 @dataclass(frozen=True, slots=True)
 class TenantLimits:
+    """One tenant's rates and quotas. None means that the tenant has no limit of its own."""
+
     items_per_second: Annotated[float, Meta(gt=0, le=1e12)] | None = None
     bytes_per_second: Size | None = None
     connections: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None

@@ -1,4 +1,4 @@
-"""The CA that a server makes for itself, and the credentials that it signs."""
+"""The CA that a server makes for itself, and checks on certificates. Any thread."""
 
 import contextlib
 import datetime
@@ -24,9 +24,11 @@ _PEM = serialization.Encoding.PEM
 
 @dataclass(frozen=True, slots=True)
 class Authority:
-    """While it takes over from another CA, `overlap` is itself as that one signed it, and that one.
+    """A CA's key and certificate. It is immutable, and a rotation makes a new one.
 
-    Credentials carry both, so they work with peers that know either CA, and with peers of either.
+    `overlap` is empty except during a rotation. It then holds this CA's certificate as signed by
+    the old CA, followed by the old CA's own. Credentials carry both, so they can verify a peer of
+    either CA and be verified by one.
     """
 
     key: ec.EllipticCurvePrivateKey
@@ -59,19 +61,19 @@ class Authority:
         return _pem(self.key, self.certificate, *self.overlap)
 
     def successor(self) -> "Authority":
-        """One that has run out vouches for nobody, so then there is no overlap."""
+        """Make the next CA. There is no overlap if this one is out of date and cannot sign."""
         new = Authority.create()
         if why_out_of_date(self.certificate):
             return new
         left = self.certificate.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
         issuer = self.certificate.subject, self.key
-        vouched = _sign(new.certificate.subject, new.key, *issuer, left, is_ca=True)
-        return Authority(new.key, new.certificate, (vouched, self.certificate))
+        cross_signed = _sign(new.certificate.subject, new.key, *issuer, left, is_ca=True)
+        return Authority(new.key, new.certificate, (cross_signed, self.certificate))
 
     def client_credentials(
         self, identity: str, lifetime: datetime.timedelta | None = None
     ) -> bytes:
-        """One PEM: key, certificate, CA. It cannot serve, so a client cannot pose as a shard."""
+        """Issue one PEM with key, certificate and CA, which cannot be used to pose as a shard."""
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
         return self._issue(identity, lifetime, usage)
 
@@ -81,13 +83,14 @@ class Authority:
         return self._issue(SHARD_NAME, lifetime, usage, names)
 
     def with_own_chain(self, credentials: bytes) -> bytes:
-        """The same key and certificate, followed by what this CA would put there now."""
+        """Keep the credentials' key and certificate, and put this CA's chain after them."""
         key = serialization.load_pem_private_key(credentials, None)
         return _pem(key, x509.load_pem_x509_certificate(credentials), *self._chain)
 
     @property
     def _chain(self) -> tuple[x509.Certificate, ...]:
-        # A peer follows the first that fits, and the self-signed one would lead it nowhere.
+        # A peer follows the first certificate that fits, so the cross-signed one comes first. The
+        # self-signed one would not lead a peer that trusts only the old CA to that CA.
         return (*self.overlap[:1], self.certificate, *self.overlap[1:])
 
     def _issue(
@@ -101,14 +104,21 @@ class Authority:
 
 
 def key_id(certificate: x509.Certificate) -> str:
-    """The SHA-256 of its public key. Whoever holds an ECDSA certificate can change its own hash."""
+    """The SHA-256 of the certificate's public key.
+
+    The certificate's own hash would not do, because its holder can change an ECDSA signature into
+    another valid one.
+    """
     form = serialization.PublicFormat.SubjectPublicKeyInfo
     der = certificate.public_key().public_bytes(serialization.Encoding.DER, form)
     return hashlib.sha256(der).hexdigest()
 
 
 def peer_key_id(der: bytes) -> str:
-    """Empty for a form that only OpenSSL reads. Such a peer can be revoked by identity alone."""
+    """The key id of a DER certificate, or "" if only OpenSSL can parse it.
+
+    A peer with such a certificate can be revoked only by its identity.
+    """
     try:
         return key_id(x509.load_der_x509_certificate(der))
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
@@ -116,7 +126,7 @@ def peer_key_id(der: bytes) -> str:
 
 
 def identity_of(certificate: x509.Certificate) -> str:
-    """As the server takes it: the first URI name, or else the common name."""
+    """The identity as the server reads it: the first URI name, or else the common name."""
     names: list[str] = []
     with contextlib.suppress(x509.ExtensionNotFound):
         others = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
@@ -128,19 +138,19 @@ def identity_of(certificate: x509.Certificate) -> str:
 
 
 def lifetime_of(certificate: x509.Certificate) -> datetime.timedelta:
-    """Of one of ours, as it was asked for."""
+    """The lifetime that was requested for a certificate of this CA, without the margin for skew."""
     return certificate.not_valid_after_utc - certificate.not_valid_before_utc - _CLOCK_SKEW
 
 
 def check_can_serve(credentials: Credentials) -> None:
-    """OpenSSL would start with a certificate that every client then refuses."""
+    """Refuse a certificate that OpenSSL would load but that every client would then reject."""
     credentials.context(server_side=True)
     path = credentials.certificate
     try:
         certificate = x509.load_pem_x509_certificate(path.read_bytes())
         extensions = certificate.extensions
     except (OSError, ValueError):
-        return  # OpenSSL has read it, and is the judge of forms that this parser is stricter on
+        return  # OpenSSL has accepted the file, and this parser is stricter than it needs to be.
     why = why_out_of_date(certificate)
     with contextlib.suppress(x509.ExtensionNotFound):
         usages = extensions.get_extension_for_class(x509.ExtendedKeyUsage).value

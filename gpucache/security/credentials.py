@@ -1,6 +1,7 @@
-"""What an operator does to credentials that are out: list, renew, revoke, and rotate their CA.
+"""An operator's tasks on issued credentials: list, renew, revoke, and rotate their CA.
 
-These run in a command, perhaps beside a server, which notices the files change.
+They run on a command's thread. A server may be running meanwhile, and notices that the files have
+changed.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from gpucache.base.files import write_atomically
 from gpucache.errors import ConfigError, Error
 from gpucache.security.authority import Authority, key_id, lifetime_of
-from gpucache.security.revocations import Issue, Issued, Revocation, Revocations
+from gpucache.security.revocations import Issued, IssuedKey, Revocation, Revocations
 from gpucache.security.state_directory import State
 from gpucache.transport.control.tls import SHARD_NAME, Credentials, read_pem
 
@@ -25,6 +26,8 @@ Standing = Literal["valid", "replaced", "expired", "old CA", "revoked"]
 
 @dataclass(frozen=True, slots=True)
 class ListedCredentials:
+    """One row of `gpucache credentials list`."""
+
     name: str
     kind: CredentialsKind | Literal["outside"]
     standing: Standing
@@ -34,7 +37,7 @@ class ListedCredentials:
 
 
 @dataclass(frozen=True, slots=True)
-class _Held:
+class _CredentialsFile:
     """Credentials whose file is in the state directory."""
 
     kind: CredentialsKind
@@ -47,42 +50,42 @@ class _Held:
 
 
 def listing(state: State) -> list[ListedCredentials]:
-    """Each key that was issued here and has not long expired, and all else that is revoked."""
+    """List each key that was issued here and has not long expired, and all other revocations."""
     with state.changing():
         return _listing(state)
 
 
 def _listing(state: State) -> list[ListedCredentials]:
     revoked = Revocations.read(state.revocations_file, missing_ok=True).revoked
-    held = {key_id(each.certificate): each for each in _held(state)}
-    issues = {each.key: each for each in _issues(state)}
-    issues |= {key: Issue.of(each.certificate) for key, each in held.items()}
+    files = {key_id(each.certificate): each for each in _files(state)}
+    issued = {each.key: each for each in _issued_keys(state)}
+    issued |= {key: IssuedKey.of(each.certificate) for key, each in files.items()}
     keys = {each.key for each in revoked}
     banned = {each.identity for each in revoked if each.key is None}
-    current = {each.name for each in held.values() if each.kind == "client"}
+    current = {each.name for each in files.values() if each.kind == "client"}
     trusted = _trusted_issuers(state)
     rows = []
-    for key, issue in issues.items():
+    for key, record in issued.items():
         standing: Standing = (
-            "replaced" if key not in held and issue.identity in current else "valid"
+            "replaced" if key not in files and record.identity in current else "valid"
         )
-        if issue.expires < datetime.datetime.now(datetime.UTC):
+        if record.expires < datetime.datetime.now(datetime.UTC):
             standing = "expired"
-        if issue.issuer not in trusted:
+        if record.issuer not in trusted:
             standing = "old CA"
-        if key in keys or issue.identity in banned:
+        if key in keys or record.identity in banned:
             standing = "revoked"
-        if file := held.get(key):
+        if file := files.get(key):
             rows.append(
                 ListedCredentials(
-                    file.name, file.kind, standing, key, issue.expires, str(file.path)
+                    file.name, file.kind, standing, key, record.expires, str(file.path)
                 )
             )
         else:
             rows.append(
-                ListedCredentials(issue.identity, "client", standing, key, issue.expires, None)
+                ListedCredentials(record.identity, "client", standing, key, record.expires, None)
             )
-    others = (each for each in revoked if each.key not in issues)
+    others = (each for each in revoked if each.key not in issued)
     rows += [
         ListedCredentials(each.identity, "outside", "revoked", each.key, None, None)
         for each in others
@@ -91,11 +94,11 @@ def _listing(state: State) -> list[ListedCredentials]:
 
 
 def renew(state: State, name: str) -> list[Path]:
-    """New keys and certificates, to last as long as the old were to. Those stay valid."""
+    """Issue new keys and certificates with the same lifetime as the old ones, which stay valid."""
     state.require_authority()
     with state.changing():
         authority = state.authority()
-        named = [each for each in _held(state) if each.name == name and each.kind != "server"]
+        named = [each for each in _files(state) if each.name == name and each.kind != "server"]
         if not named:
             raise _unknown(state, name)
         for each in named:
@@ -104,13 +107,13 @@ def renew(state: State, name: str) -> list[Path]:
 
 
 def revoke_issued(state: State, identity: str) -> Revocations:
-    """Every key that was issued to it so far. Returns the whole list."""
+    """Revoke every key that was issued to the identity so far, and return all revocations."""
     state.require_authority()
     with state.changing():
-        keys = [each.key for each in _issues(state) if each.identity == identity]
-        keys += filter(None, [_key_in_file(state, identity)])  # in case the record was lost
+        keys = [each.key for each in _issued_keys(state) if each.identity == identity]
+        keys += filter(None, [_key_in_file(state, identity)])  # The list may have been lost.
     if not keys:
-        if any(each.kind == "shard" and each.name == identity for each in _held(state)):
+        if any(each.kind == "shard" and each.name == identity for each in _files(state)):
             raise _not_a_client(identity)
         raise _unknown(state, identity, "; under an outside CA use --certificate or --identity")
     return revoke(state, *(Revocation(identity, key) for key in dict.fromkeys(keys)))
@@ -124,20 +127,23 @@ def revoke_certificate(state: State, path: Path) -> Revocations:
                 f"{path} is a CA's certificate; give a client's, or take the CA out of the "
                 "server's credentials"
             )
-    if (issue := Issue.of(certificate)).identity == SHARD_NAME:
+    if (record := IssuedKey.of(certificate)).identity == SHARD_NAME:
         raise _not_a_client(str(path))
-    return revoke(state, Revocation(issue.identity, issue.key))
+    return revoke(state, Revocation(record.identity, record.key))
 
 
 def revoke(state: State, *more: Revocation) -> Revocations:
-    """A file whose key is revoked goes, so that its name can be issued again."""
-    # Through its stored form, so that nothing is written that could not be read.
+    """Add revocations, and return all of them.
+
+    A file whose key is revoked is deleted, so that its name can be issued again.
+    """
+    # Parsing the stored form first ensures that nothing is written that could not be read back.
     checked = Revocations.from_json(Revocations(revoked=more).to_json(), "the revocation")
     revocations = state.revoke(checked)
     with state.changing():
         for identity, key in ((each.identity, each.key) for each in more):
             if key and _key_in_file(state, identity) == key:
-                if identity == "default":  # commands on this machine go on needing one
+                if identity == "default":  # Commands on this machine need this identity.
                     state.write_client(state.authority(), identity)
                 else:
                     state.credentials_file(identity).unlink()
@@ -145,41 +151,41 @@ def revoke(state: State, *more: Revocation) -> Revocations:
 
 
 def rotate(state: State) -> list[Path]:
-    """Begin a rotation, or go on with one that was interrupted. Returns the files to hand out."""
+    """Begin a rotation, or continue one that was interrupted. Return the files to hand out."""
     state.require_authority()
     with state.changing():
-        authority, held = state.authority(out_of_date_ok=True), _held(state)
+        authority, files = state.authority(out_of_date_ok=True), _files(state)
         if not authority.overlap:
             authority = authority.successor()
             write_atomically(state.ca_file, authority.to_pem())
-        elif all(_is_under(authority, each) for each in held):
+        elif all(_is_signed_by(authority, each) for each in files):
             raise ConfigError(
                 "a rotation is under way; hand out its files, and then run "
                 "gpucache credentials rotate --finish"
             )
-        for each in held:
-            if not _is_under(authority, each):
+        for each in files:
+            if not _is_signed_by(authority, each):
                 _reissue(state, authority, each)
-    return [each.path for each in held if each.kind != "server"]
+    return [each.path for each in files if each.kind != "server"]
 
 
 def finish_rotation(state: State) -> list[Path]:
-    """Take the earlier CA out of every file. Keys stay as they are."""
+    """Take the old CA out of every file, keeping the keys. Return the files to hand out."""
     state.require_authority()
     with state.changing():
-        during, held = state.authority(), _held(state)
-        if not during.overlap:
+        rotating, files = state.authority(), _files(state)
+        if not rotating.overlap:
             raise ConfigError("no rotation is under way; gpucache credentials rotate begins one")
-        if not all(_is_under(during, each) for each in held):
+        if not all(_is_signed_by(rotating, each) for each in files):
             raise ConfigError("the rotation was interrupted; run gpucache credentials rotate again")
-        authority = Authority(during.key, during.certificate)
-        for each in held:
+        authority = Authority(rotating.key, rotating.certificate)
+        for each in files:
             try:
                 write_atomically(each.path, authority.with_own_chain(read_pem(each.path)))
             except (ValueError, TypeError):
                 raise ConfigError(f"{each.path} has no usable key; renew it first") from None
         write_atomically(state.ca_file, authority.to_pem())
-    return [each.path for each in held if each.kind != "server"]
+    return [each.path for each in files if each.kind != "server"]
 
 
 def left_behind(state: State) -> list[str]:
@@ -196,22 +202,22 @@ def _trusted_issuers(state: State) -> set[str]:
 
 
 def _key_in_file(state: State, identity: str) -> str | None:
-    with contextlib.suppress(Error):  # a spoilt file must not stand in the way of a revocation
+    with contextlib.suppress(Error):  # A damaged file must not prevent a revocation.
         if (path := state.credentials_file(identity)) in _paths(state, "client"):
             return key_id(_certificate(path))
     return None
 
 
-def _reissue(state: State, authority: Authority, held: _Held) -> None:
-    lifetime = lifetime_of(held.certificate)
-    if held.kind == "client":
-        state.write_client(authority, held.name, lifetime)
+def _reissue(state: State, authority: Authority, file: _CredentialsFile) -> None:
+    lifetime = lifetime_of(file.certificate)
+    if file.kind == "client":
+        state.write_client(authority, file.name, lifetime)
     else:
-        write_atomically(held.path, authority.server_credentials(lifetime))
+        write_atomically(file.path, authority.server_credentials(lifetime))
 
 
-def _is_under(authority: Authority, held: _Held) -> bool:
-    return held.certificate.issuer == authority.certificate.subject
+def _is_signed_by(authority: Authority, file: _CredentialsFile) -> bool:
+    return file.certificate.issuer == authority.certificate.subject
 
 
 def _paths(state: State, kind: CredentialsKind) -> list[Path]:
@@ -221,24 +227,29 @@ def _paths(state: State, kind: CredentialsKind) -> list[Path]:
     return sorted(example.parent.glob("*.pem"))
 
 
-def _held(state: State) -> list[_Held]:
+def _files(state: State) -> list[_CredentialsFile]:
     kinds: tuple[CredentialsKind, ...] = ("server", "shard", "client")
-    held = [_Held(kind, path, _certificate(path)) for kind in kinds for path in _paths(state, kind)]
-    for each in held:
-        # Renewed, a copy under another name would become that other identity.
-        if each.kind == "client" and (identity := Issue.of(each.certificate).identity) != each.name:
+    files = [
+        _CredentialsFile(kind, path, _certificate(path))
+        for kind in kinds
+        for path in _paths(state, kind)
+    ]
+    for each in files:
+        identity = IssuedKey.of(each.certificate).identity
+        # Renewing a file that was copied under another name would issue that other identity.
+        if each.kind == "client" and identity != each.name:
             raise ConfigError(f"{each.path} is of the identity {identity!r:.80}; move it elsewhere")
-    return held
+    return files
 
 
-def _issues(state: State) -> list[Issue]:
+def _issued_keys(state: State) -> list[IssuedKey]:
     return list(Issued.read(state.issued_file, missing_ok=True).issued)
 
 
 def _certificate(path: Path) -> x509.Certificate:
     try:
         certificate = x509.load_pem_x509_certificate(read_pem(path))
-        Issue.of(certificate)  # its parts are parsed only when they are asked for
+        IssuedKey.of(certificate)  # This parses the fields, which are otherwise parsed lazily.
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension):
         raise ConfigError(f"{path} holds no PEM certificate; replace it, or move it away") from None
     return certificate

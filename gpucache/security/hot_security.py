@@ -1,4 +1,4 @@
-"""HotSecurity: who may do what, and how fast. It runs before the store, and does no I/O."""
+"""Decides who may do what, and how fast. It runs before the store, and does no I/O."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,16 +10,17 @@ from gpucache.security.revocations import Revocations
 
 @dataclass(slots=True)
 class _Bucket:
-    """Holds one second's worth."""
+    """A token bucket that holds one second's worth of its rate. Its level can fall below zero."""
 
     rate: float
     level: float
     filled_at: float | None = None
 
     def affords(self, cost: int, now: float) -> int:
+        """Refill the bucket up to `now`, and return how many items of this cost it can pay for."""
         elapsed_s = 0 if self.filled_at is None else now - self.filled_at
         self.level, self.filled_at = min(self.rate, self.level + elapsed_s * self.rate), now
-        # A full bucket always affords one, on credit, or a large block could never pass.
+        # A full bucket always pays for one item, or a block larger than the rate could never pass.
         return max(int(self.level // cost), self.level >= self.rate)
 
 
@@ -30,13 +31,20 @@ def _bucket(rate: float | None, earlier: _Bucket | None) -> _Bucket | None:
 
 
 class HotSecurity:
+    """The ACL, the revocations and each tenant's rate buckets.
+
+    It has no lock: only the server's event loop calls it, and passes the time as an argument. A
+    refusal raises a Fault and charges the tenant nothing. An identity that is not in the ACL is
+    refused, so an empty ACL admits nobody.
+    """
+
     def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         self._buckets: dict[str, list[_Bucket | None]] = {}
         self.configure(acl, rates)
         self.set_revocations(Revocations())
 
     def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
-        """What a tenant has spent stays spent."""
+        """Replace the ACL and the limits. Buckets keep their levels, so a reload refills none."""
         self._acl = {entry.identity: entry for entry in acl}
         self.tenant_count = len({entry.tenant for entry in self._acl.values()})
         self._rates, earlier, self._buckets = rates, self._buckets, {}
@@ -53,7 +61,10 @@ class HotSecurity:
         return self._rates[tenant].connections if tenant in self._rates else None
 
     def identify(self, identity: str, key: str = "") -> AclEntry:
-        """`key` is its certificate's. A connection that has shown it once need not again."""
+        """Return the identity's ACL entry, or raise a Fault if it is unknown or revoked.
+
+        `key` is the id of its certificate's key. The check for each request leaves it out.
+        """
         if identity in self._banned:
             why = "has been revoked; use another"
         elif key in self._revoked_keys:
@@ -75,7 +86,7 @@ class HotSecurity:
         items_per_key: int = 1,
         bytes_per_key: int = 0,
     ) -> int:
-        """The ACL first, then the tenant's rates. Charges for, and returns, the keys that pass."""
+        """Check the ACL and then the tenant's rates. Return how many keys pass, and charge them."""
         entry = self.identify(identity)
         if permission not in entry.permissions:
             raise Fault(
@@ -97,7 +108,7 @@ class HotSecurity:
         return allowed
 
     def refund(self, tenant: str, size_bytes: int) -> None:
-        """Bytes that were admitted but will not move: blocks not found, or stored already."""
+        """Give back admitted bytes whose blocks turned out to be absent, or stored already."""
         for bucket, _ in self._charges(tenant, 0, size_bytes):
             bucket.level = min(bucket.rate, bucket.level + size_bytes)
 

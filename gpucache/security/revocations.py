@@ -1,4 +1,4 @@
-"""The two lists that go with certificates, and their files: keys issued, and what is revoked."""
+"""The stored lists of issued keys and of revocations. They are immutable, and any thread reads."""
 
 import datetime
 import os
@@ -21,10 +21,14 @@ Identity = Annotated[str, Meta(max_length=2048)]
 
 @dataclass(frozen=True, slots=True)
 class _Versioned:
+    """Only the format number of a file, which is checked before the rest is parsed."""
+
     format: int
 
 
-class _Register(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _ListFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A list that is stored as JSON of bounded size. An unusable file raises `ConfigError`."""
+
     format: int = FORMAT
 
     @classmethod
@@ -71,43 +75,52 @@ class _Register(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
 
 class Revocation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Of every certificate that has this key; or, with no key, of the identity."""
+    """Revokes every certificate that has this key or, with no key, the whole identity."""
 
     identity: Identity
     key: KeyId | None = None
 
 
-class Revocations(_Register, frozen=True):
+class Revocations(_ListFile, frozen=True):
+    """The contents of `revoked.json`. `|` merges two lists without duplicates."""
+
     revoked: tuple[Revocation, ...] = ()
 
     @classmethod
     def most_bytes(cls) -> int:
-        return 1 << 20  # it travels in one frame
+        return 1 << 20  # The list must fit in one frame.
 
     def __or__(self, other: "Revocations") -> "Revocations":
         return Revocations(revoked=tuple(dict.fromkeys(self.revoked + other.revoked)))
 
 
 @dataclass(frozen=True, slots=True)
-class Issue:
+class IssuedKey:
+    """The record of one certificate that was issued."""
+
     identity: Identity
     key: KeyId
     issuer: str
     expires: Annotated[datetime.datetime, Meta(tz=True)]
 
     @classmethod
-    def of(cls, certificate: x509.Certificate) -> "Issue":
+    def of(cls, certificate: x509.Certificate) -> "IssuedKey":
         issuer, expires = certificate.issuer.rfc4514_string(), certificate.not_valid_after_utc
         return cls(identity_of(certificate), key_id(certificate), issuer, expires)
 
 
-class Issued(_Register, frozen=True):
-    """Clients' keys, which outlive their files: a renewal leaves the earlier key valid."""
+class Issued(_ListFile, frozen=True):
+    """The contents of `issued.json`: the keys that were issued to clients.
 
-    issued: tuple[Issue, ...] = ()
+    A renewal replaces a client's file but leaves the old key valid, so only this list allows every
+    key of an identity to be revoked.
+    """
+
+    issued: tuple[IssuedKey, ...] = ()
 
     def adding(self, credentials: bytes) -> "Issued":
-        new = Issue.of(x509.load_pem_x509_certificate(credentials))
-        # A server's clock may be behind this one.
+        """Return the list with these credentials' key, and without keys that expired long ago."""
+        new = IssuedKey.of(x509.load_pem_x509_certificate(credentials))
+        # An expired key is kept for a while, because a server's clock may be behind this one.
         long_ago = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=30)
         return Issued(issued=(*(each for each in self.issued if each.expires > long_ago), new))

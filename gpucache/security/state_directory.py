@@ -1,4 +1,4 @@
-"""The state directory, as its server keeps it. `docs/operating.md` lists its files."""
+"""The files in a server's state directory, and the locks on them. Calls block on the disk."""
 
 import contextlib
 import datetime
@@ -22,6 +22,14 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class State(StateDirectory):
+    """A state directory as its server and the `credentials` command change it.
+
+    The object holds only the path, so any thread or process may use one. `locked` keeps a second
+    server out, and `changing` lets one writer of credentials in at a time. Each file is replaced
+    atomically, and files are written in an order that lets an interrupted task be run again. A
+    directory that cannot be used raises `ConfigError`.
+    """
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Make the directory if need be, and keep other servers out of it."""
@@ -44,7 +52,7 @@ class State(StateDirectory):
 
     @contextlib.contextmanager
     def changing(self, *, may_wait: bool = True) -> Iterator[None]:
-        """Held to write credentials or a register: commands do so beside the running server."""
+        """Hold the lock for writing credentials and lists, which commands share with the server."""
         with self._explained():
             self._check_format()
             directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
@@ -57,7 +65,7 @@ class State(StateDirectory):
                 os.close(directory)
 
     def make_authority(self) -> None:
-        """Make the CA and the default client's credentials, where missing. The lock is held."""
+        """Make the CA and the default credentials, if missing. The caller is in `locked`."""
         with self.changing():
             is_first = not self.ca_file.exists()
             authority = Authority.create() if is_first else self.authority()
@@ -65,16 +73,17 @@ class State(StateDirectory):
                 self.write_client(authority, "default")
             if not self.revocations_file.exists():
                 self.write_revocations(Revocations())
-            if is_first:  # last, so that a start that dies before then is still a first start
+            # The CA is written last, so that an interrupted first start is repeated in full.
+            if is_first:
                 write_atomically(self.ca_file, authority.to_pem())
 
     def own_credentials(self) -> Credentials:
-        """The server's, under its own CA, which is made if need be."""
+        """Issue the server's credentials under its own CA, and make that CA if there is none."""
         self.make_authority()
         return self.renew_own_credentials()
 
     def renew_own_credentials(self) -> Credentials:
-        self.require_authority()  # a new one, unasked for, would lock every client out
+        self.require_authority()  # Making a new CA here would lock every client out.
         with self.changing():
             pem = self.authority().server_credentials(OWN_SERVER_LIFETIME)
             write_atomically(self.server_file, pem)
@@ -87,7 +96,7 @@ class State(StateDirectory):
         return path
 
     def issue_shard(self, name: str) -> Path:
-        """For a server on another machine, which then needs no copy of the CA's key."""
+        """Issue credentials for a server elsewhere, which then needs no copy of the CA's key."""
         check_name(name)
         with self._issuing(path := self.shard_credentials_file(name)) as authority:
             write_atomically(path, authority.server_credentials())
@@ -106,14 +115,17 @@ class State(StateDirectory):
     def write_client(
         self, authority: Authority, identity: str, lifetime: datetime.timedelta | None = None
     ) -> None:
-        """The record goes first, so that there is no key that cannot be revoked."""
+        """Issue and store a client's credentials. The caller is in `changing`.
+
+        The key is recorded before its file is written, so that every key can be revoked.
+        """
         pem = authority.client_credentials(identity, lifetime)
         issued = Issued.read(self.issued_file, missing_ok=True)
         write_atomically(self.issued_file, issued.adding(pem).to_json())
         write_atomically(self.credentials_file(identity), pem)
 
     def revoke(self, more: Revocations, *, may_wait: bool = True) -> Revocations:
-        """Add to the list, and return all of it."""
+        """Add to the stored revocations, and return all of them."""
         with self._explained():
             self.path.mkdir(parents=True, exist_ok=True)
         with self.changing(may_wait=may_wait):
@@ -126,6 +138,7 @@ class State(StateDirectory):
         write_atomically(self.revocations_file, revocations.to_json(), 0o644)
 
     def announce(self, address: Address) -> None:
+        """Write the address at which clients on this machine reach the server."""
         local = Address(_WILDCARDS.get(address.host, address.host), address.port)
         with self._explained():
             write_atomically(self.address_file, f"{local}\n".encode(), 0o644)

@@ -1,4 +1,4 @@
-"""Where a server is: TCP addresses, its unix socket, and the local state directory."""
+"""Where a server is: its TCP address, its unix socket and its state directory. Any thread."""
 
 import contextlib
 import os
@@ -18,6 +18,8 @@ _MAX_UNIX_PATH_BYTES = 107
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A host and a TCP port. An IPv6 host is kept without its brackets."""
+
     host: str
     port: int
 
@@ -58,7 +60,7 @@ class StateDirectory:
         return self.path / "credentials" / f"{identity}.pem"
 
     def address(self) -> Address:
-        """Where the server listens, or last listened."""
+        """Read the address at which the server listens, or last listened."""
         try:
             return Address.parse(self.address_file.read_text(errors="replace"))
         except OSError as error:
@@ -70,7 +72,7 @@ class StateDirectory:
 
 @contextlib.contextmanager
 def bindable(path: Path) -> Iterator[str]:
-    """A name for `path` that is short enough for a unix socket."""
+    """Yield a name for `path` that fits in a unix socket's address, valid inside the block."""
     if len(os.fsencode(path)) <= _MAX_UNIX_PATH_BYTES:
         yield str(path)
         return

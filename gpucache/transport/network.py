@@ -1,4 +1,7 @@
-"""How a client reaches shards: control, lanes and the shared path. A simulation brings its own."""
+"""Opens a client's connections and data paths to shards. Any thread.
+
+`routing` sees only the protocols here, so the simulation can run it without sockets.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,12 +21,16 @@ from gpucache.transport.wire.messages import AttachTicket
 
 
 class LanePath(DataPath, Protocol):
+    """The lanes of one control connection. `Lanes` documents the methods."""
+
     def close(self) -> None: ...
 
     def abandon(self) -> None: ...
 
 
 class SharedPath(Protocol):
+    """The mapped segments of one server. `Attachment` documents the methods."""
+
     closing: bool
 
     def places(
@@ -38,6 +45,8 @@ class SharedPath(Protocol):
 
 
 class Network(Protocol):
+    """What a client needs to reach a shard. Each `on_lost` is called on a background thread."""
+
     def control(self, address: Address, on_lost: Callable[[], None]) -> Requests: ...
 
     def lanes(self, control: Requests) -> LanePath: ...
@@ -52,6 +61,13 @@ class Network(Protocol):
 
 
 class Sockets:
+    """The real `Network`, one for each client.
+
+    A shard's dialing thread calls it. It owns what all shards share, which is the lane pool and the
+    set of attachments. The caller owns each connection and path that it returns, and must close
+    them. A connection that fails to open leaves nothing open.
+    """
+
     def __init__(self, tls: ClientTls, timeout_s: float, recorder: StatsRecorder) -> None:
         self._tls = tls
         self._timeout_s = timeout_s
@@ -75,5 +91,6 @@ class Sockets:
         self._lane_pool.workers.shutdown(wait=False)
 
     def after_fork(self) -> None:
+        """Start afresh in a forked child, which has none of the parent's threads or mappings."""
         self.attachments = Attachments()
         self._lane_pool = LanePool()

@@ -1,4 +1,4 @@
-"""One live connection to a shard with its data paths, and a lease taken on it. Any thread."""
+"""One connection to a shard with its data paths, and a lease taken on it. Any thread."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,6 +18,12 @@ from gpucache.transport.wire.messages import Welcome
 
 @dataclass(frozen=True, slots=True)
 class Session:
+    """A control connection that the server has welcomed, and the data paths that go with it.
+
+    Once the connection is lost, the session stays dead and a new one is made. The new one may take
+    over `client_id` and `attachment`. `attachment` is None where blocks must travel by lane.
+    """
+
     control: Requests
     client_id: bytes
     welcome: Welcome
@@ -30,25 +36,35 @@ class Session:
         return self.control.lost is None
 
     def continues(self, earlier: "Session") -> bool:
-        """Whether the server is the same process, and knows us by the same name."""
+        """Whether this reaches the same server process as `earlier`, under the same client id."""
         same_server = self.welcome.generation == earlier.welcome.generation
         return same_server and self.client_id == earlier.client_id
 
     def lost_to(self, cause: Cause) -> Fault | None:
+        """The fault that ended the connection, if it has this cause."""
         why = self.control.lost
         return why if isinstance(why, Fault) and why.cause is cause else None
 
 
 @dataclass(frozen=True, slots=True)
 class HeldLease:
+    """A granted lease whose blocks are to be moved. Whoever asked for it commits or releases it.
+
+    `is_last` is true when every other block of the call is in place, or was queued earlier by this
+    thread.
+    """
+
     session: Session
     grant: Grant
     deadline: Deadline
-    is_last: bool  # every other block of its call is in place, or was queued before by this thread
+    is_last: bool
 
     @contextlib.contextmanager
     def mapped(self, device: Device | None) -> Iterator[Places | None]:
-        """The blocks' addresses, for the caller to copy them all; None if they must go by lane."""
+        """Yield the blocks' addresses, or None if they must travel by lane.
+
+        The caller must copy all of the blocks, since all are counted when the `with` ends.
+        """
         session, grant = self.session, self.grant
         with contextlib.ExitStack() as holding:
             places = None
@@ -57,15 +73,15 @@ class HeldLease:
                     held = session.attachment.places(grant, device, self.deadline)
                     places = holding.enter_context(held)
                 except Unmappable as why:
-                    if session.alive:  # or else nothing will travel
+                    if session.alive:  # On a dead session, no blocks travel by lane either.
                         session.recorder.log_once(str(why), f"some blocks travel over TCP: {why}")
             yield places
         if places is not None:
-            way = "shared_bytes_written" if grant.is_fill else "shared_bytes_read"
-            session.recorder.add(**{way: len(grant.positions) * grant.block_bytes})
+            counter = "shared_bytes_written" if grant.is_fill else "shared_bytes_read"
+            session.recorder.add(**{counter: len(grant.positions) * grant.block_bytes})
 
     def move(self, memory: Spans) -> int:
-        """Copy all its blocks to or from host memory, by the better path. Returns the good ones."""
+        """Copy all the blocks to or from host memory, and return the length of the good prefix."""
         with self.mapped(None) as places:
             path: DataPath = places or self.session.lanes
             return path.move(self.grant, 0, memory, self.deadline)

@@ -1,4 +1,4 @@
-"""What a client has moved and missed. Any thread."""
+"""Counts what a client has moved, and why it missed. Any thread."""
 
 import logging
 import threading
@@ -29,23 +29,29 @@ class ClientIoStats:
     """By cause, how often a call got less than it asked for. An absent block is no fault."""
 
     epoch: int = 0
-    """This and the rest tell the present state. 0 without a fleet."""
+    """The fleet's epoch, or 0 without a fleet. From here on, fields give the present state."""
     shards: int = 0
-    """With the local server, if there is one."""
+    """The number of shards, counting the local server if there is one."""
     shards_connected: int = 0
     shards_down: int = 0
-    """Those in the pool whose last dial failed, or that have hung."""
+    """Shards in the pool whose last dial failed, or that have hung."""
     shards_fenced: int = 0
-    """Those that refused the last lease over its epoch: theirs is newer, or far older."""
+    """Shards that refused the last lease because their epoch is newer, or far older."""
     shards_draining: int = 0
-    """Those that refused the last lease because they drain."""
+    """Shards that refused the last lease because they are draining."""
     quarantined_leases: int = 0
-    """Leases that wait for a connection to be released on; their shard may hold their memory."""
+    """Leases whose release waits for a connection. Their shard may still hold their memory."""
     ledger_entries: int = 0
     """With `retry_mutations`, the mutations whose outcome is not known."""
 
 
 class StatsRecorder:
+    """One client's running totals, behind a lock so that any thread may add to them.
+
+    Each cause of a fault is logged only the first time, so that an outage does not flood the
+    engine's log.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._totals: Counter[str] = Counter()
@@ -74,4 +80,5 @@ class StatsRecorder:
             return ClientIoStats(**self._totals, faults=dict(self._faults))
 
     def after_fork(self) -> None:
+        """Keep the totals but replace the lock, which a thread of the parent may have held."""
         self._lock = threading.Lock()

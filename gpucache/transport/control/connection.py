@@ -1,7 +1,4 @@
-"""The client's end of a control connection. Any thread asks; one thread of its own listens.
-
-A caller that is about to wait for its answer may do the listening itself for a moment.
-"""
+"""The client's end of a control connection: a socket, and the listener thread that reads it."""
 
 import contextlib
 import os
@@ -28,6 +25,7 @@ _INLINE_READ_S = 0.002
 
 
 def dial(address: Address, deadline: Deadline) -> socket.socket:
+    """Open a TCP connection, or raise a Fault. The deadline does not bound resolving the name."""
     try:
         sock = socket.create_connection((address.host, address.port), deadline.left_s())
     except TimeoutError:
@@ -39,6 +37,16 @@ def dial(address: Address, deadline: Deadline) -> socket.socket:
 
 
 class Control(Requests):
+    """`Requests` over a TLS socket. The constructor blocks to connect, and then any thread asks.
+
+    A request is written by the thread that asks, and the listener sends whatever did not fit in the
+    socket. Replies are read by the listener, or briefly by a caller in `read_inline`. `_reading` is
+    held to read the socket, and `_lock` to use the TLS session.
+
+    Any error on the socket ends the connection for good. The listener then closes the FDs, calls
+    `on_lost`, fails every pending request and exits.
+    """
+
     def __init__(
         self,
         address: Address,
@@ -52,8 +60,8 @@ class Control(Requests):
         self._frames = frames.FrameReader(messages.Reply)
         self._unsent = bytearray()
         self._reading = threading.Lock()
-        self._hastening = threading.Lock()  # held by the one caller that reads for the listener
-        self._left_to_listener: deque[frames.Frame] = deque()
+        self._inline_reader = threading.Lock()  # held by the caller that is in `read_inline`
+        self._deferred: deque[frames.Frame] = deque()
         self._interest = select.EPOLLIN
         deadline = Deadline.after(timeout_s)
         self._socket = dial(address, deadline)
@@ -61,7 +69,7 @@ class Control(Requests):
             with contextlib.ExitStack() as owned:
                 owned.enter_context(self._socket)
                 self.peer = Address(*self._socket.getpeername()[:2])
-                self._shake_hands(deadline)
+                self._handshake(deadline)
                 self._wake = os.eventfd(0)
                 owned.callback(os.close, self._wake)
                 self._events = owned.enter_context(select.epoll())
@@ -78,8 +86,8 @@ class Control(Requests):
             raise
 
     def read_inline(self, answer: Future[Any], *, spin: bool = False) -> None:
-        # Waking the listener, which then wakes us, takes as long as the server's own work.
-        if answer.done() or not self._hastening.acquire(blocking=False):
+        # Waking the listener, which then wakes the caller, takes as long as the server's work.
+        if answer.done() or not self._inline_reader.acquire(blocking=False):
             return
         try:
             if self._reading.acquire(timeout=_INLINE_READ_S):
@@ -91,19 +99,20 @@ class Control(Requests):
             self.end(self._explain(error))
         finally:
             with self._lock:
-                self._hastening.release()
-                self._renew_interest()
+                self._inline_reader.release()
+                self._update_interest()
 
     def join(self) -> None:
         if threading.current_thread() is not self._thread:
-            self._thread.join(self._timeout_s)  # it may be in a caller's callback
+            self._thread.join(self._timeout_s)  # The listener may be stuck in a user's callback.
 
     def abandon(self) -> None:
         self._owned.close()
 
     def _send(self, request_id: int, request: messages.Message) -> int:
         frame = frames.pack(request_id, request)
-        with contextlib.suppress(OSError):  # the listener meets the same error, and ends all
+        # The listener meets the same error, and ends the connection.
+        with contextlib.suppress(OSError):
             self._tls.send(frame)
             self._flush()
         if self._unsent:
@@ -113,7 +122,7 @@ class Control(Requests):
     def _wake_listener(self) -> None:
         os.eventfd_write(self._wake, 1)
 
-    def _shake_hands(self, deadline: Deadline) -> None:
+    def _handshake(self, deadline: Deadline) -> None:
         self._tls.receive(b"")
         while True:
             self._socket.settimeout(deadline.left_s())
@@ -127,33 +136,34 @@ class Control(Requests):
         try:
             while self.lost is None:
                 self._listen_once()
-        except Exception as error:  # noqa: BLE001 - whatever ends this thread must reach the askers
+        except Exception as error:  # noqa: BLE001 - every error must reach the pending requests
             self.end(self._explain(error))
-        with self._reading, self._lock:  # others may be about to use FDs whose numbers get reused
+        # The locks keep other threads from using an FD whose number is being reused.
+        with self._reading, self._lock:
             self.abandon()
         self._fail_pending()
 
     def _listen_once(self) -> None:
         with self._lock:
             self._flush()
-            self._renew_interest()
+            self._update_interest()
             overdue_at = self._overdue_at()
-        # A later request is never overdue before this sleep ends, so it need not wake us.
+        # A later request is never overdue before this sleep ends, so it needs no wake-up.
         sleep_s = self._timeout_s if overdue_at is None else overdue_at - time.monotonic()
         events = dict(self._events.poll(max(0.0, sleep_s), 2))
         if self._wake in events:
             os.eventfd_read(self._wake)
-        while self._left_to_listener:
-            self._answer(self._left_to_listener.popleft())
+        while self._deferred:
+            self._answer(self._deferred.popleft())
         if events.get(self._socket.fileno(), 0) & ~select.EPOLLOUT:
             with self._reading:
-                self._take_answers()
-        elif sleep_s <= 0 and self._is_oldest(overdue_at):
+                self._read_replies()
+        elif sleep_s <= 0 and self._is_still_overdue(overdue_at):
             raise TimeoutError
 
-    def _renew_interest(self) -> None:
-        """What wakes the listener. Changing that does not wake it. The lock is held."""
-        interest = 0 if self._hastening.locked() else select.EPOLLIN
+    def _update_interest(self) -> None:
+        """Set which socket events wake the listener, without waking it. `_lock` must be held."""
+        interest = 0 if self._inline_reader.locked() else select.EPOLLIN
         interest |= select.EPOLLOUT if self._unsent else 0
         if interest != self._interest and self.lost is None:
             self._interest = interest
@@ -162,45 +172,47 @@ class Control(Requests):
     def _read_until(self, answer: Future[Any], spin: bool) -> None:
         give_up_at, readable = time.monotonic() + _INLINE_READ_S, select.poll()
         with self._lock:
-            if self.lost is not None:  # its FDs may be closed
+            if self.lost is not None:  # The listener may have closed the FDs.
                 return
-            self._renew_interest()
+            self._update_interest()
         readable.register(self._socket, select.POLLIN)
         while not answer.done() and self.lost is None:
             if (left_s := give_up_at - time.monotonic()) <= 0:
                 return
             if readable.poll(0 if spin else left_s * 1000):
                 try:
-                    self._take_answers()
+                    self._read_replies()
                 except (OSError, Fault):
                     raise
-                except BaseException:  # a signal handler's, which may have cost part of a frame
+                except BaseException:  # A signal handler raised, so part of a frame may be lost.
                     self.end(Fault(Cause.CANCELLED, "the reading of an answer was interrupted"))
                     raise
 
-    def _is_oldest(self, overdue_at: float | None) -> bool:
-        with self._reading:  # a caller may have been reading meanwhile, or have been stopped at it
-            self._take_answers()
+    def _is_still_overdue(self, overdue_at: float | None) -> bool:
+        # The reply may have arrived while a caller was reading, or while that caller was paused.
+        with self._reading:
+            self._read_replies()
             with self._lock:
                 return self._overdue_at() == overdue_at
 
-    def _take_answers(self) -> None:
+    def _read_replies(self) -> None:
         with contextlib.suppress(BlockingIOError):
             if self.lost is None:
                 data = self._read()
                 with self._lock:
                     self._frames.feed(self._tls.receive(data))
                 while frame := self._frames.next_frame():
-                    self._answer_or_leave(frame)
+                    self._answer_or_defer(frame)
 
-    def _answer_or_leave(self, frame: frames.Frame) -> None:
-        asked = self._asked.get(frame.request_id)
-        if not (asked and asked.calls_back) or threading.current_thread() is self._thread:
+    def _answer_or_defer(self, frame: frames.Frame) -> None:
+        """Deliver a reply, unless it would run the user's callbacks on a caller's thread."""
+        pending = self._pending.get(frame.request_id)
+        if not (pending and pending.calls_back) or threading.current_thread() is self._thread:
             self._answer(frame)
             return
         with self._lock:
             if self.lost is None:
-                self._left_to_listener.append(frame)
+                self._deferred.append(frame)
                 self._wake_listener()
 
     def _read(self) -> bytes:

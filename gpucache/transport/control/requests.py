@@ -1,7 +1,4 @@
-"""The requests of one control connection that await an answer. No I/O. Any thread.
-
-Asking never blocks. A request that stays unanswered for the whole timeout ends the connection.
-"""
+"""Matches the replies of one control connection to its requests. No I/O. Any thread."""
 
 import itertools
 import threading
@@ -23,7 +20,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class _Asked:
+class _PendingRequest:
+    """A request that was sent and has no reply yet."""
+
     future: Future[Any]
     expects: type
     size_bytes: int
@@ -32,6 +31,14 @@ class _Asked:
 
 
 class Requests(ABC):
+    """The pending requests of one connection. A subclass supplies the I/O and the listener.
+
+    Any thread may ask, and asking never blocks. A refusal fails only its own request, unless it
+    says that the client was cut off. A request that stays unanswered for the whole timeout ends the
+    connection. From then on `lost` holds the reason, pending requests fail with it, and `ask`
+    raises it.
+    """
+
     def __init__(
         self,
         address: Address,
@@ -41,40 +48,47 @@ class Requests(ABC):
         now: Callable[[], float],
     ) -> None:
         self.address = address
-        self.peer = address  # once connected, one that needs no name to be resolved
+        self.peer = address  # Once connected, this is the numeric address.
         self.lost: Exception | None = None
         self._timeout_s = timeout_s
         self._recorder = recorder
         self._on_lost = on_lost
         self._now = now
         self._lock = threading.Lock()
-        self._asked: dict[int, _Asked] = {}  # oldest first
+        self._pending: dict[int, _PendingRequest] = {}  # oldest first
         self._ids = itertools.count(1)
 
     def ask(
         self, request: messages.Message, expects: type[T], calls_back: bool = False
     ) -> Future[T]:
-        """Callbacks on the future run on whichever thread reads the answer, and must not wait.
+        """Send a request, and return the future of its reply.
 
-        If it `calls_back` into the user's code, that thread is never a caller's, which may hold
-        any of the user's locks.
+        The future's callbacks run on whichever thread reads the reply, and must not wait. Set
+        `calls_back` if they run the user's code. Only the listener then delivers the reply, since a
+        caller's thread may hold any of the user's locks.
         """
         future: Future[T] = Future()
         with self._lock:
             if self.lost is not None:
                 raise self._explain(self.lost)
-            if len(self._asked) >= MAX_REQUESTS_IN_FLIGHT:
+            if len(self._pending) >= MAX_REQUESTS_IN_FLIGHT:
                 raise Fault(Cause.BUSY, f"{MAX_REQUESTS_IN_FLIGHT} requests await an answer")
             request_id = next(self._ids)
             size_bytes = self._send(request_id, request)
             overdue_at = self._now() + self._timeout_s
-            self._asked[request_id] = _Asked(future, expects, size_bytes, overdue_at, calls_back)
+            self._pending[request_id] = _PendingRequest(
+                future, expects, size_bytes, overdue_at, calls_back
+            )
         return future
 
     def read_inline(self, answer: Future[Any], *, spin: bool = False) -> None:  # noqa: B027
-        """Spend a moment of this thread on getting the answer sooner. Only a socket can."""
+        """Read replies on this thread for a moment, so that `answer` arrives sooner.
+
+        With `spin` the thread polls instead of sleeping. Without a socket this does nothing.
+        """
 
     def end(self, why: Exception) -> None:
+        """End the connection, and return at once. Only the first reason is kept."""
         with self._lock:
             if self.lost is None:
                 self.lost = why
@@ -85,52 +99,52 @@ class Requests(ABC):
 
     @abstractmethod
     def join(self) -> None:
-        """After `close`: wait until the socket is closed."""
+        """Wait, after `close`, until the socket is closed."""
 
     @abstractmethod
     def abandon(self) -> None:
-        """In a forked child: let go of the parent's FDs without disturbing its connection."""
+        """In a forked child, close the inherited FDs without disturbing the parent's connection."""
 
     @abstractmethod
     def _send(self, request_id: int, request: messages.Message) -> int:
-        """Returns the frame's size. The lock is held."""
+        """Send a request without blocking, and return its frame's size. `_lock` is held."""
 
     @abstractmethod
     def _wake_listener(self) -> None:
-        """Make the listener see that the connection is over, and call `_fail_pending`."""
+        """Wake the listener, which calls `_fail_pending` if the connection is over."""
 
     def _overdue_at(self) -> float | None:
-        oldest = next(iter(self._asked.values()), None)
+        oldest = next(iter(self._pending.values()), None)
         return oldest.overdue_at if oldest else None
 
     def _answer(self, frame: frames.Frame) -> None:
-        reply, asked = frame.message, self._asked.get(frame.request_id)
+        reply, pending = frame.message, self._pending.get(frame.request_id)
         refused = isinstance(reply, messages.Refused)
-        if asked is None or not (refused or isinstance(reply, asked.expects)):
+        if pending is None or not (refused or isinstance(reply, pending.expects)):
             raise Fault(Cause.CORRUPT, reply.detail if refused else "a reply answers no request")
         with self._lock:
-            del self._asked[frame.request_id]
+            del self._pending[frame.request_id]
         self._recorder.add(
-            rpcs=1, envelope_bytes_sent=asked.size_bytes, envelope_bytes_received=frame.size_bytes
+            rpcs=1, envelope_bytes_sent=pending.size_bytes, envelope_bytes_received=frame.size_bytes
         )
         if not refused:
-            asked.future.set_result(reply)
+            pending.future.set_result(reply)
         elif mistake := _MISTAKES.get(reply.cause):
-            asked.future.set_exception(mistake(reply.detail))
+            pending.future.set_exception(mistake(reply.detail))
         else:
             fault = Fault(reply.cause, f"{self.address}: {reply.detail}")
             if reply.cause is Cause.CUT_OFF:
                 self.end(fault)
-            asked.future.set_exception(fault)
+            pending.future.set_exception(fault)
 
     def _fail_pending(self) -> None:
         assert self.lost is not None
         self._on_lost()
-        while self._asked:
-            self._asked.popitem()[1].future.set_exception(self._explain(self.lost))
+        while self._pending:
+            self._pending.popitem()[1].future.set_exception(self._explain(self.lost))
 
     def _explain(self, error: Exception) -> Error | Fault:
-        """A fresh exception for each asker: a mistake if someone must act, else a fault."""
+        """Make a new exception for one caller: an Error if someone must act, or else a Fault."""
         if isinstance(error, Fault):
             return error.without_traceback()
         if isinstance(error, Error):

@@ -1,4 +1,4 @@
-"""Mutual TLS 1.3 for the control connection: contexts, and a session that does no I/O."""
+"""Mutual TLS 1.3 for the control connection, on both ends. It reads files, but no socket."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 
 from gpucache.errors import AuthenticationError, ConfigError
 
-# Our own CA signs this name for shards alone, so a client that trusts it may dial any address.
+# gpucache's CA signs this name for shards alone, so a client that trusts it may dial any address.
 OWN_CA_ORGANIZATION = "gpucache"
 SHARD_NAME = "shard.gpucache.invalid"
 MAX_PEM_BYTES = 4 << 20
@@ -21,19 +21,21 @@ _SERVER_NAME = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
+    """The paths of a PEM key, its certificate and the trusted CAs, which may all be one file."""
+
     key: Path
     certificate: Path
     ca: Path
 
     @classmethod
     def at(cls, path: Path) -> "Credentials":
-        """One PEM file with all three, or a directory as Kubernetes lays out a TLS secret."""
+        """Take one PEM file with all three, or a directory laid out as a Kubernetes TLS secret."""
         if path.is_dir():
             return cls(path / "tls.key", path / "tls.crt", path / "ca.crt")
         return cls(path, path, path)
 
     def read(self) -> tuple[bytes, ...]:
-        """What the files hold now. Times would not show every swap of a link."""
+        """Read the files, to tell whether they changed. Their times would miss a swapped link."""
         return tuple(map(read_pem, dict.fromkeys((self.certificate, self.key, self.ca))))
 
     def context(self, *, server_side: bool) -> ssl.SSLContext:
@@ -43,7 +45,7 @@ class Credentials:
         except AuthenticationError:
             if self.read() == before:
                 raise
-        return self._load(server_side)  # a renewal came between the certificate and its key
+        return self._load(server_side)  # The files were renewed while they were being loaded.
 
     def _load(self, server_side: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(
@@ -53,7 +55,7 @@ class Credentials:
         context.verify_mode = ssl.CERT_REQUIRED
         if server_side:
             context.num_tickets = 0
-        if self.ca != self.certificate:  # cert-manager's ca.crt may be an intermediate
+        if self.ca != self.certificate:  # cert-manager's ca.crt may be an intermediate CA.
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         try:
             context.load_cert_chain(self.certificate, self.key, password=b"")
@@ -81,10 +83,11 @@ def read_pem(path: Path) -> bytes:
 
 
 class ClientTls:
-    """Each new connection takes the files as they are then, or else the last that were good.
+    """Makes a client's TLS sessions. Any thread may call.
 
-    `server_name` is what servers' certificates must carry in place of the host that is dialled:
-    a DNS name, or a URI. Any thread.
+    Each session uses the credentials as they are on disk at that moment. If they have become
+    unusable, it uses the last good ones and logs one warning. `server_name` is a DNS name or a URI
+    that servers' certificates must carry in place of the host that is dialled.
     """
 
     def __init__(self, credentials: Credentials, server_name: str | None = None) -> None:
@@ -95,23 +98,23 @@ class ClientTls:
             )
         self._credentials = credentials
         self._server_name = server_name
-        self._trouble = ""
+        self._last_warning = ""
         self._loaded = credentials.read(), self._load()
 
     def session(self, host: str) -> "TlsSession":
         try:
             if (files := self._credentials.read()) != self._loaded[0]:
-                self._loaded, self._trouble = (files, self._load()), ""
+                self._loaded, self._last_warning = (files, self._load()), ""
         except AuthenticationError as error:
-            if str(error) != self._trouble:
-                self._trouble = str(error)
+            if str(error) != self._last_warning:
+                self._last_warning = str(error)
                 logging.getLogger("gpucache").warning("keeping the earlier credentials: %s", error)
         _, context = self._loaded
         return TlsSession(context, self._server_name or _expected_name(context, host))
 
     def _load(self) -> ssl.SSLContext:
         context = self._credentials.context(server_side=False)
-        context.check_hostname = not _is_uri(self._server_name)  # the session checks a URI
+        context.check_hostname = not _is_uri(self._server_name)  # `TlsSession` checks a URI.
         return context
 
 
@@ -127,7 +130,11 @@ def _expected_name(context: ssl.SSLContext, host: str) -> str:
 
 
 class TlsSession:
-    """Bytes in, bytes out. One thread at a time."""
+    """One TLS connection over buffers in memory. Without `server_name` it is the server's end.
+
+    The owner moves bytes between it and the socket, on one thread at a time. After an
+    `ssl.SSLError` the session is over, and only `for_socket` is still of use.
+    """
 
     def __init__(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -139,7 +146,7 @@ class TlsSession:
 
     def receive(self, data: bytes) -> bytes:
         """Take bytes from the socket, and return the plaintext that they complete."""
-        if self.closed_by_peer:  # OpenSSL reads no further, so the bytes would pile up
+        if self.closed_by_peer:  # OpenSSL reads no further, so the bytes would pile up.
             return b""
         self._incoming.write(data)
         pieces = []
@@ -161,7 +168,7 @@ class TlsSession:
         return self._outgoing.pending > 0
 
     def for_socket(self) -> bytes:
-        """What must now be sent; after an error, the alert that tells the peer why."""
+        """Take the bytes that must be sent. After an error they are the alert that says why."""
         return self._outgoing.read()
 
     def peer_identity(self) -> str:
@@ -172,7 +179,7 @@ class TlsSession:
         return str(names[0]) if names else ""
 
     def peer_certificate(self) -> bytes:
-        """In DER."""
+        """The peer's certificate in DER."""
         return self._tls.getpeercert(binary_form=True) or b""
 
     def _peer_uris(self) -> list[str]:

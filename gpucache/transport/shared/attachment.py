@@ -1,7 +1,7 @@
-"""The client's end of the shared path: the segments that it has mapped.
+"""The client's end of the shared path: the server's segments that this process has mapped.
 
-Transfers map what they need from any thread. A watcher thread takes the server's notices, and
-unmaps a segment as soon as it is retired and no transfer is using it.
+Transfers ask for segments from any thread. A watcher thread receives the server's notices and maps
+the segments, and an optional warming thread asks for them ahead of their use.
 """
 
 import contextlib
@@ -36,12 +36,15 @@ _PART_BYTES = 8 << 20
 
 
 class Unmappable(Exception):
-    """This lease must travel by lane."""
+    """The shared path cannot be used, so the blocks must travel by lane."""
 
 
 @dataclass(frozen=True, slots=True)
 class Places:
-    """A grant's blocks, at addresses of this process. Valid only while they are held."""
+    """The addresses of a grant's blocks in this process, and the `DataPath` that copies them.
+
+    The addresses are valid only inside the `with` of `Attachment.places`.
+    """
 
     addresses: Addresses
     on_gpu: NDArray[np.bool_]
@@ -58,7 +61,7 @@ class Places:
             source.window(start, stop).copy_to(target.window(start, stop))
             return size_bytes
 
-        # One core copies at a fraction of the memory's rate.
+        # Several threads copy, because one core reaches only a fraction of the memory's bandwidth.
         parts = range(0, memory.size_bytes, _PART_BYTES)
         if fault := move_in_parts(parts, copy, self.workers, lanes_per_shard(), deadline)[1]:
             raise fault
@@ -67,15 +70,28 @@ class Places:
 
 @dataclass(slots=True, eq=False)
 class _Import:
+    """A segment that was asked for. `Attachment._changed` guards `users` and `retired`."""
+
     device: Device | None
     mapping: Future[Mapping] = field(default_factory=Future)
-    # For each device that can reach it: its address, its size, and whether it is on the GPU.
+    # This gives the segment's address, size and whether it is on a GPU, for each device that can
+    # reach it. None stands for the CPU.
     reach: dict[Device | None, tuple[int, int, bool]] = field(default_factory=dict)
     users: int = 0
     retired: bool = False
 
 
 class Attachment:
+    """One client's mappings of one server's segments. It can outlive a control connection.
+
+    Any thread may call, and `_changed` guards the state. A segment is mapped when it is first
+    needed. It is unmapped once it is retired and no transfer holds it, and then the server is told.
+    A segment that cannot be mapped raises `Unmappable` and leaves the others usable.
+
+    If the socket fails, the watcher sets `closing`, calls `on_lost`, waits for the transfers under
+    way, and unmaps everything. No mapping is ever removed while a transfer holds it.
+    """
+
     def __init__(
         self,
         ticket: messages.AttachTicket,
@@ -84,7 +100,7 @@ class Attachment:
         on_lost: Callable[[], None],
         workers: Executor,
     ) -> None:
-        """Raises Unmappable where the server is on another machine or out of reach."""
+        """Redeem the ticket, or raise `Unmappable` if the server's socket is out of reach."""
         self.closing = False
         self._suspended = False
         self._recorder = recorder
@@ -112,14 +128,14 @@ class Attachment:
 
     def warm(self, device: Device) -> None:
         """From now on, map and pin the tenant's segments in the background, ahead of their use."""
-        # With no thread to be had, transfers map what they need.
+        # If no thread can start, each transfer still maps the segments that it needs.
         with self._changed, contextlib.suppress(RuntimeError):
             if self._warm_for is None:
                 threading.Thread(target=self._warm, name="gpucache-warm", daemon=True).start()
                 self._warm_for, self._to_warm = device, set(self._offered)
 
     def suspend(self, deadline: Deadline) -> None:
-        """Unmap everything once its transfer is over. No GPU reaches a segment until `resume`."""
+        """Unmap each segment once it is unused, and refuse GPU transfers until `resume`."""
         with self._changed:
             self._suspended, leaving = True, dict(self._imports)
             for entry in leaving.values():
@@ -136,7 +152,7 @@ class Attachment:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Returns at once. The watcher waits for transfers, unmaps, and tells the server."""
+        """Return at once. The watcher then waits for transfers, unmaps, and tells the server."""
         with self._changed:
             self.closing = True
             with contextlib.suppress(OSError):
@@ -147,6 +163,7 @@ class Attachment:
             self._watcher.join(timeout_s)
 
     def abandon(self) -> None:
+        """In a forked child, close the inherited FD without disturbing the parent's attachment."""
         self._socket.close()
 
     @contextlib.contextmanager
@@ -156,7 +173,7 @@ class Attachment:
         held: dict[int, _Import] = {}
         try:
             while len(held) < len(ids):
-                # All that are ready go in one turn of the lock, then the next that is not.
+                # One hold of the lock takes every ready segment, up to the first that is not ready.
                 with self._changed:
                     for segment in ids[len(held) :]:
                         held[segment] = entry = self._use(segment, device)
@@ -183,7 +200,7 @@ class Attachment:
             raise Unmappable("the segment is being unmapped")
         if entry is None:
             entry = self._imports[segment] = _Import(device)
-            self._tell(messages.Want(segment, device.uuid if device else None))
+            self._send(messages.Want(segment, device.uuid if device else None))
         entry.users += 1
         return entry
 
@@ -206,7 +223,7 @@ class Attachment:
             while True:
                 notice, fd = packets.receive(self._socket, messages.Notice)
                 try:
-                    self._heed(notice, fd)
+                    self._on_notice(notice, fd)
                 finally:
                     if fd is not None:
                         os.close(fd)
@@ -215,7 +232,7 @@ class Attachment:
         finally:
             self._finish()
 
-    def _heed(self, notice: messages.Notice, fd: int | None) -> None:
+    def _on_notice(self, notice: messages.Notice, fd: int | None) -> None:
         match notice:
             case messages.Offer(segment):
                 with self._changed:
@@ -236,9 +253,9 @@ class Attachment:
                 try:
                     entry.mapping.set_result(_map(notice, fd, entry.device))
                 except (OSError, Fault) as error:
-                    self._tell(messages.Unmapped(segment))
+                    self._send(messages.Unmapped(segment))
                     self._fail(segment, f"a segment could not be mapped: {error}")
-                if entry.retired:  # while its handle was on the way
+                if entry.retired:  # It was retired while its handle was on the way.
                     self._unmap_if_unused(segment)
 
     def _fail(self, segment: int, detail: str) -> None:
@@ -252,14 +269,14 @@ class Attachment:
             if entry is None or entry.users or not entry.mapping.done():
                 return
             entry.retired = True
-            entry.users += 1  # so that nobody else unmaps it
+            entry.users += 1  # This keeps other threads from unmapping it too.
         try:
             entry.mapping.result().close()
         except Fault as fault:
             self._recorder.fault(fault)
         with self._changed:
             del self._imports[segment]
-            self._tell(messages.Unmapped(segment))
+            self._send(messages.Unmapped(segment))
             self._changed.notify_all()
 
     def _finish(self) -> None:
@@ -275,12 +292,12 @@ class Attachment:
         for segment in list(self._imports):
             self._unmap_if_unused(segment)
         with self._changed:
-            self._changed.wait_for(lambda: not self._imports)  # a transfer may be unmapping one
-            self._tell(messages.Detach())
+            self._changed.wait_for(lambda: not self._imports)  # A transfer may be unmapping one.
+            self._send(messages.Detach())
             self._socket.close()
 
-    def _tell(self, request: messages.SharedRequest) -> None:
-        # A server that has not read a socket's worth of these hangs; the watcher then lets go.
+    def _send(self, request: messages.SharedRequest) -> None:
+        # A send times out only if the server hangs. The shutdown then makes the watcher finish.
         try:
             packets.send(self._socket, request)
         except OSError:
@@ -289,7 +306,11 @@ class Attachment:
 
 
 class Attachments:
-    """A client's attachments, which are suspended together: those made meanwhile too."""
+    """All of a client's attachments, so that they are warmed and suspended together. Any thread.
+
+    An attachment that is added later gets the same treatment. If `suspend` times out, some
+    attachments may be suspended, and the caller must call `resume`.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -301,7 +322,7 @@ class Attachments:
         with self._lock:
             self._all.add(attachment)
             if self._suspended:
-                attachment.suspend(Deadline.after(0))  # it has mapped nothing yet
+                attachment.suspend(Deadline.after(0))  # It has nothing to unmap, so it never waits.
             if self._warm_for is not None:
                 attachment.warm(self._warm_for)
         return attachment

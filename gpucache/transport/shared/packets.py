@@ -1,4 +1,4 @@
-"""The shared path's socket: one frame a packet, with at most one FD beside it. Any thread."""
+"""The shared path's unix socket: each packet is one frame and at most one FD. Any thread."""
 
 import contextlib
 import hmac
@@ -20,7 +20,7 @@ def new_socket() -> socket.socket:
 
 
 def attach(name: str | bytes, ticket: AttachTicket, timeout_s: float) -> socket.socket:
-    """A socket on which the ticket was redeemed, and whose other end is the ticket's issuer."""
+    """Connect, redeem the ticket, and check that the other end is the server that issued it."""
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(new_socket())
         sock.settimeout(timeout_s)
@@ -52,7 +52,7 @@ def send(sock: socket.socket, message: Message, fd: int | None = None) -> None:
 
 
 def receive(sock: socket.socket, kinds: Any) -> tuple[Any, int | None]:
-    """A message, and the FD that came with it, which the caller must close."""
+    """Return a message and the FD that came with it, which the caller must close."""
     fds = array("i")
     room = socket.CMSG_LEN(fds.itemsize)
     data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC)

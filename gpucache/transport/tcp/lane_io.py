@@ -1,10 +1,10 @@
-"""A lane's wire: sealed records on a blocking socket. One thread at a time, never trio's.
+"""Sends and receives a lane's records on a blocking socket, in client and server alike.
 
-Both ends know each record's length from the request, so a record is its bytes and a tag. Each end
-works through a record in steps of its own choosing.
+The calls that move bytes block, so the server makes them on worker threads.
 
-A step must run very little Python. Its thread comes back from each call with cold caches, and the
-other lanes wait for the GIL meanwhile; so a record's steps are all laid out before the first.
+A record moves in steps, each of one cipher call and one socket call. A step must run very little
+Python, because its thread returns from each call with cold caches and the other lanes wait for the
+GIL meanwhile. All of a record's steps are therefore laid out before the first begins.
 """
 
 import socket
@@ -21,15 +21,17 @@ from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans, view_at
 from gpucache.transport.wire.records import TAG_BYTES, ByteViews, Seal
 
-_IN_PLACE_FROM_BYTES = 256 << 10  # smaller pieces are gathered, to save calls
+_IN_PLACE_FROM_BYTES = 256 << 10  # Smaller pieces are gathered first, to save calls.
 _STEP_BYTES_PER_S_WAITED = 8e9
 _WAITS_AVERAGED = 4
-_TIMED_FROM_BYTES = 1 << 20
-_TIMEOUT_SLACK_S = 0.01  # by which a socket's timeout may be out of date
+_TIMED_FROM_BYTES = 1 << 20  # A shorter call ends before another thread has taken the GIL.
+_TIMEOUT_SLACK_S = 0.01  # A socket's timeout may be this much too long, which saves setting it.
 _NO_SIGNAL, _WAIT_ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 
 
 class _Step(NamedTuple):
+    """A range of a transfer's bytes, with its plain buffers and those that cross the socket."""
+
     start: int
     stop: int
     plain: ByteViews
@@ -38,10 +40,11 @@ class _Step(NamedTuple):
 
 
 class StepSizer:
-    """How long a step is. Any thread.
+    """Chooses how many bytes a step moves. Lanes on any threads may share one.
 
-    After each call a lane waits for the GIL, for 5 ms while an engine runs Python. So steps grow
-    until they outlast those waits, and shrink back into the cache when the waits end.
+    After each call a lane waits for the GIL, for 5 ms while an engine runs Python. Steps grow until
+    they take longer than those waits, and shrink to fit the CPU's cache when the waits end. There
+    is no lock, since a lost update only changes a step's size.
     """
 
     def __init__(self, least_bytes: int, most_bytes: int) -> None:
@@ -55,7 +58,7 @@ class StepSizer:
         return min(steps * self._least_bytes, self.most_bytes)
 
     def timed(self, compute: Callable[[ByteViews, memoryview], None], *buffers: Any) -> None:
-        """What time passes off the CPU is a wait. A short call is over before the GIL is taken."""
+        """Call `compute`, and count the time that this thread spends off the CPU as a wait."""
         began = time.perf_counter() - time.thread_time()
         compute(*buffers)
         waited_s = time.perf_counter() - time.thread_time() - began
@@ -63,7 +66,10 @@ class StepSizer:
 
 
 class Scratch:
-    """Room for one step in the clear and one sealed. What no step has used takes no memory."""
+    """Buffers for one step's plain and sealed bytes. One transfer at a time may use them.
+
+    Their pages take memory only once a step has touched them.
+    """
 
     def __init__(self, sizer: StepSizer) -> None:
         self.sizer = sizer
@@ -72,12 +78,16 @@ class Scratch:
         self._address = memory.ctypes.data
 
     def spans(self, size_bytes: int) -> Spans:
-        """The start of `plain`."""
+        """The first `size_bytes` of `plain`."""
         return Spans.at(self._address, size_bytes)
 
 
 class Lane:
-    """`left_s` gives the time that the next socket call may take. After a Fault, only close it."""
+    """One end of a lane: a socket, and a seal for each direction. One thread at a time may use it.
+
+    Each method takes `left_s`, which returns how long the next socket call may take. After a Fault
+    the stream may have stopped inside a record, so the owner must close the socket.
+    """
 
     def __init__(self, sock: socket.socket, send_key: bytes, receive_key: bytes) -> None:
         sock.setblocking(True)
@@ -103,7 +113,7 @@ class Lane:
         left_s: Callable[[], float],
         gather: Callable[[Spans, Spans], None] | None = None,
     ) -> None:
-        """`gather` copies a source that the CPU cannot read into the scratch."""
+        """Send `source` as records. If the CPU cannot read it, `gather` copies it to `scratch`."""
         gather = gather or (Spans.copy_to if _is_scattered(source) else None)
         for steps in _lay_out(source, record_bytes, scratch, self.outgoing, staged=bool(gather)):
             record = self.outgoing.begin(sending=True)
@@ -121,7 +131,7 @@ class Lane:
     def receive(
         self, target: Spans, record_bytes: int, scratch: Scratch, left_s: Callable[[], float]
     ) -> None:
-        """If this raises, `target` holds bytes that nobody may use."""
+        """Fill `target` from records. If this raises, `target` holds bytes that nobody may use."""
         staged = _is_scattered(target)
         for steps in _lay_out(target, record_bytes, scratch, self.incoming, staged=staged):
             record, tag = self.incoming.begin(sending=False), memoryview(bytearray(TAG_BYTES))
@@ -157,7 +167,7 @@ class Lane:
                 buffers[0] = buffers[0][done:]
 
     def _set_timeout(self, timeout_s: float) -> None:
-        # The kernel's own timeouts, since Python's would wake this thread for every packet.
+        # These are the kernel's timeouts, since Python's would wake this thread for every packet.
         limit = struct.pack("ll", *divmod(int(timeout_s * 1e6) + 1, 1_000_000))
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             self.socket.setsockopt(socket.SOL_SOCKET, option, limit)
@@ -165,10 +175,10 @@ class Lane:
 
 
 def _lay_out(
-    run: Spans, record_bytes: int, scratch: Scratch, seal: Seal, *, staged: bool
+    spans: Spans, record_bytes: int, scratch: Scratch, seal: Seal, *, staged: bool
 ) -> Iterator[list[_Step]]:
-    """Each record's steps. Those that are `staged` have their plain bytes in the scratch."""
-    views = deque(() if staged else (view_at(*piece) for piece in run.pieces()))
+    """Yield each record's steps. If `staged`, their plain bytes pass through the scratch."""
+    views = deque(() if staged else (view_at(*piece) for piece in spans.pieces()))
 
     def step(start: int, stop: int) -> _Step:
         plain = [scratch.plain[: stop - start]] if staged else _take(views, stop - start)
@@ -176,12 +186,12 @@ def _lay_out(
         is_timed = start % record_bytes == 0 and stop - start >= _TIMED_FROM_BYTES
         return _Step(start, stop, plain, wire, is_timed)
 
-    records, step_bytes = _stretches(0, run.size_bytes, record_bytes), scratch.sizer.step_bytes
-    return ([step(*each) for each in _stretches(*record, step_bytes)] for record in records)
+    records, step_bytes = _ranges(0, spans.size_bytes, record_bytes), scratch.sizer.step_bytes
+    return ([step(*each) for each in _ranges(*record, step_bytes)] for record in records)
 
 
-def _stretches(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-    return ((at, min(at + most, stop)) for at in range(start, stop, most))
+def _ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(at + step, stop)) for at in range(start, stop, step))
 
 
 def _take(views: deque[memoryview], size_bytes: int) -> ByteViews:
@@ -194,5 +204,5 @@ def _take(views: deque[memoryview], size_bytes: int) -> ByteViews:
     return taken
 
 
-def _is_scattered(run: Spans) -> bool:
-    return (len(run.addresses) - 1) * _IN_PLACE_FROM_BYTES > run.size_bytes
+def _is_scattered(spans: Spans) -> bool:
+    return (len(spans.addresses) - 1) * _IN_PLACE_FROM_BYTES > spans.size_bytes

@@ -1,4 +1,7 @@
-"""The client's lanes to one shard: the data path over TCP. The caller's thread, and helpers."""
+"""The client's lanes to one shard, which are the data path over TCP.
+
+A transfer runs on the caller's thread and on threads of the lane pool.
+"""
 
 import contextlib
 import math
@@ -22,38 +25,50 @@ from gpucache.transport.wire import messages, records
 from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import TAG_BYTES, Answer, Op
 
-_MAX_LANES = 8  # to one shard
-MAX_IDLE_LANES = 128  # to all of them
-_SHARDS_AT_FULL_SPEED = 4  # for so many there are helpers
-# A lane takes one part of a lease at a time, and idles for a round trip between two. But what a
-# timeout cuts short is lost, so a part is no more than the lane has lately moved in `_PART_S`.
+_MAX_LANES_PER_SHARD = 8
+MAX_IDLE_LANES = 128  # This counts the lanes to all shards together.
+_SHARDS_AT_FULL_SPEED = 4  # The pool has threads for all the lanes of this many shards.
+# A lane moves one part of a lease at a time and idles for a round trip between parts, so large
+# parts are faster. But a part that times out is lost whole, so it is at most what a lane has
+# lately moved in `_PART_S`.
 _LEAST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 128 << 20
 _FIRST_BYTES_PER_S = 40 << 20
 _PART_S = 0.4
-_PARTS_IN_A_TIMEOUT = 8  # or more: one that takes half of it is taken for a hang
-_ADMISSION_BYTES = 2 << 20  # what a lane moves while both ends work on a request for a part
-LEAST_STEP_BYTES = 1 << 20  # stays in a core's own cache between the cipher and the socket
+_PARTS_IN_A_TIMEOUT = 8  # A part must take far less than the half that counts as a hang.
+_ADMISSION_BYTES = 2 << 20  # A lane could move this much in the time that a request takes.
+LEAST_STEP_BYTES = 1 << 20  # This stays in a core's cache between the cipher and the socket.
 MOST_STEP_BYTES = 32 << 20
 
 
 def lanes_per_shard() -> int:
-    return min(_MAX_LANES, max(2, len(os.sched_getaffinity(0))))
+    return min(_MAX_LANES_PER_SHARD, max(2, len(os.sched_getaffinity(0))))
 
 
 class LanePool:
-    """What a client's lanes to all shards share, so that a large fleet takes no more of it."""
+    """The threads, buffers and idle lanes that a client's `Lanes` to all shards share.
+
+    Sharing them keeps a client's footprint the same in a fleet of any size. Any thread uses it, and
+    holds `lock` to change `idle`, to take a scratch, or to shut a socket down. The lock thus keeps
+    a socket from being shut down while its FD is closed and reused.
+    """
 
     def __init__(self) -> None:
         self.per_shard = lanes_per_shard()
         workers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
         self.workers = ThreadPool(workers, "gpucache-lane")
-        self.lock = threading.Lock()  # no socket is shut down while its FD is being closed
+        self.lock = threading.Lock()
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
         self.sizer = StepSizer(LEAST_STEP_BYTES, MOST_STEP_BYTES)
         self.scratch: list[Scratch] = []
 
 
 class Lanes:
+    """The lanes of one control connection, opened when needed and then reused. Any thread calls.
+
+    A lane that fails is closed. `move` then counts the fault and returns the blocks that were good
+    before it. A part that times out after half the timeout also ends the control connection.
+    """
+
     def __init__(
         self, control: Requests, pool: LanePool, timeout_s: float, recorder: StatsRecorder
     ) -> None:
@@ -62,7 +77,7 @@ class Lanes:
         self._timeout_s = timeout_s
         self._recorder = recorder
         self._count = pool.per_shard
-        self._turns = threading.Semaphore(self._count)
+        self._permits = threading.Semaphore(self._count)
         self._lock = pool.lock
         self._idle: list[Lane] = []
         self._sockets: set[socket.socket] = set()
@@ -74,7 +89,8 @@ class Lanes:
         size = grant.block_bytes
         most_bytes = min(int(self._lane_bytes_per_s * self._part_s), _MOST_PART_BYTES)
         share_bytes = -(-len(grant.positions) // self._count) * size
-        # Parts move side by side, but the server admits them in turn. This balances the two.
+        # Parts move at the same time, but the server admits them one by one. This size
+        # minimises the time to admit all of them plus the time to move one.
         worthwhile_bytes = math.isqrt(len(grant.positions) * size * _ADMISSION_BYTES)
         part_bytes = max(min(max(share_bytes, worthwhile_bytes), most_bytes), _LEAST_PART_BYTES)
 
@@ -90,7 +106,7 @@ class Lanes:
         return good
 
     def close(self) -> None:
-        """Transfers under way fail at once."""
+        """Close the idle lanes, and make the transfers under way fail at once."""
         with self._lock:
             for sock in self._sockets:
                 with contextlib.suppress(OSError):
@@ -99,6 +115,7 @@ class Lanes:
                 self._close_idle(self._idle[-1])
 
     def abandon(self) -> None:
+        """In a forked child, close the inherited FDs without disturbing the parent's lanes."""
         for sock in self._sockets:
             sock.close()
 
@@ -117,28 +134,30 @@ class Lanes:
                 queued_s = time.monotonic() - began
                 lane.receive(part, record_bytes, scratch, deadline.left_s)
         if part.size_bytes >= _LEAST_PART_BYTES:
-            self._note_rate(part.size_bytes, time.monotonic() - began, queued_s)
+            self._update_rate(part.size_bytes, time.monotonic() - began, queued_s)
         tags = -(-part.size_bytes // record_bytes) * TAG_BYTES
-        way = "sent" if grant.is_fill else "received"
+        direction = "sent" if grant.is_fill else "received"
         amounts = {
             "envelope_bytes_sent": len(request) + TAG_BYTES,
             "envelope_bytes_received": 1 + TAG_BYTES,
-            f"payload_bytes_{way}": part.size_bytes,
+            f"payload_bytes_{direction}": part.size_bytes,
         }
-        amounts[f"envelope_bytes_{way}"] += tags
+        amounts[f"envelope_bytes_{direction}"] += tags
         self._recorder.add(**amounts)
 
-    def _note_rate(self, size_bytes: int, took_s: float, queued_s: float) -> None:
-        """A queue at the server is no slow lane: smaller parts would only make it longer.
+    def _update_rate(self, size_bytes: int, took_s: float, queued_s: float) -> None:
+        """Estimate a lane's rate, leaving out the time that the request was queued at the server.
 
-        But bytes that lay ready in the socket flatter a lane, so that excuse goes only so far.
+        Smaller parts would only lengthen that queue. However, bytes that were already in the socket
+        make the rest look too fast, so leaving the wait out never raises the estimate above the
+        initial rate.
         """
         moving_s = max(took_s - queued_s, size_bytes / _FIRST_BYTES_PER_S)
         self._lane_bytes_per_s = size_bytes / min(took_s, moving_s)
 
     @contextlib.contextmanager
     def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
-        if not self._turns.acquire(timeout=deadline.left_s()):
+        if not self._permits.acquire(timeout=deadline.left_s()):
             raise timed_out()
         began, pool = time.monotonic(), self._pool
         with self._lock:
@@ -153,10 +172,10 @@ class Lanes:
                     self._keep(lane)
                     lane = None
         except Fault as fault:
-            # One small part in half the timeout: the shard hangs, so let later calls fail fast.
+            # A part this slow means that the shard hangs, so later calls should fail at once.
             if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
                 self._control.end(fault.without_traceback())
-            # Lanes are closed along with their connection, and then its cause is the true one.
+            # Lanes close with their control connection, whose cause is then the one to report.
             if fault.cause is Cause.UNREACHABLE and isinstance(why := self._control.lost, Fault):
                 raise why.without_traceback() from None
             raise
@@ -165,7 +184,7 @@ class Lanes:
                 self._discard(lane.socket)
             if scratch is not None:
                 pool.scratch.append(scratch)
-            self._turns.release()
+            self._permits.release()
 
     def _keep(self, lane: Lane) -> None:
         idle = self._pool.idle
@@ -184,7 +203,7 @@ class Lanes:
     def _open(self, deadline: Deadline) -> Lane:
         ticket = deadline.wait(self._control.ask(messages.OpenLane(), messages.LaneTicket))
         self._max_record_bytes = min(records.MAX_RECORD_BYTES, ticket.max_record_bytes)
-        # Not by name: a resolver knows no deadline, and may name another machine this time.
+        # The name is not resolved again: that has no deadline, and could give another machine.
         sock = dial(self._control.peer, deadline)
         with self._lock:
             self._sockets.add(sock)

@@ -1,4 +1,4 @@
-"""One transfer's blocks, moved in parts side by side. The caller's thread, and helpers."""
+"""Moves one transfer in parts at the same time, on the caller's thread and on pool threads."""
 
 import contextlib
 from collections import deque
@@ -17,10 +17,11 @@ def move_in_parts(
     threads: int,
     deadline: Deadline,
 ) -> tuple[int, Fault | None]:
-    """How many blocks from the first are good, and the first fault. Nothing is moving afterwards.
+    """Return how many blocks from the first are good, and the first fault if there was one.
 
-    `parts` has each part's first block. `move` takes that and a count, and returns the good ones.
-    No part is begun after one has fallen short.
+    `parts` has each part's first block. `move` takes that block and a count, and returns how many
+    of them are good. No part begins after one has fallen short, and none is still moving when this
+    returns or raises.
     """
     todo, moved = deque(parts), dict.fromkeys(parts, 0)
     faults: list[Fault] = []
@@ -39,17 +40,18 @@ def move_in_parts(
             if moved[start] < count:
                 todo.clear()
 
-    helping: list[Future[None]] = []
+    futures: list[Future[None]] = []
     try:
-        with contextlib.suppress(RuntimeError):  # closed, exiting or out of threads: work alone
-            while workers and len(helping) + 1 < min(threads, len(parts)):
-                helping.append(hand_over(workers, work))
+        # The caller works alone if the pool is closed, Python is exiting or no thread can start.
+        with contextlib.suppress(RuntimeError):
+            while workers and len(futures) + 1 < min(threads, len(parts)):
+                futures.append(hand_over(workers, work))
         work()
     finally:
         todo.clear()
-        deadline.scheduler.wait_all(helper for helper in helping if not helper.cancel())
-    for helper in helping:
-        if not helper.cancelled():
-            helper.result()
+        deadline.scheduler.wait_all(future for future in futures if not future.cancel())
+    for future in futures:
+        if not future.cancelled():
+            future.result()
     ends = (start + good for start, good in moved.items() if good < parts.step)
     return next(ends, parts.stop), faults[0] if faults else None

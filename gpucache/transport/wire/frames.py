@@ -1,4 +1,4 @@
-"""Frames: a fixed header and a message. No I/O."""
+"""Frames: a fixed header followed by a message. No I/O."""
 
 import struct
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _MAGIC = b"GPCC"
 
 
 class OtherVersion(Fault):
+    """The peer speaks another version of the protocol."""
+
     def __init__(self, version: int) -> None:
         detail = f"wire versions {version} and {WIRE_VERSION} met; upgrade the older side"
         super().__init__(Cause.INVALID, detail)
@@ -21,6 +23,8 @@ class OtherVersion(Fault):
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """A decoded message, with its request's id and the size of its header and body."""
+
     request_id: int
     message: Any
     size_bytes: int
@@ -32,6 +36,12 @@ def pack(request_id: int, message: messages.Message) -> bytes:
 
 
 class FrameReader:
+    """Cuts a stream of bytes into frames whose messages are among `kinds`.
+
+    One thread at a time may use it. After a Fault the stream cannot be trusted, and the caller must
+    close the connection.
+    """
+
     def __init__(self, kinds: Any, max_body_bytes: int = MAX_BODY_BYTES) -> None:
         self.max_body_bytes = max_body_bytes
         self._kinds = kinds
@@ -45,7 +55,10 @@ class FrameReader:
         self._buffer += data
 
     def next_frame(self) -> Frame | None:
-        """Judges a header as soon as it is whole, so that no oversized body is ever awaited."""
+        """Return the next frame, or None until all of it has been fed.
+
+        A header is checked as soon as it is complete, so an oversized body is never buffered.
+        """
         if len(self._buffer) < HEADER.size:
             return None
         magic, version, request_id, length = HEADER.unpack_from(self._buffer)

@@ -14,9 +14,9 @@ from gpucache.errors import Cause, Fault
 
 MAX_KEYS = 8192
 MAX_CONTRACTS = 64
-MAX_LOOKUP_PAIRS = 8 * MAX_KEYS  # keys times contracts
+MAX_LOOKUP_PAIRS = 8 * MAX_KEYS  # This bounds a lookup's keys times its contracts.
 MAX_WAIT_MS = 5000
-_MAX_ITEMS = 64  # in an array or a map
+_MAX_ITEMS = 64  # This bounds each array and each map.
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -27,25 +27,31 @@ Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
-    """Unknown fields are ignored, so that a later release can add optional ones."""
+    """The base of all messages. Unknown fields are ignored, so a later release can add some."""
 
 
 # Requests on the control connection
 
 
 class Hello(Message, frozen=True):
+    """Opens a control connection, under an id that the client chose."""
+
     client: Token
 
 
 class Lookup(Message, frozen=True):
+    """Asks which keys are stored under all of the contracts. It pins nothing."""
+
     contracts: Annotated[list[Contract], Meta(min_length=1, max_length=MAX_CONTRACTS)]
     keys: Keys
-    epoch: Number = 0  # the one that the keys were routed by; 0 from a client that knows no fleet
-    wait_ms: Wait = 0  # that of the Get which may follow
+    epoch: Number = 0  # the epoch that routed the keys; 0 from a client that knows no fleet
+    wait_ms: Wait = 0  # the `wait_ms` of the Get that may follow
     refill: bool = False
 
 
 class Get(Message, frozen=True):
+    """Asks for a pin on the stored prefix of the keys."""
+
     lease: Number
     contract: Contract
     keys: Keys
@@ -56,6 +62,8 @@ class Get(Message, frozen=True):
 
 
 class ReservePut(Message, frozen=True):
+    """Asks for a fill, with room for those of the keys that are not stored."""
+
     lease: Number
     contract: Contract
     keys: Keys
@@ -66,18 +74,24 @@ class ReservePut(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
+    """Ends a fill, and stores its first `count` blocks."""
+
     generation: Token
     lease: Number
     count: Number
-    mutation: Number = 0  # above 0, a second request of this number gets the first one's reply
+    mutation: Number = 0  # If not 0, a repeat with this number gets the first one's reply.
 
 
 class ReleaseCancel(Message, frozen=True):
+    """Ends leases without storing anything. Repeating it is harmless."""
+
     generation: Token
     leases: Numbers
 
 
 class Invalidate(Message, frozen=True):
+    """Removes the keys' blocks, and voids fills of them that are under way."""
+
     contract: Contract
     keys: Keys
     epoch: Number = 0
@@ -86,59 +100,77 @@ class Invalidate(Message, frozen=True):
 
 
 class ReadSnapshot(Message, frozen=True):
-    pass
+    """Asks for the newest snapshot that the shard knows."""
 
 
 class Sample(Message, frozen=True):
+    """Asks for the stored contract nearest to this one, and for a key if the two are equal."""
+
     contract: Contract
 
 
 class OpenLane(Message, frozen=True):
-    pass
+    """Asks for a ticket that opens one lane."""
 
 
 class Attach(Message, frozen=True):
-    pass
+    """Asks for a ticket to the shared path."""
 
 
 class Status(Message, frozen=True):
-    pass
+    """Asks for the server's status report."""
 
 
 class Drain(Message, frozen=True):
+    """Starts or stops refusing new leases."""
+
     draining: bool
 
 
 class CutOff(Message, frozen=True):
+    """Takes all leases away from a holder that is stuck."""
+
     holder: str
 
 
 class Flush(Message, frozen=True):
-    tenant: str | None = None  # None stands for any
+    """Removes all the blocks that match a tenant, a namespace and a model."""
+
+    tenant: str | None = None  # None matches any.
     namespace: str | None = None
     model: str | None = None
     wait_ms: Wait = MAX_WAIT_MS
 
 
 class Revoke(Message, frozen=True):
-    revocations: bytes  # as in revoked.json; the server adds them to its own
+    """Adds revocations to the server's list."""
+
+    revocations: bytes  # in the form of revoked.json
 
 
 class Suspend(Message, frozen=True):
+    """Asks the server to give up its GPU memory."""
+
     timeout_ms: Annotated[int, Meta(ge=0, le=3_600_000)]
     checkpoint: bool = True
 
 
 class Resume(Message, frozen=True):
+    """Asks a suspended server to take its GPU memory again."""
+
     timeout_ms: Annotated[int, Meta(ge=0, le=3_600_000)]
 
 
 class Fence(Message, frozen=True):
-    name: str  # the shard that the operator takes this server for
+    """Asks a shard to agree to leave the published epoch."""
+
+    name: str  # the name that the operator expects this server to have
     current: bytes  # the published snapshot; empty before the first
 
 
 class Publish(Message, frozen=True):
+    """Tells a shard of a snapshot that has been published."""
+
     snapshot: bytes
 
 
@@ -151,6 +183,8 @@ Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalida
 
 
 class Welcome(Message, frozen=True):
+    """Answers `Hello` with the client's identity and the server's limits."""
+
     generation: Token
     identity: str
     tenant: str
@@ -158,15 +192,19 @@ class Welcome(Message, frozen=True):
     max_lease_bytes: Number
     lease_ttl_ms: Number
     retention_ms: Number = 0  # how long a numbered mutation is remembered
-    shard: str = ""  # its name in its fleet, if it is in one
+    shard: str = ""  # the server's name in its fleet, or empty
 
 
 class Found(Message, frozen=True):
-    present: Numbers  # a bit a key, the lowest bit first
+    """Answers `Lookup`. `cause` says why, if not every key was looked up."""
+
+    present: Numbers  # one bit for each key, the lowest bit first
     cause: Cause | None = None
 
 
 class Granted(Message, frozen=True):
+    """Answers `Get` and `ReservePut`. `cause` says why, if a fault cut the lease short."""
+
     count: Number
     positions: Numbers = b""
     segments: Numbers = b""
@@ -175,37 +213,51 @@ class Granted(Message, frozen=True):
 
 
 class Counted(Message, frozen=True):
+    """Answers `Commit`, `ReleaseCancel` and `Invalidate`."""
+
     count: Number
     cause: Cause | None = None
 
 
 class LaneTicket(Message, frozen=True):
+    """Answers `OpenLane` with a ticket for one use, and the lane's keys."""
+
     ticket: Token
-    to_server_key: bytes  # both empty where lanes are not sealed
+    to_server_key: bytes  # Both keys are empty where lanes are not encrypted.
     to_client_key: bytes
     max_record_bytes: Annotated[int, Meta(ge=1, le=2**31)]
 
 
 class AttachTicket(Message, frozen=True):
+    """Answers `Attach` with a ticket, the socket's path and the proof to expect there."""
+
     ticket: Token
     proof: Token
     path: bytes
 
 
 class Published(Message, frozen=True):
+    """Answers `ReadSnapshot`."""
+
     snapshot: bytes  # empty where the server knows none
 
 
 class Sampled(Message, frozen=True):
+    """Answers `Sample`."""
+
     contract: Contract
     key: Annotated[bytes, Meta(max_length=KEY_BYTES)]
 
 
 class Report(Message, frozen=True):
+    """Answers an operator's request with the status after it took effect."""
+
     json: bytes
 
 
 class Refused(Message, frozen=True):
+    """Answers any request that failed. `detail` is for people to read."""
+
     cause: Cause
     detail: str
 
@@ -227,46 +279,62 @@ Reply = (
 
 
 class Redeem(Message, frozen=True):
-    ticket: Token  # with the client's pidfd
+    """Presents the ticket from an `AttachTicket`."""
+
+    ticket: Token  # sent with the client's pidfd
 
 
 class Want(Message, frozen=True):
+    """Asks for a segment's FD."""
+
     segment: Number
     gpu: Token | None = None  # the UUID of the GPU that the client uses
 
 
 class Unmapped(Message, frozen=True):
+    """Says that the client does not have the segment mapped."""
+
     segment: Number
 
 
 class Detach(Message, frozen=True):
-    pass
+    """Says that the client has unmapped every segment, and is leaving."""
 
 
-# ... and from the server
+# On the shared path's socket, from the server
 
 
 class Attached(Message, frozen=True):
+    """Answers `Redeem` with the proof that this server issued the ticket."""
+
     proof: Token
 
 
 class Offer(Message, frozen=True):
+    """Names a segment that the client may map ahead of its use."""
+
     segment: Number
 
 
 class Handle(Message, frozen=True):
-    segment: Number  # with the segment's FD
+    """Answers `Want` with what the client needs to map the segment."""
+
+    segment: Number  # sent with the segment's FD
     size_bytes: Number
     on_gpu: bool
-    allocation: Token | None = None  # if on a GPU: its id, the same across a suspend
+    allocation: Token | None = None  # a GPU segment's id, which a suspend does not change
 
 
 class Withheld(Message, frozen=True):
+    """Answers `Want` with the reason why the segment is not handed over."""
+
     segment: Number
     detail: str
 
 
 class Unmap(Message, frozen=True):
+    """Asks the client to unmap a segment once no transfer uses it."""
+
     segment: Number
 
 
@@ -280,7 +348,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(body: bytes, kinds: Any) -> Any:
-    """One of `kinds`, a union of messages."""
+    """Decode a message of one of `kinds`, a union of types, or raise a Fault."""
     try:
         plain = msgpack.unpackb(
             body,
@@ -300,7 +368,7 @@ def decode(body: bytes, kinds: Any) -> Any:
 
 
 def wait_within(left_s: float) -> int:
-    """The `wait_ms` of a call with this much time left. The other half is for moving bytes."""
+    """The `wait_ms` for a call with this much time left: half, so that the bytes can still move."""
     return min(max(0, int(left_s * 1000 / 2)), MAX_WAIT_MS)
 
 
@@ -316,7 +384,7 @@ def unpack_numbers(packed: bytes) -> NDArray[np.int64]:
 
 @functools.cache
 def _by_tag(kinds: Any) -> dict[object, type[Message]]:
-    """Given the union itself, msgspec would work this out anew for each message."""
+    """Map tags to types once. Given the union itself, msgspec would do so for each message."""
     return {kind.__name__: kind for kind in get_args(kinds) or [kinds]}
 
 

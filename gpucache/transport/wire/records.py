@@ -1,10 +1,7 @@
-"""A lane's wire: sealed records on a blocking socket. One thread at a time, never trio's.
+"""What travels on a lane: its opening, requests and answers, and their sealed records. No I/O.
 
-Both ends know each record's length from the request, so a record is its bytes and a tag. Each end
-works through a record in steps of its own choosing.
-
-A step must run very little Python. Its thread comes back from each call with cold caches, and the
-other lanes wait for the GIL meanwhile; so a record's steps are all laid out before the first.
+Both ends know each record's length from the request, so a record is only its bytes and a tag. Each
+end works through a large record in steps of its own choosing.
 """
 
 import contextlib
@@ -31,18 +28,25 @@ ByteViews = list[memoryview]
 
 
 class Op(IntEnum):
+    """What a lane request does with a lease's blocks."""
+
     READ = 1
     WRITE = 2
 
 
 class Answer(IntEnum):
+    """The one byte with which the server answers a lane request."""
+
     OK = 0
     LEASE_LOST = 1
     REFUSED = 2
 
 
 class _Encrypted:
-    """One record under AES-256-GCM, a step at a time."""
+    """Encrypts or decrypts one record with AES-256-GCM, a step at a time, on the lane's thread.
+
+    Decrypted bytes may be used only after `check` has passed.
+    """
 
     def __init__(self, key: bytes, nonce: bytes, *, sending: bool) -> None:
         cipher = Cipher(algorithms.AES(key), modes.GCM(nonce))
@@ -64,7 +68,10 @@ class _Encrypted:
 
 
 class _Checksummed:
-    """One record in the clear, a step at a time."""
+    """Checksums one unencrypted record, a step at a time, on the lane's thread.
+
+    Received bytes may be used only after `check` has passed.
+    """
 
     def __init__(self, count: int) -> None:
         self._hash = xxhash.xxh3_128(seed=count)
@@ -82,7 +89,12 @@ class _Checksummed:
 
 
 class Seal:
-    """One direction of one lane. With no key, a record carries a checksum instead."""
+    """Seals or opens the records of one direction of one lane. One thread at a time may use it.
+
+    Each record's number is its nonce, so one that is replayed or out of order fails its check. With
+    no key, a record carries a checksum seeded by that number. After a Fault the two ends may count
+    differently, and the lane must be closed.
+    """
 
     def __init__(self, key: bytes) -> None:
         self.encrypts = bool(key)
@@ -91,19 +103,21 @@ class Seal:
         self._count = -1
 
     def begin(self, *, sending: bool) -> _Encrypted | _Checksummed:
-        """The next record."""
+        """Start the next record, to be processed in steps."""
         nonce = self._next_nonce()
         if self._key:
             return _Encrypted(self._key, nonce, sending=sending)
         return _Checksummed(self._count)
 
     def close_small(self, plain: bytes) -> bytes:
+        """Seal the next record in one call."""
         nonce = self._next_nonce()
         if self._at_once:
             return self._at_once.encrypt(nonce, plain, None)
         return plain + xxhash.xxh3_128_digest(plain, self._count)
 
     def open_small(self, record: bytes) -> bytes:
+        """Check the next record in one call, and return its plain bytes."""
         with _checking():
             if self._at_once:
                 return self._at_once.decrypt(self._next_nonce(), record, None)
