@@ -1,1 +1,9 @@
-"""Adapters for inference engines, one file each."""
+"""Integrations with inference engines: one package each for vLLM, SGLang and transformers.
+
+Each package derives a contract from its engine's settings, and moves the engine's KV through a
+`gpucache.Client`. A wrong option or an unsupported model raises while the engine starts. Once the
+engine serves, trouble with the cache is only a miss.
+
+Each package exports its entry point lazily, so its other modules can be imported and tested where
+the engine is not installed.
+"""

@@ -1,4 +1,9 @@
-"""The sglang integration."""
+"""The storage backend for SGLang's HiCache, which its extra config names.
+
+storage.py implements SGLang's interface and turns errors into misses. For each host pool that
+SGLang registers, contract.py derives a contract or refuses the pool, and pool.py moves that pool's
+pages in place. keys.py turns SGLang's page hashes into keys.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Which of SGLang's host pools can be stored, and under which contract. SGLang's scheduler."""
+"""Derives the contract of a host pool, or refuses the pool. SGLang's scheduler thread runs it."""
 
 from typing import Any
 
@@ -6,16 +6,15 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 from sglang.srt.runtime_context import get_serving, published_quantization
 
-from gpucache.contract import EngineBlockContract
-from gpucache.errors import ConfigError
+from gpucache import ConfigError, EngineBlockContract
 
 _POOL_NAMES = ("kv", "swa", "indexer", "mamba", "draft")
-# Exact classes, since a subclass may keep state that its parent's pieces leave out.
+# Classes are matched by exact name, because a subclass may keep state outside its parent's pages.
 _SPLIT_OVER_RANKS = ("MHATokenToKVPoolHost", "AsymmetricMHATokenToKVPoolHost", "MambaPoolHost")
 _POOL_CLASSES = (*_SPLIT_OVER_RANKS, "MLATokenToKVPoolHost", "DSAIndexerPoolHost")
 _LAYOUTS = ("page_first", "page_first_direct", "page_head", "layer_first")
-# What decides a page's bytes, of those that a pool has.
-_TRAITS = (
+# These attributes decide a page's bytes. Each kind of pool has only some of them.
+_ATTRIBUTES = (
     *("layout", "storage_format_tag", "dtype", "layer_num", "start_layer", "end_layer"),
     *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "dsa_kv_cache_store_fp8"),
     *("num_mamba_layers", "temporal_dtype", "temporal_state_elem_size", "conv_state_elem_sizes"),
@@ -23,7 +22,7 @@ _TRAITS = (
 
 
 def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
-    """A block is one page. Few layouts keep a layer's bytes together, so it has one "layer"."""
+    """A block is one page, stored as one layer, as few layouts keep a layer's bytes together."""
     kind = type(pool).__name__
     if name not in _POOL_NAMES or kind not in _POOL_CLASSES:
         raise _refusal(name, kind, "this kind of pool is not supported")
@@ -36,11 +35,11 @@ def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
         _, sizes = pool.get_page_buffer_meta(torch.arange(span))
     except (ValueError, NotImplementedError, AttributeError) as why:
         raise _refusal(name, kind, f"it gives no zero-copy pages ({why})") from None
-    # SGLang appends the logical dtype, which the pool lacks: every FP8 is uint8 there.
+    # The pool shows every FP8 type as uint8, so the dtype comes from the end of the model's name.
     model, _, dtype = (config.model_name or "").rpartition("-dtype_")
     if not model:
         raise ConfigError("SGLang gave no model name and KV dtype; set --served-model-name")
-    traits = {each: getattr(pool, each, None) for each in _TRAITS}
+    attributes = {each: getattr(pool, each, None) for each in _ATTRIBUTES}
     stored_once = config.is_rank_replicated and kind not in _SPLIT_OVER_RANKS
     return EngineBlockContract(
         model=model,
@@ -64,7 +63,7 @@ def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
             "weight_version": str(get_serving().weight_version),
             "pool": name,
             "pool_class": kind,
-            **{each: str(value) for each, value in traits.items() if value is not None},
+            **{each: str(value) for each, value in attributes.items() if value is not None},
         },
     )
 

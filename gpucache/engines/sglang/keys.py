@@ -1,24 +1,26 @@
-"""Keys for SGLang's page hashes, which arrive in batches from the middle of a chain. Any thread."""
+"""Makes keys from SGLang's page hashes, which come in batches of a chain. Any thread runs it."""
 
 import functools
 from collections.abc import Sequence
 
-from gpucache.contract import ROUTE_BYTES, EngineBlockContract
+from gpucache import EngineBlockContract
+from gpucache.contract import ROUTE_BYTES
 
 
-def spellings(
+def candidate_keys(
     contract: EngineBlockContract, hashes: Sequence[str], before: Sequence[str] | None
 ) -> list[list[bytes]]:
-    """The lists of keys under which these pages may be stored; the first is the one to write.
+    """Two lists of keys under which these pages may be stored. A writer uses the first.
 
-    A page shares the route of its run if the hashes `before` it are known, and otherwise has its
-    own. Neither depends on where a batch begins. Readers try both: SGLang's decode nodes write
-    without the hashes before, and its hybrid controller gives None for a chain's start.
+    A page shares the route of its run if the hashes `before` it are known, and otherwise has a
+    route of its own. Neither key depends on where a batch begins. Readers try both lists, because
+    SGLang's decode nodes write without the earlier hashes, and its hybrid controller passes None at
+    the start of a chain.
     """
     alone = [contract.keys_from_hashes([each])[0] for each in hashes]
     known = before or ()
 
-    # `keys_from_hashes` on the whole chain gives the same, but would hash it again for each batch.
+    # `keys_from_hashes` on the whole chain gives the same routes, but repeats work for each batch.
     @functools.cache
     def route(first: int) -> bytes:
         head = known[first] if first < len(known) else hashes[first - len(known)]

@@ -1,30 +1,36 @@
-"""One of SGLang's host pools, whose pages move to and from the cache in place. Any thread."""
+"""Moves a host pool's pages in place. SGLang's prefetch and backup threads run it."""
 
 import ctypes
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from gpucache.client.block_cache import BlockCache
-from gpucache.engines.sglang.keys import spellings
-from gpucache.errors import InvalidArgument
+from gpucache import BlockCache, InvalidArgument
+from gpucache.engines.sglang.keys import candidate_keys
 
-Before = Sequence[str] | None  # the chain's hashes before a batch, where SGLang passes them
-_MAX_REMEMBERED = 1 << 17
+EarlierHashes = Sequence[str] | None  # those of the chain before a batch, if SGLang passes them
+_MAX_REMEMBERED_KEYS = 1 << 17
 
 
 class StoredPool:
+    """One of SGLang's host pools, and the `BlockCache` of its contract.
+
+    `GpucacheStorage` calls it from SGLang's prefetch and backup threads at once. It needs no lock,
+    because its only state is a hint about which key to try first. Trouble with the server shortens
+    a result, and indices that are not whole pages of the pool raise before any memory is touched.
+    """
+
     def __init__(self, cache: BlockCache, pool: Any) -> None:
         self._cache = cache
         self._pool = pool
         # SGLang looks a chain up whole but loads it in batches, which may not say where they begin.
         self._found_under: dict[str, bytes] = {}
 
-    def contains(self, hashes: Sequence[str], before: Before) -> list[bool]:
+    def contains(self, hashes: Sequence[str], before: EarlierHashes) -> list[bool]:
         present = [False] * len(hashes)
-        if len(self._found_under) > _MAX_REMEMBERED:
+        if len(self._found_under) > _MAX_REMEMBERED_KEYS:
             self._found_under.clear()
-        for keys in spellings(self._cache.contract, hashes, before):
+        for keys in candidate_keys(self._cache.contract, hashes, before):
             missing = [place for place, found in enumerate(present) if not found]
             flags = self._cache.contains([keys[place] for place in missing])
             for place in itertools.compress(missing, flags):
@@ -32,10 +38,10 @@ class StoredPool:
                 self._found_under[hashes[place]] = keys[place]
         return present
 
-    def load(self, hashes: Sequence[str], before: Before, host_indices: Any) -> int:
+    def load(self, hashes: Sequence[str], before: EarlierHashes, host_indices: Any) -> int:
         """Returns how many pages, from the first, were filled."""
         pages = self._pages(host_indices, len(hashes))
-        choices = spellings(self._cache.contract, hashes, before)
+        choices = candidate_keys(self._cache.contract, hashes, before)
         found = list(map(self._found_under.get, hashes, choices[0]))
         if found != choices[0]:
             choices.insert(0, found)
@@ -46,9 +52,9 @@ class StoredPool:
             untried = (len(choices) if filled else untried) - 1
         return done
 
-    def save(self, hashes: Sequence[str], before: Before, host_indices: Any) -> int:
+    def save(self, hashes: Sequence[str], before: EarlierHashes, host_indices: Any) -> int:
         """Returns how many pages, from the first, are now stored."""
-        keys = spellings(self._cache.contract, hashes, before)[0]
+        keys = candidate_keys(self._cache.contract, hashes, before)[0]
         return self._cache.put(keys, self._pages(host_indices, len(hashes)))
 
     def _pages(self, host_indices: Any, count: int) -> list[list[Any]]:
@@ -60,7 +66,7 @@ class StoredPool:
             )
         if not count:
             return []
-        # The pool turns any number into an address.
+        # The pool computes an address from any number, so a wrong index would corrupt memory.
         firsts = host_indices[::span]
         if firsts.min() < 0 or firsts.max() + span > self._pool.size or (firsts % span).any():
             raise InvalidArgument("the host indices are not whole pages of the pool")

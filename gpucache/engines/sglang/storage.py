@@ -1,6 +1,7 @@
-"""SGLang's HiCache storage backend; see docs/sglang.md.
+"""Implements SGLang's interface for a HiCache storage backend.
 
-SGLang's scheduler makes it and registers the pools. Its prefetch and backup threads do the rest.
+SGLang's scheduler thread makes the backend and registers the pools. Its prefetch and backup threads
+make the lookups, loads and saves.
 """
 
 import difflib
@@ -15,40 +16,44 @@ from typing import Any, NoReturn, TypeVar
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransferResult
 from sglang.srt.runtime_context import get_serving
 
-from gpucache.client.connecting import connect
+from gpucache import ConfigError, Error, InvalidArgument, connect
 from gpucache.contract import KEY_BYTES
 from gpucache.engines.sglang.contract import contract_for
-from gpucache.engines.sglang.pool import Before, StoredPool
-from gpucache.errors import ConfigError, Error, InvalidArgument
+from gpucache.engines.sglang.pool import EarlierHashes, StoredPool
 
 _log = logging.getLogger("gpucache")
 _T = TypeVar("_T")
 _KV = "kv"
-_LEAST_PAGE_TOKENS = 16
+_MIN_PAGE_TOKENS = 16
 _CONNECT_OPTIONS = tuple(inspect.signature(connect).parameters)
 
 
 class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
-    """Mistakes raise a `gpucache.Error` while SGLang starts, and are misses from then on."""
+    """The class that SGLang's extra config names. It holds one client and the registered pools.
 
-    # Beside MLA only one rank writes, unless told that each has a draft pool of its own.
+    SGLang's prefetch and backup threads call it at once. A `gpucache.Error` is raised while SGLang
+    starts, and after that it is logged, counted and reported as a miss. After `clear` or a change
+    of weights, every call misses until SGLang attaches a new backend.
+    """
+
+    # Under MLA, SGLang lets one rank write. This flag makes every rank write its own draft pool.
     rank_keyed_mha_drafts = True
 
     def __init__(self, storage_config: Any, _factory_arguments: object = None) -> None:
         options = storage_config.extra_config or {}
-        _check(options)
+        _check_options(options)
         self._config = storage_config
         self._pools: dict[str, StoredPool] = {}
         self._weight_version = get_serving().weight_version
         self._stopped = False
-        self._mistakes: Counter[str] = Counter()
+        self._error_counts: Counter[str] = Counter()
         self._lock = threading.Lock()
         given = {name: options[name] for name in _CONNECT_OPTIONS if name in options}
         self._client = connect(**given)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
-        if mem_pool_host.page_size < _LEAST_PAGE_TOKENS:
+        if mem_pool_host.page_size < _MIN_PAGE_TOKENS:
             _log.warning(
                 "SGLang's pages hold %d token(s), and each is a block of its own in gpucache, "
                 "which is slow; start SGLang with --page-size 64",
@@ -58,7 +63,8 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         name = str(host_pool_name)
         cache = self._client.cache(contract_for(self._config, name, host_pool))
-        cache.lookup([bytes(KEY_BYTES)])  # a namespace that is denied shows now, not as misses
+        # A denied namespace must stop the start, since later it is only a miss.
+        cache.lookup([bytes(KEY_BYTES)])
         self._pools[name] = StoredPool(cache, host_pool)
 
     def exists(self, key: str) -> bool:
@@ -70,7 +76,7 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_exists_v2(
         self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None
     ) -> Any:
-        """Every prefix that all the pools can restore, since the ranks must agree on one."""
+        """Lists every prefix that all the pools can restore, since the ranks must agree on one."""
         kv_pages = self.batch_exists(keys, extra_info)
         hits, restorable = {_KV: kv_pages}, set(range(1, kv_pages + 1))
         for transfer in pool_transfers or ():
@@ -97,13 +103,13 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         return self._move_each(StoredPool.save, transfers, extra_info)
 
     def clear(self) -> None:
-        """Other engines share the blocks, so this one only stops using them."""
+        """Stops using the stored blocks. They are not deleted, because other engines share them."""
         self._stop("cleared its storage")
 
     def close(self) -> None:
         self._client.close()
-        if self._mistakes:
-            _log.warning("mistakes that SGLang saw as misses: %s", dict(self._mistakes))
+        if self._error_counts:
+            _log.warning("mistakes that SGLang saw as misses: %s", dict(self._error_counts))
 
     def _copying_interface(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError('with "interface_v1": 1, SGLang uses only the zero-copy calls')
@@ -118,7 +124,7 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         self, move: Callable[..., int], transfers: Any, extra_info: Any
     ) -> dict[str, list[bool]]:
         moved: dict[str, list[bool]] = {}
-        for each in transfers:  # one pool may come in several
+        for each in transfers:  # One pool may appear in several transfers.
             flags = self._move(move, each.name, each.keys or (), each.host_indices, extra_info)
             moved.setdefault(each.name, []).extend(flags)
         return moved
@@ -144,12 +150,12 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
             if name not in self._pools:
                 raise InvalidArgument(f"SGLang never registered its {str(name)!r} pool")
             return call(self._pools[name])
-        except Error as mistake:
-            kind = type(mistake).__name__
+        except Error as error:
+            kind = type(error).__name__
             with self._lock:
-                self._mistakes[kind] += 1
-                if self._mistakes[kind] == 1:
-                    _log.error("%s (SGLang sees a miss; each %s is counted)", mistake, kind)
+                self._error_counts[kind] += 1
+                if self._error_counts[kind] == 1:
+                    _log.error("%s (SGLang sees a miss; each %s is counted)", error, kind)
             return miss
 
     def _stop(self, why: str) -> None:
@@ -162,9 +168,10 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
             )
 
 
-def _check(options: Mapping[str, Any]) -> None:
+def _check_options(options: Mapping[str, Any]) -> None:
     ours = ["revision", "namespace", *_CONNECT_OPTIONS]
-    for name in options:  # SGLang keeps its own settings here too, so only near misses are refused
+    # SGLang keeps its own settings here too, so only likely misspellings of ours are refused.
+    for name in options:
         if name not in ours and (meant := difflib.get_close_matches(name.lower(), ours, 1, 0.8)):
             raise ConfigError(f"the extra config has {name!r}; did you mean {meant[0]!r}?")
     if not options.get("revision"):
@@ -176,7 +183,7 @@ def _check(options: Mapping[str, Any]) -> None:
         raise ConfigError('add "interface_v1": 1 to --hicache-storage-backend-extra-config')
 
 
-def _before(extra_info: Any) -> Before:
+def _before(extra_info: Any) -> EarlierHashes:
     return None if extra_info is None else extra_info.prefix_keys
 
 

@@ -1,4 +1,9 @@
-"""The transformers integration."""
+"""A prefix cache around the `generate` method of a transformers model.
+
+prefix_cache.py restores a prompt's stored prefix before `generate` and saves the new blocks after
+it. model.py inspects the model: it refuses one whose KV cannot be restored, derives the contract,
+and notices when the weights change.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""What a transformers model's KV is, and whether it can be restored. The caller's thread."""
+"""Inspects a transformers model's KV, weights and adapters. The caller's thread runs it."""
 
 import hashlib
 import inspect
@@ -15,17 +15,18 @@ import transformers
 from huggingface_hub import constants as hub
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from gpucache.contract import EngineBlockContract
-from gpucache.errors import InvalidArgument
+from gpucache import EngineBlockContract, InvalidArgument
 
-# Every other field of a config counts as deciding KV bytes: a needless miss is the safe mistake.
+# Every other field is hashed, because one field too many costs a miss and one too few a wrong hit.
 _HARMLESS_FIELDS = {"_name_or_path", "architectures", "eos_token_id", "use_cache"}
-_SAMPLES_A_TENSOR = 64
+_SAMPLES_PER_TENSOR = 64
 _PROBE_TOKENS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
+    """The shape, type and place of a model's KV, apart from the number of tokens."""
+
     heads_and_widths: tuple[tuple[tuple[int, int], ...], ...]  # for each layer, of K and of V
     dtype: torch.dtype
     device: torch.device
@@ -40,13 +41,13 @@ def cache_keyword(model: Any) -> str:
 def check_model(model: Any) -> None:
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
         raise InvalidArgument(f"expected a model that can generate, not {type(model).__name__}")
-    if reason := _why_not(model):
+    if reason := _why_unsupported(model):
         raise InvalidArgument(
             f"cannot restore the KV of {type(model).__name__}: {reason}; use its own generate"
         )
 
 
-def _why_not(model: Any) -> str | None:
+def _why_unsupported(model: Any) -> str | None:
     config = model.config
     if config.is_encoder_decoder:
         return "it is an encoder-decoder model"
@@ -54,7 +55,8 @@ def _why_not(model: Any) -> str | None:
         return "it is a multimodal model"
     if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
         return "it keeps a recurrent state (as Mamba does) or a cache class of its own"
-    # GPT-NeoX also says that it is no decoder; only BERT's kin, which can be either, mean it.
+    # GPT-NeoX is causal although `is_decoder` is false, so that field counts only in models like
+    # BERT, which can be encoders or decoders and have `add_cross_attention`.
     encodes = hasattr(config, "add_cross_attention") and not getattr(config, "is_decoder", True)
     if encodes or not getattr(config, "is_causal", True):
         return "its attention is not causal"
@@ -72,7 +74,7 @@ def _why_not(model: Any) -> str | None:
 
 
 def probe(model: Any) -> KvShape:
-    """Run two tokens and look: configs have too many ways of saying how wide a head is."""
+    """Measures the KV of two tokens, because configs state a head's width in too many ways."""
     kv = DynamicCache(config=model.config)
     tokens = torch.zeros((1, _PROBE_TOKENS), dtype=torch.long, device=model.device)
     with torch.no_grad():
@@ -129,7 +131,7 @@ def _hub_commit(config: Any) -> str:
     if name and not os.path.exists(name):
         if commit := getattr(config, "_commit_hash", None):
             return str(commit)
-        # Newer versions forget the commit, which is still plain if only one was ever downloaded.
+        # Newer versions do not record the commit, but it is certain if only one was downloaded.
         repository = Path(hub.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
         if len(snapshots := list(repository.glob("snapshots/*"))) == 1:
             return snapshots[0].name
@@ -140,9 +142,9 @@ def _hub_commit(config: Any) -> str:
 
 
 def weights_stamp(model: Any) -> tuple[str, list[tuple[int, int]]]:
-    """Changes when the weights are moved, cast, trained, merged or loaded anew."""
+    """A value that changes when the weights are moved, cast, trained, merged or loaded anew."""
     weights = list(model.parameters())
-    # Versions see any write but one through `.data`, which is how adapters are merged.
+    # A tensor's version misses writes through `.data`, as in a merge, so a sample is hashed too.
     versions = [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]
     return _sample_digest(weights), versions
 
@@ -151,9 +153,10 @@ def _sample_digest(weights: Iterable[torch.Tensor]) -> str:
     """Tells apart weights that wrongly share a revision, as after fine-tuning or a merge."""
     samples = defaultdict(list)
     for weight in weights:
-        # A quantiser's own tensor class may not allow slicing; its config still counts.
+        # A quantiser's own tensor class may not allow slicing; the config's hash covers it.
         if type(data := weight.data) is torch.Tensor:
-            step = data.numel() // _SAMPLES_A_TENSOR | 1  # odd, so as not to stay in one column
+            # An odd step keeps the samples from all falling in one column.
+            step = data.numel() // _SAMPLES_PER_TENSOR | 1
             samples[data.dtype, data.device].append(data.flatten()[::step])
     digest = hashlib.sha256()
     for alike in samples.values():
@@ -162,7 +165,7 @@ def _sample_digest(weights: Iterable[torch.Tensor]) -> str:
 
 
 def active_adapters(model: Any) -> list[str]:
-    """The PEFT adapters that now take part in a forward pass."""
+    """The PEFT adapters that take part in a forward pass."""
     names: set[str] = set()
     for module in model.modules():
         if hasattr(type(module), "adapter_layer_names"):

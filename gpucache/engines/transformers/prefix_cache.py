@@ -1,4 +1,4 @@
-"""PrefixCache: a transformers model's `generate`, with its KV kept in gpucache. Caller's thread."""
+"""Wraps a model's `generate` so that its KV is kept in gpucache. The caller's thread runs it."""
 
 import contextlib
 import json
@@ -10,15 +10,13 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
-from gpucache.client.client import Client
-from gpucache.client.paged_kv import PagedKV
+from gpucache import Client, Error, InvalidArgument, PagedKV
 from gpucache.contract import KEY_BYTES
 from gpucache.engines.transformers import model as inspection
-from gpucache.errors import Error, InvalidArgument
 
 _log = logging.getLogger("gpucache")
 
-# Beside the generation config's fields, the arguments known to leave KV a function of the tokens.
+# These arguments are known to leave the KV a function of the tokens alone.
 _KNOWN_ARGUMENTS = {
     "assistant_model",
     "assistant_tokenizer",
@@ -35,7 +33,7 @@ _KNOWN_ARGUMENTS = {
     "tokenizer",
     *vars(GenerationConfig()),
 }
-# With any of these, `generate` does not simply go on from the end of one sequence's KV.
+# With any of these settings, `generate` does more than continue from one sequence's KV.
 _UNCACHED_SETTINGS = (
     "assistant_early_exit",
     "assistant_model",
@@ -55,7 +53,8 @@ class PrefixCache:
 
     `revision` names the weights; it is needed unless their hub commit is known. A model whose KV
     cannot be restored is refused here. `restored_tokens` counts the tokens not computed again.
-    Like the model's own `generate`, it is for one thread at a time.
+    Like the model's own `generate`, it is for one thread at a time. After trouble with the server
+    it computes what it could not restore, and the next call tries the server again.
     """
 
     def __init__(
@@ -78,7 +77,7 @@ class PrefixCache:
         )
         self.restored_tokens = 0
         self._blocks = client.cache(self.contract)
-        # Bad credentials and a lack of room for staging raise now. Later they would be misses.
+        # Bad credentials and a lack of room for staging must raise here, or they are only misses.
         if self._shape.device.type == "cuda":
             client.prepare_gpu(self._shape.device.index)
         self._blocks.lookup([bytes(KEY_BYTES)])
@@ -116,7 +115,8 @@ class PrefixCache:
         if arguments.get("attention_mask") is None:
             arguments["attention_mask"] = torch.ones_like(input_ids)
         if self._setting("cache_implementation", arguments):
-            arguments["cache_implementation"] = None  # "dynamic", which may not come with a cache
+            # The setting is "dynamic" here, and `generate` refuses it together with a cache object.
+            arguments["cache_implementation"] = None
         output = self._model.generate(input_ids=input_ids, **{self._cache_keyword: kv}, **arguments)
 
         tokens = getattr(output, "sequences", output)[0, : kv.get_seq_length()]
@@ -142,7 +142,8 @@ class PrefixCache:
         if not tokens:
             return
         for index, (k, v) in enumerate(layers):
-            kv.update(k[:, :, :0], v[:, :, :0], index)  # sets the layer up; with tokens it copies
+            # An empty update sets the layer up. An update with the tokens would copy them.
+            kv.update(k[:, :, :0], v[:, :, :0], index)
             kv.layers[index].keys, kv.layers[index].values = k[:, :, :tokens], v[:, :, :tokens]
         self.restored_tokens += tokens
 
@@ -153,7 +154,7 @@ class PrefixCache:
                 pages.save(keys, range(len(keys))).result()
 
     def _as_pages(self, layers: Sequence[Sequence[torch.Tensor]], blocks: int) -> PagedKV:
-        """[1, heads, tokens, width] seen as [heads, blocks, a block's tokens, width]: no copy."""
+        """Registers each [1, heads, tokens, width] as a view [heads, blocks, tokens, width]."""
         tokens = blocks * self.contract.block_tokens
         views = [
             [each[0, :, :tokens].view(each.shape[1], blocks, -1, each.shape[3]) for each in layer]

@@ -1,4 +1,15 @@
-"""The vllm integration."""
+"""The KV connector for vLLM, which `--kv-transfer-config` names.
+
+vLLM makes one `GpucacheConnector` (connector.py) in its scheduler and one in each worker. The
+connector hands each hook to scheduler.py, which decides what to load and save, or to worker.py,
+which runs the transfers. The two exchange the records of messages.py through vLLM, and each has a
+client of its own (cache_client.py).
+
+At start-up, support.py refuses the engines that cannot be served. A worker then views its KV
+tensors as pages (pages.py) and derives a contract for each cache group (contract.py). While the
+engine serves, groups.py says which blocks make a hit. lora.py and weights.py notice changes of
+weights that vLLM's block hashes do not reflect.
+"""
 
 from typing import TYPE_CHECKING
 

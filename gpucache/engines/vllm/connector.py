@@ -1,7 +1,7 @@
-"""vLLM's KV connector for gpucache: the hooks that vLLM calls, each handed to one of two halves.
+"""The hooks that vLLM calls, on its scheduler's thread or on a worker's model runner thread.
 
-Loads run between steps and saves behind them. Nothing happens inside a forward pass, so the engine
-keeps its full CUDA graphs.
+Loads start between steps, and saves start after the step that computed their blocks. No hook does
+anything inside a forward pass, so the engine keeps its full CUDA graphs.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,12 @@ from gpucache.engines.vllm.worker import ConnectorWorker
 
 
 class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """Named in `--kv-transfer-config`. vLLM makes one for its scheduler and one for each worker."""
+    """The class that `--kv-transfer-config` names.
+
+    vLLM makes one for its scheduler and one for each worker, and calls only the hooks of that role.
+    What cannot work raises a `gpucache.Error` during start-up. After that, a failure of the cache
+    makes vLLM recompute the blocks.
+    """
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -40,7 +45,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def shutdown(self) -> None:
         (self._scheduler if self.role is KVConnectorRole.SCHEDULER else self._worker).close()
 
-    # The scheduler's hooks
+    # vLLM's scheduler calls the following hooks.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -79,7 +84,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def reset_cache(self) -> bool:
         return self._scheduler.reset()
 
-    # A worker's hooks
+    # vLLM's workers call the following hooks.
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         self._worker.register(kv_caches)
@@ -100,10 +105,10 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker.start_loads(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all of it has arrived."""
+        """No wait is needed, because vLLM runs a request only after its whole load has ended."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """Blocks are saved whole, after the step."""
+        """Layers are not saved one by one: `wait_for_save` starts the saves of whole blocks."""
 
     def wait_for_save(self) -> None:
         self._worker.start_saves(self._get_connector_metadata())

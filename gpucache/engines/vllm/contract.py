@@ -1,4 +1,4 @@
-"""One rank's contract for each cache group, from vLLM's own config. The worker, at start-up."""
+"""Derives a rank's contract for each cache group from vLLM's config. A worker runs it at start."""
 
 import hashlib
 import json
@@ -11,9 +11,8 @@ from typing import Any
 import torch
 import vllm
 
-from gpucache.contract import EngineBlockContract
+from gpucache import ConfigError, EngineBlockContract
 from gpucache.engines.vllm.pages import PageViews
-from gpucache.errors import ConfigError
 
 # Offline, vLLM swaps a hub name for the path of its snapshot.
 _SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
@@ -26,7 +25,7 @@ def weights_of(config: Any) -> tuple[str, str]:
     name, commit = model.model, getattr(model.revision, "resolved", None)
     if snapshot := _SNAPSHOT.search(name):
         name, commit = snapshot["name"].replace("--", "/"), snapshot["commit"]
-    if model.model_weights:  # they come from elsewhere, and `model` holds only the config
+    if model.model_weights:  # The weights are elsewhere, and `model` names only the config.
         name, commit = model.model_weights, None
     revision = config.kv_transfer_config.get_from_extra_config("revision", commit)
     if revision is None:
@@ -79,15 +78,15 @@ def contract_of(
 
 def _engine_identity(config: Any) -> dict[str, str | int | bool]:
     model, draft = config.model_config, config.speculative_config
-    # Every field counts, overrides and quantisation included: a needless miss is the safe mistake.
+    # Every field is hashed, because one field too many costs a miss and one too few a wrong hit.
     hf_config = {k: v for k, v in model.hf_config.to_dict().items() if k != "_name_or_path"}
     media = [getattr(model.multimodal_config, name, None) for name in _MEDIA_FIELDS]
     identity = {
         "model_dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization or "none",
         "config": _digest([hf_config, getattr(model, "quantization_config", None), media]),
-        "max_model_len": model.max_model_len,  # LongRoPE picks its frequencies by it
-        # Unequal hashes miss anyway. In the contract, they let `gpucache status` say why.
+        "max_model_len": model.max_model_len,  # LongRoPE picks its frequencies by this length.
+        # Engines that hash differently miss anyway. These fields let `gpucache status` say why.
         "hash": config.cache_config.prefix_caching_hash_algo,
         "hash_seed": _digest(os.environ.get("PYTHONHASHSEED")),
     }
@@ -104,7 +103,7 @@ def _backends(config: Any, specs: Mapping[str, Any]) -> str:
 
 
 def _device_kind(device: torch.device) -> str:
-    """One backend packs a page differently for different instruction sets."""
+    """Names the instruction set, because an attention backend may pack pages by it."""
     if device.type == "cuda":
         return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     amx = " AMX" if torch.cpu._is_amx_tile_supported() else ""
@@ -117,5 +116,5 @@ def _digest(value: object) -> str:
 
 
 def _plain(value: Any) -> object:
-    """A set's text differs from one process to the next."""
+    """Gives JSON a stable text. A set is sorted, because its order differs between processes."""
     return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)

@@ -1,13 +1,19 @@
-"""Which blocks of vLLM's cache groups make a hit, and which to save. No I/O, and no vLLM."""
+"""Decides which blocks of vLLM's cache groups make a hit, and which are worth saving.
+
+The scheduler's thread runs it. It does no I/O and does not import vLLM.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gpucache.contract import EngineBlockContract
-from gpucache.routing.owners import Flags
+import numpy as np
+from numpy.typing import NDArray
 
-_FAR_TOKENS = 1 << 40
+from gpucache import EngineBlockContract
+
+StoredFlags = NDArray[np.bool_]  # for each key, whether its block is stored
+_LONGER_THAN_ANY_WINDOW_TOKENS = 1 << 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,25 +31,26 @@ class Group:
 
     @property
     def has_window(self) -> bool:
-        return self.skipped_tokens(_FAR_TOKENS) > 0
+        return self.skipped_tokens(_LONGER_THAN_ANY_WINDOW_TOKENS) > 0
 
     def keys(self, prefix: bytes, hashes: Sequence[bytes], tokens: int) -> list[bytes]:
-        # The hashes are chained, so a block's last one stands for all of it.
+        # vLLM chains its hashes, so the last hash in a block identifies the whole block.
         step = self.block_tokens // self.hash_tokens
         last = hashes[step - 1 : tokens // self.hash_tokens : step]
         return self.contracts[0].keys_from_hashes([prefix + each for each in last])
 
     def needed(self, local_tokens: int, tokens: int) -> slice:
-        """The blocks to load for an engine that has `local_tokens` to go on from `tokens`."""
+        """The blocks to load so that an engine with `local_tokens` can continue after `tokens`."""
         first = max(local_tokens, self.skipped_tokens(tokens))
         return slice(first // self.block_tokens, -(-tokens // self.block_tokens))
 
     def worth_saving(
         self, saved_tokens: int, tokens: int, page_ids: Sequence[int], null_id: int
     ) -> slice:
-        """A whole chain, so that the server evicts its tail first; of a window, only what is new.
+        """The blocks to save: the whole chain under full attention, and the new ones of a window.
 
-        A window's older pages are the next to be reused, which would cancel the save.
+        The server needs the whole chain to evict its tail first. A window's older pages are left
+        out because vLLM reuses them next, which would cancel the save.
         """
         start = stop = tokens // self.block_tokens
         if not self.has_window:
@@ -53,8 +60,8 @@ class Group:
         return slice(start, stop)
 
 
-def longest_hit(groups: Sequence[Group], stored: Sequence[Flags], local_tokens: int) -> int:
-    """The most tokens after which every group can go on, given a flag for each of its blocks."""
+def longest_hit(groups: Sequence[Group], stored: Sequence[StoredFlags], local_tokens: int) -> int:
+    """The longest prefix, in tokens, for which every group has the blocks that it needs."""
     unit = math.lcm(*(group.block_tokens for group in groups))
     tokens = len(stored[0]) * groups[0].block_tokens
     while tokens > local_tokens:

@@ -1,4 +1,4 @@
-"""What the connector's halves tell each other. vLLM pickles these between its processes."""
+"""The records between the connector's scheduler and workers. vLLM pickles and delivers them."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,18 +9,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from gpucache.contract import EngineBlockContract
+from gpucache import EngineBlockContract
 
 FIRST_ERA = b""
 """An era is the time from one reset of the engine's cache to the next, and part of every key.
 
-Every engine has the first in common. Each later one is random, so it is one engine's alone.
+All engines share the first era. Each later era is random, so only one engine can hit its blocks.
 """
 
 
 @dataclass(frozen=True, slots=True)
 class Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """From each worker, once: only a worker knows its layers and their byte order."""
+    """A worker's contracts, sent at start-up, since only a worker knows its layers' byte order."""
 
     contracts: dict[int, EngineBlockContract]  # by cache group
 
@@ -36,6 +36,8 @@ class BlockRun:
 
 @dataclass(frozen=True, slots=True)
 class Load:
+    """The blocks that one request waits for, in each cache group."""
+
     request_id: str
     runs: list[BlockRun]
     keeps_prefix: bool  # whether the blocks before a missing one are of use
@@ -43,21 +45,21 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
-    """From the scheduler to every worker, each step."""
+    """What the scheduler tells every worker in each step."""
 
     era: bytes | None  # None while nothing may be read or written
-    computes: bool
-    reused_page_ids: set[int]  # the step overwrites these, so saves must let go of them first
+    computes: bool  # whether the step runs a forward pass
+    reused_page_ids: set[int]  # The step overwrites these pages, so their saves must end first.
     loads: list[Load]
     saves: list[BlockRun]
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """From each worker, in a step that has news."""
+    """What a worker tells the scheduler when saves have ended or its weights have changed."""
 
     saves_ended: int
-    outdated_eras: frozenset[bytes | None]  # the weights changed in these
+    outdated_eras: frozenset[bytes | None]  # the eras during which the weights changed
 
     def aggregate(self, other: Self) -> "WorkerReport":
         return WorkerReport(

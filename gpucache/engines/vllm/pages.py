@@ -1,18 +1,18 @@
-"""vLLM's KV tensors as pages of opaque bytes. It needs torch, but not vLLM. The worker's thread."""
+"""Views vLLM's KV tensors as pages of opaque bytes, on a worker's thread. It needs only torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from gpucache.errors import InvalidArgument
+from gpucache import InvalidArgument
 
 _AXES = "BPHNC"  # blocks, a block's kernel pages, heads, tokens, content
 
 
 @dataclass(frozen=True, slots=True)
 class PageViews:
-    """For `register(layers, page_axis=0)`: index `i` of each layer is vLLM's block `i`."""
+    """The layers for `register(layers, page_axis=0)`: index `i` of each is vLLM's block `i`."""
 
     layers: list[torch.Tensor]
     layer_bytes: list[int]
@@ -20,10 +20,10 @@ class PageViews:
 
 
 def page_views(layers: Sequence[torch.Tensor], block_states: Sequence[int]) -> PageViews:
-    """`block_states` says how far one block reaches along each layer's token axis.
+    """Views each layer as bytes. `block_states` is a block's length on each layer's token axis.
 
-    vLLM shows every layer as [kernel pages, heads, tokens, content] whatever its order in memory,
-    and attention kernels read a page in ways of their own. So a block is taken as it lies.
+    vLLM presents every layer as [kernel pages, heads, tokens, content] whatever its order in
+    memory, and attention kernels reinterpret a page. The views therefore keep the order in memory.
     """
     views = []
     orders: dict[str, None] = {}
@@ -37,7 +37,7 @@ def page_views(layers: Sequence[torch.Tensor], block_states: Sequence[int]) -> P
         view = torch.unflatten(layer.view(torch.uint8), 0, (-1, states // layer.shape[2]))
         inner = sorted(range(1, view.ndim), key=view.stride, reverse=True)
         views.append(view.permute(0, *inner))
-        # An axis of one item has no place in memory.
+        # An axis of length one does not affect the order of the bytes, so it is left out.
         orders[" ".join(f"{_AXES[a]}{view.shape[a]}" for a in inner if view.shape[a] > 1)] = None
     return PageViews(views, [view[0].numel() for view in views], ", ".join(orders))
 

@@ -1,4 +1,4 @@
-"""The connector's half in the scheduler: what to load and save. Its thread, which never waits."""
+"""Decides what each step loads and saves. It runs on the thread of vLLM's scheduler."""
 
 import logging
 import math
@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from gpucache.contract import EngineBlockContract
-from gpucache.engines.vllm.groups import Group, longest_hit
-from gpucache.engines.vllm.link import CacheClient
+from gpucache import ConfigError, EngineBlockContract, Error
+from gpucache.engines.vllm.cache_client import CacheClient
+from gpucache.engines.vllm.groups import Group, StoredFlags, longest_hit
 from gpucache.engines.vllm.lora import Adapters
 from gpucache.engines.vllm.messages import (
     FIRST_ERA,
@@ -22,38 +22,45 @@ from gpucache.engines.vllm.messages import (
     WorkerReport,
 )
 from gpucache.engines.vllm.support import check_manager
-from gpucache.errors import ConfigError, Error
-from gpucache.routing.owners import Flags
 
-LOOKUP_PATIENCE_S = 1.0  # then the request is computed, whatever the client's timeout
+LOOKUP_TIMEOUT_S = 1.0  # After this a request is computed, whatever the client's timeout is.
 
 _log = logging.getLogger("gpucache")
 
 
 @dataclass(frozen=True, slots=True)
 class _Lookup:
+    """One request's lookup in flight, with an answer for each cache group."""
+
     keys: list[list[bytes]]  # by group
-    answers: list[Future[Flags]]
+    answers: list[Future[StoredFlags]]
     give_up_at: float
 
 
 @dataclass(slots=True)
 class _RequestState:
-    """A request from its arrival, or its latest preemption, on."""
+    """What the connector knows of a request since its arrival or its latest preemption."""
 
     request: Any
     preemptions: int
     adapter_stamp: bytes
     lookup: _Lookup | None = None
     local_tokens: int = 0
-    admitted: bool = False  # so a load that fails is recomputed, not tried again
+    admitted: bool = False  # Once this is set, a failed load is recomputed and not retried.
     saved_tokens: int = 0
 
 
 class ConnectorScheduler:
+    """The connector's state in vLLM's scheduler: lookups, the era, and the saves in flight.
+
+    `GpucacheConnector` calls it on the scheduler's thread. It waits for the server only in the
+    first `set_workers`. A lookup that fails or is late counts as a miss. After a change of weights
+    or a failed reset, it plans no load or save until a reset succeeds.
+    """
+
     def __init__(self, config: Any) -> None:
         transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
-        self._link = CacheClient(transfer.kv_connector_extra_config)
+        self._cache = CacheClient(transfer.kv_connector_extra_config)
         self._reads, self._writes = transfer.is_kv_consumer, transfer.is_kv_producer
         # With both of its own caches off, vLLM numbers images instead of hashing them.
         self._hashes_media = config.cache_config.enable_prefix_caching or bool(
@@ -79,7 +86,7 @@ class ConnectorScheduler:
             check_manager(manager)
 
     def set_workers(self, workers: Sequence[Handshake]) -> None:
-        """At the start, and again after each sleep."""
+        """Takes the workers' contracts. vLLM sends them at start-up and again after each sleep."""
         is_start, self._ranks, self._groups = not self._ranks, len(workers), []
         hash_tokens = self._engine_cache.block_pool.hash_block_size
         for index, manager in enumerate(self._engine_cache.coordinator.single_type_managers):
@@ -89,17 +96,18 @@ class ConnectorScheduler:
             self._groups.append(
                 Group(index, contracts, hash_tokens, manager.get_num_skipped_tokens)
             )
-            if is_start:  # a refusal can still be heard; later it would be a miss
-                self._link.client.lookup_async(contracts, [bytes(32)]).result()
+            if is_start:  # A denied namespace must stop the start, since later it is only a miss.
+                self._cache.client.lookup_async(contracts, [bytes(32)]).result()
 
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
-        """None until the server has answered."""
+        """How many tokens after `local_tokens` can be loaded, or None while the lookup is open."""
         state = self._state_of(request)
         state.local_tokens = local_tokens
-        if not self._reads or state.admitted or not self._is_cached(request) or _rereads(request):
+        may_load = self._reads and not state.admitted and self._is_cacheable(request)
+        if not may_load or _must_recompute(request):
             return 0
-        # The engine needs the last token's logits, so that one is always computed.
-        most_tokens = self._whole_blocks(request, request.num_tokens - 1)
+        # The engine needs the last token's logits, so that token is always computed.
+        most_tokens = self._whole_block_tokens(request, request.num_tokens - 1)
         if most_tokens <= local_tokens:
             return 0
         try:
@@ -107,12 +115,13 @@ class ConnectorScheduler:
             if not all(answer.done() for answer in lookup.answers):
                 return None if time.monotonic() < lookup.give_up_at else 0
             stored = [answer.result() for answer in lookup.answers]
-        except Error as mistake:
-            self._link.count(mistake)
+        except Error as error:
+            self._cache.count_fault(error)
             return 0
         return longest_hit(self._groups, stored, local_tokens) - local_tokens
 
     def admit(self, request: Any, blocks: Any, load_tokens: int) -> None:
+        """Notes the pages that vLLM gave a request, and queues its load for the next plan."""
         state = self._state_of(request)
         tables, lookup = blocks.get_block_ids(), state.lookup
         state.admitted, state.lookup = True, None
@@ -140,7 +149,7 @@ class ConnectorScheduler:
         saves = [
             run
             for request_id, tokens in step.num_scheduled_tokens.items()
-            for run in self._newly_whole(self._states[request_id], tokens)
+            for run in self._saves_for(self._states[request_id], tokens)
         ]
         self._awaited_save_reports += len(saves) * self._ranks
         return StepPlan(self._era, step.total_num_scheduled_tokens > 0, reused, loads, saves)
@@ -154,26 +163,27 @@ class ConnectorScheduler:
         self._states.pop(request.request_id, None)
 
     def reset(self) -> bool:
+        """Starts a private era if vLLM has emptied its own cache. Returns whether it has."""
         pool = self._engine_cache.block_pool
-        if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:  # the null block is never free
+        if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:  # The null block is never free.
             self._disable("vLLM could not reset its own cache, which still holds old KV")
             return False
-        self._begin(os.urandom(16))
+        self._start_era(os.urandom(16))
         _log.warning("gpucache: vLLM reset its cache, so from now on it hits only what it saves")
         return True
 
     def close(self) -> None:
-        self._link.client.close()
+        self._cache.client.close()
 
     def _disable(self, why: str) -> None:
-        self._begin(None)
+        self._start_era(None)
         _log.warning(
             "gpucache: %s; nothing is loaded or saved until "
             "reset_prefix_cache(reset_connector=True) succeeds",
             why,
         )
 
-    def _begin(self, era: bytes | None) -> None:
+    def _start_era(self, era: bytes | None) -> None:
         self._era = era
         for state in self._states.values():
             state.lookup = None
@@ -187,18 +197,18 @@ class ConnectorScheduler:
             )
         return state
 
-    def _is_cached(self, request: Any) -> bool:
-        """Whether the request's block hashes say all there is to say about its KV."""
+    def _is_cacheable(self, request: Any) -> bool:
+        """Whether the request may use the cache, which needs hashes that fully identify its KV."""
         return (
             bool(self._groups)
             and self._era is not None
-            and not request.resumable  # a streaming session rewrites its last token in place
+            and not request.resumable  # A streaming session rewrites its last token in place.
             and (self._hashes_media or not request.mm_features)
             and not self._adapters.was_replaced(request.lora_request)
         )
 
-    def _whole_blocks(self, request: Any, tokens: int) -> int:
-        """Of the first `tokens`, those that are hashed and fill blocks in every group."""
+    def _whole_block_tokens(self, request: Any, tokens: int) -> int:
+        """How many of the first `tokens` are hashed and fill whole blocks in every group."""
         hashed = len(request.block_hashes) * self._groups[0].hash_tokens
         unit = math.lcm(*(group.block_tokens for group in self._groups))
         return int(min(tokens, hashed) // unit * unit)
@@ -206,21 +216,25 @@ class ConnectorScheduler:
     def _keys(self, state: _RequestState, tokens: int) -> list[list[bytes]]:
         assert self._era is not None
         prefix, hashes = self._era + state.adapter_stamp, state.request.block_hashes
-        by_size = {group.block_tokens: group for group in self._groups}  # equal sizes, equal keys
+        # Groups with the same block size have the same keys, so each size is hashed once.
+        by_size = {group.block_tokens: group for group in self._groups}
         keys = {size: group.keys(prefix, hashes, tokens) for size, group in by_size.items()}
         return [keys[group.block_tokens] for group in self._groups]
 
     def _look_up(self, state: _RequestState, tokens: int) -> _Lookup:
         keys = self._keys(state, tokens)
-        answers = [self._link.stored(group.contracts, keys[group.index]) for group in self._groups]
-        return _Lookup(keys, answers, time.monotonic() + LOOKUP_PATIENCE_S)
+        answers = [
+            self._cache.contains_async(group.contracts, keys[group.index]) for group in self._groups
+        ]
+        return _Lookup(keys, answers, time.monotonic() + LOOKUP_TIMEOUT_S)
 
-    def _newly_whole(self, state: _RequestState, scheduled_tokens: int) -> Iterator[BlockRun]:
+    def _saves_for(self, state: _RequestState, scheduled_tokens: int) -> Iterator[BlockRun]:
+        """The request's saves, if this step completes a block of it."""
         request = state.request
-        if not self._writes or not self._is_cached(request):
+        if not self._writes or not self._is_cacheable(request):
             return
         # Only known tokens have hashes, so no draft token that may yet be rejected is saved.
-        tokens = self._whole_blocks(request, request.num_computed_tokens + scheduled_tokens)
+        tokens = self._whole_block_tokens(request, request.num_computed_tokens + scheduled_tokens)
         if tokens <= state.saved_tokens:
             return
         tables = self._engine_cache.get_block_ids(request.request_id)
@@ -232,7 +246,7 @@ class ConnectorScheduler:
         state.saved_tokens = tokens
 
 
-def _rereads(request: Any) -> bool:
+def _must_recompute(request: Any) -> bool:
     """Whether the request needs its prompt computed again, as for the prompt's logprobs."""
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
@@ -242,7 +256,8 @@ def _rereads(request: Any) -> bool:
 def _added_page_ids(step: Any) -> Iterable[int]:
     """The pages that running requests gained in this step."""
     cached = step.scheduled_cached_reqs
-    resumed = getattr(cached, "resumed_req_ids", ())  # they come with all their pages, hits too
+    # A resumed request lists all its pages, including hits, which the step does not overwrite.
+    resumed = getattr(cached, "resumed_req_ids", ())
     for request_id, tables in zip(cached.req_ids, cached.new_block_ids, strict=True):
         if tables and request_id not in resumed:
             for table in tables:

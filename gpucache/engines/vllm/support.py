@@ -1,4 +1,4 @@
-"""Which engines the connector can serve, across vLLM's versions. Start-up only."""
+"""Refuses the engines that the connector cannot serve. Each vLLM process runs it at start-up."""
 
 import os
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from gpucache.errors import ConfigError
+from gpucache import ConfigError
 
-# By exact name: a subclass, such as one with attention sinks, has rules of its own.
+# Classes are matched by exact name, because a subclass, as for attention sinks, has other rules.
 _SPECS = {
     "AttentionSpec",
     "ChunkedLocalAttentionSpec",
@@ -24,7 +24,8 @@ def layer_specs(group: Any) -> dict[str, Any]:
     """The cache spec of each of a group's layers."""
     if hasattr(group, "kv_cache_specs"):
         return dict(group.kv_cache_specs)
-    spec = group.kv_cache_spec  # vLLM 0.32 has one for the group, which may hold one a layer
+    # vLLM 0.32 has one spec for the group, and that spec may hold one for each layer.
+    spec = group.kv_cache_spec
     return dict(getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec))
 
 

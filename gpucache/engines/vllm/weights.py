@@ -1,12 +1,12 @@
-"""Notices when vLLM changes its weights, of which it tells no connector. The worker's thread."""
+"""Notices changes of weights, which vLLM does not tell a connector. A worker's thread runs it."""
 
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-# Methods of vLLM's worker, and whether a call with these arguments changes weights.
-_CHANGERS: dict[str, Callable[..., bool]] = {
+# Each method of vLLM's worker maps to a test of whether a call's arguments change the weights.
+_WATCHED_METHODS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(
         ["reload_weights", "reset_weights", "update_weights", "finish_weight_update"],
         lambda *_, **__: True,
@@ -23,14 +23,17 @@ _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
 def watch_weights(worker_class: type, watcher: Watcher) -> None:
-    """vLLM calls its workers' methods by name, so a wrapper on their class sees every call."""
+    """Tells `watcher` before each change of weights in this process, for as long as it lives.
+
+    vLLM calls its workers' methods by name, so wrappers on their class see every call.
+    """
     _wrap_once(worker_class)
     _watchers.add(watcher)
 
 
 @functools.cache
 def _wrap_once(worker_class: type) -> None:
-    for name, changes in _CHANGERS.items():
+    for name, changes in _WATCHED_METHODS.items():
         if method := getattr(worker_class, name, None):
             setattr(worker_class, name, _announced(method, changes))
 

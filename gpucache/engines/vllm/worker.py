@@ -1,4 +1,4 @@
-"""The connector's half in each worker: it runs the scheduler's plans. The model runner's thread.
+"""Runs the scheduler's plans in a worker. It runs on the model runner's thread.
 
 A save does not hold its pages, so it can neither starve the engine nor make a reset fail. The
 plan names the pages that a step reuses instead, and a save that still reads one is cancelled.
@@ -14,11 +14,9 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from gpucache.client.paged_kv import PagedKV
-from gpucache.client.transfer import Transfer
-from gpucache.contract import EngineBlockContract
+from gpucache import EngineBlockContract, Error, PagedKV, Transfer
+from gpucache.engines.vllm.cache_client import CacheClient
 from gpucache.engines.vllm.contract import contract_of, weights_of
-from gpucache.engines.vllm.link import CacheClient
 from gpucache.engines.vllm.messages import (
     FIRST_ERA,
     BlockRun,
@@ -30,13 +28,14 @@ from gpucache.engines.vllm.messages import (
 from gpucache.engines.vllm.pages import page_views
 from gpucache.engines.vllm.support import layer_specs
 from gpucache.engines.vllm.weights import watch_weights
-from gpucache.errors import Error
 
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
 
 
 @dataclass(frozen=True, slots=True)
-class _Moving:
+class _RunTransfer:
+    """The load or save of one run of blocks."""
+
     run: BlockRun
     transfer: Transfer | None  # None if it never started
 
@@ -49,28 +48,37 @@ class _Moving:
 
 
 class ConnectorWorker:
+    """The connector's state in one worker: its registered pages and its transfers in flight.
+
+    `GpucacheConnector` calls it on the model runner's thread, and the client's threads do the
+    copying. A transfer that fails raises nothing: a load reports its missing pages, which vLLM
+    recomputes, and a save reports that it has ended. After a change of weights, no transfer starts
+    and no loaded block is used until the scheduler's plan has another era.
+    """
+
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
-        weights_of(config)  # refuse before the engine spends minutes on its graphs
+        weights_of(config)  # An unknown revision must raise before vLLM spends minutes on graphs.
         self._config = config
         self._kv_cache_config = kv_cache_config
-        self._link = CacheClient(config.kv_transfer_config.kv_connector_extra_config)
+        self._cache = CacheClient(config.kv_transfer_config.kv_connector_extra_config)
         self._is_first_replica = config.parallel_config.rank % kv_cache_config.kv_tp_replicas == 0
         self._layers: dict[int, tuple[EngineBlockContract, list[torch.Tensor]]] = {}  # by group
         self._pages: dict[int, PagedKV] = {}
-        self._loads: dict[str, tuple[Load, list[_Moving]]] = {}
-        self._saves: list[_Moving] = []
+        self._loads: dict[str, tuple[Load, list[_RunTransfer]]] = {}
+        self._saves: list[_RunTransfer] = []
         self._failed_page_ids: set[int] = set()
         self._era: bytes | None = FIRST_ERA
-        self._era_has_weights = True  # whether its keys already stand for the present weights
-        self._outdated = False
+        # A new era is tied to the weights at its first forward pass, so they may change until then.
+        self._era_has_weights = True
+        self._outdated = False  # whether the weights have changed during this era
         if config.device_config.device_type == "cuda":
-            self._link.client.prepare_gpu(torch.cuda.current_device())
+            self._cache.client.prepare_gpu(torch.cuda.current_device())
         watch_weights(resolve_obj_by_qualname(config.parallel_config.worker_cls), self)
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         self.close_pages()
         kv_config = self._kv_cache_config
-        # Any other layer is on another pipeline stage, or reads the KV of one of these.
+        # A layer that owns no tensor is on another pipeline stage, or reads another layer's KV.
         owners = {name for tensor in kv_config.kv_cache_tensors for name in tensor.layers}
         for index, group in enumerate(kv_config.kv_cache_groups):
             if specs := {name: spec for name, spec in layer_specs(group).items() if name in owners}:
@@ -84,7 +92,8 @@ class ConnectorWorker:
     def open_pages(self) -> None:
         for group, (contract, layers) in self._layers.items():
             if group not in self._pages:
-                self._pages[group] = self._link.client.cache(contract).register(layers, page_axis=0)
+                blocks = self._cache.client.cache(contract)
+                self._pages[group] = blocks.register(layers, page_axis=0)
 
     def close_pages(self) -> None:
         """When this returns, nothing touches the engine's memory."""
@@ -105,7 +114,7 @@ class ConnectorWorker:
             self._era, self._era_has_weights, self._outdated = plan.era, False, False
         self._era_has_weights |= plan.computes
         if plan.reused_page_ids:
-            self._give_back(plan.reused_page_ids)
+            self._end_saves_of(plan.reused_page_ids)
 
     def start_loads(self, plan: StepPlan) -> None:
         for load in plan.loads:
@@ -113,22 +122,26 @@ class ConnectorWorker:
             self._loads[load.request_id] = load, [self._start(PagedKV.load, run) for run in runs]
 
     def start_saves(self, plan: StepPlan) -> None:
-        """Every rank reports the end of every save, also of one that is not its own to make."""
+        """A rank that leaves a save to a replica still reports it, as the scheduler counts all."""
         for run in plan.saves:
-            save = self._start(PagedKV.save, run) if self._is_first_replica else _Moving(run, None)
-            self._saves.append(save)
+            if self._is_first_replica:
+                self._saves.append(self._start(PagedKV.save, run))
+            else:
+                self._saves.append(_RunTransfer(run, None))
 
     def ended_loads(self, finished_request_ids: Iterable[str]) -> Any:
         for aborted in self._loads.keys() & finished_request_ids:
-            for moving in self._loads[aborted][1]:
-                moving.cancel()
+            for part in self._loads[aborted][1]:
+                part.cancel()
         results = KVConnectorTransferResults()
         for request_id, (load, parts) in list(self._loads.items()):
-            if all(moving.done() for moving in parts):
+            if all(part.done() for part in parts):
                 del self._loads[request_id]
                 results.finished_recving.add(request_id)
                 missing = [
-                    page for each in parts for page in each.run.page_ids[self._moved(each) :]
+                    page
+                    for each in parts
+                    for page in each.run.page_ids[self._usable_blocks(each) :]
                 ]
                 if load.keeps_prefix:
                     self._failed_page_ids.update(missing)
@@ -144,7 +157,7 @@ class ConnectorWorker:
         saves, self._saves = self._saves, []
         for save in saves:
             if save.done():
-                self._moved(save)
+                self._usable_blocks(save)
             else:
                 self._saves.append(save)
         ended = len(saves) - len(self._saves)
@@ -153,30 +166,31 @@ class ConnectorWorker:
         return WorkerReport(ended, frozenset([self._era] if self._outdated else []))
 
     def close(self) -> None:
-        self._link.client.close()
+        self._cache.client.close()
         self._pages.clear()
         self._layers.clear()
 
     def _start(
         self, move: Callable[[PagedKV, list[bytes], Any], Transfer], run: BlockRun
-    ) -> _Moving:
+    ) -> _RunTransfer:
         if run.group in self._pages and not self._outdated:
             try:
-                return _Moving(run, move(self._pages[run.group], run.keys, run.page_ids))
-            except Error as mistake:
-                self._link.count(mistake)
-        return _Moving(run, None)
+                return _RunTransfer(run, move(self._pages[run.group], run.keys, run.page_ids))
+            except Error as error:
+                self._cache.count_fault(error)
+        return _RunTransfer(run, None)
 
-    def _moved(self, moving: _Moving) -> int:
-        """Of a transfer that is done, the blocks that can be used."""
-        if moving.transfer is not None and not self._outdated:
+    def _usable_blocks(self, part: _RunTransfer) -> int:
+        """How many leading blocks of a finished transfer can be used."""
+        if part.transfer is not None and not self._outdated:
             try:
-                return moving.transfer.result()
-            except Error as mistake:
-                self._link.count(mistake)
+                return part.transfer.result()
+            except Error as error:
+                self._cache.count_fault(error)
         return 0
 
-    def _give_back(self, page_ids: set[int]) -> None:
+    def _end_saves_of(self, page_ids: set[int]) -> None:
+        """Gives the saves that read these pages a moment to finish, and then cancels them."""
         until = time.monotonic() + SAVE_GRACE_S
         for save in self._saves:
             if save.transfer is not None and not page_ids.isdisjoint(save.run.page_ids):
@@ -185,8 +199,8 @@ class ConnectorWorker:
                 save.cancel()
 
     def _cancel_all(self) -> None:
-        for moving in [
+        for part in [
             *self._saves,
             *(each for _, parts in self._loads.values() for each in parts),
         ]:
-            moving.cancel()
+            part.cancel()
