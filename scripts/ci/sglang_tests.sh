@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
 venv=$PWD/.venv-sglang
-pins=engine_tests/sglang/requirements.txt
+pins=tests/engines/sglang/requirements.txt
 wanted=$({ pwd; cat "$pins" scripts/constraints.txt; } | sha256sum)
 
 if [[ ! -x $venv/bin/python || $(cat "$venv/installed" 2>/dev/null) != "$wanted" ]]; then
@@ -19,4 +19,4 @@ fi
 
 unset PYTHONDONTWRITEBYTECODE # or each start would compile SGLang and torch again
 export PATH=$venv/bin:$PATH TORCH_EXTENSIONS_DIR=$venv/extensions
-exec python -m pytest engine_tests/sglang "$@"
+exec python -m pytest tests/engines/sglang "$@"

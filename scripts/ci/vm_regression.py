@@ -31,7 +31,7 @@ GRACE_S = 10
 NOT_STARTED = 127  # as in a shell
 NOTE = "A check of correctness. Times in the logs are the checks' own, not gpucache's speed."
 NEVER_RUN = {
-    "engine_tests/": "they need vLLM or SGLang; see the other scripts in scripts/ci",
+    "tests/engines/{sglang,vllm}/": "they need vLLM or SGLang; see the other scripts in scripts/ci",
     "benchmarks/": "they measure speed, and need a quiet machine",
 }
 FIND_GPU = "from gpucache.cuda import driver; driver.load(); print('there is a GPU')"

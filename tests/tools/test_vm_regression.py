@@ -128,7 +128,7 @@ def test_what_pytest_skips_is_recorded_with_its_reason(checkout):
     assert checkout.run().returncode == 0
     skipped = {each["what"]: each["reason"] for each in checkout.read("results")["skipped"]}
     assert "no etcd here" in skipped["test_some::test_skips"]
-    assert {"the tests marked gpu", "engine_tests/"} < skipped.keys()
+    assert {"the tests marked gpu", "tests/engines/{sglang,vllm}/"} < skipped.keys()
 
 
 @pytest.mark.parametrize(

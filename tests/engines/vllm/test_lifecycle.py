@@ -7,7 +7,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.worker.gpu_worker import Worker
 
 import gpucache
-from gpucache.engines.vllm import weights as _vllm_weights
+from gpucache.engines.vllm.weights import _WATCHED_METHODS
 from gpucache.testing import EmbeddedServer
 
 PROMPT, OTHER = prompt(10 * BLOCK + 5), prompt(10 * BLOCK + 5, 1)
@@ -182,7 +182,7 @@ def test_adding_an_adapter_changes_no_weights(start):
 
 
 def test_vllms_worker_has_every_method_that_is_watched():
-    assert all(hasattr(Worker, name) for name in _vllm_weights._CHANGERS)
+    assert all(hasattr(Worker, name) for name in _WATCHED_METHODS)
 
 
 def test_the_engine_keeps_its_full_cuda_graphs(start):
