@@ -1,4 +1,4 @@
-"""BlockCache: one contract's blocks, to and from host buffers. Any thread."""
+"""BlockCache: moves one contract's blocks to and from host buffers. Any thread may call."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -17,7 +17,7 @@ from gpucache.transport.session import HeldLease
 
 
 class BlockCache:
-    """Made by `Client.cache`.
+    """The blocks of one contract, made by `Client.cache`. Any thread may call, and calls block.
 
     A server that is down, slow, full or rate-limiting gives a shorter prefix or a smaller count
     within the timeout. Once a call has returned, nothing touches its buffers again.
@@ -25,7 +25,7 @@ class BlockCache:
 
     def __init__(self, client: object, resources: Resources, contract: EngineBlockContract) -> None:
         self.contract = contract
-        self._client = client  # a Client closes once nothing refers to it
+        self._client = client  # A Client closes once nothing refers to it.
         self._resources = resources
 
     def lookup(self, keys: Iterable[bytes]) -> int:
@@ -42,7 +42,7 @@ class BlockCache:
         return self._move_buffers(keys, blocks, is_fill=True)
 
     def get(self, keys: Iterable[bytes]) -> list[memoryview]:
-        """The stored prefix, in memory of the caller's own."""
+        """Return the stored prefix's blocks, in new memory that belongs to the caller."""
         size = self.contract.block_bytes
         blocks: dict[int, memoryview] = {}
 
@@ -58,17 +58,21 @@ class BlockCache:
         return [blocks[position] for position in range(count)]
 
     def get_into(self, keys: Iterable[bytes], buffers: Iterable[Any]) -> int:
-        """Returns how many buffers were filled. The rest may hold anything."""
+        """Read the stored prefix into `buffers`, and return its length.
+
+        The buffers after that prefix may hold anything.
+        """
         return self._move_buffers(keys, buffers, is_fill=False)
 
     def invalidate(self, keys: Iterable[bytes]) -> int:
-        """Returns how many keys their owners confirmed as gone."""
+        """Remove the blocks, and return how many of the keys their owners confirmed as gone."""
         return self._resources.shards().invalidate(self.contract, pack_keys(keys))
 
     def register(self, kv_tensors: Any, *, page_axis: int | None = None) -> PagedKV:
-        """The engine's paged KV: for each layer a tensor, or a (K, V) pair, on a GPU or the CPU.
+        """Register the engine's paged KV, on a GPU or the CPU, for loads and saves.
 
-        The axis that counts pages is found from the shape. Name it where that is ambiguous.
+        `kv_tensors` has a tensor, or a (K, V) pair, for each layer. The axis that counts pages is
+        found from the shape. Where the shape is ambiguous, `page_axis` names it.
         """
         layout = Layout.of(self.contract, kv_tensors, page_axis)
         return PagedKV(self._client, self._resources, self.contract, layout)

@@ -1,4 +1,4 @@
-"""The caller's host buffers, checked and turned into spans. The caller's thread."""
+"""Checks the caller's host buffers and turns them into spans, on the caller's thread."""
 
 import ctypes
 import itertools
@@ -14,7 +14,12 @@ from gpucache.memory.spans import Addresses, Spans
 
 
 class Buffers:
-    """One buffer a block, each whole or a sequence of pieces. Keeps them alive and unresizable."""
+    """The host memory of one get or put: for each block, a buffer or a sequence of pieces.
+
+    The constructor refuses a wrong buffer before any byte moves. While this object lives, the
+    buffers stay alive, and a bytearray among them cannot be resized. It never changes, so any
+    thread may call `spans`.
+    """
 
     def __init__(
         self, buffers: Iterable[Any], count: int, block_bytes: int, *, writable: bool
@@ -51,7 +56,7 @@ class Buffers:
         return address, size
 
     def _refuse_overlap(self) -> None:
-        """`[bytearray(n)] * count` would end with one block's bytes under every key."""
+        """Without this check, `[bytearray(n)] * count` would show one block under every key."""
         pieces = sorted((*piece, i) for i, block in enumerate(self._blocks) for piece in block)
         for (address, size, one), (following, _, other) in itertools.pairwise(pieces):
             if address + size > following:
@@ -61,7 +66,7 @@ class Buffers:
 
 
 def _memory_of(part: Any, name: str) -> tuple[object, int, int, bool]:
-    """What keeps it alive, its address, its size, and whether it may be written."""
+    """Return what keeps `part` alive, its address, its size, and whether it may be written."""
     try:
         view = memoryview(part)
     except (TypeError, ValueError, BufferError):
@@ -71,9 +76,11 @@ def _memory_of(part: Any, name: str) -> tuple[object, int, int, bool]:
         if tensor.contiguous:
             return tensor.owner, tensor.address, tensor.size_bytes, tensor.writable
     else:
-        if "O" in "".join(view.format.split(":")[::2]):  # between colons are fields' names
+        # The text between two colons is a field's name, where an "O" means nothing.
+        if "O" in "".join(view.format.split(":")[::2]):
             raise InvalidArgument(f"{name} holds Python objects; pass bytes or numbers")
-        if view.c_contiguous and view.nbytes and not view.readonly:  # far quicker than NumPy
+        # ctypes finds an address far quicker than NumPy, but takes only writable buffers.
+        if view.c_contiguous and view.nbytes and not view.readonly:
             first = ctypes.c_char.from_buffer(view)
             return first, ctypes.addressof(first), view.nbytes, True
         if view.c_contiguous:

@@ -1,4 +1,4 @@
-"""Client: an engine's connection to the cache. Any thread."""
+"""Client: an engine's connection to the cache. Any thread may call."""
 
 import threading
 import weakref
@@ -18,7 +18,11 @@ from gpucache.transport.wire.messages import MAX_CONTRACTS
 
 
 class Client:
-    """Made by `connect`. Blocking and thread-safe; it reconnects by itself."""
+    """A connection to one server or to a fleet, made by `connect`. Any thread may call.
+
+    After a server fails, calls to it miss until the client has reconnected, which it does by
+    itself. A client that nobody closes is closed once nothing refers to it or to its caches.
+    """
 
     def __init__(self, shards: ShardedClient) -> None:
         self._resources = Resources(shards)
@@ -31,9 +35,9 @@ class Client:
     def lookup_async(
         self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]
     ) -> Future[int]:
-        """The length of the prefix that all of `contracts` have. Never waits.
+        """Ask for the length of the prefix that all of `contracts` have, without waiting.
 
-        The future's callbacks run on our thread that reads replies, so they must not wait either.
+        The future's callbacks run on the thread that reads replies, so they must not wait either.
         """
         each = (
             [contracts]
@@ -63,24 +67,27 @@ class Client:
         self._resources.gpu(device)
 
     def suspend(self) -> None:
-        """Let go of GPU staging and every mapped segment, for an engine's sleep or checkpoint.
+        """Release the GPU staging and every mapped segment, for an engine's sleep or checkpoint.
 
         Once it returns, nothing touches GPU pages: their loads and saves miss until `resume`.
         """
         self._resources.suspend()
 
     def resume(self) -> None:
-        """Registered pages work again. Segments are mapped anew in the background."""
+        """Undo `suspend`. Registered pages work again; segments are mapped in the background."""
         self._resources.resume()
 
     def suspend_server(
         self, *, timeout: float = suspending.DEFAULT_TIMEOUT_S, checkpoint: bool = True
     ) -> None:
-        """As `gpucache suspend`, for a client of one server that has the permission `operate`."""
+        """Do what `gpucache suspend` does. The client needs the permission `operate`.
+
+        This works only for a client of one server.
+        """
         suspending.suspend(self._resources.shards(), timeout, checkpoint)
 
     def resume_server(self, *, timeout: float = suspending.DEFAULT_TIMEOUT_S) -> None:
-        """As `gpucache resume`."""
+        """Do what `gpucache resume` does."""
         suspending.resume(self._resources.shards(), timeout)
 
     @property
@@ -88,7 +95,7 @@ class Client:
         return self._resources.stats()
 
     def close(self) -> None:
-        """Wait for transfers under way, then let go of every socket, mapping and tensor."""
+        """Wait for the transfers under way, then release every socket, mapping and tensor."""
         if self._finalizer.detach():
             self._resources.close()
 
@@ -100,7 +107,7 @@ class Client:
 
 
 def _close_abandoned(resources: Resources) -> None:
-    if not threading.main_thread().is_alive():  # Python is exiting
+    if not threading.main_thread().is_alive():  # Python is exiting.
         resources.close()
         return
     # The collector runs in any thread, even one of ours that holds a lock which closing needs.

@@ -1,4 +1,4 @@
-"""`connect`: from arguments, the environment and the state directory to a Client."""
+"""Builds a Client from arguments, the environment and the state directory. Any thread may call."""
 
 import contextlib
 import dataclasses
@@ -62,6 +62,7 @@ def open_shards(
     local: str | None = None,
     retry_mutations: bool = False,
 ) -> ShardedClient:
+    """Do `connect`'s work, but return the routing layer, which also takes operators' requests."""
     is_number = isinstance(timeout_s, int | float) and not isinstance(timeout_s, bool)
     if not is_number or not 0 < timeout_s <= _MAX_TIMEOUT_S:
         raise InvalidArgument(
@@ -83,7 +84,7 @@ def open_shards(
         Sockets(tls, timeout_s, recorder), timeout_s, data_path, recorder, ledger
     )
     local_server = OneServer(locate_local, context) if locate_local else None
-    if local_server and data_path == "shared":  # that is asked of the local server alone
+    if local_server and data_path == "shared":  # Only the local server must offer the shared path.
         context = dataclasses.replace(context, data_path="auto")
     if isinstance(target, ShardDirectory):
         fleet = Fleet(functools.partial(Follower, target), context, ConnectionPool(context))
@@ -92,7 +93,7 @@ def open_shards(
 
 
 def find_address(given: object) -> str | None:
-    """None for the local server, whose address may change."""
+    """Return the address to connect to, or None for the local server, whose port may change."""
     state = StateDirectory.default()
     address, fleet = _given("address", given), state.path / "fleet.toml"
     if address is None and not os.path.exists(state.address_file) and os.path.exists(fleet):
@@ -101,9 +102,13 @@ def find_address(given: object) -> str | None:
 
 
 def find_credentials(given: object, address: str | None) -> Path:
-    """By default those beside a snapshot file, as `cluster up` leaves them, else the local ones."""
+    """Return the path of the credentials that were given or that the environment names.
+
+    Failing that, take those that `cluster up` leaves beside a snapshot file, and then the local
+    server's.
+    """
     if path := _given("credentials", given):
-        if "-----BEGIN" in path:  # an error that named this "path" would print the key
+        if "-----BEGIN" in path:  # An error that quoted this text would print the private key.
             raise InvalidArgument("credentials must be the path of a PEM file, not its text")
         return Path(os.path.expanduser(path))
     states = [StateDirectory.default()]
@@ -120,7 +125,7 @@ def find_credentials(given: object, address: str | None) -> Path:
 
 def _tls(path: Path) -> ClientTls:
     try:
-        # The files are read again for each connection, wherever the process has moved by then.
+        # Each connection reads the files again, and by then the working directory may have changed.
         return ClientTls(Credentials.at(path.absolute()), _given("server_name", None))
     except OSError as error:
         raise AuthenticationError(

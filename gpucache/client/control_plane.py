@@ -1,4 +1,4 @@
-"""ControlPlane: an operator's hold on a fleet. It blocks; any thread may call."""
+"""ControlPlane: reads and changes a fleet's membership for an operator. Any thread may call."""
 
 import contextlib
 import json
@@ -28,7 +28,13 @@ Report = dict[str, Any]
 
 
 class ControlPlane:
-    """`directory` is a snapshot's path or an `etcd://` URL. `credentials` are as for `connect`."""
+    """An operator's access to one fleet's membership. Any thread may call, and calls block.
+
+    `directory` is a snapshot's path or an `etcd://` URL. `credentials` are as for `connect`.
+
+    Publishing the new snapshot is a change's only commit, so after a failure the fleet has either
+    the whole old snapshot or the whole new one.
+    """
 
     def __init__(
         self, directory: str | os.PathLike[str], credentials: str | os.PathLike[str] | None = None
@@ -37,7 +43,7 @@ class ControlPlane:
         self._credentials = credentials
 
     def snapshot(self) -> Snapshot:
-        """The published one."""
+        """Read the snapshot that is published."""
         return published(self._directory)
 
     def apply_membership(
@@ -79,7 +85,10 @@ def ask_shards(
     directory: ShardDirectory,
     credentials: str | os.PathLike[str] | None,
 ) -> dict[str, Report | Error]:
-    """Make operators' calls side by side. Each shard's status, or why there is none, by name."""
+    """Send operators' requests to their shards in parallel.
+
+    Returns, by each shard's name, its status or the error that took its place.
+    """
 
     def ask(call: tuple[Member, messages.Message]) -> Report | Error:
         member, request = call

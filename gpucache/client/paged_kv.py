@@ -1,6 +1,12 @@
 """PagedKV: loads blocks into an engine's pages and saves them from there.
 
-The engine's thread only checks and queues. One worker thread loads, and one saves.
+The engine's thread checks the arguments, marks its stream and queues the transfer. One worker
+thread runs the loads in order, and another the saves. For each lease, a transfer first waits for
+any earlier transfer in the other direction that shares a page with it, and for the engine's work
+before the mark. Then the blocks move in one of two ways:
+
+- Where the lease's segments can be mapped, the blocks are copied between them and the pages.
+- Otherwise they travel by lane and pass through bounce buffers, on a pool of threads.
 """
 
 import contextlib
@@ -35,13 +41,18 @@ MAX_QUEUED_TRANSFERS = 4096
 
 
 class PagedKV:
-    """Made by `BlockCache.register`. A load and a save of the same page run in the order asked."""
+    """An engine's registered pages, made by `BlockCache.register`. Any thread may call.
+
+    A load and a save of the same page run in the order asked. A fault of a server or of the GPU
+    shortens that transfer's result and is counted in `Client.stats`; it raises nothing, and later
+    transfers are tried as usual. A forked child must register its pages again.
+    """
 
     def __init__(
         self, client: object, resources: Resources, contract: EngineBlockContract, layout: Layout
     ) -> None:
         self.pages_per_block = layout.pages_per_block
-        self._client = client  # a Client closes once nothing refers to it
+        self._client = client  # A Client closes once nothing refers to it.
         self._shards = resources.shards()
         self._contract = contract
         self._page_count = layout.page_count
@@ -58,14 +69,15 @@ class PagedKV:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
-        self._queued: dict[bool, dict[TransferState, None]] = {True: {}, False: {}}  # by `is_load`
+        # The key of these two is `is_load`. A transfer stays queued until its worker is through.
+        self._queued: dict[bool, dict[TransferState, None]] = {True: {}, False: {}}
         self._workers = {
             True: ThreadPoolExecutor(1, "gpucache-load"),
             False: ThreadPoolExecutor(1, "gpucache-save"),
         }
-        self._parts_at_once = lanes_per_shard() + 2  # two are copied while the others travel
+        self._parts_at_once = lanes_per_shard() + 2  # Two are copied while the others travel.
         self._bounce_workers = ThreadPool(2 * (self._parts_at_once - 1), "gpucache-bounce")
-        resources.adopt(self)
+        resources.add_pages(self)
 
     def load(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
         """Bring the stored prefix of `keys` into the pages, after the work now queued on `stream`.
@@ -82,7 +94,7 @@ class PagedKV:
         return self._queue(keys, page_ids, stream, is_load=False)
 
     def close(self) -> None:
-        """Wait for the transfers, and let go of the tensors."""
+        """Wait for the transfers, and release the tensors."""
         if self._pid != os.getpid():
             return
         with self._lock:
@@ -105,7 +117,8 @@ class PagedKV:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
         packed, deadline = pack_keys(keys), self._shards.deadline()
-        spin = self._pages.device is not None  # it spins on the GPU anyway
+        # A worker spins while it waits for the GPU, so it may as well spin for a reply too.
+        spin = self._pages.device is not None
         leases = self._shards.transfer(
             self._contract, packed, is_fill=not is_load, deadline=deadline, spin=spin
         )
@@ -115,7 +128,8 @@ class PagedKV:
             queued = self._queued[is_load]
             undo.callback(leases.close)
             # The first request leaves from this thread, since a worker can wait long for the GIL.
-            # A Get overlaps the checks; a ReservePut evicts, so it follows them.
+            # A Get is sent before the page ids are checked, to save time. A ReservePut may evict
+            # blocks, so it is sent only after they have passed.
             is_next = all(each.done for each in queued)
             if is_next and is_load:
                 leases.ask_early()
@@ -152,6 +166,7 @@ class PagedKV:
                 f"{blocks} keys of {self.pages_per_block} page(s) each need "
                 f"{blocks * self.pages_per_block} page ids, not {len(ids)}"
             )
+        # Seen as unsigned, a negative id is too large, so one comparison checks both bounds.
         if len(wrong := ids[ids.view(np.uint64) >= self._page_count]):
             raise InvalidArgument(
                 f"page ids must be from 0 to {self._page_count - 1}, not {wrong[0]}"
@@ -163,17 +178,19 @@ class PagedKV:
     def _run(
         self, state: TransferState, leases: LeasePipeline, earlier: list[TransferState]
     ) -> None:
+        """Run one transfer on its worker. `earlier` has those of the other direction before it."""
+
         def mover(lease: HeldLease) -> AbstractContextManager[int]:
             for other in earlier:
                 clash = not other.done and np.isin(state.page_ids, other.page_ids).any()
                 if clash and not other.wait(state.deadline.left_s()):
                     raise timed_out()
-            state.follow_engine(state.deadline)
+            state.wait_for_engine(state.deadline)
             return self._moving(state, lease)
 
         try:
             if state.start():
-                state.glance_at_engine()  # while the first request is on its way
+                state.poll_engine()  # This overlaps the first request's round trip.
                 state.finish(leases.run(mover))
         except BaseException as error:  # noqa: BLE001 - `result` raises it
             state.finish(error)
@@ -184,6 +201,7 @@ class PagedKV:
 
     @contextlib.contextmanager
     def _moving(self, state: TransferState, lease: HeldLease) -> Iterator[int]:
+        """Copy one lease's blocks, as a `Mover` does."""
         page_ids = state.page_ids[lease.grant.positions]
         with lease.mapped(self._pages.device) as places:
             if places is None:
@@ -195,7 +213,7 @@ class PagedKV:
                 yield len(page_ids)
 
     def _move_by_lane(self, lease: HeldLease, page_ids: Addresses) -> int:
-        """In parts side by side, so that the lanes never wait for a copy."""
+        """Move a lease's blocks in parallel parts, so that the lanes never wait for a copy."""
         size, is_load, deadline = lease.grant.block_bytes, not lease.grant.is_fill, lease.deadline
 
         def copy(address: int, first: int, count: int) -> None:

@@ -1,4 +1,4 @@
-"""What a Client must give back: its shards, GPU staging and registered pages. Any thread."""
+"""What a Client must give back: its connections, GPU staging and registered pages."""
 
 import contextlib
 import os
@@ -18,13 +18,20 @@ class _Closable(Protocol):
 
 
 class Resources:
+    """All that one Client holds, kept apart so that the Client's finalizer can close it.
+
+    Any thread may call. A `suspend` that fails is undone. If `resume` or that undoing fails, the
+    client stays suspended, and `resume` may be called again. A forked child starts with no staging
+    and no registered pages.
+    """
+
     def __init__(self, shards: ShardedClient) -> None:
         self.stats = shards.stats
         self._shards = shards
         self._closed = False
-        self._begin()
+        self._reset()
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._suspended = False
@@ -37,7 +44,7 @@ class Resources:
         return self._shards
 
     def gpu(self, ordinal: int) -> tuple[GpuCopier, GpuCopier]:
-        """The device's copiers: one that loads and one that saves."""
+        """Return the device's two copiers, for loads and for saves. The first call makes them."""
         shards = self.shards()
         with self._own_lock():
             if self._suspended:
@@ -58,7 +65,8 @@ class Resources:
                     shards.network.attachments.warm(device)
             return self._gpus[ordinal]
 
-    def adopt(self, pages: _Closable) -> None:
+    def add_pages(self, pages: _Closable) -> None:
+        """Have `close` close these pages too, if they still exist by then."""
         with self._own_lock():
             self._pages.add(pages)
 
@@ -74,16 +82,16 @@ class Resources:
                 if isinstance(shards.network, Sockets):
                     shards.network.attachments.suspend(deadline)
             except Fault as fault:
-                self._wake()
+                self._resume()
                 raise Unavailable(f"cannot suspend: {fault}; wait for its transfers") from None
 
     def resume(self) -> None:
         self.shards()
         with self._own_lock():
             if self._suspended:
-                self._wake()
+                self._resume()
 
-    def _wake(self) -> None:
+    def _resume(self) -> None:
         try:
             for copier in self._copiers():
                 copier.resume()
@@ -109,6 +117,6 @@ class Resources:
             copier.close()
 
     def _own_lock(self) -> threading.Lock:
-        if self._pid != os.getpid():  # a forked child: these were the parent's
-            self._begin()
+        if self._pid != os.getpid():  # In a forked child, the lock and the rest are the parent's.
+            self._reset()
         return self._lock

@@ -1,4 +1,4 @@
-"""Has a server suspend or resume, and waits until it has. Any thread."""
+"""Asks a server to suspend or resume, and polls its status until it has. Any thread may call."""
 
 import json
 import time
@@ -10,21 +10,22 @@ from gpucache.transport.wire import messages
 
 DEFAULT_TIMEOUT_S = 60
 MAX_TIMEOUT_S = 3600
-_GRACE_S = 70.0  # for the server to undo what timed out
+_GRACE_S = 70.0  # After a timeout, the server may need this long to undo its work.
 _POLL_S = 0.01
 
 
 def suspend(shards: ShardedClient, timeout_s: float, checkpoint: bool) -> dict[str, Any]:
-    """The server's status afterwards."""
+    """Return the server's status once it is suspended."""
     request = messages.Suspend(_milliseconds(timeout_s), bool(checkpoint))
-    return _follow(shards, request, "suspended")
+    return _request_and_wait(shards, request, "suspended")
 
 
 def resume(shards: ShardedClient, timeout_s: float) -> dict[str, Any]:
-    return _follow(shards, messages.Resume(_milliseconds(timeout_s)), "serving")
+    """Return the server's status once it is serving."""
+    return _request_and_wait(shards, messages.Resume(_milliseconds(timeout_s)), "serving")
 
 
-def _follow(
+def _request_and_wait(
     shards: ShardedClient, request: messages.Suspend | messages.Resume, wanted: str
 ) -> dict[str, Any]:
     began, verb = time.monotonic(), type(request).__name__.lower()

@@ -1,7 +1,8 @@
-"""VMM tracking: the one door for this process's GPU memory, and the table of all that passed it.
+"""Makes, imports and maps all of this process's GPU memory, and keeps a table of it.
 
-Any thread, inside a device's `current()`. The table knows enough to take an allocation's backing
-away and to put new backing at the same addresses, with the same access.
+The memory comes from CUDA's virtual memory management (VMM), where addresses and the physical
+backing behind them are separate. The table knows enough to free an allocation's backing, and to put
+new backing at the same addresses with the same access.
 """
 
 import bisect
@@ -20,7 +21,7 @@ from typing import Any
 from gpucache.cuda.driver import CudaError, checked
 from gpucache.errors import InvalidArgument, Unavailable
 
-_HANDLE_TYPES_OFFSET = 4  # in CUmemAllocationProp
+_HANDLE_TYPES_OFFSET = 4  # This is the offset of `requestedHandleTypes` in CUmemAllocationProp.
 _log = logging.getLogger("gpucache")
 
 
@@ -33,34 +34,42 @@ class HandleType(IntFlag):
 
 
 class Access(IntEnum):
+    """What a GPU may do with a mapping. The values are the driver's."""
+
     NONE = 0
     READ = 1
     READ_WRITE = 3
 
 
 class Origin(StrEnum):
+    """Where an allocation came from, which decides whether a suspend can restore it."""
+
     PRIVATE = "private"
-    CREATED = "created"  # here, to be shared by ticket
-    IMPORTED = "imported"  # from a creator who can give it again
-    RAW = "raw"  # from a bare FD
-    UNTRACKED = "untracked"  # shareable in ways that we cannot see
+    CREATED = "created"  # This process made it, and may share it by ticket.
+    IMPORTED = "imported"  # It came from a creator that can give it again.
+    RAW = "raw"  # It came from a bare FD, which nobody can give again.
+    UNTRACKED = "untracked"  # Its handle type lets it be shared without our knowledge.
 
 
 @dataclass(slots=True, eq=False)
 class Allocation:
+    """One piece of physical GPU memory and its mappings. Only the Tracker changes it."""
+
     id: bytes
     origin: Origin
     ordinal: int
     size_bytes: int
-    handle: Any  # None while it is vacated
+    handle: Any  # This is None while the allocation is vacated.
     ranges: list["Range"] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class Range:
+    """One mapping of a whole allocation. Its addresses stay reserved while it is not `backed`."""
+
     address: int
     allocation: Allocation
-    access: dict[int, Access]  # by GPU
+    access: dict[int, Access]  # The key is a GPU's ordinal.
     backed: bool = False
 
     @property
@@ -76,7 +85,16 @@ def tracker_for(cu: Any) -> "Tracker":
 
 
 class Tracker:
-    """An allocation lives until its last range is unmapped. Each call maps one range of it."""
+    """The table of this process's GPU memory, and the driver calls that change it.
+
+    Any thread may call, inside a device's `current()` if the call changes anything. `create`,
+    `import_fd` and `map_again` each map one new range, and leave nothing behind if they fail. An
+    allocation lives until its last range is unmapped.
+
+    A failed unmap, release or change of access may have half succeeded. After one, `allocations`
+    raises and `blockers` reports it, until a later unmapping of that range succeeds. A failed
+    release is reported for the rest of the process's life.
+    """
 
     def __init__(self, cu: Any) -> None:
         self._cu = cu
@@ -85,12 +103,12 @@ class Tracker:
         self.forget_all()
 
     def forget_all(self) -> None:
-        """A forked child has none of its parent's GPU memory."""
-        self._lock = threading.RLock()  # a finalizer may free memory in the middle of a call
+        """Empty the table. A forked child does, since it has none of its parent's GPU memory."""
+        self._lock = threading.RLock()  # A finalizer may free memory in the middle of a call.
         self._by_id: dict[bytes, Allocation] = {}
         self._ranges: dict[int, Range] = {}
-        self._starts: list[int] = []  # of the ranges, in order
-        self._doubts: dict[Range | Allocation, str] = {}
+        self._starts: list[int] = []  # These are the ranges' addresses, sorted.
+        self._failed: dict[Range | Allocation, str] = {}  # Each value is the driver's error.
         self._saw_untracked = False
 
     def granule_bytes(self, ordinal: int) -> int:
@@ -100,13 +118,13 @@ class Tracker:
             self._granules[ordinal] = int(checked(cu.cuMemGetAllocationGranularity, kind, least))
         return self._granules[ordinal]
 
-    # Coming and going
+    # Mapping and unmapping
 
     def create(self, ordinal: int, size_bytes: int, handle_types: int) -> Range:
-        """New memory, rounded up to whole granules. It holds whatever it held before."""
+        """Allocate and map memory, rounded up to whole granules. It is not zeroed."""
         size_bytes += -size_bytes % self.granule_bytes(ordinal)
-        gate: dict[int, Origin] = {0: Origin.PRIVATE, HandleType.POSIX_FD: Origin.CREATED}
-        origin = gate.get(handle_types, Origin.UNTRACKED)
+        origins: dict[int, Origin] = {0: Origin.PRIVATE, HandleType.POSIX_FD: Origin.CREATED}
+        origin = origins.get(handle_types, Origin.UNTRACKED)
         with self._lock:
             handle = self._create(ordinal, size_bytes, handle_types)
             if origin is Origin.UNTRACKED and not self._saw_untracked:
@@ -119,16 +137,16 @@ class Tracker:
             new = Allocation(secrets.token_bytes(16), origin, ordinal, size_bytes, handle)
             return self._place(new, ordinal)
 
-    def adopt(self, ordinal: int, size_bytes: int, fd: int, creators_id: bytes | None) -> Range:
-        """Another process's memory. Without the creator's id for it, it is raw."""
+    def import_fd(self, ordinal: int, size_bytes: int, fd: int, creators_id: bytes | None) -> Range:
+        """Map another process's memory. Without the creator's id for it, its origin is `RAW`."""
         with self._lock:
             known = self._by_id.get(creators_id or b"")
             if known is not None and known.size_bytes != size_bytes:
                 raise InvalidArgument(
                     f"this GPU memory has {known.size_bytes} bytes, and cannot be mapped in part"
                 )
-            # What could not be let go may be backing that its creator has since replaced.
-            if known and known.handle is not None and self._doubts.keys().isdisjoint(known.ranges):
+            # If an unmap failed, our handle may be to backing that the creator has since replaced.
+            if known and known.handle is not None and self._failed.keys().isdisjoint(known.ranges):
                 return self._place(known, ordinal)
             origin = Origin.IMPORTED if creators_id else Origin.RAW
             name = creators_id if creators_id and not known else secrets.token_bytes(16)
@@ -142,7 +160,7 @@ class Tracker:
             return self._place(allocation, ordinal)
 
     def export(self, allocation: Allocation) -> int:
-        """A new FD, which keeps the memory alive until it is closed."""
+        """Return a new FD, which keeps the memory alive until it is closed."""
         with self._lock:
             export = self._cu.cuMemExportToShareableHandle
             return int(checked(export, allocation.handle, self._fd_type, 0))
@@ -170,14 +188,14 @@ class Tracker:
             mapped = self.whole(address, size_bytes)
             if not mapped.backed:
                 raise InvalidArgument("this GPU memory is suspended; resume it first")
-            with self._in_doubt(mapped):
+            with self._noting_failure(mapped):
                 self._set_access(mapped, wanted)
             mapped.access = {gpu: how for gpu, how in (mapped.access | wanted).items() if how}
 
     # Suspending
 
     def vacate(self, allocation: Allocation) -> None:
-        """Give the backing up and keep the addresses. Nothing may be touching it."""
+        """Free the backing and keep the addresses. Nothing may be touching the memory."""
         with self._lock:
             for mapped in allocation.ranges:
                 self._unback(mapped)
@@ -196,7 +214,7 @@ class Tracker:
             for mapped in allocation.ranges:
                 self._back(mapped)
 
-    # Looking
+    # Queries
 
     def range_at(self, address: int) -> Range | None:
         with self._lock:
@@ -205,16 +223,16 @@ class Tracker:
             return mapped if mapped and address < mapped.stop else None
 
     def allocations(self) -> list[Allocation]:
-        """All of them, or no answer: a table that may be wrong is not shown."""
+        """Return them all, or raise `Unavailable` if the table may be wrong."""
         with self._lock:
-            if doubt := next(iter(self._doubts.values()), None):
+            if failure := next(iter(self._failed.values()), None):
                 raise Unavailable(
-                    f"the state of this process's GPU memory is unknown since {doubt}; restart it"
+                    f"the state of this process's GPU memory is unknown since {failure}; restart it"
                 )
             return list(self._by_id.values())
 
     def blockers(self) -> list[str]:
-        """What no suspend could bring back."""
+        """Return the reasons, if any, why a suspend could not restore this process's memory."""
         try:
             raw = sum(each.origin is Origin.RAW for each in self.allocations())
         except Unavailable as unknown:
@@ -225,6 +243,7 @@ class Tracker:
         return found
 
     def whole(self, address: int, size_bytes: int | None = None) -> Range:
+        """Return the range that begins at `address`, and refuse a part of one."""
         mapped = self.range_at(address)
         if mapped is None:
             raise InvalidArgument(f"no tracked GPU memory is at {address:#x}")
@@ -234,7 +253,7 @@ class Tracker:
             )
         return mapped
 
-    # The driver
+    # Driver calls
 
     def _place(self, allocation: Allocation, ordinal: int) -> Range:
         try:
@@ -256,7 +275,7 @@ class Tracker:
         return mapped
 
     def _reserved_bytes(self, allocation: Allocation) -> int:
-        """With an unmapped granule behind, so that two ranges never touch."""
+        """An unmapped granule follows each range, so that no two ranges are adjacent."""
         return allocation.size_bytes + self.granule_bytes(allocation.ordinal)
 
     def _back(self, mapped: Range) -> None:
@@ -265,29 +284,29 @@ class Tracker:
             map_ = self._cu.cuMemMap
             checked(map_, mapped.address, allocation.size_bytes, 0, allocation.handle, 0)
             mapped.backed = True
-            with self._in_doubt(mapped):
+            with self._noting_failure(mapped):
                 self._set_access(mapped, mapped.access)
 
     def _unback(self, mapped: Range) -> None:
         if mapped.backed:
-            with self._in_doubt(mapped):
+            with self._noting_failure(mapped):
                 checked(self._cu.cuMemUnmap, mapped.address, mapped.allocation.size_bytes)
             mapped.backed = False
-            self._doubts.pop(mapped, None)
+            self._failed.pop(mapped, None)
 
     def _release(self, allocation: Allocation) -> None:
         handle, allocation.handle = allocation.handle, None
         if handle is not None:
-            with self._in_doubt(allocation):
+            with self._noting_failure(allocation):
                 checked(self._cu.cuMemRelease, handle)
 
     @contextlib.contextmanager
-    def _in_doubt(self, subject: Range | Allocation) -> Iterator[None]:
-        """Around a call that may half succeed."""
+    def _noting_failure(self, subject: Range | Allocation) -> Iterator[None]:
+        """Surround a driver call that may half succeed, and remember its failure."""
         try:
             yield
         except CudaError as error:
-            self._doubts[subject] = str(error)
+            self._failed[subject] = str(error)
             raise
 
     def _create(self, ordinal: int, size_bytes: int, handle_types: int) -> Any:
@@ -309,7 +328,7 @@ class Tracker:
     def _properties(self, ordinal: int, handle_types: int) -> Any:
         properties = self._cu.CUmemAllocationProp()
         properties.type = self._cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        # The bindings' enum has no value for a combination.
+        # The field is written directly, because the bindings' enum cannot hold a combination.
         ctypes.c_int.from_address(properties.getPtr() + _HANDLE_TYPES_OFFSET).value = handle_types
         self._locate(properties.location, ordinal)
         return properties

@@ -1,6 +1,7 @@
 """The driver's checkpoint of this process, which takes even its contexts off the GPUs.
 
-One thread at a time. Between `take` and `restore`, any other CUDA call in the process waits.
+One thread at a time may call. Between `take` and `restore`, any other CUDA call in the process
+waits.
 """
 
 import os
@@ -12,17 +13,17 @@ from gpucache.cuda.driver import CudaError, checked
 def is_supported() -> bool:
     try:
         checked(driver.load().cuCheckpointProcessGetState, os.getpid())
-    except (AttributeError, RuntimeError, CudaError):  # older bindings, or an older driver
+    except (AttributeError, RuntimeError, CudaError):  # The bindings or the driver are too old.
         return False
     return True
 
 
 def take(timeout_s: float) -> None:
-    """After a failure too, call `restore`."""
+    """Lock the process and checkpoint it. Call `restore` afterwards, even if this fails."""
     cu = driver.load()
-    patience = cu.CUcheckpointLockArgs()
-    patience.timeoutMs = max(1, int(timeout_s * 1000))  # 0 would wait for ever
-    checked(cu.cuCheckpointProcessLock, os.getpid(), patience)
+    arguments = cu.CUcheckpointLockArgs()
+    arguments.timeoutMs = max(1, int(timeout_s * 1000))  # With 0 the driver would wait for ever.
+    checked(cu.cuCheckpointProcessLock, os.getpid(), arguments)
     checked(cu.cuCheckpointProcessCheckpoint, os.getpid(), None)
 
 

@@ -3,20 +3,20 @@
 
 typedef long long i64;
 
-// A stretch of bytes that is contiguous both in a block and in one of its pages.
+// A tile is a piece of a block that is contiguous in its page too.
 struct Tile {
     i64 block_offset;
     i64 size;
-    i64 address;      // in page 0
+    i64 address;  // The tile would be here in the engine's page 0.
     i64 page_stride;
-    i64 page_index;   // which of the block's pages
+    i64 page_index;  // This says which of the block's pages has the tile.
 };
 
 struct Job {
     const Tile* tiles;
     i64 tile_count;
     i64 block_count;
-    const i64* block_addresses;  // if null, block b is at first_block + b * block_pitch
+    const i64* block_addresses;  // If this is null, block b is at first_block + b * block_pitch.
     i64 first_block;
     i64 block_pitch;
     const i64* page_ids;

@@ -1,4 +1,4 @@
-"""One GPU, through the engine's own primary context. Any thread, inside `current()`.
+"""One GPU's memory, streams, events and copies, as thin wrappers of the driver's calls.
 
 Addresses, streams and events are plain integers.
 """
@@ -18,7 +18,7 @@ from gpucache.cuda.driver import CudaError, checked
 from gpucache.errors import InvalidArgument, Unavailable
 
 KERNEL_THREADS = 256
-THREAD_STREAM = 2  # CU_STREAM_PER_THREAD: each thread has its own
+THREAD_STREAM = 2  # This is CU_STREAM_PER_THREAD, which means a different stream in each thread.
 
 
 def open_device(ordinal: int) -> "Device":
@@ -34,12 +34,12 @@ def _open(cu: Any, ordinal: int) -> "Device":
 
 
 def label_of(gpu_uuid: bytes) -> str:
-    """A GPU's name as nvidia-smi -L spells it, the same in every process."""
+    """Return a GPU's name as `nvidia-smi -L` spells it, which is the same in every process."""
     return f"GPU-{uuid.UUID(bytes=gpu_uuid)}"
 
 
 def visible_gpus() -> dict[str, int]:
-    """This process's ordinal for each label. It opens none of them."""
+    """Return this process's ordinal for each label, without opening any GPU."""
     cu = driver.load()
     try:
         handles = [checked(cu.cuDeviceGet, n) for n in range(checked(cu.cuDeviceGetCount))]
@@ -50,7 +50,7 @@ def visible_gpus() -> dict[str, int]:
 
 
 def open_labelled(label: str) -> "Device":
-    """Whichever ordinal it has in this process."""
+    """Open the GPU that has this label, whichever ordinal it has in this process."""
     visible = visible_gpus()
     if label not in visible:
         raise Unavailable(
@@ -61,7 +61,7 @@ def open_labelled(label: str) -> "Device":
 
 
 def ordinal_of(address: int) -> int:
-    """Which GPU holds this address."""
+    """Return the ordinal of the GPU that holds this address."""
     cu = driver.load()
     which = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     try:
@@ -71,6 +71,12 @@ def ordinal_of(address: int) -> int:
 
 
 class Device:
+    """One GPU, used through its primary context, which is the one that the engine uses too.
+
+    `open_device` makes one for each GPU, and it lasts as long as the process. Any thread may call,
+    inside `current()`. A call that fails raises `CudaError`. The caller frees what it makes here.
+    """
+
     def __init__(self, cu: Any, ordinal: int) -> None:
         self._cu = cu
         self.ordinal = ordinal
@@ -112,11 +118,11 @@ class Device:
         return self.tracker.create(self.ordinal, size_bytes, HandleType.NONE).address
 
     def free(self, address: int) -> None:
-        """Nothing may be touching it."""
+        """Free memory from `allocate`. Nothing may be touching it."""
         self.tracker.unmap(address)
 
     def vacate(self, address: int) -> None:
-        """Give the memory up, with what it holds, and keep its address for `refill`."""
+        """Free the memory and lose its bytes, but keep its address for `refill`."""
         self.tracker.vacate(self.tracker.whole(address).allocation)
 
     def refill(self, address: int) -> None:
@@ -145,7 +151,7 @@ class Device:
     # Streams and events
 
     def create_stream(self) -> int:
-        """Its work goes before the engine's, and does not wait for the default stream."""
+        """Make a stream of the highest priority, which does not wait for the default stream."""
         cu = self._cu
         _, _, highest = cu.cuCtxGetStreamPriorityRange()
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
@@ -158,7 +164,7 @@ class Device:
         checked(self._cu.cuStreamSynchronize, stream)
 
     def synchronize_all(self) -> None:
-        """The engine's streams too."""
+        """Wait for all of this process's work on the GPU, the engine's included."""
         checked(self._cu.cuCtxSynchronize)
 
     def create_event(self) -> int:
@@ -195,7 +201,7 @@ class Device:
     def copy_rows(
         self, target: tuple[int, int], source: tuple[int, int], width: int, rows: int, stream: int
     ) -> None:
-        """One DMA of `rows` pieces of `width` bytes. Each end is an address and a pitch."""
+        """Queue one DMA of `rows` pieces of `width` bytes. Each end is an address and a pitch."""
         if rows == 1 or target[1] == source[1] == width:
             self.copy(target[0], source[0], width * rows, stream)
             return
@@ -214,7 +220,9 @@ class Device:
             self._kernel = checked(self._cu.cuModuleGetFunction, module, b"copy_tiles")
 
     def launch(self, job: Sequence[int], thread_blocks: int, stream: int) -> None:
-        """Run `copy_tiles`. `job` holds the fields of its `Job`, in order."""
+        """Queue the kernel `copy_tiles`. `job` holds the fields of its `Job`, in order."""
+        # The driver takes an array of pointers to the arguments. Here the array is the first word,
+        # and the only argument is the rest.
         words = np.array([0, *job], np.int64)
         pointers = words.ctypes.data
         words[0] = pointers + 8

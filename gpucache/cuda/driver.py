@@ -1,4 +1,4 @@
-"""Loads the CUDA driver on first use, and turns its status codes into exceptions. Any thread."""
+"""Loads the CUDA driver at its first use, and turns its errors into exceptions. Any thread."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ class CudaError(Fault):
 
 @functools.cache
 def load() -> Any:
-    """The initialised `cuda.bindings.driver` module."""
+    """Return the initialised `cuda.bindings.driver` module, or raise `Unavailable`."""
     try:
         from cuda.bindings import driver
 
@@ -26,7 +26,7 @@ def load() -> Any:
 
 
 def checked(function: Any, *arguments: Any) -> Any:
-    """Call the driver. Returns the call's first result, if it has one."""
+    """Call the driver, and return the call's first result if it has one."""
     status, *results = function(*arguments)
     if status:
         raise CudaError(f"{function.__name__} failed with {status.name}")

@@ -1,4 +1,4 @@
-"""MemoryBudget: how much the server may take, and how much it has taken. Trio thread."""
+"""MemoryBudget: how much memory the server may take, and how much it has taken."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,21 +11,27 @@ INDEX_BYTES_PER_BLOCK = 320
 MIN_ROOM_BYTES = 4 << 10
 _ROOM_BYTES_PER_BLOCK = 4 << 10
 _BLOCKS_RANGE = (1 << 17, 1 << 22)
-_DEFAULT_SHARE = 4  # by default take this part of the headroom: engines need the rest
+_DEFAULT_DIVISOR = 4  # By default the server takes a quarter, because engines need the rest.
 _MAX_DEFAULT_BYTES = 64 << 30
 
 Account = Literal["host", "gpu", "staging", "carrier"]
-_HOST_ROOM: tuple[Account, ...] = ("host", "carrier")  # carriers take their room from the blocks
+_HOST_ROOM: tuple[Account, ...] = ("host", "carrier")  # These two accounts share one limit.
 
 
 def max_blocks(room_bytes: int) -> int:
-    """The most blocks that a tier of this size indexes."""
+    """Return the most blocks that a tier of this size indexes."""
     least, most = _BLOCKS_RANGE
     return min(max(room_bytes // _ROOM_BYTES_PER_BLOCK, least), most) if room_bytes else 0
 
 
 @dataclass(slots=True)
 class MemoryBudget:
+    """The limit and the allocated bytes of each account. Only the server's trio thread calls.
+
+    The budget makes no decisions: its callers keep within the limits by themselves. So a `charge`
+    that would overdraw an account is a bug, which raises AssertionError and changes nothing.
+    """
+
     limits: dict[Account, int]
     allocated: dict[Account, int]
     index_limit_bytes: int
@@ -40,9 +46,13 @@ class MemoryBudget:
         headroom: Headroom,
         other_index_bytes: int = 0,
     ) -> "MemoryBudget":
-        """A size that was asked for and cannot fit is refused. Only the default shrinks."""
+        """Set the limits, or raise `ConfigError` if they do not fit in the headroom.
+
+        A size that was asked for is never reduced. Without `host_bytes`, a share of the headroom is
+        taken.
+        """
         if host_bytes is None:
-            share = (headroom.size_bytes - staging_bytes - other_index_bytes) // _DEFAULT_SHARE
+            share = (headroom.size_bytes - staging_bytes - other_index_bytes) // _DEFAULT_DIVISOR
             host_bytes = max(1, min(share, _MAX_DEFAULT_BYTES) >> 20) << 20
         index_bytes = (max_blocks(host_bytes) + max_blocks(gpu_bytes)) * INDEX_BYTES_PER_BLOCK
         index_bytes += other_index_bytes

@@ -1,7 +1,6 @@
-"""Takes shared GPU memory off its GPUs into carriers, and brings it back. One thread at a time.
+"""Moves shared GPU memory into carriers on the host for a suspend, and moves it back.
 
-A carrier is anonymous pinned memory. Nothing else may touch the allocations meanwhile: importers
-have unmapped them, and their FDs are closed.
+A carrier is anonymous pinned memory that holds one allocation's bytes.
 """
 
 import contextlib
@@ -23,19 +22,24 @@ _STREAM = 0
 
 
 class Carriers:
-    """`stow`, then `bring_back`, then `free`. After a failed `stow`, the same two undo it."""
+    """The carriers of one suspend. One thread at a time calls, and every call blocks.
+
+    The order is `move_to_host`, `take_checkpoint` if wanted, `move_to_gpu` and `free`. The last two
+    also undo a failure of the first two. Nothing else may touch the allocations meanwhile: their
+    importers have unmapped them, and their FDs are closed.
+    """
 
     def __init__(self, kept: Sequence[GpuMapping], blank: Sequence[GpuMapping] = ()) -> None:
-        """What is `blank` holds nothing of worth: it needs no carrier, and comes back zeroed."""
+        """The bytes of `blank` mappings are not needed: they get no carrier and return zeroed."""
         self.checkpointed = False
         self.step_seconds: dict[str, float] = {}
         self._kept, self._blank = kept, blank
         self._devices = {each.device for each in (*kept, *blank)}
         self._carriers: dict[GpuMapping, HostMapping] = {}
-        self._vacated: dict[GpuMapping, None] = {}  # whose bytes on the GPU no longer count
+        self._vacated: dict[GpuMapping, None] = {}  # The GPU has lost these mappings' bytes.
         self._give_up_at = 0.0
 
-    def stow(self, timeout_s: float) -> None:
+    def move_to_host(self, timeout_s: float) -> None:
         self._give_up_at = time.monotonic() + timeout_s
         with self._step("make_carriers"):
             in_parallel(self._make_carrier, self._kept)
@@ -47,15 +51,18 @@ class Carriers:
             self._vacate([*self._kept, *self._blank])
 
     def take_checkpoint(self, timeout_s: float, pinned: Iterable[HostMapping] = ()) -> None:
-        """After `stow`, where the driver can. `pinned` may then be closed without the driver."""
+        """Checkpoint the process if the driver can.
+
+        The `pinned` mappings are unpinned first, so that closing one needs no driver call.
+        """
         if checkpoint.is_supported():
             with self._step("checkpoint"):
                 in_parallel(HostMapping.unpin, [*self._carriers.values(), *pinned])
                 self.checkpointed = True
                 checkpoint.take(timeout_s)
 
-    def bring_back(self, timeout_s: float) -> None:
-        """If it fails, the carriers still hold every byte, and it may be called again."""
+    def move_to_gpu(self, timeout_s: float) -> None:
+        """If this fails, the carriers still hold every byte, and it may be called again."""
         self._give_up_at = time.monotonic() + timeout_s
         if was_checkpointed := self.checkpointed:
             with self._step("restore"):
@@ -64,7 +71,8 @@ class Carriers:
         try:
             self._refill()
         except Fault:
-            with contextlib.suppress(Fault):  # half a cache on the GPU is of use to nobody
+            # Memory that is partly restored cannot be used, so it is freed again.
+            with contextlib.suppress(Fault):
                 self._await_copies()
                 self._vacate(list(self._vacated))
                 if was_checkpointed:
@@ -73,19 +81,20 @@ class Carriers:
         self._vacated.clear()
 
     def free(self) -> None:
-        """Waits for copies that timed out, since they still touch the carriers."""
+        """Free the carriers, after waiting for any copy that timed out and still touches them."""
         for device in self._devices:
             with contextlib.suppress(Fault), device.current():
                 device.synchronize(_STREAM)
         carriers, self._carriers = list(self._carriers.values()), {}
-        with self._step("free_carriers"), contextlib.suppress(Fault):  # unmapped even so
+        # A carrier is unmapped even if the driver fails to unpin it.
+        with self._step("free_carriers"), contextlib.suppress(Fault):
             in_parallel(HostMapping.close, carriers)
 
     def _make_carrier(self, mapping: GpuMapping) -> None:
         self._check_time("making carriers")
         self._carriers[mapping] = carrier = HostMapping(None, mapping.size_bytes)
         carrier.prefault()
-        carrier.reach_from(mapping.device)
+        carrier.pin_for(mapping.device)
 
     def _vacate(self, mappings: list[GpuMapping]) -> None:
         for mapping in mappings:
@@ -102,7 +111,7 @@ class Carriers:
                     mapping.device.tracker.refill(mapping.allocation)
                     if mapping not in self._carriers:
                         mapping.device.zero(mapping.address, mapping.size_bytes)
-            in_parallel(lambda each: self._carriers[each].reach_from(each.device), carried)
+            in_parallel(lambda each: self._carriers[each].pin_for(each.device), carried)
         with self._step("copy_back"):
             for each in carried:
                 _copy(each.device, each.address, self._carriers[each].address, each.size_bytes)
@@ -149,7 +158,10 @@ class Carriers:
 
 
 def in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:
-    """No item's failure keeps another from its turn. When this ends, none is being worked on."""
+    """Do `work` for every item on several threads, even if it fails for some.
+
+    When this returns or raises, none of the work is still running.
+    """
     try:
         with ThreadPoolExecutor(_THREADS, "gpucache-carry") as threads:
             outcomes = [threads.submit(work, each) for each in items]

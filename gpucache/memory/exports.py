@@ -1,8 +1,4 @@
-"""The export cache: one FD for each shared GPU allocation, made once. Any thread.
-
-Its lock is its own and is never held across a driver call, so that a request for an FD waits
-neither for the tracker nor for another allocation.
-"""
+"""The export cache: it keeps one FD for each shared GPU allocation, for all importers."""
 
 import contextlib
 import os
@@ -15,6 +11,8 @@ from gpucache.errors import Cause, Fault
 
 @dataclass(slots=True, eq=False)
 class _Export:
+    """One allocation's FD, if it has been made, and the number of threads that are using it."""
+
     make: Callable[[], int]
     fd: int | None = None
     pins: int = 0
@@ -27,23 +25,30 @@ class _Export:
 
 
 class ExportCache:
+    """The FDs that a creator sends to its importers. Any thread may call.
+
+    The cache's lock is never held across a driver call, so a request for an FD that exists waits
+    neither for the tracker nor for another allocation's export. If making an FD fails, that request
+    raises and the next one tries again.
+    """
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._exports: dict[int, _Export] = {}
-        self._quiet = False
+        self._quiesced = False
 
     def offer(self, key: int, make: Callable[[], int]) -> None:
-        """`make` gives a new FD. It is called at the first need, and again after `resume`."""
+        """Add an allocation. `make` gives its FD at the first need, and again after a `quiesce`."""
         with self._changed:
             self._exports.setdefault(key, _Export(make))
 
     @contextlib.contextmanager
     def pinned(self, key: int) -> Iterator[int]:
-        """The FD, which stays open meanwhile. The caller sends it on, and never closes it."""
+        """Give the FD, and keep it open meanwhile. The caller sends it, and never closes it."""
         with self._changed:
             if (export := self._exports.get(key)) is None:
                 raise Fault(Cause.INVALID, "its creator has closed this GPU memory")
-            if self._quiet:
+            if self._quiesced:
                 raise Fault(Cause.DRAINING, "its creator is suspended")
             export.pins += 1
         try:
@@ -64,9 +69,12 @@ class ExportCache:
                 export.close()
 
     def quiesce(self, timeout_s: float) -> None:
-        """The same for every FD, since each keeps its memory alive. Undone by `resume` alone."""
+        """Do as `drop` does for every FD, since each keeps its memory alive, but keep the offers.
+
+        Requests are refused until `resume`, even if this times out.
+        """
         with self._changed:
-            self._quiet, exports = True, self._exports.values()
+            self._quiesced, exports = True, self._exports.values()
             if not self._changed.wait_for(lambda: not any(e.pins for e in exports), timeout_s):
                 raise Fault(Cause.TIMEOUT, "an FD is still on its way to an importer")
             for export in exports:
@@ -74,9 +82,9 @@ class ExportCache:
 
     def resume(self) -> None:
         with self._changed:
-            self._quiet = False
+            self._quiesced = False
 
     def abandon(self) -> None:
-        """In a forked child, where the lock may be held by a thread that is not there."""
+        """Close the FDs in a forked child, without the lock, whose holder may not exist there."""
         for export in self._exports.values():
             export.close()

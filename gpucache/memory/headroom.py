@@ -1,4 +1,4 @@
-"""How much more memory this process may take: the least that the machine and its cgroups allow."""
+"""Reads from /proc and the cgroups how much memory this process has and may take. Any thread."""
 
 import contextlib
 import mmap
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-# By kind of hierarchy: the limit, the usage, and the lines of memory.stat that can be reclaimed.
+# Each kind of hierarchy has its own names for the limit's file, for the usage's file, and for the
+# lines of memory.stat that count what can be reclaimed.
 _FILES = {
     "cgroup2": ("memory.max", "memory.current", ("inactive_file", "active_file")),
     "cgroup": (
@@ -20,11 +21,14 @@ _V1_NO_LIMIT_FROM = 1 << 62
 
 @dataclass(frozen=True, slots=True, order=True)
 class Headroom:
+    """How much more memory may be taken, and in words, what sets that limit."""
+
     size_bytes: int
     source: str
 
 
 def headroom(root: Path = Path("/")) -> Headroom:
+    """Return the least that the machine and any of our cgroups allow. File cache counts as free."""
     available_kib = _table(root / "proc/meminfo")["MemAvailable:"]
     found = [Headroom(available_kib << 10, "the machine's available memory")]
     for kind, directory in _cgroup_directories(root):
@@ -32,9 +36,9 @@ def headroom(root: Path = Path("/")) -> Headroom:
         try:
             limit = int((directory / limit_file).read_text())
             usage = int((directory / usage_file).read_text())
-        except (OSError, ValueError):  # no memory controller at this level, or "max"
+        except (OSError, ValueError):  # This level has no memory controller, or its limit is "max".
             continue
-        with contextlib.suppress(OSError):  # some sandboxes give a limit but no statistics
+        with contextlib.suppress(OSError):  # Some sandboxes give a limit but no statistics.
             stat = _table(directory / "memory.stat")
             usage -= sum(stat.get(name, 0) for name in reclaimable)
         found.append(Headroom(max(0, limit - max(0, usage)), f"the cgroup {directory}"))
@@ -42,7 +46,7 @@ def headroom(root: Path = Path("/")) -> Headroom:
 
 
 def cgroup_limit_bytes(root: Path = Path("/")) -> int | None:
-    """The smallest limit on our cgroup or an ancestor, if there is one."""
+    """Return the smallest limit on our cgroup or an ancestor, if there is one."""
     limits = []
     for kind, directory in _cgroup_directories(root):
         with contextlib.suppress(OSError, ValueError):
@@ -51,7 +55,7 @@ def cgroup_limit_bytes(root: Path = Path("/")) -> int | None:
 
 
 def resident_bytes() -> int:
-    """This process's memory as the kernel counts it, less the files that it can read again."""
+    """Return this process's resident memory, less the files that the kernel can read again."""
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     lines = Path("/proc/self/status").read_text(errors="replace").splitlines()
     memfd_kib = sum(int(each.split()[1]) for each in lines if each.startswith("RssShmem:"))
@@ -59,7 +63,7 @@ def resident_bytes() -> int:
 
 
 def _cgroup_directories(root: Path) -> Iterator[tuple[str, Path]]:
-    """Our memory cgroup and its ancestors, in each mounted hierarchy."""
+    """Yield our memory cgroup and its ancestors, in each mounted hierarchy."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
         mounts = (root / "proc/self/mountinfo").read_text(errors="replace").splitlines()

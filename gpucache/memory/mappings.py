@@ -1,7 +1,8 @@
-"""A segment's memory as one process sees it: a memfd or a CUDA VMM allocation, mapped.
+"""A segment's memory as one process maps it: a memfd, or a CUDA VMM allocation.
 
-These calls are slow, and never run on the trio thread. No two mappings touch, so a copy that is
-merged from neighbouring slots never spans two of them, which CUDA would refuse.
+These calls are slow, so the server never makes them on its trio thread. No two mappings are
+adjacent. A copy that is merged from neighbouring slots therefore never spans two mappings, which
+CUDA would refuse.
 """
 
 import contextlib
@@ -29,8 +30,14 @@ _libc.munmap.argtypes = _libc.mlock.argtypes = [_pointer, _size]
 
 
 class HostMapping:
+    """Host memory that is mapped here, with a guard page after it. A forked child does not get it.
+
+    Any thread may pin or unpin it. Its owner closes it once, when nothing touches it any more. A
+    constructor that fails leaves nothing mapped, and `close` unmaps even if unpinning fails.
+    """
+
     def __init__(self, fd: int | None, size_bytes: int) -> None:
-        """Map a segment's memfd, which the caller still owns; with none, anonymous memory."""
+        """Map a segment's memfd, which the caller still owns, or with None, anonymous memory."""
         # Without the seals, another holder of the FD could crash this process with SIGBUS.
         if fd is not None and (
             not linux.is_sealed(fd, _SEALS) or os.fstat(fd).st_size < size_bytes
@@ -38,7 +45,7 @@ class HostMapping:
             raise OSError("the segment is not a sealed memfd of the stated size")
         self.size_bytes = size_bytes
         self._is_shared = fd is not None
-        # Only what is aligned can have huge pages. The rest of the reservation is the guard.
+        # Huge pages need an aligned address. What the mapping leaves of the reservation guards it.
         reserved_bytes = size_bytes + _HUGE_PAGE_BYTES + mmap.PAGESIZE
         start = _mmap(0, reserved_bytes, _PROT_NONE, _ANONYMOUS, -1)
         self._reservation = start, reserved_bytes
@@ -64,8 +71,8 @@ class HostMapping:
             ctypes.memset(self.address, 0, self.size_bytes)
         _libc.mlock(self.address, self.size_bytes)
 
-    def reach_from(self, device: Device) -> None:
-        """Pin it for DMA, once, for all of this process's GPUs."""
+    def pin_for(self, device: Device) -> None:
+        """Pin the memory for DMA. The first call does so for all of this process's GPUs."""
         with self._lock:
             if self._registered_with is None:
                 with device.current():
@@ -73,7 +80,7 @@ class HostMapping:
                 self._registered_with = device
 
     def unpin(self) -> None:
-        """Undo `reach_from`, so that closing it needs no driver."""
+        """Undo `pin_for`, so that `close` needs no driver call."""
         with self._lock:
             if (device := self._registered_with) is not None:
                 with device.current():
@@ -87,13 +94,19 @@ class HostMapping:
             _libc.munmap(*self._reservation)
 
     def _make_pages_huge(self) -> None:
-        """Most systems give a memfd none unless asked this way, which takes Linux 6.1."""
+        """Most systems give a memfd huge pages only on MADV_COLLAPSE, which needs Linux 6.1."""
         for offset in range(0, self.size_bytes, _HUGE_PAGE_BYTES):
-            ctypes.memset(self.address + offset, 0, 1)  # the kernel passes over an empty range
+            ctypes.memset(self.address + offset, 0, 1)  # The kernel skips a range with no page yet.
         _libc.madvise(self.address, self.size_bytes, _MADV_COLLAPSE)
 
 
 class GpuMapping:
+    """One of the Tracker's ranges, with the device in whose context it was mapped.
+
+    Any thread may call. Its owner closes it once, when nothing touches it any more. If `close`
+    fails, the Tracker reports that its table may be wrong.
+    """
+
     def __init__(self, mapped: Range, device: Device) -> None:
         self.address = mapped.address
         self.allocation = mapped.allocation
@@ -113,7 +126,7 @@ Mapping = HostMapping | GpuMapping
 
 
 def create_host(size_bytes: int, device: Device | None) -> tuple[int, HostMapping]:
-    """A new host segment's FD and mapping, pinned for `device` if there is one."""
+    """Make a host segment, pinned for `device` if there is one. Return its FD and mapping."""
     with contextlib.ExitStack() as undo:
         fd = linux.memfd("gpucache")
         undo.callback(os.close, fd)
@@ -124,7 +137,7 @@ def create_host(size_bytes: int, device: Device | None) -> tuple[int, HostMappin
         # Pages are charged to the cgroup that touches them first, which must be ours.
         mapping.prefault()
         if device is not None:
-            mapping.reach_from(device)
+            mapping.pin_for(device)
         undo.pop_all()
     return fd, mapping
 
@@ -132,7 +145,7 @@ def create_host(size_bytes: int, device: Device | None) -> tuple[int, HostMappin
 def create_gpu(
     size_bytes: int, device: Device, handle_types: int = HandleType.POSIX_FD
 ) -> GpuMapping:
-    """New GPU memory, zeroed: it may have been another tenant's."""
+    """Make GPU memory and zero it, because it may hold another tenant's bytes."""
     with contextlib.ExitStack() as undo, device.current():
         mapping = GpuMapping(
             device.tracker.create(device.ordinal, size_bytes, handle_types), device
@@ -144,9 +157,13 @@ def create_gpu(
 
 
 def import_gpu(fd: int, size_bytes: int, device: Device, allocation: bytes | None) -> GpuMapping:
-    """Map another process's GPU memory, raw without its id. The caller still owns `fd`."""
+    """Map another process's GPU memory. The caller still owns `fd`.
+
+    `allocation` is the creator's id for the memory. Without it, the import blocks a suspend.
+    """
     with device.current():
-        return GpuMapping(device.tracker.adopt(device.ordinal, size_bytes, fd, allocation), device)
+        mapped = device.tracker.import_fd(device.ordinal, size_bytes, fd, allocation)
+        return GpuMapping(mapped, device)
 
 
 def _mmap(address: int, size_bytes: int, access: int, flags: int, fd: int) -> int:

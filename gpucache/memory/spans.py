@@ -1,7 +1,4 @@
-"""A run of bytes that lies in pieces, and copies between two such runs. Any thread.
-
-Spans are bare addresses: whoever makes one keeps the memory alive while it is in use.
-"""
+"""A run of bytes that lies in pieces, and copies between two such runs. Any thread may call."""
 
 import bisect
 import ctypes
@@ -12,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Addresses = NDArray[np.int64]
-Copy = Callable[[int, int, int], object]  # to, from, size
+Copy = Callable[[int, int, int], object]  # It takes a target, a source and a size.
 
 # Taking the GIL back can cost 5 ms in a busy engine, far more than a small copy does.
 _RELEASE_GIL_FROM_BYTES = 256 << 10
@@ -38,12 +35,17 @@ def host_copy(target: int, source: int, size_bytes: int) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Spans:
+    """Pieces of memory that are read or written as one run of bytes.
+
+    They are bare addresses, so whoever makes a Spans keeps its memory alive while it is in use.
+    """
+
     addresses: Addresses
-    bounds: Addresses  # piece i holds the run's bytes from bounds[i] to bounds[i + 1]
+    bounds: Addresses  # Piece i holds the run's bytes from bounds[i] to bounds[i + 1].
 
     @classmethod
     def of(cls, addresses: Addresses, sizes: Addresses | int) -> "Spans":
-        """Neighbouring pieces become one."""
+        """Make a run of these pieces, in which adjacent pieces are merged."""
         bounds = np.zeros(len(addresses) + 1, np.int64)
         bounds[1:] = sizes
         keep = np.ones(len(bounds), np.bool_)
@@ -59,8 +61,8 @@ class Spans:
         return int(self.bounds[-1])
 
     def window(self, start: int, stop: int) -> "Spans":
-        """Bytes `start` to `stop` of the run; not empty."""
-        # Not NumPy's search, which lets go of the GIL however little it has to do.
+        """Return the run's bytes from `start` to `stop`, of which there must be at least one."""
+        # NumPy's search is avoided because it releases the GIL, however little it has to do.
         first = bisect.bisect_right(self.bounds.data, start) - 1
         end = bisect.bisect_left(self.bounds.data, stop, first)
         addresses, bounds = self.addresses[first:end].copy(), self.bounds[first : end + 1] - start
@@ -69,7 +71,7 @@ class Spans:
         return Spans(addresses, bounds)
 
     def view(self, start: int, stop: int) -> memoryview | None:
-        """Those bytes of the run as one buffer, if they lie in one piece."""
+        """Return those bytes of the run as one buffer, or None if they are not in one piece."""
         bounds = self.bounds.data
         piece = bisect.bisect_right(bounds, start) - 1
         if stop > bounds[piece + 1]:
@@ -88,6 +90,6 @@ class Spans:
                 to, source, room, left = to + size, source + size, room - size, left - size
 
     def pieces(self) -> Iterator[tuple[int, int]]:
-        """The address and size of each."""
+        """Return each piece's address and size."""
         sizes = self.bounds[1:] - self.bounds[:-1]
         return zip(self.addresses.tolist(), sizes.tolist(), strict=True)

@@ -1,6 +1,12 @@
 """GPU memory that the processes of one machine share, and that survives a checkpoint.
 
-Any thread. `docs/gpu-memory.md` has the rules, and `examples/shared_buffer.py` shows them at work.
+Any thread may call. `docs/gpu-memory.md` has the rules, and `examples/shared_buffer.py` shows them
+at work. The cache itself does not use this package.
+
+This file is the public interface: it checks arguments, takes the lock, and turns faults into
+`Unavailable`. Behind it, `sharing` keeps the process's mappings, and suspends and resumes them. A
+`ticket` names an allocation and the socket of the process that made it. There, `creator` gives out
+the allocation's FD and notes who holds it. `importer` is the other end of that socket.
 """
 
 import contextlib
@@ -39,16 +45,17 @@ _sharing = Sharing()
 
 
 class Buffer:
-    """One mapping of an allocation. It lives until `close`, at one address across every suspend.
+    """One mapping of an allocation, from `allocate`, `redeem` or `import_fd`. Any thread may call.
 
-    `torch.as_tensor(buffer, device="cuda")` views it as bytes.
+    It lives until `close`, and keeps its address across every suspend. In a forked child it counts
+    as closed. `torch.as_tensor(buffer, device="cuda")` views it as bytes.
     """
 
     def __init__(self, mapping: mappings.GpuMapping) -> None:
         self.address: int = mapping.address
         self.size_bytes: int = mapping.size_bytes
         self.gpu: str = mapping.device.label
-        self.id: str = mapping.allocation.id.hex()  # equal in every process that redeems it
+        self.id: str = mapping.allocation.id.hex()  # It is the same in every process.
         self._mapping = mapping
 
     @property
@@ -58,12 +65,15 @@ class Buffer:
             return {"shape": (self.size_bytes,), "typestr": "|u1", "data": data, "version": 3}
 
     def ticket(self) -> bytes:
-        """For any number of `redeem` calls, while its creator has it. Guard it like a password."""
+        """Return a ticket for any number of `redeem` calls, while the creator has the memory.
+
+        The ticket gives full access, so keep it as secret as a password.
+        """
         with self._open("share") as sharing:
             return sharing.ticket(self._mapping).as_bytes()
 
     def ticket_fd(self) -> int:
-        """The ticket as a write-sealed memfd, for code that passes FDs. The caller closes it."""
+        """Return the ticket as a sealed memfd, for code that passes FDs. The caller closes it."""
         with self._open("share") as sharing:
             return sharing.ticket(self._mapping).as_fd()
 
@@ -76,7 +86,10 @@ class Buffer:
             device.tracker.grant(self.address, self.size_bytes, grants)
 
     def close(self) -> None:
-        """No queued work may still touch it. Importers keep the memory, but cannot suspend it."""
+        """Unmap the buffer. No queued work may still touch it.
+
+        If the creator closes it, its importers keep the memory but can no longer suspend.
+        """
         with _locked("close GPU memory") as sharing:
             if self._is_open:
                 sharing.close(self._mapping)
@@ -93,7 +106,7 @@ class Buffer:
 
     @contextlib.contextmanager
     def _open(self, verb: str) -> Iterator[Sharing]:
-        with _awake(f"{verb} GPU memory") as sharing:
+        with _running(f"{verb} GPU memory") as sharing:
             if not self._is_open:
                 raise InvalidArgument("this buffer is closed, or was made before a fork")
             yield sharing
@@ -101,40 +114,40 @@ class Buffer:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What this process has of GPU memory, its clients' too. An allocation counts once."""
+    """How much GPU memory this process has, its clients' included. An allocation counts once."""
 
     private_bytes: int
     created_bytes: int
     imported_bytes: int
     raw_bytes: int
     untracked_bytes: int
-    carrier_bytes: int  # of host memory
+    carrier_bytes: int  # Carriers are host memory.
     suspended: bool
 
 
 def gpus() -> list[str]:
-    """The visible GPUs' UUIDs, by ordinal. Wherever a `gpu` is asked for, either will do."""
+    """Return the visible GPUs' UUIDs by ordinal. A `gpu` argument takes a UUID or an ordinal."""
     return list(visible_gpus())
 
 
 def allocate(
     size_bytes: int, gpu: int | str = 0, *, handle_types: HandleType = HandleType.POSIX_FD
 ) -> Buffer:
-    """Zeroed memory, rounded up to the driver's granule.
+    """Allocate zeroed memory, rounded up to the driver's granule.
 
-    `POSIX_FD` can be shared, and `NONE` is private. Anything else is passed to the driver, and
-    once that succeeds, this process can never be suspended.
+    `POSIX_FD` memory can be shared, and `NONE` is private. Any other `handle_types` are passed to
+    the driver, and once that succeeds, this process can never be suspended.
     """
     if not isinstance(handle_types, int) or not 0 <= handle_types < 1 << 31:
         raise InvalidArgument(f"handle_types must be a vmm.HandleType, not {handle_types!r:.60}")
-    with _awake(f"allocate {_size(size_bytes)} bytes") as sharing:
+    with _running(f"allocate {_size(size_bytes)} bytes") as sharing:
         return Buffer(sharing.add(mappings.create_gpu(size_bytes, _device(gpu), handle_types)))
 
 
 def redeem(ticket: bytes | int, gpu: int | str | None = None, *, timeout: float = 10) -> Buffer:
-    """Map the memory that a ticket, or a ticket's FD, names: by default for the GPU it is on."""
+    """Map the memory that a ticket or a ticket's FD names, by default for the GPU that it is on."""
     read, deadline = vmm_ticket.read(ticket), Deadline.after(_seconds(timeout))
-    with _awake("redeem the ticket") as sharing:
+    with _running("redeem the ticket") as sharing:
         device = _device(label_of(read.gpu) if gpu is None else gpu)
         return Buffer(sharing.redeem(read, device, deadline))
 
@@ -143,12 +156,12 @@ def import_fd(fd: int, size_bytes: int, gpu: int | str = 0) -> Buffer:
     """Map a CUDA POSIX handle, which stays the caller's. It blocks a suspend until closed."""
     if not isinstance(fd, int) or not 0 <= fd < 1 << 31:
         raise InvalidArgument(f"fd must be a file descriptor, not {fd!r:.60}")
-    with _awake(f"import FD {fd}") as sharing:
+    with _running(f"import FD {fd}") as sharing:
         return Buffer(sharing.add(mappings.import_gpu(fd, _size(size_bytes), _device(gpu), None)))
 
 
 def usage() -> Usage:
-    """Raises `Unavailable` once a driver call may have half succeeded."""
+    """Count the memory. After a driver call that may have half succeeded, raise `Unavailable`."""
     with _locked("count GPU memory") as sharing:
         backed = [e for e in tracker_for(driver.load()).allocations() if e.handle is not None]
         sizes = {
@@ -159,8 +172,8 @@ def usage() -> Usage:
 
 
 def blockers(*, timeout: float = 10) -> list[str]:
-    """What would stop `suspend`, other than an importer that does not suspend too."""
-    with _awake("look for blockers") as sharing:
+    """Return what would stop `suspend`, other than an importer that does not suspend too."""
+    with _running("look for blockers") as sharing:
         return sharing.blockers(Deadline.after(_seconds(timeout)))
 
 
@@ -191,9 +204,9 @@ def _locked(doing: str) -> Iterator[Sharing]:
 
 
 @contextlib.contextmanager
-def _awake(doing: str) -> Iterator[Sharing]:
+def _running(doing: str) -> Iterator[Sharing]:
     with _locked(doing) as sharing:
-        sharing.check_awake()
+        sharing.check_running()
         yield sharing
 
 

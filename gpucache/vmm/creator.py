@@ -1,6 +1,7 @@
 """The creator's end of the shared path, in a process that shares GPU memory of its own.
 
-It holds the server's conversation, on an abstract socket and with a thread for each importer.
+It speaks the messages that a server's shared path does, on an abstract unix socket. One thread
+accepts connections, and each importer has a thread that answers it.
 """
 
 import contextlib
@@ -30,6 +31,8 @@ _CREDENTIALS = struct.Struct("3i")
 
 @dataclass(slots=True, eq=False)
 class _Importer:
+    """One connected process, and the numbers of the allocations that it may have mapped."""
+
     socket: socket.socket
     pid: int
     pidfd: int | None = None
@@ -43,6 +46,13 @@ class _Importer:
 
 
 class Creator:
+    """Gives FDs to the holders of its tickets, and knows which of them may still map what.
+
+    `Sharing` calls under its lock, and the Creator's own threads run until the process ends. An
+    importer that fails or breaks the protocol loses only its own connection. It counts as holding
+    an allocation until it says that it has unmapped it, or its pidfd shows that it has died.
+    """
+
     def __init__(self, exports: ExportCache) -> None:
         self.name = f"\0gpucache-vmm-{secrets.token_hex(16)}".encode()
         self._secret, self._proof = secrets.token_bytes(16), secrets.token_bytes(16)
@@ -65,12 +75,12 @@ class Creator:
         return Ticket(*where, allocation.id, allocation.size_bytes, mapping.device.uuid)
 
     def withdraw(self, allocation: Allocation) -> None:
-        """Importers keep what they have."""
+        """Stop giving the allocation out. Importers that have mapped it keep it."""
         self._exports.drop(number_of(allocation.id))
         self._offered.pop(number_of(allocation.id), None)
 
     def await_importers(self, deadline: Deadline) -> None:
-        """Until each has let go of all that is on offer, or has died."""
+        """Wait until each importer has unmapped all that is on offer, or has died."""
         with self._changed:
             while late := [e.pid for e in self._importers if not e.held.isdisjoint(self._offered)]:
                 try:
@@ -83,7 +93,7 @@ class Creator:
                     ) from None
 
     def abandon(self) -> None:
-        """In a forked child: these sockets are the parent's."""
+        """Close a forked child's copies of the parent's sockets."""
         self._listener.close()
         for importer in self._importers:
             importer.close()
@@ -92,14 +102,14 @@ class Creator:
         while True:
             try:
                 sock, _ = self._listener.accept()
-            except OSError:  # out of FDs, for now
+            except OSError:  # The process is out of FDs, which may pass.
                 time.sleep(0.05)
                 continue
             peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             pid, uid, _ = _CREDENTIALS.unpack(peer)
             importer = _Importer(sock, pid)
-            with self._changed, contextlib.suppress(RuntimeError):  # out of threads
-                # An abstract socket has no mode to keep other users away.
+            with self._changed, contextlib.suppress(RuntimeError):  # No thread may be left.
+                # An abstract socket has no file mode, so this check keeps other users out.
                 if uid in (0, os.geteuid()) and len(self._importers) < MAX_IMPORTERS:
                     threading.Thread(
                         target=self._serve, args=[importer], name="vmm-importer", daemon=True
@@ -113,7 +123,8 @@ class Creator:
             with contextlib.suppress(OSError, Fault):
                 self._admit(importer)
                 self._answer_requests(importer)
-            # A closed socket proves nothing: while it has an FD of ours, only its death does.
+            # An importer whose socket has closed may still map our memory. Only its death proves
+            # that it does not.
             if importer.held and importer.pidfd is not None:
                 with contextlib.suppress(OSError):
                     importer.socket.shutdown(socket.SHUT_RDWR)
@@ -144,7 +155,7 @@ class Creator:
             if fd is not None:
                 os.close(fd)
             if isinstance(request, m.Want):
-                self._hand_over(importer, request.segment)
+                self._send_fd(importer, request.segment)
                 continue
             with self._changed:
                 self._changed.notify_all()
@@ -153,7 +164,7 @@ class Creator:
                     return
                 importer.held.discard(request.segment)
 
-    def _hand_over(self, importer: _Importer, number: int) -> None:
+    def _send_fd(self, importer: _Importer, number: int) -> None:
         try:
             with self._exports.pinned(number) as fd:
                 with self._changed:

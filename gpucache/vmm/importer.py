@@ -1,7 +1,4 @@
-"""The importer's end of the shared path, towards a process that shares its own GPU memory.
-
-One thread at a time.
-"""
+"""The importer's end of the shared path, towards a process that shares its own GPU memory."""
 
 import contextlib
 import os
@@ -18,17 +15,25 @@ _RETRY_S = 0.01
 
 
 class CreatorConnection:
-    """One socket to one creator, for all that this process imports from it."""
+    """One socket to one creator, for all that this process imports from it.
+
+    `Sharing` calls under its lock. Every failure is a `Fault` that says what is wrong with the
+    creator. After a timeout the connection can still be used, because a late answer is recognised
+    and dropped. It never reconnects.
+    """
 
     def __init__(self, ticket: Ticket, deadline: Deadline) -> None:
         self._unanswered = 0
-        with _explained():
+        with _as_faults():
             redeemed = m.AttachTicket(ticket.secret, ticket.proof, ticket.creator)
             self._socket = packets.attach(ticket.creator, redeemed, deadline.left_s())
 
     @contextlib.contextmanager
     def fresh_fd(self, ticket: Ticket, deadline: Deadline) -> Iterator[int]:
-        """Waits while the creator is suspended. Unless the block fails, we are then a holder."""
+        """Give a new FD of the ticket's memory, and wait for it while the creator is suspended.
+
+        Unless the `with` block fails, the creator counts us as a holder until `release`.
+        """
         try:
             if (fd := self.ask(ticket, deadline)) is None:
                 fd = self._await_resume(ticket, deadline)
@@ -37,7 +42,7 @@ class CreatorConnection:
             finally:
                 os.close(fd)
         except BaseException:
-            self.let_go(ticket)
+            self.release(ticket)
             raise
 
     def _await_resume(self, ticket: Ticket, deadline: Deadline) -> int:
@@ -52,8 +57,8 @@ class CreatorConnection:
             raise
 
     def ask(self, ticket: Ticket, deadline: Deadline) -> int | None:
-        """An FD for the caller to close, or None if the creator is suspended."""
-        with _explained():
+        """Return an FD for the caller to close, or None if the creator is suspended."""
+        with _as_faults():
             self._socket.settimeout(deadline.left_s())
             packets.send(self._socket, m.Want(number_of(ticket.allocation), ticket.gpu))
             self._unanswered += 1
@@ -62,7 +67,7 @@ class CreatorConnection:
                 self._unanswered -= 1
                 if not self._unanswered:
                     break
-                if fd is not None:  # it came too late, and its backing may be gone by now
+                if fd is not None:  # This answers a request that timed out, and may be out of date.
                     os.close(fd)
         if isinstance(answer, m.Refused):
             if answer.cause is Cause.DRAINING:
@@ -72,8 +77,9 @@ class CreatorConnection:
             raise Fault(Cause.FULL, "its FD did not arrive; raise ulimit -n")
         return fd
 
-    def let_go(self, ticket: Ticket) -> None:
-        with contextlib.suppress(OSError):  # a creator that is gone waits for nobody
+    def release(self, ticket: Ticket) -> None:
+        """Tell the creator that we have unmapped the ticket's memory."""
+        with contextlib.suppress(OSError):  # A creator that has exited need not be told.
             packets.send(self._socket, m.Unmapped(number_of(ticket.allocation)))
 
     def close(self) -> None:
@@ -81,11 +87,12 @@ class CreatorConnection:
             packets.send(self._socket, m.Detach())
 
     def abandon(self) -> None:
+        """Close the socket without a word to the creator, as a forked child must."""
         self._socket.close()
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_faults() -> Iterator[None]:
     gone = "its creator has exited, or is another user's or in another network namespace"
     try:
         yield

@@ -1,8 +1,4 @@
-"""All the GPU memory that this process has made or imported through `gpucache.vmm`.
-
-The caller holds `lock`. The creator's threads never take it, so that two processes can redeem
-each other's tickets at once.
-"""
+"""Keeps the GPU memory that this process has made or imported through `gpucache.vmm`."""
 
 import contextlib
 import os
@@ -26,26 +22,35 @@ from gpucache.vmm.ticket import Ticket
 
 
 class Sharing:
+    """The process's mappings, its Creator, and its connections to other creators.
+
+    Any thread may call while it holds `lock`. The Creator's threads never take that lock, so two
+    processes can redeem each other's tickets at once.
+
+    A `suspend` that fails is undone. If `resume` or that undoing fails, the process stays suspended
+    with every byte kept, and `resume` may be called again.
+    """
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.mapped: dict[Allocation, list[GpuMapping]] = {}
         self._exports = ExportCache()
         self._creator: Creator | None = None
-        self._links: dict[bytes, CreatorConnection] = {}  # by the creator's socket
-        self._tickets: dict[Allocation, Ticket] = {}  # of those imported
+        self._connections: dict[bytes, CreatorConnection] = {}  # The key is the socket's name.
+        self._tickets: dict[Allocation, Ticket] = {}  # Only imports have one here.
         self._carriers: Carriers | None = None
         self._carried: list[GpuMapping] = []
-        self._away: dict[Allocation, None] = {}  # imports whose creator must give them again
+        self._vacated_imports: dict[Allocation, None] = {}  # `resume` redeems these again.
 
     @property
     def is_suspended(self) -> bool:
-        return self._carriers is not None or bool(self._away)
+        return self._carriers is not None or bool(self._vacated_imports)
 
     @property
     def carrier_bytes(self) -> int:
         return sum(each.size_bytes for each in self._carried)
 
-    def check_awake(self) -> None:
+    def check_running(self) -> None:
         if self.is_suspended:
             raise InvalidArgument("this process's GPU memory is suspended; call vmm.resume()")
 
@@ -67,19 +72,19 @@ class Sharing:
     def redeem(self, ticket: Ticket, device: Device, deadline: Deadline) -> GpuMapping:
         if known := next((each for each in self.mapped if each.id == ticket.allocation), None):
             return self.add(_map_again(known, device))
-        if ticket.creator not in self._links:
-            self._links[ticket.creator] = CreatorConnection(ticket, deadline)
+        if ticket.creator not in self._connections:
+            self._connections[ticket.creator] = CreatorConnection(ticket, deadline)
         try:
-            with self._links[ticket.creator].fresh_fd(ticket, deadline) as fd:
+            with self._connections[ticket.creator].fresh_fd(ticket, deadline) as fd:
                 mapping = mappings.import_gpu(fd, ticket.size_bytes, device, ticket.allocation)
             self._tickets[mapping.allocation] = ticket
         finally:
-            self._close_link_if_idle(ticket.creator)
+            self._disconnect_if_idle(ticket.creator)
         return self.add(mapping)
 
     def close(self, mapping: GpuMapping) -> None:
         if self._carriers is not None:
-            self.check_awake()
+            self.check_running()
         allocation, siblings = mapping.allocation, self.mapped[mapping.allocation]
         if len(siblings) == 1 and self._creator is not None:
             self._creator.withdraw(allocation)
@@ -87,10 +92,10 @@ class Sharing:
         siblings.remove(mapping)
         if not siblings:
             del self.mapped[allocation]
-            self._away.pop(allocation, None)
+            self._vacated_imports.pop(allocation, None)
             if ticket := self._tickets.pop(allocation, None):
-                self._links[ticket.creator].let_go(ticket)
-                self._close_link_if_idle(ticket.creator)
+                self._connections[ticket.creator].release(ticket)
+                self._disconnect_if_idle(ticket.creator)
 
     def blockers(self, deadline: Deadline) -> list[str]:
         tracker = tracker_for(driver.load())
@@ -107,7 +112,7 @@ class Sharing:
             )
         for allocation, ticket in self._tickets.items():
             try:
-                if (fd := self._links[ticket.creator].ask(ticket, deadline)) is not None:
+                if (fd := self._connections[ticket.creator].ask(ticket, deadline)) is not None:
                     os.close(fd)
             except Fault as fault:
                 found.append(f"the import {allocation.id.hex()} could not come back: {fault}")
@@ -121,20 +126,21 @@ class Sharing:
             _await_idle(device, deadline)
         self._carriers = Carriers([])
         try:
-            # Mappings of our own, since the caller's may have been made read-only.
+            # The carriers get mappings of their own, since the caller's may be read-only.
             for allocation in self._created():
                 self._carried.append(_map_again(allocation, open_device(allocation.ordinal)))
             self._carriers = Carriers(list(self._carried))
             self._exports.quiesce(deadline.left_s())
-            # Imports go first: two ranks that import from each other then wait for nothing.
+            # Imports are unmapped before we wait for our own importers. Otherwise two ranks that
+            # import from each other would wait for each other.
             for allocation, ticket in self._tickets.items():
-                self._away[allocation] = None
+                self._vacated_imports[allocation] = None
                 with (device := self.mapped[allocation][0].device).current():
                     device.tracker.vacate(allocation)
-                self._links[ticket.creator].let_go(ticket)
+                self._connections[ticket.creator].release(ticket)
             if self._creator is not None:
                 self._creator.await_importers(deadline)
-            self._carriers.stow(deadline.left_s())
+            self._carriers.move_to_host(deadline.left_s())
             if checkpoint:
                 self._carriers.take_checkpoint(deadline.left_s())
         except Fault as fault:
@@ -148,36 +154,36 @@ class Sharing:
     def resume(self, timeout_s: float) -> None:
         deadline = Deadline.after(timeout_s)
         if self._carriers is not None:
-            self._carriers.bring_back(timeout_s)
+            self._carriers.move_to_gpu(timeout_s)
             self._exports.resume()
             carriers, self._carriers = self._carriers, None
             carriers.free()
             while self._carried:
                 self._carried.pop().close()
-        for allocation in list(self._away):
+        for allocation in list(self._vacated_imports):
             ticket, device = self._tickets[allocation], self.mapped[allocation][0].device
             with device.current():
-                device.tracker.vacate(allocation)  # whatever an earlier failure left of it
+                device.tracker.vacate(allocation)  # An earlier failure may have left part of it.
                 try:
-                    with self._links[ticket.creator].fresh_fd(ticket, deadline) as fd:
+                    with self._connections[ticket.creator].fresh_fd(ticket, deadline) as fd:
                         device.tracker.refill(allocation, fd)
                 except Fault as fault:
                     device.tracker.vacate(allocation)
                     raise Fault(fault.cause, f"the import {allocation.id.hex()}: {fault}") from None
-            del self._away[allocation]
+            del self._vacated_imports[allocation]
 
     def abandon(self) -> None:
-        """In a forked child, whose copies of these FDs would keep the parent's memory alive."""
-        for part in (self._exports, self._creator, *self._links.values()):
+        """Close a forked child's copies of the FDs, which would keep the parent's memory alive."""
+        for part in (self._exports, self._creator, *self._connections.values()):
             if part is not None:
                 part.abandon()
 
     def _created(self) -> list[Allocation]:
         return [each for each in self.mapped if each.origin is Origin.CREATED]
 
-    def _close_link_if_idle(self, creator: bytes) -> None:
+    def _disconnect_if_idle(self, creator: bytes) -> None:
         if all(each.creator != creator for each in self._tickets.values()):
-            self._links.pop(creator).close()
+            self._connections.pop(creator).close()
 
 
 def _map_again(allocation: Allocation, device: Device) -> GpuMapping:
@@ -186,7 +192,7 @@ def _map_again(allocation: Allocation, device: Device) -> GpuMapping:
 
 
 def _await_idle(device: Device, deadline: Deadline) -> None:
-    """On a thread of its own, since the driver's wait has no limit."""
+    """Wait for the GPU's work, through another thread because the driver's wait has no limit."""
     idle: Future[None] = Future()
 
     def wait() -> None:

@@ -1,7 +1,6 @@
-"""A ticket for one process's own GPU memory, as bytes or as a sealed memfd. Any thread.
+"""A ticket for one process's own GPU memory, as bytes or as a sealed memfd. Any thread may call.
 
-It names the creator and the allocation, and holds no GPU memory itself. Its form is one frame,
-whose header carries the version.
+A ticket holds no GPU memory itself. Its form is one frame, whose header carries the version.
 """
 
 import os
@@ -19,7 +18,12 @@ _SEALS = linux.SEAL_WRITE | linux.SEAL_SHRINK | linux.SEAL_GROW | linux.SEAL_SEA
 
 
 class Ticket(Message, frozen=True):
-    creator: Annotated[bytes, Meta(min_length=2, max_length=107)]  # its socket
+    """Names an allocation and its creator.
+
+    The importer shows `secret` to the creator, and the creator answers with `proof`.
+    """
+
+    creator: Annotated[bytes, Meta(min_length=2, max_length=107)]  # This is its socket's name.
     secret: Token
     proof: Token
     allocation: Token
@@ -41,7 +45,7 @@ class Ticket(Message, frozen=True):
 
 
 def number_of(allocation: bytes) -> int:
-    """What stands for it on the socket, where the server has a segment's id."""
+    """Return the allocation's number in messages, in the field that a server uses for a segment."""
     return int.from_bytes(allocation[:8]) >> 1
 
 

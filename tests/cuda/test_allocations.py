@@ -55,7 +55,7 @@ def test_an_operation_on_part_of_a_mapping_or_with_two_meanings_is_refused(fake)
             (lambda: tracker.unmap(start + 4 * MIB), "no tracked GPU memory"),
             (lambda: tracker.grant(start, 6 * MIB, [(0, vmm.Access.READ)]), "only as a whole"),
             (lambda: tracker.grant(start, 4 * MIB, [(0, 1), (0, 3)]), "two kinds of access"),
-            (lambda: tracker.adopt(0, 2 * MIB, -1, bytes.fromhex(buffer.id)), "in part"),
+            (lambda: tracker.import_fd(0, 2 * MIB, -1, bytes.fromhex(buffer.id)), "in part"),
         ]:
             with pytest.raises(gpucache.InvalidArgument, match=why):
                 wrong()

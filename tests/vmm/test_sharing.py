@@ -170,7 +170,7 @@ def test_the_driver_shows_suspended_memory_free_and_cycles_leak_nothing(fake):
 def test_an_importer_that_stays_is_named_and_only_its_death_ends_the_wait(mine, start_rank):
     rank = start_rank()
     rank(f"theirs = vmm.redeem({mine.ticket()!r})")
-    rank("[link.abandon() for link in vmm._sharing._links.values()]")  # closes its socket
+    rank("[link.abandon() for link in vmm._sharing._connections.values()]")  # closes its socket
     with pytest.raises(gpucache.Unavailable, match=f"process {rank.process.pid} still maps"):
         vmm.suspend(timeout=1)
     write(mine, b"still shared")

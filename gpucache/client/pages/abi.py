@@ -1,6 +1,6 @@
-"""Where a stated block ABI contradicts a real one, field by field. Any thread.
+"""Finds and describes the fields in which a contract contradicts the facts. Any thread may call.
 
-`register` finds the real one in an engine's tensors, and `gpucache engine-spike` on a server.
+`register` takes the facts from an engine's tensors, and `gpucache engine-spike` from a server.
 """
 
 import json
@@ -13,19 +13,21 @@ from gpucache.contract import EngineBlockContract, describe
 
 @dataclass(frozen=True, slots=True)
 class Difference:
+    """A field with two values. A value is None where the field is unset."""
+
     field: str
     stated: Any
-    found: Any  # either is None where the field is unset
+    found: Any
 
 
 def differences(stated: EngineBlockContract, found: Mapping[str, Any]) -> list[Difference]:
-    """`found` holds those of a contract's fields that are known."""
+    """Compare a contract with `found`, which holds only the fields whose values are known."""
     ours = describe(stated)
     pairs = {name: (ours[name], value) for name, value in found.items() if name != "extra"}
     if "extra" in found:
         for name in sorted({*stated.extra, *found["extra"]}):
             pairs[f"extra.{name}"] = (stated.extra.get(name), found["extra"].get(name))
-    # As text, since in Python True == 1.
+    # The values are compared as text, because in Python True == 1.
     return [Difference(name, a, b) for name, (a, b) in pairs.items() if _shown(a) != _shown(b)]
 
 

@@ -1,4 +1,4 @@
-"""Pinned host memory for blocks on their way between a lane and GPU pages. Any thread."""
+"""Pinned host memory for blocks on their way between a lane and GPU pages."""
 
 import contextlib
 import threading
@@ -8,20 +8,24 @@ from gpucache.base.deadline import Deadline, timed_out
 from gpucache.cuda.device import Device
 from gpucache.errors import Fault
 
-MAX_BOUNCE_BUFFERS = 10  # for each direction, whatever the number of shards
+MAX_BOUNCE_BUFFERS = 10  # Each direction has this many at most, whatever the number of shards.
 
 
 class BounceBuffers:
-    """Each is made at its first use, so a client that maps all its blocks has none."""
+    """One GpuCopier's bounded pool of pinned buffers. Any thread may borrow one.
+
+    A buffer is allocated at its first use, so a client that maps all its blocks has none. If an
+    allocation or a borrower fails, the pool keeps its capacity.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._turns = threading.Semaphore(MAX_BOUNCE_BUFFERS)
-        self._idle: list[tuple[int, int]] = []  # address and size
+        self._permits = threading.Semaphore(MAX_BOUNCE_BUFFERS)
+        self._idle: list[tuple[int, int]] = []  # Each is an address and a size, or zeros.
 
     @contextlib.contextmanager
     def borrowed(self, size_bytes: int, deadline: Deadline) -> Iterator[int]:
-        if not self._turns.acquire(timeout=deadline.left_s()):
+        if not self._permits.acquire(timeout=deadline.left_s()):
             raise timed_out()
         address = room = 0
         with contextlib.suppress(IndexError):
@@ -35,7 +39,7 @@ class BounceBuffers:
             yield address
         finally:
             self._idle.append((address, room))
-            self._turns.release()
+            self._permits.release()
 
     def free_idle(self) -> None:
         with contextlib.suppress(IndexError):
@@ -44,5 +48,6 @@ class BounceBuffers:
 
     def _free(self, address: int) -> None:
         if address:
-            with contextlib.suppress(Fault), self._device.current():  # a dead context has freed it
+            # If this fails, the context has died, and its memory is free anyway.
+            with contextlib.suppress(Fault), self._device.current():
                 self._device.free_pinned(address)

@@ -1,4 +1,4 @@
-"""Pages in host memory, copied by NumPy. PagedKV's worker threads."""
+"""Pages in host memory, which NumPy copies on the threads that run a transfer."""
 
 import contextlib
 import math
@@ -9,15 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.base.deadline import Deadline
-from gpucache.client.pages.interface import PageCopy, layer_groups, runs
+from gpucache.client.pages.interface import PageCopy, layer_groups, stretches_of
 from gpucache.client.pages.layout import Layout, Part
 from gpucache.cuda.device import Device
 from gpucache.memory.spans import view_at
 
-_STEP_BYTES = 1 << 20  # a gather makes a temporary copy, which should stay in cache
+_STEP_BYTES = 1 << 20  # A gather makes a temporary copy, which should fit in the CPU's cache.
 
 
 class CpuPages:
+    """`Pages` in host memory. Several threads may copy at once.
+
+    A copy is complete once `copying` has been entered. One that times out or is cancelled stops
+    between two steps, and leaves its target partly written.
+    """
+
     device: Device | None = None
 
     def __init__(self, layout: Layout) -> None:
@@ -32,7 +38,7 @@ class CpuPages:
                 view_at(int(addresses[start]), (stop - start) * layout.block_bytes),
                 job.page_ids[start:stop],
             )
-            for start, stop in runs(addresses, layout.block_bytes)
+            for start, stop in stretches_of(addresses, layout.block_bytes)
         ]
         first = 0
         for end in layer_groups(layout.layers, by_layer=job.on_layers is not None):
@@ -59,7 +65,7 @@ class CpuPages:
         blocks = np.ndarray(shape, np.uint8, memory, part.block_offset, strides)
         step = max(1, _STEP_BYTES // blocks[0].size)
         for start in range(0, len(page_ids), step):
-            job.deadline.left_s()
+            job.deadline.left_s()  # This raises after a timeout or a cancellation.
             chosen = page_ids[start : start + step]
             if job.to_pages:
                 pages[chosen] = blocks[start : start + step]
@@ -74,7 +80,7 @@ class CpuPages:
     def mark(self, stream: Any) -> None:
         """The CPU has no queued work to follow, so there are no events."""
 
-    def reach(self, event: int, deadline: Deadline) -> None: ...
+    def wait_for_mark(self, event: int, deadline: Deadline) -> None: ...
 
     def order(self, stream: Any, events: list[int]) -> None: ...
 

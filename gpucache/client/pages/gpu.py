@@ -1,4 +1,8 @@
-"""Pages on a GPU: their tiles for the kernel, and their order with the engine's streams."""
+"""Pages on a GPU: cuts them into tiles for the kernel, and orders copies with the engine's work.
+
+A tile is a piece of a block that is contiguous in its page too, and one warp copies it. The table
+of tiles is the same for every block, so it is uploaded once, at `register`.
+"""
 
 import contextlib
 import sys
@@ -17,11 +21,17 @@ from gpucache.cuda.device import Device
 from gpucache.errors import Fault, InvalidArgument
 from gpucache.memory.spans import Addresses
 
-_TILE_BYTES = 8 << 10  # what one warp copies
-_POLL_S = (20e-6, 500e-6)
+_TILE_BYTES = 8 << 10
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 20e-6, 500e-6
 
 
 class GpuPages:
+    """`Pages` on one GPU. The engine's threads and the workers may all call at once.
+
+    It owns only the table of tiles, which `close` or the garbage collector frees. The copiers
+    belong to the client. A driver call that fails raises a `Fault` and changes nothing here.
+    """
+
     def __init__(self, layout: Layout, loader: GpuCopier, saver: GpuCopier) -> None:
         self._device = device = loader.device
         self._layout = layout
@@ -35,7 +45,7 @@ class GpuPages:
             self._free.atexit = False
             loader.upload(self._tiles_at, tiles)
         self._bands = {
-            by_layer: self._cut(tiles, layer_groups(layout.layers, by_layer=by_layer))
+            by_layer: self._bands_of(tiles, layer_groups(layout.layers, by_layer=by_layer))
             for by_layer in (False, True)
         }
 
@@ -50,13 +60,14 @@ class GpuPages:
             self._device.record(event, handle)
         return handle, event
 
-    def reach(self, event: int, deadline: Deadline) -> None:
-        # Waiting here, not on our stream, is what lets a transfer behind a stuck engine time out.
-        pause_s, longest_s = _POLL_S
+    def wait_for_mark(self, event: int, deadline: Deadline) -> None:
+        # Work that is queued on a stream cannot be taken back. So this thread waits before it
+        # queues anything, which lets a transfer behind a stuck engine time out.
+        pause_s = _FIRST_PAUSE_S
         with self._device.current():
             while not self._device.has_happened(event):
                 time.sleep(min(pause_s, deadline.left_s()))
-                pause_s = min(2 * pause_s, longest_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def order(self, stream: Any, events: list[int]) -> None:
         handle = _stream_handle(stream, self._device.ordinal)
@@ -81,7 +92,8 @@ class GpuPages:
     def close(self) -> None:
         self._free()
 
-    def _cut(self, tiles: Addresses, group_ends: list[int]) -> list[Band]:
+    def _bands_of(self, tiles: Addresses, group_ends: list[int]) -> list[Band]:
+        """Cut the tiles into bands, so that none crosses the end of a group of layers."""
         layout = self._layout
         layer_starts = {part.layer: part.block_offset for part in reversed(layout.parts)}
         bounds = np.append(tiles[:, 0], layout.block_bytes)
@@ -102,7 +114,7 @@ class GpuPages:
 
 
 def _tiles(part: Part, pages_per_block: int) -> Addresses:
-    """A row for each of the part's tiles, in the fields of the kernel's `Tile`."""
+    """Return a row for each of the part's tiles, with the fields of the kernel's `Tile`."""
     run_offsets = np.zeros(1, np.int64)
     for count, stride in zip(part.shape, part.strides, strict=True):
         run_offsets = (run_offsets[:, None] + np.arange(count) * stride).ravel()
@@ -122,7 +134,7 @@ def _tiles(part: Part, pages_per_block: int) -> Addresses:
 
 
 def _stream_handle(stream: Any, ordinal: int) -> int:
-    """With no stream named: torch's current one if torch is in use, else the default stream."""
+    """None means torch's current stream if torch uses the GPU, and otherwise the default one."""
     if stream is None:
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():

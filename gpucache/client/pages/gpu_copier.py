@@ -1,8 +1,17 @@
-"""Copies between blocks and GPU pages, through a fixed staging ring. Worker threads.
+"""Copies between blocks and GPU pages, on the threads that run a transfer.
 
-Blocks in host memory cross PCIe by DMA, which leaves the engine its processors; a kernel then
-scatters them from the ring. Blocks on the GPU, and host blocks too scattered for DMA to be quick,
-are reached by the kernel alone.
+Blocks in host memory cross PCIe by DMA, which leaves the GPU's processors to the engine. The DMA
+ends in a fixed staging ring, from which the kernel scatters the bytes into pages; a save goes the
+other way. The kernel reaches two kinds of block directly: those on the GPU, and host blocks that
+are too scattered for DMA to be quick.
+
+A copy is divided three times:
+
+- A round is as many blocks as one table of addresses and page ids holds.
+- A band is a range of bytes within a block. A round copies one band of all its blocks before the
+  next band, so the first layers arrive first.
+- A chunk is as many blocks as one ring slot holds a band of. It takes one launch of the kernel, and
+  one DMA for each stretch of blocks that lie end to end.
 """
 
 import contextlib
@@ -15,34 +24,34 @@ import numpy as np
 
 from gpucache.base.deadline import Deadline, timed_out
 from gpucache.client.pages.bounce import BounceBuffers
-from gpucache.client.pages.interface import PageCopy, runs
+from gpucache.client.pages.interface import PageCopy, stretches_of
 from gpucache.cuda.device import KERNEL_THREADS, Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Addresses, view_at
 
 RING_SLOT_BYTES = 32 << 20
-TABLE_ENTRIES = 1 << 17  # block addresses and page ids of one round
+TABLE_ENTRIES = 1 << 17  # A round has at most this many block addresses and page ids together.
 _RING_SLOTS = 2
 _ROUNDS_QUEUED = 2
 _LEAST_DMA_BYTES = 1 << 20
-_THREAD_BLOCKS_OVER_PCIE = 32  # enough to fill the link
-_THREAD_BLOCKS_A_PROCESSOR = 4
+_THREAD_BLOCKS_OVER_PCIE = 32  # This many fill the link, and leave most of the GPU to the engine.
+_THREAD_BLOCKS_PER_PROCESSOR = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Band:
-    """Neighbouring tiles of a block, no more than a ring slot holds."""
+    """Neighbouring tiles, which cover a block from `start` to `stop` and fit in a ring slot."""
 
     tiles_address: int
     tile_count: int
     start: int
     stop: int
-    layers_done: int | None  # if it ends a group of layers
+    layers_done: int | None  # If the band ends a group of layers, this many are then complete.
 
 
 @dataclass(frozen=True, slots=True)
 class _Slot:
-    """Its own stream keeps its DMA and its kernel in order, and lets the slots overlap."""
+    """A slot of the ring. Its own stream orders its DMA and its kernel, and lets slots overlap."""
 
     address: int
     stream: int
@@ -50,15 +59,17 @@ class _Slot:
 
 @dataclass(slots=True)
 class _Table:
+    """Room for one round's block addresses and page ids, which is reused once the round is done."""
+
     on_device: int
     on_host: int
-    events: list[int]  # one for each stream
-    pending: list[int] = field(default_factory=list)  # those after its round's copies
+    events: list[int]  # There is one for each stream.
+    pending: list[int] = field(default_factory=list)  # These events end the round that uses it.
 
 
 @dataclass(frozen=True, slots=True)
 class _Round:
-    """Blocks whose tables are on the device: first those on the GPU, then those on the host."""
+    """Blocks whose table is on the device: first those on the GPU, then those on the host."""
 
     addresses: Addresses
     on_gpu: int
@@ -69,6 +80,13 @@ class _Round:
 
 
 class GpuCopier:
+    """The streams, staging ring and tables of one direction on one GPU. Any thread may call.
+
+    A lock lets one thread at a time queue its copies, and each then waits for its own without the
+    lock. After a failure or a timeout, `copying` waits for all the streams before it raises, so
+    nothing touches the blocks or the pages afterwards.
+    """
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self._lock = threading.Lock()
@@ -101,17 +119,21 @@ class GpuCopier:
 
     @contextlib.contextmanager
     def copying(self, job: PageCopy, bands: list[Band], block_bytes: int) -> Iterator[None]:
-        """Another copy may be started meanwhile, which then follows without a gap."""
+        """Entering queues the copy, and leaving waits for it.
+
+        Another copy may be queued in between, which the GPU then starts without a gap.
+        """
         count, per_block = job.page_ids.shape
         step = TABLE_ENTRIES // (1 + per_block)
         pending: list[int] = []
         try:
-            with self._turn(job.deadline), self.device.current():
+            with self._locked(job.deadline), self.device.current():
                 if self._suspended:
                     raise Fault(Cause.CANCELLED, "the client is suspended; call its resume()")
                 for start in range(0, count, step):
                     table = next(self._tables)
-                    self._finish(pending)  # the last round's events must stand for them all
+                    # Only the last round is waited for at the end, so earlier ones must be done.
+                    self._finish(pending)
                     self._finish(table.pending)
                     chosen = slice(start, start + step)
                     table.pending = pending = self._queue_round(
@@ -125,13 +147,13 @@ class GpuCopier:
             raise
 
     def upload(self, address: int, table: Addresses) -> None:
-        """On a stream of ours, so as not to wait for the engine's work."""
+        """Copy a table to the GPU, on a stream of ours so as not to wait for the engine's work."""
         self.device.copy(address, table.ctypes.data, table.nbytes, self._main)
         self.device.synchronize(self._main)
 
     def suspend(self, deadline: Deadline) -> None:
-        """Wait for the copies under way, and give the ring up. Later copies fail until `resume`."""
-        with self._turn(deadline), self.device.current():
+        """Wait for the copies under way and free the ring. Later copies fail until `resume`."""
+        with self._locked(deadline), self.device.current():
             self._suspended = True
             self._drain()
             self.bounce.free_idle()
@@ -152,17 +174,17 @@ class GpuCopier:
     def _queue_round(
         self, job: PageCopy, chosen: slice, table: _Table, bands: list[Band], block_bytes: int
     ) -> list[int]:
-        """Returns the events that stand after its copies."""
+        """Queue a round's copies, and return the events that happen once they are done."""
         device, blocks = self.device, self._upload(job, chosen, table)
         on_host = blocks.addresses[blocks.on_gpu :]
-        stretches = list(runs(on_host, block_bytes)) if len(on_host) else []
+        stretches = list(stretches_of(on_host, block_bytes)) if len(on_host) else []
         streams = self._streams if stretches else [self._main]
         if stretches:
             device.record(table.events[0], self._main)
             for stream in streams[1:]:
                 device.order_after(stream, table.events[0])
         for band in bands:
-            job.deadline.left_s()
+            job.deadline.left_s()  # This raises after a timeout or a cancellation.
             if blocks.on_gpu:
                 self._launch(blocks, band, 0, blocks.on_gpu)
             if len(on_host) * (band.stop - band.start) > len(stretches) * _LEAST_DMA_BYTES:
@@ -179,7 +201,11 @@ class GpuCopier:
         return table.events[: len(streams)]
 
     def _finish(self, pending: list[int]) -> None:
-        """It needs no turn: a table's events are recorded anew only once they have happened."""
+        """Wait for a round's events.
+
+        This needs no lock, because a table's events are recorded again only after they have
+        happened.
+        """
         for event in list(pending):
             self.device.wait_for(event)
         pending.clear()
@@ -235,6 +261,7 @@ class GpuCopier:
         thread_blocks: int | None = None,
         staged: tuple[_Slot, int] | None = None,
     ) -> None:
+        """Queue the kernel for one band of `count` blocks. `staged` is their slot and pitch."""
         where, stream = (blocks.addresses_at + 8 * first, 0, 0), self._main
         if staged is not None:
             slot, pitch = staged
@@ -249,12 +276,12 @@ class GpuCopier:
             blocks.pages_per_block,
             blocks.to_pages,
         )
-        most = thread_blocks or _THREAD_BLOCKS_A_PROCESSOR * self.device.processors
+        most = thread_blocks or _THREAD_BLOCKS_PER_PROCESSOR * self.device.processors
         needed = -(-count * band.tile_count * 32 // KERNEL_THREADS)
         self.device.launch(job, min(most, needed), stream)
 
     @contextlib.contextmanager
-    def _turn(self, deadline: Deadline) -> Iterator[None]:
+    def _locked(self, deadline: Deadline) -> Iterator[None]:
         if not self._lock.acquire(timeout=deadline.left_s()):
             raise timed_out()
         try:
@@ -263,12 +290,13 @@ class GpuCopier:
             self._lock.release()
 
     def release(self, release: Callable[[int], None], value: int) -> None:
-        with contextlib.suppress(Fault), self.device.current():  # a dead context has freed it
+        """Free one of the driver's objects. If that fails, its context has died and freed it."""
+        with contextlib.suppress(Fault), self.device.current():
             release(value)
 
 
 def _chunks(stretches: list[tuple[int, int]], most: int) -> Iterator[list[tuple[int, int]]]:
-    """The stretches again, cut and grouped so that no group has more than `most` blocks."""
+    """Cut and group the stretches so that no group has more than `most` blocks."""
     chunk: list[tuple[int, int]] = []
     for start, stop in stretches:
         while start < stop:

@@ -1,4 +1,4 @@
-"""How an engine's tensors make up blocks, worked out from their shapes and strides.
+"""Works out from shapes and strides how an engine's tensors make up blocks. Any thread may call.
 
 A block is its layers in order. A layer is the block's pages in order. A page is its tensors in
 order, each with the page axis fixed, in row-major order: `tensor.select(axis, page).contiguous()`.
@@ -23,24 +23,26 @@ class Part:
     """One tensor's share of a page, as runs of contiguous bytes."""
 
     layer: int
-    block_offset: int  # of the block's first page
-    block_stride: int  # from one of the block's pages to the next
+    block_offset: int  # The share of the block's first page begins here in the block.
+    block_stride: int  # The share of the block's next page begins this much later.
     address: int
     page_stride: int
-    shape: tuple[int, ...]  # of the runs
+    shape: tuple[int, ...]  # This and `strides` describe how the runs lie in the tensor.
     strides: tuple[int, ...]
     run_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """Where each byte of a block lies in the engine's tensors."""
+
     parts: tuple[Part, ...]
     layers: int
     block_bytes: int
     page_count: int
     pages_per_block: int
     gpu: int | None
-    owners: list[object]  # they keep the memory alive until the list is cleared
+    owners: list[object]  # These keep the memory alive until the list is cleared.
 
     @classmethod
     def of(cls, contract: EngineBlockContract, kv_tensors: Any, page_axis: int | None) -> "Layout":
@@ -79,7 +81,7 @@ def _layers(contract: EngineBlockContract, kv_tensors: Any) -> list[list[Tensor]
     given = listed(
         "kv_tensors", kv_tensors.values() if isinstance(kv_tensors, Mapping) else kv_tensors
     )
-    _agree(contract, {"layers": len(given)}, "the tensors")
+    _require_match(contract, {"layers": len(given)}, "the tensors")
     layers = []
     for index, layer in enumerate(given):
         values = layer if isinstance(layer, list | tuple) and layer else [layer]
@@ -88,11 +90,11 @@ def _layers(contract: EngineBlockContract, kv_tensors: Any) -> list[list[Tensor]
             if problem := _problem(tensor, layers[0][0]):
                 raise InvalidArgument(f"layer {index} {problem}")
             if contract.layer_bytes is None and tensor.float_type:
-                _agree(contract, {"dtype": tensor.float_type}, f"layer {index}")
+                _require_match(contract, {"dtype": tensor.float_type}, f"layer {index}")
     return layers
 
 
-def _agree(contract: EngineBlockContract, found: Mapping[str, Any], where: str) -> None:
+def _require_match(contract: EngineBlockContract, found: Mapping[str, Any], where: str) -> None:
     if wrong := abi.differences(contract, found):
         raise InvalidArgument(
             f"{abi.explain(wrong, 'the contract', where)}; correct the contract, "
@@ -107,21 +109,22 @@ def _problem(tensor: Tensor, first: Tensor) -> str | None:
         return "is read-only"
     if not tensor.shape or not tensor.size_bytes:
         return f"has no pages: its shape is {tensor.shape}"
-    reach = tensor.item_bytes
+    extent_bytes = tensor.item_bytes
     for stride, count in sorted(zip(map(abs, tensor.strides), tensor.shape, strict=True)):
-        if count > 1 and stride < reach:
+        if count > 1 and stride < extent_bytes:
             return "overlaps itself, as a broadcast view does"
-        reach += stride * (count - 1)
+        extent_bytes += stride * (count - 1)
     return None
 
 
 def _page_axis(
     contract: EngineBlockContract, layer: int, tensors: list[Tensor], size: int, named: int | None
 ) -> int:
+    """Return the axis that counts pages: the named one, or the only one that fits the contract."""
     shape, total = tensors[0].shape, sum(tensor.size_bytes for tensor in tensors)
 
     def pages_per_block(axis: int) -> int:
-        """0 if `axis` cannot count pages."""
+        """Return 0 if `axis` cannot count pages."""
         if any(axis >= len(each.shape) or each.shape[axis] != shape[axis] for each in tensors):
             return 0
         count, rest = divmod(size, total // shape[axis])
@@ -132,7 +135,7 @@ def _page_axis(
             raise InvalidArgument(f"page_axis {named!r} is not an axis of the shape {shape}")
         axes = [named] if pages_per_block(named) else []
     else:
-        # Only K and V, or heads, are ever outside the pages.
+        # The only axis that engines put before the pages is that of K and V, or of the heads.
         outer = shape[0] in (1, 2, contract.kv_heads, 2 * contract.kv_heads) and len(shape) > 1
         candidates = [0, 1] if outer else [0]
         axes = [axis for axis in candidates if pages_per_block(axis) == 1] or [
@@ -140,8 +143,12 @@ def _page_axis(
             for axis in candidates
             if _holds_tokens(contract, shape[axis + 1 :], pages_per_block(axis))
         ]
-    if not axes or (pages_per_block(axes[0]) == 1 and _is_recut(contract, tensors, axes[0])):
-        _agree(contract, _geometry(contract, tensors), f"layer {layer}, of the shape {shape}")
+    if not axes or (
+        pages_per_block(axes[0]) == 1 and _has_other_axis_lengths(contract, tensors, axes[0])
+    ):
+        _require_match(
+            contract, _geometry(contract, tensors), f"layer {layer}, of the shape {shape}"
+        )
     if not axes:
         fields = (
             "layer_bytes" if contract.layer_bytes else "dtype, kv_heads, head_dim, block_tokens"
@@ -156,7 +163,9 @@ def _page_axis(
     return axes[0]
 
 
-def _is_recut(contract: EngineBlockContract, tensors: list[Tensor], page_axis: int) -> bool:
+def _has_other_axis_lengths(
+    contract: EngineBlockContract, tensors: list[Tensor], page_axis: int
+) -> bool:
     """Whether a page of the right size has an axis for each field, but with other lengths."""
     page = [count for axis, count in enumerate(tensors[0].shape) if axis != page_axis]
     if len(tensors) == 1 and page[:1] == [2]:
@@ -164,12 +173,15 @@ def _is_recut(contract: EngineBlockContract, tensors: list[Tensor], page_axis: i
     elif len(tensors) != 2:
         return False
     stated = [contract.block_tokens, contract.kv_heads, contract.head_dim]
-    # An axis of one is what merging two leaves behind.
+    # An axis of length 1 suggests that the engine has merged two axes, which is no mistake.
     return len(page) == len(stated) and 1 not in page and sorted(page) != sorted(stated)
 
 
 def _geometry(contract: EngineBlockContract, tensors: list[Tensor]) -> dict[str, int]:
-    """The fields that a usual shape shows: tokens and heads in either order, then a head."""
+    """Return the contract's fields as a usual shape shows them, for an error message.
+
+    A usual shape ends with tokens and heads, in either order, and then a head's width.
+    """
     first = tensors[0]
     has_axes = len(first.shape) == (5 if len(tensors) == 1 else 4)
     if contract.layer_bytes or first.item_bytes != ITEM_BYTES[contract.dtype] or not has_axes:
@@ -195,7 +207,7 @@ def _holds_tokens(contract: EngineBlockContract, inner: tuple[int, ...], pages: 
 
 
 def _runs(tensor: Tensor, page_axis: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """The shape and strides of a page's contiguous runs, and the bytes of each."""
+    """Return the shape and strides of a page's contiguous runs, and the size of one run."""
     axes = [axis for axis, count in enumerate(tensor.shape) if axis != page_axis and count > 1]
     run_bytes = tensor.item_bytes
     while axes and tensor.strides[axes[-1]] == run_bytes:

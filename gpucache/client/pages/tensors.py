@@ -1,4 +1,12 @@
-"""Any library's tensor as an address, a shape and strides, by DLPack or the array interfaces."""
+"""Reads any library's tensor by DLPack or the array interfaces. Any thread may call.
+
+DLPack is read with ctypes, because `cuda.core`'s `StridedMemoryView` cannot take its place:
+
+- It gives an item's type as a NumPy dtype. In version 1.3.1, with our dependencies alone, that
+  raises TypeError for torch's bfloat16 and FP8 tensors.
+- cuda-python 12.8, 12.9.4 and 13.0.3 do not bring it, and version 1.3.1 refuses to import beside
+  cuda-bindings below 12.9.8, or from 13.0 to 13.4. The engine's torch decides that version.
+"""
 
 import ctypes
 import math
@@ -10,18 +18,20 @@ import numpy as np
 from gpucache.cuda.device import ordinal_of
 from gpucache.errors import InvalidArgument
 
-_DL_HOST_KINDS, _DL_CUDA = (1, 3), 2  # CPU and pinned; device memory
+_DL_HOST_KINDS, _DL_CUDA = (1, 3), 2  # DLPack calls these kDLCPU, kDLCUDAHost and kDLCUDA.
 _DL_FLOATS = {2: "float", 4: "bfloat"}
 
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    owner: object  # keeps the memory alive
+    """Where a tensor's items are. `gpu` is an ordinal, or None for host memory."""
+
+    owner: object  # This keeps the memory alive.
     address: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
+    strides: tuple[int, ...]  # These count bytes, not items.
     item_bytes: int
-    float_type: str | None  # None for integers and 8-bit types, which engines use as raw bytes
+    float_type: str | None  # Integers and 8-bit types have None: engines use them as raw bytes.
     gpu: int | None
     writable: bool = True
 
@@ -38,6 +48,8 @@ class Tensor:
 
 
 class _DLTensor(ctypes.Structure):
+    """DLPack's C struct of the same name, with its nested structs written out."""
+
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_kind", ctypes.c_int32),
@@ -58,6 +70,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def describe(value: Any, name: str) -> Tensor:
+    """Read `value` by the first protocol that works. An error calls it `name`."""
     failure: Exception | None = None
     for read in (_by_array_interface, _by_dlpack, _by_cuda_array_interface):
         try:
@@ -105,7 +118,7 @@ def _by_dlpack(value: Any) -> Tensor:
         strides = tuple(stride * item_bytes for stride in raw.strides[: raw.ndim])
     float_type = f"{_DL_FLOATS[raw.code]}{raw.bits}" if raw.code in _DL_FLOATS else None
     gpu = raw.device_id if kind == _DL_CUDA else None
-    # A capsule that nobody has consumed frees its hold on the tensor when it is collected.
+    # The capsule is never consumed, so it keeps the tensor alive until it is itself collected.
     return Tensor(capsule, raw.data + raw.byte_offset, shape, strides, item_bytes, float_type, gpu)
 
 

@@ -150,7 +150,7 @@ class SegmentMemory:
         def copy() -> None:
             for each in mapped:
                 if isinstance(each, HostMapping):
-                    each.reach_from(device)  # a checkpoint has unpinned it
+                    each.pin_for(device)  # a checkpoint has unpinned it
             self.copy_by_gpu(source, target)
 
         await self.call_driver(copy)

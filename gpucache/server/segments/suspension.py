@@ -122,7 +122,7 @@ class Suspension:
     async def _stow(self, timeout_s: float, checkpoint: bool) -> None:
         pinned = [each for each in self._memory.mappings.values() if isinstance(each, HostMapping)]
         await _in_thread(self._memory.exports.quiesce, timeout_s)
-        await _in_thread(self._carriers.stow, timeout_s)
+        await _in_thread(self._carriers.move_to_host, timeout_s)
         try:
             if checkpoint:
                 await _in_thread(self._carriers.take_checkpoint, timeout_s, pinned)
@@ -130,7 +130,7 @@ class Suspension:
             raise Fault(fault.cause, f"{fault}; try it without the driver's checkpoint") from None
 
     async def _resume(self, timeout_s: float) -> None:
-        await _in_thread(self._carriers.bring_back, timeout_s)
+        await _in_thread(self._carriers.move_to_gpu, timeout_s)
         self._budget.charge("gpu", self._released_bytes)
         self._released_bytes = 0
         self._memory.exports.resume()

@@ -382,7 +382,7 @@ def _reach(mapping: Mapping, device: Device | None, deadline: Deadline) -> tuple
     elif device is not None:
         deadline.left_s()
         try:
-            mapping.reach_from(device)
+            mapping.pin_for(device)
         except Fault as fault:
             raise Unmappable(f"a segment could not be pinned: {fault}") from None
     return mapping.address, mapping.size_bytes, isinstance(mapping, GpuMapping)
