@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import targets
+import comparisons
+from comparisons import Comparison
 from groups import SWEEP_BLOCK_BYTES
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from targets import RATES, Target
 
 from gpucache.base.sizes import format_size
 from gpucache.measuring.rows import OURS
@@ -42,51 +42,28 @@ def with_spread(figure: dict[str, float], unit: str) -> str:
 
 
 def as_ratio(ratio: float) -> str:
-    return f"{ratio:.3g}\N{MULTIPLICATION SIGN}" if ratio >= 1 else f"{ratio:.1%}".replace(".0", "")
+    return f"{ratio:#.3g}\N{MULTIPLICATION SIGN}"
 
 
 def table(heads: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(each)} |" for each in [heads, ["---"] * len(heads), *lines])
 
 
-def line(target: Target, rows: Rows) -> list[str]:
-    (ours, theirs), unit = target.figures(rows), rows[target.row]["unit"]
-    beside = ratio = goal = ""
-    if theirs:
-        beside, ratio = (
-            f"{target.beside}: {with_spread(theirs, unit)}",
-            as_ratio(target.ratio(rows)),
-        )
-    if target.goal:
-        bound = f"{'over' if unit in RATES else 'under'} {number(target.goal)}"
-        goal = as_ratio(target.goal) if theirs else bound
-        goal += ", met" if target.is_met(rows) else ", **missed**"
-    return [target.label, with_spread(ours, unit), beside, ratio, goal]
-
-
-def profiles(rows: Rows, prefix: str, corner: str) -> str:
-    """A column for each row whose name starts so."""
-    own = {
-        name.removeprefix(prefix): row["figures"] for name, row in rows.items() if prefix in name
-    }
-    milestones = list([*own.values()][-1])
-    lines = ([each, *(number(row[each]["median"]) for row in own.values())] for each in milestones)
-    return table([corner, *own], lines)
+def line(comparison: Comparison, rows: Rows) -> list[str]:
+    (ours, theirs), unit = comparison.figures(rows), rows[comparison.row]["unit"]
+    beside = f"{comparison.beside}: {with_spread(theirs, unit)}" if theirs else ""
+    ratio = as_ratio(comparison.ratio(rows)) if theirs else ""
+    return [comparison.label, with_spread(ours, unit), beside, ratio]
 
 
 def page(text: str, results: dict[str, Any]) -> str:
-    """Each part stands between two comments that name it."""
-    rows, machine, heads = (
-        results["rows"],
-        results["machine"],
-        ["Work", OURS, "Beside", "Ratio", "Target"],
-    )
+    """Replaces each part of the page that stands between `<!-- NAME -->` and `<!-- end -->`."""
+    rows, heads = results["rows"], ["Work", OURS, "Beside", "Ratio"]
+    machine = "They ran on an {gpu}, with {cores} cores of {cpu} and Python {python}."
     parts = {
-        "machine": "{gpu}, {cores} cores of {cpu}, Python {python}.".format(**machine),
-        "timelines": profiles(rows, "timeline of ", "µs from the call"),
-        "lanes": profiles(rows, "lanes of ", "ms for 1 GiB"),
+        "machine": machine.format(**results["machine"]),
         **{
-            name: table(heads, (line(each, rows) for each in getattr(targets, name)))
+            name: table(heads, (line(each, rows) for each in getattr(comparisons, name)))
             for name in ("ON_THE_GPU", "OVER_TCP", "WITHOUT_BLOCKS")
         },
     }

@@ -1,4 +1,4 @@
-# A server on every GPU node, for that node's engines. See docs/deploying.md.
+# This runs a server on every GPU node, for that node's engines. See docs/deploying.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

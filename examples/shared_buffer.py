@@ -1,6 +1,6 @@
 """Two ranks map each other's GPU buffer, go through a CUDA checkpoint, and carry on.
 
-Needs a GPU and torch: python3 examples/shared_buffer.py
+It needs a GPU and torch: python3 examples/shared_buffer.py
 """
 
 import multiprocessing

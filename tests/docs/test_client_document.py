@@ -9,7 +9,8 @@ TEXT = text_of("docs/client.md")
 
 def test_the_examples_run_against_the_local_server(reader):
     reader.serve()
-    reader.follow("docs/client.md")
+    reader.follow("docs/client.md#a-first-example")
+    reader.follow("docs/client.md#an-engines-pages")
     assert reader.names["kv_tensors"][31][1, 9].tobytes() == bytes([2]) * (16 * 8 * 128 * 2)
 
 

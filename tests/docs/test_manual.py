@@ -2,28 +2,57 @@
 
 import functools
 import re
+import tomllib
 
 import pytest
 
 from tests.support import manual
-from tests.support.manual import PAGES, ROOT, Snippet, prose_of, snippets
+from tests.support.manual import PAGES, ROOT, Snippet, prose_of, snippets, text_of
 
-# A page that needs a scene, or has more to assert, is followed by a test of its own.
-FOLLOWED_ELSEWHERE = {
-    page
-    for path in (ROOT / "tests").rglob("test_*.py")
-    for page in re.findall(r'^    reader\.follow\("(.*?)"\)$', path.read_text(), re.MULTILINE)
-}
+MAX_PAGES = 16
 OURS = re.compile(r"gpucache(?:-server)?(?: [a-z][\w-]*)*")
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if each not in FOLLOWED_ELSEWHERE])
+@functools.cache
+def places_followed_elsewhere():
+    """A place that needs a scene, or has more to assert, is followed by a test of its own."""
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    return re.findall(r'reader\.follow\("(.*?)"\)', tests)
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES if snippets(each)])
 def test_a_page_s_snippets_run(reader, page):
-    script = "".join(each.text for each in snippets(page, "sh"))
-    uses_a_server = re.search("^gpucache ", script, re.MULTILINE) or snippets(page, "python")
+    places = [each for each in places_followed_elsewhere() if each.partition("#")[0] == page]
+    followed = [snippet for place in places for snippet in snippets(place)]
+    script = "".join(each.text for each in snippets(page, "sh") if each not in followed)
+    uses_a_server = re.search("^gpucache ", script, re.MULTILINE)
     if uses_a_server and not re.search("^gpucache-server", script, re.MULTILINE):
         reader.serve()
-    reader.follow(page)
+    reader.follow(page, but=followed)
+
+
+def test_the_manual_is_short_and_the_readme_leads_to_every_page():
+    pages = {f"docs/{each.name}" for each in (ROOT / "docs").glob("*.md")}
+    assert len(pages) <= MAX_PAGES
+    assert pages == set(re.findall(r"\((docs/[\w-]+\.md)", text_of("README.md#the-manual")))
+
+
+def test_the_pages_that_other_files_name_exist():
+    folders = ["benchmarks", "deploy", "examples", "gpucache", "scripts"]
+    for path in (each for folder in folders for each in (ROOT / folder).rglob("*")):
+        if path.suffix in (".py", ".sh", ".service", ".toml", ".yaml"):
+            for place in re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", path.read_text()):
+                assert text_of(place), path
+
+
+def test_the_architecture_names_real_files_and_every_package():
+    route = text_of("docs/architecture.md#one-get-from-the-engine-to-the-bytes")
+    files = re.findall(r"`([\w/]+\.py)`", route)
+    assert files and [each for each in files if not (ROOT / "gpucache" / each).exists()] == []
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    rows = re.findall(r"^\| (`.*?) \|", text_of("docs/architecture.md#packages"), re.MULTILINE)
+    layers = [" | ".join(re.findall(r"\w+", row)) for row in rows]
+    assert layers == linter["contracts"][0]["layers"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -57,9 +86,15 @@ def test_every_relative_link_leads_to_a_file_and_a_heading(page):
         target = (ROOT / page).parent / name if name else ROOT / page
         assert target.exists(), link
         if anchor:
-            headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
-            assert anchor in anchors, link
+            assert text_of(f"{target}#{anchor}"), link
+
+
+def test_a_section_ends_at_the_next_heading_of_its_level(tmp_path):
+    first = "## One\n```sh\n# two\n```\n### Inner\n"
+    (page := tmp_path / "page.md").write_text(f"# Title\n{first}## Two\nend\n")
+    assert [text_of(f"{page}#one"), text_of(f"{page}#two")] == [first, "## Two\nend\n"]
+    with pytest.raises(LookupError):
+        text_of(f"{page}#three")
 
 
 @pytest.mark.parametrize(

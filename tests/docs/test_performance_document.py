@@ -27,21 +27,13 @@ def test_the_tables_are_those_of_a_full_run_with_no_failure(report):
 
 
 @pytest.mark.parametrize(
-    ("unit", "ours", "beside", "goal", "is_met"),
-    [
-        ("GB/s", 9, "floor", 0.9, True),
-        ("GB/s", 8.9, "floor", 0.9, False),
-        ("ms", 2, "floor", 5, True),
-        ("ms", 2.1, "floor", 5, False),
-        ("ms", 3, None, 2, False),
-        ("% of the mean", 3, None, 2, True),
-    ],
+    ("unit", "ours", "ratio"), [("GB/s", 9, 0.9), ("GB/s", 20, 2), ("ms", 2, 5), ("ms", 20, 0.5)]
 )
-def test_more_of_a_rate_is_better_and_less_of_a_time(report, unit, ours, beside, goal, is_met):
+def test_more_of_a_rate_is_better_and_less_of_a_time(report, unit, ours, ratio):
     rows = {
         "row": {"unit": unit, "figures": {"gpucache": {"median": ours}, "floor": {"median": 10}}}
     }
-    assert report.Target("", "row", beside, goal).is_met(rows) is is_met
+    assert report.Comparison("", "row", "floor").ratio(rows) == pytest.approx(ratio)
 
 
 def test_a_tiny_run_gives_rows_that_the_page_has(monkeypatch, tmp_path):

@@ -82,11 +82,11 @@ def test_the_limits_are_the_code_s():
         "lanes for a control connection": lanes.MAX_LANES_PER_CONNECTION,
         "a tenant's remembered mutations": f"{replies.MAX_PER_TENANT:,}",
         "a snapshot": f"{snapshot.MAX_SHARDS} shards; {size(snapshot_text.MAX_TEXT_BYTES)}",
-        "connections of all kinds": f"{acceptor.MAX_CONNECTIONS:,}",
-        "those that have not": acceptor.MAX_UNAUTHENTICATED,
+        "authenticated connections": f"{acceptor.MAX_CONNECTIONS:,}",
+        "unauthenticated connections": acceptor.MAX_UNAUTHENTICATED,
         "the body of `Hello`": size(control.MAX_HELLO_BYTES),
-        "time for that proof": f"{control.STALL_S:g} s",
+        "time to authenticate": f"{control.STALL_S:g} s",
     }
-    rows = re.findall(r"^\| (?!What )(.*)", DOCUMENT.partition("## Limits")[2], re.MULTILINE)
+    rows = re.findall(r"^\| (?!What )(.*)", text_of("docs/protocol.md#limits"), re.MULTILINE)
     for (what, limit), row in zip(limits.items(), rows, strict=True):
         assert re.match(rf"{what}[^|]*\| {limit}[;,]? ", row), row

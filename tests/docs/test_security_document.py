@@ -10,7 +10,7 @@ MANUAL = text_of("docs/security.md")
 
 
 def test_the_manual_s_commands_run_against_its_config(reader, start_server):
-    [config] = snippets("docs/security.md", "toml")
+    [config] = snippets("docs/security.md#the-acl", "toml")
     server = start_server(config=config.text, state_dir=State.default().path)
     reader.follow("docs/security.md")
     server.close()

@@ -2,6 +2,9 @@
 
 Every `sh`, `console`, `toml` and `python` snippet is run, and `json` and `yaml` are parsed. Any
 other text goes in a `text` fence. A command that the suite cannot run needs a line in NOT_RUN.
+
+A place in the manual is a page, as in "docs/client.md", or one of its sections, named as a link
+would name it: "docs/client.md#connecting".
 """
 
 import contextlib
@@ -25,6 +28,7 @@ from gpucache.server import settings
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
+    "CONTRIBUTING.md",
     *sorted(str(each.relative_to(ROOT)) for each in (ROOT / "docs").rglob("*.md")),
 ]
 PROGRAMS = {"gpucache": main.main, "gpucache-server": server.main}
@@ -52,25 +56,41 @@ class Snippet:
     line: int
 
 
-def text_of(page):
-    return (ROOT / page).read_text()
+def text_of(place):
+    text, start, end = _locate(place)
+    return text[start:end]
 
 
-def prose_of(page):
-    return _FENCE.sub("", text_of(page))
+def prose_of(place):
+    return _FENCE.sub("", text_of(place))
 
 
-def snippets(page, language=None):
-    text = text_of(page)
+def _locate(place):
+    """Returns the page's text, and where the place starts and ends in it."""
+    page, _, anchor = str(place).partition("#")
+    text = (ROOT / page).read_text()
+    if not anchor:
+        return text, 0, len(text)
+    # A comment in a snippet looks like a heading, so the snippets are blanked.
+    prose = _FENCE.sub(lambda fence: " " * len(fence[0]), text)
+    for heading in re.finditer(r"^(#+) (.*)", prose, re.MULTILINE):
+        if re.sub(r"[^\w -]", "", heading[2].lower()).replace(" ", "-") == anchor:
+            following = re.compile(rf"^#{{1,{len(heading[1])}}} |\Z", re.MULTILINE)
+            return text, heading.start(), following.search(prose, heading.end()).start()
+    raise LookupError(f"{page} has no section #{anchor}")
+
+
+def snippets(place, language=None):
+    text, start, end = _locate(place)
     return [
         Snippet(found[2], textwrap.dedent(found[3]), text.count("\n", 0, found.start()) + 1)
-        for found in _FENCE.finditer(text)
+        for found in _FENCE.finditer(text, start, end)
         if language in (None, found[2])
     ]
 
 
 def commands(script):
-    """Each as its words. One may go on after a backslash, or inside quotes."""
+    """Yields each command's words. A command may go on after a backslash or inside quotes."""
     pending = ""
     for line in script.replace("\\\n", "").splitlines(keepends=True):
         pending += line
@@ -81,7 +101,7 @@ def commands(script):
 
 
 def call(words):
-    """One of our programs, in this process. Returns its status, and all that it printed."""
+    """Runs one of our programs in this process. Returns its status and all that it printed."""
     with (
         contextlib.redirect_stdout(said := io.StringIO()),
         contextlib.redirect_stderr(said),
@@ -113,19 +133,20 @@ class Reader(contextlib.ExitStack):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.places = {}  # what stands here for a path or an address of the page
-        self.said = {}  # by command
-        self.names = {}  # those that the Python snippets made
+        self.places = {}  # replacements for the page's paths and addresses
+        self.said = {}  # each command's output
+        self.names = {}  # the globals of the Python snippets
         self.trial_fleet = None  # the process of `cluster up`, and its snapshot
         self._monkeypatch = monkeypatch
         self._local_server = None
 
-    def follow(self, page):
-        for snippet in snippets(page):
+    def follow(self, place, but=()):
+        for snippet in snippets(place):
             try:
-                self.take(snippet)
+                if snippet not in but:
+                    self.take(snippet)
             except BaseException as error:
-                error.add_note(f"in the snippet at {page}:{snippet.line}")
+                error.add_note(f"in the snippet at line {snippet.line} of {place}")
                 raise
 
     def take(self, snippet):
@@ -157,7 +178,7 @@ class Reader(contextlib.ExitStack):
         return said
 
     def serve(self, *flags):
-        """A server that is no shard takes the place of the last such."""
+        """Starts a shard beside the others, or a single server in place of the previous one."""
         flags = [*flags, "--listen", "127.0.0.1:0", *_SMALL]
         if "--name" in flags:
             name = flags[flags.index("--name") + 1]
@@ -202,7 +223,7 @@ class Reader(contextlib.ExitStack):
         return process, where
 
     def _save(self, text):
-        """Under the name in its first line's comment, or else as config.toml."""
+        """Writes a TOML snippet under the name in its first comment, and checks that it loads."""
         named = re.match(r"# (\S+\.toml)\n", text)
         (path := Path(named[1] if named else "config.toml")).write_text(text)
         if "[[shard]]" in text:
