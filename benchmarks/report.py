@@ -42,7 +42,7 @@ def with_spread(figure: dict[str, float], unit: str) -> str:
 
 
 def as_ratio(ratio: float) -> str:
-    return f"{ratio:#.3g}\N{MULTIPLICATION SIGN}"
+    return f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
 
 
 def table(heads: list[str], lines: Iterable[list[str]]) -> str:

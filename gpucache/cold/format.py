@@ -1,6 +1,6 @@
 """Format 1: names, headers, and the sealed records that describe packs. No I/O. Any thread.
 
-`docs/cold-format.md` is the promise; nothing here may change what is written.
+`docs/protocol.md` is the promise; nothing here may change what is written.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Runs a fleet, S3 and 16 clients through faults, and judges them. See docs/campaign.md."""
+"""Runs a fleet, S3 and 16 clients through faults, and judges them. See docs/testing.md."""
 
 import argparse
 import logging

@@ -160,7 +160,7 @@ def test_a_wrong_file_gets_one_line_that_names_the_cause(spike, abi, told):
 
 def test_the_manual_s_session_goes_as_shown(stocked, reader, monkeypatch):
     monkeypatch.setenv("GPUCACHE_STATE_DIR", str(stocked.state_dir))
-    [abi] = snippets("docs/engine-spike.md", "json")
+    [abi] = snippets("docs/client.md#checking-a-block-abi", "json")
     Path("abi.json").write_text(abi.text)
     Path("wide-heads.json").write_text(json.dumps(json.loads(abi.text) | {"head_dim": 32}))
-    reader.follow("docs/engine-spike.md")
+    reader.follow("docs/client.md#checking-a-block-abi")

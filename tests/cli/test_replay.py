@@ -114,9 +114,9 @@ def test_a_sweep_needs_no_server_and_gives_the_hits_at_each_capacity(trace):
 
 
 def test_the_manuals_trace_is_swept_and_replayed_and_is_drawn_in_blocks_without_a_size(reader):
-    (trace := Path("trace.jsonl")).write_text(snippets("docs/sizing.md", "json")[0].text)
+    (trace := Path("trace.jsonl")).write_text(snippets("docs/deploying.md#sizing", "json")[0].text)
     reader.serve()
-    reader.follow("docs/sizing.md")
+    reader.follow("docs/deploying.md#sizing")
     assert re.search(r"\n +2 +40.0% +\S{40}", output(command("replay", trace, "--sweep")))
 
 
@@ -134,7 +134,7 @@ def test_a_block_size_is_asked_for_where_it_is_needed(trace, capsys, flags):
 
 @needs_conversation
 def test_the_manual_shows_the_sweep_of_real_traffic():
-    manual = text_of("docs/sizing.md")
+    manual = text_of("docs/deploying.md#sizing")
     drawn = output(run_replay(None, CONVERSATION, "--sweep", block_bytes="64MiB"))
     assert "\n".join(line.rstrip() for line in drawn.splitlines()) in manual
 

@@ -103,7 +103,7 @@ def test_the_manual_s_example_saves_and_then_restores(smol, reader, monkeypatch)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     reader.places["* 50"] = "* 4"  # bfloat16 is slow on a CPU
     reader.serve()
-    reader.follow("docs/transformers.md")
+    reader.follow("docs/other-engines.md#transformers")
     assert reader.names["prefixes"].restored_tokens == 0
     with gpucache.connect() as client:
         prefixes = PrefixCache(client, reader.names["model"])

@@ -109,7 +109,7 @@ def test_credentials_that_no_client_would_accept_are_refused(load, tmp_path, mon
     [
         (settings.Settings, "operating"),
         (settings.LeaseSettings, "operating"),
-        (settings.TenantLimits, "tenants"),
+        (settings.TenantLimits, "security"),
         (settings.AclEntry, "security"),
     ],
 )

@@ -15,7 +15,7 @@ from gpucache.testing.simulation.clock import Clock
 from gpucache.testing.simulation.world import TROUBLES
 from tests.support.manual import text_of
 
-DOCUMENT = text_of("docs/simulation.md")
+DOCUMENT = text_of("docs/testing.md")
 
 
 def python(*words, **variables):
@@ -99,5 +99,5 @@ def test_importing_the_test_kit_loads_no_server_code():
 
 
 def test_the_document_has_a_working_example_and_every_trouble(reader):
-    reader.follow("docs/simulation.md")
+    reader.follow("docs/testing.md")
     assert [name for name in TROUBLES if f"`{name}`" not in DOCUMENT] == []

@@ -251,6 +251,6 @@ def test_the_example_runs():
 
 
 def test_the_documents_snippet_runs(fake, reader):
-    reader.follow("docs/gpu-memory.md")
+    reader.follow("docs/client.md#checkpointing-an-engine")
     assert reader.names["theirs"].id == reader.names["own"].id
     assert vmm.usage().created_bytes == 0

@@ -1,1 +1,1 @@
-"""HostSimulation: the real client and shards on a simulated clock. See `docs/simulation.md`."""
+"""HostSimulation: the real client and shards on a simulated clock. See `docs/testing.md`."""

@@ -1,7 +1,6 @@
 """What one tenant can and cannot cost another."""
 
 import re
-from pathlib import Path
 
 import pytest
 import trio
@@ -15,6 +14,7 @@ from gpucache.store.tenants import Quota
 from gpucache.transport.wire import messages as m
 from tests.cli.commands import command, output
 from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.manual import text_of
 from tests.support.server_process import acl
 from tests.support.servers import eventually, status
 from tests.support.wire import refusal
@@ -22,7 +22,7 @@ from tests.support.wire import refusal
 CONTRACT = contract_of(16 << 10)
 USER = ["read", "write", "map"]
 ACL = acl("default", "operators") + acl("ann", "ann", USER) + acl("bob", "bob", USER)
-MANUAL = (Path(__file__).parents[3] / "docs/tenants.md").read_text()
+MANUAL = text_of("docs/security.md#tenants")
 
 
 @pytest.mark.parametrize(
