@@ -1,6 +1,6 @@
 """GPU memory that the processes of one machine share, and that survives a checkpoint.
 
-Any thread may call. `docs/gpu-memory.md` has the rules, and `examples/shared_buffer.py` shows them
+Any thread may call. `docs/client.md` has the rules, and `examples/shared_buffer.py` shows them
 at work. The cache itself does not use this package.
 
 This file is the public interface: it checks arguments, takes the lock, and turns faults into

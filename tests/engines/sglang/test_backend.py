@@ -238,7 +238,7 @@ def test_the_old_revision_is_left_alone_after(attach, context, event):
 
 
 def test_the_documented_config_loads_the_backend(attach, options):
-    page = (Path(__file__).parents[3] / "docs/sglang.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/other-engines.md").read_text()
     documented = json.loads(re.search(r"'(\{.*?\})'", page, re.DOTALL)[1])
     for name in set(options) - {"address", "credentials"}:
         del options[name]
