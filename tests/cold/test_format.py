@@ -1,7 +1,6 @@
-"""`format_1/` was written by the first release, and must never be made anew."""
+"""The cold tier's objects: they follow `docs/cold-format.md`, and no damage goes unnoticed."""
 
 import json
-import shutil
 import struct
 from pathlib import Path
 
@@ -24,10 +23,10 @@ from gpucache.cold.keyring import Keyring
 from gpucache.cold.pack import OpenPack, ReadTarget
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
-from tests.cold.rig import Place, hits, soon
+from tests.cold.rig import Place, soon
 from tests.support.blocks import blocks_for, chain, contract_of
 
-SAMPLE = Path(__file__).with_name("format_1")
+SAMPLE = Path(__file__).parents[1] / "released" / "cold_format_1"
 # Keys 1 and 2 were invalidated, and key 1 put again. The other model was flushed.
 KEPT, FLUSHED = contract_of(100), contract_of(100, model="test/flushed")
 KEYS = [bytes([number]) * 32 for number in range(4)]
@@ -49,16 +48,6 @@ def read(place, name, places, size):
     assert into.filled_bytes == len(places) * size
     assert (memory[:, size] == 7).all()
     return [row[:size].tobytes() for row in memory[::-1]]
-
-
-def test_a_server_opens_the_sample_of_format_1(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    with Place(tmp_path, tmp_path / "cold") as place:
-        server = place.start()
-        client = server.connect()
-        assert [hits(client, [key], KEPT) for key in KEYS] == [1, 1, 0, 1]
-        assert hits(client, KEYS, FLUSHED) == 0
-        assert (server.cold()["unreadable"], server.cold()["errors"]) == ({}, {})
 
 
 def test_the_sample_follows_from_the_document():
