@@ -1,0 +1,13 @@
+"""The parts of serving.py.
+
+What is measured is in two tables: `caches.CACHES` and `rows.ROWS`. A new cache or row is one more
+entry there, and appears in the flags, the results and the report by itself.
+
+The `coordinator` runs in the main process, which never imports vLLM. It starts one `child` process
+for each cache. The first child describes the `model`; from that and the `machine`, `sizes` derives
+every size, and which engines fit side by side. Each child then starts its cache's `server`, if it
+has one, and its `engine`, runs the `check` of answers after a load, and waits for its turn to
+measure the rows. `worker` is the part that runs inside vLLM's worker process.
+
+The coordinator gathers what the children report into `results`, which `tables` shows as Markdown.
+"""

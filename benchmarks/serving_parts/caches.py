@@ -1,0 +1,70 @@
+"""The caches that are compared, and what each one needs. Plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """One column of the report. Every cache with a connector gets the same host memory."""
+
+    title: str
+    connector: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # its kv_connector_extra_config
+    environment: Mapping[str, str] = field(default_factory=dict)
+    has_gpu_tier: bool = False
+    is_resident: bool = False  # vLLM's own cache gets the GPU tier's memory, and is not emptied
+    needs_gpu: bool = False
+    is_default: bool = True
+
+    @property
+    def has_server(self) -> bool:
+        return self.connector == "GpucacheConnector"
+
+
+CACHES = {
+    "none": Cache("No cache"),
+    "offloading": Cache("vLLM's `OffloadingConnector`", "OffloadingConnector", needs_gpu=True),
+    # vLLM's guide offers these two options for latency and for chats. They cost elsewhere, so
+    # neither setting of this connector is the better one in every row.
+    "offloading-tuned": Cache(
+        "vLLM's `OffloadingConnector`, tuned",
+        "OffloadingConnector",
+        {"sync_load_budget_bytes": 256 << 20, "offload_prompt_only": False},
+        needs_gpu=True,
+        is_default=False,
+    ),
+    "simple": Cache(
+        "vLLM's `SimpleCPUOffloadConnector`",
+        "SimpleCPUOffloadConnector",
+        environment={"THP_MEM_ALLOC_ENABLE": "1"},  # huge pages, which our server asks for too
+        needs_gpu=True,
+    ),
+    # With "shared" in place of "auto", a fall back to TCP is an error and not a slow figure.
+    "shared": Cache("gpucache, shared path", "GpucacheConnector", {"data_path": "shared"}),
+    "tcp": Cache("gpucache, TCP", "GpucacheConnector", {"data_path": "tcp"}),
+    "gpu-tier": Cache(
+        "gpucache, GPU tier",
+        "GpucacheConnector",
+        {"data_path": "shared"},
+        has_gpu_tier=True,
+        needs_gpu=True,
+    ),
+    "resident": Cache("All KV resident", is_resident=True),
+}
+
+
+def transfer_config(cache: Cache, host_bytes: int, server: Mapping[str, str]) -> dict[str, Any]:
+    """The value of `--kv-transfer-config`. `server` holds our server's address and credentials."""
+    config = {"kv_connector": cache.connector, "kv_role": "kv_both"}
+    if not cache.has_server:
+        return config | {
+            "kv_connector_extra_config": {"cpu_bytes_to_use": host_bytes, **cache.options}
+        }
+    return config | {
+        "kv_connector_module_path": "gpucache.engines.vllm",
+        "kv_load_failure_policy": "recompute",
+        # The server is new and empty, so any name will do for the weights.
+        "kv_connector_extra_config": {"revision": "benchmark", **server, **cache.options},
+    }

@@ -1,0 +1,124 @@
+"""The process that runs one cache's engine, and what it and the coordinator tell each other.
+
+    child -> Model          coordinator -> Start
+    child -> Ready          coordinator -> Measure
+    child -> Repeat ...
+    child -> Done           the coordinator closes the pipe, and the child ends
+
+The child may send `Failed` in place of any message of its own.
+"""
+
+import asyncio
+import contextlib
+import gc
+import os
+import random
+import tempfile
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from .caches import CACHES, Cache
+from .check import Finding, check_loads
+from .engine import Engine
+from .figures import Figures, measure
+from .model import Model, ModelChoice, describe
+from .rows import ROWS, FirstToken
+from .server import Server
+from .sizes import Sizes
+
+_ENVIRONMENT = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order of nvidia-smi
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    sizes: Sizes
+    rows: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The engine is warm, checked and idle."""
+
+    block_tokens: int
+    findings: list[Finding]
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    repeats: int
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    row: str
+    figures: Figures
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """The engine is idle again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    why: str
+
+
+def main(pipe: Connection, name: str, choice: ModelChoice, scratch: Path) -> None:
+    """`scratch` is this child's own directory, which the coordinator removes."""
+    cache = CACHES[name]
+    os.environ.update({**_ENVIRONMENT, **os.environ, **cache.environment, "TMPDIR": str(scratch)})
+    tempfile.tempdir = None
+    try:
+        # vLLM is imported here, while the machine has nothing to measure.
+        pipe.send(model := describe(choice, scratch))
+        asyncio.run(_serve(pipe, pipe.recv(), cache, model, choice.arguments(scratch)))
+    except (EOFError, BrokenPipeError):
+        pass  # The coordinator has no more use for this child.
+    except Exception as error:  # noqa: BLE001 - the coordinator records it and goes on
+        traceback.print_exc()
+        pipe.send(Failed(f"{type(error).__name__}: {error}"))
+
+
+async def _serve(
+    pipe: Connection, start: Start, cache: Cache, model: Model, model_arguments: dict
+) -> None:
+    sizes, server = start.sizes, None
+    with contextlib.ExitStack() as stack:
+        if cache.has_server:
+            server = Server(sizes.host_bytes, sizes.gpu_tier_bytes if cache.has_gpu_tier else 0)
+            stack.callback(server.close)
+        engine = await Engine.start(model_arguments, cache, model, sizes, server)
+        stack.callback(engine.close)
+        if server:
+            server.await_memory()
+        await _warm_up(engine)
+        lengths = [row.tokens for row in map(ROWS.get, start.rows) if isinstance(row, FirstToken)]
+        findings = await check_loads(engine, lengths) if cache.connector else []
+        await engine.settle()
+        gc.collect()
+        gc.freeze()  # as vLLM's API server does, or a collection would pause every stream
+        pipe.send(Ready(engine.block_tokens, findings))
+
+        order: Measure = await asyncio.to_thread(pipe.recv)
+        for name in start.rows:
+            await engine.forget()
+            async with contextlib.aclosing(ROWS[name].repeats(engine, random.Random(name))) as more:
+                for _ in range(order.repeats):
+                    pipe.send(Repeat(name, await anext(more)))
+        pipe.send(Done())
+        await asyncio.to_thread(pipe.recv)
+
+
+async def _warm_up(engine: Engine) -> None:
+    """Kernels are compiled at their first use, some of them for each size of batch."""
+    draw, count = random.Random("warm-up"), engine.sizes.scaled(128)
+    prompts = [engine.random_tokens(draw, 160) for _ in range(count)]
+    await measure(engine, prompts, 8, count)

@@ -1,0 +1,162 @@
+"""Starts the engines, gives each its turn, and records what they report. The main thread."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import child
+from .caches import CACHES
+from .machine import Machine, find_gpu
+from .model import ModelChoice
+from .process import ChildFailed, ChildProcess
+from .results import Column, Run
+from .rows import ROWS
+from .sizes import GIB, Refusal, Sizes, check_machine, derive, groups
+
+_GPU_RELEASE_S = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What the user asked for."""
+
+    model: ModelChoice
+    rows_by_cache: dict[str, list[str]]
+    repeats: int
+    kv_tokens: int | None
+    weight_bytes: int | None
+    side_by_side: int
+    timeout_s: float
+
+
+class Coordinator:
+    """Makes one run. While an engine measures, no other engine starts, works or stops.
+
+    An engine that fails is recorded and ended, and the others go on. `save` is called after every
+    change to the results. No child outlives `run`, however that ends.
+    """
+
+    def __init__(
+        self, request: Request, machine: Machine, log_path: Path, save: Callable[[Run], None]
+    ) -> None:
+        self._request = request
+        self._machine = machine
+        self._log_path = log_path
+        self._save = save
+        self._caches = {name: CACHES[name] for name in request.rows_by_cache}
+        self._children: dict[str, ChildProcess] = {}
+        self._started_at = time.monotonic()
+
+    def run(self) -> Run:
+        check_machine(self._caches, self._machine)
+        self._log_path.write_bytes(b"")
+        with contextlib.ExitStack() as stack:
+            for name in self._caches:
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                process = ChildProcess(name, self._request.model, scratch, self._log_path)
+                self._children[name] = stack.enter_context(contextlib.closing(process))
+            run = self._plan()
+            self._save(run)
+            for group in groups(self._caches, run.sizes, self._machine, self._request.side_by_side):
+                self._run_group(run, group)
+        return run
+
+    def _plan(self) -> Run:
+        request = self._request
+        try:
+            model, *_ = [each.receive(request.timeout_s) for each in self._children.values()]
+        except ChildFailed as why:
+            raise Refusal(f"cannot read the model with vLLM: {why}; see {self._log_path}") from None
+        sizes = derive(model, self._machine, self._caches, request.kv_tokens, request.weight_bytes)
+        asked = [name for name in ROWS if any(name in r for r in request.rows_by_cache.values())]
+        fitting = [name for name in asked if ROWS[name].request_tokens <= sizes.request_tokens]
+        if not fitting:
+            raise Refusal(
+                f"no chosen row fits in requests of {sizes.request_tokens} tokens; choose other "
+                "rows, or raise --kv-tokens if the model's context allows it"
+            )
+        return Run(
+            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            gpucache=_gpucache_version(),
+            machine=self._machine,
+            model=model,
+            engine_args=dict(request.model.engine_args),
+            sizes=sizes,
+            repeats=request.repeats,
+            rows={name: ROWS[name].title(sizes) for name in fitting},
+            rows_too_long=[name for name in asked if name not in fitting],
+            columns={
+                name: Column(cache.title, {**cache.options, **cache.environment})
+                for name, cache in self._caches.items()
+            },
+        )
+
+    def _run_group(self, run: Run, group: list[str]) -> None:
+        self._await_gpu_memory(run.sizes, group)
+        self._say(f"starting {', '.join(group)}")
+        for name in group:
+            rows = [row for row in self._request.rows_by_cache[name] if row in run.rows]
+            self._children[name].send(child.Start(run.sizes, rows))
+        for step in (self._await_ready, self._measure):
+            for name in group:
+                if run.columns[name].error is None:
+                    with self._recording_failure(run, name):
+                        step(run, name)
+        for name in group:
+            self._children[name].ask_to_stop()
+        for name in group:
+            self._children[name].close(wait=True)
+
+    def _await_ready(self, run: Run, name: str) -> None:
+        ready: child.Ready = self._children[name].receive(self._request.timeout_s)
+        column = run.columns[name]
+        column.block_tokens, column.findings = ready.block_tokens, ready.findings
+        self._say(f"{name} is ready", *column.failed_checks())
+
+    def _measure(self, run: Run, name: str) -> None:
+        process, column = self._children[name], run.columns[name]
+        process.send(child.Measure(run.repeats))
+        while isinstance(repeat := process.receive(self._request.timeout_s), child.Repeat):
+            repeats = column.repeats.setdefault(repeat.row, [])
+            repeats.append(repeat.figures)
+            self._save(run)
+            if len(repeats) == run.repeats:
+                self._say(f"{name} has measured {repeat.row}")
+        column.is_complete = True
+
+    @contextlib.contextmanager
+    def _recording_failure(self, run: Run, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ChildFailed as why:
+            run.columns[name].error = f"{why}; see {self._log_path.name}"
+            self._say(f"{name} failed: {why}")
+            self._children[name].close()
+        self._save(run)
+
+    def _await_gpu_memory(self, sizes: Sizes, group: list[str]) -> None:
+        """The driver frees a process's memory some time after the process has ended."""
+        need_bytes = sum(sizes.gpu_need_bytes(self._caches[name]) for name in group)
+        give_up_at = time.monotonic() + _GPU_RELEASE_S
+        while self._machine.gpu and (gpu := find_gpu()) and gpu.free_bytes < need_bytes:
+            if time.monotonic() > give_up_at:
+                self._say(f"only {gpu.free_bytes / GIB:.1f} GiB of the GPU's memory are free")
+                return
+            time.sleep(0.2)
+
+    def _say(self, *texts: str) -> None:
+        elapsed_s = time.monotonic() - self._started_at
+        print(f"{elapsed_s:5.0f} s  {'; '.join(texts)}", file=sys.stderr, flush=True)
+
+
+def _gpucache_version() -> str | None:
+    try:
+        return importlib.metadata.version("gpucache")
+    except importlib.metadata.PackageNotFoundError:  # It runs from a checkout.
+        return None

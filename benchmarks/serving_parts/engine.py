@@ -1,0 +1,153 @@
+"""One vLLM engine with its cache, as the rows and the check see it. A child's event loop."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .caches import Cache, transfer_config
+from .model import Model
+from .server import Counters, Server
+from .sizes import Sizes
+
+_QUIET_S = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    prompt_tokens: int
+    cached_tokens: int  # as vLLM planned it, before any load
+    tokens: list[int]
+    logprobs: list[float]
+    first_token_s: float
+    gaps_s: list[float]  # before each later token
+
+
+class Engine:
+    """vLLM's `AsyncLLM`, with no HTTP server in front of it.
+
+    No method has a time limit: the coordinator ends a child that stays silent for too long.
+    """
+
+    def __init__(
+        self, llm: Any, cache: Cache, model: Model, sizes: Sizes, server: Server | None
+    ) -> None:
+        self.cache = cache
+        self.model = model
+        self.sizes = sizes
+        self.block_tokens: int = llm.vllm_config.cache_config.block_size
+        self._llm = llm
+        self._server = server
+        self._request_ids = map(str, itertools.count())
+
+    @classmethod
+    async def start(
+        cls,
+        model_arguments: Mapping[str, Any],
+        cache: Cache,
+        model: Model,
+        sizes: Sizes,
+        server: Server | None,
+    ) -> Self:
+        from vllm import AsyncEngineArgs
+        from vllm.config import KVTransferConfig
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        arguments = {
+            "enable_prefix_caching": True,
+            "max_num_batched_tokens": min(8192, sizes.request_tokens),
+            "max_num_seqs": 128,
+            "disable_log_stats": True,  # or only vLLM's own connectors would pay for statistics
+            # With the KV's size given, vLLM only checks that this share of the GPU is free.
+            "gpu_memory_utilization": 0.01,
+            **model_arguments,
+            "max_model_len": sizes.request_tokens,
+            "kv_cache_memory_bytes": sizes.own_cache_bytes(cache),
+            "worker_extension_cls": f"{__package__}.worker.BenchmarkWorker",
+        }
+        if cache.connector:
+            config = transfer_config(cache, sizes.host_bytes, server.options if server else {})
+            arguments["kv_transfer_config"] = KVTransferConfig(**config)
+        engine = cls(
+            AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)), cache, model, sizes, server
+        )
+        if model.is_random:
+            await engine._call("randomise_weights")
+        await engine._call("start_counting")
+        return engine
+
+    def random_tokens(self, draw: random.Random, count: int) -> list[int]:
+        """Special tokens lie at the ends of a vocabulary, so the ends are left out."""
+        margin = self.model.vocabulary // 10
+        return draw.choices(range(margin, self.model.vocabulary - margin), k=count)
+
+    async def ask(
+        self, prompt: Sequence[int], new_tokens: int, *, logprobs: bool = False, salt: str = ""
+    ) -> Answer:
+        """A greedy completion of exactly `new_tokens`. Only prompts of equal salt share blocks."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        sampling = SamplingParams(
+            max_tokens=new_tokens,
+            temperature=0,
+            ignore_eos=True,
+            detokenize=False,
+            logprobs=0 if logprobs else None,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        request = {"type": "token", "prompt_token_ids": list(prompt)}
+        if salt:
+            request["cache_salt"] = salt
+        tokens, values, waits_s = [], [], []
+        last = time.perf_counter()
+        async for output in self._llm.generate(request, sampling, next(self._request_ids)):
+            now, (part,) = time.perf_counter(), output.outputs
+            for index, token in enumerate(part.token_ids):
+                tokens.append(token)
+                waits_s.append(now - last)
+                last = now
+                if logprobs:
+                    values.append(part.logprobs[index][token].logprob)
+        cached_tokens = output.num_cached_tokens or 0
+        return Answer(len(prompt), cached_tokens, tokens, values, waits_s[0], waits_s[1:])
+
+    async def settle(self) -> None:
+        """Returns once no block is on its way into the cache or between its tiers."""
+        # Some connectors start a request's last save only in the next step that computes.
+        await self.ask([self.model.vocabulary // 2], 2)
+        before, now = None, await self._activity()
+        while now != before:
+            await asyncio.sleep(_QUIET_S)
+            before, now = now, await self._activity()
+
+    async def forget(self, *, zero_pages: bool = False) -> None:
+        """Empties vLLM's own cache, and leaves the connector's as it is."""
+        await self.settle()
+        while not await self._llm.reset_prefix_cache():
+            await self.settle()
+        if zero_pages:
+            await self._call("zero_pages")
+
+    async def computed_tokens(self) -> int:
+        """How many tokens have gone through the model so far."""
+        return await self._call("tokens_computed")
+
+    async def negate_embeddings(self) -> None:
+        await self._call("negate_embeddings")
+
+    def counters(self) -> Counters | None:
+        """None for a cache that keeps none."""
+        return self._server.counters() if self._server else None
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _activity(self) -> tuple[int, Counters | None]:
+        """vLLM keeps stepping for as long as a connector has a save under way."""
+        return await self._call("steps_taken"), self.counters()
+
+    async def _call(self, method: str) -> Any:
+        return (await self._llm.collective_rpc(method))[0]

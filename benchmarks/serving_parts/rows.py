@@ -1,0 +1,138 @@
+"""The kinds of work that are measured. A child's event loop.
+
+Counts of requests are those for the full sizes, and scale with the room of vLLM's own cache. Every
+cache gets the same prompts, and no two rows or repeats share one.
+"""
+
+import random
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from .engine import Engine
+from .figures import Figures, measure
+from .sizes import Sizes
+
+
+class Row(Protocol):
+    @property
+    def request_tokens(self) -> int:
+        """The most tokens in one of its requests, with the output."""
+
+    def title(self, sizes: Sizes) -> str: ...
+
+    def repeats(self, engine: Engine, draw: random.Random) -> AsyncIterator[Figures]:
+        """Measures one more repeat each time that it is asked for one."""
+
+
+@dataclass(frozen=True, slots=True)
+class FirstToken:
+    """A lone request for a prompt that was seen before. A repeat is the median of `tries`."""
+
+    tokens: int
+    tries: int
+
+    @property
+    def request_tokens(self) -> int:
+        return self.tokens + 16  # the check asks for a few tokens after a prompt of this length
+
+    def title(self, sizes: Sizes) -> str:
+        return f"First token, {self.tokens >> 10}K cached"
+
+    async def repeats(self, engine: Engine, draw: random.Random) -> AsyncIterator[Figures]:
+        prompt = engine.random_tokens(draw, self.tokens)
+
+        async def ask_again() -> Figures:
+            if not engine.cache.is_resident:
+                await engine.forget()
+            return (await measure(engine, [prompt], 1, 1))[0]
+
+        first, _ = await measure(engine, [prompt], 1, 1)
+        saved = {name: first[name] for name in first.keys() & {"saved_percent"}}
+        if engine.cache.connector:
+            await ask_again()  # A first load may pay for what later ones do not, such as promotion.
+        while True:
+            tries = [await ask_again() for _ in range(self.tries)]
+            median = sorted(tries, key=lambda each: each["first_token_p50_ms"])[self.tries // 2]
+            hits = {name: median[name] for name in median.keys() & _HIT_SHARES}
+            yield {"first_token_ms": median["first_token_p50_ms"], **hits, **saved}
+
+
+_HIT_SHARES = {"hit_percent", "gpu_tier_percent"}
+
+
+@dataclass(frozen=True, slots=True)
+class Chats:
+    """Conversations that together outgrow vLLM's own cache. A repeat is one more turn of each.
+
+    Their opening turn is not timed. They begin anew before they would outgrow the host's cache.
+    """
+
+    name: str
+    count: int
+    opening_tokens: int
+    at_once: int
+    turns: int = 3
+    question_tokens: int = 64
+    new_tokens: int = 32
+
+    @property
+    def request_tokens(self) -> int:
+        turn_tokens = self.question_tokens + self.new_tokens
+        return self.opening_tokens + self.new_tokens + self.turns * turn_tokens
+
+    def title(self, sizes: Sizes) -> str:
+        return f"{self.name}: {self.opening_tokens:,} tokens, {sizes.scaled(self.at_once)} at once"
+
+    async def repeats(self, engine: Engine, draw: random.Random) -> AsyncIterator[Figures]:
+        count, at_once = map(engine.sizes.scaled, (self.count, self.at_once))
+        while True:
+            chats = [engine.random_tokens(draw, self.opening_tokens) for _ in range(count)]
+            for turn in range(1 + self.turns):
+                figures, answers = await measure(engine, chats, self.new_tokens, at_once)
+                if turn:
+                    yield figures
+                for chat, answer in zip(chats, answers, strict=True):
+                    chat += answer.tokens + engine.random_tokens(draw, self.question_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class NoHits:
+    """Prompts that never come back, so that a cache can only cost. A repeat is `count` of them."""
+
+    name: str
+    count: int
+    prompt_tokens: int
+    new_tokens: int
+    at_once: int
+
+    @property
+    def request_tokens(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
+    def title(self, sizes: Sizes) -> str:
+        return (
+            f"{self.name}: {self.prompt_tokens:,} tokens in, {self.new_tokens} out, "
+            f"{sizes.scaled(self.at_once)} at once"
+        )
+
+    async def repeats(self, engine: Engine, draw: random.Random) -> AsyncIterator[Figures]:
+        count, at_once = map(engine.sizes.scaled, (self.count, self.at_once))
+        while True:
+            prompts = [engine.random_tokens(draw, self.prompt_tokens) for _ in range(count)]
+            yield (await measure(engine, prompts, self.new_tokens, at_once))[0]
+
+
+ROWS: dict[str, Row] = {
+    "first-token-1k": FirstToken(1 << 10, tries=3),
+    "first-token-8k": FirstToken(8 << 10, tries=1),
+    "first-token-32k": FirstToken(32 << 10, tries=1),
+    "chats-long": Chats("Long chats", count=32, opening_tokens=7000, at_once=12),
+    "chats-short": Chats("Short chats", count=192, opening_tokens=1000, at_once=64),
+    "no-hits-prefill": NoHits(
+        "No hits, prefill-heavy", count=64, prompt_tokens=2048, new_tokens=16, at_once=32
+    ),
+    "no-hits-decode": NoHits(
+        "No hits, decode-heavy", count=256, prompt_tokens=128, new_tokens=256, at_once=128
+    ),
+}

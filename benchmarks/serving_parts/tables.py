@@ -1,0 +1,103 @@
+"""Runs as Markdown: a table for each kind of figure, and what they were measured on. No I/O."""
+
+import statistics
+from collections.abc import Iterator
+
+from .figures import Figures
+from .results import Column, Run
+from .sizes import GIB
+
+_TABLES = {
+    "Speed": {"first_token_ms": "ms", "requests_per_s": "requests/s"},
+    "First token under load": {
+        "first_token_p50_ms": "median, ms",
+        "first_token_p99_ms": "99th percentile, ms",
+    },
+    "Gap between output tokens": {"gap_p50_ms": "median, ms", "gap_p99_ms": "99th percentile, ms"},
+    "Hits and saves": {
+        "hit_percent": "% of prompt tokens not computed",
+        "saved_percent": "% of new blocks saved",
+        "gpu_tier_percent": "% of loaded blocks from the GPU tier",
+    },
+}
+
+
+def render(runs: list[Run]) -> str:
+    parts = ["\n".join(_setting(runs))]
+    rows = {name: title for run in runs for name, title in run.rows.items()}
+    columns = [
+        (_heading(column, f"run {number}" if len(runs) > 1 else ""), column)
+        for number, run in enumerate(runs, 1)
+        for column in run.columns.values()
+    ]
+    for heading, units in _TABLES.items():
+        lines = [
+            [f"{title} ({unit})", *cells]
+            for row, title in rows.items()
+            for figure, unit in units.items()
+            if any(cells := [_cell(each.repeats.get(row, []), figure) for _, each in columns])
+        ]
+        if lines:
+            header = ["Work", *(text for text, _ in columns)]
+            table = [header, ["---"] * len(header), *lines]
+            parts += [f"### {heading}", "\n".join(f"| {' | '.join(line)} |" for line in table)]
+    if checks := [f"- {text}: {said}" for text, each in columns if (said := _checks(each))]:
+        parts += ["### Checks", "\n".join(checks)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _heading(column: Column, run_name: str) -> str:
+    notes = [each for each in (run_name, "**FAILED**" if column.failures() else "") if each]
+    return f"{column.title} ({', '.join(notes)})" if notes else column.title
+
+
+def _cell(repeats: list[Figures], figure: str) -> str:
+    values = [each[figure] for each in repeats if figure in each]
+    if not values:
+        return ""
+    least, median, most = map(_number, (min(values), statistics.median(values), max(values)))
+    return median if least == most else f"{median} ({least} to {most})"
+
+
+def _number(value: float) -> str:
+    """At least three significant digits, from 1 upwards."""
+    return f"{value:,.{2 if 0 < value < 9.995 else 1 if 0 < value < 99.95 else 0}f}"
+
+
+def _checks(column: Column) -> str:
+    if failures := column.failures():
+        return "; ".join(" ".join(each.split()) for each in failures)
+    names = "; ".join(each.name for each in column.findings)
+    return f"passed ({names})" if names else ""
+
+
+def _setting(runs: list[Run]) -> Iterator[str]:
+    model, sizes, engine_args = runs[0].model, runs[0].sizes, runs[0].engine_args
+    weights = "random weights" if model.is_random else "its own weights"
+    yield f"{model.name} with {weights} in {model.dtype}, vLLM {model.vllm}, torch {model.torch}."
+    if engine_args:
+        yield f"More engine arguments: `{engine_args}`."
+    yield (
+        f"vLLM's own cache has {_gib(sizes.kv_bytes)} ({sizes.kv_tokens:,} tokens), and each "
+        f"connector has {_gib(sizes.host_bytes)} on the host. The GPU tier and the resident cache "
+        f"have {_gib(sizes.gpu_tier_bytes)} more on the GPU, so compare those with each other."
+    )
+    yield "A figure is the median of its repeats, followed by the least and the greatest."
+    if too_long := list(dict.fromkeys(name for run in runs for name in run.rows_too_long)):
+        yield f"Left out, as a request has at most {sizes.request_tokens:,} tokens: " + (
+            f"{', '.join(too_long)}."
+        )
+    if len({run.machine.boot_id for run in runs}) > 1:
+        yield "The runs were made on different machines, so compare figures only within a run."
+    yield ""
+    for number, run in enumerate(runs, 1):
+        machine, gpu = run.machine, run.machine.gpu
+        card = f"{gpu.name} (driver {gpu.driver})" if gpu else "no GPU"
+        yield (
+            f"- Run {number}, {run.started}: {card}, {machine.cores} cores of {machine.cpu}; "
+            f"repeats: {run.repeats}."
+        )
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / GIB:.3g} GiB"
