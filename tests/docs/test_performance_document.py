@@ -1,5 +1,6 @@
 """docs/performance.md says what its JSON says, and the benchmark behind it runs."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -36,14 +37,28 @@ def test_more_of_a_rate_is_better_and_less_of_a_time(report, unit, ours, ratio):
     assert report.Comparison("", "row", "floor").ratio(rows) == pytest.approx(ratio)
 
 
-def test_a_tiny_run_gives_rows_that_the_page_has(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("group", "row"),
+    [
+        ("index", "index, longest pause"),
+        pytest.param("pages", "TCP to pages", marks=pytest.mark.release),
+    ],
+)
+def test_a_tiny_run_gives_rows_that_the_page_has(monkeypatch, tmp_path, group, row):
     fake_gpu.install(monkeypatch, tmp_path)
     command = [sys.executable, BENCHMARKS / "measure.py", out := tmp_path / "out.json", "--tiny"]
-    subprocess.run([*command, "--only", "index", "pages"], check=True)
+    subprocess.run([*command, "--only", group], check=True)
     rows = json.loads(out.read_text())["rows"]
-    assert {"TCP to pages", "index, longest pause"} <= rows.keys() <= RESULTS["rows"].keys()
+    assert {row} <= rows.keys() <= RESULTS["rows"].keys()
 
 
+@pytest.mark.parametrize("module", ["crowd_profile", "groups.pages"])
+def test_a_benchmark_that_runs_only_before_a_release_still_imports(monkeypatch, module):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    assert Path(importlib.import_module(module).__file__).is_relative_to(BENCHMARKS)
+
+
+@pytest.mark.release
 @pytest.mark.skipif(
     not Path("/proc/self/schedstat").exists(), reason="this kernel has no schedstat"
 )
