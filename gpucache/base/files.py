@@ -6,7 +6,14 @@ import tempfile
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+def write_atomically(
+    path: Path, data: bytes, mode: int = 0o600, *, overwrite: bool = True, keep_access: bool = False
+) -> None:
+    """Write `path` whole or not at all, and durably.
+
+    Without `overwrite`, a file that is there stays as it is, even one that another process made a
+    moment ago. With `keep_access`, the new file takes the owner and mode of the one it replaces.
+    """
     with contextlib.suppress(FileExistsError):
         path.parent.mkdir(0o700)
         _inherit_owner(path.parent, path.parent.parent)
@@ -15,18 +22,36 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
         with open(fd, "wb") as file:
             os.fchmod(fd, mode)
             _inherit_owner(fd, path.parent)
+            if keep_access:
+                _copy_access(fd, path)
             file.write(data)
             file.flush()
             os.fsync(fd)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
-    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(directory)  # or a power cut could undo a revocation
+        if overwrite:
+            os.replace(temporary, path)
+        else:
+            with contextlib.suppress(FileExistsError):
+                os.link(temporary, path)
     finally:
-        os.close(directory)
+        Path(temporary).unlink(missing_ok=True)
+    sync_directory(path.parent)
+
+
+def sync_directory(path: Path) -> None:
+    """Make the directory's entries durable, so that a power cut cannot undo a rename in it."""
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _copy_access(fd: int, original: Path) -> None:
+    """The mode is copied only with the owner, since it could open the file to another group."""
+    with contextlib.suppress(OSError):
+        info = original.stat()
+        os.fchown(fd, info.st_uid, info.st_gid)
+        os.fchmod(fd, info.st_mode)
 
 
 def _inherit_owner(made: Path | int, directory: Path) -> None:

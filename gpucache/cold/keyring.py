@@ -1,12 +1,9 @@
 """The cluster's key file, and every key that is derived from it. Any thread."""
 
-import contextlib
 import json
 import os
 import secrets
 import struct
-import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +13,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from gpucache.base import text_files
+from gpucache.base.files import write_atomically
 from gpucache.errors import ConfigError
 
 ROOT = 0  # the number of the key that never rotates
@@ -63,12 +61,14 @@ class Keyring:
 
     @classmethod
     def read_or_create(cls, path: Path) -> "Keyring":
+        """Shards that share the file may start together. All of them get the first key written."""
         if not os.path.lexists(path):
-            cls.create()._place(path, _link_unless_there)
+            cls.create()._write(path, overwrite=False)
         return cls.read(path)
 
     def save(self, path: Path) -> None:
-        self._place(path.resolve(), os.replace)
+        """Replace the file. It keeps its owner and mode, so root may rotate the server's key."""
+        self._write(path.resolve(), overwrite=True)
 
     @property
     def newest(self) -> int:
@@ -94,31 +94,15 @@ class Keyring:
         info = b"".join(struct.pack("<I", len(part)) + part for part in parts)
         return HKDFExpand(SHA256(), 32, info).derive(self.keys[number])
 
-    def _place(self, path: Path, place: Callable[[str, Path], None]) -> None:
+    def _write(self, path: Path, *, overwrite: bool) -> None:
         keys = {number: key.hex() for number, key in self.keys.items()}
+        text = json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2) + "\n"
         try:
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-            try:
-                with open(fd, "w") as file:
-                    with contextlib.suppress(OSError):  # root may rotate the server's file
-                        os.fchown(fd, path.stat().st_uid, path.stat().st_gid)
-                        os.fchmod(fd, path.stat().st_mode)
-                    print(json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2), file=file)
-                    file.flush()
-                    os.fsync(fd)
-                place(temporary, path)
-            finally:
-                Path(temporary).unlink(missing_ok=True)
+            path.parent.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text.encode(), overwrite=overwrite, keep_access=True)
         except OSError as error:
             raise ConfigError(f"cannot write the cold key {path}: {error.strerror}") from None
 
 
 def key_file_of(state_dir: Path) -> Path:
     return state_dir / "private" / "cold.key"
-
-
-def _link_unless_there(source: str, target: Path) -> None:
-    """Shards that share the file may start together, and must end up with one key."""
-    with contextlib.suppress(FileExistsError):
-        os.link(source, target)

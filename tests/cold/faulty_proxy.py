@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import http.server
+import select
+import socket
 import threading
 import urllib.parse
 
@@ -10,21 +12,27 @@ _STATUSES = {"403": 403, "503": 503}
 
 
 class FaultyProxy(contextlib.ExitStack):
-    """A request is known by its method and folder; a listing is ("LIST", "")."""
+    """A request is known by its method and folder; a listing is ("LIST", "").
 
-    def __init__(self, upstream_port):
+    A client may use it as its endpoint or as its proxy. With the context `tls`, it speaks TLS.
+    """
+
+    def __init__(self, upstream_port, tls=None):
         super().__init__()
         self.seen = []
         self.peers = set()
+        self.logins = set()  # the Proxy-Authorization of each request that used it as a proxy
         self.faults = {}
         self.healed = threading.Event()
         server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler, False)
         server.request_queue_size = 128
         server.server_bind()
         server.server_activate()
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
         server.proxy, server.upstream_port = self, upstream_port
-        server.handle_error = lambda *_: None  # a client that gave up has hung up
-        self.endpoint = f"http://127.0.0.1:{server.server_port}"
+        server.handle_error = lambda *_: None  # A client that gives up closes its socket.
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         self.callback(server.server_close)
         self.callback(server.shutdown)
@@ -51,18 +59,32 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.seen.append(kind)
         proxy.peers.add(self.client_address)
+        if url.netloc:
+            proxy.logins.add(self.headers["Proxy-Authorization"])
         if fault == "stall":
             healed.wait()
         if fault in _STATUSES:
             self._answer(_STATUSES[fault], {"Content-Length": 0}, b"")
         elif fault == "lie":
             self._answer(204, {}, b"")
+        elif fault == "header drip":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nPadding: ")
+            self._drip(b"x" * 60_000, healed)
         elif fault == "refusal":
             self.close_connection = True
         else:
             self._spoilt(fault, healed, *self._forwarded(body))
 
     do_GET = do_HEAD = do_PUT = do_DELETE = relay
+
+    def do_CONNECT(self):
+        self.server.proxy.logins.add(self.headers["Proxy-Authorization"])
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.split(":")[1]))) as upstream:
+            self._answer(200, {}, b"")
+            other = {self.connection: upstream, upstream: self.connection}
+            while data := (source := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[source].sendall(data)
 
     def log_message(self, *_):
         pass
@@ -88,12 +110,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             body = body[:-20] + bytes([body[-20] ^ 4]) + body[-19:]
         elif fault == "drip":
             self._answer(status, headers, b"")
-            while body and not healed.wait(0.02):
-                self.wfile.write(body[:1])
-                body = body[1:]
-            self.close_connection = True
+            self._drip(body, healed)
             return
         self._answer(status, headers, body)
+
+    def _drip(self, data, healed):
+        while data and not healed.wait(0.02):
+            self.wfile.write(data[:1])
+            data = data[1:]
+        self.close_connection = True
 
     def _answer(self, status, headers, body):
         self.send_response_only(status)

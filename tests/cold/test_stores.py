@@ -1,18 +1,20 @@
+import base64
+import contextlib
 import os
 import socket
+import ssl
 import time
-from types import SimpleNamespace
 
 import pytest
-from urllib3.util.ssltransport import SSLTransport
 
 import gpucache
 from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import SETTLE_S
-from gpucache.cold.stores import s3_deadline
 from gpucache.cold.stores.interface import delete_verified
 from gpucache.cold.stores.opening import open_adapter
+from tests.cold.faulty_proxy import FaultyProxy
 from tests.cold.rig import soon
+from tests.support.certificates import LOOPBACK, certify, directory_of
 
 DATA = bytes(range(256)) * 1024
 PATH = "payloads/one"
@@ -73,6 +75,8 @@ def test_no_call_begins_after_its_deadline(place):
     [
         ("get", ("GET", "payloads"), "drip"),
         ("read", ("GET", "payloads"), "drip"),
+        ("get", ("GET", "payloads"), "header drip"),
+        ("list", ("LIST", ""), "header drip"),
         ("put", ("PUT", "payloads"), "stall"),
         ("size", ("HEAD", "payloads"), "stall"),
         ("delete", ("DELETE", "payloads"), "stall"),
@@ -83,20 +87,89 @@ def test_a_server_that_drips_or_stalls_cannot_outlast_the_deadline(bucket, call,
     bucket.adapter.put(PATH, DATA, soon())
     adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
     adapter.size(PATH, soon())
-    bucket.proxy.spoil(*request_, fault)  # which would take over an hour
-    assert trouble(CALLS[call], adapter, time.monotonic() + 0.2) is Trouble.TIMEOUT
+    bucket.proxy.spoil(*request_, fault)  # Without the deadline, the test itself would time out.
+    assert trouble(CALLS[call], adapter, time.monotonic() + 0.1) is Trouble.TIMEOUT
     bucket.proxy.heal()
     CALLS["put"](adapter, soon())
 
 
-def test_the_deadline_reaches_a_socket_inside_the_tunnel_of_a_tls_proxy():
-    ours, theirs = socket.socketpair()
-    tunnel = SSLTransport.__new__(SSLTransport)
-    tunnel.socket = ours
-    with ours, theirs, s3_deadline.deadline(time.monotonic() + 0.05):
-        s3_deadline._note(SimpleNamespace(sock=tunnel))
-        ours.settimeout(30)
-        assert ours.recv(1) == b""
+@pytest.fixture
+def front(s3, tmp_path, monkeypatch):
+    """Starts a FaultyProxy for a scheme. Its CA is in `tmp_path / "ca.crt"`."""
+    for name in list(os.environ):
+        if name.lower().endswith(("_proxy", "_ca_bundle")):
+            monkeypatch.delenv(name)
+    authority = certify("ca")
+    directory_of(tmp_path, certify("store", authority, [LOOPBACK]), authority)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "tls.crt", tmp_path / "tls.key")
+    with contextlib.ExitStack() as stack:
+        yield lambda scheme: stack.enter_context(
+            FaultyProxy(s3.port, tls if scheme == "https" else None)
+        )
+
+
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"])
+def test_a_tls_endpoint_is_trusted_only_by_its_ca_and_under_its_name(
+    s3, front, tmp_path, monkeypatch, variable
+):
+    def put(endpoint):
+        CALLS["put"](open_adapter(s3.new_location(), None, endpoint), soon())
+
+    store = front("https")
+    assert trouble(put, store.endpoint) is Trouble.UNREACHABLE
+    monkeypatch.setenv(variable, str(tmp_path / "ca.crt"))
+    assert trouble(put, store.endpoint.replace("127.0.0.1", "localhost")) is Trouble.UNREACHABLE
+    put(store.endpoint)
+    assert store.seen == [("PUT", "payloads")]
+
+
+@pytest.mark.filterwarnings("ignore::urllib3.exceptions.InsecureRequestWarning")
+@pytest.mark.parametrize("proxy_scheme", ["http", "https"])
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_requests_go_through_the_environments_proxy_and_keep_their_deadline(
+    s3, front, tmp_path, monkeypatch, scheme, proxy_scheme
+):
+    store, proxy = front(scheme), front(proxy_scheme)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.crt"))
+    monkeypatch.setenv(f"{scheme}_proxy", proxy.endpoint.replace("//", "//user:p%40ss@"))
+    adapter = open_adapter(s3.new_location(), None, store.endpoint)
+    CALLS["put"](adapter, soon())
+    assert CALLS["read"](adapter, soon()) == DATA
+    assert proxy.logins == {"Basic " + base64.b64encode(b"user:p@ss").decode()}
+    for fault in ("drip", "header drip"):
+        for each in (store, proxy):
+            each.spoil("GET", "payloads", fault)
+        adapter.size(PATH, soon())  # This opens a connection, so that the deadline meets the drip.
+        assert trouble(CALLS["get"], adapter, time.monotonic() + 0.1) is Trouble.TIMEOUT
+
+
+def test_an_endpoint_in_no_proxy_is_reached_directly(s3, front, monkeypatch):
+    proxy = front("http")
+    monkeypatch.setenv("http_proxy", proxy.endpoint)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    adapter = open_adapter(s3.new_location(), None, s3.endpoint)
+    assert trouble(CALLS["size"], adapter, soon()) is Trouble.MISSING
+    assert proxy.seen == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "call", "request_", "expected"),
+    [
+        ("403", "get", ("GET", "payloads"), Trouble.DENIED),
+        ("503", "put", ("PUT", "payloads"), Trouble.THROTTLED),
+        ("refusal", "get", ("GET", "payloads"), Trouble.UNREACHABLE),
+        ("lost answer", "put", ("PUT", "payloads"), Trouble.UNREACHABLE),
+        ("truncation", "read", ("GET", "payloads"), Trouble.TRUNCATED),
+        ("truncation", "list", ("LIST", ""), Trouble.UNREACHABLE),
+    ],
+)
+def test_each_failure_is_named_and_is_not_retried(bucket, fault, call, request_, expected):
+    bucket.adapter.put(PATH, DATA, soon())
+    bucket.proxy.spoil(*request_, fault)
+    adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
+    assert trouble(CALLS[call], adapter, soon()) is expected
+    assert bucket.proxy.seen == [request_]
 
 
 def test_a_connection_is_used_again_only_if_its_answer_was_read_to_the_end(bucket):

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpucache.base.files import sync_directory
 from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import SETTLE_S, Kind
 from gpucache.cold.stores.interface import Listed, Listing, Read
@@ -51,14 +52,14 @@ class Directory:
         with _translated(path, until), self._reserving(target.parent.name, len(data), until):
             if not target.parent.is_dir():
                 target.parent.mkdir(0o700, exist_ok=True)
-                _sync(self._root)
+                sync_directory(self._root)
             try:
                 _write(unfinished, memoryview(data), until)
                 os.rename(unfinished, target)
             except BaseException:
                 unfinished.unlink(missing_ok=True)
                 raise
-            _sync(target.parent)
+            sync_directory(target.parent)
 
     def size(self, path: str, until: float) -> int:
         with self._opened(path, until) as (_, size_bytes):
@@ -168,14 +169,6 @@ def _write(path: Path, data: memoryview, until: float) -> None:
 def _fill(fd: int, buffer: bytearray | memoryview, path: str) -> None:
     if os.readv(fd, [buffer]) < len(buffer):
         raise ColdFault(Trouble.TRUNCATED, f"{path} ends early")
-
-
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _check(until: float) -> None:

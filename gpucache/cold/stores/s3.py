@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import boto3
+import botocore.session
 import urllib3
 from botocore import exceptions
 from botocore.config import Config
 
 from gpucache.cold.faults import ColdFault, Trouble
-from gpucache.cold.stores import s3_deadline
 from gpucache.cold.stores.interface import Listed, Listing, Read
+from gpucache.cold.stores.s3_connections import Call, call_until
+from gpucache.cold.stores.s3_transport import Transport
 from gpucache.errors import ConfigError
 
 _LOCATION = re.compile(r"s3://([A-Za-z0-9._-]{1,255})(?:/+(.{0,512}?))?/*")
-_CONNECTIONS = 64
 _BY_STATUS = {
     **dict.fromkeys([401, 403], Trouble.DENIED),
     **dict.fromkeys([429, 503], Trouble.THROTTLED),
@@ -42,6 +43,12 @@ _UNREACHABLE = (
 
 
 class S3:
+    """The `Adapter` for a prefix in a bucket. Any number of worker threads may call it at once.
+
+    It keeps no state but its connections, so a failed call has no effect on later ones. It never
+    retries a request: the caller decides whether there is time for that.
+    """
+
     def __init__(self, location: str, limit_bytes: int | None, endpoint: str | None) -> None:
         match = _LOCATION.fullmatch(location)
         if match is None:
@@ -51,16 +58,16 @@ class S3:
         # With an endpoint of the operator's, boto3 addresses the bucket by path.
         config = Config(
             retries={"total_max_attempts": 1},
-            read_timeout=None,  # each call has a deadline, and a timeout costs a poll for each read
-            max_pool_connections=_CONNECTIONS,
-            parameter_validation=False,  # they are our own, and checking them takes time
+            parameter_validation=False,  # The parameters are ours, and checking them takes time.
             # The signature has the body's SHA-256, and some servers refuse the newer checksums.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
         try:
-            session = boto3.Session()
+            core = botocore.session.get_session()
+            session = boto3.Session(botocore_session=core)
             self._client = session.client("s3", endpoint_url=endpoint, config=config)
+            transport = Transport(core, self._client.meta.endpoint_url)
             if session.get_credentials() is None:
                 raise ConfigError(
                     f"there are no AWS credentials for {location}; set AWS_ACCESS_KEY_ID and "
@@ -68,7 +75,7 @@ class S3:
                 )
         except (exceptions.BotoCoreError, ValueError) as error:
             raise ConfigError(f"cannot use {location}: {error}") from None
-        s3_deadline.enforce_on(self._client)
+        self._client.meta.events.register("before-send.s3", transport.send)  # type: ignore[arg-type]
         for call in ("GetObject", "HeadObject"):
             self._client.meta.events.register(f"before-parse.s3.{call}", _keep_only_the_length)
 
@@ -118,25 +125,23 @@ class S3:
 
     @contextlib.contextmanager
     def _fetched(self, path: str, until: float, **options: Any) -> Iterator[tuple[int, Read]]:
-        with _call(path, until):
+        with _call(path, until) as call:
             key = self._prefix + path
             answer = self._client.get_object(Bucket=self._bucket, Key=key, **options)
-            # Only the standard library's response, two layers down, reads without allocating.
-            stream = answer["Body"]._raw_stream  # type: ignore[attr-defined]
-            response: http.client.HTTPResponse = stream._fp
 
             def read(buffer: bytearray | memoryview) -> None:
-                if response.readinto(buffer) < len(buffer):
+                if call.read_into(buffer) < len(buffer):
                     raise ColdFault(Trouble.TRUNCATED, f"{path} ends early")
-                if response.length == 0:
-                    stream.release_conn()
 
             with contextlib.closing(answer["Body"]):
                 yield answer["ContentLength"], read
 
 
 class _Body(io.RawIOBase):
-    """boto3 refuses a memoryview, and would copy a pack's bytes while it held the GIL."""
+    """A request body that reads from a memoryview.
+
+    boto3 refuses a memoryview, and turning a whole pack into bytes would hold the GIL for the copy.
+    """
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
@@ -159,7 +164,7 @@ class _Body(io.RawIOBase):
 
 
 def _keep_only_the_length(response_dict: dict[str, Any], **_: object) -> None:
-    """Parsing the other headers takes a fifth of a request's time."""
+    """Drop the unused headers, since parsing them takes a fifth of a request's time."""
     if response_dict["status_code"] < http.HTTPStatus.MULTIPLE_CHOICES:
         length = response_dict["headers"].get("content-length")
         response_dict["headers"] = {"Content-Length": length} if length else {}
@@ -171,12 +176,13 @@ def _check(until: float) -> None:
 
 
 @contextlib.contextmanager
-def _call(path: str, until: float) -> Iterator[None]:
+def _call(path: str, until: float) -> Iterator[Call]:
+    """Run a call under its deadline, and turn whatever it raises into a ColdFault."""
     _check(until)
     try:
-        with s3_deadline.deadline(until):
-            yield
-    except Exception as error:  # a mangled answer can raise any kind in its parser
+        with call_until(until) as call:
+            yield call
+    except Exception as error:  # boto3's parser can raise any exception on a damaged response.
         _check(until)
         if isinstance(error, ColdFault):
             raise

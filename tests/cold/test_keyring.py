@@ -1,0 +1,32 @@
+import os
+import stat
+
+from gpucache.cold.keyring import Keyring
+
+
+def test_a_key_that_another_shard_made_at_the_same_moment_is_kept(tmp_path, monkeypatch):
+    path, theirs, ours = tmp_path / "state/private/cold.key", Keyring.create(), Keyring.create()
+
+    def create_after_the_other_shard():
+        theirs.save(path)
+        return ours
+
+    monkeypatch.setattr(Keyring, "create", create_after_the_other_shard)
+    assert Keyring.read_or_create(path) == theirs
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_new_key_file_is_private_and_a_rotation_keeps_the_mode_that_it_was_given(tmp_path):
+    path = tmp_path / "cold.key"
+    rotated = Keyring.read_or_create(path).rotated()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.chmod(0o640)
+    rotated.save(path)
+    assert (Keyring.read(path), stat.S_IMODE(path.stat().st_mode)) == (rotated, 0o640)
+
+
+def test_a_new_key_file_is_synced_and_then_its_folder(tmp_path, monkeypatch):
+    path, synced = tmp_path / "cold.key", []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
+    Keyring.read_or_create(path)
+    assert synced == [path.stat().st_ino, tmp_path.stat().st_ino]
