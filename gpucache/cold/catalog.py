@@ -1,7 +1,7 @@
 """What this shard knows to be in the cold tier. No I/O. Trio thread.
 
-A tombstone kills its blocks in every pack, but for packs that name it as older than themselves.
-That needs no clock, and holds for packs that nobody has seen yet.
+A tombstone invalidates its blocks in every pack, except in packs whose manifests name it as older
+than themselves. That rule needs no clock, and also covers packs that this shard has not seen yet.
 """
 
 import itertools
@@ -18,32 +18,32 @@ from gpucache.cold.pack import payload_bytes
 
 # An entry is 16 bytes, and a merge holds up to three and a half copies for a moment.
 ENTRY_BYTES = 56
-OBJECT_BYTES = 1024  # its record here, and its lines in a listing
-AFTER_BYTES = 256  # a tombstone that a pack names: its place in a set, and the name
-# A manifest that is kept saves each refill from its pack a request. This is beside the limit.
+OBJECT_BYTES = 1024  # An object costs its record here and its entries in a listing.
+AFTER_BYTES = 256  # Each tombstone that a pack names costs the name and a place in a set.
+# Keeping a manifest saves a request in each refill. These bytes are in addition to the limit.
 MANIFESTS_BYTES = 8 << 20
-_MOST_MANIFEST_BYTES = 8 << 10  # so that a few packs of small blocks do not take it all
+_MOST_MANIFEST_BYTES = 8 << 10  # A few large manifests must not take all those bytes.
 _NO_NAMES: frozenset[str] = frozenset()
 
 
 class Pack(msgspec.Struct, gc=False, eq=False):
-    """Its times are by the store's clock."""
+    """The catalog's record of one pack. Its times are by the store's clock."""
 
     name: str
     key_number: int
     blocks: int
     payload_bytes: int
     size_bytes: int
-    after: frozenset[str]  # the names of the tombstones that spare it
+    after: frozenset[str]  # the tombstones that are older than it, and so do not apply to it
     scopes: frozenset[bytes]  # shared by the packs of one tenant and contract
     retention_s: int
     written_at: float
     manifest: bytes = b""  # as it is stored, if the catalog has room for it
     renewed_at: float = -math.inf
     used_at: float = -math.inf
-    broken: bool = False  # a read failed; the next survey gives it another chance
+    broken: bool = False  # A read failed, so it is not used until the next sync.
     flushed: bool = False
-    deleting: bool = False  # its deletion has begun
+    deleting: bool = False  # Its deletion has begun, so it serves nothing.
     number: int = 0
 
     @property
@@ -67,7 +67,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
         scopes: frozenset[bytes],
         written_at: float,
     ) -> "Pack":
-        """`stored` is the manifest, sealed."""
+        """`stored` is the sealed manifest, as it is in the store."""
         payload = payload_bytes(manifest)
         sizes = (manifest.blocks, payload, payload + len(stored))
         after = frozenset(map(sys.intern, names_in(manifest.after))) or _NO_NAMES
@@ -77,7 +77,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
 
 
 class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
-    """A tombstone, as the catalog has it."""
+    """The catalog's record of one tombstone."""
 
     name: str
     body: Tombstone
@@ -93,13 +93,21 @@ class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
 
 
 class Catalog:
+    """The packs and tombstones that this shard knows, and an index of their blocks.
+
+    The server's cold tier uses it on the trio thread. It can lag behind the store, and two blocks
+    can share a fingerprint, so `locate` only suggests a pack: the manifest decides. A tombstone
+    applies from the moment it is added, before it is durable. The callers keep to `limit_bytes`, by
+    checking `is_full` before they add a pack.
+    """
+
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.packs: dict[str, Pack] = {}
         self.tombstones: dict[str, TombstoneRecord] = {}
         self.index = FingerprintIndex()
         self.blocks = 0
-        # A tombstone that cannot be read may kill any block of a pack written before this.
+        # Packs written before this serve nothing, since an unreadable tombstone may apply to them.
         self.distrusted_before = -math.inf
         self._dead_blocks = 0
         self._packs_bytes = self._manifests_bytes = 0
@@ -121,7 +129,7 @@ class Catalog:
 
     @property
     def tombstones_share(self) -> float:
-        """The part of its limit that tombstones take."""
+        """The fraction of the catalog's limit that tombstones take."""
         return self._tombstones_bytes / self.limit_bytes
 
     @property
@@ -148,7 +156,7 @@ class Catalog:
                     pack.flushed |= tombstone.flushes(pack)
 
     def forget(self, record: Pack | TombstoneRecord) -> bool:
-        """Returns whether it was known."""
+        """Returns whether the record was known. Its index entries stay until the next merge."""
         if self._by_number.pop(record.number, None) is None:
             return False
         if isinstance(record, Pack):
@@ -161,7 +169,7 @@ class Catalog:
         return True
 
     def numbers(self) -> Numbers:
-        """Those whose entries a merge must keep."""
+        """The numbers of the known records, whose index entries a merge must keep."""
         return np.fromiter(self._by_number, np.int64, len(self._by_number))
 
     def locate(self, fingerprints: Fingerprints) -> list[Pack | None]:
@@ -189,7 +197,7 @@ class Catalog:
         return flushes.union(*self._matches(fingerprints)[1].values())
 
     def killed_by(self, tombstone: TombstoneRecord) -> dict[Pack, int]:
-        """The packs with blocks which only this tombstone may be keeping dead, and how many."""
+        """The packs in which this tombstone invalidates blocks, and how many in each."""
         in_reach = self.packs.values() if tombstone.body.scope else ()
         flushed = Counter({pack: pack.blocks for pack in in_reach if tombstone.flushes(pack)})
         copies = self._matches(np.unique(tombstone.fingerprints))[0]
@@ -217,7 +225,7 @@ class Catalog:
     def _serves(self, pack: Pack, tombstones: list[str] | None) -> bool:
         if pack.broken or pack.flushed or pack.deleting or pack.written_at < self.distrusted_before:
             return False
-        # Counting first spares the search in each old copy of a block that is often invalidated.
+        # A block that is often invalidated has many old copies. The lengths rule them out quickly.
         return tombstones is None or (
             len(tombstones) <= len(pack.after) and pack.after.issuperset(tombstones)
         )

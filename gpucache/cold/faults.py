@@ -1,10 +1,10 @@
-"""The ways in which an object store, or an object in it, can fail."""
+"""The ways in which an object store, or an object in it, can fail. Any thread."""
 
 from enum import StrEnum
 
 
 class Trouble(StrEnum):
-    """These words are in the status report."""
+    """The cause of a ColdFault. These words are in the status report."""
 
     UNREACHABLE = "unreachable"
     TIMEOUT = "timeout"
@@ -23,6 +23,8 @@ class Trouble(StrEnum):
 
 
 class ColdFault(Exception):
+    """A failure of the store or of one object. The server counts it by its `trouble`."""
+
     def __init__(self, trouble: Trouble, detail: str) -> None:
         super().__init__(detail)
         self.trouble = trouble

@@ -1,4 +1,4 @@
-"""From a mark to the numbers that were entered with it, in a few sorted arrays. Trio thread."""
+"""Finds the records that have a fingerprint, in a few sorted arrays. Trio thread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,14 @@ from gpucache.cold.format import Fingerprints
 
 Numbers = NDArray[np.int64]
 
-_INLINE_ENTRIES = 1 << 15  # a merge of this many takes about a millisecond
+_INLINE_ENTRIES = 1 << 15  # Merging this many takes about a millisecond.
 _MAX_LARGE_RUNS = 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Run:
+    """Entries in order of fingerprint, each with its record's number. A run never changes."""
+
     fingerprints: Fingerprints  # sorted
     numbers: Numbers
 
@@ -24,7 +26,7 @@ class Run:
 
 
 def merged(runs: Sequence[Run], kept: Numbers | None = None) -> Run:
-    """Any thread: runs never change, and NumPy lets go of the GIL."""
+    """Merge runs into one, with only the `kept` numbers if given. Any thread may call this."""
     fingerprints = np.concatenate([run.fingerprints for run in runs])
     numbers = np.concatenate([run.numbers for run in runs])
     if kept is not None:
@@ -35,7 +37,12 @@ def merged(runs: Sequence[Run], kept: Numbers | None = None) -> Run:
 
 
 class FingerprintIndex:
-    """Small runs merge as they come. Large ones wait for `take_runs` and `replace`."""
+    """A multimap from a block's fingerprint to the numbers of the catalog's records that have it.
+
+    It is used on the trio thread, where `add` merges small runs. Large runs take too long for that,
+    so the server calls `take_runs`, merges them on a worker thread, and calls `replace`, one merge
+    at a time. If a merge never ends, the index is still complete.
+    """
 
     def __init__(self) -> None:
         self._large: list[Run] = []
@@ -67,7 +74,7 @@ class FingerprintIndex:
         return found
 
     def take_runs(self) -> list[Run]:
-        """All the runs so far. They go on serving until they are replaced."""
+        """All the runs so far. `find` goes on using them until they are replaced."""
         self._large, self._small = self._large + self._small, []
         return list(self._large)
 

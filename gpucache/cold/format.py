@@ -1,6 +1,6 @@
 """Format 1: names, headers, and the sealed records that describe packs. No I/O. Any thread.
 
-`docs/protocol.md` is the promise; nothing here may change what is written.
+`docs/protocol.md` specifies these bytes, and released shards read them, so they must not change.
 """
 
 import itertools
@@ -29,19 +29,21 @@ ID_BYTES = 16
 DIGEST_BYTES = 8
 MAX_PACK_BLOCKS = 8192
 MAX_RECORD_BYTES = 1 << 20
-MAX_OBJECT_BYTES = 1 << 20  # of all but payloads
+MAX_OBJECT_BYTES = 1 << 20  # for every kind of object but payloads
 MAX_IDS = 16384  # in a manifest or a renewal
 SETTLE_S = 600.0  # a pack is published within this long of leaving memory, or never
 NAME = re.compile(r"[0-9a-f]{32}")
 
 _HEADER = struct.Struct("<8sHHI8s16s")
 HEADER_BYTES = _HEADER.size
-_ONLY_NONCE = bytes(12)  # each object has a key of its own
+_ONLY_NONCE = bytes(12)  # One nonce is safe, because each object has a key of its own.
 
 Fingerprints = NDArray[np.uint64]
 
 
 class Kind(IntEnum):
+    """The kinds of stored object. Each has a folder of its own."""
+
     PAYLOAD = 1
     MANIFEST = 2
     TOMBSTONE = 3
@@ -56,6 +58,8 @@ class Kind(IntEnum):
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """Says whose blocks a pack's payload holds, and how to verify them."""
+
     tenant: str
     contract: bytes
     block_bytes: Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)]
@@ -63,7 +67,7 @@ class Manifest(msgspec.Struct, frozen=True):
     keys: Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=MAX_PACK_BLOCKS * KEY_BYTES)]
     digests: bytes
     after: bytes  # the ids of the tombstones that its blocks were put after
-    retention_s: Annotated[int, Meta(ge=0)]  # 0: not enrolled, so never reclaimed
+    retention_s: Annotated[int, Meta(ge=0)]  # A pack with 0 is never reclaimed.
 
     def __post_init__(self) -> None:
         whole = not len(self.keys) % KEY_BYTES and not len(self.after) % ID_BYTES
@@ -76,16 +80,20 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class Tombstone(msgspec.Struct, frozen=True):
+    """An invalidation of some blocks, or a flush of a scope."""
+
     # An invalidation lists its blocks. The stored format calls this field "marks".
     fingerprints: bytes = msgspec.field(default=b"", name="marks")
     scope: bytes = b""  # of a flush
 
     def __post_init__(self) -> None:
         if len(self.fingerprints) % 8 or len(self.scope) not in (0, ID_BYTES):
-            raise ValueError("a mark or the scope is cut short")
+            raise ValueError("a fingerprint or the scope is cut short")
 
 
 class Renewal(msgspec.Struct, frozen=True):
+    """The ids of packs that were in use, whose retention starts again when this is written."""
+
     packs: bytes
 
 
@@ -95,6 +103,8 @@ _KINDS = {Manifest: Kind.MANIFEST, Tombstone: Kind.TOMBSTONE, Renewal: Kind.RENE
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """The unencrypted start of every object. The object's key is derived from it."""
+
     kind: Kind
     key_number: int
     cluster_id: bytes
@@ -107,7 +117,7 @@ class Header:
 
     @classmethod
     def read(cls, keyring: Keyring, kind: Kind, name: str, data: bytes) -> "Header":
-        """Of an object that this cluster wrote, in this format, under this very name."""
+        """Raises ColdFault unless this cluster wrote the object in this format under this name."""
         if len(data) < HEADER_BYTES or not data.startswith(MAGIC):
             raise ColdFault(Trouble.CORRUPT, f"{kind.path(name)} has no header")
         _, version, stored_kind, key_number, cluster_id, stored_id = _HEADER.unpack_from(data)
@@ -140,7 +150,7 @@ def names_in(ids: bytes) -> list[str]:
 
 
 def seal(keyring: Keyring, name: str, body: Body) -> bytes:
-    """Never twice under one name, unless the body is the same."""
+    """Two different bodies must never be sealed under one name: they would share a nonce."""
     header = Header.new(keyring, _KINDS[type(body)], name)
     plain = msgspec.msgpack.encode(body)
     return header.packed() + header.cipher(keyring).encrypt(_ONLY_NONCE, plain, None)
@@ -156,30 +166,35 @@ def unseal(keyring: Keyring, name: str, data: bytes, expected: type[Body]) -> tu
 
 
 def unseal_tombstone(keyring: Keyring, name: str, data: bytes) -> Tombstone:
-    """A damaged header must not make one of ours pass for another cluster's, and be ignored."""
-    mended = Header.new(keyring, Kind.TOMBSTONE, name).packed() + data[HEADER_BYTES:]
+    """Unseal a tombstone, even if its header is damaged.
+
+    One of this cluster's with a damaged cluster id would otherwise be ignored as another cluster's,
+    and its blocks would come back.
+    """
+    repaired = Header.new(keyring, Kind.TOMBSTONE, name).packed() + data[HEADER_BYTES:]
     try:
-        return unseal(keyring, name, mended, Tombstone)[1]
+        return unseal(keyring, name, repaired, Tombstone)[1]
     except ColdFault:
         return unseal(keyring, name, data, Tombstone)[1]
 
 
 def scope(keyring: Keyring, tenant: str | None, namespace: str | None, model: str | None) -> bytes:
-    """Stands for what a flush covers, and reveals no name. None is any."""
+    """An id for what a flush covers, which reveals none of the names. None matches any name."""
     parts = (b"" if name is None else b"=" + name.encode() for name in (tenant, namespace, model))
     return keyring.derive(ROOT, b"scope", *parts)[:ID_BYTES]
 
 
 def scopes(keyring: Keyring, tenant: str, contract: EngineBlockContract) -> frozenset[bytes]:
-    """Those of all the flushes that would cover these blocks."""
+    """The scopes of all the flushes that would cover this tenant's blocks of this contract."""
     choices = ((name, None) for name in (tenant, contract.namespace, contract.model))
     return frozenset(scope(keyring, *names) for names in itertools.product(*choices))
 
 
 class Fingerprinter:
-    """A block's mark stands for its tenant, contract and key, and reveals none. One thread.
+    """Computes fingerprints: 8 bytes that stand for a tenant, contract and key, and reveal none.
 
-    It is a CBC-MAC, because that takes two calls for any number of keys.
+    A fingerprint is a CBC-MAC, because that takes two calls for any number of keys. The stored
+    format calls it a mark. The cipher has state, so only one thread at a time may use an instance.
     """
 
     def __init__(self, keyring: Keyring, tenant: str, contract: bytes) -> None:

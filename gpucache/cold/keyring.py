@@ -16,7 +16,7 @@ from gpucache.base import text_files
 from gpucache.base.files import write_atomically
 from gpucache.errors import ConfigError
 
-ROOT = 0  # the number of the key that never rotates
+ROOT = 0  # This is the number of the root key, which never rotates.
 MAX_KEYS = 256
 _FILE_FORMAT = 1
 _MAX_FILE_BYTES = 64 << 10
@@ -26,14 +26,19 @@ _Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
 class _File(msgspec.Struct):
+    """The key file's JSON."""
+
     format: int
     keys: dict[_Number, _Hex]
 
 
 @dataclass(frozen=True, slots=True)
 class Keyring:
-    """The newest key seals packs. The root seals what every shard must be able to read whatever
-    other keys it has: tombstones and renewals, which hold neither blocks nor their keys.
+    """The cluster's keys by number. It never changes, so any thread may use it.
+
+    The newest key seals packs. The root key seals tombstones and renewals, which every shard must
+    be able to read whichever other keys it has, and which hold neither blocks nor their keys. A
+    failed write leaves the key file whole, and raises ConfigError.
     """
 
     keys: dict[int, bytes] = field(repr=False)

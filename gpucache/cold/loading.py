@@ -1,4 +1,4 @@
-"""From a listing to what the catalog lacks, and from stored objects to its records. Any thread."""
+"""Compares a listing with the catalog, and turns manifests into its records. Any thread."""
 
 import functools
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from gpucache.errors import InvalidArgument
 
 
 def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[str]]:
-    """The names that are new, the newest first, and those that have gone."""
+    """The names that are new, newest first, and the known names that have gone."""
     objects = listing.objects
     new = [name for name in objects if name not in known and fmt.NAME.fullmatch(name)]
     new.sort(key=lambda name: -int(objects[name].written_at))
@@ -22,10 +22,15 @@ def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[s
 
 
 class PackReader:
-    """A pack that this shard could not serve is none of its business, to reclaim either."""
+    """Makes the catalog's record of a pack from its manifest. Worker threads call `read` at once.
+
+    The server sets `tenants` to those that it serves. A pack of another tenant, or of a contract
+    that this release cannot decode, raises ColdFault. It stays out of the catalog, so this shard
+    neither serves nor reclaims it.
+    """
 
     def __init__(self, keyring: Keyring) -> None:
-        """It uses only the ring's root, which never rotates."""
+        """Only the root key of `keyring` is used, so a rotation needs no new reader."""
         self.scopes = functools.lru_cache(1024)(functools.partial(fmt.scopes, keyring))
         self.tenants: frozenset[str] = frozenset()
 

@@ -15,14 +15,16 @@ _LIST_S = 3600.0
 
 @dataclass(frozen=True, slots=True)
 class Orphan:
+    """A payload without a manifest, or a part of a pack whose key was retired."""
+
     path: str
     size_bytes: int
     why: str
 
 
 def find(adapter: Adapter, keyring: Keyring, grace_s: float, call_s: float) -> Iterator[Orphan]:
-    """A name proves nothing: each object's own header must say that this cluster wrote it."""
-    # Payloads first, so that a pack published in between shows its manifest.
+    """The orphans that are older than `grace_s`, and whose headers name this cluster."""
+    # Payloads are listed first, so that a pack published in between is seen with its manifest.
     payloads, manifests = (
         adapter.list(kind.folder, time.monotonic() + _LIST_S)
         for kind in (Kind.PAYLOAD, Kind.MANIFEST)

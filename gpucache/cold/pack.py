@@ -1,4 +1,4 @@
-"""A pack: sealing blocks into one, publishing it, and reading blocks back. Worker threads."""
+"""Seals blocks into a pack, publishes it, and reads blocks back from it. Worker threads."""
 
 import contextlib
 import threading
@@ -19,12 +19,14 @@ from gpucache.contract import KEY_BYTES
 from gpucache.memory.spans import Addresses, Spans, view_at
 
 _TAG_BYTES = 16
-_LEAST_RECORD_BYTES = 64 << 10  # small blocks share a record, since each call waits for the GIL
+_LEAST_RECORD_BYTES = 64 << 10  # Small blocks share a record, as each call waits for the GIL.
 READ_STAGING_BYTES = 3 * fmt.MAX_RECORD_BYTES  # what one `read_into` allocates at most
 
 
 @dataclass(frozen=True, slots=True)
 class Contents:
+    """What a new pack's manifest will say of its blocks."""
+
     tenant: str
     contract: bytes
     block_bytes: int
@@ -48,14 +50,19 @@ def staging_bytes(blocks: int, block_bytes: int) -> int:
 
 
 class Draft:
-    """`fill` it, `seal` it once, then `put_payload` and `put_manifest`."""
+    """A pack that is being written, with one buffer for its plain and then its sealed bytes.
+
+    Worker threads call `fill`, `seal`, `put_payload` and `put_manifest`, in that order. `seal` runs
+    only once. Either put may be repeated after a fault, since it writes the same bytes to the same
+    name. Readers see no pack until its manifest is stored.
+    """
 
     def __init__(self, contents: Contents) -> None:
         self.name = fmt.new_name()
         self._contents = contents
         blocks = len(contents.keys) // KEY_BYTES
         self._buffer = np.empty(staging_bytes(blocks, contents.block_bytes), np.uint8)
-        # At the buffer's end, so that each record is sealed into bytes already done with.
+        # The plain bytes are at the end, so sealing a record overwrites only those sealed before.
         self._plain = self._buffer[-contents.plain_bytes :]
         self._payload = self._buffer.data[:0]
         self._manifest = b""
@@ -86,7 +93,7 @@ class Draft:
             start, end = end, end + len(record) + _TAG_BYTES
             cipher.encrypt_into(_nonce(number), record, None, sealed[start:end])
         self._payload, self._manifest = sealed[:end], fmt.seal(keyring, self.name, manifest)
-        # Nothing is published that a reader would refuse.
+        # Reading the manifest back ensures that nothing is published that a reader would refuse.
         return fmt.unseal(keyring, self.name, self._manifest, Manifest)
 
     def put_payload(self, adapter: Adapter, until: float) -> None:
@@ -95,7 +102,7 @@ class Draft:
         check_size(adapter, self.name, len(self._payload), until)
 
     def put_manifest(self, adapter: Adapter, until: float) -> bytes:
-        """Returns it as it is stored."""
+        """Publish the pack. Returns the sealed manifest."""
         adapter.put(Kind.MANIFEST.path(self.name), self._manifest, until)
         return self._manifest
 
@@ -107,7 +114,12 @@ def check_size(adapter: Adapter, name: str, size_bytes: int, until: float) -> No
 
 
 class ReadTarget:
-    """Where blocks are read to, one address each. Once `revoke` returns, none is touched again."""
+    """The addresses that blocks are read to, one for each block, and the right to touch them.
+
+    A worker thread touches that memory only inside `with target`. The trio thread calls `revoke`,
+    which waits at most for one record's work. Once it returns the memory may be reused, even if the
+    worker is still waiting for the store.
+    """
 
     def __init__(self, spans: Spans, block_bytes: int) -> None:
         shifts = np.repeat(
@@ -134,14 +146,19 @@ class ReadTarget:
 
 
 class OpenPack:
+    """A pack whose manifest has been verified. It never changes, so any thread may use it.
+
+    When `read_into` raises, the target may hold unverified bytes, which must not be committed.
+    """
+
     def __init__(self, keyring: Keyring, name: str, data: bytes) -> None:
-        """`data` is its manifest, as stored."""
+        """`data` is the sealed manifest."""
         header, self.manifest = fmt.unseal(keyring, name, data, Manifest)
         self._header = Header(Kind.PAYLOAD, header.key_number, header.cluster_id, name)
         self._keyring = keyring
 
     def places(self, tenant: str, contract: bytes, keys: list[bytes]) -> list[int]:
-        """Where each key's block is in the pack. The catalog only suggests; this decides."""
+        """The position of each key's block in the pack. Raises ColdFault if any is not there."""
         manifest = self.manifest
         stored = np.frombuffer(manifest.keys, f"V{KEY_BYTES}").tolist()
         places = dict(zip(stored, range(manifest.blocks), strict=True))
@@ -153,7 +170,7 @@ class OpenPack:
     def read_into(
         self, adapter: Adapter, places: Addresses, destination: ReadTarget, until: float
     ) -> None:
-        """Every block has been verified where it lies when this returns."""
+        """Read the blocks at `places`. When this returns, each has been verified in its slot."""
         size, digests = self.manifest.block_bytes, self.manifest.digests
         for run in np.split(np.arange(len(places)), np.flatnonzero(np.diff(places) != 1) + 1):
             first, addresses, checked = int(places[run[0]]), destination.addresses[run], 0
@@ -162,7 +179,8 @@ class OpenPack:
             )
             blocks = [view_at(at, size) for at in addresses.tolist()]
             with contextlib.closing(arrivals):
-                for arrived_bytes in arrivals:  # each block is checked while it is in the cache
+                # Each block is verified as it arrives, while it is still in the CPU's cache.
+                for arrived_bytes in arrivals:
                     if not (whole := blocks[checked : arrived_bytes // size]):
                         continue
                     with destination:
@@ -204,7 +222,7 @@ class OpenPack:
 
 
 def _record_bytes(block_bytes: int) -> int:
-    """Where it can be, a record is whole blocks or an equal part of one."""
+    """A record is a number of whole blocks, or as nearly as possible an equal part of one."""
     if block_bytes < _LEAST_RECORD_BYTES:
         return _LEAST_RECORD_BYTES // block_bytes * block_bytes
     return -(-block_bytes // -(-block_bytes // fmt.MAX_RECORD_BYTES))

@@ -1,4 +1,4 @@
-"""What to delete and what to renew. No I/O. Any thread, since it changes nothing."""
+"""Chooses the packs to delete and to renew. No I/O. Any thread, since it changes nothing."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from gpucache.cold.catalog import Pack
 
-HIGH_SHARE, LOW_SHARE = 0.9, 0.8  # of a limit: reclaim starts at one and ends at the other
+# Reclaim starts above the high share of a limit, and goes on down to the low share.
+HIGH_SHARE, LOW_SHARE = 0.9, 0.8
 _RENEWALS_PER_RETENTION = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Excess:
-    """How much must go, of the store and of the catalog."""
+    """The bytes that reclaim must free in the store and in the catalog."""
 
     stored_bytes: float
     catalog_bytes: float
@@ -28,9 +29,10 @@ def over(used_bytes: int, limit_bytes: int | None) -> float:
 
 
 def victims(packs: Iterable[Pack], excess: Excess, now: float) -> list[Pack]:
-    """Enrolled packs that were flushed or had expired by `now`, then the least recently used ones.
+    """The packs to delete: the flushed and the expired, then the least recently used.
 
-    Those already doomed count as gone, or a store that refuses deletions would have all doomed.
+    A pack without a retention is never chosen. One that is being deleted counts as gone, because
+    otherwise a store that refuses deletions would get every pack chosen in turn.
     """
 
     def must_go(pack: Pack) -> bool:
@@ -49,7 +51,7 @@ def victims(packs: Iterable[Pack], excess: Excess, now: float) -> list[Pack]:
 
 
 def due_for_renewal(packs: Iterable[Pack]) -> list[Pack]:
-    """Few enough that a pack in constant use costs a few renewals in each retention."""
+    """The packs that were used well after their last renewal, so each costs few renewals."""
     return [
         pack
         for pack in packs

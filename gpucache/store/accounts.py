@@ -1,4 +1,7 @@
-"""Where each byte of a tier is, counted afresh from the slots and leases. Trio thread."""
+"""Counts the bytes of each tier by state, from the slots and the leases. Trio thread.
+
+Nothing is counted as it changes, so the figures cannot drift from what the store holds.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ from gpucache.store.slots import NO_ROWS, Rows
 
 @dataclass(frozen=True, slots=True)
 class TierAccounts:
-    """Live, filling, quarantined and free add up to allocated."""
+    """One tier's bytes by state. Live, filling, quarantined and free add up to allocated."""
 
     room_bytes: int
     allocated_bytes: int
@@ -27,6 +30,7 @@ class TierAccounts:
 
 
 def count(blocks: Blocks, leases: Iterable[Lease], move: Move | None) -> dict[TierId, TierAccounts]:
+    """A slot is quarantined if an ended lease holds it, or a reader holds its dropped block."""
     slots = blocks.slots
     filling, overdue, read = [NO_ROWS], [NO_ROWS], [blocks.held_by_server]
     for lease in leases:

@@ -22,6 +22,14 @@ _CHAINS_KEPT = 8
 
 
 class Blocks:
+    """The slots, the index and the tiers, which this class keeps consistent with each other.
+
+    MemoryStore, its background work and the server's segment and cold tier tasks call it, on the
+    trio thread. A block is visible from `publish` until `drop`. Its slot is free only when the
+    block is dropped and its last hold has ended, so dropping a block that is being read is safe.
+    Lack of room is not an error: `allocate` returns fewer slots.
+    """
+
     def __init__(self, sizes: Mapping[TierId, TierSize], on_change: Callable[[], None]) -> None:
         self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
         self.index = Index(self.slots.name)
@@ -32,8 +40,8 @@ class Blocks:
             name: Tier(name, size, self.slots, ids, on_change) for name, size in sizes.items()
         }
         self.held_by_server = NO_ROWS
-        self.gpu_suspended = False  # suspended: its blocks are kept, and miss
-        self._recent_chains: dict[bytes, Rows] = {}  # by the chain's first name, the oldest first
+        self.gpu_suspended = False  # While it is true, blocks on a GPU are kept but not found.
+        self._recent_chains: dict[bytes, Rows] = {}  # by first name, oldest first
 
     @property
     def evicted(self) -> int:
@@ -41,7 +49,8 @@ class Blocks:
 
     def stored_prefix(self, names: Names) -> Rows:
         """The rows of the names before the first that is missing."""
-        # An engine looks a chain up and then gets it; checking the same rows beats finding them.
+        # An engine looks a chain up and then gets it. Checking the rows that the lookup found is
+        # faster than finding them again.
         rows = self._recent_chains.get(names[:1].tobytes(), NO_ROWS)[: len(names)]
         if len(rows) == len(names) and not self.gpu_suspended and self.slots.contain(rows, names):
             return rows
@@ -60,7 +69,7 @@ class Blocks:
         return rows
 
     def segments(self) -> Iterator[Segment]:
-        """All that exist, retired ones too."""
+        """All the segments that exist, including the retired ones."""
         for tier in self.tiers.values():
             yield from tier.ready.values()
             yield from tier.retired.values()
@@ -77,7 +86,7 @@ class Blocks:
         return np.array([each in ready for each in self.slots.segment[rows].tolist()], np.bool_)
 
     def count_by_tier(self, rows: Rows) -> dict[str, int]:
-        """Of committed blocks."""
+        """How many of these committed blocks are in host memory, and how many on any GPU."""
         on_gpu = 0
         if len(self.tiers) > 1:
             counts, host = self.slots.count_by_segment(rows), self.tiers[HOST].ready
@@ -96,8 +105,8 @@ class Blocks:
     ) -> tuple[Rows, bool]:
         """Hold up to `count` free slots, evicting blocks older than `before` unless it is None.
 
-        Also returns whether more room is on its way. Only a patient caller gets room moved from
-        other pools, since that can take a while.
+        Also returns whether more room is on its way. Room is taken from other pools only if the
+        caller `may_wait`, because the server must first destroy and make segments for it.
         """
         tier = self.tiers[name]
         pool = tier.pool(keyspace.tenant, keyspace.contract.block_bytes)
@@ -126,7 +135,7 @@ class Blocks:
         return rows, coming > 0
 
     def hold(self, rows: Rows) -> None:
-        """A row that is named twice is held once, and `unhold` counts the same way."""
+        """Keep these slots from reuse. A row that is listed twice counts once, as in `unhold`."""
         self.slots.holds[rows] += 1
 
     def unhold(self, rows: Rows) -> None:
@@ -136,7 +145,10 @@ class Blocks:
 
     @contextlib.contextmanager
     def holding(self, rows: Rows) -> Iterator[None]:
-        """Hold blocks for a copy of the server's own, one at a time. It is no use of them."""
+        """Hold blocks while the server copies them, without changing their order of eviction.
+
+        Only one such copy may be under way at a time.
+        """
         self.held_by_server = rows
         self.hold(rows)
         try:
@@ -146,7 +158,7 @@ class Blocks:
             self.unhold(rows)
 
     def touch(self, rows: Rows, stamps: Rows) -> None:
-        """These blocks were used. A stamp never falls."""
+        """Record a use of these blocks. A block whose stamp is already greater keeps it."""
         if not len(rows):
             return
         np.maximum.at(self.slots.stamp, rows, stamps)
@@ -176,7 +188,7 @@ class Blocks:
         self.drop(rows, evicted=True)
 
     def relocate(self, sources: Rows, targets: Rows) -> None:
-        """Committed blocks now lie in `targets`. The caller holds both."""
+        """Record that the blocks in `sources` were copied to `targets`. The caller holds both."""
         slots = self.slots
         self.index.remove(sources)
         self.index.add(slots.name[sources], targets)
@@ -185,13 +197,14 @@ class Blocks:
         slots.keyspace[sources] = 0
 
     def retire(self, segment: Segment, now: float) -> None:
+        """Drop the segment's blocks, and never use its slots again."""
         self.drop(segment.rows[self.slots.keyspace[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
 
     def _evict_for_quota(self, tier: Tier, pool: SlotPool, count: int, before: int | None) -> int:
-        """Evict the tenant's own until `count` more slots fit its quota. Returns how many do."""
+        """Evict the tenant's blocks until `count` more fit its quota. Returns how many do."""
         tenant = pool.tenant
-        # What is over a quota that was lowered is trimmed in the background, and not by this put.
+        # After a quota is lowered, Cleanup evicts the excess, so that no single put has to.
         most_bytes = max(tier.most_bytes(tenant), tier.taken_bytes(tenant))
         while (left_bytes := most_bytes - tier.taken_bytes(tenant)) < count * pool.slot_bytes:
             excess_bytes = 0 if before is None else count * pool.slot_bytes - left_bytes
@@ -202,7 +215,10 @@ class Blocks:
         return count
 
     def _requeue(self, rows: Rows) -> None:
-        """A chain's tail, or a block that was held for long, can be older than those queued."""
+        """Add these blocks to their pools' eviction queues, if they are old enough.
+
+        A chain's tail, or a block that was held for long, can be older than the blocks queued.
+        """
         slots = self.slots
         rows = rows[slots.evictable(rows)]
         if not len(rows):

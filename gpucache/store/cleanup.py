@@ -1,4 +1,4 @@
-"""Dropping blocks by their keys, a few at a time, so that no request waits long. Trio thread."""
+"""Drops many blocks in short steps, so that no request waits long for it. Trio thread."""
 
 import sys
 from collections.abc import Callable
@@ -20,7 +20,12 @@ KeyTest = Callable[[bytes], NDArray[np.bool_]]  # from packed keys to a flag for
 
 
 class KeySweep:
-    """Until it is over, whoever began it must neither serve nor store the keys that it covers."""
+    """A pass over all the slots that drops the blocks whose keys the shard has ceased to own.
+
+    MemoryStore begins it, and the server calls `step` between requests, on the trio thread. While
+    it is `pending`, some of those blocks are still in the index, so the server must neither serve
+    nor store the keys that it `covers`.
+    """
 
     def __init__(self, blocks: Blocks) -> None:
         self.dropped = 0
@@ -58,16 +63,22 @@ class KeySweep:
 
 
 class Cleanup:
+    """Frees the slots of flushed blocks, and evicts what exceeds a tenant's lowered quota.
+
+    The server calls `step` between requests, on the trio thread. Flushed blocks cannot be found
+    even before their slots are free, so a delay here costs only room.
+    """
+
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
         self._next_row = 0
 
     def step(self) -> bool:
-        """Returns whether there may be more to do."""
+        """Drop at most `BLOCKS_PER_STEP` blocks. Returns whether there may be more to do."""
         return self._free_flushed() or self._trim()
 
     def _free_flushed(self) -> bool:
-        """It goes round until they are gone, since a block may move to a row that it has passed."""
+        """The scan repeats until none is left, since a block can move to a row behind it."""
         blocks, first = self._blocks, self._next_row
         if not (flushed := blocks.keyspaces.flushed_ids()):
             return False

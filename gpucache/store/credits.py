@@ -1,4 +1,4 @@
-"""What leases hold between them, by client and by tenant, against its bounds. Trio thread."""
+"""Counts what leases hold, by client and by tenant, and applies the limits. Trio thread."""
 
 from collections import defaultdict
 
@@ -7,24 +7,29 @@ from gpucache.store.tenants import Tenants
 
 
 class Credits:
+    """The leases, blocks and bytes that are charged to each holder and each tenant.
+
+    MemoryStore asks before it grants and charges afterwards, on the trio thread. A lease stays
+    charged until its slots are given back, so one that is in quarantine still counts.
+    """
+
     def __init__(self, limits: LeaseLimits, tenants: Tenants) -> None:
         self.by_tenant: dict[str, Credit] = defaultdict(Credit)
         self._limits = limits
         self._tenants = tenants
 
     def lease_bytes(self, tenant: str) -> int:
-        """The most that one lease may hold."""
+        """The most that one of this tenant's leases may hold."""
         own = self._tenants[tenant].quota.leased_bytes
         most_bytes = self._limits.lease_bytes
-        return (
-            most_bytes if own is None else min(int(own), most_bytes)
-        )  # the wire takes no subclass
+        # A configured size is a subclass of int, which the wire's encoder refuses.
+        return most_bytes if own is None else min(int(own), most_bytes)
 
     def allows_another_lease(self, holder: Holder) -> bool:
         return all(credit.leases < limit.leases for credit, limit in self._bounded(holder))
 
     def blocks_allowed(self, lease: Lease) -> int:
-        """How many more it may hold."""
+        """How many more blocks the lease may hold."""
         size = lease.block_bytes
         left = (credit.blocks_left(limit, size) for credit, limit in self._bounded(lease.holder))
         return max(0, min(self._limits.lease_bytes // size - len(lease.rows), *left))

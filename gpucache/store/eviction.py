@@ -1,8 +1,8 @@
-"""Which blocks leave a tier first: the least recently used. Trio thread.
+"""Chooses the blocks that leave a tier first: the least recently used. Trio thread.
 
-Within a pool that is exact. Room moves between pools a segment at a time, when a segment's blocks
-are on average older than those that the pool in need would otherwise lose. A guarantee
-comes before age: a tenant never gives room from within its own, and is given room up to it.
+Within a pool the order is exact. Between pools, room moves a segment at a time, when that segment's
+blocks are on average older than those that the pool in need would otherwise lose. A guarantee comes
+before age: a tenant never gives up room within its guarantee, and is given room up to it.
 """
 
 import heapq
@@ -22,7 +22,7 @@ def victims(slots: Slots, tier: Tier, pool: SlotPool, wanted: int, before: int, 
 
 
 def borrowed(slots: Slots, tier: Tier, pool: SlotPool, now: float) -> Rows:
-    """Another tenant's blocks, however new, that lie in room which is guaranteed to `pool`'s."""
+    """Another tenant's blocks, of any age, in room that is guaranteed to the tenant of `pool`."""
     donors = [each for each in tier.donors(pool, now) if each.tenant != pool.tenant]
     return _oldest_segment(slots, tier, pool, donors, math.inf, now)
 
@@ -55,7 +55,7 @@ def _oldest_segment(
     now: float,
 ) -> Rows:
     """The blocks of the unheld segment with the least mean stamp, if below `stamp_limit`."""
-    # Blocks only get newer, so a remembered mean is a lower bound: most need no second look.
+    # Stamps only rise, so a segment's last mean is a lower bound, and few need computing again.
     donors = [
         (each.stamp, each.id, each)
         for each in segments
@@ -77,7 +77,7 @@ def _oldest_segment(
 
 
 def _held(slots: Slots, segment: Segment) -> bool:
-    """One slot that is still held saves looking at the rest."""
+    """Whether any slot is held. The last one found held is checked first, to save a scan."""
     if not slots.holds[segment.rows[segment.held_slot]]:
         segment.held_slot = int(slots.holds[segment.selector].argmax())
     return bool(slots.holds[segment.rows[segment.held_slot]])

@@ -1,4 +1,4 @@
-"""A pool's next blocks to evict, listed ahead so that one scan serves many. Trio thread."""
+"""Lists a pool's oldest blocks ahead of time, so one scan serves many evictions. Trio thread."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,18 +7,19 @@ import numpy as np
 
 from gpucache.store.slots import NO_ROWS, Rows, Slots
 
-_SHARE = 8  # list this part of a pool at a time ...
-_MAX_LISTED = 1 << 14  # ... but no more than sorts in a millisecond or two
+_SHARE = 8  # One scan lists an eighth of the pool.
+_MAX_LISTED = 1 << 14  # This many can be sorted in a millisecond or two.
 _SAMPLE_ROWS = 4096
 _CHUNK_ROWS = 1 << 15
-_MAX_COMPLETE_BLOCKS = 4096  # a longer queue costs too much to keep complete
+_MAX_COMPLETE_BLOCKS = 4096  # Beyond this, inserting every new block costs too much.
 
 
 class EvictionQueue:
-    """Lists every evictable block whose stamp is below `horizon`, oldest first.
+    """Every evictable block of one pool whose stamp is below `horizon`, oldest first.
 
-    An entry is stale once its block was used, held or dropped, and is then passed over. Whoever
-    makes a block evictable, or changes its stamp, calls `enter`.
+    Whoever makes a block evictable, or changes its stamp, calls `enter`, on the trio thread. An
+    entry is stale once its block has been used, held or dropped, and is then skipped. The queue
+    holds nothing that the slots do not, so it can be replaced by an empty one at any time.
     """
 
     def __init__(self) -> None:
@@ -27,7 +28,7 @@ class EvictionQueue:
         self._stamps = NO_ROWS
 
     def front(self, slots: Slots, wanted: int, pool_rows: Iterable[Rows]) -> Rows:
-        """The `wanted` oldest. `pool_rows` is looked at only if too few are listed."""
+        """The `wanted` oldest blocks. `pool_rows` is scanned only if too few are listed."""
         rows = self._listed(slots, wanted)
         if len(rows) < wanted and self.horizon < math.inf:
             self._refill(slots, wanted, list(pool_rows))
@@ -35,7 +36,7 @@ class EvictionQueue:
         return rows
 
     def enter(self, slots: Slots, rows: Rows) -> None:
-        """These evictable blocks are below the horizon."""
+        """Add evictable blocks whose stamps are below the horizon."""
         stamps = slots.stamp[rows]
         near = slice(*self._stamps.searchsorted([stamps.min(), stamps.max() + 1]))
         listed = self._rows[near][slots.stamp[self._rows[near]] == self._stamps[near]]
@@ -53,7 +54,7 @@ class EvictionQueue:
             rows, stamps = self._rows[:width], self._stamps[:width]
             fresh = (slots.stamp[rows] == stamps) & slots.evictable(rows)
             count = int(fresh.sum())
-            # Close the gaps, so that no stale entry is looked at twice.
+            # Stale entries are removed here, so that none is checked twice.
             start = len(rows) - count
             rows[start:], stamps[start:] = rows[fresh], stamps[fresh]
             self._rows, self._stamps = self._rows[start:], self._stamps[start:]
@@ -62,7 +63,7 @@ class EvictionQueue:
             width *= 4
 
     def _refill(self, slots: Slots, wanted: int, pool_rows: list[Rows]) -> None:
-        """A sample says how old is old enough, so that most blocks cost one comparison."""
+        """Choose the horizon from a sample, so that most blocks cost only one comparison."""
         total = sum(map(len, pool_rows))
         stride = total // _SAMPLE_ROWS | 1
         sample = np.concatenate([NO_ROWS, *(rows[::stride] for rows in pool_rows)])
@@ -80,7 +81,7 @@ class EvictionQueue:
 
 
 def _chunks(parts: list[Rows]) -> Iterator[Rows]:
-    """Large enough to be worth a call, and small enough to stay in the CPU's cache."""
+    """Join arrays into chunks that are worth a NumPy call and still fit the CPU's cache."""
     chunk, count = [NO_ROWS], 0
     for rows in parts:
         chunk.append(rows)

@@ -1,8 +1,8 @@
 """The hits that the store's eviction would give a trace at every capacity, in one pass. Any thread.
 
 Under LRU a larger store holds all that a smaller one does. So each block of a request has a least
-capacity at which it hits: the number of distinct blocks used since, itself included. A test holds
-this equal to MemoryStore.
+capacity at which it hits: the number of distinct blocks used since, itself included. A test checks
+that the curve agrees with MemoryStore.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,8 @@ _FAN_BITS = 6
 
 @dataclass(frozen=True, slots=True)
 class HitCurve:
+    """How many blocks of a trace hit at each capacity. A capacity is a number of blocks."""
+
     blocks: int
     distinct_blocks: int
     needs: NDArray[np.int64]  # the least capacity of each block that can hit, in rising order
@@ -45,19 +47,23 @@ def hit_curve(requests: Iterable[Sequence[int]], blocks: int) -> HitCurve:
 
 
 class _CountingSet:
-    """A set of numbers that can be counted from any number on: a tree of wide, summed rows."""
+    """A set of numbers below `size` that can count its members from any number upwards.
+
+    It is a tree of prefix sums with 64 children a node, so that a batch takes a few NumPy calls.
+    One call of `hit_curve` owns it.
+    """
 
     def __init__(self, size: int) -> None:
         self._count = 0
         self._shifts = np.arange(0, max(1, size.bit_length()), _FAN_BITS)[:, None]
         rows = (size >> self._shifts + _FAN_BITS) + 1
         self._first_rows = np.cumsum(rows, axis=0) - rows
-        # For each level, node and child: the marks under the children before it.
+        # For each level, node and child, this counts the members under the earlier children.
         self._before = np.zeros((int(rows.sum()), 1 << _FAN_BITS), np.int32)
         self._later = np.triu(np.ones((1 << _FAN_BITS,) * 2, np.int32), 1)
 
     def add(self, numbers: NDArray[np.int64]) -> None:
-        """They are new, and in rising order."""
+        """`numbers` must be in rising order, and not yet in the set."""
         if not len(numbers):
             return
         rows, children = (each.ravel() for each in self._places(numbers))

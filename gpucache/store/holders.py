@@ -12,6 +12,13 @@ MAX_HOLDERS_PER_TENANT = 4096
 
 
 class Holders:
+    """The holders by name, and the segments that each may map or has mapped.
+
+    The server's connections and MemoryStore call it, on the trio thread. A holder stays on record
+    for as long as it has a connection, an attachment or a lease, so a client that reconnects finds
+    its leases again. A `connect` that is refused changes nothing.
+    """
+
     def __init__(self, blocks: Blocks, on_change: Callable[[], None]) -> None:
         self._blocks = blocks
         self._on_change = on_change
@@ -38,7 +45,11 @@ class Holders:
             del self._by_name[holder.name]
 
     def offers(self, holder: Holder, tenant_count: int) -> list[Segment]:
-        """The tenant's segments. It gets its share of the spares now, to map before it writes."""
+        """The segments that the holder may map.
+
+        Its tenant is first assigned its share of the spare segments, so that the client can map
+        them before its first write.
+        """
         offered: list[Segment] = []
         for tier in self._blocks.tiers.values():
             own = [each for each in tier.ready.values() if each.tenant == holder.tenant]
@@ -53,6 +64,7 @@ class Holders:
         return offered
 
     def mappable(self, holder: Holder, segment_id: SegmentId) -> Segment | None:
+        """The segment, if it is the tenant's, is not retired, and the holder is not cut off."""
         segment = self._blocks.segment(segment_id)
         usable = segment is not None and segment.retired_at is None and not holder.cut_off
         return segment if usable and segment and segment.tenant == holder.tenant else None

@@ -1,6 +1,6 @@
-"""From a block's name to its row. Trio thread.
+"""Finds a block's row by its name. Trio thread.
 
-A hash table in one array, so that a batch of names costs a few NumPy calls and no Python object.
+The hash table is one array, so that a batch of names costs a few NumPy calls and no Python object.
 A bucket is one cache line of entries, each a name's hash and its row; the name itself is in the
 row, and is always compared. The table grows a few buckets at a time (linear hashing), so that no
 request waits for it to be rebuilt. The few names that find their bucket full are kept in a dict.
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucache.store.slots import NAME, Names, Rows
 
 _WAYS = 8
-_ROW_BITS = 26  # an entry is a hash, and below it a row plus one; 0 is no entry
+_ROW_BITS = 26  # An entry is a hash, with the row plus one in these low bits. 0 is no entry.
 _ROW_MASK = (1 << _ROW_BITS) - 1
 _FIRST_BUCKETS = 4096
 _NAMES_PER_BUCKET = 1.5
@@ -24,16 +24,21 @@ Hashes = NDArray[np.int64]
 
 
 class Index:
-    """`names` is the slots' column of that name, which `add` writes."""
+    """The row of each committed block. Only Blocks changes it, on the trio thread.
+
+    `names` is the `name` column of the slots, which `add` writes. The table has a place for every
+    row, so adding never fails. It never shrinks.
+    """
 
     def __init__(self, names: Names) -> None:
         assert len(names) < _ROW_MASK
         self._names = names
         self._count = 0
         most_buckets = max(_FIRST_BUCKETS, int(len(names) / _NAMES_PER_BUCKET))
-        self._table = np.zeros((most_buckets, _WAYS), np.int64)  # untouched, it takes no memory
+        # The kernel gives the table memory only as its buckets come into use.
+        self._table = np.zeros((most_buckets, _WAYS), np.int64)
         self._buckets = _FIRST_BUCKETS
-        # Secret, so that no client can choose keys that share a bucket.
+        # The factors are secret, so that no client can choose keys that share a bucket.
         self._factors = np.frombuffer(secrets.token_bytes(2 * NAME.itemsize), np.int64)
         self._overflow: dict[bytes, int] = {}
         self._overflow_by_hash = np.zeros(_OVERFLOW_MASK + 1, np.int32)
@@ -49,7 +54,7 @@ class Index:
         """Enter the names that are new, in distinct rows. Returns the row that each now has."""
         hashes = self._hashes(names)
         found = self._find(names, hashes)
-        # Last first: where several are written to one place, the last write stands.
+        # NumPy keeps the last write to a place, so reversing lets the first of equal names win.
         new = (found < 0).nonzero()[0][::-1]
         self._names[rows[new]] = names[new]
         self._grow(self._count + len(new))
@@ -58,12 +63,13 @@ class Index:
             found[new[entered]] = rows[new[entered]]
             self._count += int(np.count_nonzero(entered))
             if len(new := new[~entered]):
-                found[new] = self._find(names[new], hashes[new])  # it may have lost to its twin
+                # A name that was not entered may have lost to an equal one in the same batch.
+                found[new] = self._find(names[new], hashes[new])
                 new = new[found[new] < 0]
         return found
 
     def remove(self, rows: Rows) -> None:
-        """These distinct rows are all entered."""
+        """The rows must be distinct, and all in the index."""
         hashes = self._hashes(self._names.take(rows))
         buckets, entries = self._bucket_of(hashes), hashes << _ROW_BITS | rows + 1
         which, ways = _true_places(self._table.take(buckets, axis=0) == entries[:, None])
@@ -81,7 +87,7 @@ class Index:
         return hashes
 
     def _bucket_of(self, hashes: Hashes) -> Rows:
-        """One more bit of the hash counts where the bucket that it leads to exists."""
+        """Linear hashing uses one more bit of the hash if the bucket that it names exists yet."""
         half = 1 << self._buckets.bit_length() - 1
         buckets = hashes & 2 * half - 1
         return buckets - half * (buckets >= self._buckets)
@@ -99,7 +105,7 @@ class Index:
         return found
 
     def _enter(self, hashes: Hashes, rows: Rows) -> NDArray[np.bool_]:
-        """Which were entered. Of those that want one place, or one name, only the last is."""
+        """Returns which were entered. Of those with one place or one name, only the last is."""
         buckets, entries = self._bucket_of(hashes), hashes << _ROW_BITS | rows + 1
         ways = (self._table.take(buckets, axis=0) == 0).argmax(axis=1)
         fits = self._table[buckets, ways] == 0
@@ -126,6 +132,6 @@ class Index:
 
 
 def _true_places(flags: NDArray[np.bool_]) -> tuple[Rows, Rows]:
-    """As `nonzero`, which is several times slower in two dimensions."""
+    """The same as `flags.nonzero()`, which is several times slower in two dimensions."""
     places = flags.ravel().nonzero()[0]
     return places // _WAYS, places & _WAYS - 1

@@ -1,4 +1,4 @@
-"""A keyspace is one tenant's blocks of one contract: what keeps equal keys apart. Trio thread."""
+"""Keyspaces, which keep equal keys of different tenants and contracts apart. Trio thread."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,18 +10,20 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.store.slots import NAME, Names
 
 MAX_KEYSPACES_PER_TENANT = 1024
-_MAX_ID = (1 << 32) - 1  # an id takes four bytes of a name, and 0 means none
+_MAX_ID = (1 << 32) - 1  # An id takes four bytes of a name, and 0 means no keyspace.
 
 
 @dataclass(slots=True, eq=False)
 class Keyspace:
+    """One tenant's blocks of one contract, and their counters."""
+
     id: int
     tenant: str
     contract: EngineBlockContract
     blocks: int = 0
     asked_blocks: int = 0
     found_blocks: int = 0
-    flushed: bool = False  # nobody can name its blocks any more, though they still take room
+    flushed: bool = False  # Its blocks cannot be found, but keep their slots until Cleanup runs.
 
     def names(self, keys: bytes) -> Names:
         names = np.empty((len(keys) // KEY_BYTES, NAME.itemsize // 4), np.uint32)
@@ -32,7 +34,7 @@ class Keyspace:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """What a flush is for. None stands for any."""
+    """The blocks that a flush covers. A field that is None matches any value."""
 
     tenant: str | None = None
     namespace: str | None = None
@@ -51,10 +53,17 @@ def keys_of(names: Names) -> bytes:
 
 
 class Keyspaces:
+    """Every keyspace, by id and by tenant and contract. It is used on the trio thread.
+
+    An id is not given out again while a block has it, so a new keyspace never finds old blocks. A
+    tenant's keyspaces are bounded, and at the bound an empty one is forgotten to make a new one. A
+    caller that keeps a keyspace must therefore check that it is still `in` this collection.
+    """
+
     def __init__(self) -> None:
-        self.by_id: dict[int, Keyspace] = {}  # flushed ones too, until they are empty
+        self.by_id: dict[int, Keyspace] = {}  # Flushed keyspaces stay here until they are empty.
         self._flushed: list[Keyspace] = []
-        # Each tenant's are in order of use, the least recent first.
+        # Each tenant's keyspaces are in order of use, the least recent first.
         self._by_tenant: dict[str, dict[EngineBlockContract, Keyspace]] = defaultdict(dict)
         self._last_id = 0
 
@@ -65,7 +74,7 @@ class Keyspaces:
         return self.by_id.get(keyspace.id) is keyspace and not keyspace.flushed
 
     def use(self, tenant: str, contract: EngineBlockContract) -> Keyspace | None:
-        """The contract's keyspace, made if need be. None if the tenant has no room for one."""
+        """The contract's keyspace, made if need be. None if the tenant may have no more."""
         own = self._by_tenant[tenant]
         keyspace = own.pop(contract, None)
         if keyspace is None:
@@ -80,13 +89,13 @@ class Keyspaces:
         return keyspace
 
     def flush(self, keyspace: Keyspace) -> None:
-        """Its contract gets a new keyspace, and so new names, when it is next used."""
+        """Hide its blocks. The contract gets a new keyspace, and so new names, at its next use."""
         del self._by_tenant[keyspace.tenant][keyspace.contract]
         keyspace.flushed = True
         self._flushed.append(keyspace)
 
     def flushed_ids(self) -> list[int]:
-        """Of the flushed keyspaces that still have blocks. The others are forgotten."""
+        """The ids of the flushed keyspaces that still have blocks. The empty ones are forgotten."""
         for keyspace in self._flushed:
             if not keyspace.blocks:
                 del self.by_id[keyspace.id]

@@ -1,4 +1,4 @@
-"""The records of who holds what, and the bounds on it. Trio thread."""
+"""The records of leases and their holders, and the limits on them. Trio thread."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,7 +13,7 @@ from gpucache.store.slots import NAME, NO_ROWS, Names, Rows
 
 @dataclass(slots=True)
 class Credit:
-    """What some leases hold between them; also a bound on that."""
+    """What some leases hold between them, or a limit on that."""
 
     leases: int = 0
     blocks: int = 0
@@ -25,6 +25,8 @@ class Credit:
 
 @dataclass(frozen=True, slots=True)
 class LeaseLimits:
+    """A lease's lifetime and largest size, and the most that a holder and a tenant may hold."""
+
     ttl_s: float
     lease_bytes: int
     holder: Credit
@@ -33,19 +35,24 @@ class LeaseLimits:
 
 @dataclass(slots=True, eq=False)
 class Holder:
-    """One client of one identity. It outlives a connection, so that a release can be sent again."""
+    """One client of one identity, with its leases. It is used on the trio thread.
+
+    It outlives a connection, so that the client can send a release again after it reconnects. Lease
+    numbers only rise, and one that is not above `newest_number` is refused, so a request that
+    arrives after its own release holds nothing.
+    """
 
     name: str
     tenant: str
     leases: "dict[int, Lease]" = field(default_factory=dict)
     credit: Credit = field(default_factory=Credit)
     newest_number: int = 0
-    # For recent leases, the stamp below their last block's: where their chain goes on.
+    # For each recent lease, this has the stamp for the first key of a lease that follows it.
     chain_ends: dict[int, int] = field(default_factory=dict)
     connections: int = 0
-    attached: bool = False
+    attached: bool = False  # It uses the shared path, so it may have segments mapped.
     cut_off: bool = False
-    gpu_tier: TierId | None = FIRST_GPU  # where what it reads should rise to
+    gpu_tier: TierId | None = FIRST_GPU  # The blocks that it reads are promoted to this tier.
 
 
 class CopyState(IntEnum):
@@ -58,21 +65,29 @@ class CopyState(IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Lease:
+    """A holder's hold on slots: a pin, to read blocks, or a fill, to write them.
+
+    MemoryStore changes it, on the trio thread. It is `active` until it expires or is released.
+    After that its slots stay held, in quarantine, while the server has `copies` under way, and if
+    it is `shared`, until it is released.
+    """
+
     holder: Holder
     number: int
     keyspace: Keyspace
     is_fill: bool
-    shared: bool  # the holder knows its places, so it may be touching them unseen
-    stamp: int  # of its first key; each later key's is one less
+    shared: bool  # The holder knows where its slots are, and can touch them at any time.
+    stamp: int  # This is the stamp of its first key. Each later key's is one less.
     expires_at: float
     rows: Rows = field(default_factory=lambda: NO_ROWS)
     progress: NDArray[np.int64] = field(default_factory=lambda: NO_ROWS)
-    # A fill's keys, which of them its rows are for, and which were invalidated meanwhile.
+    # A fill has all its keys' names, the position of each row's key, and the names that it must
+    # not publish because they were invalidated after it began.
     names: Names = field(default_factory=lambda: np.empty(0, NAME))
     positions: Rows = field(default_factory=lambda: NO_ROWS)
     voided: set[bytes] = field(default_factory=set)
     missed: int = 0  # a pin's keys that were not stored, counted when it ends
-    copies: int = 0  # the server's own, under way
+    copies: int = 0  # the server's own copies that are under way
     expired: bool = False
     released: bool = False
 

@@ -1,7 +1,7 @@
-"""MemoryStore: the life of a lease, from its number to the reuse of its memory. Trio thread.
+"""MemoryStore, which runs each lease from its opening to the reuse of its memory. Trio thread.
 
-Nothing here does I/O or reads a clock. The rule behind it all: a slot is reused only when every
-transfer that touches it is known to be over.
+Nothing here does I/O or reads a clock. A slot is reused only when every transfer that touches it is
+known to be over.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,14 +24,25 @@ from gpucache.store.segments import HOST, TierId, TierSize
 from gpucache.store.slots import Rows
 from gpucache.store.tenants import Miss, Quota
 
-_STAMPS_PER_CHAIN = 1 << 20  # small enough that 63 bits of stamps last for years
+_STAMPS_PER_CHAIN = 1 << 20  # This is small enough that 63 bits of stamps last for years.
 _CHAINS_REMEMBERED = 256
 
 Reserved = tuple[int, Cause | None]  # how many keys are covered, and why not all
 
 
 class MemoryStore:
-    """The blocks that one server holds in memory, and the leases on them."""
+    """The blocks that one server holds in memory, and the leases on them.
+
+    The server calls it on the trio thread, and no call waits. A read is `open`, `pin`, then
+    `release`. A write is `open`, `reserve`, then `commit`. Between those, the client copies the
+    bytes itself, or the server does between `begin_copy` and `end_copy`.
+
+    An `open` that raises holds nothing. A `commit` that raises publishes nothing and still ends its
+    fill. A lease that expires keeps its slots until nobody can be touching them.
+
+    `on_segments` is called when a tier may have a segment to make or destroy, and `on_promotions`
+    when `promotions` may have a copy to plan.
+    """
 
     def __init__(
         self,
@@ -60,7 +71,7 @@ class MemoryStore:
         return accounts.count(self.blocks, self.leases(), self.promotions.under_way)
 
     def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
-        """These replace all earlier ones. Nothing changes if the guarantees do not fit."""
+        """Replace all the tenants' quotas. If the guarantees do not fit, nothing changes."""
         room_bytes = self.blocks.tiers[HOST].size.room_bytes
         if (promised := sum(each.guaranteed_bytes for each in quotas.values())) > room_bytes:
             raise ConfigError(
@@ -85,9 +96,9 @@ class MemoryStore:
         keys: bytes,
         elsewhere: Callable[[Keyspace, bytes, NDArray[np.bool_]], None] | None = None,
     ) -> NDArray[np.bool_]:
-        """For each key, whether every contract has it. Looking is not using: no stamp changes.
+        """For each key, whether every contract has it. The order of eviction does not change.
 
-        `elsewhere` sets the flags of the blocks that lie outside memory.
+        `elsewhere` sets the flags of the blocks that are stored outside memory.
         """
         present = np.ones(len(keys) // KEY_BYTES, np.bool_)
         for contract in contracts:
@@ -107,7 +118,7 @@ class MemoryStore:
         return present
 
     def use(self, keyspace: Keyspace, keys: bytes) -> int:
-        """A chain is used without a lease. Returns the stamp of its first key."""
+        """Record a use of a chain that takes no lease. Returns the stamp of its first key."""
         self._clock += _STAMPS_PER_CHAIN
         self._touch(self._clock, self.blocks.index.find(keyspace.names(keys)))
         return self._clock
@@ -126,9 +137,9 @@ class MemoryStore:
                 lease.voided.update(gone.intersection(lease.names[lease.positions].tolist()))
 
     def flush(self, selection: Selection) -> int:
-        """These blocks miss from now on, and their fills store nothing. Returns how many they are.
+        """Make these blocks miss, and their fills store nothing. Returns how many blocks they are.
 
-        It takes no longer for more blocks: `cleanup` frees their slots afterwards.
+        The time does not depend on that number, because `cleanup` frees their slots afterwards.
         """
         keyspaces = self.blocks.keyspaces
         covered = [each for each in keyspaces if selection.covers(each.tenant, each.contract)]
@@ -138,7 +149,7 @@ class MemoryStore:
         return sum(each.blocks for each in covered)
 
     def disown(self, should_drop: KeyTest) -> None:
-        """Void the fills of these keys, whosever they are, and begin to sweep their blocks away."""
+        """Void every tenant's fills of these keys, and begin the sweep that drops their blocks."""
         for lease in self._active:
             if lease.is_fill:
                 names = lease.names[lease.positions]
@@ -159,7 +170,7 @@ class MemoryStore:
         shared: bool = False,
         follows: int = 0,
     ) -> Lease:
-        """An empty lease. `follows` is the lease whose chain this one's keys continue."""
+        """Begin an empty lease. `follows` is the lease whose chain this one's keys continue."""
         if number <= holder.newest_number:
             raise Fault(Cause.LEASE_LOST, f"lease {number} was used or released already")
         if self.draining:
@@ -169,7 +180,7 @@ class MemoryStore:
         keyspace = self._keyspace(holder.tenant, contract, may_evict=is_fill)
         self._clock += _STAMPS_PER_CHAIN
         stamp = holder.chain_ends.pop(follows, self._clock)
-        # What only the server touches cannot end in quarantine.
+        # A lease that is not shared is copied by the server, so a stuck client cannot keep it.
         shared &= holder.attached and not self.blocks.tenants[holder.tenant].quarantine_is_full
         lease = Lease(holder, number, keyspace, is_fill, shared, stamp, now + self.limits.ttl_s)
         holder.newest_number = number
@@ -179,7 +190,7 @@ class MemoryStore:
         return lease
 
     def pin(self, lease: Lease, keys: bytes) -> Cause | None:
-        """Hold the stored prefix of `keys`. Returns why, if that is less than what is stored."""
+        """Hold the stored prefix of `keys`. If only a part of it can be held, returns the cause."""
         names, tenant = lease.keyspace.names(keys), self.blocks.tenants[lease.holder.tenant]
         rows = self.blocks.stored_prefix(names)
         stored = len(rows)
@@ -198,9 +209,10 @@ class MemoryStore:
         return Cause.BUSY if held < len(rows) else None
 
     def reserve(self, lease: Lease, keys: bytes, now: float, *, may_wait: bool) -> Reserved | None:
-        """Hold room for the keys that are not stored, as far along the chain as there is room.
+        """Hold slots for the keys that are not stored, as far along the chain as there is room.
 
-        A patient caller gets None while room is on its way, and calls again with the same keys.
+        With `may_wait`, it returns None while room is on its way, and the caller calls again with
+        the same keys.
         """
         if not lease.active:
             raise Fault(Cause.LEASE_LOST, f"lease {lease.number} ended while it waited for room")
@@ -208,7 +220,8 @@ class MemoryStore:
             lease.names = lease.keyspace.names(keys)
             rows = self.blocks.index.find(lease.names)
             self._touch(lease.stamp, rows)
-            self._note_chain_end(lease, len(rows))  # its follower may come while it waits
+            # The lease that follows this one may be opened while this one waits for room.
+            self._note_chain_end(lease, len(rows))
             lease.positions = np.flatnonzero(rows < 0)
         missing = len(lease.positions) - len(lease.rows)
         wanted = min(missing, self.credits.blocks_allowed(lease))
@@ -245,6 +258,7 @@ class MemoryStore:
         return lease
 
     def end_copy(self, lease: Lease, first: int, moved: int) -> None:
+        """The server's copy has returned, after moving `moved` whole blocks from `first` on."""
         lease.progress[first : first + moved] = CopyState.MOVED
         lease.copies -= 1
         self._settle(lease)
@@ -273,18 +287,19 @@ class MemoryStore:
             stored = self.blocks.index.find(lease.names)
             if self.sweep.pending:
                 stored[self.sweep.covers(lease.names)] = -1
-            self._touch(lease.stamp, stored)  # a head that another writer won outlives our tail
+            # Another writer may have committed the head first. It must outlive this fill's tail.
+            self._touch(lease.stamp, stored)
             return prefix_length(stored >= 0)
         finally:
             self.release(holder, number)
 
     def release(self, holder: Holder, number: int) -> None:
-        """The holder is done with this lease, whether it has ended, is held, or is yet to come."""
+        """End a lease. It may have ended already, or its request may be yet to arrive."""
         holder.newest_number = max(holder.newest_number, number)
         lease = holder.leases.get(number)
         if lease is None or lease.released:
             return
-        # After the read, not during it: both would want the same link.
+        # Promotion starts after the read, because the two would compete for the link to the GPU.
         if (
             lease.active
             and not lease.is_fill
@@ -301,7 +316,11 @@ class MemoryStore:
             self._settle(lease)
 
     def disconnect(self, holder: Holder) -> None:
-        """A closed connection ends what only the server can touch, and proves nothing more."""
+        """One of the holder's connections has closed. The last one ends its unshared leases.
+
+        Shared leases stay, since a closed socket does not prove that the holder has stopped
+        copying.
+        """
         holder.connections -= 1
         if not holder.connections:
             self._release_all(holder, shared=False)
@@ -314,7 +333,7 @@ class MemoryStore:
         self._release_all(holder, shared=True)
 
     def cut_off(self, holder: Holder, now: float) -> None:
-        """Stop waiting for a stuck holder, at the price of every segment that it could touch."""
+        """End a stuck holder's leases, and retire every segment that it could still touch."""
         holder.cut_off = True
         for segment in self.holders.imported(holder):
             if segment.retired_at is None:
@@ -349,7 +368,7 @@ class MemoryStore:
         keyspaces = self.blocks.keyspaces
         while (keyspace := keyspaces.use(tenant, contract)) is None:
             if not may_evict:
-                return Keyspace(0, tenant, contract)  # on no record, so it has no block
+                return Keyspace(0, tenant, contract)  # No block has the id 0, so all will miss.
             stale = keyspaces.least_recent(tenant)
             self.blocks.evict(np.flatnonzero(self.blocks.slots.keyspace == stale.id))
         return keyspace

@@ -1,4 +1,4 @@
-"""Promotion to the GPU tier and demotion from it: what to copy next. Trio thread."""
+"""Plans the copies that promote blocks to a GPU tier and demote them to the host. Trio thread."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _MAX_MOVE_BYTES = 256 << 20
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Move:
+    """One copy between tiers. Its source and target slots are held until it is finished."""
+
     to: TierId
     sources: Rows
     targets: Rows
@@ -26,7 +28,13 @@ class Move:
 
 
 class Promotions:
-    """A block lies in one tier. Readers keep using its old slot until its copy is complete."""
+    """The requests to promote blocks that were read, and the one move that is under way.
+
+    MemoryStore calls `request`, and the server calls `plan`, makes the copy and calls `finish`, all
+    on the trio thread. A block is in one tier at a time, and readers use its old slot until
+    `finish`. After a failed copy the blocks stay where they were, and the waiting requests are
+    dropped.
+    """
 
     def __init__(self, blocks: Blocks, sweep: KeySweep) -> None:
         self.under_way: Move | None = None
@@ -36,7 +44,7 @@ class Promotions:
         self._requests: deque[tuple[Keyspace, Names, Tier]] = deque(maxlen=_MAX_REQUESTS)
 
     def request(self, keyspace: Keyspace, rows: Rows, to: TierId | None = FIRST_GPU) -> bool:
-        """These blocks were read. Returns whether any of them should rise."""
+        """Ask to promote blocks that were read. Returns whether any of them can be promoted."""
         blocks = self._blocks
         if to is None or to not in blocks.tiers:
             return False
@@ -64,7 +72,7 @@ class Promotions:
             good = (blocks.slots.keyspace[move.sources] != 0) & blocks.ready_in(
                 move.to, move.targets
             )
-            # Or it could land in a row that the sweep has passed.
+            # A block that is to be swept could otherwise move to a row that the sweep has passed.
             good &= ~self._sweep.covers(blocks.slots.name[move.sources])
             blocks.relocate(move.sources[good], move.targets[good])
             self.moved[move.to] += int(good.sum())
@@ -75,7 +83,10 @@ class Promotions:
         self.under_way = None
 
     def _still_on_host(self, keyspace: Keyspace, names: Names) -> Rows:
-        """The next of a wish's blocks. Few, as the host tier lends room while two change places."""
+        """The next of a request's blocks to promote.
+
+        The batch is small, because while blocks change places the host tier holds both sets.
+        """
         blocks = self._blocks
         rows = blocks.index.find(names)
         rows = rows[rows >= 0]
@@ -85,7 +96,7 @@ class Promotions:
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
     def _promote(self, gpu: Tier, keyspace: Keyspace, rows: Rows, now: float) -> bool:
-        """Take one step towards `rows` rising. Returns False to wait for a segment."""
+        """Take one step towards promoting `rows`. Returns False to wait for a segment."""
         blocks = self._blocks
         targets, coming = blocks.allocate(gpu.name, keyspace, len(rows), None, now, may_wait=True)
         if len(targets):
@@ -118,11 +129,11 @@ class Promotions:
         return eviction.victims(slots, gpu, pool, wanted, before, now)
 
     def _demote(self, rows: Rows, now: float) -> bool:
-        """The newest get host room from older blocks. Those that find none are dropped."""
+        """Move blocks to the host, in place of older ones. If none finds room, they are evicted."""
         blocks, slots = self._blocks, self._blocks.slots
         rows = rows[np.argsort(-slots.stamp[rows])]
         keyspace = blocks.keyspaces.by_id[int(slots.keyspace[rows[0]])]
-        # Tiny blocks of several sizes share a pool; one copy has one size.
+        # Tiny blocks of several sizes share a pool, but a Move has only one block size.
         sizes = [
             blocks.keyspaces.by_id[each].contract.block_bytes
             for each in slots.keyspace[rows].tolist()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.slots import NO_ROWS, Rows, RowStack, SegmentId
 
-# A room is cut into this many segments while they stay below this size.
+# Each pair is a number of segments to divide a tier into, and the largest size at that number.
 _SEGMENT_STEPS = ((32, 64 << 20), (128, 256 << 20), (1024, 1 << 40))
 
 
@@ -17,7 +17,7 @@ class TierId(NamedTuple):
     number: int = 0
 
     def __str__(self) -> str:
-        """Its word in status and metrics: host, gpu, gpu1, gpu2 and so on."""
+        """The tier's name in status and metrics: host, gpu, gpu1, gpu2 and so on."""
         return f"{self.kind}{self.number or ''}"
 
 
@@ -28,13 +28,15 @@ MAX_GPUS = 8
 
 @dataclass(frozen=True, slots=True)
 class TierSize:
+    """The most bytes and blocks that a tier may hold."""
+
     room_bytes: int
     max_blocks: int
-    granule_bytes: int = 1  # every segment is a multiple of this
+    granule_bytes: int = 1  # Every segment's size is a multiple of this.
 
     @property
     def segment_bytes(self) -> int:
-        """The usual segment: small enough to share out the room, large enough for long copies."""
+        """The usual size: small enough to share the room, and large enough for long copies."""
         # Each pool needs a segment of its own, so their number bounds the pools that fit at once.
         room = self.room_bytes
         wanted = max(64 << 10, *(min(room // parts, most) for parts, most in _SEGMENT_STEPS))
@@ -42,7 +44,7 @@ class TierSize:
 
     @property
     def least_slot_bytes(self) -> int:
-        """A smaller block still takes this much room, so that the index stays in bounds."""
+        """A smaller block still takes a slot of this size, so that `max_blocks` holds."""
         return -(-self.room_bytes // self.max_blocks)
 
 
@@ -56,18 +58,24 @@ class Share:
 
 @dataclass(slots=True, eq=False)
 class Segment:
+    """The record of one allocation in a tier. It is used on the trio thread.
+
+    Once it has a tenant it never gets another, since that tenant's clients may have mapped it. Once
+    it is retired, it is destroyed when no slot is `used` and no importer has it mapped.
+    """
+
     id: SegmentId
     tier: TierId
     size_bytes: int
-    tenant: str | None  # None while it is a spare that nobody has seen
+    tenant: str | None  # None for a spare, which no client has been offered
     pool: "SlotPool | None" = None
     rows: Rows = field(default_factory=lambda: NO_ROWS)
-    selector: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `rows`, in its quickest form
+    selector: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `selector_of(rows)`
     used: int = 0  # slots that are not free
     stamp: float = 0  # the mean stamp of its blocks when last looked at
     held_slot: int = 0  # which of its rows was held when last looked at
-    awaited_until: float = 0  # while it is new, it is kept for the pool that ordered it
-    importers: set[str] = field(default_factory=set)
+    awaited_until: float = 0  # Until then it is not retired, because a pool is waiting for it.
+    importers: set[str] = field(default_factory=set)  # the holders that may have it mapped
     retired_at: float | None = None
 
 

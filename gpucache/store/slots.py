@@ -1,4 +1,4 @@
-"""What is known of each slot, in columns, so that no block costs a Python object. Trio thread."""
+"""The state of each slot, in columns, so that no block costs a Python object. Trio thread."""
 
 from collections import Counter
 from typing import NewType
@@ -18,17 +18,18 @@ NAME = np.dtype(f"V{4 + KEY_BYTES}")  # a keyspace's id, then a key
 
 
 class Slots:
-    """A slot is one block's room in a segment, and has a row here while the segment is cut up.
+    """One NumPy column for each property of a slot. Blocks and Tier write them, on the trio thread.
 
-    A slot is free when it is on no keyspace and has no hold.
+    A slot is the space for one block in a segment. It has a row from when its segment is `cut` into
+    slots until the tier has those rows forgotten. It is free when it has no keyspace and no hold.
     """
 
     def __init__(self, capacity: int) -> None:
         self.segment = np.zeros(capacity, np.int64)
         self.offset = np.zeros(capacity, np.int64)
-        self.stamp = np.zeros(capacity, np.int64)  # greater is more recently used
+        self.stamp = np.zeros(capacity, np.int64)  # A greater stamp is a more recent use.
         self.holds = np.zeros(capacity, np.int32)
-        self.keyspace = np.zeros(capacity, np.uint32)  # 0 unless a committed block lies here
+        self.keyspace = np.zeros(capacity, np.uint32)  # 0 unless it has a committed block
         self.name: Names = np.zeros(capacity, NAME)
         self._unused = RowStack()
         self._fresh = 0
@@ -39,6 +40,7 @@ class Slots:
         return self._fresh
 
     def cut(self, segment: SegmentId, slot_bytes: int, count: int) -> Rows:
+        """Give rows to the `count` slots of a segment."""
         reused = self._unused.pop(count)
         fresh = np.arange(self._fresh, self._fresh + count - len(reused))
         self._fresh += len(fresh)
@@ -48,6 +50,7 @@ class Slots:
         return rows
 
     def forget(self, rows: Rows) -> None:
+        """Let `cut` use these rows again. Their slots must be free."""
         self._unused.push(rows)
 
     def evictable(self, rows: Rows) -> NDArray[np.bool_]:
@@ -55,7 +58,7 @@ class Slots:
         return evictable
 
     def contain(self, rows: Rows, names: Names) -> bool:
-        """Whether exactly these committed blocks lie in these rows."""
+        """Whether these rows hold exactly these committed blocks."""
         return bool(self.keyspace[rows].all()) and self.name.take(rows).tobytes() == names.tobytes()
 
     def count_by_segment(self, rows: Rows) -> Counter[SegmentId]:
@@ -66,12 +69,14 @@ class Slots:
 
 
 def selector_of(rows: Rows) -> Rows | slice:
-    """A slice where that picks the same of a column, since it takes a fraction of the time."""
+    """`rows` as a slice if they are consecutive, since indexing by a slice is much faster."""
     is_run = len(rows) and (np.diff(rows) == 1).all()
     return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows
 
 
 class RowStack:
+    """A stack of rows in one growing array. Its owner uses it on the trio thread."""
+
     def __init__(self) -> None:
         self._rows = NO_ROWS
         self._count = 0

@@ -1,4 +1,4 @@
-"""What each tenant may take of the store, and what it has done there. Trio thread."""
+"""Each tenant's quota and counters. Trio thread."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -12,7 +12,11 @@ _MISSES_REMEMBERED = 1024
 
 @dataclass(frozen=True, slots=True)
 class Quota:
-    """None is no limit. The first two are of the host tier; the GPU tier is shared out alike."""
+    """A tenant's limits. None is no limit.
+
+    `most_bytes` and `guaranteed_bytes` are of the host tier. The tenant gets the same fractions of
+    each GPU tier.
+    """
 
     most_bytes: int | None = None
     guaranteed_bytes: int = 0
@@ -20,16 +24,16 @@ class Quota:
     quarantined_bytes: int | None = None
 
     def share(self, room_bytes: int, host_bytes: int) -> Share:
-        """Of a tier with this room."""
+        """The tenant's share of a tier that has `room_bytes`."""
         most_bytes = host_bytes if self.most_bytes is None else min(self.most_bytes, host_bytes)
         parts = (self.guaranteed_bytes, most_bytes)
         return Share(*(each * room_bytes // host_bytes for each in parts))
 
 
 class Miss(StrEnum):
-    """These words are in the status report."""
+    """Why a block was not found. These words are in the status report."""
 
-    CONTRACT = "contract"  # memory holds no block of that contract
+    CONTRACT = "contract"  # Memory holds no block of that contract.
     KEY = "key"
 
     @classmethod
@@ -39,7 +43,12 @@ class Miss(StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    """Only `quarantined_bytes` ever falls."""
+    """One tenant's quota and counters, which Blocks and MemoryStore update on the trio thread.
+
+    Every counter but `quarantined_bytes` only rises. The tenant also remembers where its recent
+    lookups first missed, so that the get that follows a lookup does not count the same misses
+    again.
+    """
 
     quota: Quota = Quota()
     quarantined_bytes: int = 0  # of leases that expired and may still be touched

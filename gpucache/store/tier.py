@@ -1,8 +1,4 @@
-"""One tier's room: which segments exist, and whose slots they are cut into. Trio thread.
-
-A segment is ordered, then ready, then retired. The tier only decides; its owner makes what is
-ordered and destroys what is disposable, and says when that is done.
-"""
+"""Decides which segments a tier has, and which pool gets each. Trio thread."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -11,12 +7,23 @@ from gpucache.store.eviction_queue import EvictionQueue
 from gpucache.store.segments import Segment, Share, SlotPool, TierId, TierSize
 from gpucache.store.slots import Rows, SegmentId, Slots, selector_of
 
-UNMAP_WAIT_S = 1.0  # after this, nobody waits for a retired segment's room
+UNMAP_WAIT_S = 1.0  # After this long, nobody waits for a retired segment's room.
 _RETRY_AFTER_FAILURE_S = 5.0
-_AWAITED_S = 1.0  # a fill that still waits asks again sooner than this
+_AWAITED_S = 1.0  # A fill that is still waiting asks again sooner than this.
 
 
 class Tier:
+    """The segments and pools of the host or of one GPU. It is used on the trio thread.
+
+    A segment is ordered, then ready, then retired. The tier only decides. The server makes the
+    `next_order` and destroys what is `disposable`, and reports back through `made`, `not_made` and
+    `destroyed`. `on_change` tells it that there may be such work.
+
+    A segment counts against the room from its order until its destruction, so the tier never has
+    more than its room. After `not_made`, the tier orders no more spares, and for a few seconds
+    nothing at all.
+    """
+
     def __init__(
         self,
         name: TierId,
@@ -38,7 +45,7 @@ class Tier:
         self._unallocated_bytes = size.room_bytes - size.room_bytes % size.granule_bytes
         self._spare_bytes_to_make = self._unallocated_bytes
         self._no_orders_until = 0.0
-        self._promised_until = 0.0  # room that was cleared for a guarantee is for nobody else
+        self._promised_until = 0.0  # Until then, only a tenant below its guarantee may order.
 
     # Tenants
 
@@ -49,14 +56,14 @@ class Tier:
         return [each for each in self._pools.values() if each.tenant == tenant]
 
     def taken_bytes(self, tenant: str) -> int:
-        """Its slots that are not free: what its quota bounds."""
+        """The bytes of the tenant's slots that are not free, which is what its quota limits."""
         return sum(each.taken_bytes for each in self.pools_of(tenant))
 
     def most_bytes(self, tenant: str) -> int:
         return self.shares[tenant].most_bytes if tenant in self.shares else self.size.room_bytes
 
     def is_owed(self, pool: SlotPool, coming: int = 0) -> bool:
-        """Whether its tenant's segments, and `coming` more slots, are short of its guarantee."""
+        """Whether the pool's tenant is below its guarantee, even with `coming` more slots."""
         if (share := self.shares.get(pool.tenant)) is None or not share.guaranteed_bytes:
             return False
         own = (each for own in self.pools_of(pool.tenant) for each in own.segments)
@@ -66,12 +73,12 @@ class Tier:
     # Slots
 
     def pool(self, tenant: str, block_bytes: int) -> SlotPool:
-        """Not to be kept: a pool is on record only while it has segments."""
+        """The pool for such blocks. Do not keep it: the tier forgets a pool without segments."""
         slot_bytes = max(block_bytes, self.size.least_slot_bytes)
         return self._pools.get((tenant, slot_bytes)) or SlotPool(tenant, slot_bytes)
 
     def take(self, pool: SlotPool, most: int) -> Rows:
-        """Free slots, in address order so that copies merge."""
+        """Take up to `most` free slots, in address order so that neighbours are copied at once."""
         rows = self._slots.in_address_order(pool.free.pop(most))
         for segment_id, count in self._slots.count_by_segment(rows).items():
             self.ready[segment_id].used += count
@@ -172,13 +179,17 @@ class Tier:
         return surplus
 
     def _movable(self, pool: SlotPool, now: float) -> list[Segment]:
-        """Taking a segment that another pool waits for would have the two trade it for ever."""
+        """The empty segments that may be retired to make room for `pool`.
+
+        One that another pool waits for is left out, or the two pools would take the same room from
+        each other for ever.
+        """
         late_importers = self._late_importers(now)
         unclaimed = (each for each in self._empty(pool) if each.awaited_until <= now)
         return [each for each in unclaimed if not each.importers & late_importers]
 
     def _late_importers(self, now: float) -> set[str]:
-        """Importers that are late to unmap: retiring more of their segments would free nothing."""
+        """The holders that are late to unmap. Retiring more of their segments frees nothing."""
         return {
             name for each in self.retired.values() if _late(each, now) for name in each.importers
         }
@@ -192,7 +203,7 @@ class Tier:
         return segment.tenant in (None, pool.tenant) and count > 0 and tight
 
     def _order_bytes(self, pool: SlotPool, room_bytes: int) -> int:
-        """The segment to make for `pool` out of `room_bytes`, or 0 if it would be a sliver."""
+        """The size of the segment to make for `pool` from `room_bytes`, or 0 if too small."""
         usual, granule = self.size.segment_bytes, self.size.granule_bytes
         count = min(max(1, usual // pool.slot_bytes), room_bytes // pool.slot_bytes)
         size = -(-count * pool.slot_bytes // granule) * granule
@@ -209,20 +220,21 @@ class Tier:
 
     @property
     def overdrawn_bytes(self) -> int:
-        """How much must be destroyed before the room that was lent is there."""
+        """The bytes of segments that must be destroyed before the room that was lent is free."""
         return max(0, -self._unallocated_bytes)
 
     def lend(self, size_bytes: int) -> None:
-        """A negative size gives it back."""
+        """Take room out of the tier, for the carriers of a suspend. A negative size returns it."""
         self._unallocated_bytes -= size_bytes
         if size_bytes < 0:
-            self._spare_bytes_to_make = self._unallocated_bytes  # more was destroyed than lent
+            # Whole segments were destroyed, which may have been more than was lent.
+            self._spare_bytes_to_make = self._unallocated_bytes
         self._on_change()
 
     # A segment's life
 
     def next_order(self) -> Segment | None:
-        """What to make next: what a pool waits for, else a spare until the room is all there."""
+        """The segment to make next: one that a pool waits for, or else a spare to fill the room."""
         spare = min(self._spare_bytes_to_make, self._unallocated_bytes, self.size.segment_bytes)
         if spare > 0 and not self.ordered:
             self._order(spare, None)
@@ -244,7 +256,7 @@ class Tier:
             self._on_change()
 
     def retire(self, segment: Segment, now: float) -> None:
-        """None of its slots is used again. The caller has dropped its blocks."""
+        """Never use the segment's slots again. The caller has dropped its blocks."""
         self._leave_pool(segment)
         segment.retired_at = now
         self.retired[segment.id] = self.ready.pop(segment.id)
@@ -280,6 +292,6 @@ class Tier:
 
 
 def _late(segment: Segment, now: float) -> bool:
-    """Retired, and someone other than the server still has a hand on it after the usual time."""
+    """Whether a segment is still mapped or held `UNMAP_WAIT_S` after it was retired."""
     held = bool(segment.importers or segment.used)
     return held and segment.retired_at is not None and now - segment.retired_at > UNMAP_WAIT_S

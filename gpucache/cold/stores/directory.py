@@ -19,7 +19,7 @@ from gpucache.cold.stores.interface import Listed, Listing, Read
 from gpucache.errors import ConfigError
 
 _UNFINISHED = re.compile(r"\.gpucache-[0-9a-f]{32}")
-_STEP_BYTES = 4 << 20  # the deadline is looked at this often
+_STEP_BYTES = 4 << 20  # A write checks its deadline after each step.
 _TROUBLES = {
     errno.ENOENT: Trouble.MISSING,
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], Trouble.FULL),
@@ -28,9 +28,14 @@ _TROUBLES = {
 
 
 class Directory:
-    """Without a limit it takes half of what its file system has to give.
+    """The `Adapter` for a directory. Any number of worker threads may call it at once.
 
-    Only payloads are refused at the limit: a tombstone must always find room.
+    Without a limit, it takes half of the space that is available to it. Only payloads are refused
+    at the limit, because a tombstone must always be written.
+
+    A put writes a hidden file and renames it, so a failure or a crash never leaves a partial
+    object. It does not use `write_atomically`, because it checks its deadline as it writes, and
+    `list` must recognise the hidden files. A call to a disk that hangs can outlast its deadline.
     """
 
     def __init__(self, path: str, limit_bytes: int | None) -> None:
@@ -91,10 +96,10 @@ class Directory:
             self._count(target.parent.name, -size_bytes)
 
     def list(self, folder: str, until: float) -> Listing:
-        """It also recounts the folder, and removes what a killed writer left unfinished."""
+        """List a folder, count its bytes again, and delete what a killed writer left in it."""
         listing, used_bytes = Listing({}, time.time()), 0
         with _translated(folder, until):
-            self._root.stat()  # a directory that has gone is not an empty one
+            self._root.stat()  # A directory that has gone must not be listed as empty.
             for name, info in _files(self._root / folder):
                 _check(until)
                 if not _UNFINISHED.fullmatch(name):
@@ -112,6 +117,7 @@ class Directory:
 
     @contextlib.contextmanager
     def _reserving(self, folder: str, size_bytes: int, until: float) -> Iterator[None]:
+        """Count a write against the limit while it is under way, and afterwards if it succeeds."""
         limited = folder == Kind.PAYLOAD.folder
         for kind in Kind:
             if limited and kind.folder not in self._used_bytes:
@@ -136,7 +142,8 @@ class Directory:
     @contextlib.contextmanager
     def _opened(self, path: str, until: float) -> Iterator[tuple[int, int]]:
         with _translated(path, until):
-            fd = os.open(f"{self._root}/{path}", os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            fd = os.open(f"{self._root}/{path}", os.O_RDONLY | os.O_NONBLOCK)
             try:
                 info = os.fstat(fd)
                 if not stat.S_ISREG(info.st_mode):
@@ -149,7 +156,7 @@ class Directory:
 def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # deleted meanwhile
+            with contextlib.suppress(FileNotFoundError):  # Another shard may have deleted it.
                 if entry.is_file(follow_symlinks=False):
                     yield entry.name, entry.stat(follow_symlinks=False)
 

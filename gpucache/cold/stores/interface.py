@@ -12,28 +12,30 @@ Read = Callable[[bytearray | memoryview], None]
 
 
 class Listed(NamedTuple):
+    """One object in a listing."""
+
     size_bytes: int
     written_at: float
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """Its times are by the store's clock, the only one that all shards share."""
+    """A folder's objects. The times are by the store's clock, the only one that shards share."""
 
     objects: dict[str, Listed]  # by name within the folder
     began_at: float
 
 
 class Adapter(Protocol):
-    """A path is `folder/name`. Each call ends by `until`, on `time.monotonic`'s clock.
+    """An object store. A path is `folder/name`, and several threads may call at once.
 
-    All trouble is a ColdFault.
+    Each call ends by `until`, on the clock of `time.monotonic`. Every failure is a ColdFault.
     """
 
     limit_bytes: int | None
 
     def put(self, path: str, data: bytes | memoryview, until: float) -> None:
-        """Whole or not at all, and durable on return. After a fault it may be either."""
+        """Store an object durably. After a fault, either all of it or none of it is stored."""
 
     def size(self, path: str, until: float) -> int: ...
 
@@ -41,16 +43,16 @@ class Adapter(Protocol):
         """The whole object. One that is larger than `most_bytes` is corrupt."""
 
     def read(self, path: str, start: int, stop: int, until: float) -> AbstractContextManager[Read]:
-        """Those bytes of the object, which are at least one."""
+        """Open a range of at least one byte, to be read piece by piece inside the block."""
 
     def delete(self, path: str, until: float) -> None:
-        """What is not there counts as deleted."""
+        """Deleting an object that does not exist succeeds."""
 
     def list(self, folder: str, until: float) -> Listing: ...
 
 
 def delete_verified(adapter: Adapter, path: str, until: float) -> None:
-    """A store's word that it has deleted is not enough."""
+    """Delete an object and check that it has gone, since a store can report success falsely."""
     adapter.delete(path, until)
     try:
         adapter.size(path, until)

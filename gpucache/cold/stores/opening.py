@@ -4,7 +4,7 @@ from gpucache.cold.stores.interface import Adapter
 
 
 def open_adapter(location: str, limit_bytes: int | None, endpoint: str | None) -> Adapter:
-    # Imported here, so that only those who use S3 pay for boto3.
+    # The adapters are imported here, because boto3 is slow to import and only S3 needs it.
     if location.startswith("s3://"):
         from gpucache.cold.stores.s3 import S3
 
