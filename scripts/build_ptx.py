@@ -12,6 +12,7 @@ OPTIONS = [b"--gpu-architecture=compute_70"]
 
 
 def build() -> bytes:
+    """Returns the PTX, or exits with the compiler's log."""
     # The dev extra pins this compiler, so that the output is the same everywhere.
     package = metadata.distribution("nvidia-cuda-nvrtc-cu12")
     directory = Path(str(package.locate_file("nvidia/cuda_nvrtc/lib")))

@@ -116,10 +116,10 @@ def _harbour_log(tokenizer: Any, tokens: int) -> list[int]:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    chance = random.Random(0)
+    rng = random.Random(0)
     log = "".join(
-        f"On day {day}, a boat brought {chance.randint(2, 99)} crates of "
-        f"{chance.choice(_CARGOES)} to the {chance.choice(_PLACES)}.\n"
+        f"On day {day}, a boat brought {rng.randint(2, 99)} crates of "
+        f"{rng.choice(_CARGOES)} to the {rng.choice(_PLACES)}.\n"
         for day in range(1, tokens // 10 + 2)
     )
     before, _, after = text.partition("<LOG>")

@@ -13,16 +13,18 @@ from pathlib import Path
 
 import msgspec
 from campaign_parts import judges
-from campaign_parts.faults import KINDS, Strike
+from campaign_parts.faults import KINDS, Injector
 from campaign_parts.processes import Stuck
 from campaign_parts.records import TIMEOUT_S, Evidence
 from campaign_parts.rig import Rig
 
 ROOT = Path(__file__).resolve().parents[2]
-_MIN_ROUNDS = 2  # the first makes what is made at first need, and the second is compared with it
-_STRIKE_EVERY_S = 2.0
+# Pools and buffers are allocated during the first round, so growth shows only from the second.
+_MIN_ROUNDS = 2
+_FAULT_EVERY_S = 2.0
 _FAULTS_AT_ONCE = 2
-# Under a timeout; past a timeout and a lease; past the 10 s for which a shard bears a stall.
+# A brief fault ends within a client's timeout. A usual one outlasts that timeout and a lease. A
+# long one also outlasts the 10 s after which a shard closes a stalled connection.
 _BRIEF_S, _USUAL_S, _LONG_S = 0.5, 3.5, 12.0
 _FINDINGS_SHOWN = 20
 
@@ -30,25 +32,25 @@ log = logging.getLogger("campaign")
 
 
 def play_round(rig: Rig, evidence: Evidence, seed: int, number: int) -> None:
-    """Every kind of fault once, in a shuffled order, overlapping."""
+    """Injects every kind of fault once, shuffled and overlapping, and then checks for leaks."""
     rng = random.Random(f"{seed} round {number}")
 
-    def strike(kind: str, lasts_s: float) -> None:
+    def inject(kind: str, duration_s: float) -> None:
         log.info("round %d: %s begins", number, kind)
-        KINDS[kind](Strike(rig, f"{seed} {number} {kind}", lasts_s))
+        KINDS[kind](Injector(rig, f"{seed} {number} {kind}", duration_s))
         log.info("round %d: %s is over", number, kind)
         evidence.faults[kind] += 1
 
     rig.work()
     with ThreadPoolExecutor(_FAULTS_AT_ONCE) as pool:
-        strikes = []
+        injections = []
         for kind in rng.sample(list(KINDS), len(KINDS)):
-            time.sleep(_STRIKE_EVERY_S * rng.uniform(0.5, 1.5))
+            time.sleep(_FAULT_EVERY_S * rng.uniform(0.5, 1.5))
             varied_s = rng.choices((_BRIEF_S, _USUAL_S, _LONG_S), (3, 6, 1))[0]
-            strikes.append(
-                pool.submit(strike, kind, varied_s if number > _MIN_ROUNDS else _USUAL_S)
+            injections.append(
+                pool.submit(inject, kind, varied_s if number > _MIN_ROUNDS else _USUAL_S)
             )
-        for each in strikes:
+        for each in injections:
             each.result()
     rig.rest()
     for name, footprints in evidence.footprints.items():
@@ -56,7 +58,7 @@ def play_round(rig: Rig, evidence: Evidence, seed: int, number: int) -> None:
 
 
 def play(evidence: Evidence, seed: int, minutes: float, output: Path) -> None:
-    """It ends with the round in which the time is up, or harm is done."""
+    """Plays rounds until the time is up or one of them fails. A round is never cut short."""
     with Rig(seed, output, evidence) as rig:
         try:
             rig.start()
@@ -64,18 +66,19 @@ def play(evidence: Evidence, seed: int, minutes: float, output: Path) -> None:
             while time.monotonic() < ends_at or rounds < _rounds_needed(evidence):
                 rounds += 1
                 play_round(rig, evidence, seed, rounds)
-                if any(judges.harm(evidence)):
+                if any(judges.failures(evidence)):
                     break
             rig.finish()
         except Stuck as stuck:
             evidence.errors.append(str(stuck))
-    for process in rig.processes:  # an error in a thread, or one that a shard survives
+    # An error in a background thread, or one that a shard survives, shows only in a log.
+    for process in rig.processes:
         if process.log.exists() and b"Traceback (most" in process.log.read_bytes():
             evidence.errors.append(f"{process.log.name} has a traceback")
 
 
 def _rounds_needed(evidence: Evidence) -> int:
-    """A machine that is short of CPU may need longer for its first hit of some kind."""
+    """Allows more rounds while a kind of hit is missing, since a busy machine may need them."""
     return _MIN_ROUNDS * (3 if any(judges.vacuous(evidence, KINDS)) else 1)
 
 
@@ -120,8 +123,9 @@ def main() -> int:
     output.mkdir(parents=True, exist_ok=True)
     logging.basicConfig(filename=output / "campaign.log", format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no process is left behind
-    sys.path.append(str(ROOT))  # for the tests' S3 server
+    # SIGTERM unwinds the stack as Ctrl-C does, so that no child process is left behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.path.append(str(ROOT))  # The rig imports the tests' S3 server from there.
 
     evidence, began = Evidence(), time.monotonic()
     try:
@@ -132,7 +136,7 @@ def main() -> int:
     usage = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     cpu_s = sum(each.ru_utime + each.ru_stime for each in usage)
 
-    findings = [*judges.harm(evidence), *judges.not_flat(evidence)]
+    findings = [*judges.failures(evidence), *judges.not_flat(evidence)]
     findings += judges.vacuous(evidence, KINDS)
     result = {"seed": options.seed, "took_s": took_s, "cpu_s": cpu_s, "findings": findings}
     text = msgspec.json.encode(result | {"evidence": evidence})

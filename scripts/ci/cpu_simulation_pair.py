@@ -17,14 +17,16 @@ from pathlib import Path
 import gpucache
 from gpucache.testing import EmbeddedServer
 
-BLOCKS = {1: 8, 4096: 256, 65_537: 64, (9 << 20) + 1: 3}  # how many of each size in bytes
+BLOCKS = {1: 8, 4096: 256, 65_537: 64, (9 << 20) + 1: 3}  # This maps a size to a count.
 TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
 class Side:
+    """What the writer or the reader saw: a checksum for each key, and its bytes over TCP."""
+
     pid: int
-    checksums: dict[bytes, str]  # by key
+    checksums: dict[bytes, str]
     tcp_bytes: int
 
 
@@ -44,10 +46,10 @@ def chains() -> Iterator[tuple[gpucache.EngineBlockContract, list[bytes]]]:
 
 
 def write(address: str, credentials: Path) -> Side:
-    chance, checksums = random.Random(0), {}
+    rng, checksums = random.Random(0), {}
     with gpucache.connect(address, credentials, timeout=TIMEOUT_S, data_path="tcp") as client:
         for contract, keys in chains():
-            blocks = [chance.randbytes(contract.block_bytes) for _ in keys]
+            blocks = [rng.randbytes(contract.block_bytes) for _ in keys]
             client.cache(contract).put(keys, blocks)
             for key, block in zip(keys, blocks, strict=True):
                 checksums[key] = hashlib.sha256(block).hexdigest()

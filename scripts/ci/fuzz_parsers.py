@@ -23,52 +23,55 @@ from fuzzing.parser import Parser
 
 from gpucache.base import argtypes
 
-CPU_S = 1.0  # for one input
-WAIT_S = 30.0  # for one that blocks, and so takes no CPU
-GROWTH_BYTES = 64 << 20  # for all of a parser's inputs, so that a leak shows too
+CPU_S = 1.0  # One input may take this much CPU time.
+WAIT_S = 30.0  # This limit ends an input that blocks, and so takes no CPU time.
+GROWTH_BYTES = 64 << 20  # This limit covers all of a parser's inputs, so that a leak shows too.
 REFUSAL_BYTES = 4096
 
 
 class Hang(BaseException):
-    """No parser's `except` clause takes it."""
+    """An input took too long. This is no `Exception`, so that no parser catches it."""
 
 
 @dataclass(slots=True)
-class StatsRecorder:
+class Outcomes:
+    """How one parser's inputs ended. `findings` has the shortest input for each kind of failure."""
+
     accepted: int = 0
     refused: int = 0
     failed: int = 0
-    findings: dict[str, bytes] = field(default_factory=dict)  # the shortest input of each kind
+    findings: dict[str, bytes] = field(default_factory=dict)
 
 
 def all_parsers(scratch: Path) -> list[Parser]:
     return [*wire.parsers(), *lanes.parsers(), *cold.parsers(scratch), *files.parsers(scratch)]
 
 
-def fuzz(parser: Parser, count: int, seed: int) -> StatsRecorder:
-    chance, recorder = random.Random(f"{seed} {parser.name}"), StatsRecorder()
-    for sample in parser.samples:  # they must be valid, and what is loaded once is no growth
+def fuzz(parser: Parser, count: int, seed: int) -> Outcomes:
+    rng, outcomes = random.Random(f"{seed} {parser.name}"), Outcomes()
+    # This checks that the samples are valid, and loads what is loaded once before memory is capped.
+    for sample in parser.samples:
         parser.parse(sample)
     with _limits():
         for _ in range(count):
-            _try(parser, parser.generate(chance), recorder)
-    return recorder
+            _try(parser, parser.generate(rng), outcomes)
+    return outcomes
 
 
-def _try(parser: Parser, data: bytes, recorder: StatsRecorder) -> None:
+def _try(parser: Parser, data: bytes, outcomes: Outcomes) -> None:
     try:
         try:
             with _timed():
                 parser.parse(data)
         except parser.refusal as refusal:
             assert len(str(refusal).encode()) <= REFUSAL_BYTES, "the refusal is too long"
-            recorder.refused += 1
+            outcomes.refused += 1
         else:
-            recorder.accepted += 1
+            outcomes.accepted += 1
     except (Exception, Hang, BaseExceptionGroup) as error:  # noqa: BLE001
-        recorder.failed += 1
+        outcomes.failed += 1
         kind = _kind(error)
-        recorder.findings[kind] = min(data, recorder.findings.get(kind, data), key=len)
+        outcomes.findings[kind] = min(data, outcomes.findings.get(kind, data), key=len)
 
 
 def _kind(error: BaseException) -> str:
@@ -82,7 +85,7 @@ def _kind(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _limits() -> Iterator[None]:
-    """The kernel's limit also sees what C code allocates, and what is never touched."""
+    """Caps memory with an rlimit, which also counts what C code allocates and never touches."""
 
     def interrupt(*_: object) -> None:
         raise Hang
@@ -111,23 +114,23 @@ def _timed() -> Iterator[None]:
 
 def run(parsers: Sequence[Parser], inputs: int, seed: int, keep: Path | None = None) -> int:
     """Prints a line for each parser and each finding. Returns the exit status."""
-    weights, tallies = sum(parser.weight for parser in parsers), []
+    weights, per_parser = sum(parser.weight for parser in parsers), []
     print(f"{'parser':18}{'accepted':>10}{'refused':>10}{'failed':>8}{'CPU s':>8}")
     for parser in parsers:
         began_s = time.process_time()
-        tallies.append(recorder := fuzz(parser, -(-inputs * parser.weight // weights), seed))
-        _print_row(parser.name, [recorder], time.process_time() - began_s)
-        for number, (kind, data) in enumerate(recorder.findings.items()):
+        per_parser.append(outcomes := fuzz(parser, -(-inputs * parser.weight // weights), seed))
+        _print_row(parser.name, [outcomes], time.process_time() - began_s)
+        for number, (kind, data) in enumerate(outcomes.findings.items()):
             print(f"  {kind}, from {len(data)} bytes: {data!r:.300}")
             if keep is not None:
                 keep.mkdir(parents=True, exist_ok=True)
                 (keep / f"{parser.name}-{number}").write_bytes(data)
-    _print_row("all", tallies, time.process_time())
-    return int(any(recorder.failed for recorder in tallies))
+    _print_row("all", per_parser, time.process_time())
+    return int(any(outcomes.failed for outcomes in per_parser))
 
 
-def _print_row(name: str, tallies: list[StatsRecorder], cpu_s: float) -> None:
-    columns = zip(*((each.accepted, each.refused, each.failed) for each in tallies), strict=True)
+def _print_row(name: str, per_parser: list[Outcomes], cpu_s: float) -> None:
+    columns = zip(*((each.accepted, each.refused, each.failed) for each in per_parser), strict=True)
     accepted, refused, failed = map(sum, columns)
     print(f"{name:18}{accepted:10}{refused:10}{failed:8}{cpu_s:8.1f}", flush=True)
 

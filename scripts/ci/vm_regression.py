@@ -4,7 +4,7 @@ It uses the environment that `python3 scripts/run.py test` makes. It starts no e
 model, and measures nothing.
 """
 
-# Only the standard library: this runs on the machine's own Python.
+# This file imports only the standard library, because the machine's own Python runs it.
 from __future__ import annotations
 
 import argparse
@@ -28,7 +28,7 @@ TOOLS = ("python", "ruff", "mypy", "lint-imports", "pytest")
 SERVICES = ("etcd", "minio")
 STEP_LIMIT_S = 3600
 GRACE_S = 10
-NOT_STARTED = 127  # as in a shell
+NOT_STARTED = 127  # A shell gives this status to a command that it cannot find.
 NOTE = "A check of correctness. Times in the logs are the checks' own, not gpucache's speed."
 NEVER_RUN = {
     "tests/engines/{sglang,vllm}/": "they need vLLM or SGLang; see the other scripts in scripts/ci",
@@ -44,22 +44,28 @@ LIST_VERSIONS = (
 
 @dataclass
 class Step:
+    """A command to run. If the command is pytest, `report` is where it writes its JUnit file."""
+
     name: str
     command: list[str]
-    report: Path | None = None  # pytest's, in JUnit's format
+    report: Path | None = None
 
 
 @dataclass
 class Result:
+    """How a step ended. `exit_status` is None while the step runs, and if it was stopped."""
+
     name: str
     command: list[str]
     log: str
-    exit_status: int | None = None  # None while it runs, and for ever if it was stopped
+    exit_status: int | None = None
     failure: str | None = "it did not finish"
 
 
 @dataclass
 class Results:
+    """The content of results.json. It says that the run has not passed until every step has."""
+
     profile: str
     offline: bool
     format: int = 1
@@ -93,18 +99,20 @@ def steps_of(profile: str, output: Path) -> list[Step]:
 
 
 def variables() -> dict[str, str]:
-    """The caller's, without those that would choose the tests or point at a real server."""
+    """Returns the caller's environment, less what would choose the tests or name a real server."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "GPUCACHE_"))}
     return {
         **kept,
         "PATH": os.pathsep.join([str(BIN), *os.get_exec_path()]),
-        "PYTHONPATH": str(ROOT),  # this checkout, even if it was copied with its environment
+        # An environment that was copied with the checkout would import the original's package.
+        "PYTHONPATH": str(ROOT),
         "HF_HUB_OFFLINE": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
 
 
-def answer_of(*command: str) -> str | None:
+def output_of(*command: str) -> str | None:
+    """Returns the command's output, or None if it cannot be run or fails."""
     try:
         done = subprocess.run(
             command, cwd=ROOT, capture_output=True, text=True, errors="replace", timeout=120
@@ -115,9 +123,9 @@ def answer_of(*command: str) -> str | None:
 
 
 def describe_checkout() -> dict[str, object]:
-    """An unpacked archive has no revision, even inside some other repository."""
-    revision = answer_of("git", "rev-parse", "HEAD") if (ROOT / ".git").exists() else None
-    changes = answer_of("git", "status", "--porcelain") if revision else None
+    """Gives no revision for an unpacked archive, even one inside some other repository."""
+    revision = output_of("git", "rev-parse", "HEAD") if (ROOT / ".git").exists() else None
+    changes = output_of("git", "status", "--porcelain") if revision else None
     return {
         "revision": revision,
         "dirty": None if changes is None else bool(changes),
@@ -126,12 +134,12 @@ def describe_checkout() -> dict[str, object]:
 
 
 def describe_machine() -> dict[str, object]:
-    gpus = answer_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    gpus = output_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
     return {
         "platform": platform.platform(),
         "gpus": (gpus or "").splitlines(),
         "services": {name: shutil.which(name) for name in SERVICES},
-        **json.loads(answer_of(PYTHON, "-c", LIST_VERSIONS) or '{"python": null, "packages": {}}'),
+        **json.loads(output_of(PYTHON, "-c", LIST_VERSIONS) or '{"python": null, "packages": {}}'),
     }
 
 
@@ -142,7 +150,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def execute(command: list[str], log_path: Path) -> int:
-    """Whatever the command started ends with it."""
+    """Returns the command's exit status, after ending every process that the command started."""
     with log_path.open("w") as log:
         try:
             process = subprocess.Popen(
@@ -167,7 +175,7 @@ def execute(command: list[str], log_path: Path) -> int:
 
 
 def judge_tests(report: Path, results: Results) -> str | None:
-    """Records the skips. Returns why the step fails even if pytest is content."""
+    """Records the skipped tests. Returns why the step fails even if pytest exits with 0."""
     try:
         cases = list(ElementTree.parse(report).iter("testcase"))
     except (OSError, ElementTree.ParseError):
@@ -220,7 +228,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
-    output, checkout = options.output.resolve(), describe_checkout()  # before DIR makes it dirty
+    # The checkout is described first, since a new output directory inside it would make it dirty.
+    output, checkout = options.output.resolve(), describe_checkout()
     output.mkdir(parents=True)
     results = Results(options.profile, options.offline)
     for what, reason in NEVER_RUN.items():

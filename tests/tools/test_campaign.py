@@ -46,16 +46,16 @@ def calls_of(client, tenant="chat"):
 def test_one_wrong_bit_in_a_last_block_is_found_by_every_read(client, read):
     calls, keys = calls_of(client), [random.Random(f"{read} {n}").randbytes(32) for n in range(3)]
     assert calls.save(keys[:2]) == getattr(calls, read)(keys) == 2
-    spoilt = workload.block_of("chat", keys[2], SMALL.block_bytes)
-    spoilt[-1] ^= 1
-    assert calls._cache.put(keys[2:], [spoilt]) == 1
-    with pytest.raises(workload.Wrong, match=keys[2].hex()):
+    damaged = workload.block_of("chat", keys[2], SMALL.block_bytes)
+    damaged[-1] ^= 1
+    assert calls._cache.put(keys[2:], [damaged]) == 1
+    with pytest.raises(workload.WrongResult, match=keys[2].hex()):
         getattr(calls, read)(keys)
 
 
 def test_another_tenants_block_under_an_equal_key_is_wrong(client):
     assert calls_of(client, "code").put(KEYS) == 3
-    with pytest.raises(workload.Wrong):
+    with pytest.raises(workload.WrongResult):
         calls_of(client, "chat").get(KEYS)
 
 
@@ -63,7 +63,7 @@ def test_another_tenants_block_under_an_equal_key_is_wrong(client):
 def test_a_write_after_a_call_has_returned_is_found(client, memory, call):
     calls = calls_of(client)
     getattr(calls, memory).flat[-1] = 0
-    with pytest.raises(workload.Wrong, match="memory was written"):
+    with pytest.raises(workload.WrongResult, match="memory was written"):
         getattr(calls, call)([bytes([9]) * 32])
 
 
@@ -71,28 +71,30 @@ def test_a_block_that_outlives_its_invalidation_is_found(client, monkeypatch):
     calls = calls_of(client)
     calls.invalidate()
     monkeypatch.setattr(gpucache.BlockCache, "invalidate", lambda _, keys: len(keys))
-    with pytest.raises(workload.Wrong, match="invalidation was confirmed"):
+    with pytest.raises(workload.WrongResult, match="invalidation was confirmed"):
         calls.invalidate()
 
 
-def test_a_client_tells_of_wrong_bytes_errors_and_slow_calls(client, monkeypatch):
-    told = []
-    running = engine.Engine(client, records.Role("", "", "", "chat", "auto", False), told.append)
+def test_a_client_reports_wrong_bytes_errors_and_slow_calls(client, monkeypatch):
+    reports = []
+    running = engine.Engine(
+        client, records.ClientConfig("", "", "", "chat", "auto", False), reports.append
+    )
     monkeypatch.setattr(engine, "TIMEOUT_S", 0)
     with running.reporting():
-        raise workload.Wrong("a byte")
+        raise workload.WrongResult("a byte")
     with running.reporting(), running.timed("get"):
         raise gpucache.Unavailable("a fault")
-    assert [news.wrong for news in told if news.wrong] == ["a byte"]
-    assert [news.error for news in told if news.error] == ["Unavailable('a fault')"]
-    assert [news.slow.what for news in told if news.slow] == ["get"]
-    assert sum((Counter(news.counts) for news in told), Counter()) == {"get_calls": 1}
+    assert [report.wrong for report in reports if report.wrong] == ["a byte"]
+    assert [report.error for report in reports if report.error] == ["Unavailable('a fault')"]
+    assert [report.slow.what for report in reports if report.slow] == ["get"]
+    assert sum((Counter(report.counts) for report in reports), Counter()) == {"get_calls": 1}
 
 
 @pytest.mark.parametrize("kind", ["wrong", "errors", "leaks"])
-def test_whatever_was_reported_is_harm(kind):
-    assert not list(judges.harm(Evidence()))
-    assert len(list(judges.harm(Evidence(**{kind: ["something"]})))) == 1
+def test_whatever_was_reported_is_a_failure(kind):
+    assert not list(judges.failures(Evidence()))
+    assert len(list(judges.failures(Evidence(**{kind: ["something"]})))) == 1
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_whatever_was_reported_is_harm(kind):
 )
 def test_a_call_is_late_by_the_time_that_its_own_process_ran(took_s, stops, is_late):
     evidence = Evidence(slow={"a": [Span("get", 100, 100 + took_s)]}, stops=stops)
-    assert any(judges.harm(evidence)) == is_late
+    assert any(judges.failures(evidence)) == is_late
 
 
 def test_a_lease_and_a_holder_that_remain_are_leaks(server):

@@ -1,6 +1,7 @@
-"""A client process. It takes orders on stdin, tells its news on stdout, and ends with stdin.
+"""A client process. It reads commands on stdin, writes reports on stdout, and ends with stdin.
 
-The main thread makes the calls. One thread reads orders, and one watches the call under way.
+The main thread makes the calls. One thread reads the commands, and another watches for a call that
+does not return.
 """
 
 import contextlib
@@ -17,11 +18,11 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 import gpucache
-from campaign_parts.records import TIMEOUT_S, News, Role, Span
-from campaign_parts.workload import SHAPES, Workload, Wrong
+from campaign_parts.records import TIMEOUT_S, ClientConfig, Report, Span
+from campaign_parts.workload import SHAPES, Workload, WrongResult
 
 _MEAN_PAUSE_S = 0.75
-_SPRINT_S = 0.12
+_BURST_S = 0.12
 _WATCH_EVERY_S = 0.5
 _TRAFFIC = (
     "payload_bytes_sent", "payload_bytes_received", "shared_bytes_written", "shared_bytes_read",
@@ -29,25 +30,35 @@ _TRAFFIC = (
 
 
 class Engine:
-    def __init__(self, client: gpucache.Client, role: Role, tell: Callable[[News], None]) -> None:
-        self._client, self._tell = client, tell
-        self._rng = random.Random(role.seed)
+    """Makes paced calls as an inference engine would, and reports every outcome through `send`.
+
+    The main thread calls `run`, and a second thread calls `watch`. A wrong result or an exception
+    is reported, and the calls go on.
+    """
+
+    def __init__(
+        self, client: gpucache.Client, config: ClientConfig, send: Callable[[Report], None]
+    ) -> None:
+        self._client, self._send = client, send
+        self._rng = random.Random(config.seed)
         self._counts: Counter[str] = Counter()
-        self._told: Counter[str] = Counter()
+        self._reported: Counter[str] = Counter()
         self._under_way: tuple[str, float] | None = None
         self._workloads = [
-            Workload(client, role.tenant, shape, self._rng, self.timed, self._count)
+            Workload(client, config.tenant, shape, self._rng, self.timed, self._count)
             for shape in SHAPES
         ]
 
-    def obey(self, orders: queue.SimpleQueue[str]) -> None:
-        order = "work"
-        while order != "end":
+    def run(self, commands: queue.SimpleQueue[str]) -> None:
+        """Follows the commands `work`, `burst` and `rest` until `end` comes."""
+        command = "work"
+        while command != "end":
             pause_s: float | None = self._rng.expovariate(1 / _MEAN_PAUSE_S)
-            if order == "rest":
+            if command == "rest":
                 pause_s = None if self._come_to_rest() else _MEAN_PAUSE_S
-            elif order == "sprint":  # so that the fault which follows finds a transfer under way
-                until, order = time.monotonic() + _SPRINT_S, "work"
+            elif command == "burst":
+                # Calls without pauses let the fault that follows find a transfer under way.
+                until, command = time.monotonic() + _BURST_S, "work"
                 while time.monotonic() < until:
                     with self.reporting():
                         self._workloads[-1].step()
@@ -55,15 +66,15 @@ class Engine:
                 with self.reporting():
                     self._rng.choices(self._workloads, (3, 3, 1))[0].step()
             with contextlib.suppress(queue.Empty):
-                order = orders.get(timeout=pause_s)
+                command = commands.get(timeout=pause_s)
 
     def watch(self) -> None:
-        """A call that never returns must be heard of before its process is killed."""
+        """Reports a call that is overdue, since its process may be killed before it returns."""
         while True:
             time.sleep(_WATCH_EVERY_S)
             now = time.monotonic()
             if (call := self._under_way) and now - call[1] > TIMEOUT_S + _WATCH_EVERY_S:
-                self._tell(News(slow=Span(*call, now)))
+                self._send(Report(slow=Span(*call, now)))
                 faulthandler.dump_traceback()
 
     @contextlib.contextmanager
@@ -76,29 +87,30 @@ class Engine:
             self._under_way = None
             self._count(f"{call}_calls", 1)
             if (ended := time.monotonic()) - began > TIMEOUT_S:
-                self._tell(News(slow=Span(call, began, ended)))
+                self._send(Report(slow=Span(call, began, ended)))
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
+        """Reports what its block raised, and the counts that have grown since the last report."""
         try:
             yield
-        except Wrong as wrong:
-            self._tell(News(wrong=str(wrong)))
-        except Exception as error:  # noqa: BLE001 - any at all fails the campaign
+        except WrongResult as wrong:
+            self._send(Report(wrong=str(wrong)))
+        except Exception as error:  # noqa: BLE001 - Any exception fails the campaign.
             traceback.print_exc()
-            self._tell(News(error=repr(error)))
+            self._send(Report(error=repr(error)))
         stats = self._client.stats
         totals = self._counts + Counter({name: getattr(stats, name) for name in _TRAFFIC})
         totals.update({f"fault_{cause}": count for cause, count in stats.faults.items()})
-        self._tell(News(counts=totals - self._told))
-        self._told = totals
+        self._send(Report(counts=totals - self._reported))
+        self._reported = totals
 
     def _come_to_rest(self) -> bool:
         recovered = False
         with self.reporting():
             recovered = self._workloads[0].reaches_every_shard()
         if recovered:
-            self._tell(News(at_rest=True))
+            self._send(Report(at_rest=True))
         return recovered
 
     def _count(self, name: str, amount: int) -> None:
@@ -106,29 +118,29 @@ class Engine:
 
 
 def main() -> None:
-    role = msgspec.json.decode(sys.argv[1], type=Role)
-    orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+    config = msgspec.json.decode(sys.argv[1], type=ClientConfig)
+    commands: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def read_orders() -> None:
+    def read_commands() -> None:
         for line in sys.stdin:
-            orders.put(line.strip())
-        orders.put("end")
+            commands.put(line.strip())
+        commands.put("end")
 
-    def tell(news: News) -> None:
-        sys.stdout.buffer.write(msgspec.json.encode(news) + b"\n")
+    def send(report: Report) -> None:
+        sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
         sys.stdout.buffer.flush()
 
     with gpucache.connect(
-        role.snapshot,
-        role.credentials,
+        config.snapshot,
+        config.credentials,
         timeout=TIMEOUT_S,
-        data_path=role.data_path,
-        retry_mutations=role.retry_mutations,
+        data_path=config.data_path,
+        retry_mutations=config.retry_mutations,
     ) as client:
-        engine = Engine(client, role, tell)
-        for job in (read_orders, engine.watch):
+        engine = Engine(client, config, send)
+        for job in (read_commands, engine.watch):
             threading.Thread(target=job, daemon=True).start()
-        engine.obey(orders)
+        engine.run(commands)
 
 
 if __name__ == "__main__":

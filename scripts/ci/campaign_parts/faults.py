@@ -1,4 +1,4 @@
-"""The kinds of fault. Each runs in a thread of its own, and has healed when it returns."""
+"""The kinds of fault. Each runs in a thread of its own, and is undone before it returns."""
 
 import contextlib
 import random
@@ -14,27 +14,31 @@ from campaign_parts.rig import CLIENTS, Rig
 from gpucache.security import credentials
 
 P = TypeVar("P", bound=Process)
-_RUN_UP_S = 0.05
-_ONE_OPERATOR = threading.Lock()  # of the certificates
+_BURST_LEAD_S = 0.05
+_CERTIFICATES_LOCK = threading.Lock()  # A renewal and a rotation must not overlap.
 
 
-class Strike:
-    """One fault's choices, which follow from its seed."""
+class Injector:
+    """Injects one fault. Each public method is a kind of fault, and the seed picks its target.
 
-    def __init__(self, rig: Rig, seed: str, lasts_s: float) -> None:
-        self._rig, self._rng, self._lasts_s = rig, random.Random(seed), lasts_s
+    One thread of the campaign's pool uses it. A method raises `Stuck` if a process has died or does
+    not recover, which ends the campaign.
+    """
+
+    def __init__(self, rig: Rig, seed: str, duration_s: float) -> None:
+        self._rig, self._rng, self._duration_s = rig, random.Random(seed), duration_s
 
     def kill_client(self) -> None:
-        with self._one_of(self._rig.mortal_clients) as client:
-            self._hurry(client)
+        with self._one_of(self._rig.killable_clients) as client:
+            self._start_burst(client)
             client.end(signal.SIGKILL)
             client.start()
 
     def stop_client(self) -> None:
         with self._one_of(self._rig.clients) as client:
-            self._hurry(client)
+            self._start_burst(client)
             with client.stopped():
-                self._last()
+                self._hold()
                 self._rig.note_quarantine()
 
     def kill_shard(self) -> None:
@@ -45,59 +49,59 @@ class Strike:
 
     def stop_shard(self) -> None:
         with self._busy_shard(self._rig.shards) as shard, shard.stopped():
-            self._last()
+            self._hold()
 
     def cut_connections(self) -> None:
         with self._busy_shard(self._rig.shards) as shard:
-            self._cut_again_and_again(shard.relay.cut)
+            self._cut_repeatedly(shard.relay.cut)
 
     def half_open_connections(self) -> None:
         with self._busy_shard(self._rig.shards) as shard:
             until("a connection to cut", lambda: shard.relay.connections)
             with shard.relay.half_open():
-                self._last()
+                self._hold()
                 self._rig.note_quarantine()
 
     def stall_connections(self) -> None:
         with self._busy_shard(self._rig.shards) as shard, shard.relay.stalled():
-            self._last()
+            self._hold()
 
     def cut_s3(self) -> None:
-        self._cut_again_and_again(self._rig.s3_relay.cut)
+        self._cut_repeatedly(self._rig.s3_relay.cut)
 
     def stall_s3(self) -> None:
         with self._rig.s3_relay.stalled():
-            self._last()
+            self._hold()
 
     def change_membership(self) -> None:
-        """A shard leaves, and comes back with another weight."""
+        """Removes a shard from the fleet, and adds it again with a random weight."""
         rig, leaver = self._rig, self._rng.choice(self._rig.shards)
-        self._hurry()
+        self._start_burst()
         rig.make_members({shard: 1 for shard in rig.shards if shard is not leaver})
-        self._last()
+        self._hold()
         rig.make_members(dict.fromkeys(rig.shards, 1) | {leaver: self._rng.randint(1, 3)})
 
     def renew_certificates(self) -> None:
-        with _ONE_OPERATOR:
+        with _CERTIFICATES_LOCK:
             for name in (*TENANTS, *(shard.name for shard in self._rig.shards)):
                 credentials.renew(self._rig.state, name)
             self._await_certificates()
 
     def rotate_ca(self) -> None:
-        with _ONE_OPERATOR:
+        with _CERTIFICATES_LOCK:
             credentials.rotate(self._rig.state)
             self._await_certificates()
-            self._last()
+            self._hold()
             credentials.finish_rotation(self._rig.state)
             self._await_certificates()
 
     def _restart_shard(self, how: signal.Signals) -> None:
-        with self._busy_shard(self._rig.mortal_shards) as shard:
+        with self._busy_shard(self._rig.killable_shards) as shard:
             shard.end(how)
             shard.start()
 
-    def _cut_again_and_again(self, cut: Callable[[], int]) -> None:
-        """So that handshakes and retries are cut too."""
+    def _cut_repeatedly(self, cut: Callable[[], int]) -> None:
+        """Cuts several times, so that handshakes and retries are cut too."""
         until("a connection to cut", cut)
         for _ in range(8):
             time.sleep(self._rng.expovariate(10))
@@ -117,20 +121,23 @@ class Strike:
     @contextlib.contextmanager
     def _busy_shard(self, shards: Sequence[Shard]) -> Iterator[Shard]:
         with self._one_of(shards) as shard:
-            self._hurry()
+            self._start_burst()
             yield shard
 
-    def _hurry(self, *clients: Client) -> None:
-        """Paced clients are mostly idle. By default two neighbours, who use both data paths."""
+    def _start_burst(self, *clients: Client) -> None:
+        """Makes clients busy, since paced clients are idle for most of the time.
+
+        The default is two clients with consecutive numbers, which between them use both data paths.
+        """
         first = self._rng.randrange(CLIENTS - 1)
         for client in clients or self._rig.clients[first : first + 2]:
-            client.order("sprint")
-        time.sleep(_RUN_UP_S * (1 + self._rng.random()))
+            client.send("burst")
+        time.sleep(_BURST_LEAD_S * (1 + self._rng.random()))
 
-    def _last(self) -> None:
-        time.sleep(self._lasts_s)
+    def _hold(self) -> None:
+        time.sleep(self._duration_s)
 
 
-KINDS: dict[str, Callable[[Strike], None]] = {
-    name: method for name, method in vars(Strike).items() if not name.startswith("_")
+KINDS: dict[str, Callable[[Injector], None]] = {
+    name: method for name, method in vars(Injector).items() if not name.startswith("_")
 }

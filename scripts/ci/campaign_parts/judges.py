@@ -1,4 +1,4 @@
-"""What fails a campaign. No I/O."""
+"""Decides from the evidence whether a campaign has failed. It does no I/O."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 from campaign_parts.records import TIMEOUT_S, Evidence, Footprint, Span
 
 SLACK_S = 0.5
-# Pools of threads and connections fill as they are needed, and the allocator keeps what it had.
+# Some growth is normal: pools of threads and connections fill on demand, and malloc keeps memory.
 GROWTH_ALLOWED = {
     "client": Footprint(fds=4, threads=4, memory_bytes=16 << 20),
     "shard": Footprint(fds=24, threads=24, memory_bytes=48 << 20),
 }
-_FEW_RESTS = 8  # with fewer, the pools are still filling, and twice as much is allowed
+_FEW_RESTS = 8  # With fewer rests the pools are still filling, so twice the growth is allowed.
 MUST_HAPPEN = (
     "get_hit_blocks", "get_into_hit_blocks", "load_hit_blocks", "cold_hit_blocks",
     "put_calls", "save_calls", "lookup_calls", "invalidate_calls",
@@ -21,8 +21,8 @@ MUST_HAPPEN = (
 )  # fmt: skip
 
 
-def harm(evidence: Evidence) -> Iterator[str]:
-    """What no later round can make good."""
+def failures(evidence: Evidence) -> Iterator[str]:
+    """Yields the findings that no later round can undo."""
     yield from (f"wrong: {each}" for each in evidence.wrong)
     yield from (f"error: {each}" for each in evidence.errors)
     yield from (f"leak: {each}" for each in evidence.leaks)
@@ -32,7 +32,10 @@ def harm(evidence: Evidence) -> Iterator[str]:
 
 
 def slow_calls(evidence: Evidence) -> dict[tuple[str, str, float], float]:
-    """How long each took while its caller ran. A call's last report is its longest."""
+    """Returns the seconds that each slow call took, less the time that its process was stopped.
+
+    A call may be reported several times while it lasts. The last report replaces the others.
+    """
     return {
         (name, call.what, call.began): _running_s(call, evidence.stops.get(name, ()))
         for name, calls in list(evidence.slow.items())
@@ -46,7 +49,7 @@ def _running_s(call: Span, stops: Iterable[Span]) -> float:
 
 
 def held_at_rest(status: Mapping[str, Any], segments: int, clients_are_gone: bool) -> Iterator[str]:
-    """What a shard holds that it should not. `segments` is how many the kernel says it has."""
+    """Yields what an idle shard should not hold. `segments` is the kernel's count of them."""
     host = status["tiers"]["host"]
     held = {
         "leases": status["leases"],
@@ -68,7 +71,7 @@ def held_at_rest(status: Mapping[str, Any], segments: int, clients_are_gone: boo
 
 
 def growth(footprints: Sequence[Footprint]) -> tuple[Footprint, Footprint]:
-    """The medians of the first and of the last quarter of the rests."""
+    """Returns the median footprints of the first and of the last quarter of the rests."""
 
     def median(some: Sequence[Footprint]) -> Footprint:
         columns = zip(*((each.fds, each.threads, each.memory_bytes) for each in some), strict=True)
@@ -79,6 +82,7 @@ def growth(footprints: Sequence[Footprint]) -> tuple[Footprint, Footprint]:
 
 
 def not_flat(evidence: Evidence) -> Iterator[str]:
+    """Yields each resource of which a process has gained more than is allowed."""
     for name, footprints in evidence.footprints.items():
         allowed = GROWTH_ALLOWED[name.partition("-")[0]]
         for what in ("fds", "threads", "memory_bytes"):
@@ -88,5 +92,6 @@ def not_flat(evidence: Evidence) -> Iterator[str]:
 
 
 def vacuous(evidence: Evidence, kinds: Iterable[str]) -> Iterator[str]:
+    """Yields each kind of fault, call or hit that never happened, and so was not tested."""
     yield from (f"vacuous: no {kind}" for kind in kinds if not evidence.faults[kind])
     yield from (f"vacuous: no {name}" for name in MUST_HAPPEN if not evidence.counts[name])

@@ -1,6 +1,7 @@
 """The shards and clients, as processes that can be killed, stopped and started again.
 
-A fault holds a process's `lock` while it has its way with it.
+The campaign's main thread and its fault threads use them. A fault holds a process's `lock` for as
+long as it acts on that process.
 """
 
 import contextlib
@@ -21,23 +22,23 @@ from typing import IO, Any
 
 import msgspec
 
-from campaign_parts.records import Evidence, Footprint, News, Role, Span
+from campaign_parts.records import ClientConfig, Evidence, Footprint, Report, Span
 from campaign_parts.relay import Relay
 from gpucache.client.connecting import open_shards
 from gpucache.errors import Error
 from gpucache.transport.wire import messages
 
-PATIENCE_S = 120.0
-_COUNTING = threading.Lock()
+WAIT_LIMIT_S = 120.0
+_COUNTS_LOCK = threading.Lock()
 
 
 class Stuck(Exception):
-    """Something that must happen once the faults are over did not."""
+    """A process has died, or something that must follow a fault did not happen in time."""
 
 
 def until(what: str, done: Callable[[], object]) -> None:
-    """An operator's call may fail while another fault lasts."""
-    give_up_at, why = time.monotonic() + PATIENCE_S, ""
+    """Polls `done`. Its errors count as "not yet", because another fault may be under way."""
+    give_up_at, why = time.monotonic() + WAIT_LIMIT_S, ""
     while time.monotonic() < give_up_at:
         try:
             if done():
@@ -45,10 +46,16 @@ def until(what: str, done: Callable[[], object]) -> None:
         except (Error, OSError) as error:
             why = f": {error}"
         time.sleep(0.1)
-    raise Stuck(f"waited {PATIENCE_S:.0f} s for {what}{why}")
+    raise Stuck(f"waited {WAIT_LIMIT_S:.0f} s for {what}{why}")
 
 
 class Process:
+    """A child process that keeps its name and its log across restarts.
+
+    A fault thread calls it while holding `lock`, and the main thread calls it between rounds. An
+    exit that nobody asked for is added to the evidence by `end`.
+    """
+
     def __init__(self, name: str, logs: Path, evidence: Evidence) -> None:
         self.name = name
         self.lock = threading.Lock()
@@ -57,7 +64,7 @@ class Process:
         self._child: subprocess.Popen[bytes] | None = None
 
     def end(self, how: signal.Signals | None) -> None:
-        """Without a signal, by the end of its stdin. Any exit but the one asked for is an error."""
+        """Sends the signal, or without one closes stdin. An unexpected exit status is an error."""
         child, self._child = self._child, None
         if child is None:
             return
@@ -68,7 +75,7 @@ class Process:
             else:
                 child.send_signal(how)
             try:
-                child.wait(PATIENCE_S)
+                child.wait(WAIT_LIMIT_S)
             except subprocess.TimeoutExpired:
                 child.kill()
         if child.wait() != (-signal.SIGKILL if how is signal.SIGKILL else 0):
@@ -87,7 +94,7 @@ class Process:
             self._evidence.stops.setdefault(self.name, []).append(stop)
 
     def footprint(self) -> Footprint:
-        """Without segments, which come and go as room moves between tenants: see `segments`."""
+        """Leaves out the segments' FDs, which come and go as memory moves between tenants."""
         status = self._proc("status").read_text()
         fields = dict(re.findall(r"^(\w+):\s+(\d+)", status, re.MULTILINE))
         fds = 0
@@ -97,7 +104,7 @@ class Process:
         return Footprint(fds, int(fields["Threads"]), int(fields["RssAnon"]) << 10)
 
     def segments(self) -> set[int]:
-        """The inodes of those that it has mapped or open."""
+        """Returns the inodes of the segments that the process has mapped or open."""
         lines = self._proc("maps").read_text().splitlines()
         inodes = {int(line.split()[4]) for line in lines if "memfd:gpucache" in line}
         for fd in self._proc("fd").iterdir():
@@ -122,14 +129,18 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                start_new_session=True,  # by which Linux shares out a busy machine
+                start_new_session=True,  # Linux divides busy cores evenly between sessions.
             )
         assert self._child.stdout is not None
         return self._child.stdout
 
 
 class Shard(Process):
-    """Clients and operators reach it through its relay; the campaign's own questions go direct."""
+    """A server process. Clients and operators reach it through its relay, whose port is fixed.
+
+    The campaign's own checks connect directly, so that a fault in the relay does not affect them.
+    While the process is dead, the relay closes each new connection.
+    """
 
     def __init__(
         self, name: str, logs: Path, evidence: Evidence, flags: list[str], credentials: Path
@@ -141,7 +152,7 @@ class Shard(Process):
     def start(self) -> None:
         words = ["--name", self.name, "--credentials", str(self._credentials), *self._flags]
         with self._spawn("campaign_parts.tethered_server", *words) as output:
-            line = output.readline() if select.select([output], [], [], PATIENCE_S)[0] else b""
+            line = output.readline() if select.select([output], [], [], WAIT_LIMIT_S)[0] else b""
         if not line.startswith(b"ready "):
             raise Stuck(f"{self.name} did not start; see {self.log.name}")
         self.relay.target_port = int(line.rpartition(b":")[2])
@@ -167,17 +178,22 @@ class Shard(Process):
 
 
 class Client(Process):
-    def __init__(self, name: str, logs: Path, evidence: Evidence, role: Role) -> None:
+    """A client process, with a thread that adds its reports to the evidence until it ends.
+
+    Each start has a seed of its own, so that a restarted client does not repeat its calls.
+    """
+
+    def __init__(self, name: str, logs: Path, evidence: Evidence, config: ClientConfig) -> None:
         super().__init__(name, logs, evidence)
-        self.role = role
+        self.config = config
         self.at_rest = False
-        self._lives = 0
+        self._starts = 0
         self._listener: threading.Thread | None = None
 
     def start(self) -> None:
-        self._lives += 1
-        role = dataclasses.replace(self.role, seed=f"{self.role.seed} {self._lives}")
-        output = self._spawn("campaign_parts.engine", msgspec.json.encode(role).decode())
+        self._starts += 1
+        config = dataclasses.replace(self.config, seed=f"{self.config.seed} {self._starts}")
+        output = self._spawn("campaign_parts.engine", msgspec.json.encode(config).decode())
         self._listener = threading.Thread(target=self._listen, args=[output], daemon=True)
         self._listener.start()
 
@@ -186,12 +202,12 @@ class Client(Process):
         if self._listener is not None:
             self._listener.join()
 
-    def order(self, word: str) -> None:
-        """One that is dead misses it."""
+    def send(self, command: str) -> None:
+        """Sends a command to the process. The command is lost if the process is dead."""
         self.at_rest = False
         if (child := self._child) and child.stdin:
             with contextlib.suppress(BrokenPipeError, ValueError):
-                child.stdin.write(f"{word}\n".encode())
+                child.stdin.write(f"{command}\n".encode())
                 child.stdin.flush()
 
     def has_come_to_rest(self) -> bool:
@@ -202,13 +218,13 @@ class Client(Process):
         evidence = self._evidence
         with output:
             for line in output:
-                news = msgspec.json.decode(line, type=News)
-                with _COUNTING:
-                    evidence.counts.update(news.counts)
-                if news.wrong:
-                    evidence.wrong.append(f"{self.name}: {news.wrong}")
-                if news.error:
-                    evidence.errors.append(f"{self.name}: {news.error}")
-                if news.slow:
-                    evidence.slow.setdefault(self.name, []).append(news.slow)
-                self.at_rest |= news.at_rest
+                report = msgspec.json.decode(line, type=Report)
+                with _COUNTS_LOCK:
+                    evidence.counts.update(report.counts)
+                if report.wrong:
+                    evidence.wrong.append(f"{self.name}: {report.wrong}")
+                if report.error:
+                    evidence.errors.append(f"{self.name}: {report.error}")
+                if report.slow:
+                    evidence.slow.setdefault(self.name, []).append(report.slow)
+                self.at_rest |= report.at_rest

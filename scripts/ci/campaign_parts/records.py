@@ -1,4 +1,4 @@
-"""What the campaign's processes tell each other, and what its judges are given."""
+"""The records that the campaign's processes exchange, and the evidence that is judged."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,8 +9,8 @@ TENANTS = ("chat", "code", "search")
 
 
 @dataclass(frozen=True, slots=True)
-class Role:
-    """What one client process is to be."""
+class ClientConfig:
+    """The arguments of one client process."""
 
     seed: str
     snapshot: str
@@ -22,7 +22,7 @@ class Role:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """On the monotonic clock, which all processes share."""
+    """An interval on the monotonic clock, which all processes share."""
 
     what: str
     began: float
@@ -30,18 +30,20 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class News:
-    """One line from a client."""
+class Report:
+    """One line of a client's output."""
 
-    counts: dict[str, int] = field(default_factory=dict)  # since its last line
+    counts: dict[str, int] = field(default_factory=dict)  # These are increments.
     wrong: str | None = None
     error: str | None = None
-    slow: Span | None = None  # a call that has reached its timeout, over or not
+    slow: Span | None = None  # This call has reached its timeout, and may still be under way.
     at_rest: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """The resources that one process holds."""
+
     fds: int
     threads: int
     memory_bytes: int
@@ -49,7 +51,10 @@ class Footprint:
 
 @dataclass(slots=True)
 class Evidence:
-    """By process, where there is a key. A process that is started again keeps its name."""
+    """Everything that the campaign has seen. Each dict is keyed by the name of a process.
+
+    The main thread, the fault threads and each client's listener add to it.
+    """
 
     counts: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
@@ -58,5 +63,5 @@ class Evidence:
     leaks: list[str] = field(default_factory=list)
     slow: dict[str, list[Span]] = field(default_factory=dict)
     stops: dict[str, list[Span]] = field(default_factory=dict)
-    footprints: dict[str, list[Footprint]] = field(default_factory=dict)  # one for each rest
-    statuses: dict[str, dict[str, Any]] = field(default_factory=dict)  # the latest
+    footprints: dict[str, list[Footprint]] = field(default_factory=dict)  # Each rest adds one.
+    statuses: dict[str, dict[str, Any]] = field(default_factory=dict)  # Only the latest is kept.

@@ -1,7 +1,4 @@
-"""A loopback TCP relay that can cut and stall, and outlives its server's restarts.
-
-Any thread gives the orders; a thread of its own moves the bytes.
-"""
+"""A loopback TCP relay that can cut and stall connections, and outlives its server's restarts."""
 
 import asyncio
 import contextlib
@@ -13,59 +10,67 @@ _CHUNK_BYTES = 1 << 18
 
 
 class Relay(contextlib.ExitStack):
+    """Forwards each connection made to `address` to `target_port`, on a thread of its own.
+
+    Any thread may call its methods, which take effect on that thread shortly afterwards. When one
+    side of a connection fails or ends, the relay closes the other.
+    """
+
     def __init__(self, target_port: int | None = None) -> None:
         super().__init__()
-        self.target_port = target_port  # None while the server is dead: its port is anyone's
+        # This is None while the server is dead, because another process may take its port.
+        self.target_port = target_port
         listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{listener.getsockname()[1]}"
-        self._links: dict[asyncio.StreamWriter, asyncio.StreamWriter] = {}  # client's: server's
-        self._forsaken: set[asyncio.StreamWriter] = set()
+        # This maps the client's side of each connection to the server's side.
+        self._links: dict[asyncio.StreamWriter, asyncio.StreamWriter] = {}
+        self._kept_open: set[asyncio.StreamWriter] = set()
         self._flowing, self._closing = asyncio.Event(), asyncio.Event()
         self._flowing.set()
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._run, args=[listener], daemon=True)
         thread.start()
         self.callback(thread.join)
-        self.callback(self._order, self._closing.set)
+        self.callback(self._schedule, self._closing.set)
 
     @property
     def connections(self) -> int:
         return len(self._links)
 
     def cut(self) -> int:
-        """Returns how many connections there were."""
+        """Aborts both sides of every connection, and returns how many connections there were."""
         count = self.connections
-        self._order(lambda: _abort(*self._links, *self._links.values()))
+        self._schedule(lambda: _abort(*self._links, *self._links.values()))
         return count
 
     @contextlib.contextmanager
     def half_open(self) -> Iterator[None]:
-        """Cuts the clients off, and lets the server learn of it only afterwards."""
+        """Aborts the clients' sides at once, and the server's sides when the block ends."""
 
-        def forsake() -> None:
-            self._forsaken.update(self._links.values())
+        def abort_clients() -> None:
+            self._kept_open.update(self._links.values())
             _abort(*self._links)
 
-        def tell_server() -> None:
-            _abort(*self._forsaken)
-            self._forsaken.clear()
+        def abort_server() -> None:
+            _abort(*self._kept_open)
+            self._kept_open.clear()
 
-        self._order(forsake)
+        self._schedule(abort_clients)
         try:
             yield
         finally:
-            self._order(tell_server)
+            self._schedule(abort_server)
 
     @contextlib.contextmanager
     def stalled(self) -> Iterator[None]:
-        """No byte is lost: all arrive late."""
-        self._order(self._flowing.clear)
+        """Holds all bytes back until the block ends. None is lost."""
+        self._schedule(self._flowing.clear)
         try:
             yield
         finally:
-            self._order(self._flowing.set)
+            self._schedule(self._flowing.set)
 
-    def _order(self, act: Callable[[], None]) -> None:
+    def _schedule(self, act: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(act)
 
     def _run(self, listener: socket.socket) -> None:
@@ -100,7 +105,7 @@ class Relay(contextlib.ExitStack):
                 target.write(chunk)
                 await target.drain()
         await self._flowing.wait()
-        if target not in self._forsaken:
+        if target not in self._kept_open:
             target.close()
 
 

@@ -1,4 +1,4 @@
-"""All that the campaign runs: S3, three shards and their clients. Also the check at each rest."""
+"""Runs S3, the shards and their clients, and checks them for leaks at each rest."""
 
 import contextlib
 import importlib
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import gpucache
 from campaign_parts import judges
 from campaign_parts.processes import Client, Process, Shard, Stuck, until
-from campaign_parts.records import TENANTS, Evidence, Role
+from campaign_parts.records import TENANTS, ClientConfig, Evidence
 from campaign_parts.relay import Relay
 from gpucache.cold.keyring import Keyring
 from gpucache.security.state_directory import State
@@ -20,7 +20,7 @@ from gpucache.security.state_directory import State
 SHARDS, CLIENTS = 3, 16
 _PATHS: tuple[Literal["auto", "tcp", "shared"], ...] = ("tcp", "shared", "tcp", "auto")
 
-# Small and short, so that eviction, expiry and reclaim all happen many times.
+# Sizes and times are small, so that eviction, expiry and reclaim all happen many times.
 _CONFIG = """
 listen = "127.0.0.1:0"
 host_memory = "32MiB"
@@ -56,10 +56,17 @@ permissions = ["read", "write", "invalidate", "map"]
 
 
 class Rig(contextlib.ExitStack):
+    """Owns every process of a campaign, and kills those that are left when it is closed.
+
+    The main thread starts it, and calls `work`, `rest` and `finish`. The fault threads call
+    `make_members` and `note_quarantine`. A method raises `Stuck` if what it waits for never
+    happens, except that a leak that stays is added to the evidence.
+    """
+
     def __init__(self, seed: int, logs: Path, evidence: Evidence) -> None:
         super().__init__()
         self._evidence = evidence
-        self._cold_hits: dict[str, int] = {}  # by generation
+        self._cold_hits: dict[str, int] = {}  # Each generation of a shard counts from zero.
         self._home = home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="campaign")))
         self.state = state = State(home / "ca")
         with state.locked():
@@ -71,11 +78,11 @@ class Rig(contextlib.ExitStack):
             state.issue(tenant)
         self.clients = [self._client(n, seed, logs) for n in range(CLIENTS)]
         self.processes: list[Process] = [*self.shards, *self.clients]
-        # The others are never killed, so that a leak adds up in them.
-        self.mortal_shards, self.mortal_clients = self.shards[1:], self.clients[CLIENTS // 2 :]
+        # The other processes are never killed, so that a leak adds up in them.
+        self.killable_shards, self.killable_clients = self.shards[1:], self.clients[CLIENTS // 2 :]
 
     def start(self) -> None:
-        s3_server = importlib.import_module("tests.cold.s3_server")  # which has no types
+        s3_server = importlib.import_module("tests.cold.s3_server")  # It has no types for mypy.
         s3_server.use_own_credentials(os.environ)
         s3 = self.enter_context(s3_server.S3Server(self._home / "s3"))
         self.s3_relay.target_port = s3.port
@@ -99,18 +106,21 @@ class Rig(contextlib.ExitStack):
 
     def work(self) -> None:
         for client in self.clients:
-            client.order("work")
+            client.send("work")
 
     def rest(self) -> None:
-        """No fault is under way. The clients stay connected, so no leak is cured by their death."""
+        """Pauses the clients, checks for leaks and records footprints. No fault may be under way.
+
+        The clients stay connected, because a disconnection could free what has leaked.
+        """
         self._bring_to_rest()
         self._await_no_leak()
         for process in self.processes:
-            if process not in (*self.mortal_shards, *self.mortal_clients):
+            if process not in (*self.killable_shards, *self.killable_clients):
                 self._evidence.footprints.setdefault(process.name, []).append(process.footprint())
 
     def note_quarantine(self) -> None:
-        """Whether a fault has caught a client with a lease, on the shards that can be asked."""
+        """Counts the shards that have memory in quarantine, leaving out those under a fault."""
         for shard in self.shards:
             if shard.lock.acquire(blocking=False):
                 try:
@@ -129,7 +139,7 @@ class Rig(contextlib.ExitStack):
 
     def _bring_to_rest(self) -> None:
         for client in self.clients:
-            client.order("rest")
+            client.send("rest")
         for client in self.clients:
             until(f"{client.name} to put and get on every shard", client.has_come_to_rest)
 
@@ -174,7 +184,7 @@ class Rig(contextlib.ExitStack):
 
     def _client(self, number: int, seed: int, logs: Path) -> Client:
         tenant = TENANTS[number % len(TENANTS)]
-        role = Role(
+        config = ClientConfig(
             seed=f"{seed} {number}",
             snapshot=str(self._home / "fleet.toml"),
             credentials=str(self.state.credentials_file(tenant)),
@@ -182,4 +192,4 @@ class Rig(contextlib.ExitStack):
             data_path=_PATHS[number % len(_PATHS)],
             retry_mutations=number % 5 == 0,
         )
-        return Client(f"client-{number}", logs, self._evidence, role)
+        return Client(f"client-{number}", logs, self._evidence, config)

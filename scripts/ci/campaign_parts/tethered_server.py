@@ -1,4 +1,4 @@
-"""`gpucache-server`, which dies when its stdin ends, so that a killed campaign leaves none."""
+"""Runs `gpucache-server` until its stdin ends, so that a killed campaign leaves no server."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""One client's calls, and the check of every byte that they bring. One thread."""
+"""One client's calls, and the check of every byte that they return. The main thread runs it."""
 
 import hashlib
 import random
@@ -15,12 +15,15 @@ import gpucache
 Bytes = NDArray[np.uint8]
 _LAYERS = 4
 _POISON = 0xA5
-_RECENT_CHAINS = 6  # the mean age of a chain that is asked for; more than memory holds
+# The mean age, in chains, of a chain that is asked for. Memory holds fewer, so S3 is read too.
+_RECENT_CHAINS = 6
 _NOISE = np.random.default_rng(0).integers(0, 1 << 64, 1 << 18, np.uint64)
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """The size of a workload's blocks and chains, and how often a new chain appears."""
+
     block_bytes: int
     chain_blocks: int
     new_chain_every_s: float
@@ -29,12 +32,12 @@ class Shape:
 SHAPES = (Shape(4104, 48, 8), Shape(64 << 10, 12, 12), Shape(1 << 20, 4, 20))
 
 
-class Wrong(Exception):
-    """The cache gave what it must not."""
+class WrongResult(Exception):
+    """The cache returned something that it must not, or wrote to memory that it was not given."""
 
 
 def block_of(tenant: str, key: bytes, size_bytes: int) -> Bytes:
-    """Tenants use equal keys, so another tenant's block is a wrong one."""
+    """Returns the bytes that belong under a key. They differ by tenant, since keys do not."""
     word = int.from_bytes(hashlib.sha256(tenant.encode() + key).digest()[:8])
     start = word % (len(_NOISE) // 2)
     words: NDArray[np.uint64] = _NOISE[start : start + size_bytes // 8] ^ np.uint64(word)
@@ -42,9 +45,11 @@ def block_of(tenant: str, key: bytes, size_bytes: int) -> Bytes:
 
 
 class Workload:
-    """One contract's calls. Between them, its buffers and pages hold poison.
+    """Makes random calls under one contract, on the client's main thread, and checks each result.
 
-    So a write after a call has returned is seen, and a late read stores a wrong block.
+    Between calls, its buffers and pages are filled with a poison byte. A write after a call has
+    returned therefore shows at the next call, and a late read stores a block that fails a later
+    check. A failed check raises `WrongResult`, and the workload stays usable.
     """
 
     def __init__(
@@ -69,9 +74,10 @@ class Workload:
         self._pages = self._cache.register(list(self._kv), page_axis=1)
 
     def step(self) -> None:
-        """As an engine does: read a chain's prefix, and store the rest."""
+        """Usually reads a chain's prefix and stores the rest, as an engine does."""
         rng, keys = self._rng, self._recent_chain()
-        if rng.random() < 0.005:  # seldom, since each leaves tombstones for every start to read
+        # Invalidations are rare, since each leaves tombstones that every shard reads at its start.
+        if rng.random() < 0.005:
             self.invalidate()
         elif rng.random() < 0.2:
             self.look_up(keys)
@@ -79,7 +85,7 @@ class Workload:
             rng.choice((self.put, self.save))(keys)
 
     def reaches_every_shard(self) -> bool:
-        """Keys outside a chain each have a route of their own."""
+        """Puts and gets random keys, which are routed one by one and so spread over the shards."""
         keys = [self._rng.randbytes(32) for _ in range(self._shape.chain_blocks // 2)]
         return self.put(keys) == len(keys) and self.get(keys) == len(keys)
 
@@ -137,20 +143,23 @@ class Workload:
             else:
                 found = self._client.lookup_async([self._contract], asked).result()
         if found > len(keys):
-            raise Wrong("lookup found a key that nobody has put")
+            raise WrongResult("lookup found a key that nobody has put")
 
     def invalidate(self) -> None:
-        """A chain that nobody else puts. Across epochs, an invalidation may take time to hold."""
+        """Puts and invalidates a chain that no other client uses, and checks that it is gone.
+
+        The check is skipped if the epoch changes, since an invalidation may then take time to hold.
+        """
         keys = self._contract.keys(range(3), salt=self._rng.randbytes(16))
         epoch = self._client.stats.epoch
         self.put(keys)
         with self._timed("invalidate"):
             confirmed = self._cache.invalidate(keys)
         if self.get(keys) and confirmed == len(keys) and self._client.stats.epoch == epoch:
-            raise Wrong("get brought a block whose invalidation was confirmed")
+            raise WrongResult("get brought a block whose invalidation was confirmed")
 
     def _recent_chain(self) -> list[bytes]:
-        """The clock names the newest, so that all clients agree on it."""
+        """The number of the newest chain comes from the clock, so that all clients agree on it."""
         newest = int(time.monotonic() / self._shape.new_chain_every_s)
         chain = newest - int(self._rng.expovariate(1 / _RECENT_CHAINS))
         blocks = self._rng.randint(1, self._shape.chain_blocks)
@@ -166,7 +175,7 @@ class Workload:
     def _check(self, call: str, keys: list[bytes], blocks: list[Bytes]) -> int:
         for key, block in zip(keys[: len(blocks)], blocks, strict=True):
             if not np.array_equal(block, self._block(key)):
-                raise Wrong(f"{call} brought wrong bytes for the key {key.hex()}")
+                raise WrongResult(f"{call} brought wrong bytes for the key {key.hex()}")
         self._count("asked_blocks", len(keys))
         self._count(f"{call}_hit_blocks", len(blocks))
         self._count("checked_bytes", len(blocks) * self._shape.block_bytes)
@@ -176,4 +185,4 @@ class Workload:
 def _check_poison(memory: Bytes) -> None:
     if memory.min() != _POISON or memory.max() != _POISON:
         memory.fill(_POISON)
-        raise Wrong("memory was written that no call under way had been given")
+        raise WrongResult("memory was written that no call under way had been given")

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
-from fuzzing.mutations import as_json, as_toml, saved_otherwise
+from fuzzing.mutations import as_json, as_toml, reencoded
 from fuzzing.parser import Parser
 from fuzzing.wire import CONTRACTS
 from gpucache.base import linux
@@ -20,7 +20,7 @@ from gpucache.security.revocations import Issued, Revocations
 from gpucache.server import settings
 from gpucache.transport.addresses import Address
 
-# No config names `credentials`, which would have it open whatever path a mutation made.
+# No sample sets `credentials`, because the loader would open whatever path a mutation made.
 _CONFIGS = [
     b"""\
 listen = "127.0.0.1:7380"
@@ -79,10 +79,10 @@ def parsers(scratch: Path) -> list[Parser]:
 
     def of_toml(name: str, parse: Callable[[bytes], object], texts: list[bytes]) -> Parser:
         values = [tomllib.loads(each.decode()) for each in texts]
-        return Parser(name, parse, ConfigError, values, as_toml, 30, texts, saved_otherwise)
+        return Parser(name, parse, ConfigError, values, as_toml, 30, texts, reencoded)
 
     def of_json(name: str, read: Callable[[Path], object], *values: object) -> Parser:
-        return Parser(name, from_file(read), ConfigError, values, as_json, 25, wrap=saved_otherwise)
+        return Parser(name, from_file(read), ConfigError, values, as_json, 25, wrap=reencoded)
 
     def of_word(name: str, parse: Callable[[str], object], *words: bytes) -> Parser:
         return Parser(name, lambda data: parse(os.fsdecode(data)), ConfigError, words, weight=20)
@@ -91,7 +91,7 @@ def parsers(scratch: Path) -> list[Parser]:
     return [
         of_toml("configs", from_file(settings.load), _CONFIGS),
         of_toml("snapshots", _read_snapshot, [_SNAPSHOT]),
-        Parser("traces", trace, ConfigError, [_TRACE], _as_lines, 40, wrap=saved_otherwise),
+        Parser("traces", trace, ConfigError, [_TRACE], _as_lines, 40, wrap=reencoded),
         of_json("abi-files", read_abi, CONTRACTS[0] | {"block_bytes": 4096}, CONTRACTS[1]),
         of_json("cold-keys", lambda path: Keyring.read(path).cluster_id, _COLD_KEY),
         of_json("revocations", lambda path: Revocations.read(path).to_json(), _REVOKED),

@@ -36,7 +36,7 @@ from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import OPENING, REQUEST, Op
 
 _BLOCKS = 2
-_FILL, _PIN = 1, 2  # the leases that each lane finds
+_FILL, _PIN = 1, 2  # These two leases are open whenever a lane is served.
 _RECORD_BYTES = records.MIN_RECORD_BYTES
 _PAYLOAD = np.frombuffer(random.Random(0).randbytes(_BLOCKS * CONTRACT.block_bytes), np.uint8)
 
@@ -62,13 +62,18 @@ def parsers() -> list[Parser]:
 
 
 class _Link:
+    """Makes a new loopback connection for each input, so that a failure affects no later one."""
+
     def __init__(self) -> None:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.scratch = Scratch(StepSizer(STEP_BYTES, STEP_BYTES))
 
     @contextlib.contextmanager
     def ends(self) -> Iterator[tuple[socket.socket, socket.socket]]:
-        """Either holds a whole input unread. They end by a reset, which leaves no port waiting."""
+        """Yields both ends of a connection whose buffers hold a whole input unread.
+
+        The connection ends with a reset, so that its port is not left in TIME_WAIT.
+        """
         with socket.socket() as near:
             near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
             near.connect(self._listener.getsockname())
@@ -81,7 +86,7 @@ class _Link:
 
 
 def _left_s() -> float:
-    return 3600  # so that the fuzzer sees a wait as a hang
+    return 3600  # A lane never times out, so the fuzzer sees any wait as a hang.
 
 
 def _of_records(name: str, link: _Link, key: bytes) -> Parser:
@@ -99,15 +104,18 @@ def _of_records(name: str, link: _Link, key: bytes) -> Parser:
             Lane(far, key, key).receive(room, _RECORD_BYTES, link.scratch, _left_s)
         assert np.array_equal(target, _PAYLOAD), "a wrong byte was accepted"
 
-    def sometimes_whole(chance: random.Random, data: bytes) -> bytes:
-        """What follows the last record is the next request's, and must not be read."""
-        return sent + data[:64] if chance.random() < 0.05 else data
+    def sometimes_whole(rng: random.Random, data: bytes) -> bytes:
+        """Bytes after the last record belong to the next request, and must not be read."""
+        return sent + data[:64] if rng.random() < 0.05 else data
 
     return Parser(name, receive, Fault, [sent], weight=8, wrap=sometimes_whole)
 
 
 class _Shard:
-    """The server's own store, dispatcher and lane server, with no control connection."""
+    """The server's own store, dispatcher and lane server, with no control connection.
+
+    Each input is served for a new client, whose leases are released afterwards even if it fails.
+    """
 
     def __init__(self, link: _Link) -> None:
         self._link = link
@@ -170,11 +178,12 @@ class _Shard:
         try:
             await self._lanes.serve(far, lambda *_, **__: None)
         except Fault as fault:
-            if not (is_whole and fault.cause is Cause.UNREACHABLE):  # the end of the input
+            # The end of the input is no refusal if it comes between two requests.
+            if not (is_whole and fault.cause is Cause.UNREACHABLE):
                 raise
 
     def _send(self, sock: socket.socket, ticket: m.LaneTicket, data: bytes) -> bool:
-        """Returns whether it ended between two requests."""
+        """Returns whether the input ends between two requests."""
         mask = ticket.ticket.rjust(OPENING.size, b"\0")
         sock.sendall(bytes(a ^ b for a, b in zip(data, mask, strict=False)))
         lane = Lane(sock, ticket.to_server_key, ticket.to_client_key)

@@ -1,4 +1,4 @@
-"""A parser, as the fuzzer sees it."""
+"""The description of one parser, and the generation of its inputs."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -10,28 +10,35 @@ from fuzzing import mutations
 
 @dataclass(frozen=True, slots=True)
 class Parser:
+    """A function that must accept any bytes, or refuse them with the exception `refusal`.
+
+    `values` are valid inputs as plain values, which `encode` turns into bytes. `texts` are valid
+    inputs in forms that `encode` does not write. `wrap` may change a generated input once more.
+    `weight` is the parser's share of all inputs, and is lower for a slow parser.
+    """
+
     name: str
     parse: Callable[[bytes], object]
-    refusal: type[Exception]  # the one error that it documents
-    values: Sequence[Any]  # valid inputs, as plain values
+    refusal: type[Exception]
+    values: Sequence[Any]
     encode: Callable[[Any], bytes] = bytes
-    weight: int = 10  # its share of the inputs; less where one takes long
-    texts: Sequence[bytes] = ()  # more valid inputs, in forms that `encode` does not write
-    wrap: Callable[[random.Random, bytes], bytes] | None = None  # what may happen to one afterwards
+    weight: int = 10
+    texts: Sequence[bytes] = ()
+    wrap: Callable[[random.Random, bytes], bytes] | None = None
 
     @property
     def samples(self) -> list[bytes]:
         return [*map(self.encode, self.values), *self.texts]
 
-    def generate(self, chance: random.Random) -> bytes:
-        """Odd values in a sound encoding get past the syntax; odd bytes test the syntax."""
-        value, way = chance.choice(self.values), chance.random()
+    def generate(self, rng: random.Random) -> bytes:
+        """Mutates either the bytes, to test the syntax, or a value, to test the later checks."""
+        value, way = rng.choice(self.values), rng.random()
         if isinstance(value, bytes) or way < 0.4:
-            is_text = self.texts and chance.random() < 0.5
-            data = chance.choice(self.texts) if is_text else self.encode(value)
-            data = mutations.of_bytes(chance, data)
+            is_text = self.texts and rng.random() < 0.5
+            data = rng.choice(self.texts) if is_text else self.encode(value)
+            data = mutations.of_bytes(rng, data)
         elif way < 0.41:
-            data = mutations.deepened(chance, self.encode(value))
+            data = mutations.deeply_nested(rng, self.encode(value))
         else:
-            data = self.encode(mutations.of_value(chance, value))
-        return self.wrap(chance, data) if self.wrap else data
+            data = self.encode(mutations.of_value(rng, value))
+        return self.wrap(rng, data) if self.wrap else data

@@ -1,4 +1,4 @@
-"""Frames, messages, packets, GPU tickets, contracts, and the HTTP routes."""
+"""Frames, messages, packets, GPU tickets, contracts, and requests to the HTTP endpoints."""
 
 import functools
 import json
@@ -41,7 +41,7 @@ _REQUESTS = [
 
 
 class NotServed(Exception):
-    """An HTTP request got an error's status, or no answer."""
+    """An HTTP request got an error status, or no answer."""
 
 
 def parsers() -> list[Parser]:
@@ -55,7 +55,7 @@ def parsers() -> list[Parser]:
         _of_packets("server-packets", m.Notice),
         Parser("gpu-tickets", vmm_ticket.read, InvalidArgument, [ticket], _framed, 40),
         Parser("contracts", _read_contract, InvalidArgument, CONTRACTS, mutations.as_json, 30),
-        Parser("http", _ask_routes, NotServed, _REQUESTS, weight=5),
+        Parser("http", _ask_endpoints, NotServed, _REQUESTS, weight=5),
     ]
 
 
@@ -74,7 +74,7 @@ def _of_packets(name: str, kinds: Any) -> Parser:
 
 
 def _examples(kinds: Any) -> list[Any]:
-    """One of each message, from its declaration, so that a new one cannot be forgotten."""
+    """Builds each message from its declaration, so that a new one cannot be forgotten."""
     union: Any = msgspec.inspect.type_info(kinds)
     return [_example(each) for each in union.types]
 
@@ -120,13 +120,13 @@ def _read_contract(encoded: bytes) -> None:
     assert json.loads(contract.encode(found))["model"] == found.model
 
 
-def _ask_routes(request: bytes) -> None:
+def _ask_endpoints(request: bytes) -> None:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(request)
         theirs.shutdown(socket.SHUT_WR)
-        routes = HttpEndpoints(lambda: b"metrics", lambda: None)
-        trio.run(routes.serve, ours, lambda *_, **__: None)
+        endpoints = HttpEndpoints(lambda: b"metrics", lambda: None)
+        trio.run(endpoints.serve, ours, lambda *_, **__: None)
         answer = theirs.recv(4096)
     if not answer.startswith(b"HTTP/1.1 200 "):
         raise NotServed(answer)
