@@ -10,11 +10,11 @@ from pathlib import Path
 
 from gpucache.measuring.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
 from gpucache.measuring.trace import read_trace
+from gpucache.measuring.workload import read_status
 from gpucache.testing import EmbeddedServer
-from tests.support.servers import status
 
 
-def replayed(options: argparse.Namespace, cold: str | None) -> dict:
+def replayed(options: argparse.Namespace, cold: str | None) -> dict[str, object]:
     with (
         EmbeddedServer(options.memory_blocks * options.block_bytes, cold=cold) as server,
         server.connect() as client,
@@ -24,7 +24,7 @@ def replayed(options: argparse.Namespace, cold: str | None) -> dict:
             replay.send(ids)
         report = replay.report(client.stats)
         kept = {name: report[name] for name in ("blocks", "hit_rate", "corrupt_blocks", "faults")}
-        tier = status(server)["cold"]
+        tier = read_status(server)["cold"]
         return kept | {"cold": tier and {name: tier[name] for name in ("packs", "lost_blocks")}}
 
 

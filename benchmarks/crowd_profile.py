@@ -1,26 +1,25 @@
-"""Where the time goes in the two rows that load a whole server, by the kernel's own accounts.
+"""Shows where the time goes in the two rows that load a whole server, from the kernel's counts.
 
-python benchmarks/crowd_profile.py [--lanes 8] [--tiny]
+    python benchmarks/crowd_profile.py [--lanes 8] [--tiny]
 
-Of the slowest lookups beside full lanes: how long each end ran, and waited for a core. Of 8 and 64
-clients: the CPU time that a get of 32 MiB takes on the server's trio thread, and on its others.
+For the slowest lookups beside full lanes, it prints how long each end ran and how long it waited
+for a core. For 8 and for 64 clients, it prints the CPU time that a get of 32 MiB takes on the
+server's trio thread and on its other threads.
 """
 
 import argparse
 import contextlib
-import itertools
 import json
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from groups import GIB, MIB, Scale
-from groups.clients import getter, room_bytes
-from groups.control import stored_chains
-from groups.crowd import Crowd
+from groups.clients import getter, room_bytes, timed_lookup
+from groups.crowd import ClientSetup, Crowd, Transfer
 
-from gpucache.measuring.rows import seconds
 from gpucache.measuring.workload import TIMEOUT_S, await_memory
 from gpucache.testing import EmbeddedServer
 from gpucache.transport.tcp import lanes
@@ -31,48 +30,50 @@ def ran_and_waited_ms(thread: Path) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def getter_with(lane_count: int, *arguments):
+def getter_with(lane_count: int, *arguments: object) -> Iterator[Transfer]:
     lanes.lanes_per_shard = lambda: lane_count
     with getter(*arguments) as transfer:
         yield transfer
 
 
-def slowest_lookups(server: EmbeddedServer, scale: Scale, member, stretch_s: float) -> dict:
+def slowest_lookups(
+    server: EmbeddedServer, scale: Scale, setup: ClientSetup, duration_s: float
+) -> dict[str, float]:
     ends = Path("/proc/thread-self"), Path(f"/proc/{server.pid}/task/{server.pid}")
-    crowd = Crowd(partial(member, scale.workload(GIB, 2 * MIB, 1)), 1)
+    crowd = Crowd(partial(setup, scale.workload(GIB, 2 * MIB, 1)), 1)
     with crowd, server.connect(timeout=TIMEOUT_S) as client:
-        (cache, chains), samples = stored_chains(client, scale), []
-        began = crowd.start(1, stretch_s)
-        time.sleep(max(0, began - time.monotonic()))
-        for chain in itertools.cycle(chains):
+        lookup_s = timed_lookup(client, scale)
+
+        def sample() -> list[float]:
             before = np.concatenate([ran_and_waited_ms(end) for end in ends])
-            took_ms = 1e3 * seconds(partial(cache.lookup, chain))
+            took_ms = 1e3 * lookup_s()
             after = np.concatenate([ran_and_waited_ms(end) for end in ends])
-            samples.append([took_ms, *(after - before)])
-            if time.monotonic() > began + stretch_s:
-                break
+            return [took_ms, *(after - before)]
+
+        table = np.array(crowd.meanwhile(1, duration_s, sample))
         crowd.shares()
         crowd.check()
-    table = np.array(samples)
     p99_ms = np.percentile(table[:, 0], 99)
     names = ("took", "client_ran", "client_waited", "server_ran", "server_waited")
     means = zip(names, table[table[:, 0] >= p99_ms].mean(axis=0), strict=True)
     return {"p99_ms": p99_ms} | {f"{name}_ms": mean for name, mean in means}
 
 
-def cost_of_gets(server: EmbeddedServer, scale: Scale, member, stretch_s: float):
+def cost_of_gets(
+    server: EmbeddedServer, scale: Scale, setup: ClientSetup, duration_s: float
+) -> Iterator[dict[str, float]]:
     def ran_ms() -> np.ndarray:
         threads = Path(f"/proc/{server.pid}/task")
         ran = {}
         for thread in threads.iterdir():
-            with contextlib.suppress(OSError):  # it has ended
+            with contextlib.suppress(OSError):  # The thread has ended.
                 ran[int(thread.name)] = ran_and_waited_ms(thread)[0]
         return np.array([ran.pop(server.pid), sum(ran.values())])
 
     workload, counts = scale.workload(32 * MIB, 2 * MIB, 1), (2, 3) if scale.tiny else (8, 64)
-    with Crowd(partial(member, workload), counts[-1]) as crowd:
+    with Crowd(partial(setup, workload), counts[-1]) as crowd:
         for count in counts:
-            before, began = ran_ms(), crowd.start(count, stretch_s)
+            before, began = ran_ms(), crowd.start(count, duration_s)
             gb_s = sum(crowd.shares())
             gets = gb_s * 1e9 * (time.monotonic() - began) / workload.size_bytes
             trio_ms, others_ms = (ran_ms() - before) / gets
@@ -88,8 +89,8 @@ def main() -> None:
     scale = Scale(options.tiny)
     with EmbeddedServer(room_bytes(scale)) as server:
         await_memory(server)
-        member = partial(getter_with, options.lanes, server.address, server.credentials)
-        terms = (server, scale, member, 0.1 if scale.tiny else 8)
+        setup = partial(getter_with, options.lanes, server.address, server.credentials)
+        terms = (server, scale, setup, 0.1 if scale.tiny else 8)
         for figures in (slowest_lookups(*terms), *cost_of_gets(*terms)):
             print(json.dumps({name: round(each, 2) for name, each in figures.items()}))
 

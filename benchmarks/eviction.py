@@ -19,10 +19,12 @@ from typing import Protocol
 from gpucache.measuring.trace import read_trace
 
 CAPACITIES = [1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072]
-Queue = OrderedDict[int, None]  # the next to leave is first
+Queue = OrderedDict[int, None]  # The block that is evicted next comes first.
 
 
 class Policy(Protocol):
+    """An eviction policy. `use` stores a request's blocks, and evicts down to the capacity."""
+
     @property
     def stored(self) -> Container[int]: ...
 
@@ -30,6 +32,8 @@ class Policy(Protocol):
 
 
 class Lru:
+    """Evicts the block that was used least recently."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity, self.stored = capacity, Queue()
 
@@ -42,11 +46,12 @@ class Lru:
 
 
 class Aging:
-    """GreedyDual: a block's rank is its worth, on top of the rank of the last block to leave."""
+    """GreedyDual: a block's rank is its worth plus the rank of the last block that was evicted."""
 
     def __init__(self, capacity: int, worth: Callable[[int, int], float]) -> None:
         self.capacity, self.worth, self.floor = capacity, worth, 0.0
-        self.stored: dict[int, tuple[int, int]] = {}  # its uses, and the number of its last
+        # Each block has its count of uses, and the serial number of its last use.
+        self.stored: dict[int, tuple[int, int]] = {}
         self.ranks: list[tuple[float, int, int]] = []
         self.numbers = itertools.count()
 
@@ -63,7 +68,10 @@ class Aging:
 
 
 class Arc:
-    """Blocks used once and blocks used again share the room as the ghosts of each ask for it."""
+    """ARC: blocks used once and blocks used again have separate queues that share the capacity.
+
+    Each queue remembers the ids that it evicted, its ghosts. A use of a ghost enlarges that queue.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.room_for_once = capacity, 0.0

@@ -1,4 +1,4 @@
-"""`gpucache cluster up`, for the fleet's benchmarks."""
+"""Runs `gpucache cluster up` as a child process, for the fleet's benchmarks."""
 
 import contextlib
 import json
@@ -16,6 +16,12 @@ COMMAND = [sys.executable, "-m", "gpucache.cli.main"]
 
 
 class Fleet(contextlib.ExitStack):
+    """Local shards that can be killed and restarted, and that stop when it is closed.
+
+    The main thread calls it. If a process does not start, it stops the others and exits with their
+    log.
+    """
+
     def __init__(self, shards: int, room_bytes: int) -> None:
         super().__init__()
         self._state = Path(self.enter_context(tempfile.TemporaryDirectory()))

@@ -33,6 +33,7 @@ from gpucache.measuring.replay import replay_contract
 from gpucache.membership.ownership_table import owner_table, slots_of
 from gpucache.membership.snapshot import MAX_SHARDS
 from gpucache.membership.snapshot_text import to_text
+from gpucache.memory.headroom import resident_bytes
 from gpucache.routing.routes import Routes
 from gpucache.testing import EmbeddedServer
 from gpucache.transport.addresses import Address
@@ -49,7 +50,7 @@ def snapshot_of(ports: list[int]) -> gpucache.Snapshot:
 
 
 def scattered_keys(count: int) -> list[bytes]:
-    """A route for each: the most that a call can ask of routing."""
+    """Returns keys outside any chain. Each is routed by itself, which is routing's worst case."""
     return [hashlib.sha256(b"%d" % number).digest() for number in range(count)]
 
 
@@ -80,7 +81,7 @@ def time_routing(shards: int) -> dict[str, Any]:
 
 
 def forward(target: Address, count: int, parent: Connection) -> None:
-    """In a process of its own, so that none of this counts as the client's."""
+    """Forwards `count` ports to `target`. Its own process keeps its sockets out of the figures."""
 
     async def pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError), contextlib.closing(sink):
@@ -93,8 +94,8 @@ def forward(target: Address, count: int, parent: Connection) -> None:
         await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
 
     async def serve() -> None:
-        doors = [await asyncio.start_server(link, "127.0.0.1", 0) for _ in range(count)]
-        parent.send([door.sockets[0].getsockname()[1] for door in doors])
+        listeners = [await asyncio.start_server(link, "127.0.0.1", 0) for _ in range(count)]
+        parent.send([each.sockets[0].getsockname()[1] for each in listeners])
         await asyncio.Event().wait()
 
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -107,12 +108,11 @@ def footprint() -> dict[str, int]:
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             sockets += os.readlink(f"/proc/self/fd/{fd}").startswith("socket:")
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "sockets": sockets,
         "fds": len(os.listdir("/proc/self/fd")),
         "threads": threading.active_count(),
-        "resident_mib": pages * resource.getpagesize() >> 20,
+        "resident_mib": resident_bytes() >> 20,
     }
 
 
@@ -123,14 +123,16 @@ def a_key_for_each_shard(snapshot: gpucache.Snapshot) -> list[bytes]:
 
 
 def watch_footprint(shards: int) -> Iterator[dict[str, Any]]:
-    """Each pass puts a block on every shard, and gets it. Its figures are peaks above the start."""
+    """Puts and gets a block on every shard in each pass, and yields the pass's peak growth."""
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(EmbeddedServer("64MiB"))
         spawn = multiprocessing.get_context("spawn")
         ours, theirs = spawn.Pipe()
-        doors = spawn.Process(target=forward, args=(Address.parse(server.address), shards, theirs))
-        doors.start()
-        stack.callback(doors.kill)
+        forwarder = spawn.Process(
+            target=forward, args=(Address.parse(server.address), shards, theirs)
+        )
+        forwarder.start()
+        stack.callback(forwarder.kill)
         theirs.close()
         snapshot = snapshot_of(ours.recv())
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "fleet.toml")

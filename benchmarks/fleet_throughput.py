@@ -2,9 +2,9 @@
 
     python benchmarks/fleet_throughput.py
 
-Each shard stands in for a machine, so it is held to cores of its own: an eighth of them. The
-clients, a process each, share the other half. The peer is the first shard dialled by its address,
-with no routing.
+Each shard stands in for a machine, so it is pinned to an eighth of the cores. The clients, one
+process each, share the other half. For comparison, they also connect to the first shard by its
+address, with no routing.
 """
 
 import argparse
@@ -28,17 +28,17 @@ from gpucache.measuring.replay import replay_contract
 FLEETS = (1, 2, 4)
 CHAIN_BLOCKS = 16
 TIMEOUT_S = 30
-_together: Barrier
+_barrier: Barrier
 
 
 def join(barrier: Barrier, cores: list[int]) -> None:
-    global _together
-    _together = barrier
+    global _barrier
+    _barrier = barrier
     os.sched_setaffinity(0, cores)
 
 
 def work(address: str, credentials: Path, number: int, options: argparse.Namespace) -> list[float]:
-    """One client's bytes a second, for puts and for gets."""
+    """Returns one client's bytes a second, for puts and for gets."""
     contract = replay_contract(options.block_bytes)
     ids = np.arange(options.chains * CHAIN_BLOCKS) + (number << 32)
     chains = [contract.keys_from_hashes(each) for each in ids.reshape(-1, CHAIN_BLOCKS).tolist()]
@@ -59,7 +59,7 @@ def work(address: str, credentials: Path, number: int, options: argparse.Namespa
         return is_whole and found[:, :32].tobytes() == b"".join(keys)
 
     def rate(call: Callable[[list[bytes]], bool]) -> float:
-        _together.wait(TIMEOUT_S)
+        _barrier.wait(TIMEOUT_S)
         began = time.perf_counter()
         for done, keys in enumerate(itertools.cycle(chains), 1):
             if not call(keys):
@@ -79,8 +79,8 @@ def work(address: str, credentials: Path, number: int, options: argparse.Namespa
     return rates
 
 
-def await_memory(fleet: Fleet) -> None:
-    """The shards take theirs in the background, which would slow the first figure."""
+def await_steady_memory(fleet: Fleet) -> None:
+    """Waits until the shards stop allocating in the background, which would slow a figure."""
     before = None
     while before != (
         now := [each["tiers"]["host"]["allocated_bytes"] for each in fleet.statuses()]
@@ -98,7 +98,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         Fleet(most, max(16 << 20, stored_bytes * 5 // 4)) as fleet,
         ProcessPoolExecutor(options.clients, spawn, join, joining) as clients,
     ):
-        await_memory(fleet)
+        await_steady_memory(fleet)
         for place, member in enumerate(fleet.members if each else ()):
             for thread in os.listdir(f"/proc/{fleet.pids[member.name]}/task"):
                 os.sched_setaffinity(int(thread), cores[place * each : (place + 1) * each])

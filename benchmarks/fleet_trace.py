@@ -25,7 +25,7 @@ from gpucache.memory.budget import max_blocks
 from gpucache.testing import EmbeddedServer
 
 CONTRACT = replay_contract(256)
-TIMEOUT_S = 60  # so that a busy machine costs no hit
+TIMEOUT_S = 60  # A long timeout keeps a busy machine from turning hits into misses.
 BATCH_KEYS = 4096
 
 Requests = list[list[int]]
@@ -39,7 +39,7 @@ def room_for(blocks: int) -> int:
 
 
 def blocks_of(requests: Requests) -> dict[bytes, int]:
-    """Each distinct key, with its id in the trace."""
+    """Maps each distinct key to its id in the trace."""
     pairs = (zip(CONTRACT.keys_from_hashes(ids), ids, strict=True) for ids in requests)
     return dict(itertools.chain.from_iterable(pairs))
 
@@ -53,7 +53,7 @@ def hits_of(replay: Replay, requests: Requests) -> list[int]:
 
 
 def store(cache: gpucache.BlockCache, replay: Replay, blocks: dict[bytes, int]) -> None:
-    """Through the client that saw the shard die, so this ends only once it uses that one again."""
+    """Puts blocks until all are stored, which also waits for the client to reconnect to a shard."""
     give_up_at = time.monotonic() + TIMEOUT_S
     while missing := list(absent(cache, blocks)):
         if time.monotonic() > give_up_at:
@@ -109,7 +109,7 @@ def kill_each(requests: Requests, shards: int, after_kill: int | None) -> dict[s
         store(cache, replay, early)
         unharmed, kept = sum(hits_of(replay, later)), []
         for member in fleet.members:
-            # The fleet goes back to how it was halfway, without the first half being sent again.
+            # Removing the later blocks restores the halfway state without a second replay.
             if cache.invalidate(late) != len(late):
                 raise SystemExit("the second half's blocks could not be removed")
             fleet.kill(member.name)

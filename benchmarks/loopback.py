@@ -1,4 +1,4 @@
-"""Ports for peers' servers, and the network namespace of those that listen on every address."""
+"""Loopback ports for the servers of other caches, which may run in a network namespace."""
 
 import fcntl
 import socket
@@ -10,7 +10,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def raise_loopback() -> None:
-    """In a new namespace it is down."""
+    """Brings the loopback interface up, since it is down in a new network namespace."""
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 

@@ -32,8 +32,9 @@ from gpucache.version import VERSION
 FORMAT = 1
 GROUPS = ["control", "index", "tcp", "clients", "pages", "ranks", "engine", "mooncake", "pegaflow"]
 NEED_A_GPU = {"pages", "ranks", "engine", "pegaflow"}
-# Peers of the same name. They may listen on every address, so they get nothing but loopback.
-KEPT_APART = {"mooncake", "pegaflow"}
+# These groups run the package of the same name. Its servers may listen on every address, so each
+# group gets a network namespace with nothing but loopback.
+LOOPBACK_ONLY = {"mooncake", "pegaflow"}
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
 
 
@@ -47,7 +48,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.in_group:
         return measure_group(options.only[0], Scale(options.tiny), options.out)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its group ends too
+    # SIGTERM unwinds the stack as Ctrl-C does, so that the running group is killed too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     machine = describe_machine()
     results = {"format": FORMAT, "machine": machine, "tiny": options.tiny}
     earlier = json.loads(options.out.read_text()) if options.out.exists() else results
@@ -60,7 +62,7 @@ def main() -> None:
         if group in NEED_A_GPU and not machine["gpu"]:
             print(f"{group}: skipped, since there is no GPU")
             continue
-        if group in KEPT_APART and not importlib.util.find_spec(group):
+        if group in LOOPBACK_ONLY and not importlib.util.find_spec(group):
             print(f"{group}: skipped, since it is not installed")
             continue
         failures.pop(group, None)
@@ -76,9 +78,9 @@ def main() -> None:
 
 
 def run_group(group: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    ours, theirs = os.pipe()  # not stdout, on which peers chatter
+    ours, theirs = os.pipe()  # Rows cannot go on stdout, because other caches print there.
     command = [
-        *(UNSHARE if group in KEPT_APART else []),
+        *(UNSHARE if group in LOOPBACK_ONLY else []),
         sys.executable,
         __file__,
         f"/dev/fd/{theirs}",
@@ -114,7 +116,7 @@ def measure_group(group: str, scale: Scale, pipe: Path) -> None:
         def reporting_failure() -> Iterator[None]:
             try:
                 yield
-            except Exception as error:  # noqa: BLE001 - whatever it is, the other rows go on
+            except Exception as error:  # noqa: BLE001 - The other rows go on after any failure.
                 traceback.print_exc()
                 print(json.dumps({"failure": f"{type(error).__name__}: {error}"}), file=out)
 
@@ -151,7 +153,7 @@ def in_brief(report: dict[str, Any]) -> str:
 
 
 def as_json(results: dict[str, Any]) -> str:
-    """A line for each figure."""
+    """Formats the results with one line for each figure, so that a diff of them is short."""
     text = json.dumps(results, indent=1, ensure_ascii=False)
     return (
         re.sub(r'\{\s*("median"[^}]*?)\s*\}', lambda m: f"{{{' '.join(m[1].split())}}}", text)

@@ -38,7 +38,10 @@ CONTRACT = replay_contract(BLOCK_BYTES, block_tokens=1)
 
 
 class Pages:
-    """The engine's GPU memory. Every block in it is different, and can be made again."""
+    """The engine's GPU memory. Every block in it is different, and can be computed again.
+
+    The main thread calls it with the device current. A failure ends the benchmark.
+    """
 
     def __init__(self, size_bytes: int) -> None:
         self.device = open_device(0)
@@ -81,8 +84,8 @@ class Pages:
         self.device.synchronize(0)
 
 
-def drivers_own(size_bytes: int) -> dict[str, float]:
-    """In a process of its own: the driver's checkpoint of as many private bytes."""
+def time_driver_checkpoint(size_bytes: int) -> dict[str, float]:
+    """Times the driver's checkpoint of as much memory. It needs a process of its own."""
     vmm.allocate(size_bytes, handle_types=vmm.HandleType.NONE)
     return {
         "driver_checkpoint_s": seconds(lambda: checkpoint.take(60)),
@@ -149,7 +152,7 @@ def measure(size_bytes: int, cycles: int, with_checkpoint: bool) -> dict[str, An
         by_lane = client.stats.payload_bytes_received
     pages.close()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        peer = child.submit(drivers_own, size_bytes).result()
+        peer = child.submit(time_driver_checkpoint, size_bytes).result()
     medians = {name: statistics.median(row[name] for row in rows) for name in rows[0]}
     return {
         "gpu": pages.device.name,

@@ -25,9 +25,9 @@ from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 
 CONTRACT = replay_contract(16 << 10)
-LOOKUP_KEYS, CHAINS = 512, 4  # 32 MiB in all
+LOOKUP_KEYS, CHAINS = 512, 4  # The quiet tenant stores 32 MiB.
 PAUSE_S = 0.001
-TIMEOUT_S = 60  # so that a busy machine costs no hit
+TIMEOUT_S = 60  # A long timeout keeps a busy machine from turning hits into misses.
 ACL = '[[acl]]\nidentity = "{0}"\ntenant = "{0}"\npermissions = ["read", "write", "map"]\n'
 CONFIG = ACL.format("quiet") + ACL.format("noisy") + '[tenants.quiet]\nguaranteed_memory = "64MiB"'
 
@@ -82,7 +82,7 @@ def measure(server: EmbeddedServer, options: argparse.Namespace) -> dict[str, An
     quiet, flooded = [], []
 
     def await_flood() -> None:
-        """Until it has stored as much as the server holds."""
+        """Waits until the flooders have stored as much as the server holds."""
         enough = stored.value + (256 << 20) // CONTRACT.block_bytes
         while stored.value < enough:
             assert all(each.is_alive() for each in flooders), "a flooder failed"
@@ -99,7 +99,7 @@ def measure(server: EmbeddedServer, options: argparse.Namespace) -> dict[str, An
             await_flood()
             flooded.append(look_up(cache, chains, options.seconds))
             go.clear()
-            time.sleep(0.5)  # for the flooders' last calls
+            time.sleep(0.5)  # The flooders finish their last calls meanwhile.
             quiet.append(look_up(cache, chains, options.seconds))
     for each in flooders:
         each.kill()

@@ -1,6 +1,9 @@
-"""The groups of rows that measure.py runs.
+"""The groups of rows that measure.py runs, each on the main thread of a process of its own.
 
-A group's `jobs(scale)` sets up what its rows share and yields jobs, each of which returns rows.
+A group is a module whose `jobs(scale)` sets up what its rows share and yields jobs, each of which
+returns rows. `measure.GROUPS` lists them. The other modules serve the groups: `crowd` runs many
+client processes, `lane_profile` and `timeline` break a transfer's time down, and `valkey_peer` runs
+Valkey for comparison.
 """
 
 import dataclasses
@@ -19,6 +22,8 @@ Jobs = Iterator[Callable[[], Iterable[Row]]]
 
 @dataclass(frozen=True, slots=True)
 class Scale:
+    """The full sizes, or tiny ones that only show that every row runs."""
+
     tiny: bool
 
     def of(self, full: int) -> int:

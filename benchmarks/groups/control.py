@@ -1,9 +1,10 @@
-"""What moves no blocks: keys, lookups, and the server's start."""
+"""The calls that move no blocks: making keys, lookups, and the server's start."""
 
 import contextlib
 import shutil
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from groups import GIB, Jobs, Scale
 from groups.valkey_peer import Valkey
 
 LOOKUP = Workload(blocks=512, block_bytes=BLOCK_UNIT_BYTES, rounds=9)
-CHAINS = 64  # asked in turn: far more than the server remembers
+CHAINS = 64  # These are looked up in turn, and are far more than the server caches lookups for.
 
 
 def jobs(scale: Scale) -> Jobs:
@@ -37,7 +38,9 @@ def keys(scale: Scale) -> list[Row]:
     return [in_turns("keys for 128K tokens", scale.rounds(15), contenders, "ms")]
 
 
-def stored_chains(client: gpucache.Client, scale: Scale):
+def stored_chains(
+    client: gpucache.Client, scale: Scale
+) -> tuple[gpucache.BlockCache, list[list[bytes]]]:
     cache = client.cache(LOOKUP.contract)
     chains = [Chain(LOOKUP).keys for _ in range(scale.of(CHAINS))]
     for chain in chains:
@@ -46,7 +49,7 @@ def stored_chains(client: gpucache.Client, scale: Scale):
 
 
 def lookups(scale: Scale) -> list[Row]:
-    def median_us(lookup, count: int = LOOKUP.blocks) -> float:
+    def median_us(lookup: Callable[[list[bytes]], int], count: int = LOOKUP.blocks) -> float:
         asked = [chain[:count] for chain in chains]
         times = (seconds(lambda c=c: expect_count(lookup(c), count)) for c in asked)
         return 1e6 * statistics.median(times)
@@ -65,7 +68,7 @@ def lookups(scale: Scale) -> list[Row]:
 
 
 def start(scale: Scale) -> list[Row]:
-    """From a new process with no state, until it has stored a block and given it back."""
+    """Times a new server with no state until it has stored a block and returned it."""
     key, block, ready_s = Chain(LOOKUP).keys[:1], bytes(LOOKUP.block_bytes), []
 
     def serving_s() -> float:

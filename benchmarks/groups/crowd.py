@@ -1,4 +1,4 @@
-"""Client processes that all work through the same stretch of time."""
+"""Client processes that all transfer during the same period of time."""
 
 import contextlib
 import multiprocessing
@@ -6,25 +6,38 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from multiprocessing.connection import Connection
+from typing import TypeVar
 
 from gpucache.measuring.rows import OURS, Row, in_turns
 
-Member = Callable[[], AbstractContextManager[Callable[[], int]]]
-"""Sets up, gives a function that does one transfer and returns its bytes, and then checks them."""
+T = TypeVar("T")
 
-_NOTICE_S = 0.02
+Transfer = Callable[[], int]
+"""A transfer moves its blocks once, and returns how many bytes they have."""
+
+ClientSetup = partial[AbstractContextManager[Transfer]]
+"""Entering a setup connects a client, and leaving it checks the bytes of its last transfer."""
+
+_START_DELAY_S = 0.02
 
 
 class Crowd(contextlib.ExitStack):
-    def __init__(self, member: Member, count: int) -> None:
+    """Client processes that wait for a period, and then repeat their transfer until it ends.
+
+    The main thread calls `start` and `shares` in turn, and `check` last. If a client fails, the
+    next wait for it raises `EOFError`. Closing the crowd kills the clients.
+    """
+
+    def __init__(self, setup: ClientSetup, count: int) -> None:
         super().__init__()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["__main__", member.func.__module__])
+        context.set_forkserver_preload(["__main__", setup.func.__module__])
         self._pipes: list[Connection] = []
         for _ in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_take_part, args=(member, theirs), daemon=True)
+            process = context.Process(target=_run_client, args=(setup, theirs), daemon=True)
             process.start()
             theirs.close()
             self.callback(process.kill)
@@ -32,48 +45,58 @@ class Crowd(contextlib.ExitStack):
         for pipe in self._pipes:
             pipe.recv()
 
-    def start(self, count: int, seconds: float) -> float:
-        """The first `count` members begin at the moment that this returns as its result."""
-        self._working, self._began = self._pipes[:count], time.monotonic() + _NOTICE_S
+    def start(self, count: int, duration_s: float) -> float:
+        """Tells the first `count` clients when to begin, and returns that time."""
+        self._working, self._began = self._pipes[:count], time.monotonic() + _START_DELAY_S
         for pipe in self._working:
-            pipe.send((self._began, self._began + seconds))
+            pipe.send((self._began, self._began + duration_s))
         return self._began
 
+    def meanwhile(self, count: int, duration_s: float, call: Callable[[], T]) -> list[T]:
+        """Starts `count` clients, and repeats `call` while they work, at least once."""
+        began = self.start(count, duration_s)
+        time.sleep(max(0, began - time.monotonic()))
+        results = [call()]
+        while time.monotonic() < began + duration_s:
+            results.append(call())
+        return results
+
     def shares(self) -> list[float]:
-        """Each working member's part of the total rate, in GB/s."""
+        """Waits for the period to end, and returns each client's part of the rate in GB/s."""
         moved, ends = zip(*(pipe.recv() for pipe in self._working), strict=True)
         return [each / 1e9 / (max(ends) - self._began) for each in moved]
 
     def check(self) -> None:
+        """Has every client check its bytes and exit."""
         for pipe in self._pipes:
             pipe.send(None)
         for pipe in self._pipes:
             pipe.recv()
 
-    def rows(self, who: str, fewer: list[int], seconds: float, rounds: int) -> list[Row]:
-        """The whole crowd's rate beside that of fewer members, and its slowest member's share."""
+    def rows(self, who: str, fewer: list[int], duration_s: float, rounds: int) -> list[Row]:
+        """Measures the whole crowd beside fewer clients, and the slowest client's share."""
         least_shares = []
 
-        def total(count: int, seconds: float) -> float:
-            self.start(count, seconds)
+        def total(count: int, duration_s: float) -> float:
+            self.start(count, duration_s)
             shares = self.shares()
             least_shares.append(100 * min(shares) / statistics.mean(shares))
             return sum(shares)
 
-        contenders = {f"{n} at once": lambda n=n: total(n, seconds / 4) for n in fewer}
-        contenders[OURS] = lambda: total(len(self._pipes), seconds)
+        contenders = {f"{n} at once": lambda n=n: total(n, duration_s / 4) for n in fewer}
+        contenders[OURS] = lambda: total(len(self._pipes), duration_s)
         rates = in_turns(f"{who} at once", rounds, contenders)
         self.check()
         of_all = least_shares[len(fewer) :: len(contenders)][1:]
         return [rates, Row(f"slowest of {who}", "% of the mean", {OURS: of_all})]
 
 
-def _take_part(member: Member, pipe: Connection) -> None:
-    with member() as transfer:
+def _run_client(setup: ClientSetup, pipe: Connection) -> None:
+    with setup() as transfer:
         transfer()
         pipe.send("ready")
-        while stretch := pipe.recv():
-            begin, end = stretch
+        while period := pipe.recv():
+            begin, end = period
             time.sleep(max(0, begin - time.monotonic()))
             moved = transfer()
             while time.monotonic() < end:

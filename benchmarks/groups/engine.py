@@ -4,6 +4,7 @@ import contextlib
 import math
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ import gpucache
 from gpucache.cuda.device import open_device
 from gpucache.engines.transformers import PrefixCache
 from gpucache.measuring import models
-from gpucache.measuring.pages import EnginePages, GpuMemory
+from gpucache.measuring.pages import EnginePages, GpuMemory, Start
 from gpucache.measuring.rows import OURS, Row, expect_count, in_turns, seconds
 from gpucache.measuring.workload import TIMEOUT_S, await_memory, await_promotion
 from gpucache.testing import EmbeddedServer
@@ -47,7 +48,7 @@ def matmuls(scale: Scale, client: gpucache.Client) -> list[Row]:
     workload, side = scale.workload(GIB, 2 * MIB, 7), scale.of(8192)
     a, b, product = torch.randn(3, side, side, dtype=torch.bfloat16, device=DEVICE)
 
-    def tflops(until) -> float:
+    def tflops(until: Callable[[], bool]) -> float:
         began, count = time.perf_counter(), 0
         while not count or not until():
             torch.matmul(a, b, out=product)
@@ -56,10 +57,10 @@ def matmuls(scale: Scale, client: gpucache.Client) -> list[Row]:
         return count * 2 * side**3 / 1e12 / (time.perf_counter() - began)
 
     def undisturbed() -> float:
-        end = time.monotonic() + 0.025  # about as long as a transfer
+        end = time.monotonic() + 0.025  # A transfer takes about this long.
         return tflops(lambda: time.monotonic() > end)
 
-    def during(prepare) -> float:
+    def during(prepare: Callable[[], Start]) -> float:
         transfer = prepare()()
         rate = tflops(transfer.done)
         pages.finish(transfer)
@@ -81,7 +82,10 @@ def matmuls(scale: Scale, client: gpucache.Client) -> list[Row]:
 
 
 class Engine:
-    """A transformers model with KV memory that is registered once, as a serving engine's is."""
+    """A transformers model with KV memory that is registered once, as a serving engine's is.
+
+    The main thread calls it. While `load` is set, each layer waits for its KV before it computes.
+    """
 
     def __init__(self, scale: Scale) -> None:
         plan = models.plan("random:tiny" if scale.tiny else "random:llama-3-8b", None)
@@ -121,7 +125,7 @@ class Engine:
         self.model(tokens, past_key_values=kv, logits_to_keep=1).logits.argmax().item()
         return kv
 
-    def _await_layer(self, index: int, *_) -> None:
+    def _await_layer(self, index: int, *_: object) -> None:
         if self.load:
             self.load.wait_layer(index)
 
@@ -170,7 +174,7 @@ def first_token(
 
 
 def through_the_adapter(scale: Scale, engine: Engine, client: gpucache.Client) -> list[Row]:
-    """`PrefixCache.generate` of one token, which loads all layers before it computes."""
+    """Times `PrefixCache.generate` of one token, which loads all layers before it computes."""
     prefixes = PrefixCache(client, engine.model, revision="1", block_tokens=BLOCK_TOKENS)
     prompt = torch.tensor([engine.prompt], device=DEVICE)
     generate = partial(prefixes.generate, prompt, salt=secrets.token_bytes(16), max_new_tokens=1)

@@ -3,23 +3,22 @@
 It drives the real MemoryStore, with no bytes behind it and no socket before it, so a call's time is
 the time for which the server answers nobody.
 
-Each store is filled
-and turned over once. Then the stores take turns at rounds of puts that evict, and of lookups and
-gets of chains from all over them. Last, a second tenant takes over half of each, and is flushed.
+Each store first takes twice the blocks that it holds. Then the stores take turns at rounds of puts
+that evict, and of lookups and gets of random stored chains. Last, a second tenant fills half of
+each store, and is flushed.
 """
 
 import gc
-import os
 import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from gpucache.measuring.replay import replay_contract
 from gpucache.measuring.rows import OURS, Row
+from gpucache.memory.headroom import resident_bytes
 from gpucache.store.keyspaces import Selection
 from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
@@ -27,17 +26,18 @@ from gpucache.store.segments import HOST, TierSize
 from groups import Jobs, Scale
 
 T = TypeVar("T")
-CONTRACT = replay_contract(4096)  # the smallest slot, and so the most blocks in a segment
+CONTRACT = replay_contract(4096)  # The smallest slot puts the most blocks in a segment.
 CHAIN_BLOCKS = 512
 ROUNDS, CHAINS_A_ROUND = 15, 64
 AMPLE = Credit(1 << 10, 1 << 20, 1 << 40)
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 class Driver:
+    """Calls one store as the server would, on the main thread, and times every call.
+
+    A call that stores or finds too few blocks fails an assertion, which ends the job.
+    """
+
     def __init__(self, blocks: int) -> None:
         size = TierSize(blocks * CONTRACT.block_bytes, blocks)
         self.store = MemoryStore({HOST: size}, LeaseLimits(30, 1 << 40, AMPLE, AMPLE))

@@ -1,4 +1,4 @@
-"""Where a transfer over TCP spends its time, in ms of the client's mean lane."""
+"""Shows where a transfer over TCP spends its time, as the mean over the client's lanes in ms."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ from gpucache.measuring.workload import Workload
 from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.wire import records
 
-# Each includes its wait for the GIL afterwards.
+# The time of each call includes the wait for the GIL at its end.
 SOCKET, CIPHER = "in socket calls", "in the cipher or checksum"
 TIMED = [
     (Lane, "_pump", SOCKET),

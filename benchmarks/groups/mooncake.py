@@ -7,14 +7,17 @@ import multiprocessing
 import os
 import subprocess
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from loopback import await_port, free_port, raise_loopback
 
 from gpucache.measuring.rows import Row, expect_count, gb_per_s
-from gpucache.measuring.workload import expect_equal
+from gpucache.measuring.workload import Bytes, expect_equal
 from gpucache.transport.tcp.lanes import lanes_per_shard
 from groups import GIB, MIB, Jobs, Scale, renamed
 from groups.tcp import Rig
@@ -39,7 +42,11 @@ def beside_mooncake(scale: Scale) -> list[Row]:
 
 
 class Mooncake(contextlib.ExitStack):
-    """A master, a process that holds the segment, and zero-copy batches on a thread a lane."""
+    """Runs a master and a process that holds the segment, and moves zero-copy batches.
+
+    The main thread calls `get` and `put`, which use as many threads as gpucache has lanes, and
+    raise if a block does not move. Closing it kills both processes.
+    """
 
     def __init__(self, rig: Rig) -> None:
         super().__init__()
@@ -67,7 +74,7 @@ class Mooncake(contextlib.ExitStack):
         self._chains, self._chain = itertools.count(), 0
 
     def put(self) -> float:
-        self._store.remove_all(True)  # so that, unlike ours, its timed puts never evict
+        self._store.remove_all(True)  # Its timed puts then never evict, although gpucache's do.
         self._chain = next(self._chains)
         return self._rate(self._store.batch_put_from, self._content, good=0)
 
@@ -76,7 +83,7 @@ class Mooncake(contextlib.ExitStack):
         expect_equal(len(self._found), lambda n: (self._found[n], self._content[n]), "Mooncake")
         return rate
 
-    def _rate(self, move, memory, good: int) -> float:
+    def _rate(self, move: Callable[..., list[int]], memory: Bytes, good: int) -> float:
         def move_batch(start: int) -> int:
             blocks = memory[start : start + _BATCH_BLOCKS]
             keys = [f"{self._chain}-{start + n}" for n in range(len(blocks))]
@@ -89,7 +96,7 @@ class Mooncake(contextlib.ExitStack):
         return gb_per_s(memory.size, move_all)
 
 
-def _connect(port: int, segment_bytes: int):
+def _connect(port: int, segment_bytes: int) -> Any:
     from mooncake.store import MooncakeDistributedStore
 
     store, master = MooncakeDistributedStore(), f"127.0.0.1:{port}"
@@ -98,7 +105,7 @@ def _connect(port: int, segment_bytes: int):
     return store
 
 
-def _hold_segment(port: int, segment_bytes: int, pipe) -> None:
+def _hold_segment(port: int, segment_bytes: int, pipe: Connection) -> None:
     with contextlib.closing(_connect(port, segment_bytes)):
         pipe.send("ready")
         time.sleep(3600)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,11 @@ from groups.timeline import timeline
 
 
 class Rig(contextlib.ExitStack):
-    """A server with a host tier alone, one with a GPU tier too, and an engine's memory."""
+    """A server with only a host tier, one with a GPU tier too, and an engine's GPU memory.
+
+    The group's jobs share it on the main thread. Each job uses new keys, so one that fails does not
+    spoil the next.
+    """
 
     def __init__(self, scale: Scale) -> None:
         super().__init__()
@@ -37,7 +42,7 @@ class Rig(contextlib.ExitStack):
         return EnginePages(self.host, workload, self.memory)
 
     @contextlib.contextmanager
-    def on_gpu(self, size_bytes: int, block_bytes: int, rounds: int):
+    def on_gpu(self, size_bytes: int, block_bytes: int, rounds: int) -> Iterator[EnginePages]:
         workload = self.scale.workload(size_bytes, block_bytes, rounds)
         pages = EnginePages(self.gpu, workload, self.memory)
         try:

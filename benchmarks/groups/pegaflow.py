@@ -54,7 +54,10 @@ def beside_pegaflow(workload: Workload) -> list[Row]:
 
 
 class PegaPages:
-    """The calls that its vLLM connector makes, on pages of the same shape as ours."""
+    """Makes the calls of PegaFlow's vLLM connector, on pages of the same shape as gpucache's.
+
+    The main thread calls `register` once, and then `save` and `load`, which raise on any failure.
+    """
 
     def __init__(self, workload: Workload, backend: str) -> None:
         self._workload, self._name = workload, backend
@@ -69,7 +72,7 @@ class PegaPages:
         _, blocks, piece_bytes = self._content[0].shape
         handles = [pickle.dumps(CudaIPCWrapper(each)) for each in self._layers.values()]
         geometry = ([each] * LAYERS for each in (blocks, piece_bytes, blocks * piece_bytes, 2))
-        instance = (self._name, self._name, 0, 0, 1, 1, 0)  # rank 0 of 1, on GPU 0
+        instance = (self._name, self._name, 0, 0, 1, 1, 0)  # This is rank 0 of 1, on GPU 0.
         layers = (list(self._layers), handles, *geometry)
         _expect_ok(self._client.register_context_batch(*instance, *layers, self._name, False))
 

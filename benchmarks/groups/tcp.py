@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpucache.measuring.buffers import HostBuffers
-from gpucache.measuring.rows import OURS, Row, in_turns
+from gpucache.measuring.rows import OURS, Contender, Row, in_turns
 from gpucache.measuring.sockets import PlainSockets
 from gpucache.measuring.workload import TIMEOUT_S, await_memory, fill_at_random
 from gpucache.testing import EmbeddedServer
@@ -18,6 +18,12 @@ from groups.valkey_peer import Valkey, ValkeyBlocks
 
 
 class Rig(contextlib.ExitStack):
+    """A server, a TCP client, its buffers, and plain sockets to compare with.
+
+    The group's jobs share it on the main thread. Each job uses new keys, so one that fails does not
+    spoil the next.
+    """
+
     def __init__(self, scale: Scale, config: str = "") -> None:
         super().__init__()
         self.scale, self.workload = scale, scale.workload(GIB, 2 * MIB, 5)
@@ -55,7 +61,8 @@ def jobs(scale: Scale) -> Jobs:
 
 
 def sealed(rig: Rig) -> list[Row]:
-    quarter = slice(rig.workload.size_bytes // 4)  # for the slow ones, or they take a minute
+    # The slow contenders move a quarter of the bytes, since all would take them a minute.
+    quarter = slice(rig.workload.size_bytes // 4)
     with contextlib.ExitStack() as stack:
         peers = {
             "ssl": stack.enter_context(PlainSockets(rig.found[quarter], rig.server.credentials))
@@ -69,7 +76,7 @@ def sealed(rig: Rig) -> list[Row]:
 
 
 def while_busy(rig: Rig) -> list[Row]:
-    def beside_python(move):
+    def beside_python(move: Contender) -> float:
         rates = []
         mover = threading.Thread(target=lambda: rates.append(move()))
         mover.start()
@@ -77,7 +84,7 @@ def while_busy(rig: Rig) -> list[Row]:
             sum(range(100))
         return rates[0]
 
-    # With a client each, since lanes adapt: an engine is not idle and busy by turns.
+    # The busy runs have a client of their own, because lanes adapt to how busy the engine is.
     with rig.server.connect(timeout=TIMEOUT_S, data_path="tcp") as client:
         busy = HostBuffers(client, rig.workload, rig.content, rig.found)
         puts = {"idle": rig.ours.put, OURS: partial(beside_python, busy.put)}

@@ -45,7 +45,7 @@ def timeline(work: str, pages: EnginePages, prepare: Callable[[], Start]) -> Row
             patches.enter_context(mock.patch.object(owner, method, stamped))
         for _ in range(pages.workload.rounds):
             start = prepare()
-            time.sleep(0.003)  # for the answer to the last release
+            time.sleep(0.003)  # The answer to the last release arrives meanwhile, and is not timed.
             stamps.clear()
             began = time.perf_counter()
             transfer = start()

@@ -2,7 +2,9 @@
 
 import contextlib
 import subprocess
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from loopback import await_port, free_port
@@ -16,6 +18,11 @@ _PIPELINE_BLOCKS = 4
 
 
 class Valkey(contextlib.ExitStack):
+    """A Valkey server on a loopback port. Closing it closes its clients and kills it.
+
+    The main thread calls it. If the server ends before it listens, the constructor raises.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self._port = free_port()
@@ -25,8 +32,8 @@ class Valkey(contextlib.ExitStack):
         self.callback(server.kill)
         await_port(server, self._port)
 
-    def connect(self):
-        import hiredis  # noqa: F401 - without it, redis-py quietly parses in Python
+    def connect(self) -> Any:
+        import hiredis  # noqa: F401 - Without it, redis-py silently parses in Python.
         import redis
 
         pool = redis.ConnectionPool(host="127.0.0.1", port=self._port, socket_read_size=_READ_BYTES)
@@ -34,7 +41,11 @@ class Valkey(contextlib.ExitStack):
 
 
 class ValkeyBlocks(contextlib.ExitStack):
-    """A thread and a connection for each of our lanes. A get copies into no buffer of ours."""
+    """Puts and gets blocks with a thread and a connection for each of gpucache's lanes.
+
+    The main thread calls it. A get is not charged for a copy into the caller's buffers, and raises
+    if a byte is wrong.
+    """
 
     def __init__(self, valkey: Valkey, blocks: Bytes) -> None:
         super().__init__()
@@ -54,7 +65,7 @@ class ValkeyBlocks(contextlib.ExitStack):
         expect_equal(len(found), lambda key: (found[key], self._blocks[key]), "Valkey")
         return rate
 
-    def _rate(self, move) -> float:
+    def _rate(self, move: Callable[[Any, list[int]], object]) -> float:
         def move_share(index: int) -> None:
             keys = range(index, len(self._blocks), len(self._clients))
             for start in range(0, len(keys), _PIPELINE_BLOCKS):

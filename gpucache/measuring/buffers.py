@@ -1,4 +1,7 @@
-"""Both data paths to and from host buffers, beside a plain copy and plain sockets."""
+"""Measures both data paths with host buffers, beside a plain copy and plain sockets.
+
+The caller's thread runs it.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -23,7 +26,11 @@ Others = Mapping[str, Contender]
 
 
 class HostBuffers:
-    """Puts `content` under new keys, and gets the latest of them into the rows of `found`."""
+    """Puts `content` under new keys, and gets the latest of those into the rows of `found`.
+
+    One thread calls it at a time. `put` and `get` return a rate in GB/s. If a block does not move
+    they raise `Error`, and a new `put` must succeed before the next `get`.
+    """
 
     def __init__(self, client: Client, workload: Workload, content: Bytes, found: Bytes) -> None:
         self._workload = workload
@@ -38,11 +45,11 @@ class HostBuffers:
         return self._rate(functools.partial(self._cache.put, self.chain.keys, list(self._content)))
 
     def get(self) -> float:
-        keys = self.chain.turned()
+        keys = self.chain.rotated()
         return self._rate(functools.partial(self._cache.get_into, keys, list(self._found)))
 
     def check(self, work: str) -> None:
-        """Each get has an order of its own, so this shows that the last one moved every block."""
+        """Checks the last get. Each has its own order, so bytes of an earlier one cannot pass."""
         found = np.array_split(self._found, min(self._workload.blocks, 256))
         blocks = np.array_split(np.arange(self._workload.blocks) + self.chain.first, len(found))
         expect_equal(
@@ -50,7 +57,7 @@ class HostBuffers:
         )
 
     def rows(self, path: str, gets: Others, puts: Others) -> list[Row]:
-        """The others go first in each round, so they may use `found` too."""
+        """The other contenders run before ours in each round, so they may overwrite `found`."""
         put = in_turns(f"{path} put", self._workload.rounds, {**puts, OURS: self.put})
         get = in_turns(f"{path} get", self._workload.rounds, {**gets, OURS: self.get})
         self.check(get.work)

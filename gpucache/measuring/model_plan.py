@@ -1,4 +1,4 @@
-"""Which model to run, and on what prompt. It passes between processes, and loads no torch."""
+"""The model and prompt of a demo. It imports no torch, so that the parent process can hold it."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,16 @@ NEW_TOKENS = 24
 
 @dataclass(frozen=True, slots=True)
 class ModelPlan:
+    """A model, where it runs, and its prompt. `kv_bytes` bounds the KV of prompt and answer."""
+
     model: str
     device: str
     device_name: str
     dtype: str
     prompt: list[int]
-    kv_bytes: int  # of the prompt and the answer, at most
+    kv_bytes: int
 
     @property
     def prefix_tokens(self) -> int:
-        """Whole blocks, and one token left to compute."""
+        """The tokens that can be restored: whole blocks that leave at least one to compute."""
         return (len(self.prompt) - 1) // BLOCK_TOKENS * BLOCK_TOKENS

@@ -1,4 +1,4 @@
-"""The demo's models and prompts. An engine process's main thread."""
+"""Loads the demo's models and makes their prompts, on the main thread of an engine process."""
 
 import contextlib
 import random
@@ -82,7 +82,7 @@ def _config(name: str) -> Any:
         **dict(zip(_SHAPE_FIELDS, _SHAPES[name], strict=True)),
         max_position_embeddings=8192,
         rope_parameters={"rope_type": "default", "rope_theta": 500_000.0},
-        # Scaled to the width, so that even the tiny shape's tokens depend on its KV.
+        # The weights are scaled to the width, so that even the tiny model's tokens depend on KV.
         initializer_range=1.28 * _SHAPES[name][1] ** -0.5,
         bos_token_id=None,
         eos_token_id=None,
@@ -91,7 +91,7 @@ def _config(name: str) -> Any:
 
 
 def _pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """From the disk if it is there, so that a slow or absent network costs nothing."""
+    """Tries the disk first, so that a slow or absent network causes no wait."""
     with contextlib.suppress(Error), _loading(name):
         return kind.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
     with _loading(name):
@@ -102,7 +102,7 @@ def _pretrained(kind: Any, name: str, **options: Any) -> Any:
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # noqa: BLE001 - the hub, its HTTP client and each file format differ
+    except Exception as error:  # noqa: BLE001 - The hub and each file format have their own.
         why = str(error).strip().partition("\n")[0][:200]
         raise ConfigError(
             f"cannot load the model {name!r:.200} ({why}); give --model a Hugging Face name, "
@@ -111,7 +111,7 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def _harbour_log(tokenizer: Any, tokens: int) -> list[int]:
-    """Exactly `tokens` tokens: a made-up log, then a question about it."""
+    """Returns a prompt of exactly `tokens` tokens: a made-up log, then a question about it."""
     text = "Here is a harbour's log.\n<LOG>\n\nIn one sentence, what is this log about?"
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]

@@ -1,4 +1,7 @@
-"""Both tiers to and from shuffled GPU pages, beside plain copies of as many bytes."""
+"""Measures both tiers with shuffled GPU pages, beside plain copies of as many bytes.
+
+The caller's thread runs it.
+"""
 
 import contextlib
 import functools
@@ -32,11 +35,17 @@ Start = Callable[[], Transfer]
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
+    """One layer's pages, in the form that `register` accepts from any CUDA library."""
+
     __cuda_array_interface__: dict[str, Any]
 
 
 class GpuMemory(contextlib.ExitStack):
-    """Room for pages, and the same random content in pinned memory and on the GPU."""
+    """GPU memory for pages, and the same random content in pinned memory and on the GPU.
+
+    It makes the device current on the thread that creates it, and that thread must close it. If an
+    allocation fails, the earlier ones are freed and `Unavailable` is raised.
+    """
 
     def __init__(self, device: Device, size_bytes: int) -> None:
         super().__init__()
@@ -61,7 +70,11 @@ class GpuMemory(contextlib.ExitStack):
 
 
 class EnginePages:
-    """Paged KV with K and V outermost. Saves under new keys, and loads the latest of them."""
+    """Paged KV with K and V outermost. It saves under new keys, and loads the latest of those.
+
+    The thread that owns the `GpuMemory` calls it. `save` and `load` return a rate in GB/s. If a
+    block does not move they raise `Error`, and a new `save` must succeed before the next `load`.
+    """
 
     def __init__(self, client: Client, workload: Workload, memory: GpuMemory) -> None:
         self.workload, self._memory = workload, memory
@@ -78,7 +91,7 @@ class EnginePages:
         self._saved_from = self._loaded_to = np.arange(workload.blocks)
 
     def next_save(self) -> Start:
-        """Only what it returns is to be timed."""
+        """Fills the pages, and returns the call that starts the save. Only that call is timed."""
         self._memory.copy(self._memory.pages, self._memory.content, self.workload.size_bytes)
         self._chain = Chain(self.workload)
         self._saved_from = self._random.permutation(self.workload.blocks)
@@ -86,7 +99,7 @@ class EnginePages:
 
     def next_load(self) -> Start:
         self._loaded_to = self._random.permutation(self.workload.blocks)
-        return functools.partial(self._pages.load, self._chain.turned(), self._loaded_to.tolist())
+        return functools.partial(self._pages.load, self._chain.rotated(), self._loaded_to.tolist())
 
     def finish(self, transfer: Transfer) -> None:
         expect_count(transfer.result(), self.workload.blocks)
@@ -101,7 +114,7 @@ class EnginePages:
         return self.rate(self.next_load())
 
     def check(self, work: str) -> None:
-        """Each load has an order of its own, so this shows that the last one moved every block."""
+        """Checks the last load. Each has its own order, so bytes of an earlier one cannot pass."""
         memory, size = self._memory, self.workload.size_bytes // LAYERS
         sources = np.empty_like(self._loaded_to)
         sources[self._loaded_to] = np.roll(self._saved_from, -self._chain.first)
@@ -126,7 +139,7 @@ class EnginePages:
         return [loads, saves]
 
     def promote(self, server: EmbeddedServer) -> None:
-        """Put new blocks in the GPU tier."""
+        """Saves and loads new blocks, and waits until the server has moved them to its GPU tier."""
         self.save()
         self.load()
         await_promotion(server)
@@ -135,7 +148,7 @@ class EnginePages:
         self._cache.invalidate(self._chain.keys)
 
     def gpu_tier_row(self) -> Row:
-        """After `promote`."""
+        """Measures loads from the GPU tier, so `promote` must come first."""
         copy = self._copy_rate(self._memory.spare, self._memory.content)
         contenders = {"device copy": copy, OURS: self.load}
         loads = in_turns("GPU tier to pages", self.workload.rounds, contenders)

@@ -1,4 +1,4 @@
-"""Sends a trace's requests through a cache, and checks every byte that hits."""
+"""Sends a trace's requests through a cache on the caller's thread, and checks every hit."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from gpucache.contract import EngineBlockContract
 from gpucache.transport.stats import ClientIoStats
 
 TRACE_BLOCK_TOKENS = 512
-_WINDOW_BYTES = 1 << 30  # a longer request goes in parts, to bound this process's memory
+_WINDOW_BYTES = 1 << 30  # A longer request goes in parts, to bound this process's memory.
 
 
 def replay_contract(
@@ -21,7 +21,7 @@ def replay_contract(
 ) -> EngineBlockContract:
     return EngineBlockContract(
         model="gpucache/replay",
-        revision="1",  # names the bytes that `Replay` makes: change them together
+        revision="1",  # This must change whenever the bytes of `Replay.bytes_of` do.
         dtype="uint8",
         layers=1,
         kv_heads=1,
@@ -32,6 +32,12 @@ def replay_contract(
 
 
 class Replay:
+    """Gets each request's prefix, puts the rest, and keeps the counts and times for `report`.
+
+    One thread calls it. A wrong block is counted in `corrupt_blocks`, and a fault of the cache
+    counts as a miss. Neither stops the replay.
+    """
+
     def __init__(self, cache: BlockCache) -> None:
         self._cache = cache
         self._block_bytes = cache.contract.block_bytes
@@ -50,7 +56,7 @@ class Replay:
             part, blocks = keys[start : start + step], self.bytes_of(ids[start : start + step])
             unbroken = unbroken and self._get(part, blocks) == len(part)
             if not unbroken:
-                # All the keys, as an engine gives them: only the missing blocks move, and the
+                # The put has all the keys, as an engine's does. Only missing blocks move, and the
                 # server learns which end of the chain is its tail.
                 began = time.perf_counter()
                 self._cache.put(part, blocks)
@@ -75,7 +81,7 @@ class Replay:
         }
 
     def _get(self, keys: list[bytes], expected: NDArray[np.uint8]) -> int:
-        found = ~expected  # so that a byte left unwritten is a wrong one
+        found = ~expected  # Every byte starts out wrong, so one that is left unwritten shows.
         began = time.perf_counter()
         hits = self._cache.get_into(keys, found)
         self._get_s.append(time.perf_counter() - began)
@@ -84,7 +90,7 @@ class Replay:
         return hits
 
     def bytes_of(self, ids: Sequence[int]) -> NDArray[np.uint8]:
-        """Each word depends on its block's id and on its place, so a misplaced one shows."""
+        """Makes blocks whose every word depends on its id and offset, so a misplaced one shows."""
         seeds = np.array([xxhash.xxh3_64_intdigest(b"%d" % each) for each in ids], np.uint64)
         words = (seeds[:, None] ^ self._pattern).astype("<u8", copy=False)
         return np.ascontiguousarray(words.view(np.uint8)[:, : self._block_bytes])

@@ -1,4 +1,4 @@
-"""A row of results: our figure and the others', taken in turns."""
+"""Times several contenders in turns on the caller's thread, so that noise affects them alike."""
 
 import statistics
 import time
@@ -11,11 +11,13 @@ from gpucache.errors import Error
 OURS = "gpucache"
 
 Contender = Callable[[], float]
-"""Does the work once, and returns its figure."""
+"""A contender does the work once, and returns its figure."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """The figures of one kind of work, with a list of samples for each contender."""
+
     work: str
     unit: str
     samples: Mapping[str, list[float]]
@@ -32,7 +34,7 @@ class Row:
 def in_turns(
     work: str, rounds: int, contenders: Mapping[str, Contender], unit: str = "GB/s"
 ) -> Row:
-    """After one round that is not counted, which maps, connects and fills the room."""
+    """Runs one more round first, which is not counted because it connects and maps memory."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, contender in contenders.items():

@@ -1,4 +1,7 @@
-"""The floor for lanes: plain blocking sockets to another process, with a thread at each end."""
+"""The floor for lanes: plain blocking sockets to another process, with a thread at each end.
+
+That process runs this module as its program.
+"""
 
 import contextlib
 import socket
@@ -19,7 +22,11 @@ _GET, _PUT = b"g", b"p"
 
 
 class PlainSockets(contextlib.ExitStack):
-    """As many as there are lanes. With a key and certificate in `pem`, they speak TLS."""
+    """Moves `memory` over as many sockets as a client has lanes. With `pem`, they use TLS.
+
+    One thread calls `get` and `put`, which return a rate in GB/s. If the other process dies, they
+    raise `OSError` and the sockets are of no more use. Closing it kills that process.
+    """
 
     def __init__(self, memory: Bytes, pem: Path | None = None) -> None:
         super().__init__()
@@ -64,26 +71,27 @@ def _send(sock: socket.socket, data: memoryview) -> None:
         sock.sendall(data[start : start + _CALL_BYTES])
 
 
-def _receive(sock: socket.socket, room: memoryview) -> None:
+def _receive(sock: socket.socket, target: memoryview) -> None:
     flags = 0 if isinstance(sock, ssl.SSLSocket) else socket.MSG_WAITALL
-    while room:
-        if not (count := sock.recv_into(room, min(len(room), _CALL_BYTES), flags)):
+    while target:
+        if not (count := sock.recv_into(target, min(len(target), _CALL_BYTES), flags)):
             raise ConnectionError("the other process hung up")
-        room = room[count:]
+        target = target[count:]
 
 
 def _far_end(port: int, with_tls: int, *sizes: int) -> None:
     def serve(sock: socket.socket, size_bytes: int) -> None:
         share = np.ones(size_bytes, np.uint8).data
-        while order := sock.recv(1):
-            if order == _GET:
+        while command := sock.recv(1):
+            if command == _GET:
                 _send(sock, share)
             else:
                 _receive(sock, share)
-                sock.sendall(order)
+                sock.sendall(command)
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # it carries only filler
+    # The peer is not verified, because the sockets are on loopback and carry only filler.
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     with ThreadPoolExecutor(len(sizes)) as threads:
         for size_bytes in sizes:
             sock = socket.create_connection(("127.0.0.1", port))

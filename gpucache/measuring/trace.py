@@ -1,4 +1,7 @@
-"""Reads a Mooncake-format trace: one JSON object a line, with `input_length` and `hash_ids`."""
+"""Reads a Mooncake-format trace: one JSON object a line, with `input_length` and `hash_ids`.
+
+The caller's thread runs it.
+"""
 
 import codecs
 import contextlib
@@ -17,16 +20,18 @@ from gpucache.base.text_files import GZIP_MAGIC
 from gpucache.errors import ConfigError
 
 MAX_LINE_CHARS = 16 << 20
-MAX_BLOCKS = 50_000_000  # the whole trace is held in memory
+MAX_BLOCKS = 50_000_000  # The whole trace is held in memory, so its size needs a bound.
 
 
 class _Line(msgspec.Struct):
+    """The fields of a line that a replay uses."""
+
     input_length: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
     hash_ids: list[int]
 
 
 def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
-    """For each request, the ids of its whole blocks. Every line has been checked."""
+    """Returns the ids of each request's whole blocks. Any bad line raises `ConfigError`."""
     requests, blocks = [], 0
     try:
         with _opened(path) as text:
@@ -52,7 +57,7 @@ def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
-    """By content, not by name, and without seeking, so that a pipe will do."""
+    """Detects gzip and UTF-16 from the first bytes without seeking, so that a pipe works too."""
     with path.open("rb") as file:
         data: Any = gzip.open(file) if file.peek(2).startswith(GZIP_MAGIC) else file  # noqa: SIM115
         is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -64,10 +69,11 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
 def _whole_blocks(line: str, block_tokens: int) -> list[int] | None:
     if len(line) > MAX_LINE_CHARS:
         raise ValueError(f"it is over {MAX_LINE_CHARS} characters; write one request a line")
-    if not (line := line.lstrip("\ufeff").strip()):  # joined files have a mark at each seam
+    # Concatenated files can have a byte order mark at the start of any line.
+    if not (line := line.lstrip("\ufeff").strip()):
         return None
     try:
-        # The standard parser, which takes the NaN that Python writes into fields we do not read.
+        # Unlike msgspec, `json` accepts the NaN that Python may have written into another field.
         request = msgspec.convert(json.loads(line), _Line, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         why = (

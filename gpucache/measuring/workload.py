@@ -1,4 +1,7 @@
-"""The work that every row does: its blocks, their keys and their server."""
+"""The blocks and keys that a measurement moves, and the waits for its server to be ready.
+
+The caller's thread runs it. Filling and comparing memory use short-lived threads.
+"""
 
 import contextlib
 import json
@@ -31,6 +34,8 @@ Bytes = NDArray[np.uint8]
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """The size of one transfer, and how many times it is measured."""
+
     blocks: int
     block_bytes: int
     rounds: int
@@ -45,7 +50,7 @@ class Workload:
 
     @property
     def room_bytes(self) -> int:
-        """Enough for one transfer and not for two, so that every timed put also evicts."""
+        """A tier size that holds one large transfer but not two, so that timed puts evict."""
         room = self.size_bytes + min(self.size_bytes // 2, _SPARE_ROOM_BYTES)
         return -(-room // _ROOM_UNIT_BYTES) * _ROOM_UNIT_BYTES
 
@@ -63,15 +68,18 @@ class Workload:
 
 
 class Chain:
-    """New keys, to be stored once and read often."""
+    """Keys that no server has seen, to be stored once and read often by one thread.
+
+    `first` is the index of the key with which the last `rotated` began.
+    """
 
     def __init__(self, workload: Workload) -> None:
         tokens = np.arange(BLOCK_TOKENS * workload.blocks)
         self.keys = workload.contract.keys(tokens, salt=secrets.token_bytes(16))
         self.first = 0
 
-    def turned(self) -> list[bytes]:
-        """From one block further on each time: the server is quicker with a chain just seen."""
+    def rotated(self) -> list[bytes]:
+        """Starts one key later each time, since the server is faster on a chain it just saw."""
         self.first = (self.first + 1) % len(self.keys)
         return self.keys[self.first :] + self.keys[: self.first]
 
@@ -86,7 +94,7 @@ def fill_at_random(memory: Bytes) -> Bytes:
 
 
 def expect_equal(count: int, pair: Callable[[int], tuple[Bytes, Bytes]], work: str) -> None:
-    """`pair` gives what was found and what was expected, for each number below `count`."""
+    """Raises `Error` unless `pair(n)` gives two equal arrays for each `n` below `count`."""
 
     def is_equal(index: int) -> bool:
         found, expected = pair(index)
@@ -97,7 +105,13 @@ def expect_equal(count: int, pair: Callable[[int], tuple[Bytes, Bytes]], work: s
             raise Error(f"{work} gave wrong bytes; please report this")
 
 
+def read_status(server: EmbeddedServer) -> dict[str, Any]:
+    return _await_status(server, "answer", lambda _: True)
+
+
 def await_memory(server: EmbeddedServer) -> None:
+    """Waits until the server has allocated its tiers, which would otherwise slow a timed call."""
+
     def is_made(status: dict[str, Any]) -> bool:
         return all(t["allocated_bytes"] == t["room_bytes"] for t in status["tiers"].values())
 
@@ -110,10 +124,15 @@ def await_promotion(server: EmbeddedServer) -> None:
 
 def _await_status(
     server: EmbeddedServer, what: str, ready: Callable[[dict[str, Any]], bool]
-) -> None:
+) -> dict[str, Any]:
     give_up_at = time.monotonic() + TIMEOUT_S
     with contextlib.closing(open_shards(server.address, server.credentials)) as shards:
-        while not ready(json.loads(shards.operate(messages.Status(), messages.Report).json)):
+        while True:
+            status: dict[str, Any] = json.loads(
+                shards.operate(messages.Status(), messages.Report).json
+            )
+            if ready(status):
+                return status
             if time.monotonic() > give_up_at:
                 raise Error(f"the server did not {what} within {TIMEOUT_S:g} s")
             time.sleep(0.02)
