@@ -1,4 +1,20 @@
-"""gpucache: get KV blocks back from a cache server instead of recomputing them."""
+"""gpucache: get KV blocks back from a cache server instead of recomputing them.
+
+The names below are public, as are those that `testing`, `vmm` and each of the `engines` export.
+Everything else may change in any release. A package imports only from the rows below its own:
+
+- `cli` has the commands, and `measuring` has the workloads that they share with the benchmarks.
+- `engines` connects vLLM, SGLang and Transformers. `testing` starts servers for other programs'
+  tests, and `vmm` shares GPU memory between processes.
+- `client` is the interface that an engine calls, and `server` is the daemon.
+- `routing` chooses a shard for each key and copes with its failures. `cold` keeps blocks on disk
+  or in S3, and `security` decides who may do what.
+- `membership` says which shards a fleet has, and which keys each of them owns.
+- `transport` lets one client talk to one server. `store` holds a server's blocks and leases.
+- `memory` accounts for host and GPU memory, and maps it. Below it, `cuda` calls the driver.
+- `contract` defines a block's identity and its keys.
+- `base`, and below it `errors` and `version`, serve all the others.
+"""
 
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.client import Client

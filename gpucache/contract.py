@@ -23,7 +23,8 @@ MAX_CONTRACT_BYTES = 16 << 10
 _MAX_LAYERS = 1024
 _MAX_COUNT = 1 << 20
 _MAX_TEXT_CHARS = 1024
-_MEDIA_MARK = -(1 << 63)  # no token has this id, so media never read as tokens
+# `keys` refuses this token id, so a media item's record cannot be mistaken for tokens.
+_MEDIA_MARK = -(1 << 63)
 
 ITEM_BYTES = {
     **dict.fromkeys(["float64", "int64", "uint64"], 8),
@@ -41,6 +42,8 @@ class EngineBlockContract:
 
     `layers` and `kv_heads` are this rank's. `layer_bytes` gives each layer's bytes in a block where
     the usual formula does not hold. `extra` adds identity: engine, byte order, quantisation.
+
+    A contract is checked when it is made and never changes, so any thread may use it.
     """
 
     model: str
@@ -63,24 +66,23 @@ class EngineBlockContract:
     _encoded: bytes = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        def settle(name: str, value: object) -> None:
+        def assign(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
 
         for name in ("model", "revision", "namespace"):
             _check_text(name, getattr(self, name))
-        settle("dtype", _dtype_name(self.dtype))
-        settle("layers", _whole("layers", self.layers, 1, _MAX_LAYERS))
+        assign("dtype", _dtype_name(self.dtype))
+        assign("layers", _bounded("layers", self.layers, 1, _MAX_LAYERS))
         for name in ("kv_heads", "head_dim", "block_tokens", "tp_size", "pp_size", "cp_size"):
-            settle(name, _whole(name, getattr(self, name), 1, _MAX_COUNT))
+            assign(name, _bounded(name, getattr(self, name), 1, _MAX_COUNT))
         for kind in ("tp", "pp", "cp"):
             name, size = f"{kind}_rank", getattr(self, f"{kind}_size")
-            settle(
-                name, _whole(f"{name} (with {kind}_size={size})", getattr(self, name), 0, size - 1)
-            )
-        settle("layer_bytes", self._checked_layer_bytes())
-        settle("extra", _checked_extra(self.extra))
-        settle("block_bytes", _whole("block_bytes", sum(layer_sizes(self)), 1, MAX_BLOCK_BYTES))
-        settle("_encoded", _canonical(describe(self)))
+            label = f"{name} (with {kind}_size={size})"
+            assign(name, _bounded(label, getattr(self, name), 0, size - 1))
+        assign("layer_bytes", self._checked_layer_bytes())
+        assign("extra", _checked_extra(self.extra))
+        assign("block_bytes", _bounded("block_bytes", sum(layer_sizes(self)), 1, MAX_BLOCK_BYTES))
+        assign("_encoded", _canonical(describe(self)))
         if len(self._encoded) > MAX_CONTRACT_BYTES:
             raise InvalidArgument(f"the contract is over {MAX_CONTRACT_BYTES} bytes; shorten extra")
 
@@ -95,7 +97,7 @@ class EngineBlockContract:
         sizes = listed("layer_bytes", self.layer_bytes)
         if len(sizes) != self.layers:
             raise InvalidArgument(f"layer_bytes has {len(sizes)} sizes for {self.layers} layers")
-        return tuple(_whole("each of layer_bytes", size, 1, MAX_BLOCK_BYTES) for size in sizes)
+        return tuple(_bounded("each of layer_bytes", size, 1, MAX_BLOCK_BYTES) for size in sizes)
 
     def keys(
         self,
@@ -105,7 +107,7 @@ class EngineBlockContract:
         adapter: bytes | str | None = None,
         media: Iterable[tuple[int, int, bytes | str]] = (),
     ) -> list[bytes]:
-        """One key for each whole block of `token_ids`: a list, an array or a tensor.
+        """Returns a key for each whole block of `token_ids`: a list, an array or a tensor.
 
         `adapter` names the adapter's weights. `media` holds `(first token, token count, content
         hash)` for each image or clip; it changes the keys from the block of its first token on.
@@ -126,7 +128,7 @@ class EngineBlockContract:
         return _routed(digests)
 
     def keys_from_hashes(self, hashes: Iterable[bytes | str | int]) -> list[bytes]:
-        """Keys from an engine's own chained block hashes, starting at the chain's first block."""
+        """Returns keys for an engine's own chained block hashes, from the chain's first block."""
         seeded = self._seeded(b"hashes")
         digests = []
         for value in listed("hashes", hashes):
@@ -141,8 +143,8 @@ class EngineBlockContract:
         return _routed(digests)
 
     def _seeded(self, *parts: bytes) -> "hashlib._Hash":
-        # Only what all of an engine's ranks agree on, so that their keys are equal. The server
-        # keeps blocks apart by the whole contract.
+        # The seed holds only what all of an engine's ranks agree on, so that their keys are equal.
+        # The server keeps blocks apart by the whole contract.
         shared = (self.model, self.revision, self.dtype, str(self.block_tokens), self.namespace)
         seed = (b"gpucache keys 1", *(text.encode() for text in shared), *parts)
         return hashlib.sha256(b"".join(map(_with_length, seed)))
@@ -152,8 +154,8 @@ class EngineBlockContract:
         for item in listed("media", media):
             if not isinstance(item, tuple | list) or len(item) != 3:
                 raise InvalidArgument("each of media must be (first token, token count, hash)")
-            first = _whole("a media item's first token", item[0], 0, 1 << 40)
-            count = _whole("a media item's token count", item[1], 1, 1 << 40)
+            first = _bounded("a media item's first token", item[0], 0, 1 << 40)
+            count = _bounded("a media item's token count", item[1], 1, 1 << 40)
             if not (digest := _as_bytes("a media hash", item[2])):
                 raise InvalidArgument("a media hash must not be empty")
             items.append((first, count, digest))
@@ -165,7 +167,7 @@ class EngineBlockContract:
 
 
 def layer_sizes(contract: EngineBlockContract) -> Sequence[int]:
-    """The bytes of each layer in one block."""
+    """Returns the size in bytes of each layer of one block."""
     if contract.layer_bytes is not None:
         return contract.layer_bytes
     items = 2 * contract.kv_heads * contract.head_dim * contract.block_tokens
@@ -173,11 +175,12 @@ def layer_sizes(contract: EngineBlockContract) -> Sequence[int]:
 
 
 def describe(contract: EngineBlockContract) -> dict[str, Any]:
+    """Returns the arguments from which an equal contract can be made."""
     return {each.name: getattr(contract, each.name) for each in fields(contract) if each.init}
 
 
 def encode(contract: EngineBlockContract) -> bytes:
-    """The contract as canonical JSON: its form on the wire, and its identity."""
+    """Returns the contract as canonical JSON, which is its wire form and its identity."""
     return contract._encoded
 
 
@@ -189,7 +192,7 @@ def decode(encoded: bytes) -> EngineBlockContract:
 
 
 def pack_keys(keys: Iterable[bytes]) -> bytes:
-    """The keys end to end, as they travel."""
+    """Checks the keys, and joins them into the form that they have on the wire."""
     each = listed("keys", keys)
     try:
         packed = b"".join(each)
@@ -201,11 +204,12 @@ def pack_keys(keys: Iterable[bytes]) -> bytes:
 
 
 def prefix_length(flags: NDArray[np.bool_]) -> int:
-    """How many blocks come before the first that is missing."""
+    """Returns how many blocks come before the first that is missing."""
     return len(flags) if flags.all() else int(flags.argmin())
 
 
 def listed(name: str, values: Any) -> list[Any]:
+    """Returns a caller's iterable as a list. Text and bytes are refused, though they iterate."""
     try:
         if not isinstance(values, str | bytes | bytearray):
             return list(values)
@@ -215,9 +219,10 @@ def listed(name: str, values: Any) -> list[Any]:
 
 
 def integers(name: str, values: Any) -> NDArray[np.int64]:
-    """A fresh flat array from a list, an array or a tensor on any device."""
+    """Copies a list, an array or a tensor on any device into a flat array."""
     if type(values) is list and values and type(values[0]) is int:
-        for kind in "Qq":  # both are faster than NumPy, and the unsigned one three times so
+        # `array` reads a list faster than NumPy does, and three times as fast if it is unsigned.
+        for kind in "Qq":
             with contextlib.suppress(TypeError, OverflowError):
                 read = np.frombuffer(ArrayType(kind, values), np.int64)
                 if kind == "q" or read.min() >= 0:
@@ -236,7 +241,11 @@ def integers(name: str, values: Any) -> NDArray[np.int64]:
 
 
 def _routed(digests: list[bytes]) -> list[bytes]:
-    """Give each run of blocks (0; 1-3; 4-15; ...) the route of its first."""
+    """Gives each run of blocks (0; 1-3; 4-15; ...) the route of the run's first block.
+
+    A route is a key's first bytes, which choose its shard. A short chain thus needs few shards,
+    and a long one is still spread over several.
+    """
     keys = np.frombuffer(bytearray(b"".join(digests)), np.uint8).reshape(-1, KEY_BYTES)
     first = 1
     while first < len(keys):
@@ -261,7 +270,7 @@ def _as_bytes(name: str, value: object) -> bytes:
     raise InvalidArgument(f"{name} must be bytes or text, not {type(value).__name__}")
 
 
-def _whole(name: str, value: Any, least: int, most: int) -> int:
+def _bounded(name: str, value: Any, least: int, most: int) -> int:
     if (
         isinstance(value, int | np.integer)
         and not isinstance(value, bool)

@@ -1,10 +1,14 @@
-"""What goes wrong. Mistakes are an `Error` and reach the caller; a `Fault` becomes a miss."""
+"""The two kinds of exception. Any thread.
+
+An `Error` is a mistake, and reaches the caller. A `Fault` is trouble in operation, such as a slow
+server, and the client turns it into a counted miss.
+"""
 
 from enum import StrEnum
 
 
 class Error(Exception):
-    """A mistake of the caller or the operator. The message names the cause and the cure."""
+    """A mistake of the caller or the operator. The message says what is wrong and what to do."""
 
 
 class InvalidArgument(Error, ValueError):
@@ -50,26 +54,30 @@ class Cause(StrEnum):
 
 
 class Fault(Exception):
-    """Trouble that is nobody's mistake. It never leaves the package."""
+    """Trouble that is nobody's mistake, with its `Cause`. Any thread may raise one.
+
+    It never leaves the package: a public call counts it and returns less, or raises an `Error`.
+    """
 
     def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(detail)
         self.cause = cause
 
     def without_traceback(self) -> "Fault":
-        """A copy to keep, or to raise in place of one that is kept.
+        """Returns a copy to store, or to raise in place of a stored fault.
 
-        A traceback holds its frames, and they hold the keeper. That cycle would leave the caller's
-        buffers and a dead connection to the collector, which engines turn off.
+        A traceback refers to its frames, and they refer to the object that stores the fault. Only
+        the garbage collector frees such a cycle, and engines turn it off, so the caller's buffers
+        and a dead connection would stay in memory.
         """
         return Fault(self.cause, str(self))
 
 
 def without_traceback(error: Exception) -> Exception:
-    """`Fault.without_traceback`, for what may be another kind of error."""
+    """Returns a fault's copy without its traceback, and any other error as it is."""
     return error.without_traceback() if isinstance(error, Fault) else error
 
 
 def one_line(text: str) -> str:
-    """With control characters spelled out, so that nobody's text can steer a terminal or a log."""
+    """Escapes control characters, so that a peer's text cannot alter a terminal or a log."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

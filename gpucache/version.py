@@ -1,3 +1,3 @@
-"""The release. The build reads it from here."""
+"""The release's version number. The build reads it from this file."""
 
 VERSION = "0.1.0"

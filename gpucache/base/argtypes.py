@@ -1,4 +1,4 @@
-"""Types for argparse: sizes, paths and bounded counts, as people type them."""
+"""Types for argparse: sizes, paths and bounded counts, as people type them. Main thread."""
 
 import argparse
 import os
@@ -17,7 +17,8 @@ def size(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    if not text:  # an unset shell variable, which Path would take for the working directory
+    # An unset shell variable gives empty text, which Path would take for the working directory.
+    if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(os.path.expanduser(text))
 

@@ -12,6 +12,12 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Deadline:
+    """One call's time limit, on its scheduler's clock. The call's threads share it.
+
+    Any thread may set `cancelled`. That wakes nobody: a waiter notices it at its next `left_s`.
+    Once the time is over or the call is cancelled, every `left_s` raises a `Fault`.
+    """
+
     at: float
     cancelled: bool = False
     scheduler: Scheduler = SYSTEM
@@ -21,7 +27,7 @@ class Deadline:
         return cls(scheduler.now() + seconds, False, scheduler)
 
     def left_s(self) -> float:
-        """The time left. Raises once there is none, or once the call was cancelled."""
+        """Returns the time left. Raises once there is none, or once the call was cancelled."""
         if self.cancelled:
             raise Fault(Cause.CANCELLED, "the transfer was cancelled")
         if (left := self.at - self.scheduler.now()) <= 0:
@@ -29,17 +35,22 @@ class Deadline:
         return left
 
     def share(self, part: float) -> "Deadline":
-        """For a step that must leave time to those after it."""
+        """Returns a deadline with `part` of the time left, for a step that others must follow.
+
+        Cancelling this deadline afterwards does not cancel the new one.
+        """
         now = self.scheduler.now()
         return Deadline(now + part * (self.at - now), self.cancelled, self.scheduler)
 
     def wait(self, future: Future[T]) -> T:
+        """Returns the future's result. A timeout raises a `Fault`, and leaves the future alone."""
         try:
             return self.scheduler.result(future, 0 if future.done() else self.left_s())
         except TimeoutError:
             raise timed_out() from None
-        except Fault as kept:
-            raise kept.with_traceback(None).without_traceback() from None
+        except Fault as stored:
+            # The future stores this fault, so it must not refer to the waiter's frames.
+            raise stored.with_traceback(None).without_traceback() from None
 
 
 def timed_out() -> Fault:

@@ -1,4 +1,4 @@
-"""Lets a package export a name without importing that name's module until it is asked for."""
+"""Lets a package export a name, and import its module only on first use. Any thread."""
 
 import importlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The one durable write. Any thread."""
+"""Writes a file so that a crash leaves its old or its new contents. Any thread; it blocks."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 def write_atomically(
     path: Path, data: bytes, mode: int = 0o600, *, overwrite: bool = True, keep_access: bool = False
 ) -> None:
-    """Write `path` whole or not at all, and durably.
+    """Writes `path` whole or not at all, and durably. Makes its folder if that is missing.
 
     Without `overwrite`, a file that is there stays as it is, even one that another process made a
     moment ago. With `keep_access`, the new file takes the owner and mode of the one it replaces.
@@ -38,7 +38,7 @@ def write_atomically(
 
 
 def sync_directory(path: Path) -> None:
-    """Make the directory's entries durable, so that a power cut cannot undo a rename in it."""
+    """Makes the directory's entries durable, so that a power cut cannot undo a rename in it."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)
@@ -57,5 +57,5 @@ def _copy_access(fd: int, original: Path) -> None:
 def _inherit_owner(made: Path | int, directory: Path) -> None:
     """What a command writes under sudo must be readable by the server's own user."""
     if os.geteuid() == 0 and (owner := directory.stat()).st_uid != 0:
-        with contextlib.suppress(PermissionError):  # a container's root may lack CAP_CHOWN
+        with contextlib.suppress(PermissionError):  # A container's root may lack CAP_CHOWN.
             os.chown(made, owner.st_uid, owner.st_gid)

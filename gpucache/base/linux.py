@@ -1,4 +1,7 @@
-"""What Linux has and a Python may lack, as conda's do: they are built against old headers."""
+"""Linux calls and constants that the standard library may lack. Any thread.
+
+A Python that was built against old headers lacks them, and conda's Pythons are built that way.
+"""
 
 import ctypes
 import fcntl
@@ -13,7 +16,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memfd(name: str) -> int:
-    """An empty one, which can be sealed."""
+    """Returns the FD of a new, empty memory file that can be sealed."""
     return checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
 
 
@@ -34,7 +37,7 @@ def syscall(number: int, *arguments: int) -> int:
 
 
 def checked(result: int) -> int:
-    """The result of a call into libc, unless it failed."""
+    """Returns the result of a call into libc, or raises its errno as an OSError."""
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

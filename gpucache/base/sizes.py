@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Sizes as people write and read them. Any thread."""
 
 import re
 from fractions import Fraction
@@ -24,4 +24,4 @@ def format_size(size_bytes: int) -> str:
 
 
 class Size(int):
-    """Bytes, written as a number or as text like "8GiB"."""
+    """The type of a setting in bytes, which may be written as a number or as text like "8GiB"."""

@@ -19,8 +19,8 @@ from gpucache.errors import ConfigError
 
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_DEPTH = 32
-_MAX_KEY_CHARS = 80  # of one that is shown, and looked for
-_MAX_NAMESAKES = 256  # each doubling costs one more parse
+_MAX_KEY_CHARS = 80  # An unknown key is cut to this length before it is shown or searched for.
+_MAX_OCCURRENCES = 256  # Each doubling of this limit costs `_line_of` one more parse.
 
 # tomllib's time and memory grow with the square of a dotted key's length.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
@@ -31,7 +31,10 @@ KeyPath = Sequence[str | int]
 
 
 def decode(data: bytes, most_bytes: int) -> str:
-    """Plain or gzipped, in any UTF, with any line ends. Pass one byte more than `most_bytes`."""
+    """Returns the text of a file that is plain or gzipped, in any UTF, with any line ends.
+
+    The caller reads up to one byte more than `most_bytes`, so that a longer file is noticed.
+    """
     try:
         if data.startswith(GZIP_MAGIC) and len(data) <= most_bytes:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(most_bytes + 1)
@@ -54,7 +57,7 @@ def parse_toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
     except ValueError as error:
-        # Spelled out, the line shows what an editor hides: a no-break space, a curly quote.
+        # The line is shown escaped, since an editor hides a no-break space or a curly quote.
         place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
         line = text.split("\n")[int(place[1]) - 1 if place else -1]
         shown = "" if "PRIVATE KEY" in text else f": {line!a:.120}"
@@ -70,7 +73,10 @@ def unknown_key(
     cure: str = "",
     parse: Callable[[str], Any] = tomllib.loads,
 ) -> ConfigError:
-    """For the key at the end of `path`: its line and, unless a cure is given, the nearest one."""
+    """Returns the error for the key at the end of `path`, with its line number.
+
+    The message ends with `cure`, or else suggests the nearest of the `known` keys.
+    """
     key = str(path[-1])[:_MAX_KEY_CHARS]
     near = difflib.get_close_matches(key.lower(), known, 1)
     cure = cure or (f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(known)}")
@@ -79,7 +85,7 @@ def unknown_key(
 
 
 def _check_bounds(value: Any, depth_left: int) -> None:
-    """Python cannot even print a value that is far past these."""
+    """Refuses huge numbers and deep nesting, which Python could not even print in a message."""
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ConfigError("a number has more than TOML's 64 bits")
     if isinstance(value, dict | list):
@@ -90,12 +96,14 @@ def _check_bounds(value: Any, depth_left: int) -> None:
 
 
 def _line_of(text: str, path: KeyPath, key: str, parse: Callable[[str], Any]) -> int | None:
-    """The parsers keep no places, and the same word may be a good key in another table.
+    """Returns the number of the line that defines the key at `path`, if it can be found.
 
-    So the later uses of the word are renamed, to find the first that still leaves `path` there.
+    The parsers report no positions, and the same word may be a valid key in another table. This
+    renames all occurrences after a given one and parses again. The first occurrence for which
+    `path` still exists is the key.
     """
     word = re.compile(rf"""(?<![\w-]){re.escape(key)}(?=["']?\s{{0,80}}[=:.\]])""")
-    ends = [found.end() for found in word.finditer(text)][:_MAX_NAMESAKES]
+    ends = [found.end() for found in word.finditer(text)][:_MAX_OCCURRENCES]
 
     def is_there(end: int) -> bool:
         try:

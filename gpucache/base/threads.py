@@ -1,4 +1,4 @@
-"""Time, waiting and threads, as the client's routing uses them. A simulation brings its own."""
+"""The clock, waits and threads that the client uses. Any thread."""
 
 import secrets
 import threading
@@ -12,6 +12,11 @@ T = TypeVar("T")
 
 
 class Scheduler:
+    """The system's clock, waits, threads and random tokens. It has no state.
+
+    Routing gets these only from here, so the simulation's subclass can repeat a run from its seed.
+    """
+
     now: Callable[[], float] = staticmethod(time.monotonic)
 
     def result(self, future: Future[T], timeout_s: float | None) -> T:
@@ -27,11 +32,14 @@ class Scheduler:
         return secrets.token_bytes(16)
 
     def wait_all(self, workers: Iterable[Future[Any]]) -> None:
-        """Even a signal handler's exception waits for them: they write to the caller's memory."""
+        """Returns once all the workers are done, whether they succeeded or not.
+
+        They write to the caller's memory, so even a signal handler's exception is raised only then.
+        """
         waiting = list(workers)
         try:
-            for helper in waiting:
-                helper.exception()
+            for worker in waiting:
+                worker.exception()
         except BaseException:
             self.wait_all(waiting)
             raise
@@ -61,6 +69,16 @@ def hand_over(workers: Executor, job: Callable[[], T]) -> Future[T]:
 
 
 class ThreadPool(Executor):
+    """Runs jobs in order on up to `count` threads, which start when needed. Any thread may submit.
+
+    `submit` wakes an idle thread itself. The threads of one `ThreadPoolExecutor` wake each other in
+    turn, each waiting for the GIL, which delays a transfer's lanes. Each thread here is therefore
+    an executor of its own.
+
+    A job's exception goes to its future, and the thread carries on. If a thread cannot start,
+    `submit` raises and queues nothing. `shutdown` lets queued jobs run, whatever `cancel_futures`.
+    """
+
     def __init__(self, count: int, name: str) -> None:
         self._count, self._name = count, name
         self._all: list[ThreadPoolExecutor] = []
@@ -73,7 +91,7 @@ class ThreadPool(Executor):
         future: Future[T] = Future()
         with self._lock:
             if self._closed:
-                raise RuntimeError("the helpers were shut down")
+                raise RuntimeError("the thread pool was shut down")
             if self._idle:
                 self._idle[-1].submit(self._work, self._idle[-1])
                 self._idle.pop()
@@ -98,7 +116,8 @@ class ThreadPool(Executor):
         with self._lock:
             if self._jobs:
                 return self._jobs.popleft()
-            if own in self._all and own not in self._idle:  # unless its `submit` was interrupted
+            # An interrupted `submit` may have left this executor out of `_all`, or in `_idle`.
+            if own in self._all and own not in self._idle:
                 self._idle.append(own)
             return None
 
@@ -107,6 +126,7 @@ def _run(future: Future[T], job: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(job())
-        except BaseException as error:  # noqa: BLE001 - it goes to whoever waits for the result
+        except BaseException as error:  # noqa: BLE001 - It goes to whoever waits for the result.
             future.set_exception(error)
-            del future  # in a cycle with the traceback, the caller's memory would stay
+            # The traceback refers to this frame, and a cycle would keep the caller's memory alive.
+            del future

@@ -28,4 +28,4 @@ def test_what_is_not_a_size_gets_one_line_with_an_example(text):
 
 def test_a_megabyte_of_blanks_is_not_tried_at_every_split():
     with pytest.raises(ConfigError, match="not a size"):
-        parse_size("8" + " " * (1 << 20) + "x")  # that would take hours
+        parse_size("8" + " " * (1 << 20) + "x")  # Trying every split would take hours.

@@ -97,7 +97,7 @@ def test_toml_that_would_stall_or_break_python_gets_a_short_refusal(read, kind, 
 
 @pytest.mark.parametrize("kind", FILES)
 def test_a_file_is_not_unpacked_past_its_limit(read, kind):
-    packed = gzip.compress(b"\n" * (1 << 20)) * 50  # small enough for each kind as it is
+    packed = gzip.compress(b"\n" * (1 << 20)) * 50  # Packed, this is within every limit.
     tracemalloc.start()
     try:
         with pytest.raises(ConfigError, match=r"at most|not a cold key"):

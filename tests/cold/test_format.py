@@ -13,8 +13,6 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from gpucache.cold import format as fmt
 from gpucache.cold.faults import ColdFault, Trouble
@@ -39,7 +37,7 @@ def shared_place(tmp_path_factory):
 
 
 def read(place, name, places, size):
-    """Into room that runs backwards, with a byte between blocks that must stay as it is."""
+    """Reads to descending addresses, and checks that a byte between the blocks is untouched."""
     opened = OpenPack(place.keyring, name, place.adapter.get(f"manifests/{name}", 1 << 20, soon()))
     memory = np.full((len(places), size + 1), 7, np.uint8)
     addresses = memory.ctypes.data + (size + 1) * np.arange(len(places))[::-1]
@@ -92,16 +90,13 @@ def test_the_sample_follows_from_the_document():
     assert renewal["packs"].hex() in manifests
 
 
-@settings(max_examples=30)
-@given(
-    size=st.sampled_from([1, 100, 4096, 30_000, 65_535, 65_536, (1 << 20) + 1]),
-    places=st.lists(st.integers(0, 5), min_size=1, max_size=6) | st.just(list(range(6))),
-)
-def test_any_blocks_of_a_pack_are_read_into_any_room(shared_place, size, places):
+@pytest.mark.parametrize("size", [1, 100, 4096, 30_000, 65_535, 65_536, (1 << 20) + 1])
+def test_any_blocks_of_a_pack_are_read_into_scattered_memory(shared_place, size):
     contract = contract_of(size)
-    keys = chain(contract, max(places) + 1)
+    keys = chain(contract, 6)
     name, blocks = shared_place.plant(keys, contract=contract), blocks_for(contract, keys)
-    assert read(shared_place, name, places, size) == [blocks[at] for at in places]
+    for places in ([0], [3], [5], [0, 1, 2], [1, 2, 4, 5], [5, 4, 3], [4, 1, 1, 5, 2], range(6)):
+        assert read(shared_place, name, places, size) == [blocks[at] for at in places]
 
 
 @pytest.mark.parametrize("kind", [Kind.MANIFEST, Kind.PAYLOAD])
@@ -162,14 +157,14 @@ def test_a_pack_gives_blocks_only_to_their_tenant_contract_and_keys(shared_place
         assert raised.value.trouble is Trouble.OTHER_IDENTITY
 
 
-def test_room_that_was_taken_back_is_not_touched(shared_place):
+def test_a_revoked_target_is_not_touched(shared_place):
     name = shared_place.plant(KEYS[:1], contract=KEPT)
     data = shared_place.adapter.get(f"manifests/{name}", 1 << 20, soon())
     memory = np.zeros(100, np.uint8)
-    room = ReadTarget(Spans.at(memory.ctypes.data, 100), 100)
-    room.revoke()
+    target = ReadTarget(Spans.at(memory.ctypes.data, 100), 100)
+    target.revoke()
     with pytest.raises(ColdFault):
         OpenPack(shared_place.keyring, name, data).read_into(
-            shared_place.adapter, np.array([0]), room, soon()
+            shared_place.adapter, np.array([0]), target, soon()
         )
     assert not memory.any()

@@ -36,7 +36,7 @@ def last_thread(monkeypatch):
     work_off_queue()
 
 
-def test_no_part_is_moved_by_a_helper_that_the_caller_does_not_wait_for(last_thread):
+def test_no_part_is_moved_by_a_worker_that_the_caller_does_not_wait_for(last_thread):
     (pool, work_off_queue), movers = last_thread, []
 
     def move(start, count):
@@ -49,17 +49,17 @@ def test_no_part_is_moved_by_a_helper_that_the_caller_does_not_wait_for(last_thr
     assert movers == [threading.current_thread()] * 3
 
 
-def test_no_leg_of_a_call_runs_twice(last_thread, monkeypatch):
+def test_no_part_of_a_call_runs_twice(last_thread, monkeypatch):
     (pool, work_off_queue), ran = last_thread, []
     monkeypatch.setattr(Scheduler, "workers", lambda *_: pool)
-    FanOut(Scheduler()).run([functools.partial(ran.append, leg) for leg in "ab"])
+    FanOut(Scheduler()).run([functools.partial(ran.append, part) for part in "ab"])
     work_off_queue()
     assert ran == ["a", "b"]
 
 
 def test_a_load_with_no_thread_is_a_counted_miss_that_holds_nothing(server):
     contract, layer = contract_of(4096), np.ones((4, 4096), np.uint8)
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         pages, keys = client.cache(contract).register([layer], page_axis=0), chain(contract, 4)
         assert pages.save(keys, range(4)).result() == 4
         with pytest.MonkeyPatch.context() as patch:
@@ -70,6 +70,6 @@ def test_a_load_with_no_thread_is_a_counted_miss_that_holds_nothing(server):
         eventually(lambda: not status(server)["leases"])
 
 
-def test_carrying_with_no_thread_is_a_fault_that_a_suspend_can_undo(last_thread):
+def test_a_copy_to_carriers_with_no_thread_is_a_fault_that_a_suspend_can_undo(last_thread):
     with pytest.raises(Fault, match="no thread"):
         in_parallel(print, [1])
