@@ -58,7 +58,7 @@ def test_a_block_is_there_if_it_was_put_last_in_whatever_order_the_objects_are_r
         assert {at for at, pack in enumerate(catalog.locate(ALL)) if pack} == there
 
 
-def test_a_large_index_finds_every_mark_while_it_merges_and_drops_forgotten_packs():
+def test_a_large_index_finds_every_fingerprint_while_it_merges_and_drops_forgotten_packs():
     catalog = Catalog(1 << 30)
     fingerprints = np.random.default_rng(1).integers(1 << 63, size=(60, 8192), dtype=np.uint64)
     packs = [pack_of(8192) for _ in fingerprints]

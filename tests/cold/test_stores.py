@@ -193,9 +193,9 @@ def test_a_delete_that_lies_is_found_out(bucket):
 
 
 def test_a_closed_port_a_missing_bucket_and_a_wrong_secret_are_told_apart(s3, monkeypatch):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        adapter = open_adapter("s3://cold", None, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        adapter = open_adapter("s3://cold", None, f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert {trouble(call, adapter, soon()) for call in CALLS.values()} == {Trouble.UNREACHABLE}
     adapter = open_adapter("s3://no-such-bucket/x", None, s3.endpoint)
     assert trouble(CALLS["list"], adapter, soon()) is Trouble.FAILED

@@ -24,7 +24,7 @@ def test_the_curve_is_what_the_store_itself_hits(capacity):
         hits += rig.get(keys)
         rig.put(keys)
     blocks = sum(map(len, chains))
-    assert blocks > 64 * 64, "or the tree of marks has too few levels"
+    assert blocks > 64 * 64, "or the counting tree has too few levels"
     assert 0 < hits == hit_curve(chains, blocks).hits(capacity)
 
 

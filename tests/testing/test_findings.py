@@ -1,4 +1,4 @@
-"""What seeds have found, each as a scene of its own on the simulated clock."""
+"""Bugs that seeds have found, each as a scenario of its own on the simulated clock."""
 
 import functools
 
@@ -15,10 +15,10 @@ from gpucache.testing.simulation.world import TIMEOUT_S, World
 from gpucache.transport.addresses import Address
 
 
-def play(scene):
-    """In calm weather. `scene` is given the world, and a client with a local and a far server."""
+def simulate(scenario):
+    """Run `scenario` with no troubles, on a client that has a local and a far server."""
     world = World(0)
-    world.calm()
+    world.stop_troubles()
 
     def run():
         shards = {name: SimulatedShard(world, name, in_fleet=False) for name in ("far", "local")}
@@ -26,19 +26,19 @@ def play(scene):
         context = ClientContext(network, TIMEOUT_S, "tcp", network.recorder, None, world.clock)
         far, local = (OneServer(functools.partial(Address, name, 1), context) for name in shards)
         with Client(ShardedClient(far, context, local)) as client:
-            scene(world, client)
+            scenario(world, client)
 
-    world.clock.start(run, "scene")
+    world.clock.start(run, "scenario")
     assert world.clock.run() == []
     for _, error in world.failures:
         raise error
 
 
 def test_a_slow_local_server_does_not_give_lookup_async_a_second_timeout():
-    def scene(world, client):
+    def scenario(world, client):
         world.latency_s = lambda: 0.4 * TIMEOUT_S  # each way, to each server
         began = world.clock.time_s
         assert world.clock.result(client.lookup_async(CONTRACTS, [bytes(32)]), None) == 0
         assert world.clock.time_s - began == pytest.approx(TIMEOUT_S)
 
-    play(scene)
+    simulate(scenario)

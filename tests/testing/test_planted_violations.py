@@ -1,9 +1,14 @@
 """Each plant breaks one rule of the real code, and the simulation must name what is wrong.
 
-A plant's seed is only where the search starts, to keep this quick. Any start will do.
+Each plant keeps a seed that catches it. A change to the simulation, or to the messages that the
+real code sends, gives that seed another run, and the test then tries a few more. If none of them
+catches the plant, this searches further and prints the seeds to keep:
+
+    pytest tests/testing/test_planted_violations.py -m release -s
 """
 
 import contextlib
+import functools
 import re
 
 import pytest
@@ -27,7 +32,7 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.workload import CONTRACTS
 
-MOST_SEEDS = 600
+FEW_SEEDS, MANY_SEEDS = range(30), range(2000)
 PLANTS = []
 
 
@@ -109,7 +114,7 @@ def a_failed_fence_is_overlooked(real, *args):
     with contextlib.suppress(StopIteration):
         while True:
             answer = yield (step := steps.send(answer))
-            if isinstance(step, change.Ask):
+            if isinstance(step, change.AskShards):
                 answer = {}
 
 
@@ -183,12 +188,27 @@ def verdict(seed):
     return "clean"
 
 
-@pytest.mark.parametrize(("owner", "name", "broken", "finding", "first"), PLANTS)
-def test_the_simulation_catches(owner, name, broken, finding, first, monkeypatch):
+verdict_without_a_plant = functools.cache(verdict)
+
+
+def first_to_catch(seeds, owner, name, broken, finding):
     real = getattr(owner, name)
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, lambda *args, **options: broken(real, *args, **options))
-        seeds = range(first, first + MOST_SEEDS)
         seed = next((each for each in seeds if re.search(finding, verdict(each))), None)
-    assert seed is not None
-    assert verdict(seed) == "clean"  # so it was the plant that failed
+    assert seed is not None, "none of these seeds catches it; see the top of this file"
+    assert verdict_without_a_plant(seed) == "clean"
+    return seed
+
+
+@pytest.mark.parametrize(("owner", "name", "broken", "finding", "seed"), PLANTS)
+def test_the_simulation_catches(owner, name, broken, finding, seed):
+    first_to_catch([seed, *FEW_SEEDS], owner, name, broken, finding)
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(("owner", "name", "broken", "finding", "seed"), PLANTS)
+def test_a_search_from_the_first_seed_catches(owner, name, broken, finding, seed):
+    if (found := first_to_catch(MANY_SEEDS, owner, name, broken, finding)) != seed:
+        print(f"\n{broken.__name__}: seed={found}")

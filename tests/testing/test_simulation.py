@@ -27,9 +27,9 @@ def test_the_quick_seeds_are_clean_and_meet_every_trouble():
     counts = Counter()
     for seed in range(60):
         counts.update(HostSimulation(seed).run().counts)
-    upsets = {"restart", "epoch", "batch_applied", "batch_refused", "quarantine"}
+    disruptions = {"restart", "epoch", "batch_applied", "batch_refused", "quarantine"}
     refusals = {"busy", "lease_lost", "stale_epoch", "shard_behind", "mutation_recalled"}
-    assert (TROUBLES.keys() | upsets | refusals) - counts.keys() == set()
+    assert (TROUBLES.keys() | disruptions | refusals) - counts.keys() == set()
     assert counts["hit_blocks"] > counts["get"] / 2  # a run of misses would prove nothing
 
 

@@ -1,4 +1,4 @@
-"""The checker of one shard's accounts: its bounds, its leases, and the reuse of its memory."""
+"""Checks one shard's accounts: its limits, its leases, and the reuse of its memory."""
 
 from collections import Counter
 
@@ -11,10 +11,12 @@ from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES
 from gpucache.transport.wire import messages
 
-_COUNT_EVERY = 12  # counting every slot afresh costs more than a request does
+_COUNT_EVERY = 12  # Counting every slot costs more than a request does.
 
 
 class AccountChecker:
+    """A `Checker` of leases and memory. It remembers which leases each holder has released."""
+
     def __init__(self, shard: SimulatedShard) -> None:
         self._shard = shard
         self._store = shard.store
@@ -52,7 +54,7 @@ class AccountChecker:
             self._count()
 
     def at_rest(self) -> None:
-        """No call is under way, and every message has had time to arrive."""
+        """Check that nothing is held, once every call has returned and every message arrived."""
         self._count()
         self._require(not any(self._store.leases()), "a lease was never given back")
         tier = self._store.accounts()[HOST]

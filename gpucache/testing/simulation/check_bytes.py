@@ -1,4 +1,4 @@
-"""The checkers of bytes: what a caller may be given, and what a shard may call a hit."""
+"""Checks the bytes that a caller is given, and the blocks that a shard reports as hits."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,10 @@ _STAMP_BYTES = 16
 
 
 class BlockChecker:
-    """Every put writes bytes of its own, so that a block mixed from two puts shows."""
+    """Makes the blocks for all the engines' puts in a run, and checks what their gets return.
+
+    Every put writes different bytes, so that a block mixed from two puts is detected.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -48,25 +51,30 @@ class BlockChecker:
             self._world.require(is_whole and is_its_own, "a get gave bytes that are not its key's")
 
     def returned(self, buffers: list[bytearray]) -> None:
-        """They are the caller's again: a put that still read them would store nothing valid."""
+        """Overwrite a finished call's buffers, so that any later read or write is detected."""
         for buffer in buffers:
-            buffer[:_STAMP_BYTES] = mark = b"reused".ljust(_STAMP_BYTES)
-            self._returned.append((buffer, mark))
+            buffer[:_STAMP_BYTES] = pattern = b"reused".ljust(_STAMP_BYTES)
+            self._returned.append((buffer, pattern))
 
     def finish(self) -> None:
-        intact = all(buffer.startswith(mark) for buffer, mark in self._returned)
+        intact = all(buffer.startswith(pattern) for buffer, pattern in self._returned)
         self._world.require(intact, "a buffer was written after its call had returned")
 
 
 @dataclass(slots=True)
 class _Fill:
+    """A fill's blocks, those invalidated since it began, and those that it was granted."""
+
     names: list[Name]
     voided: set[Name]
     positions: list[int]
 
 
 class HitChecker:
-    """Keeps its own record of what one shard may hold. It knows nothing of eviction."""
+    """A `Checker` that every hit was committed on this shard, and not invalidated or lost since.
+
+    It knows nothing of eviction, so it never objects to a miss.
+    """
 
     def __init__(self, shard: SimulatedShard) -> None:
         self._shard = shard

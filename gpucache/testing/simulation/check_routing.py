@@ -1,4 +1,4 @@
-"""The checkers of routing: what a client may send, and what a shard may make of epochs."""
+"""Checks what a client sends, and how a shard treats epochs and retried mutations."""
 
 from collections import Counter
 
@@ -13,7 +13,10 @@ _ROUTED = messages.Lookup | messages.Get | messages.ReservePut | messages.Invali
 
 
 class SendChecker:
-    """One client's."""
+    """Checks that one client asks only owners, and repeats only what it may.
+
+    The client's network calls `sent` for each request, on the task that sends it.
+    """
 
     def __init__(self, world: World, *, retries: bool) -> None:
         self._world = world
@@ -21,16 +24,16 @@ class SendChecker:
         self._sent: Counter[tuple[object, ...]] = Counter()
 
     def sent(self, shard: str, request: messages.Message) -> None:
-        world, errand = self._world, self._world.clock.task.errand
+        world, client_call = self._world, self._world.clock.task.client_call
         if isinstance(request, _ROUTED) and request.epoch:
             owners = set(world.owners(request.epoch, request.keys))
             world.require(owners == {shard}, "a shard was asked for a key that it does not own")
         if isinstance(request, messages.Get):
-            # The first key tells: a transfer's leases follow one another.
-            self._once((errand, shard, request.keys[:KEY_BYTES]), "a Get was sent again")
+            # The leases of one transfer do not overlap, so the first key identifies a Get.
+            self._once((client_call, shard, request.keys[:KEY_BYTES]), "a Get was sent again")
         if isinstance(request, messages.Commit | messages.Invalidate):
             if not self._retries:
-                self._once((errand, shard, request), "a mutation was sent again by default")
+                self._once((client_call, shard, request), "a mutation was sent again by default")
             world.require(bool(request.mutation) == self._retries, "a retry could apply twice")
 
     def _once(self, what: tuple[object, ...], otherwise: str) -> None:
@@ -39,6 +42,8 @@ class SendChecker:
 
 
 class EpochChecker:
+    """A `Checker` of the epochs that a shard serves, and that it applies each mutation once."""
+
     def __init__(self, shard: SimulatedShard) -> None:
         self._shard = shard
         self._world = shard.world

@@ -1,7 +1,7 @@
-"""A simulated clock, its queue of events, and tasks that take turns.
+"""A simulated clock, its queue of events, and tasks that run one at a time.
 
-The client blocks, so a task is a real thread. Only the one that holds the turn runs, and it keeps
-the turn until it waits; so the queue alone decides the order of everything.
+The client's calls block, so a task is a real thread. Only the task that has the turn runs, and it
+keeps the turn until it waits. The queue of events therefore decides the order of everything.
 """
 
 import contextlib
@@ -27,24 +27,33 @@ class _Unwind(BaseException):
     """Ends a task that still waits when the run is over."""
 
 
-class Errand:
-    """One call of a client, on however many tasks."""
+class ClientCall:
+    """Identifies one call of a client across all the tasks that work on it."""
 
-    over = False
+    returned = False
 
 
 class _Task:
-    def __init__(self, name: str, errand: Errand) -> None:
+    """A thread of the simulation. It waits on `turn` until the clock lets it run."""
+
+    def __init__(self, name: str, client_call: ClientCall) -> None:
         self.name = name
-        self.errand = errand
+        self.client_call = client_call
         self.turn = threading.Lock()
         self.turn.acquire()
 
 
-Event = Callable[[], _Task | None]  # may name the task whose turn it is
+Event = Callable[[], _Task | None]  # An event may return the task that runs next.
 
 
 class Clock(Scheduler):
+    """The Scheduler of a run. Time passes only when every task waits, and jumps to the next event.
+
+    Only the task that has the turn calls it. An exception in a task or an event goes to
+    `on_failure`, and the run goes on. The number of events is bounded, so a run that would never
+    end is stopped.
+    """
+
     def __init__(self, chance: random.Random, on_failure: Callable[[BaseException], None]) -> None:
         self.time_s = 0.0
         self.now = lambda: self.time_s
@@ -53,7 +62,7 @@ class Clock(Scheduler):
         self._queue: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
         self._events_left = _MAX_EVENTS
-        self.task = self._main = _Task("main", Errand())
+        self.task = self._main = _Task("main", ClientCall())
         self._threads: dict[_Task, threading.Thread] = {}
         self._over = False
 
@@ -64,7 +73,7 @@ class Clock(Scheduler):
         heapq.heappush(self._queue, (time_s, next(self._order), event))
 
     def run(self) -> list[str]:
-        """Until nothing is left to happen. Returns the names of the tasks that never ended."""
+        """Run until no event is left. Returns the names of the tasks that never ended."""
         self._pass_turn(self._main)
         stuck, self._over = dict(self._threads), True
         for task, thread in stuck.items():
@@ -74,10 +83,11 @@ class Clock(Scheduler):
         return [task.name for task in stuck]
 
     @contextlib.contextmanager
-    def errand(self) -> Iterator[None]:
-        self.task.errand = errand = Errand()
+    def client_call(self) -> Iterator[None]:
+        """Treat the work inside the block, and the tasks that it starts, as one call."""
+        self.task.client_call = client_call = ClientCall()
         yield
-        errand.over = True
+        client_call.returned = True
 
     def sleep(self, seconds: float) -> None:
         task = self.task
@@ -89,14 +99,16 @@ class Clock(Scheduler):
         return future.result(0)
 
     def wait_all(self, workers: Iterable[Future[Any]]) -> None:
-        for helper in list(workers):
-            self._await(helper, None)
+        for worker in list(workers):
+            self._await(worker, None)
 
     def start(self, work: Callable[[], None], name: str) -> None:
-        task = _Task(name, self.task.errand)
+        task = _Task(name, self.task.client_call)
 
         def begin() -> _Task:
-            thread = threading.Thread(target=self._live, args=(task, work), name=name, daemon=True)
+            thread = threading.Thread(
+                target=self._run_task, args=(task, work), name=name, daemon=True
+            )
             self._threads[task] = thread
             thread.start()
             return task
@@ -119,10 +131,11 @@ class Clock(Scheduler):
 
         future.add_done_callback(lambda _: self.after(0, wake))
         if timeout_s is not None:
-            self.after(timeout_s + 1e-9, wake)  # rounding must not leave a sliver of the time
+            # The nanosecond ensures that the deadline has passed in spite of rounding.
+            self.after(timeout_s + 1e-9, wake)
         self._pass_turn(self.task)
 
-    def _live(self, task: _Task, work: Callable[[], None]) -> None:
+    def _run_task(self, task: _Task, work: Callable[[], None]) -> None:
         task.turn.acquire()
         try:
             work()
@@ -142,7 +155,7 @@ class Clock(Scheduler):
             raise _Unwind
 
     def _next_task(self) -> _Task:
-        """Events run on whichever thread gave up the turn, which saves most switches."""
+        """Run events until one names a task. They run on this thread, to save thread switches."""
         self.task = self._main
         while self._queue and self._events_left:
             self._events_left -= 1
@@ -158,15 +171,19 @@ class Clock(Scheduler):
 
 
 class _Workers(Executor):
+    """A thread pool of at most `count` tasks. A job belongs to the call that submitted it."""
+
     def __init__(self, clock: Clock, count: int, name: str) -> None:
         self._clock = clock
         self._idle = count
         self._name = name
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any], Errand]] = deque()
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any], ClientCall]] = deque()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.append((future, functools.partial(fn, *args, **kwargs), self._clock.task.errand))
+        self._jobs.append(
+            (future, functools.partial(fn, *args, **kwargs), self._clock.task.client_call)
+        )
         if self._idle:
             self._idle -= 1
             self._clock.start(self._work, self._name)
@@ -174,14 +191,15 @@ class _Workers(Executor):
 
     def _work(self) -> None:
         while self._jobs:
-            future, job, errand = self._jobs.popleft()
-            # A job that begins after its call has returned, as a backfill does, is its own.
-            self._clock.task.errand = Errand() if errand.over else errand
+            future, job, client_call = self._jobs.popleft()
+            # A job that begins after its call has returned, such as a backfill, is a new call.
+            self._clock.task.client_call = ClientCall() if client_call.returned else client_call
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(job())
                 except Exception as error:  # noqa: BLE001 - as a thread pool does
-                    if not isinstance(error, Fault | Error):  # nobody may be waiting to see it
+                    # An unexpected error must fail the run even if nobody reads the future.
+                    if not isinstance(error, Fault | Error):
                         self._clock.on_failure(error)
                     future.set_exception(error)
         self._idle += 1

@@ -21,8 +21,8 @@ _SEEDS_PER_CHUNK = 10
 _PROGRESS_EVERY = 1000
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    options = _parse(words)
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(argv)
     seeds = range(options.first, options.first + options.seeds)
     counts: Counter[str] = Counter()
     digest, done, failed = hashlib.sha256(), 0, 0
@@ -47,7 +47,7 @@ def main(words: Sequence[str] | None = None) -> int:
     return 1 if failed else 0
 
 
-def _parse(words: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
     for flag, default, what in (
         ("--seeds", 200, "how many seeds"),
@@ -58,7 +58,7 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
         parser.add_argument(
             flag, type=int, default=default, metavar="N", help=f"{what} ({default})"
         )
-    options = parser.parse_args(words)
+    options = parser.parse_args(argv)
     for name, most in (("seeds", _MAX_SEEDS), ("jobs", _MAX_JOBS)):
         if not 1 <= getattr(options, name) <= most:
             parser.error(f"--{name} must be from 1 to {most}")
@@ -74,8 +74,8 @@ def _outcomes(seeds: range, calls: int, jobs: int) -> Iterator[SimulationReport 
     if jobs == 1 or len(seeds) <= _SEEDS_PER_CHUNK:
         yield from map(run, seeds)
         return
-    spawn, deaf = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
-    with ProcessPoolExecutor(jobs, spawn, signal.signal, deaf) as processes:
+    spawn, ignore_sigint = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
+    with ProcessPoolExecutor(jobs, spawn, signal.signal, ignore_sigint) as processes:
         try:
             yield from processes.map(run, seeds, chunksize=_SEEDS_PER_CHUNK)
         finally:

@@ -1,4 +1,4 @@
-"""A simulated control connection. As over TCP, each way is in order until something is lost."""
+"""A simulated control connection. Each direction keeps its order until it fails, as in TCP."""
 
 import functools
 from collections import deque
@@ -14,11 +14,18 @@ from gpucache.transport.control.requests import Requests
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import frames, messages
 
-_REPLAYED = messages.Commit | messages.ReleaseCancel  # these name their generation
+_REPLAYED = messages.Commit | messages.ReleaseCancel  # These name their generation.
 _DUPLICATED = _REPLAYED | messages.Get | messages.ReservePut | messages.Invalidate
 
 
 class Connection(Requests):
+    """Both ends of one control connection: the client's `Requests` and the shard's `Peer`.
+
+    The client's tasks send, and the clock's events deliver. A message can be delayed or duplicated.
+    After a loss or a reset its direction delivers nothing more, and the client finds out by a
+    timeout or by the reset.
+    """
+
     def __init__(
         self,
         shard: SimulatedShard,
@@ -26,19 +33,20 @@ class Connection(Requests):
         identity: str,
         recorder: StatsRecorder,
         on_lost: Callable[[], None],
-        echoes: dict[bytes, deque[messages.Request]],
+        replays: dict[bytes, deque[messages.Request]],
     ) -> None:
-        """`echoes` are each client id's last few requests here, which may outlast a connection.
+        """`replays` has each client id's last few commits and releases at this shard.
 
-        None comes again under another id, whose leases have numbers of their own.
+        They may arrive again on a later connection, but only under the same id, since each id
+        numbers its own leases.
         """
         self._world = world = shard.world
         super().__init__(address, TIMEOUT_S, recorder, on_lost, world.clock.now)
         self.shard = shard
         self.at_server = Peer(identity)
         self.on_send: Callable[[messages.Message], None] = lambda request: None
-        self._echoes_by_id = echoes
-        self._echoes: deque[messages.Request] = deque()
+        self._replays_by_id = replays
+        self._replays: deque[messages.Request] = deque()
         self._open_at_server = True
         self._arrives_at = {"server": 0.0, "client": 0.0}
         self._silent: set[str] = set()
@@ -66,10 +74,10 @@ class Connection(Requests):
         self.shard.handle(self.at_server, request, answer)
         repeats: list[messages.Request] = [request] if isinstance(request, _DUPLICATED) else []
         if isinstance(request, _REPLAYED):
-            self._echoes.append(request)
+            self._replays.append(request)
         elif isinstance(request, messages.Hello):
-            self._echoes = self._echoes_by_id.setdefault(request.client, deque(maxlen=4))
-            repeats += self._echoes
+            self._replays = self._replays_by_id.setdefault(request.client, deque(maxlen=4))
+            repeats += self._replays
         world = self._world
         for each in repeats:
             if world.happens("duplicate"):
@@ -77,7 +85,7 @@ class Connection(Requests):
                 world.clock.after(delay_s, functools.partial(self._serve_again, each))
 
     def _serve_again(self, request: messages.Request) -> None:
-        """Its reply goes nowhere."""
+        """Deliver a duplicate, and discard its reply."""
         if self.shard.up and self.at_server.holder is not None:
             self.shard.handle(self.at_server, request, lambda reply: None)
 
@@ -107,7 +115,7 @@ class Connection(Requests):
         self.end(Fault(Cause.UNREACHABLE, "the connection was reset"))
 
     def _crashed(self) -> None:
-        if not self._world.happens("loss"):  # a machine that loses power says nothing
+        if not self._world.happens("loss"):  # A machine that loses power sends no reset.
             self._world.clock.after(self._world.latency_s(), self._reset)
 
     def _wake_listener(self) -> None:

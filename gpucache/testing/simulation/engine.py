@@ -28,7 +28,9 @@ from gpucache.transport.session import HeldLease
 LOCAL = "local"
 
 
-class _Following:
+class _DirectoryFollower:
+    """Gives a Fleet the snapshots of the world's directory, each after a random delay."""
+
     def __init__(self, world: World, on_read: Callable[[Snapshot | Error], None]) -> None:
         self._world = world
         self._on_read = on_read
@@ -43,15 +45,21 @@ class _Following:
 
 
 class Engine:
+    """A real Client with random settings, and the checks on each of its calls.
+
+    Several tasks use `call` at once. The run fails if a call raises, or if it overruns its timeout
+    while the client was not paused.
+    """
+
     def __init__(
         self, world: World, shards: Mapping[str, SimulatedShard], blocks: BlockChecker
     ) -> None:
-        """Connects, so a task must make it."""
+        """This connects and so waits, which only a task may do."""
         chance = world.chance
         self._world, self._blocks = world, blocks
         self._tenant = chance.choices(TENANTS, (5, 1))[0]
-        nearby = [name for name in shards if chance.random() < 0.5]
-        self._network = network = SimulatedNetwork(world, shards, self._tenant, nearby)
+        same_host = [name for name in shards if chance.random() < 0.5]
+        self._network = network = SimulatedNetwork(world, shards, self._tenant, same_host)
         self._ledger_size = chance.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
         network.on_send = SendChecker(world, retries=ledger is not None).sent
@@ -59,7 +67,7 @@ class Engine:
         has_local, pool = chance.random() < 0.25, ConnectionPool(context, chance.choice((2, 8, 8)))
         self._most_connections = pool.capacity + has_local
         local = OneServer(lambda: Address(LOCAL, 1), context) if has_local else None
-        fleet = Fleet(functools.partial(_Following, world), context, pool)
+        fleet = Fleet(functools.partial(_DirectoryFollower, world), context, pool)
         self._shards = ShardedClient(fleet, context, local)
         self._client = Client(self._shards)
 
@@ -69,7 +77,7 @@ class Engine:
         (call,) = chance.choices(calls, (4, 4, 1, 1.5))
         contract, keys = workload.to_put() if call == self._put else workload.to_find()
         began, pauses = world.clock.time_s, self._network.pauses
-        with world.clock.errand():
+        with world.clock.client_call():
             count = call(contract, keys)
         world.note(call.__name__.strip("_"), count)
         in_time = world.clock.time_s - began <= 1.02 * TIMEOUT_S
@@ -79,10 +87,11 @@ class Engine:
         world.require(entries <= self._ledger_size, "the retry ledger is over its bound")
 
     def check_recovery(self) -> None:
-        """All is well again: with no help, the client must store and find a block."""
+        """Once the faults have stopped, the client must store and find a block without help."""
         world, contract, keys = self._world, CONTRACTS[0], [self._world.chance.randbytes(32)]
-        for _ in range(4):  # a call may be the first to learn of an outage that is long over
-            with world.clock.errand():
+        # The first attempts may still fail, on a connection that was lost earlier.
+        for _ in range(4):
+            with world.clock.client_call():
                 if self._put(contract, keys) == self._get(contract, keys) == 1:
                     break
             world.clock.sleep(2 * TIMEOUT_S)
@@ -140,7 +149,7 @@ class Engine:
         *,
         is_fill: bool,
     ) -> int:
-        """As PagedKV drives a transfer, with a cancellation in the middle of it."""
+        """Run a transfer as PagedKV does, and cancel it at a random moment."""
         held = Buffers(buffers, len(keys), BLOCK_BYTES, writable=not is_fill)
         deadline, clock = self._shards.deadline(), self._world.clock
 
@@ -149,7 +158,7 @@ class Engine:
 
         def cancel() -> None:
             deadline.cancelled = True
-            if is_fill:  # a cancelled save's pages are the engine's at once
+            if is_fill:  # The engine may reuse a cancelled save's pages at once.
                 self._blocks.returned(buffers)
 
         clock.after(self._world.chance.uniform(0, 0.015), cancel)

@@ -1,4 +1,4 @@
-"""HostSimulation: puts one run together from its seed, and gives the verdict."""
+"""HostSimulation, which builds one run from its seed and reports what the checkers found."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -25,16 +25,19 @@ _SETTLE_S = 5 * TIMEOUT_S  # longer than any message, pause or read of the direc
 
 @dataclass(frozen=True, slots=True)
 class SimulationReport:
+    """The outcome of a run in which no checker found anything."""
+
     digest: str
-    """Of every event and its time. Equal for equal arguments, within one release."""
+    """A hash of every event and its time. It is equal for equal arguments, within one release."""
     counts: Mapping[str, int]
     """How often each kind of call, request, refusal and trouble came up."""
 
 
 class HostSimulation:
-    """Engines, shards and operators on a bad network, all decided by `seed`.
+    """Engines, shards and operators on a faulty network, all decided by `seed`.
 
-    `calls` is how many calls the engines make between them.
+    `calls` is how many calls the engines make between them. Any thread may call `run`. Each call
+    builds a new world, so a failed run leaves nothing behind and can be repeated exactly.
     """
 
     def __init__(self, seed: int, *, calls: int = DEFAULT_CALLS) -> None:
@@ -47,7 +50,7 @@ class HostSimulation:
     def run(self) -> SimulationReport:
         """Raises AssertionError, with the seed and the first finding, if a checker objects."""
         world = World(self._seed)
-        world.clock.start(_Run(world, self._calls).play, "simulation")
+        world.clock.start(_Run(world, self._calls).run, "simulation")
         stuck = world.clock.run()
         world.require(not stuck, f"these never ended: {', '.join(stuck)}")
         if world.failures:
@@ -59,19 +62,25 @@ class HostSimulation:
 
 
 class _Run:
+    """The script of one run, which the clock's first task executes.
+
+    It starts the shards and engines, disrupts them while the calls last, then stops the faults and
+    checks that everything recovers and is given back.
+    """
+
     def __init__(self, world: World, calls: int) -> None:
         self._world = world
         self._calls_left = calls
-        self._upset_rate = world.chance.choice((0, 0.1, 0.25))
+        self._disruption_rate = world.chance.choice((0, 0.1, 0.25))
         self._workload = Workload(world.chance)
         self._blocks = BlockChecker(world)
         self._shards: dict[str, SimulatedShard] = {}
         self._accounts: dict[str, AccountChecker] = {}
         self._engines: list[Engine] = []
         self._tasks = world.clock.workers(_MAX_CALLS, "actor")
-        self._started: list[Callable[[], None]] = []  # each waits for one task
+        self._started: list[Callable[[], None]] = []  # Each of these waits for one task.
 
-    def play(self) -> None:
+    def run(self) -> None:
         world = self._world
         world.swap(Snapshot(1, members(self._some_names())))
         for name in (*_NAMES, LOCAL):
@@ -81,14 +90,14 @@ class _Run:
             self._start(self._run_engine)
         while self._started:
             self._started.pop()()
-        world.calm()
+        world.stop_troubles()
         world.clock.sleep(_SETTLE_S)
         for shard in self._shards.values():
             shard.store.draining = False
         for engine in self._engines:
             engine.check_recovery()
         world.clock.sleep(_SETTLE_S)
-        # Before the clients close, since that would give back whatever they have forgotten.
+        # This comes before the clients close, since closing would release any lease they leaked.
         for checker in self._accounts.values():
             checker.at_rest()
         for engine in self._engines:
@@ -102,7 +111,7 @@ class _Run:
         def wait() -> None:
             try:
                 self._world.clock.result(task, None)
-            except Exception as error:  # noqa: BLE001 - it fails the run, which must still wind up
+            except Exception as error:  # noqa: BLE001 - it fails the run, which must still end
                 self._world.fail(error)
 
         self._started.append(wait)
@@ -116,9 +125,9 @@ class _Run:
         chance = self._world.chance
         while self._calls_left:
             self._calls_left -= 1
-            if chance.random() < self._upset_rate:
-                upsets = (self._change_membership, self._restart, self._drain, self._cut_off)
-                self._start(chance.choices(upsets, (5, 2, 0.5, 0.5))[0])
+            if chance.random() < self._disruption_rate:
+                disruptions = (self._change_membership, self._restart, self._drain, self._cut_off)
+                self._start(chance.choices(disruptions, (5, 2, 0.5, 0.5))[0])
             engine.call(self._workload)
             self._world.clock.sleep(chance.choice((0.001, 0.02, 0.3)) * chance.random())
 

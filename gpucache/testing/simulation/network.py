@@ -1,4 +1,4 @@
-"""One simulated client's way to the shards."""
+"""The network through which one simulated client reaches the shards."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -22,10 +22,18 @@ class _QuietRecorder(StatsRecorder):
 
 
 class SimulatedNetwork:
-    """A shard's host is its name. Those in `nearby` are on the client's machine."""
+    """Opens one client's connections, lanes and attachments, on that client's tasks.
+
+    A shard's host name is its own name, and only the shards in `same_host` offer the shared path. A
+    connection that cannot be opened raises the Fault that a real one would.
+    """
 
     def __init__(
-        self, world: World, shards: Mapping[str, SimulatedShard], identity: str, nearby: list[str]
+        self,
+        world: World,
+        shards: Mapping[str, SimulatedShard],
+        identity: str,
+        same_host: list[str],
     ) -> None:
         self.recorder = _QuietRecorder()
         self.connections: list[Connection] = []
@@ -34,8 +42,8 @@ class SimulatedNetwork:
         self._world = world
         self._shards = shards
         self._identity = identity
-        self._nearby = nearby
-        self._echoes: dict[str, dict[bytes, deque[messages.Request]]] = {}
+        self._same_host = same_host
+        self._replays: dict[str, dict[bytes, deque[messages.Request]]] = {}
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Connection:
         world, name = self._world, address.host
@@ -45,8 +53,8 @@ class SimulatedNetwork:
             raise timed_out()
         if not self._shards[name].up:
             raise Fault(Cause.UNREACHABLE, f"{name} refused the connection")
-        shard, echoes = self._shards[name], self._echoes.setdefault(name, {})
-        connection = Connection(shard, address, self._identity, self.recorder, on_lost, echoes)
+        shard, replays = self._shards[name], self._replays.setdefault(name, {})
+        connection = Connection(shard, address, self._identity, self.recorder, on_lost, replays)
         connection.on_send = lambda request: self.on_send(name, request)
         self.connections.append(connection)
         return connection
@@ -58,7 +66,7 @@ class SimulatedNetwork:
     def attach(
         self, ticket: messages.AttachTicket, deadline: Deadline, on_lost: Callable[[], None]
     ) -> SimulatedAttachment:
-        for shard in (self._shards[name] for name in self._nearby if self._shards[name].up):
+        for shard in (self._shards[name] for name in self._same_host if self._shards[name].up):
             try:
                 grant = shard.dispatcher.attach_tickets.redeem(
                     ticket.ticket, self._world.clock.time_s

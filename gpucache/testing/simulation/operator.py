@@ -1,4 +1,4 @@
-"""A simulated operator: drives the real steps of a change of membership, and may die in them."""
+"""A simulated operator, who changes the membership and sends the shards other commands."""
 
 import contextlib
 from collections.abc import Mapping
@@ -20,6 +20,12 @@ def members(names: list[str]) -> list[Member]:
 
 
 class Operator:
+    """Performs the real steps of one change of membership, on one task.
+
+    It may die between any two steps, leaving the shards as those steps left them. It checks that no
+    snapshot is published unless all its shards were fenced.
+    """
+
     def __init__(self, world: World, shards: Mapping[str, SimulatedShard]) -> None:
         self._world = world
         self._network = SimulatedNetwork(world, shards, TENANTS[0], [])
@@ -37,7 +43,7 @@ class Operator:
             self._world.note("batch_refused")
 
     def ask(self, member: Member, request: messages.Message) -> str | None:
-        """Why it failed, if it did."""
+        """Send one request over a new connection. Returns why it failed, or None."""
         clock = self._world.clock
         try:
             connection = self._network.control(Address.parse(member.address), lambda: None)

@@ -1,4 +1,4 @@
-"""Simulated lanes and shared path. They move real bytes, and take simulated time over it."""
+"""The simulated lanes and shared path. They copy real bytes, and take simulated time to do it."""
 
 import contextlib
 from collections import Counter
@@ -28,6 +28,12 @@ def _spans(array: NDArray[np.uint8]) -> Spans:
 
 
 class SimulatedLanes:
+    """One connection's lanes. The client's tasks call `move`, and events act for the server.
+
+    A copy can stall or be cut halfway. The `move` then reports no blocks, and a read's buffer may
+    hold part of the bytes.
+    """
+
     def __init__(self, connection: Connection, recorder: StatsRecorder) -> None:
         self._connection = connection
         self._shard = connection.shard
@@ -52,7 +58,8 @@ class SimulatedLanes:
             self._recorder.fault(fault)
             return 0
         finally:
-            if not grant.is_fill:  # after a fault too: what fails its tag has been written
+            # A real lane also writes to the buffer before it finds that a read has failed.
+            if not grant.is_fill:
                 _spans(wire).copy_to(memory)
         return memory.size_bytes // grant.block_bytes
 
@@ -114,15 +121,23 @@ def _conclude(arrived: Future[None], cause: Cause | None) -> None:
 
 @dataclass(frozen=True, slots=True)
 class _SlowPlaces(Places):
+    """Places whose copy can begin late, even after its lease has expired."""
+
     pause: Callable[[], None]
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         deadline.left_s()
-        self.pause()  # past the last look at the deadline, as a stopped process can be
+        self.pause()  # A process can be stopped just after it has checked its deadline.
         return Places.move(self, grant, first, memory, Deadline(np.inf))
 
 
 class SimulatedAttachment:
+    """One client's mappings of one shard's segments. The client's tasks call `places`.
+
+    A retired segment is unmapped only when no copy uses it, and a closed attachment detaches only
+    after its last copy. If the shard crashes, `on_lost` is called.
+    """
+
     def __init__(
         self,
         shard: SimulatedShard,

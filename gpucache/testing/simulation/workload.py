@@ -1,11 +1,11 @@
-"""What the simulated engines ask for: a few chains of keys, so that their calls collide."""
+"""The keys that the simulated engines use: a few chains, so that their calls collide."""
 
 import random
 
 from gpucache.contract import EngineBlockContract
 from gpucache.testing.simulation.world import BLOCK_BYTES
 
-# Two ranks of one engine: their keys are equal, and their blocks must be kept apart.
+# These are two ranks of one engine. Their keys are equal, and their blocks must be kept apart.
 CONTRACTS = [
     EngineBlockContract(
         model="simulated",
@@ -23,24 +23,26 @@ CONTRACTS = [
 
 
 class Workload:
+    """Chooses the contract and keys of each call. All the engines of a run share one."""
+
     def __init__(self, chance: random.Random) -> None:
         self._chance = chance
-        # Two chains that share their head, and one of arbitrary keys, whose owners interleave.
+        # Two chains share their head. A third has random keys, so that its owners alternate.
         head = [chance.randrange(1 << 30) for _ in range(2)]
         tokens = [head + [tail] * chance.choice((4, 6, 15)) for tail in range(2)]
         self._chains = [CONTRACTS[0].keys(each) for each in tokens]
         self._chains.append([chance.randbytes(32) for _ in range(6)])
-        self._lately_put: list[tuple[EngineBlockContract, list[bytes]]] = []
+        self._recent_puts: list[tuple[EngineBlockContract, list[bytes]]] = []
 
     def to_put(self) -> tuple[EngineBlockContract, list[bytes]]:
-        self._lately_put = [*self._lately_put[-2:], self._any()]
-        return self._lately_put[-1]
+        self._recent_puts = [*self._recent_puts[-2:], self._any()]
+        return self._recent_puts[-1]
 
     def to_find(self) -> tuple[EngineBlockContract, list[bytes]]:
-        """Mostly what was put a moment ago, or is being put; sometimes under the other contract."""
-        if not self._lately_put or self._chance.random() < 0.15:
+        """Usually the keys of a recent put, and sometimes under the other contract."""
+        if not self._recent_puts or self._chance.random() < 0.15:
             return self._any()
-        contract, keys = self._chance.choice(self._lately_put)
+        contract, keys = self._chance.choice(self._recent_puts)
         return self._chance.choice(CONTRACTS) if self._chance.random() < 0.2 else contract, keys
 
     def _any(self) -> tuple[EngineBlockContract, list[bytes]]:

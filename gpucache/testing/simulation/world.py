@@ -1,4 +1,4 @@
-"""What all the parts of one run share: its chance, clock, weather, directory and record."""
+"""What all the parts of one run share: random choices, the clock, the directory and the log."""
 
 import hashlib
 import random
@@ -10,9 +10,9 @@ from gpucache.membership.snapshot import Snapshot
 from gpucache.testing.simulation.clock import Clock
 
 TIMEOUT_S = 1.0
-LEASE_TTL_S = 0.4  # below the timeout, so that leases expire under calls that are still waiting
+LEASE_TTL_S = 0.4  # This is below the timeout, so that leases expire while calls still wait.
 BLOCK_BYTES = 8 << 10
-# The chance of each, where it can happen, in the worst weather.
+# This is each trouble's highest probability, at each point where it can happen.
 TROUBLES = {
     "loss": 0.02,
     "reset": 0.04,
@@ -32,6 +32,12 @@ class Violation(Exception):
 
 
 class World:
+    """The shared state of one run, used by whichever task or event has the turn.
+
+    A failure is added to `failures` and the run goes on, so that every task can end. HostSimulation
+    reports the first.
+    """
+
     def __init__(self, seed: int) -> None:
         self.chance = random.Random(seed)
         self.failures: list[tuple[float, BaseException]] = []
@@ -40,7 +46,7 @@ class World:
         self.digest = hashlib.sha256()
         self.published: list[Snapshot] = []
         self.followers: list[Callable[[Snapshot], None]] = []
-        # A run leaves some troubles out, so that the others get further.
+        # Each run leaves some troubles out, so that its calls get far enough to meet the others.
         self._rates = {
             name: rate * self.chance.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()
         }
@@ -51,7 +57,7 @@ class World:
             return True
         return False
 
-    def calm(self) -> None:
+    def stop_troubles(self) -> None:
         self._rates.clear()
 
     def latency_s(self) -> float:
@@ -60,6 +66,7 @@ class World:
         return self.chance.uniform(0.0001, 0.004)
 
     def note(self, kind: str, *details: object) -> None:
+        """Count an event, and add it to the digest."""
         self.counts[kind] += 1
         self.digest.update(repr((self.clock.time_s, kind, details)).encode())
 
@@ -67,7 +74,7 @@ class World:
         self.failures.append((self.clock.time_s, error))
 
     def require(self, holds: object, otherwise: str) -> None:
-        """Recorded, not raised: the code under test might catch it."""
+        """Record a Violation. It is not raised, because the code under test might catch it."""
         if not holds:
             self.fail(Violation(otherwise))
 
