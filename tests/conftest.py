@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import gpucache
 from gpucache.cuda import driver
-from gpucache.testing import EmbeddedServer
+from tests.support.forked import ForkedServer
 from tests.support.manual import Reader
 
 pytest_plugins = [f"tests.fixtures.{name}" for name in ("cold", "driver", "fleet", "launch")]
@@ -48,7 +48,7 @@ def _no_outside_server(monkeypatch, tmp_path):
 def start_server():
     """Takes EmbeddedServer's arguments. Its servers end with the test."""
     with contextlib.ExitStack() as servers:
-        yield lambda *args, **options: servers.enter_context(EmbeddedServer(*args, **options))
+        yield lambda *args, **options: servers.enter_context(ForkedServer(*args, **options))
 
 
 @pytest.fixture

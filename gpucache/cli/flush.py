@@ -2,15 +2,16 @@
 
 import argparse
 import json
+from typing import Any
 
 from gpucache.cli import arguments, operating
-from gpucache.cli.operating import Report
 from gpucache.client.connecting import DEFAULT_TIMEOUT_S
 from gpucache.client.control_plane import ask_shards
 from gpucache.errors import Error, InvalidArgument, Unavailable
 from gpucache.membership.directory import published
 from gpucache.membership.opening import open_directory
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.status import Status, from_report
 
 _MAX_NAME_CHARS = 1024
 _WAIT_MS = int(800 * DEFAULT_TIMEOUT_S)  # so that a slow cold tier is told apart from a dead shard
@@ -42,10 +43,11 @@ def run(options: argparse.Namespace) -> None:
     answers = _ask(options, messages.Flush(*names, _WAIT_MS))
     done = {name: each for name, each in answers.items() if not isinstance(each, Error)}
     failed = {name: str(each) for name, each in answers.items() if isinstance(each, Error)}
+    flushed = {name: each.flushed_blocks or 0 for name, each in done.items()}
     report = {
-        "flushed_blocks": sum(each["flushed_blocks"] for each in done.values()),
-        "cold": any(each["cold"] for each in done.values()),
-        "shards": {name: each["flushed_blocks"] for name, each in done.items()},
+        "flushed_blocks": sum(flushed.values()),
+        "cold": any(each.cold for each in done.values()),
+        "shards": flushed,
         "failed": failed,
     }
     if options.json or done:
@@ -57,18 +59,19 @@ def run(options: argparse.Namespace) -> None:
         )
 
 
-def _ask(options: argparse.Namespace, request: messages.Flush) -> dict[str, Report | Error]:
+def _ask(options: argparse.Namespace, request: messages.Flush) -> dict[str, Status | Error]:
     if (location := operating.directory_named(options)) is None:
         with operating.connected(options) as server:
-            report = operating.ask(server, request)
-        return {report["address"]: report}
+            status = operating.ask(server, request)
+        return {status.address: status}
     directory = open_directory(location)
     with operating.quiet():
         calls = [(member, request) for member in published(directory).shards]
-        return ask_shards(calls, directory, options.credentials)
+        answers = ask_shards(calls, directory, options.credentials).items()
+    return {name: each if isinstance(each, Error) else from_report(each) for name, each in answers}
 
 
-def _in_words(report: Report) -> str:
+def _in_words(report: dict[str, Any]) -> str:
     line = f"Flushed {report['flushed_blocks']:,} blocks from memory"
     if (shards := len(report["shards"]) + len(report["failed"])) > 1:
         line += f" on {len(report['shards'])} of {shards} shards"

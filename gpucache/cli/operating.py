@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import json
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from gpucache.client.connecting import open_shards
 from gpucache.errors import ConfigError
@@ -15,8 +13,7 @@ from gpucache.routing.shard_connection import PathChoice
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.addresses import StateDirectory
 from gpucache.transport.wire import messages
-
-Report = dict[str, Any]
+from gpucache.transport.wire.status import Status, from_report
 
 
 def directory_named(options: argparse.Namespace) -> str | None:
@@ -58,7 +55,6 @@ def connected(
             yield shards
 
 
-def ask(shards: ShardedClient, request: messages.Message) -> Report:
+def ask(shards: ShardedClient, request: messages.Message) -> Status:
     """Make an operator's call. Each is answered with the server's status after it."""
-    report: Report = json.loads(shards.operate(request, messages.Report).json)
-    return report
+    return from_report(shards.operate(request, messages.Report))

@@ -5,6 +5,7 @@ import json
 
 from gpucache.cli import operating, suspend
 from gpucache.client import suspending
+from gpucache.transport.wire.status import from_json_object
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,5 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with operating.connected(options) as shards:
         report = suspending.resume(shards, options.timeout)
-    blocks = sum(tier["blocks"] for name, tier in report["tiers"].items() if name != "host")
+    tiers = from_json_object(report).tiers
+    blocks = sum(tier.blocks for name, tier in tiers.items() if name != "host")
     print(json.dumps(report) if options.json else f"Serving, with {blocks:,} blocks on the GPUs.")

@@ -7,10 +7,11 @@ from gpucache.base import argtypes
 from gpucache.cli import arguments
 from gpucache.errors import Unavailable
 from gpucache.server import daemon, logs, settings
+from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.version import VERSION
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, timings: Timings = DEFAULT_TIMINGS) -> int:
     parser = _parser()
     flags = vars(parser.parse_args(argv))
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         chosen = load()
         logs.start(chosen.log_format)
         try:
-            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load)
+            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load, timings)
         except Unavailable as missing:
             cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
             raise Unavailable(f"{missing}{cure}") from None

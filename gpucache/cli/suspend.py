@@ -7,6 +7,7 @@ from gpucache.base import argtypes
 from gpucache.base.sizes import format_size
 from gpucache.cli import arguments, operating
 from gpucache.client import suspending
+from gpucache.transport.wire.status import from_json_object
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +34,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with operating.connected(options) as shards:
         report = suspending.suspend(shards, options.timeout, not options.no_checkpoint)
-    suspension = report["suspension"]
-    contexts = "are off the GPUs too" if suspension["checkpointed"] else "stay on the GPUs"
+    status = from_json_object(report)
+    suspension = status.suspension
+    contexts = "are off the GPUs too" if suspension.checkpointed else "stay on the GPUs"
     summary = (
-        f"Suspended: {format_size(suspension['released_bytes'])} of GPU memory is free, and "
-        f"carriers hold {format_size(report['budget']['carrier_bytes'])}. The contexts {contexts}."
+        f"Suspended: {format_size(suspension.released_bytes)} of GPU memory is free, and "
+        f"carriers hold {format_size(status.budget.carrier_bytes)}. The contexts {contexts}."
     )
     print(json.dumps(report) if options.json else summary)

@@ -1,7 +1,6 @@
 """ControlPlane: reads and changes a fleet's membership for an operator. Any thread may call."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +22,6 @@ from gpucache.membership.snapshot import Member, Snapshot
 from gpucache.transport.wire import messages
 
 _SHARDS_AT_ONCE = 64
-
-Report = dict[str, Any]
 
 
 class ControlPlane:
@@ -84,19 +81,18 @@ def ask_shards(
     calls: Sequence[tuple[Member, messages.Message]],
     directory: ShardDirectory,
     credentials: str | os.PathLike[str] | None,
-) -> dict[str, Report | Error]:
+) -> dict[str, messages.Report | Error]:
     """Send operators' requests to their shards in parallel.
 
     Returns, by each shard's name, its status or the error that took its place.
     """
 
-    def ask(call: tuple[Member, messages.Message]) -> Report | Error:
+    def ask(call: tuple[Member, messages.Message]) -> messages.Report | Error:
         member, request = call
         try:
             found = find_credentials(credentials, directory.location)
             with contextlib.closing(open_shards(member.address, found)) as server:
-                report: Report = json.loads(server.operate(request, messages.Report).json)
-                return report
+                return server.operate(request, messages.Report)
         except Error as why:
             return why
 

@@ -26,8 +26,11 @@ class Backlog:
     is evicted before its turn, does not reach the cold tier.
     """
 
-    def __init__(self, pack_bytes: int, most_blocks: int = MAX_PACK_BLOCKS) -> None:
+    def __init__(
+        self, pack_bytes: int, most_blocks: int = MAX_PACK_BLOCKS, linger_s: float = LINGER_S
+    ) -> None:
         self.blocks = 0
+        self._linger_s = linger_s
         self._pack_bytes = pack_bytes
         self._most_blocks = min(most_blocks, MAX_PACK_BLOCKS)
         self._queues: dict[Keyspace, _Queue] = {}
@@ -53,7 +56,7 @@ class Backlog:
             if (
                 at_once
                 or len(queue.keys) >= self.pack_blocks(keyspace)
-                or now >= queue.since + LINGER_S
+                or now >= queue.since + self._linger_s
             ):
                 return keyspace
         return None

@@ -77,15 +77,17 @@ class State(StateDirectory):
             if is_first:
                 write_atomically(self.ca_file, authority.to_pem())
 
-    def own_credentials(self) -> Credentials:
+    def own_credentials(self, lifetime: datetime.timedelta = OWN_SERVER_LIFETIME) -> Credentials:
         """Issue the server's credentials under its own CA, and make that CA if there is none."""
         self.make_authority()
-        return self.renew_own_credentials()
+        return self.renew_own_credentials(lifetime)
 
-    def renew_own_credentials(self) -> Credentials:
+    def renew_own_credentials(
+        self, lifetime: datetime.timedelta = OWN_SERVER_LIFETIME
+    ) -> Credentials:
         self.require_authority()  # Making a new CA here would lock every client out.
         with self.changing():
-            pem = self.authority().server_credentials(OWN_SERVER_LIFETIME)
+            pem = self.authority().server_credentials(lifetime)
             write_atomically(self.server_file, pem)
         return Credentials.at(self.server_file)
 

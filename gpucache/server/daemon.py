@@ -10,18 +10,20 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
+import msgspec
 import trio
 
 from gpucache.base.sizes import format_size
+from gpucache.membership.ownership_table import SlotChange
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_bytes
 from gpucache.security.hot_security import HotSecurity
 from gpucache.security.state_directory import State
 from gpucache.server import systemd
 from gpucache.server.access.reload import AccessReloader
-from gpucache.server.cold_tier import tier as cold_tier
+from gpucache.server.access.sessions import Sessions
+from gpucache.server.cold_tier.tier import ColdTier, memory_needs
 from gpucache.server.connections import lanes, listeners
 from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
@@ -30,6 +32,7 @@ from gpucache.server.connections.shared import AttachedClient
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
 from gpucache.server.monitoring import status
+from gpucache.server.monitoring.tenant_status import describe_tenants
 from gpucache.server.quotas import quotas_of
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
@@ -39,13 +42,16 @@ from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.segments.suspension import Suspension
 from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal
+from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.segments import HOST
 from gpucache.transport.addresses import Address
+from gpucache.transport.wire import messages
 from gpucache.transport.wire.frames import WIRE_VERSION
+from gpucache.transport.wire.status import Status, to_report
 from gpucache.version import VERSION
 
-STOP_GRACE_S = 2.0
 MAX_LEASE_BYTES = 8 << 30
 _CLIENT_LEASES, _CLIENT_BLOCKS = 1024, 1 << 18
 _TENANT_LEASES, _TENANT_BLOCKS = 16384, 1 << 20
@@ -55,7 +61,10 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 def run(
-    settings: Settings, on_ready: Callable[[Address], None], reread: Callable[[], Settings]
+    settings: Settings,
+    on_ready: Callable[[Address], None],
+    reread: Callable[[], Settings],
+    timings: Timings = DEFAULT_TIMINGS,
 ) -> None:
     """Serve until SIGTERM or SIGINT, and `reread` at SIGHUP. Call it on the main thread."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -67,7 +76,7 @@ def run(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops,
             trio.open_signal_receiver(signal.SIGHUP) as reloads,
         ):
-            server = Server(settings)
+            server = Server(settings, timings)
             await server.serve(on_ready, stops.__anext__, reloads, reread)
             return server.is_suspended
 
@@ -77,12 +86,13 @@ def run(
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, timings: Timings) -> None:
         self._settings = settings
+        self._timings = timings
         self._state = State(settings.state_dir.absolute())
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
         devices = open_gpus(settings.gpus, settings.gpu_memory)
-        cold_staging_bytes, cold_index_bytes = cold_tier.memory_needs(settings.cold)
+        cold_staging_bytes, cold_index_bytes = memory_needs(settings.cold)
         self._budget = budget = MemoryBudget.plan(
             settings.host_memory,
             settings.gpu_memory * len(devices),
@@ -93,55 +103,53 @@ class Server:
         self._errors = ErrorCounts()
         self._segments, self._promotions, self._progress = Signal(), Signal(), Signal()
         sizes = tier_sizes(budget, devices)
-        self.store = MemoryStore(
+        self._store = MemoryStore(
             sizes, _lease_limits(settings), self._segments_changed, self._promotions.notify
         )
         self._set_quotas(settings)
-        self._memory = SegmentMemory(self.store, budget, devices, self._errors)
+        self._memory = SegmentMemory(self._store, budget, devices, self._errors)
         self._gpus = GpuWatch(self._memory)
         self._suspension = Suspension(
-            self.store, self._memory, budget, self._errors, self._segments_changed
+            self._store, self._memory, budget, self._errors, self._segments_changed
         )
         self._cgroup_limit_bytes = cgroup_limit_bytes()
-        self.ownership = Ownership(settings.name or "", self.store)
         self._membership = None
-        if settings.membership is not None:
+        if settings.name is not None and settings.membership is not None:
             self._membership = Membership(
+                settings.name,
                 settings.membership,
                 self._state.path / "last-snapshot.toml",
-                self.ownership,
-                self.store.sweep,
+                self._store,
                 self._errors,
+                self._slots_changed,
             )
+        self._ownership = (
+            self._membership.ownership if self._membership else Ownership("", self._store)
+        )
         self._cold = None
         if settings.cold.location is not None:
-            self._cold = cold_tier.ColdTier(
-                settings, self.store, self._memory, budget, self._progress, self._errors
+            self._cold = ColdTier(
+                settings, timings, self._store, self._memory, budget, self._progress, self._errors
             )
-            self.ownership.on_change.append(self._cold.follow_epoch)
         security = HotSecurity(settings.acl, settings.tenants)
+        self._sessions = Sessions(self._store, security)
+        self._access = AccessReloader(
+            settings, timings, self._state, security, self._sessions, self._errors, self._set_quotas
+        )
         self._dispatcher = Dispatcher(
-            self.store,
+            self._store,
             security,
-            self._report,
+            self._sessions,
+            self,
             os.fsencode(self._socket_path),
             seal_lanes=settings.seal_lanes,
-            ownership=self.ownership,
+            ownership=self._ownership,
             cold=self._cold.requests if self._cold else None,
             replies=ReplyCache(settings.retry_seconds),
+            ticket_ttl_s=timings.ticket_ttl_s,
         )
-        self._dispatcher.operations.on_suspension = self._suspension.begin
         self._fairness = TenantFairness()
-        self._lanes = lanes.LaneServer(self._dispatcher, self._memory, budget)
-        self._access = AccessReloader(
-            settings,
-            self._state,
-            security,
-            self._dispatcher.sessions,
-            self._errors,
-            self._set_quotas,
-        )
-        self._dispatcher.operations.on_revoke = self._access.revoke
+        self._lanes = lanes.LaneServer(self._dispatcher, self._memory, budget, timings.stall_s)
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
         self._endpoints_address: Address | None = None
@@ -178,7 +186,12 @@ class Server:
                     await nursery.start(self._cold.run)
                 on_ready(self._address)
                 systemd.notify("READY=1")
-                acceptor = Acceptor(self._errors, self._dispatcher.security, self._access.audit)
+                acceptor = Acceptor(
+                    self._errors,
+                    self._timings.authenticate_s,
+                    self._dispatcher.security,
+                    self._access.audit,
+                )
                 nursery.start_soon(acceptor.accept, tcp, self._serve_tcp)
                 nursery.start_soon(acceptor.accept, unix, self._serve_unix)
                 nursery.start_soon(self._expire_and_clean_up)
@@ -188,7 +201,7 @@ class Server:
                     nursery.start_soon(serve_endpoints)
                 if self._membership is not None:
                     nursery.start_soon(self._membership.follow)
-                for tier in self.store.blocks.tiers.values():
+                for tier in self._store.blocks.tiers.values():
                     nursery.start_soon(self._memory.keep_segments, tier, self._segments)
                 nursery.start_soon(self._suspension.run)
                 if self._memory.devices:
@@ -199,6 +212,16 @@ class Server:
                 if self._cold is not None:
                     await self._cold.finish_writing()
                 nursery.cancel_scope.cancel()
+
+    def report(self, flushed_blocks: int | None = None) -> messages.Report:
+        flushed = msgspec.UNSET if flushed_blocks is None else flushed_blocks
+        return to_report(msgspec.structs.replace(self._status(), flushed_blocks=flushed))
+
+    def begin_suspension(self, request: messages.Suspend | messages.Resume) -> None:
+        self._suspension.begin(request)
+
+    def revoke(self, revocations: bytes) -> None:
+        self._access.revoke(revocations)
 
     def _open_endpoints(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
         if self._settings.metrics is None:
@@ -211,14 +234,16 @@ class Server:
         listener = stack.enter_context(listeners.listen_tcp(asked, "--metrics"))
         self._endpoints_address = Address(asked.host, listener.getsockname()[1])
         log.info("metrics at http://%s/metrics", self._endpoints_address)
-        metrics = Metrics(self._report, self._dispatcher.latencies)
+        metrics = Metrics(self._status, self._dispatcher.latencies)
         endpoints = HttpEndpoints(metrics.render, self._why_not_ready)
-        return functools.partial(Acceptor(self._errors).accept, listener, endpoints.serve)
+        acceptor = Acceptor(self._errors, self._timings.authenticate_s)
+        # No HTTP client authenticates, so the acceptor bounds their time and their number.
+        return functools.partial(acceptor.accept, listener, lambda sock, _: endpoints.serve(sock))
 
     def _why_not_ready(self) -> str | None:
-        if self.store.draining:
+        if self._store.draining:
             return "draining"
-        if self.ownership.name and not self.ownership.epoch:
+        if self._ownership.name and not self._ownership.epoch:
             return "it has yet to read its fleet's snapshot"
         return None
 
@@ -236,59 +261,81 @@ class Server:
                 self._fairness,
                 self._progress,
                 access.audit,
+                self._timings.stall_s,
+                end=scope.cancel,
             )
-            connection.peer.end = scope.cancel
             try:
                 await connection.serve(on_authenticated)
             finally:
                 self._lanes.close_for(connection.peer)
 
     async def _serve_unix(self, sock: socket.socket, on_authenticated: OnAuthenticated) -> None:
-        client = AttachedClient(sock, self._dispatcher, self._memory, self._segments, self._errors)
+        client = AttachedClient(
+            sock, self._dispatcher, self._sessions, self._memory, self._segments, self._errors
+        )
         await client.serve(on_authenticated)
 
     async def _expire_and_clean_up(self) -> None:
         while True:
-            await trio.sleep(_CLEANUP_PAUSE_S if self.store.cleanup.step() else _TICK_S)
-            self.store.expire(trio.current_time())
+            await trio.sleep(_CLEANUP_PAUSE_S if self._store.cleanup.step() else _TICK_S)
+            self._store.expire(trio.current_time())
 
     async def _drain(self) -> None:
         log.info("stopping")
         systemd.notify("STOPPING=1")
-        self.store.draining = True
-        with trio.move_on_after(STOP_GRACE_S):
-            while any(lease.active for lease in self.store.leases()):  # noqa: ASYNC110
+        self._store.draining = True
+        with trio.move_on_after(self._timings.stop_grace_s):
+            while any(lease.active for lease in self._store.leases()):  # noqa: ASYNC110
                 await trio.sleep(_TICK_S / 10)
 
     def _set_quotas(self, settings: Settings) -> None:
-        self.store.set_quotas(quotas_of(settings))
+        self._store.set_quotas(quotas_of(settings))
 
     def _segments_changed(self) -> None:
         self._segments.notify()
         self._promotions.notify()
         self._progress.notify()
 
-    def _report(self) -> dict[str, Any]:
-        return {
-            "address": str(self._address),
-            "metrics_address": self._endpoints_address and str(self._endpoints_address),
-            "not_ready": self._why_not_ready(),
-            "version": VERSION,
-            "wire_version": WIRE_VERSION,
-            "generation": self._dispatcher.generation.hex(),
-            "uptime_s": round(time.monotonic() - self._started_at, 3),
-            "gpus": self._gpus.describe(),
-            "suspension": self._suspension.describe(),
-            "membership": self._membership and self._membership.describe(),
-            **status.describe_store(self.store, self._budget),
-            "cold": self._cold and self._cold.describe(),
-            "resident_bytes": resident_bytes(),
-            "cgroup_limit_bytes": self._cgroup_limit_bytes,
-            "host_kernel_bytes": self._memory.kernel_bytes(),
-            "security": self._access.describe(),
-            "shortfalls": dict(self._dispatcher.shortfalls),
-            "errors": dict(self._errors.counts),
-        }
+    def _slots_changed(self, change: SlotChange) -> None:
+        if self._cold is not None:
+            self._cold.follow_epoch(change)
+
+    def _status(self) -> Status:
+        store, moved = self._store, self._store.promotions.moved
+        keyspaces = [each for each in store.blocks.keyspaces if each.blocks or each.asked_blocks]
+        holders, blocks = list(store.holders), len(store.blocks.index)
+        return Status(
+            address=str(self._address),
+            metrics_address=str(self._endpoints_address) if self._endpoints_address else None,
+            not_ready=self._why_not_ready(),
+            version=VERSION,
+            wire_version=WIRE_VERSION,
+            generation=self._dispatcher.generation.hex(),
+            uptime_s=round(time.monotonic() - self._started_at, 3),
+            gpus=self._gpus.describe(),
+            suspension=self._suspension.describe(),
+            membership=self._membership.describe() if self._membership else None,
+            draining=store.draining,
+            blocks=blocks,
+            evicted_blocks=store.blocks.evicted,
+            promoted_blocks=moved.total() - moved[HOST],
+            demoted_blocks=moved[HOST],
+            leases=sum(len(holder.leases) for holder in holders),
+            tiers=status.describe_tiers(store, self._budget),
+            budget=status.describe_budget(self._budget, blocks),
+            tenants=describe_tenants(store.blocks, store.credits),
+            contract_count=len(keyspaces),
+            contracts=status.describe_contracts(keyspaces),
+            holder_count=len(holders),
+            holders=status.describe_holders(holders),
+            cold=self._cold.describe() if self._cold else None,
+            resident_bytes=resident_bytes(),
+            cgroup_limit_bytes=self._cgroup_limit_bytes,
+            host_kernel_bytes=self._memory.kernel_bytes(),
+            security=self._access.describe(),
+            shortfalls=dict(self._dispatcher.shortfalls),
+            errors=dict(self._errors.counts),
+        )
 
     def _log_start(self) -> None:
         sizes = (format_size(self._budget.limits[tier]) for tier in ("host", "gpu"))

@@ -1,8 +1,8 @@
 """Keeps a shard's Ownership in step with its fleet's directory. Trio thread."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import trio
 
@@ -15,7 +15,8 @@ from gpucache.membership.snapshot import Snapshot
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.signal import Signal
-from gpucache.store.cleanup import KeySweep
+from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.wire.status import MembershipStatus
 
 _SWEEP_PAUSE_S = 0.002  # lets a request take its several turns of the loop between two steps
 
@@ -25,20 +26,22 @@ class Membership:
 
     def __init__(
         self,
+        name: str,
         location: str,
         last_seen: Path,
-        ownership: Ownership,
-        sweep: KeySweep,
+        store: MemoryStore,
         errors: ErrorCounts,
+        on_change: Callable[[SlotChange], None],
     ) -> None:
+        self.ownership = Ownership(name, store, self._announce, self._read_directory_soon)
         self._directory = open_directory(location)
         self._last_seen = last_seen
-        self._ownership = ownership
-        self._sweep = sweep
+        self._sweep = store.sweep
         self._errors = errors
         self._trouble: str | None = None
         self._changed = Signal()
-        ownership.on_change.append(self._announce)
+        self._on_change = on_change
+        self._follower: Follower | None = None
 
     def start(self) -> None:
         """Learn what it can before the first request. This waits for the directory, briefly."""
@@ -55,23 +58,23 @@ class Membership:
             self._trouble = str(trouble)
             return
         except Error as trouble:
-            self._heard(trouble)
+            self._take_reading(trouble)
             current = saved
         if current is not None:
             # Going by way of the saved one tells the listeners what changed while it was down.
             if saved is not None and saved.epoch < current.epoch:
-                self._ownership.adopt(saved)
-            self._ownership.adopt(current)
+                self.ownership.adopt(saved)
+            self.ownership.adopt(current)
 
     async def follow(self) -> None:
         token = trio.lowlevel.current_trio_token()
 
         def on_read(outcome: Snapshot | Error) -> None:
             with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._heard, outcome)
+                token.run_sync_soon(self._take_reading, outcome)
 
-        with contextlib.closing(Follower(self._directory, on_read)) as follower:
-            self._ownership.on_behind = follower.read_soon
+        self._follower = Follower(self._directory, on_read)
+        with contextlib.closing(self._follower):
             while True:
                 notified = self._changed.next
                 await self._save()
@@ -80,12 +83,20 @@ class Membership:
                     await trio.sleep(_SWEEP_PAUSE_S)
                 await notified.wait()
 
-    def describe(self) -> dict[str, Any]:
-        where = {"directory": self._directory.location, "directory_trouble": self._trouble}
-        return self._ownership.describe() | where
+    def describe(self) -> MembershipStatus:
+        return MembershipStatus(
+            name=self.ownership.name,
+            epoch=self.ownership.epoch,
+            fenced=self.ownership.fenced,
+            share=self.ownership.share,
+            dropping=self._sweep.pending,
+            dropped_blocks=self._sweep.dropped,
+            directory=self._directory.location,
+            directory_trouble=self._trouble,
+        )
 
-    def _heard(self, outcome: Snapshot | Error) -> None:
-        ownership, trouble = self._ownership, None
+    def _take_reading(self, outcome: Snapshot | Error) -> None:
+        ownership, trouble = self.ownership, None
         if isinstance(outcome, Error):
             trouble = str(outcome)
         else:
@@ -108,10 +119,15 @@ class Membership:
             100 * change.lost.mean(),
         )
         self._changed.notify()
+        self._on_change(change)
+
+    def _read_directory_soon(self) -> None:
+        if self._follower is not None:
+            self._follower.read_soon()
 
     async def _save(self) -> None:
         try:
-            if text := self._ownership.snapshot_text:
+            if text := self.ownership.snapshot_text:
                 await trio.to_thread.run_sync(write_atomically, self._last_seen, text, 0o644)
         except OSError as error:
             self._errors.note("last_snapshot", error)

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from gpucache.errors import Error
 from gpucache.server import daemon, settings
@@ -20,9 +21,7 @@ def _stop_with_parent(pid: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main() -> None:
-    flags = json.loads(sys.argv[1])
-    threading.Thread(target=_stop_with_parent, args=[flags.pop("parent")], daemon=True).start()
+def serve(flags: dict[str, Any]) -> None:
     config, state_dir = Path(flags.pop("config")), Path(flags.pop("state_dir"))
     logging.basicConfig(level=logging.WARNING, format="gpucache-server: %(message)s")
     try:
@@ -34,4 +33,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    threading.Thread(target=_stop_with_parent, args=[int(sys.argv[2])], daemon=True).start()
+    serve(json.loads(sys.argv[1]))

@@ -20,7 +20,10 @@ _STOP_S = 30.0
 
 
 class EmbeddedServer:
-    """Starts at once, on a free loopback port, and ends with its `with` block or with this process.
+    """A server in a child process. It is ready, on a free loopback port, when this returns.
+
+    It ends with its `with` block or with this process. If it cannot start, this raises and leaves
+    nothing behind. Any thread may connect, and one thread closes it.
 
     `config` is the text of a config file. Without `state_dir`, a temporary one is used.
     `cold` is as in `--cold`; its key is in the state directory.
@@ -52,15 +55,7 @@ class EmbeddedServer:
             "cold": None if cold is None else os.fspath(cold),
             **sizes,
         }
-        command = [
-            sys.executable,
-            "-m",
-            f"{__package__}._child",
-            json.dumps({**flags, "parent": os.getpid()}),
-        ]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-        )
+        self._process = self._spawn(flags)
         try:
             self.address = self._await_ready()
         except BaseException:
@@ -92,6 +87,13 @@ class EmbeddedServer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _spawn(self, flags: dict[str, Any]) -> "subprocess.Popen[str]":
+        program = [sys.executable, "-m", f"{__package__}._child"]
+        command = [*program, json.dumps(flags), str(os.getpid())]
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        )
 
     def _await_ready(self) -> str:
         output, poller = self._process.stdout, select.poll()

@@ -6,7 +6,9 @@ import subprocess
 import pytest
 from rich.console import Console
 
+from gpucache.cli.status.fleet import ShardAnswer
 from gpucache.cli.status.watch import Poll, picture
+from gpucache.transport.wire.status import from_json_object
 from tests.cli.commands import command, complaint, contract, words_for
 from tests.cli.test_status import TOKENS, ask, store
 from tests.support.servers import eventually, status
@@ -14,7 +16,11 @@ from tests.support.servers import eventually, status
 
 def shown(before, after):
     polls = [
-        Poll(at, "fleet", [{"name": n, "status": s, "trouble": None} for n, s in reports.items()])
+        Poll(
+            at,
+            "fleet",
+            [ShardAnswer(n, s and from_json_object(s), None) for n, s in reports.items()],
+        )
         for at, reports in ((0, before), (2, after))
     ]
     console = Console(width=200)

@@ -15,21 +15,19 @@ from gpucache.cold.pack import Contents, Draft
 from gpucache.cold.stores.opening import open_adapter
 from gpucache.contract import encode
 from gpucache.memory.spans import Spans
+from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages
 from tests.support.blocks import blocks_for, contract_of
 from tests.support.server_process import ServerProcess
 from tests.support.servers import eventually
 
 CONTRACT = contract_of(4096)
-BRISK = """
-from gpucache.cold import backlog, format
-from gpucache.server.cold_tier import calls as cold_calls, reclaim as cold_reclaim
-from gpucache.server.cold_tier import tier as cold_tier
-backlog.LINGER_S = 0.02
-cold_calls._PAUSE_RANGE_S = (0.1, 0.1)
-cold_reclaim._RETRY_S = 0.05
-cold_tier._SYNC_RANGE_S = (0.2, 0.2)
-"""
+QUICK = Timings(
+    cold_linger_s=0.02,
+    cold_sync_pause_s=(0.2, 0.2),
+    cold_probe_pause_s=(0.1, 0.1),
+    cold_delete_retry_s=0.05,
+)
 
 
 def soon():
@@ -78,12 +76,23 @@ class Place(contextlib.ExitStack):
         lines = (f"{key} = {json.dumps(value)}\n" for key, value in (own | settings).items())
         return "[cold]\n" + "".join(lines)
 
-    def start(self, host_memory="16MiB", *, config="", patch=BRISK, loaded=True, **settings):
+    def start(
+        self,
+        host_memory="16MiB",
+        *,
+        config="",
+        timings=QUICK,
+        prepare=None,
+        loaded=True,
+        **settings,
+    ):
         """Each has a state directory of its own."""
         directory = self.home / f"server-{next(self._numbers)}"
         directory.mkdir()
         config += self.table(**settings)
-        server = self.enter_context(ColdServer(directory, host_memory, config=config, patch=patch))
+        server = self.enter_context(
+            ColdServer(directory, host_memory, config=config, timings=timings, prepare=prepare)
+        )
         if loaded:
             server.until(lambda cold: cold["state"] == "ready")
         return server

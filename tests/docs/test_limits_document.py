@@ -20,13 +20,13 @@ from gpucache.membership import etcd
 from gpucache.memory import budget
 from gpucache.routing import backfill, connections, fan_out, fleet, ledger, mutation
 from gpucache.security import revocations
-from gpucache.server import daemon, settings
+from gpucache.server import settings
 from gpucache.server.access import audit
 from gpucache.server.cold_tier import refill, tombstones, writer
-from gpucache.server.connections import acceptor
 from gpucache.server.connections import lanes as server_lanes
 from gpucache.server.monitoring import http as routes
 from gpucache.server.monitoring import status, tenant_status
+from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store import promotion, segments
 from gpucache.transport.control import requests, tls
 from gpucache.transport.tcp import lanes
@@ -68,9 +68,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         ),
         "Reads waiting for promotion to a GPU": promotion._MAX_REQUESTS,
         "One promotion": size(promotion._MAX_MOVE_BYTES),
-        "Time for leases to end after SIGTERM": f"{daemon.STOP_GRACE_S:g} s",
+        "Time for leases to end after SIGTERM": f"{DEFAULT_TIMINGS.stop_grace_s:g} s",
         "An HTTP request to `--metrics`": (
-            f"{size(routes.MAX_REQUEST_BYTES)}, in {acceptor.AUTHENTICATE_S:g} s"
+            f"{size(routes.MAX_REQUEST_BYTES)}, in {DEFAULT_TIMINGS.authenticate_s:g} s"
         ),
         "Shards connected": connections.MAX_OPEN_SHARDS,
         "Lanes to one shard": f"one a core, from {least_lanes} to {most_lanes}",
@@ -121,7 +121,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Tenants in status and metrics": tenant_status.MAX_TENANTS,
         "Contracts in status": status._MAX_CONTRACTS,
         "Holders in status": status._MAX_HOLDERS,
-        "Audit records of one event": f"{audit.MAX_OF_ONE_EVENT} in {audit.WINDOW_S:g} s",
+        "Audit records of one event": (
+            f"{audit.MAX_OF_ONE_EVENT} in {DEFAULT_TIMINGS.audit_window_s:g} s"
+        ),
         "Of those, for one host, or one identity's calls of one kind": audit.MAX_OF_ONE_SUBJECT,
         "Audit records held while the log cannot be written": audit._MAX_UNWRITTEN,
         "A name in an audit record": f"{audit._MAX_TEXT_CHARS} characters",

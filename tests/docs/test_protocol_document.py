@@ -13,7 +13,8 @@ from gpucache.membership import snapshot, snapshot_text
 from gpucache.server import daemon
 from gpucache.server.connections import acceptor, control, lanes
 from gpucache.server.requests import replies
-from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER, TICKET_TTL_S
+from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER
+from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store.holders import MAX_HOLDERS_PER_TENANT
 from gpucache.store.keyspaces import MAX_KEYSPACES_PER_TENANT
 from gpucache.transport.shared import packets
@@ -66,7 +67,7 @@ def test_every_cause_is_described():
 
 def test_the_limits_are_the_code_s():
     assert (daemon._CLIENT_BLOCKS, daemon._TENANT_BLOCKS) == (2**18, 2**20)
-    assert acceptor.AUTHENTICATE_S == control.STALL_S == lanes.RECORD_STALL_S
+    assert DEFAULT_TIMINGS.authenticate_s == DEFAULT_TIMINGS.stall_s
     limits = {
         "a frame's body": f"{size(frames.MAX_BODY_BYTES)}; {size(packets._MAX_PACKET_BYTES)}",
         "items in an array": messages._MAX_ITEMS,
@@ -78,14 +79,14 @@ def test_the_limits_are_the_code_s():
         "held by a holder": f"{daemon._CLIENT_LEASES} leases, 2¹⁸ blocks",
         "held by a tenant": f"{daemon._TENANT_LEASES:,} leases, 2²⁰ blocks",
         "a tenant's holders": f"{MAX_HOLDERS_PER_TENANT}; {MAX_KEYSPACES_PER_TENANT}",
-        "a ticket": f"one use, within {TICKET_TTL_S:g} s; {MAX_TICKETS_PER_OWNER}",
+        "a ticket": f"one use, within {DEFAULT_TIMINGS.ticket_ttl_s:g} s; {MAX_TICKETS_PER_OWNER}",
         "lanes for a control connection": lanes.MAX_LANES_PER_CONNECTION,
         "a tenant's remembered mutations": f"{replies.MAX_PER_TENANT:,}",
         "a snapshot": f"{snapshot.MAX_SHARDS} shards; {size(snapshot_text.MAX_TEXT_BYTES)}",
         "authenticated connections": f"{acceptor.MAX_CONNECTIONS:,}",
         "unauthenticated connections": acceptor.MAX_UNAUTHENTICATED,
         "the body of `Hello`": size(control.MAX_HELLO_BYTES),
-        "time to authenticate": f"{control.STALL_S:g} s",
+        "time to authenticate": f"{DEFAULT_TIMINGS.authenticate_s:g} s",
     }
     rows = re.findall(r"^\| (?!What )(.*)", text_of("docs/protocol.md#limits"), re.MULTILINE)
     for (what, limit), row in zip(limits.items(), rows, strict=True):

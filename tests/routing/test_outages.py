@@ -17,7 +17,7 @@ from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, mapped_segments
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, drip, swallow
-from tests.support.servers import eventually, status
+from tests.support.servers import eventually, freeze, status
 
 CONTRACT = contract_of(4096)
 KEYS = chain(CONTRACT, 4)
@@ -45,11 +45,6 @@ def every_call(client):
 def _running_again(server):
     yield
     os.kill(server.pid, signal.SIGCONT)
-
-
-def stop(server):
-    os.kill(server.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
 
 
 def assert_one_slow_miss_then_fast_ones(client, caplog):
@@ -91,7 +86,7 @@ def test_a_hung_server_costs_one_timeout_and_is_found_again(server, data_path, c
     with server.connect(data_path=data_path, timeout=TIMEOUT_S) as client:
         cache = client.cache(CONTRACT)
         eventually(lambda: cache.put(KEYS, BLOCKS) == 4)
-        stop(server)
+        freeze(server)
         assert_one_slow_miss_then_fast_ones(client, caplog)
         os.kill(server.pid, signal.SIGCONT)
         eventually(lambda: cache.get(KEYS) == BLOCKS)
@@ -131,7 +126,7 @@ def test_a_lookup_that_times_out_is_counted_once(server):
     with server.connect(timeout=TIMEOUT_S) as client:
         eventually(lambda: client.stats.shards_connected)
         before = client.stats.faults.get("timeout", 0)  # connecting may have timed out
-        stop(server)
+        freeze(server)
         assert client.cache(CONTRACT).lookup(KEYS) == 0
         eventually(lambda: any(each.name == "gpucache-dial" for each in client_threads()))
     assert client.stats.faults == {"timeout": before + 1}
@@ -141,7 +136,7 @@ def test_lookup_async_returns_while_the_server_reads_nothing(server):
     keys = [os.urandom(32)] * 50_000
     with server.connect(timeout=120) as client:
         client.cache(CONTRACT).put(keys[:1], BLOCKS[:1])
-        stop(server)
+        freeze(server)
         futures = [client.lookup_async([CONTRACT], keys) for _ in range(8)]  # past any buffer
         assert not any(future.done() for future in futures)
         os.kill(server.pid, signal.SIGCONT)
@@ -150,7 +145,7 @@ def test_lookup_async_returns_while_the_server_reads_nothing(server):
 
 def test_requests_past_the_limit_miss_at_once_and_close_answers_the_rest(server):
     with server.connect(timeout=120, data_path="tcp") as client:
-        stop(server)
+        freeze(server)
         futures = [client.lookup_async([CONTRACT], KEYS) for _ in range(4100)]
         assert [future.done() for future in futures] == [False] * 4096 + [True] * 4
         assert client.stats.faults == {"busy": 4}
@@ -230,8 +225,7 @@ def test_a_blocking_call_never_runs_the_callbacks_of_an_async_lookup(server, mon
     with server.connect(timeout=30) as client:
         cache, threads = client.cache(CONTRACT), []
         assert cache.put(KEYS, BLOCKS) == 4
-        os.kill(server.pid, signal.SIGSTOP)
-        os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
+        freeze(server)
         length = client.lookup_async([CONTRACT], KEYS)
         length.add_done_callback(lambda _: threads.append(threading.current_thread().name))
         threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()

@@ -6,6 +6,7 @@ from cryptography import x509
 import gpucache
 from gpucache.security.authority import Authority
 from gpucache.transport.control.tls import SHARD_NAME, Credentials
+from tests.support import server_faults
 from tests.support.certificates import LOOPBACK, certify, directory_of, round_trip
 from tests.support.server_process import acl
 from tests.support.wire import dial
@@ -64,8 +65,7 @@ def test_a_client_distrusts_a_server_of_another_ca(server, tmp_path):
 def test_a_client_s_certificate_cannot_pose_as_a_server(server, launch):
     impostor = launch(
         config=f'credentials = "{server.credentials_of(SHARD_NAME)}"',
-        patch="from gpucache.server import settings; from gpucache.server.access import identity; "
-        "identity.check_can_serve = settings.check_can_serve = lambda _: None",
+        prepare=server_faults.serves_with_any_certificate,
     )
     with pytest.raises(gpucache.AuthenticationError, match=r"is not trusted.*purpose"):
         round_trip(impostor.address, server.credentials)

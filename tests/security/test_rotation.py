@@ -13,6 +13,7 @@ from gpucache.base.files import write_atomically
 from gpucache.security import authority
 from gpucache.security import credentials as reissuing
 from gpucache.security.state_directory import State
+from gpucache.server.timings import Timings
 from gpucache.transport.control.tls import ClientTls, Credentials, TlsSession
 from tests.cli.commands import command, complaint, output
 from tests.support.access import audited
@@ -206,10 +207,7 @@ def test_both_sides_keep_their_credentials_while_the_files_are_bad(launch, tmp_p
 
 
 def test_a_server_renews_its_own_certificate_before_it_expires(launch):
-    server = launch(
-        patch="import datetime; from gpucache.security import state_directory as state; "
-        "state.OWN_SERVER_LIFETIME = datetime.timedelta(seconds=9)"  # a third is for renewing
-    )
+    server = launch(timings=Timings(own_certificate_lifetime=datetime.timedelta(seconds=4)))
     first = datetime.datetime.fromisoformat(status(server)["security"]["certificate_expires"])
     eventually(lambda: datetime.datetime.now(datetime.UTC) > first + datetime.timedelta(seconds=1))
     round_trip(server.address, server.credentials)

@@ -4,8 +4,10 @@ import pytest
 
 from gpucache.contract import encode
 from gpucache.errors import Cause
+from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Answer, Op
+from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.servers import eventually
 from tests.support.wire import dial, refusal, until_closed
@@ -16,7 +18,7 @@ KEYS = chain(CONTRACT, 2)
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_stopping_server_refuses_new_leases_and_finishes_old_ones(launch, stop):
-    server = launch(patch="from gpucache.server import daemon; daemon.STOP_GRACE_S = 3600")
+    server = launch(timings=Timings(stop_grace_s=3600))
     wire = server.wire()
     wire.put(CONTRACT, KEYS)
     wire.pin(CONTRACT, KEYS)
@@ -29,7 +31,8 @@ def test_a_stopping_server_refuses_new_leases_and_finishes_old_ones(launch, stop
 
 
 def test_stuck_transfers_do_not_keep_the_server_from_stopping_cleanly(launch):
-    server = launch("64MiB", config="leases.seconds = 3600", patch="lanes.RECORD_STALL_S = 3600")
+    timings = Timings(stall_s=3600, stop_grace_s=0.1)
+    server = launch("64MiB", config="leases.seconds = 3600", timings=timings)
     wire, large = server.wire(), contract_of(1 << 20)
     wire.put(large, keys := chain(large, 24))
     wire.pin(large, keys)
@@ -49,16 +52,7 @@ def test_stuck_transfers_do_not_keep_the_server_from_stopping_cleanly(launch):
 
 
 def test_a_segment_that_cannot_be_made_is_counted_and_the_server_carries_on(launch):
-    patch = """
-from gpucache.store import tier
-tier._RETRY_AFTER_FAILURE_S = 0.1
-real = mappings.create_host
-def fail_once(*_):
-    mappings.create_host = real
-    raise OSError(12, "planted")
-mappings.create_host = fail_once
-"""
-    server = launch(patch=patch)
+    server = launch(prepare=server_faults.first_segment_fails)
     eventually(lambda: server.errors("host_segment") == 1)
     wire = server.wire()
     eventually(lambda: wire.reserve(CONTRACT, KEYS).count)
@@ -66,16 +60,16 @@ mappings.create_host = fail_once
     assert "planted" in server.log.read_text()
 
 
-@pytest.mark.parametrize("task", ["MemoryStore.expire", "mappings.create_host"])
-def test_a_bug_in_a_background_task_ends_the_server(launch, task):
-    server = launch(patch=f"def bug(*_): raise RuntimeError('planted')\n{task} = bug")
+@pytest.mark.parametrize("bug", [server_faults.bug_in_expiry, server_faults.bug_in_making_segments])
+def test_a_bug_in_a_background_task_ends_the_server(launch, bug):
+    server = launch(prepare=bug)
     assert server.exit_code() == 1
     assert "planted" in server.log.read_text()
     assert not (server.state_dir / "socket" / "shared.sock").exists()
 
 
 def test_a_bug_met_by_one_connection_is_counted_and_ends_that_one(launch):
-    server = launch(patch="def bug(*_): raise RuntimeError('planted')\nMemoryStore.contains = bug")
+    server = launch(prepare=server_faults.bug_in_lookups)
     unlucky, other = server.wire(), server.wire()
     unlucky.send(m.Lookup([encode(CONTRACT)], KEYS[0]))
     assert until_closed(unlucky.socket) == b""

@@ -8,9 +8,9 @@ import signal
 import gpucache
 from gpucache.membership.ownership_table import owner_table, slots_of
 from gpucache.security.state_directory import State
-from gpucache.testing import EmbeddedServer
 from tests.support.blocks import blocks_for, chain, contract_of
-from tests.support.servers import status
+from tests.support.forked import ForkedServer
+from tests.support.servers import freeze, status
 
 CONTRACT = contract_of(4096)
 
@@ -37,9 +37,8 @@ def keys_owned(salt, names, owners):
 
 @contextlib.contextmanager
 def stopped(server):
-    os.kill(server.pid, signal.SIGSTOP)
+    freeze(server)
     try:
-        os.waitid(os.P_PID, server.pid, os.WSTOPPED)
         yield
     finally:
         os.kill(server.pid, signal.SIGCONT)
@@ -79,7 +78,7 @@ class Members(contextlib.ExitStack):
         """A server under the same CA. By default it is in no fleet."""
         config = config or f'credentials = "{self._state.issue_shard(name)}"'
         options = {"config": config, "state_dir": self._state.path / name, "listen": listen}
-        server = self.enter_context(EmbeddedServer("16MiB", **options))
+        server = self.enter_context(ForkedServer("16MiB", **options))
         server.credentials = self.credentials
         return server
 

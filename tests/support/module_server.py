@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpucache.testing import EmbeddedServer
+from tests.support.forked import ForkedServer
 
 
 def module_server(*args, **options):
@@ -10,7 +10,7 @@ def module_server(*args, **options):
 
     @pytest.fixture(scope="module")
     def running():
-        with EmbeddedServer(*args, **options) as server:
+        with ForkedServer(*args, **options) as server:
             yield server
 
     return running

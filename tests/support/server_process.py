@@ -2,23 +2,15 @@
 
 import contextlib
 import json
-import subprocess
-import sys
 
+from gpucache.cli import server
 from gpucache.security.state_directory import State
+from gpucache.server.timings import DEFAULT_TIMINGS
+from tests.support.forked import Forked
 from tests.support.servers import status
 from tests.support.wire import PATIENCE_S, Wire
 
 EVERYTHING = ["read", "write", "invalidate", "map", "operate"]
-_PROGRAM = """
-from gpucache.cli.server import main
-from gpucache.memory import mappings
-from gpucache.server.connections import acceptor, control, lanes
-from gpucache.server.requests import dispatch, tickets
-from gpucache.store.memory_store import MemoryStore
-{patch}
-raise SystemExit(main())
-"""
 
 
 def acl(identity, tenant, permissions=EVERYTHING, namespaces=("*",)):
@@ -27,10 +19,18 @@ def acl(identity, tenant, permissions=EVERYTHING, namespaces=("*",)):
     return "[[acl]]\n" + "".join(f"{key} = {json.dumps(each)}\n" for key, each in fields.items())
 
 
-class ServerProcess(contextlib.ExitStack):
-    """`patch` is Python that runs before the server does, to shorten a wait or plant a fault."""
+def _serve(flags, timings, prepare):
+    if prepare is not None:
+        prepare()
+    return server.main(flags, timings)
 
-    def __init__(self, directory, host_memory="16MiB", *, config="", patch=""):
+
+class ServerProcess(contextlib.ExitStack):
+    """`timings` changes its waits, and `prepare` is one of `server_faults`."""
+
+    def __init__(
+        self, directory, host_memory="16MiB", *, config="", timings=DEFAULT_TIMINGS, prepare=None
+    ):
         super().__init__()
         self.state_dir = directory / "state"
         self.credentials = self.state_dir / "credentials" / "default.pem"
@@ -39,12 +39,7 @@ class ServerProcess(contextlib.ExitStack):
         flags = ["--config", directory / "config.toml", "--state-dir", self.state_dir]
         flags += ["--listen", "127.0.0.1:0", "--host-memory", str(host_memory)]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM.format(patch=patch), *flags],
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
+            self.process = Forked(_serve, list(map(str, flags)), timings, prepare, stderr=log)
         self.enter_context(self.process)
         self.callback(self.process.kill)
         word, _, self.address = self.process.stdout.readline().strip().partition(" ")

@@ -10,6 +10,7 @@ from gpucache.transport.control.connection import Control
 from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
+from tests.support.servers import freeze
 
 
 def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
@@ -39,8 +40,7 @@ def control(server):
 
 
 def ask_while_stopped(server, control):
-    os.kill(server.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
+    freeze(server)
     return control.ask(messages.ReadSnapshot(), messages.Published)
 
 

@@ -1,18 +1,17 @@
 """`gpucache cluster drain`."""
 
 import argparse
-import json
 import time
 
 from gpucache.base import argtypes
 from gpucache.cli import arguments, operating
-from gpucache.cli.operating import Report
 from gpucache.client.connecting import find_credentials
 from gpucache.errors import ConfigError, Unavailable
 from gpucache.membership.directory import published
 from gpucache.membership.opening import open_directory
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.status import from_report
 
 _POLL_S = 0.25
 _HOLDERS_NAMED = 3
@@ -49,15 +48,15 @@ def _holder(text: str) -> str:
 def _drain(options: argparse.Namespace) -> None:
     with operating.connected(_aimed_at_one_server(options)) as shards:
         if options.cut_off:
-            report = operating.ask(shards, messages.CutOff(options.cut_off))
+            report = shards.operate(messages.CutOff(options.cut_off), messages.Report)
             outcome = f"has cut off {options.cut_off}"
         elif options.undo:
-            report = operating.ask(shards, messages.Drain(draining=False))
+            report = shards.operate(messages.Drain(draining=False), messages.Report)
             outcome = "grants leases again"
         else:
             report = _drained(shards, options.timeout)
             outcome = "is drained, and refuses new leases until --undo or a restart"
-    print(json.dumps(report) if options.json else f"{report['address']} {outcome}")
+    print(report.json.decode() if options.json else f"{from_report(report).address} {outcome}")
 
 
 def _aimed_at_one_server(options: argparse.Namespace) -> argparse.Namespace:
@@ -71,18 +70,19 @@ def _aimed_at_one_server(options: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(address=addresses[options.shard], credentials=credentials)
 
 
-def _drained(shards: ShardedClient, timeout_s: float) -> Report:
+def _drained(shards: ShardedClient, timeout_s: float) -> messages.Report:
     give_up_at = time.monotonic() + timeout_s
-    report = operating.ask(shards, messages.Drain(draining=True))
-    while report["leases"]:
+    report = shards.operate(messages.Drain(draining=True), messages.Report)
+    status = from_report(report)
+    while status.leases:
         if time.monotonic() >= give_up_at:
-            names = [holder["name"] for holder in report["holders"] if holder["leases"]]
+            names = [holder.name for holder in status.holders if holder.leases]
             raise Unavailable(
-                f"still draining after {timeout_s} s: {report['leases']} leases remain, first "
+                f"still draining after {timeout_s} s: {status.leases} leases remain, first "
                 f"those of {', '.join(names[:_HOLDERS_NAMED])}; wait, or use --cut-off HOLDER"
             )
         time.sleep(_POLL_S)
-        report = operating.ask(shards, messages.Status())
-        if not report["draining"]:
+        report = shards.operate(messages.Status(), messages.Report)
+        if not (status := from_report(report)).draining:
             raise Unavailable("the drain was undone, or the server restarted; drain it again")
     return report

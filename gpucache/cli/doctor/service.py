@@ -3,12 +3,12 @@
 import argparse
 import contextlib
 import datetime
-import json
 import secrets
 from collections.abc import Iterator
 
 from cryptography import x509
 
+from gpucache.cli import operating
 from gpucache.cli.doctor.outcome import Failed, NotRun
 from gpucache.client.connecting import connect, find_address, find_credentials, open_shards
 from gpucache.contract import EngineBlockContract
@@ -114,20 +114,18 @@ class Service:
         for server in self._servers:
             try:
                 with self._connected(server) as shards:
-                    cold = json.loads(shards.operate(messages.Status(), messages.Report).json)[
-                        "cold"
-                    ]
+                    cold = operating.ask(shards, messages.Status()).cold
             except PermissionDenied as denied:
                 raise NotRun(str(denied)) from None
-            if cold and cold["trouble"]:
-                raise Failed(f"{server}: {cold['trouble']}; check {cold['location']} from there")
+            if cold and cold.trouble:
+                raise Failed(f"{server}: {cold.trouble}; check {cold.location} from there")
             found += [cold] if cold else []
         if not found:
             raise NotRun("the server has none; start it with --cold")
-        if len({each["cluster"] for each in found}) > 1:
+        if len({each.cluster for each in found}) > 1:
             raise Failed("the shards have different key files; copy one to them all")
-        blocks = sum(each["blocks"] for each in found)
-        return f"{found[0]['location']} is {found[0]['state']}, with {blocks:,} blocks"
+        blocks = sum(each.blocks for each in found)
+        return f"{found[0].location} is {found[0].state}, with {blocks:,} blocks"
 
     def _check_reached(self) -> None:
         if not self._servers:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpucache.base.sizes import format_size
-from gpucache.cli.operating import Report
+from gpucache.transport.wire.status import ColdStatus
 
 _UNREADABLE = {
     "other_cluster": "were sealed under another key file; give every shard the same one",
@@ -14,22 +14,24 @@ _UNREADABLE = {
 }
 
 
-def lines(cold: Report) -> Iterator[tuple[str, str]]:
-    """Each with its style."""
-    sizes = {name: format_size(size or 0) for name, size in cold.items() if name.endswith("_bytes")}
+def lines(cold: ColdStatus) -> Iterator[tuple[str, str]]:
+    """Yields each line with its style."""
+    limit = f" of {format_size(cold.limit_bytes)}" if cold.limit_bytes else ""
     for line in (
-        "Cold tier {location} is {state}: {blocks:,} blocks in {packs:,} packs, {stored_bytes}"
-        + (" of {limit_bytes}" if cold["limit_bytes"] else ""),
-        "  {hit_blocks:,} blocks hit, {refilled_blocks:,} refilled ({refilled_bytes}); "
-        "{late_gets:,} gets stopped waiting, {skipped_gets:,} skipped it",
-        "  {written_blocks:,} blocks written ({written_bytes}), {queued_blocks:,} queued "
-        "({queued_bytes}), {lost_blocks:,} gone before their turn",
+        f"Cold tier {cold.location} is {cold.state}: {cold.blocks:,} blocks in {cold.packs:,} "
+        f"packs, {format_size(cold.stored_bytes)}{limit}",
+        f"  {cold.hit_blocks:,} blocks hit, {cold.refilled_blocks:,} refilled "
+        f"({format_size(cold.refilled_bytes)}); {cold.late_gets:,} gets stopped waiting, "
+        f"{cold.skipped_gets:,} skipped it",
+        f"  {cold.written_blocks:,} blocks written ({format_size(cold.written_bytes)}), "
+        f"{cold.queued_blocks:,} queued ({format_size(cold.queued_bytes)}), "
+        f"{cold.lost_blocks:,} gone before their turn",
     ):
-        yield line.format_map(cold | sizes), ""
-    if cold["trouble"]:
-        yield f"  Now: {cold['trouble']}", "red"
-    for why, count in cold["unreadable"].items():
+        yield line, ""
+    if cold.trouble:
+        yield f"  Now: {cold.trouble}", "red"
+    for why, count in cold.unreadable.items():
         yield f"  {count:,} objects {_UNREADABLE.get(why, why)}", "yellow"
-    for stage, causes in cold["errors"].items():
+    for stage, causes in cold.errors.items():
         counts = ", ".join(f"{cause} {count:,}" for cause, count in causes.items())
         yield f"  Errors at {stage}: {counts}", "yellow"

@@ -2,18 +2,18 @@
 
 import argparse
 import datetime
-import json
 from collections.abc import Iterator
 
+import msgspec
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from gpucache.base.sizes import format_size
 from gpucache.cli import arguments, operating
-from gpucache.cli.operating import Report
 from gpucache.cli.screen import table, text
 from gpucache.cli.status import cold, fleet, misses, tenants, watch
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.status import Status, from_report
 
 _ACCOUNTS = ("room", "allocated", "live", "filling", "quarantined", "free")
 
@@ -32,11 +32,11 @@ def run(options: argparse.Namespace) -> None:
         fleet.run(options)
         return
     with operating.connected(options) as shards:
-        report = operating.ask(shards, messages.Status())
+        reply = shards.operate(messages.Status(), messages.Report)
     if options.json:
-        print(json.dumps(report))
+        print(reply.json.decode())  # as it came, with any keys of a later release
         return
-    console = Console()
+    report, console = from_report(reply), Console()
     for section in (_server, _memory, _cold, tenants.section, _contracts, _holders, _trouble):
         parts = list(section(report))
         if parts and section is not _server:
@@ -46,114 +46,120 @@ def run(options: argparse.Namespace) -> None:
             console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _server(report: Report) -> Iterator[RenderableType]:
-    uptime = datetime.timedelta(seconds=int(report["uptime_s"]))
-    yield text(f"gpucache {report['version']} at {report['address']}, up {uptime}", "bold")
-    if member := report["membership"]:
+def _server(report: Status) -> Iterator[RenderableType]:
+    uptime = datetime.timedelta(seconds=int(report.uptime_s))
+    yield text(f"gpucache {report.version} at {report.address}, up {uptime}", "bold")
+    if member := report.membership:
         yield text(
-            "Shard {name} of {directory}: epoch {epoch}, {share:.1%} of the keys; "
-            "{dropped_blocks:,} blocks dropped with their slots".format_map(member)
+            f"Shard {member.name} of {member.directory}: epoch {member.epoch}, "
+            f"{member.share:.1%} of the keys; {member.dropped_blocks:,} blocks dropped with "
+            "their slots"
         )
-        if member["directory_trouble"]:
-            yield text(f"Not following: {member['directory_trouble']}", "yellow")
-    if report["draining"]:
+        if member.directory_trouble:
+            yield text(f"Not following: {member.directory_trouble}", "yellow")
+    if report.draining:
         yield text("Draining: new leases are refused until gpucache cluster drain --undo", "yellow")
     yield text(
-        f"{report['blocks']:,} blocks, {report['evicted_blocks']:,} evicted; "
-        f"{report['leases']:,} leases"
+        f"{report.blocks:,} blocks, {report.evicted_blocks:,} evicted; {report.leases:,} leases"
     )
-    if report["gpus"]:
+    if report.gpus:
         yield text(
-            f"GPU tier {report['suspension']['phase']}: {report['promoted_blocks']:,} blocks "
-            f"promoted, {report['demoted_blocks']:,} demoted"
+            f"GPU tier {report.suspension.phase}: {report.promoted_blocks:,} blocks "
+            f"promoted, {report.demoted_blocks:,} demoted"
         )
-    if failure := report["suspension"]["failure"]:
+    if failure := report.suspension.failure:
         yield text(f"The last suspend or resume failed: {failure}", "yellow")
 
 
-def _memory(report: Report) -> Iterator[RenderableType]:
+def _memory(report: Status) -> Iterator[RenderableType]:
     rows = (
-        (name, *(format_size(tier[f"{each}_bytes"]) for each in _ACCOUNTS))
-        for name, tier in report["tiers"].items()
+        (
+            name,
+            *map(
+                format_size,
+                (tier.room_bytes, tier.allocated_bytes, *tier.bytes_by_state().values()),
+            ),
+        )
+        for name, tier in report.tiers.items()
     )
     yield table(["tier"], _ACCOUNTS, rows)
-    budget = {name: format_size(size) for name, size in report["budget"].items()}
+    budget = report.budget
     yield text(
-        "Budget: blocks {host_bytes}, index {index_bytes} of {index_limit_bytes}, staging "
-        "{staging_bytes} of {staging_limit_bytes}, carriers {carrier_bytes}; "
-        "{headroom_at_start_bytes} was free at the start".format_map(budget)
+        f"Budget: blocks {format_size(budget.host_bytes)}, "
+        f"index {format_size(budget.index_bytes)} of {format_size(budget.index_limit_bytes)}, "
+        f"staging {format_size(budget.staging_bytes)} of "
+        f"{format_size(budget.staging_limit_bytes)}, carriers {format_size(budget.carrier_bytes)}; "
+        f"{format_size(budget.headroom_at_start_bytes)} was free at the start"
     )
-    limit = report["cgroup_limit_bytes"]
+    limit = report.cgroup_limit_bytes
     yield text(
-        f"Kernel: {format_size(report['resident_bytes'])} resident, of which segments "
-        f"{format_size(report['host_kernel_bytes'])}; the cgroup's limit is "
+        f"Kernel: {format_size(report.resident_bytes)} resident, of which segments "
+        f"{format_size(report.host_kernel_bytes)}; the cgroup's limit is "
         f"{'unset' if limit is None else format_size(limit)}"
     )
-    for gpu in report["gpus"]:
-        if gpu["free_bytes"] is not None:
-            tracked, free, total = (
-                format_size(gpu[f"{each}_bytes"]) for each in ("tracked", "free", "total")
+    for gpu in report.gpus:
+        if gpu.free_bytes is not None and gpu.tracked_bytes is not None:
+            tracked, free, total = map(
+                format_size, (gpu.tracked_bytes, gpu.free_bytes, gpu.total_bytes)
             )
             yield text(
-                f"Driver: {gpu['tier']} has {tracked} of {gpu['name']} ({gpu['uuid']}), where "
+                f"Driver: {gpu.tier} has {tracked} of {gpu.name} ({gpu.uuid}), where "
                 f"{free} of {total} is free"
             )
 
 
-def _cold(report: Report) -> Iterator[RenderableType]:
-    if report["cold"]:
-        yield from (text(*line) for line in cold.lines(report["cold"]))
+def _cold(report: Status) -> Iterator[RenderableType]:
+    if report.cold:
+        yield from (text(*line) for line in cold.lines(report.cold))
 
 
-def _contracts(report: Report) -> Iterator[RenderableType]:
-    keyspaces = report["contracts"]
+def _contracts(report: Status) -> Iterator[RenderableType]:
+    keyspaces = report.contracts
     if not keyspaces:
         yield text("Nothing is stored, and nothing has been asked for.")
         return
     rows = (
         (
             str(number),
-            keyspace["tenant"],
-            misses.contract_name(keyspace["contract"]),
-            format_size(keyspace["block_bytes"]),
-            f"{keyspace['blocks']:,}",
-            f"{keyspace['asked_blocks']:,}",
-            f"{keyspace['found_blocks'] / keyspace['asked_blocks']:.1%}"
-            if keyspace["asked_blocks"]
-            else "",
+            keyspace.tenant,
+            misses.contract_name(keyspace.contract),
+            format_size(keyspace.block_bytes),
+            f"{keyspace.blocks:,}",
+            f"{keyspace.asked_blocks:,}",
+            f"{keyspace.found_blocks / keyspace.asked_blocks:.1%}" if keyspace.asked_blocks else "",
         )
         for number, keyspace in enumerate(keyspaces, 1)
     )
     yield table(["#", "tenant", "contract"], ["block", "stored", "asked", "found"], rows)
-    if more := report["contract_count"] - len(keyspaces):
+    if more := report.contract_count - len(keyspaces):
         yield text(f"... and {more:,} more contracts")
     for number, keyspace in enumerate(keyspaces, 1):
-        if "nearest_stored" in keyspace:
-            why = misses.why_it_never_hits(f"Contract {number}", keyspace)
+        if (nearest := keyspace.nearest_stored) is not msgspec.UNSET:
+            why = misses.why_it_never_hits(f"Contract {number}", keyspace.blocks, nearest)
             yield from (text(line, "yellow") for line in why)
 
 
-def _holders(report: Report) -> Iterator[RenderableType]:
-    holders = report["holders"]
-    attached = sum(holder["attached"] for holder in holders)
-    shown = "" if len(holders) == report["holder_count"] else f" of the first {len(holders)}"
-    yield text(f"Clients: {report['holder_count']:,} with this one; {attached}{shown} attached")
+def _holders(report: Status) -> Iterator[RenderableType]:
+    holders = report.holders
+    attached = sum(holder.attached for holder in holders)
+    shown = "" if len(holders) == report.holder_count else f" of the first {len(holders)}"
+    yield text(f"Clients: {report.holder_count:,} with this one; {attached}{shown} attached")
     for holder in holders:
-        name, credit = holder["name"], format_size(holder["credit_bytes"])
-        if holder["cut_off"]:
+        name, credit = holder.name, format_size(holder.credit_bytes)
+        if holder.cut_off:
             yield text(f"  {name} is cut off; what it mapped returns when it unmaps or dies")
-        elif holder["expired_leases"]:
+        elif holder.expired_leases:
             yield text(
-                f"  {name} is stuck: it holds {credit}, and {holder['expired_leases']} of its "
-                f"{holder['leases']} leases have expired. End its process, or give its name to "
+                f"  {name} is stuck: it holds {credit}, and {holder.expired_leases} of its "
+                f"{holder.leases} leases have expired. End its process, or give its name to "
                 "gpucache cluster drain --cut-off",
                 "red",
             )
-        elif holder["leases"]:
-            yield text(f"  {name} holds {credit} in {holder['leases']} leases")
+        elif holder.leases:
+            yield text(f"  {name} holds {credit} in {holder.leases} leases")
 
 
-def _trouble(report: Report) -> Iterator[RenderableType]:
-    for title, name in (("Requests cut short", "shortfalls"), ("Errors", "errors")):
-        if counts := ", ".join(f"{cause} {count:,}" for cause, count in report[name].items()):
+def _trouble(report: Status) -> Iterator[RenderableType]:
+    for title, causes in (("Requests cut short", report.shortfalls), ("Errors", report.errors)):
+        if counts := ", ".join(f"{cause} {count:,}" for cause, count in causes.items()):
             yield text(f"{title}: {counts}", "yellow")

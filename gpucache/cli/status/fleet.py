@@ -3,10 +3,11 @@
 import argparse
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from gpucache.base.sizes import format_size
 from gpucache.cli import operating
-from gpucache.cli.operating import Report
 from gpucache.cli.status import misses
 from gpucache.client.control_plane import ask_shards
 from gpucache.errors import Error, Unavailable, one_line
@@ -15,9 +16,32 @@ from gpucache.membership.opening import open_directory
 from gpucache.membership.ownership_table import shares
 from gpucache.membership.snapshot import Snapshot
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.status import Status, from_report
 
 
-def describe(snapshot: Snapshot) -> Report:
+@dataclass(frozen=True, slots=True)
+class ShardAnswer:
+    """A shard's status, if it answered, and what is wrong with the shard, if anything is."""
+
+    name: str
+    status: Status | None
+    trouble: str | None
+    report: messages.Report | None = None  # as it came, with any keys of a later release
+
+
+@dataclass(frozen=True, slots=True)
+class FleetAnswer:
+    directory: str
+    snapshot: Snapshot
+    shards: list[ShardAnswer]  # in the snapshot's order
+
+    @property
+    def title(self) -> str:
+        return f"Epoch {self.snapshot.epoch} of {self.directory}"
+
+
+def describe(snapshot: Snapshot) -> dict[str, Any]:
+    """The snapshot as `--json` prints it."""
     shards = [
         {"name": each.name, "address": each.address, "weight": each.weight, "share": share}
         for each, share in zip(snapshot.shards, shares(snapshot), strict=True)
@@ -25,62 +49,82 @@ def describe(snapshot: Snapshot) -> Report:
     return {"epoch": snapshot.epoch, "shards": shards}
 
 
-def ask_fleet(options: argparse.Namespace) -> Report:
+def ask_fleet(options: argparse.Namespace) -> FleetAnswer:
     directory = open_directory(operating.directory(options))
     snapshot = published(directory)
     with operating.quiet():
         calls = [(member, messages.Status()) for member in snapshot.shards]
         answers = ask_shards(calls, directory, options.credentials)
-    fleet = {"directory": directory.location, **describe(snapshot)}
-    for shard in fleet["shards"]:
-        answer = answers[shard["name"]]
-        if isinstance(answer, Error):
-            shard |= {"status": None, "trouble": str(answer)}
-        else:
-            shard |= {"status": answer, "trouble": _trouble(shard["name"], snapshot, answer)}
-    return fleet
+    shards = [_read(member.name, snapshot, answers[member.name]) for member in snapshot.shards]
+    return FleetAnswer(directory.location, snapshot, shards)
 
 
 def run(options: argparse.Namespace) -> None:
     fleet = ask_fleet(options)
-    for line in [json.dumps(fleet)] if options.json else _in_words(fleet):
+    for line in [_as_json(fleet)] if options.json else _in_words(fleet):
         print(one_line(line), flush=True)
-    if all(shard["status"] is None for shard in fleet["shards"]):
-        raise Unavailable(f"no shard answers: {fleet['shards'][0]['trouble']}")
+    if all(shard.status is None for shard in fleet.shards):
+        raise Unavailable(f"no shard answers: {fleet.shards[0].trouble}")
 
 
-def _trouble(name: str, snapshot: Snapshot, status: Report) -> str | None:
-    member = status["membership"]
-    if member is None or member["name"] != name:
+def _read(name: str, snapshot: Snapshot, answer: messages.Report | Error) -> ShardAnswer:
+    if isinstance(answer, Error):
+        return ShardAnswer(name, None, str(answer))
+    status = from_report(answer)
+    return ShardAnswer(name, status, _trouble(name, snapshot, status), answer)
+
+
+def _trouble(name: str, snapshot: Snapshot, status: Status) -> str | None:
+    member = status.membership
+    if member is None or member.name != name:
         return f"that server is not {name}; start it with --membership and --name {name}"
-    if member["directory_trouble"]:
-        return f"not following: {member['directory_trouble']}"
-    if member["epoch"] != snapshot.epoch:
-        return f"it is at epoch {member['epoch']}; check its --membership"
+    if member.directory_trouble:
+        return f"not following: {member.directory_trouble}"
+    if member.epoch != snapshot.epoch:
+        return f"it is at epoch {member.epoch}; check its --membership"
     return None
 
 
-def _in_words(fleet: Report) -> Iterator[str]:
+def _as_json(fleet: FleetAnswer) -> str:
+    described = {"directory": fleet.directory, **describe(fleet.snapshot)}
+    for entry, shard in zip(described["shards"], fleet.shards, strict=True):
+        entry |= {
+            "status": shard.report and json.loads(shard.report.json),
+            "trouble": shard.trouble,
+        }
+    return json.dumps(described)
+
+
+def _in_words(fleet: FleetAnswer) -> Iterator[str]:
     rows = [["shard", "address", "keys", "blocks", "live", "room", "quarantined", "state"]]
-    for shard in fleet["shards"]:
-        figures = _figures(shard["status"]) if shard["status"] else ["", "", "", "", "no answer"]
-        rows.append([shard["name"], shard["address"], f"{shard['share']:.1%}", *figures])
+    members = zip(fleet.snapshot.shards, shares(fleet.snapshot), fleet.shards, strict=True)
+    for member, share, shard in members:
+        figures = _figures(shard.status) if shard.status else ["", "", "", "", "no answer"]
+        rows.append([member.name, member.address, f"{share:.1%}", *figures])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield f"Epoch {fleet['epoch']} of {fleet['directory']}"
+    yield fleet.title
     for row in rows:
         cells = zip(row, "<<>>>>><", widths, strict=True)
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
-    for shard in fleet["shards"]:
-        if shard["trouble"]:
-            yield f"{shard['name']}: {shard['trouble']}"
-    yield from misses.never_hit(shard["status"] for shard in fleet["shards"] if shard["status"])
+    for shard in fleet.shards:
+        if shard.trouble:
+            yield f"{shard.name}: {shard.trouble}"
+    yield from misses.never_hit(shard.status for shard in fleet.shards if shard.status)
 
 
-def _figures(status: Report) -> list[str]:
-    sizes = (
-        format_size(sum(tier[f"{account}_bytes"] for tier in status["tiers"].values()))
-        for account in ("live", "room", "quarantined")
-    )
-    flags = (status["membership"] or {}) | {"draining": status["draining"]}
-    states = [name for name in ("draining", "fenced", "dropping") if flags.get(name)]
-    return [f"{status['blocks']:,}", *sizes, ", ".join(states) or "serving"]
+def memory_of(status: Status) -> dict[str, int]:
+    """The bytes that a line of a table shows, summed over the tiers."""
+    tiers = status.tiers.values()
+    return {
+        "live": sum(tier.live_bytes for tier in tiers),
+        "room": sum(tier.room_bytes for tier in tiers),
+        "quarantined": sum(tier.quarantined_bytes for tier in tiers),
+    }
+
+
+def _figures(status: Status) -> list[str]:
+    flags = {"draining": status.draining}
+    if member := status.membership:
+        flags |= {"fenced": member.fenced, "dropping": member.dropping}
+    state = ", ".join(name for name, is_set in flags.items() if is_set) or "serving"
+    return [f"{status.blocks:,}", *map(format_size, memory_of(status).values()), state]

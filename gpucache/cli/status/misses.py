@@ -3,8 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from gpucache.cli.operating import Report
+from gpucache.transport.wire.status import ContractStatus, Difference, Status
 
 _KEYS_DIFFER = (
     "its {blocks:,} stored blocks have other keys. Either no prefix has come twice yet, or the "
@@ -19,7 +20,7 @@ _REFUSALS = {
 }
 
 
-def contract_name(fields: Report) -> str:
+def contract_name(fields: dict[str, Any]) -> str:
     words = [f"{fields['model']}@{fields['revision']}", fields["dtype"]]
     words += [
         f"{kind} {fields[f'{kind}_rank']}/{fields[f'{kind}_size']}"
@@ -31,37 +32,33 @@ def contract_name(fields: Report) -> str:
     return " ".join(words)
 
 
-def why_it_never_hits(name: str, keyspace: Report) -> Iterator[str]:
-    why = (
-        _KEYS_DIFFER.format_map(keyspace) if keyspace["blocks"] else "none of its blocks is stored."
-    )
+def why_it_never_hits(name: str, blocks: int, nearest: list[Difference] | None) -> Iterator[str]:
+    why = _KEYS_DIFFER.format(blocks=blocks) if blocks else "none of its blocks is stored."
     yield f"{name} has never hit: {why}"
-    if keyspace["nearest_stored"]:
+    if nearest:
         yield "  The nearest stored contract differs in:"
-        for difference in keyspace["nearest_stored"]:
-            yield "    {field}: asked {asked}, stored {stored}".format_map(difference)
-    elif not keyspace["blocks"]:
+        for each in nearest:
+            yield f"    {each.field}: asked {each.asked}, stored {each.stored}"
+    elif not blocks:
         yield "  Nor is any other contract's: check that an engine saves to this server."
 
 
-def never_hit(reports: Iterable[Report]) -> Iterator[str]:
-    """Each contract that has been asked for, and that no shard has ever found a block of."""
-    keyspaces: dict[str, list[Report]] = {}
+def never_hit(reports: Iterable[Status]) -> Iterator[str]:
+    """Explains each contract that has been asked for, and that no shard has found a block of."""
+    keyspaces: dict[str, list[ContractStatus]] = {}
     for report in reports:
-        for keyspace in report["contracts"]:
-            identity = json.dumps([keyspace["tenant"], keyspace["contract"]], sort_keys=True)
+        for keyspace in report.contracts:
+            identity = json.dumps([keyspace.tenant, keyspace.contract], sort_keys=True)
             keyspaces.setdefault(identity, []).append(keyspace)
     for parts in keyspaces.values():
-        if any(each["asked_blocks"] for each in parts) and not any(
-            each["found_blocks"] for each in parts
-        ):
-            nearest = (each["nearest_stored"] for each in parts if each.get("nearest_stored"))
-            whole = {
-                "blocks": sum(each["blocks"] for each in parts),
-                "nearest_stored": min(nearest, key=len, default=None),
-            }
-            name = f"{contract_name(parts[0]['contract'])} of {parts[0]['tenant']}"
-            yield from why_it_never_hits(name, whole)
+        was_asked = any(each.asked_blocks for each in parts)
+        if was_asked and not any(each.found_blocks for each in parts):
+            differences = [each.nearest_stored for each in parts if each.nearest_stored]
+            yield from why_it_never_hits(
+                f"{contract_name(parts[0].contract)} of {parts[0].tenant}",
+                sum(each.blocks for each in parts),
+                min(differences, key=len, default=None),
+            )
 
 
 def why_no_hits(counts: Counter[str]) -> Iterator[str]:

@@ -5,32 +5,32 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from gpucache.base.sizes import format_size
-from gpucache.cli.operating import Report
 from gpucache.cli.screen import table, text
+from gpucache.transport.wire.status import Status, TenantStatus
 
 
-def section(report: Report) -> Iterator[RenderableType]:
-    tenants = {name: each for name, each in report["tenants"].items() if _is_of_note(each)}
+def section(report: Status) -> Iterator[RenderableType]:
+    tenants = {name: each for name, each in report.tenants.items() if _is_of_note(each)}
     if tenants:
         rows = ([name, *_figures(each)] for name, each in tenants.items())
         yield table(["tenant"], ["held", "guaranteed", "quota", "asked", "hit", "evicted"], rows)
     for name, each in tenants.items():
-        if each["quarantine_is_full"]:
+        if each.quarantine_is_full:
             yield text(f"{name} is over its quarantined_memory, so it is served by lane", "yellow")
 
 
-def _is_of_note(tenant: Report) -> bool:
-    fields = ("stored_blocks", "asked_blocks", "guaranteed_bytes", "quota_bytes", "leased_bytes")
-    return any(tenant[each] for each in fields)
+def _is_of_note(tenant: TenantStatus) -> bool:
+    is_active = tenant.stored_blocks or tenant.asked_blocks or tenant.leased_bytes
+    return bool(is_active or tenant.guaranteed_bytes or tenant.quota_bytes)
 
 
-def _figures(tenant: Report) -> list[str]:
-    limits = (tenant["guaranteed_bytes"], tenant["quota_bytes"])
-    asked = tenant["asked_blocks"]
+def _figures(tenant: TenantStatus) -> list[str]:
+    limits = (tenant.guaranteed_bytes, tenant.quota_bytes)
+    asked = tenant.asked_blocks
     return [
-        format_size(tenant["held_bytes"]),
+        format_size(tenant.held_bytes),
         *(format_size(each) if each else "" for each in limits),
         f"{asked:,}",
-        f"{sum(tenant['hit_blocks'].values()) / asked:.1%}" if asked else "",
-        f"{tenant['evicted_blocks']:,}",
+        f"{sum(tenant.hit_blocks.values()) / asked:.1%}" if asked else "",
+        f"{tenant.evicted_blocks:,}",
     ]

@@ -12,11 +12,11 @@ from rich.live import Live
 
 from gpucache.base.sizes import format_size
 from gpucache.cli import operating, screen
-from gpucache.cli.operating import Report
-from gpucache.cli.status import fleet as cluster_status
 from gpucache.cli.status import misses
+from gpucache.cli.status.fleet import ShardAnswer, ask_fleet, memory_of
 from gpucache.errors import Error
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.status import Status
 
 _PERIOD_S = 1.0
 _POLLS_IN_A_RATE = 10
@@ -27,7 +27,7 @@ _FIGURES = ("clients", "live", "room", "quarantined", "hits", "read/s", "written
 class Poll:
     at: float
     title: str
-    shards: list[Report]  # each has a name, a status or None, and its trouble or None
+    shards: list[ShardAnswer]
 
 
 def run(options: argparse.Namespace) -> NoReturn:
@@ -43,38 +43,37 @@ def run(options: argparse.Namespace) -> NoReturn:
             try:
                 polls.append(_poll(options))
             except Error as why:
-                down = [each | {"status": None, "trouble": str(why)} for each in polls[-1].shards]
+                down = [ShardAnswer(each.name, None, str(why)) for each in polls[-1].shards]
                 polls.append(Poll(time.monotonic(), polls[-1].title, down))
 
 
 def _poll(options: argparse.Namespace) -> Poll:
     if operating.directory_named(options) is not None:
-        fleet = cluster_status.ask_fleet(options)
-        title = f"Epoch {fleet['epoch']} of {fleet['directory']}"
-        return Poll(time.monotonic(), title, fleet["shards"])
+        fleet = ask_fleet(options)
+        return Poll(time.monotonic(), fleet.title, fleet.shards)
     with operating.connected(options) as shards:
         status = operating.ask(shards, messages.Status())
-    shard = {"name": status["address"], "status": status, "trouble": None}
-    return Poll(time.monotonic(), f"gpucache {status['version']}", [shard])
+    shard = ShardAnswer(status.address, status, None)
+    return Poll(time.monotonic(), f"gpucache {status.version}", [shard])
 
 
 def picture(first: Poll, last: Poll) -> RenderableType:
     """Rates are over the time between the two."""
-    before = {shard["name"]: shard["status"] for shard in first.shards}
+    before = {shard.name: shard.status for shard in first.shards}
     elapsed_s = last.at - first.at
     rows, all_levels, all_counts = [], Counter[str](), Counter[str]()
     for shard in last.shards:
-        if (status := shard["status"]) is None:
-            rows.append([shard["name"], "no answer"])
+        if (status := shard.status) is None:
+            rows.append([shard.name, "no answer"])
             continue
         levels, counts = _levels(status), _counts(status)
         # A shard that restarted meanwhile has counted from nothing.
-        if (old := before.get(shard["name"])) and old["generation"] == status["generation"]:
+        if (old := before.get(shard.name)) and old.generation == status.generation:
             counts -= _counts(old)
-        elif status["uptime_s"] > elapsed_s:
+        elif status.uptime_s > elapsed_s:
             counts.clear()
-        state = status["not_ready"] or "serving"
-        rows.append([shard["name"], state, *_figures(levels, counts, elapsed_s)])
+        state = status.not_ready or "serving"
+        rows.append([shard.name, state, *_figures(levels, counts, elapsed_s)])
         all_levels += levels
         all_counts += counts
     if len(rows) > 1:
@@ -87,29 +86,31 @@ def picture(first: Poll, last: Poll) -> RenderableType:
 
 
 def _remarks(poll: Poll, counts: Counter[str], elapsed_s: float) -> Iterator[str]:
-    reports = [shard["status"] for shard in poll.shards if shard["status"]]
+    reports = [shard.status for shard in poll.shards if shard.status]
     for shard in poll.shards:
-        cold = shard["status"] and shard["status"]["cold"]
-        if trouble := shard["trouble"] or (cold and cold["trouble"]):
-            yield f"{shard['name']}: {trouble}"
+        cold = shard.status.cold if shard.status else None
+        if trouble := shard.trouble or (cold and cold.trouble):
+            yield f"{shard.name}: {trouble}"
     yield from misses.never_hit(reports)
     if reports and elapsed_s and not counts["hit"]:
         yield from misses.why_no_hits(counts)
 
 
-def _levels(status: Report) -> Counter[str]:
-    levels = Counter({"clients": status["holder_count"] - 1})  # less this command
-    for tier in status["tiers"].values():
-        levels.update({name: tier[f"{name}_bytes"] for name in ("live", "room", "quarantined")})
-    return levels
+def _levels(status: Status) -> Counter[str]:
+    return Counter({"clients": status.holder_count - 1, **memory_of(status)})  # less this command
 
 
-def _counts(status: Report) -> Counter[str]:
-    counts = Counter[str](status["shortfalls"])
-    for tenant in status["tenants"].values():
-        counts.update({name: sum(tenant[f"{name}_blocks"].values()) for name in ("hit", "missed")})
-        counts.update({name: tenant[f"{name}_blocks"] for name in ("stored", "evicted")})
-        counts.update({name: tenant[f"{name}_bytes"] for name in ("read", "written")})
+def _counts(status: Status) -> Counter[str]:
+    counts = Counter[str](status.shortfalls)
+    for tenant in status.tenants.values():
+        counts.update(
+            hit=sum(tenant.hit_blocks.values()),
+            missed=sum(tenant.missed_blocks.values()),
+            stored=tenant.stored_blocks,
+            evicted=tenant.evicted_blocks,
+            read=tenant.read_bytes,
+            written=tenant.written_bytes,
+        )
     return counts
 
 

@@ -18,7 +18,6 @@ from gpucache.server.error_counts import ErrorCounts
 from gpucache.transport.wire import messages as m
 
 FORMAT = 1
-WINDOW_S = 10.0
 MAX_OF_ONE_SUBJECT = 20  # in a window
 MAX_OF_ONE_EVENT = 500
 ROTATE_AT_BYTES = 32 << 20
@@ -29,7 +28,10 @@ _MAX_TEXT_CHARS = 300
 class Audit:
     """`own_path` is used, and kept to two files, unless `path` names one that others look after."""
 
-    def __init__(self, own_path: Path, path: Path | None, errors: ErrorCounts) -> None:
+    def __init__(
+        self, own_path: Path, path: Path | None, errors: ErrorCounts, window_s: float
+    ) -> None:
+        self._window_s = window_s
         self.path = path
         self._own_path = own_path
         self._errors = errors
@@ -83,7 +85,7 @@ class Audit:
     async def keep(self) -> None:
         try:
             while True:
-                with trio.move_on_after(WINDOW_S):
+                with trio.move_on_after(self._window_s):
                     while True:
                         await self._more.wait()
                         await self._write()

@@ -13,16 +13,17 @@ from gpucache.transport.control.tls import Credentials
 class ServerIdentity:
     """With no `path`, it is under the state directory's CA, and renews itself."""
 
-    def __init__(self, state: State, path: Path | None) -> None:
+    def __init__(self, state: State, path: Path | None, own_lifetime: datetime.timedelta) -> None:
         self._state = state
         self._is_own = path is None
-        self._credentials = state.own_credentials() if path is None else Credentials.at(path)
+        self._own_lifetime = own_lifetime
+        self._credentials = Credentials.at(path) if path else state.own_credentials(own_lifetime)
         self._load(self._credentials.read())
 
     def refresh(self) -> bool:
         """Whether `context` is a new one. After an Error it is the old one."""
         if self._is_own and self._is_due():
-            self._state.renew_own_credentials()
+            self._state.renew_own_credentials(self._own_lifetime)
         if (files := self._credentials.read()) == self._files:
             return False
         self._load(files)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import ssl
 from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 
@@ -19,8 +19,9 @@ from gpucache.server.access.identity import ServerIdentity
 from gpucache.server.access.sessions import Sessions
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.settings import Settings
+from gpucache.server.timings import Timings
+from gpucache.transport.wire.status import SecurityStatus
 
-POLL_S = 0.25
 RELOADABLE = ("acl", "tenants", "credentials", "revocations", "audit_log")
 _READINGS = {
     "reload": "reloading the config",
@@ -37,13 +38,17 @@ class AccessReloader:
     def __init__(
         self,
         settings: Settings,
+        timings: Timings,
         state: State,
         security: HotSecurity,
         sessions: Sessions,
         errors: ErrorCounts,
         set_quotas: Callable[[Settings], None],
     ) -> None:
-        self.audit = Audit(state.path / "audit.log", settings.audit_log, errors)
+        self.audit = Audit(
+            state.path / "audit.log", settings.audit_log, errors, timings.audit_window_s
+        )
+        self._timings = timings
         self._started_with = self._settings = settings
         self._state = state
         self._security = security
@@ -57,7 +62,7 @@ class AccessReloader:
 
     def start(self) -> None:
         """The state directory is locked."""
-        self._identity = ServerIdentity(self._state, self._settings.credentials)
+        self._identity = self._identity_for(self._settings)
         self.audit.check(self._settings.audit_log)
         self._set_revocations(self._read_revocations(self._settings))
 
@@ -79,18 +84,18 @@ class AccessReloader:
         self._told += 1
         self._set_revocations(self._security.revocations | more)
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "certificate_expires": self._identity.expires,
-            "revocations": len(self._security.revocations.revoked),
-            "reloads": self._reloads,
-            "needs_restart": self._needs_restart(),
-            "trouble": dict(self._troubles),
-        }
+    def describe(self) -> SecurityStatus:
+        return SecurityStatus(
+            certificate_expires=self._identity.expires,
+            revocations=len(self._security.revocations.revoked),
+            reloads=self._reloads,
+            needs_restart=self._needs_restart(),
+            trouble=dict(self._troubles),
+        )
 
     async def _follow_files(self) -> None:
         while True:
-            await trio.sleep(POLL_S)
+            await trio.sleep(self._timings.access_poll_s)
             async with self._reading:
                 await self._take_files()
 
@@ -124,7 +129,7 @@ class AccessReloader:
             self.audit.check(settings.audit_log)
             revocations = self._read_revocations(settings)
             if settings.credentials != self._settings.credentials:
-                identity = ServerIdentity(self._state, settings.credentials)
+                identity = self._identity_for(settings)
             trio.from_thread.run_sync(self._set_quotas, settings)  # last, since it takes effect
             return settings, identity, revocations
 
@@ -152,6 +157,10 @@ class AccessReloader:
             log.warning("these settings change only with a restart: %s", ", ".join(waiting))
         self.audit.record("reload", None, applied=True, changed=changed, needs_restart=waiting)
         self._enforce()
+
+    def _identity_for(self, settings: Settings) -> ServerIdentity:
+        lifetime = self._timings.own_certificate_lifetime
+        return ServerIdentity(self._state, settings.credentials, lifetime)
 
     def _needs_restart(self) -> list[str]:
         changed = _differences(self._started_with, self._settings)

@@ -19,7 +19,6 @@ _THREADS = 64
 _ABANDON_AFTER_S = 0.5  # past its deadline, which a hung disk or resolver cannot be made to keep
 _BYTES_PER_TIMEOUT = 32 << 20
 _STRIKES = 3
-_PAUSE_RANGE_S = (1.0, 30.0)
 _OUTAGES = (Trouble.UNREACHABLE, Trouble.TIMEOUT, Trouble.DENIED, Trouble.THROTTLED, Trouble.FAILED)
 
 
@@ -54,7 +53,13 @@ def timeouts_for(size_bytes: int) -> float:
 class Calls:
     """Only refills can make the tier `failing`: a store that refuses writes may still be read."""
 
-    def __init__(self, adapter: Adapter, timeout_s: float, errors: ErrorCounts) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        timeout_s: float,
+        errors: ErrorCounts,
+        probe_pause_s: tuple[float, float],
+    ) -> None:
         self.adapter = adapter
         self.timeout_s = timeout_s
         self.errors: dict[str, Counter[str]] = defaultdict(Counter)
@@ -63,7 +68,8 @@ class Calls:
         self._threads = trio.CapacityLimiter(_THREADS)
         self._strikes = 0
         self._tripped = trio.Event()
-        self._pause_s = _PAUSE_RANGE_S[0]
+        self._first_pause_s, self._longest_pause_s = probe_pause_s
+        self._pause_s = self._first_pause_s
 
     @property
     def failing(self) -> bool:
@@ -85,7 +91,7 @@ class Calls:
                     work, time.monotonic() + within_s, abandon_on_cancel=True, limiter=self._threads
                 )
                 if stage is Stage.PAYLOAD:
-                    self._strikes, self._pause_s = 0, _PAUSE_RANGE_S[0]
+                    self._strikes, self._pause_s = 0, self._first_pause_s
                 self._unresolved.pop(stage, None)
                 return result
             raise ColdFault(Trouble.TIMEOUT, "the store hangs")
@@ -111,7 +117,7 @@ class Calls:
         while True:
             await self._tripped.wait()
             await trio.sleep(self._pause_s)
-            self._pause_s = min(2 * self._pause_s, _PAUSE_RANGE_S[1])
+            self._pause_s = min(2 * self._pause_s, self._longest_pause_s)
             try:
                 await self.run(Stage.PROBE, self._probe)
             except ColdFault:

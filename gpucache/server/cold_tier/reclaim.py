@@ -16,21 +16,22 @@ from gpucache.cold.stores.interface import delete_verified
 from gpucache.server.cold_tier.calls import Calls, Stage
 from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.signal import Signal
+from gpucache.server.timings import Timings
 
 _DELETERS = 4
-_RETRY_S = 1.0
 _PACKS_PER_RENEWAL = 4096
 _CROWDED_TOMBSTONES_SHARE = 0.25
 
 
 class Reclaimer:
-    def __init__(self, calls: Calls, catalog: Catalog, sync: CatalogSync) -> None:
+    def __init__(self, calls: Calls, catalog: Catalog, sync: CatalogSync, timings: Timings) -> None:
         self.reclaimed_packs = 0
         self.queued = 0
         self._queue: deque[tuple[Pack, float]] = deque()  # each with its last use when chosen
         self._calls = calls
         self._catalog = catalog
         self._sync = sync
+        self._timings = timings
         self._wake = Signal()
 
     def check_limits(self) -> None:
@@ -54,7 +55,7 @@ class Reclaimer:
                 await self._delete_spent_renewals()
                 await self._delete_spent_tombstones(as_of)
                 await self._work_off_queue()
-            with trio.move_on_after(_RETRY_S):
+            with trio.move_on_after(self._timings.cold_delete_retry_s):
                 await notified.wait()
 
     async def renew(self) -> None:
@@ -125,12 +126,13 @@ class Reclaimer:
         """One is spent when every pack from before it has landed, and it kills none of them."""
         catalog = self._catalog
         seen_until = min(as_of, min(self._sync.unread.values(), default=math.inf))
+        settled_before = seen_until - self._timings.cold_settle_s
         # Then even packs with live blocks go, or there would soon be no room for a tombstone.
         crowded = catalog.tombstones_share > _CROWDED_TOMBSTONES_SHARE
         useless: set[Pack] = set()
         for tombstone in list(catalog.tombstones.values()):
             await trio.lowlevel.checkpoint()
-            if tombstone.written_at is None or tombstone.written_at + fmt.SETTLE_S >= seen_until:
+            if tombstone.written_at is None or tombstone.written_at >= settled_before:
                 continue
             if killed := catalog.killed_by(tombstone):
                 useless.update(pack for pack in killed if crowded or killed[pack] >= pack.blocks)

@@ -98,7 +98,7 @@ class ColdRequests:
         self, tenant: str | None, namespace: str | None, model: str | None
     ) -> TombstoneRecord | None:
         """None stands for any."""
-        self.sync.hurry.notify()  # the other shards' tombstones kill packs that do not name them
+        self.sync.wanted.notify()  # the other shards' tombstones kill packs that do not name them
         scope = fmt.scope(self.sync.keyring, tenant, namespace, model)
         return self.tombstones.add(fmt.Tombstone(scope=scope))
 

@@ -44,6 +44,7 @@ class CatalogSync:
         key_file: Path,
         tenants: Callable[[], frozenset[str]],
         errors: ErrorCounts,
+        settle_s: float,
     ) -> None:
         self.keyring = Keyring.read_or_create(key_file)
         self.used_bytes = 0
@@ -52,7 +53,7 @@ class CatalogSync:
         self.unread: dict[str, float] = {}  # our manifests that are not in the catalog, and when
         self.refused: dict[Kind, dict[str, Trouble]] = {kind: {} for kind in Kind}
         self.ownership_version = 0  # rises when this shard's keys change
-        self.hurry = Signal()  # rung when the next survey should not wait
+        self.wanted = Signal()  # notified when the next sync should not wait
         self._version_read = -1
         self._version_done = -1
         self._calls = calls
@@ -61,6 +62,7 @@ class CatalogSync:
         self._packs = loading.PackReader(self.keyring)
         self._tenants = tenants
         self._errors = errors
+        self._settle_s = settle_s
         self._clock_offset_s = time.time() - time.monotonic()
         self._fingerprinter = functools.lru_cache(1024)(
             functools.partial(Fingerprinter, self.keyring)
@@ -88,7 +90,7 @@ class CatalogSync:
     def unreadable(self) -> Counter[str]:
         return Counter(why.value for each in self.refused.values() for why in each.values())
 
-    async def take(self) -> None:
+    async def sync(self) -> None:
         """Raises ColdFault if the store did not let it finish."""
         ownership_version, catalog = self.ownership_version, self._catalog
         await self._read_keys()
@@ -102,7 +104,7 @@ class CatalogSync:
         tombstone_listing, new, gone_tombstones = await self._list(Kind.TOMBSTONE, tombstones)
         if not await self._load(Kind.TOMBSTONE, new, self._read_tombstone, tombstone_listing):
             raise ColdFault(Trouble.FAILED, "a tombstone could not be fetched")
-        catalog.distrusted_before = fmt.SETTLE_S + max(
+        catalog.distrusted_before = self._settle_s + max(
             self._times_of_refused(Kind.TOMBSTONE, tombstone_listing), default=-math.inf
         )
         self._version_read = ownership_version

@@ -1,8 +1,6 @@
 """Puts the cold tier together, runs its tasks, and reports on it. Trio thread."""
 
 import contextlib
-import math
-from typing import Any
 
 import trio
 
@@ -13,8 +11,7 @@ from gpucache.cold.keyring import key_file_of
 from gpucache.cold.stores.opening import open_adapter
 from gpucache.membership.ownership_table import SlotChange
 from gpucache.memory.budget import MemoryBudget
-from gpucache.server.cold_tier import refill
-from gpucache.server.cold_tier import writer as cold_writer
+from gpucache.server.cold_tier import refill, writer
 from gpucache.server.cold_tier.calls import Calls
 from gpucache.server.cold_tier.reclaim import Reclaimer
 from gpucache.server.cold_tier.requests import ColdRequests
@@ -24,10 +21,10 @@ from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import ColdSettings, Settings
 from gpucache.server.signal import Signal
+from gpucache.server.timings import Timings
 from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.wire.status import ColdStatus
 
-_START_PATIENCE_S = 1.0  # a small tier is loaded before the first request
-_SYNC_RANGE_S = (1.0, 60.0)
 _LOADING_PAUSE_S = 5.0  # at most, while it cannot serve for want of a listing
 
 
@@ -36,7 +33,7 @@ def memory_needs(settings: ColdSettings) -> tuple[int, int]:
     if settings.location is None:
         return 0, 0
     catalog_bytes = settings.catalog_memory + MANIFESTS_BYTES
-    index_bytes = catalog_bytes + cold_writer.INDEX_BYTES + refill.INDEX_BYTES
+    index_bytes = catalog_bytes + writer.INDEX_BYTES + refill.INDEX_BYTES
     return settings.buffer_memory + refill.STAGING_BYTES, index_bytes
 
 
@@ -46,6 +43,7 @@ class ColdTier:
     def __init__(
         self,
         settings: Settings,
+        timings: Timings,
         store: MemoryStore,
         segment_memory: SegmentMemory,
         budget: MemoryBudget,
@@ -53,8 +51,10 @@ class ColdTier:
         errors: ErrorCounts,
     ) -> None:
         self._settings = own = settings.cold
+        self._timings = timings
         self._progress = progress
         assert own.location is not None
+        self._location = own.location
         adapter = open_adapter(own.location, own.size, own.endpoint)
         key_file = own.key_file or key_file_of(settings.state_dir.absolute())
         listed = frozenset(entry.tenant for entry in settings.acl)
@@ -64,14 +64,18 @@ class ColdTier:
             return listed.union(store.blocks.tenants)
 
         self._catalog = catalog = Catalog(own.catalog_memory)
-        self._calls = calls = Calls(adapter, own.timeout_seconds, errors)
-        self._sync = sync = CatalogSync(calls, catalog, key_file, tenants, errors)
+        self._calls = calls = Calls(
+            adapter, own.timeout_seconds, errors, timings.cold_probe_pause_s
+        )
+        self._sync = sync = CatalogSync(
+            calls, catalog, key_file, tenants, errors, timings.cold_settle_s
+        )
         parts = (calls, catalog, sync)
-        self._reclaimer = Reclaimer(*parts)
+        self._reclaimer = Reclaimer(*parts, timings)
         self._tombstones = Tombstones(*parts, progress.notify)
         self._refiller = refill.Refiller(*parts, store, segment_memory, budget, progress)
-        self._writer = cold_writer.Writer(
-            own, *parts, store, segment_memory, budget, errors, self._wrote
+        self._writer = writer.Writer(
+            own, *parts, store, segment_memory, budget, errors, self._wrote, timings.cold_linger_s
         )
         self.requests = ColdRequests(
             own.latency_ms, store, *parts, self._refiller, self._writer, self._tombstones
@@ -80,7 +84,7 @@ class ColdTier:
     def follow_epoch(self, change: SlotChange) -> None:
         if change.gained.any() or change.lost.any():
             self._sync.ownership_version += 1
-            self._sync.hurry.notify()
+            self._sync.wanted.notify()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as tasks:
@@ -89,7 +93,7 @@ class ColdTier:
             tasks.start_soon(self._calls.probe_while_failing)
             tasks.start_soon(self._sync.keep_index_merged)
             tasks.start_soon(self._keep_syncing)
-            with trio.move_on_after(_START_PATIENCE_S):
+            with trio.move_on_after(self._timings.cold_start_wait_s):
                 while self._sync.loading:  # noqa: ASYNC110
                     await trio.sleep(0.005)
             task_status.started()
@@ -97,7 +101,8 @@ class ColdTier:
     async def finish_writing(self) -> None:
         """Write what is queued, for as long as the settings allow."""
         writer, within_s = self._writer, self._settings.flush_seconds
-        writer.hurry_until, report_at = math.inf, trio.current_time()
+        writer.flush()
+        report_at = trio.current_time()
         with trio.move_on_after(within_s):
             while not writer.idle or self._tombstones.pending:
                 if trio.current_time() >= report_at:
@@ -111,38 +116,38 @@ class ColdTier:
             return
         log.warning("%d blocks were not flushed in %g s", writer.queued_blocks, within_s)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ColdStatus:
         calls, catalog, sync, writer = self._calls, self._catalog, self._sync, self._writer
-        return {
-            "location": self._settings.location,
-            "state": "failing" if calls.failing else "loading" if sync.loading else "ready",
-            "trouble": calls.trouble,
-            "cluster": sync.keyring.cluster_id.hex(),
-            "key": sync.keyring.newest,
-            "blocks": catalog.blocks,
-            "packs": len(catalog.packs),
-            "tombstones": len(catalog.tombstones),
-            "unreadable": sync.unreadable(),
-            "stored_bytes": sync.used_bytes,
-            "limit_bytes": calls.adapter.limit_bytes,
-            "catalog_bytes": catalog.size_bytes,
-            "hit_blocks": self.requests.hit_blocks,
-            "hit_bytes": self.requests.hit_bytes,
-            "late_gets": self.requests.late_gets,
-            "skipped_gets": self.requests.skipped_gets,
-            "refilled_blocks": self._refiller.refilled_blocks,
-            "refilled_bytes": self._refiller.refilled_bytes,
-            "refilling_bytes": self._refiller.pending_bytes,
-            "written_blocks": writer.written_blocks,
-            "written_bytes": writer.written_bytes,
-            "lost_blocks": writer.lost_blocks,
-            "queued_blocks": writer.queued_blocks,
-            "queued_bytes": writer.queued_bytes,
-            "queued_tombstones": self._tombstones.pending,
-            "queued_deletions": self._reclaimer.queued,
-            "reclaimed_packs": self._reclaimer.reclaimed_packs,
-            "errors": calls.errors,
-        }
+        return ColdStatus(
+            location=self._location,
+            state="failing" if calls.failing else "loading" if sync.loading else "ready",
+            trouble=calls.trouble,
+            cluster=sync.keyring.cluster_id.hex(),
+            key=sync.keyring.newest,
+            blocks=catalog.blocks,
+            packs=len(catalog.packs),
+            tombstones=len(catalog.tombstones),
+            unreadable=sync.unreadable(),
+            stored_bytes=sync.used_bytes,
+            limit_bytes=calls.adapter.limit_bytes,
+            catalog_bytes=catalog.size_bytes,
+            hit_blocks=self.requests.hit_blocks,
+            hit_bytes=self.requests.hit_bytes,
+            late_gets=self.requests.late_gets,
+            skipped_gets=self.requests.skipped_gets,
+            refilled_blocks=self._refiller.refilled_blocks,
+            refilled_bytes=self._refiller.refilled_bytes,
+            refilling_bytes=self._refiller.pending_bytes,
+            written_blocks=writer.written_blocks,
+            written_bytes=writer.written_bytes,
+            lost_blocks=writer.lost_blocks,
+            queued_blocks=writer.queued_blocks,
+            queued_bytes=writer.queued_bytes,
+            queued_tombstones=self._tombstones.pending,
+            queued_deletions=self._reclaimer.queued,
+            reclaimed_packs=self._reclaimer.reclaimed_packs,
+            errors=calls.errors,
+        )
 
     def _wrote(self) -> None:
         self._reclaimer.check_limits()
@@ -150,12 +155,12 @@ class ColdTier:
 
     async def _keep_syncing(self) -> None:
         """Often at first, for the keys' last owner may still be flushing."""
-        least_s, most_s = _SYNC_RANGE_S
+        least_s, most_s = self._timings.cold_sync_pause_s
         most_s, pause_s = min(most_s, self._settings.retention_seconds / 4), least_s
         while True:
-            notified = self._sync.hurry.next
+            notified = self._sync.wanted.next
             with contextlib.suppress(ColdFault):
-                await self._sync.take()
+                await self._sync.sync()
             longest_s = _LOADING_PAUSE_S if self._sync.loading else most_s
             with trio.move_on_after(min(pause_s, longest_s)):
                 await notified.wait()

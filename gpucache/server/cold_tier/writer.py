@@ -66,9 +66,10 @@ class Writer:
         budget: MemoryBudget,
         errors: ErrorCounts,
         on_progress: Callable[[], None],
+        linger_s: float,
     ) -> None:
         self.written_blocks = self.written_bytes = self.lost_blocks = 0
-        self.hurry_until = 0.0
+        self._is_flushing = False
         self._settings = settings
         self._calls = calls
         self._catalog = catalog
@@ -84,6 +85,7 @@ class Writer:
         self._backlog = backlog.Backlog(
             min(PACK_BYTES, settings.buffer_memory // 4, min(limits) // 16),
             settings.buffer_memory // 4 // _BYTES_PER_BLOCK,
+            linger_s,
         )
         self._noted: deque[tuple[Keyspace, bytes]] = deque()
         self._noted_bytes = 0
@@ -129,6 +131,10 @@ class Writer:
         """The tombstone kills the copies on their way, so another put must make new ones."""
         self._under_way.difference_update(keyspace.names(keys).tolist())
 
+    def flush(self) -> None:
+        """From here on, no block waits for others to fill its pack."""
+        self._is_flushing = True
+
     async def run(self) -> None:
         async with trio.open_nursery() as uploads:
             while True:
@@ -172,8 +178,7 @@ class Writer:
         return [name[-KEY_BYTES:] for name, at in pairs if at is None and name not in under_way]
 
     def _due(self) -> Keyspace | None:
-        now = trio.current_time()
-        keyspace = self._backlog.due(now, at_once=now < self.hurry_until)
+        keyspace = self._backlog.due(trio.current_time(), at_once=self._is_flushing)
         if keyspace is None or self._catalog.is_full:
             return None
         wanted = self._staging_bytes(keyspace, self._backlog.pack_blocks(keyspace))

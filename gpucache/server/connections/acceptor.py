@@ -16,7 +16,6 @@ from gpucache.server.access.audit import Audit
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.transport.addresses import Address
 
-AUTHENTICATE_S = 10.0
 MAX_UNAUTHENTICATED = 2048
 MAX_CONNECTIONS = 16384
 
@@ -36,9 +35,14 @@ class Acceptor:
     """Accepts connections. Strangers have little time, and make way for newer ones."""
 
     def __init__(
-        self, errors: ErrorCounts, security: HotSecurity | None = None, audit: Audit | None = None
+        self,
+        errors: ErrorCounts,
+        authenticate_s: float,
+        security: HotSecurity | None = None,
+        audit: Audit | None = None,
     ) -> None:
         self._errors = errors
+        self._authenticate_s = authenticate_s
         self._security = security or HotSecurity((), {})
         self._audit = audit
         self._unauthenticated: dict[str, dict[trio.CancelScope, None]] = {}  # by host, oldest first
@@ -69,7 +73,7 @@ class Acceptor:
                     await trio.sleep(0.05)
 
     async def _serve(self, sock: socket.socket, peer: Address | None, handler: Handler) -> None:
-        scope, host = trio.move_on_after(AUTHENTICATE_S), peer.host if peer else ""
+        scope, host = trio.move_on_after(self._authenticate_s), peer.host if peer else ""
         admitted: list[tuple[Counter[str], str]] = []
 
         def on_authenticated(tenant: str, *, is_client: bool = False) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import ssl
+from collections.abc import Callable
 
 import trio
 
@@ -19,7 +20,6 @@ from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import TlsSession
 from gpucache.transport.wire import frames, messages
 
-STALL_S = 10.0  # the longest that a half-sent frame, or an unread reply, may hold a connection
 MAX_HELLO_BYTES = 4 << 10  # a stranger gets no large buffer
 _RECEIVE_BYTES = 256 << 10
 _UNAUTHENTICATED_RECEIVE_BYTES = 16 << 10
@@ -36,8 +36,11 @@ class ControlConnection:
         fairness: TenantFairness,
         progress: Signal,
         audit: Audit,
+        stall_s: float,
+        end: Callable[[], None],
     ) -> None:
-        self.peer = Peer("")
+        self.peer = Peer("", end=end)
+        self._stall_s = stall_s
         self._stream = stream
         self._fd = stream.socket.fileno()
         self._dispatcher = dispatcher
@@ -108,7 +111,7 @@ class ControlConnection:
                 if is_unauthenticated and (reads := reads + 1) > _PROMPT_READS:
                     await trio.sleep(_DRIP_PAUSE_S)
                 if self._frames.mid_frame:
-                    stalled_at = stalled_at or trio.current_time() + STALL_S
+                    stalled_at = stalled_at or trio.current_time() + self._stall_s
                 with trio.fail_at(stalled_at) if stalled_at else contextlib.nullcontext():
                     data = await self._receive(most_bytes)
                 if not data:
@@ -161,7 +164,7 @@ class ControlConnection:
         # Almost every reply fits the socket at once, and need not wait for a turn of the loop.
         if not self._tls.has_output or self._send_what_fits():
             return
-        with trio.fail_after(STALL_S):
+        with trio.fail_after(self._stall_s):
             async with self._sending:
                 while not self._send_what_fits():
                     await self._stream.socket.wait_writable()

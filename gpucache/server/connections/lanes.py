@@ -27,17 +27,22 @@ from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import Answer, Op
 
 MAX_LANES_PER_CONNECTION = 16
-RECORD_STALL_S = 10.0
 WORKERS = min(64, max(16, 4 * len(os.sched_getaffinity(0))))
 STEP_BYTES = 2 << 20  # longer than a client's, since the lanes of all clients share one GIL here
+_REQUEST_BYTES = records.REQUEST.size + records.TAG_BYTES
 _SCRATCH_BYTES = 2 * STEP_BYTES
 STAGING_BYTES = WORKERS * _SCRATCH_BYTES
 
 
 class LaneServer:
     def __init__(
-        self, dispatcher: Dispatcher, segment_memory: SegmentMemory, budget: MemoryBudget
+        self,
+        dispatcher: Dispatcher,
+        segment_memory: SegmentMemory,
+        budget: MemoryBudget,
+        stall_s: float,
     ) -> None:
+        self._stall_s = stall_s
         self._dispatcher = dispatcher
         self._memory = segment_memory
         self._budget = budget
@@ -54,7 +59,8 @@ class LaneServer:
                 sock.shutdown(socket.SHUT_RDWR)
 
     async def serve(self, sock: socket.socket, on_authenticated: OnAuthenticated) -> None:
-        magic, version, ticket = records.OPENING.unpack(await _receive(sock, records.OPENING.size))
+        opening = await _receive(sock, records.OPENING.size, self._stall_s)
+        magic, version, ticket = records.OPENING.unpack(opening)
         if (magic, version) != (records.LANE_MAGIC, WIRE_VERSION):
             raise Fault(Cause.CORRUPT, "neither TLS nor a lane of this version")
         grant = self._dispatcher.lane_tickets.redeem(ticket, trio.current_time())
@@ -67,7 +73,7 @@ class LaneServer:
         try:
             lane = Lane(sock, grant.to_client_key, grant.to_server_key)
             while True:
-                record = await _receive(sock, records.REQUEST.size + records.TAG_BYTES)
+                record = await _receive(sock, _REQUEST_BYTES, self._stall_s)
                 await self._serve_request(peer, lane, lane.incoming.open_small(record))
         finally:
             siblings.discard(sock)
@@ -109,7 +115,7 @@ class LaneServer:
         expiry = Deadline(time.monotonic() + lease.expires_at - trio.current_time())
 
         def left_s() -> float:
-            return min(RECORD_STALL_S, expiry.left_s())
+            return min(self._stall_s, expiry.left_s())
 
         def move(scratch: Scratch) -> None:
             if lease.is_fill:
@@ -155,7 +161,7 @@ async def _let_client_read(sock: socket.socket) -> None:
                     return
 
 
-async def _receive(sock: socket.socket, size_bytes: int) -> bytes:
+async def _receive(sock: socket.socket, size_bytes: int, stall_s: float) -> bytes:
     """A lane may be idle for ever, but not in the middle of a record."""
     data = b""
     with trio.fail_at(math.inf) as scope:
@@ -165,5 +171,5 @@ async def _receive(sock: socket.socket, size_bytes: int) -> bytes:
                 if not (piece := sock.recv(size_bytes - len(data), socket.MSG_DONTWAIT)):
                     raise Fault(Cause.UNREACHABLE, "a lane was closed")
                 data += piece
-                scope.deadline = min(scope.deadline, trio.current_time() + RECORD_STALL_S)
+                scope.deadline = min(scope.deadline, trio.current_time() + stall_s)
     return data

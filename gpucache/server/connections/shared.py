@@ -10,6 +10,7 @@ import trio
 from gpucache.errors import Cause, Fault
 from gpucache.memory.mappings import GpuMapping
 from gpucache.security.acl import Permission
+from gpucache.server.access.sessions import Sessions
 from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.requests.dispatch import Dispatcher
@@ -29,12 +30,14 @@ class AttachedClient:
         self,
         sock: socket.socket,
         dispatcher: Dispatcher,
+        sessions: Sessions,
         segment_memory: SegmentMemory,
         segments: Signal,
         errors: ErrorCounts,
     ) -> None:
         self._socket = sock
         self._dispatcher = dispatcher
+        self._sessions = sessions
         self._store = dispatcher.store
         self._memory = segment_memory
         self._segments = segments
@@ -115,7 +118,7 @@ class AttachedClient:
         # Its Unmap must not overtake it, and until that is answered the FD stays open.
         had_it = holder.name in segment.importers
         segment.importers.add(holder.name)
-        self._dispatcher.sessions.handed_over(holder, segment.id)
+        self._sessions.handed_over(holder, segment.id)
         mapping = self._memory.mappings[segment.id]
         allocation = mapping.allocation.id if isinstance(mapping, GpuMapping) else None
         handle = m.Handle(segment.id, segment.size_bytes, allocation is not None, allocation)

@@ -10,8 +10,6 @@ from http import HTTPStatus
 import h11
 import trio
 
-from gpucache.server.connections.acceptor import OnAuthenticated
-
 MAX_REQUEST_BYTES = 16 << 10
 _METRICS_FRESH_S = 0.25  # so that no flood of scrapes can take the loop from clients
 _PLAIN = "text/plain; version=0.0.4; charset=utf-8"
@@ -25,7 +23,7 @@ class HttpEndpoints:
         self._why_not_ready = why_not_ready
         self._scraped = (b"", -_METRICS_FRESH_S)
 
-    async def serve(self, sock: socket.socket, _on_authenticated: OnAuthenticated) -> None:
+    async def serve(self, sock: socket.socket) -> None:
         """The peer stays a stranger, so the door bounds its time and its number."""
         http = h11.Connection(h11.SERVER, MAX_REQUEST_BYTES)
         async with trio.SocketStream(trio.socket.socket(fileno=sock.detach())) as stream:

@@ -13,10 +13,9 @@ from prometheus_client.registry import Collector
 
 from gpucache.errors import Cause
 from gpucache.server.latencies import BOUNDS_S, Latencies
+from gpucache.transport.wire.status import Status
 
-Report = dict[str, Any]
 Rows = Iterable[Sequence[Any]]  # each is the labels' values, then the figure
-_STATES = ("live", "filling", "quarantined", "free")
 # These have the same names in the report.
 _TENANT_GAUGES = {
     "held_bytes": "Host memory that a tenant holds",
@@ -50,7 +49,7 @@ _COLD_COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, report: Callable[[], Report], latencies: Latencies) -> None:
+    def __init__(self, report: Callable[[], Status], latencies: Latencies) -> None:
         self._report = report
         self._latencies = latencies
         self._registry = CollectorRegistry()
@@ -67,58 +66,62 @@ class Metrics(Collector):
         yield _latency(self._latencies)
 
 
-def _server(report: Report) -> Iterator[Metric]:
-    member = report["membership"] or {"name": "", "epoch": 0}
-    about = (report["version"], member["name"], 1)
+def _server(report: Status) -> Iterator[Metric]:
+    member = report.membership
+    about = (report.version, member.name if member else "", 1)
     yield _gauge("info", "The release, and the name in its fleet", "version shard", [about])
-    yield _gauge("ready", "1 while it grants leases", "", [[not report["not_ready"]]])
-    yield _gauge("epoch", "The newest epoch that it knows", "", [[member["epoch"]]])
-    yield _gauge("clients", "Clients connected or holding leases", "", [[report["holder_count"]]])
-    yield _gauge("leases", "Pins and fills", "", [[report["leases"]]])
+    yield _gauge("ready", "1 while it grants leases", "", [[not report.not_ready]])
+    yield _gauge("epoch", "The newest epoch that it knows", "", [[member.epoch if member else 0]])
+    yield _gauge("clients", "Clients connected or holding leases", "", [[report.holder_count]])
+    yield _gauge("leases", "Pins and fills", "", [[report.leases]])
 
 
-def _memory(report: Report) -> Iterator[Metric]:
-    tiers, budget = report["tiers"].items(), report["budget"]
-    rooms = ((name, tier["room_bytes"]) for name, tier in tiers)
+def _memory(report: Status) -> Iterator[Metric]:
+    tiers, budget = report.tiers.items(), report.budget
+    rooms = ((name, tier.room_bytes) for name, tier in tiers)
     yield _gauge("room_bytes", "The most that a tier may take", "tier", rooms)
-    states = ((name, each, tier[f"{each}_bytes"]) for name, tier in tiers for each in _STATES)
+    states = ((name, *pair) for name, tier in tiers for pair in tier.bytes_by_state().items())
     yield _gauge("memory_bytes", "What a tier has taken", "tier state", states)
-    uses = ((use, budget[f"{use}_bytes"]) for use in ("index", "staging", "carrier"))
+    uses = [
+        ("index", budget.index_bytes),
+        ("staging", budget.staging_bytes),
+        ("carrier", budget.carrier_bytes),
+    ]
     yield _gauge("overhead_bytes", "Host memory besides the blocks", "use", uses)
-    yield _gauge("blocks", "Blocks in memory", "tier", ((name, t["blocks"]) for name, t in tiers))
-    moves = [("gpu", report["promoted_blocks"]), ("host", report["demoted_blocks"])]
+    yield _gauge("blocks", "Blocks in memory", "tier", ((name, t.blocks) for name, t in tiers))
+    moves = [("gpu", report.promoted_blocks), ("host", report.demoted_blocks)]
     yield _counter("moved_blocks", "Blocks moved into a tier from another", "tier", moves)
 
 
-def _tenants(report: Report) -> Iterator[Metric]:
-    tenants = report["tenants"].items()
+def _tenants(report: Status) -> Iterator[Metric]:
+    tenants = report.tenants.items()
     for name, label, meaning in (
         ("hit_blocks", "tier", "Blocks that hit"),
         ("missed_blocks", "cause", "Blocks that missed"),
     ):
-        rows = ((tenant, *pair) for tenant, each in tenants for pair in each[name].items())
+        rows = ((tenant, *pair) for tenant, each in tenants for pair in getattr(each, name).items())
         yield _counter(name, meaning, f"tenant {label}", rows)
     for make, figures in ((_gauge, _TENANT_GAUGES), (_counter, _TENANT_COUNTERS)):
         for name, meaning in figures.items():
-            known = ((tenant, each[name]) for tenant, each in tenants if each[name] is not None)
-            yield make(name, meaning, "tenant", known)
+            values = ((tenant, getattr(each, name)) for tenant, each in tenants)
+            yield make(name, meaning, "tenant", (row for row in values if row[1] is not None))
 
 
-def _cold(report: Report) -> Iterator[Metric]:
-    if not (cold := report["cold"]):
+def _cold(report: Status) -> Iterator[Metric]:
+    if not (cold := report.cold):
         return
-    yield _gauge("cold_failing", "1 while it is skipped", "", [[cold["state"] == "failing"]])
+    yield _gauge("cold_failing", "1 while it is skipped", "", [[cold.state == "failing"]])
     for make, figures in ((_gauge, _COLD_GAUGES), (_counter, _COLD_COUNTERS)):
         for name, meaning in figures.items():
-            yield make(f"cold_{name}", meaning, "", [[cold[name]]])
-    errors = ((stage, *pair) for stage, causes in cold["errors"].items() for pair in causes.items())
+            yield make(f"cold_{name}", meaning, "", [[getattr(cold, name)]])
+    errors = ((stage, *pair) for stage, causes in cold.errors.items() for pair in causes.items())
     yield _counter("cold_errors", "Failed calls to the cold tier", "stage cause", errors)
 
 
-def _trouble(report: Report) -> Iterator[Metric]:
-    causes = ((cause.value, report["shortfalls"].get(cause.value, 0)) for cause in Cause)
+def _trouble(report: Status) -> Iterator[Metric]:
+    causes = ((cause.value, report.shortfalls.get(cause.value, 0)) for cause in Cause)
     yield _counter("shortfalls", "Requests refused or cut short", "cause", causes)
-    yield _counter("errors", "Trouble that the server survived", "kind", report["errors"].items())
+    yield _counter("errors", "Trouble that the server survived", "kind", report.errors.items())
 
 
 def _latency(latencies: Latencies) -> Metric:

@@ -2,18 +2,18 @@
 
 import heapq
 from collections import Counter
-from typing import Any
 
 from gpucache.store.blocks import Blocks
 from gpucache.store.credits import Credits
 from gpucache.store.segments import HOST
 from gpucache.store.tenants import Miss
+from gpucache.transport.wire.status import TenantStatus
 
 MAX_TENANTS = 256
 _TIERS = ("host", "gpu", "cold")
 
 
-def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, dict[str, Any]]:
+def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, TenantStatus]:
     """Those that hold most, so that the report fits in a frame."""
     host: Counter[str] = Counter()
     gpu: Counter[str] = Counter()
@@ -23,21 +23,21 @@ def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, dict[str, A
     described = {}
     for name in sorted(heapq.nlargest(MAX_TENANTS, blocks.tenants, key=host.__getitem__)):
         tenant = blocks.tenants[name]
-        described[name] = {
-            "held_bytes": host[name],
-            "gpu_held_bytes": gpu[name],
-            "quota_bytes": tenant.quota.most_bytes,
-            "guaranteed_bytes": tenant.quota.guaranteed_bytes,
-            "leased_bytes": credits_.by_tenant[name].size_bytes,
-            "quarantined_bytes": tenant.quarantined_bytes,
-            "quarantine_is_full": tenant.quarantine_is_full,
-            "asked_blocks": tenant.hit_blocks.total() + tenant.missed_blocks.total(),
-            "hit_blocks": {tier: tenant.hit_blocks[tier] for tier in _TIERS},
-            "missed_blocks": {why.value: tenant.missed_blocks[why] for why in Miss},
-            "stored_blocks": tenant.stored_blocks,
-            "evicted_blocks": tenant.evicted_blocks,
-            "flushed_blocks": tenant.flushed_blocks,
-            "read_bytes": tenant.read_bytes,
-            "written_bytes": tenant.written_bytes,
-        }
+        described[name] = TenantStatus(
+            held_bytes=host[name],
+            gpu_held_bytes=gpu[name],
+            quota_bytes=tenant.quota.most_bytes,
+            guaranteed_bytes=tenant.quota.guaranteed_bytes,
+            leased_bytes=credits_.by_tenant[name].size_bytes,
+            quarantined_bytes=tenant.quarantined_bytes,
+            quarantine_is_full=tenant.quarantine_is_full,
+            asked_blocks=tenant.hit_blocks.total() + tenant.missed_blocks.total(),
+            hit_blocks={tier: tenant.hit_blocks[tier] for tier in _TIERS},
+            missed_blocks={why.value: tenant.missed_blocks[why] for why in Miss},
+            stored_blocks=tenant.stored_blocks,
+            evicted_blocks=tenant.evicted_blocks,
+            flushed_blocks=tenant.flushed_blocks,
+            read_bytes=tenant.read_bytes,
+            written_bytes=tenant.written_bytes,
+        )
     return described

@@ -5,7 +5,6 @@ import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +12,8 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_len
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.security.acl import Permission
 from gpucache.security.hot_security import HotSecurity
-from gpucache.server.access.sessions import Sessions
-from gpucache.server.cold_tier.requests import ColdRequests
 from gpucache.server.latencies import Latencies
+from gpucache.server.requests.interfaces import ColdBlocks, ServerControls, SessionRegistry
 from gpucache.server.requests.leasing import Leasing
 from gpucache.server.requests.operations import Operations
 from gpucache.server.requests.ownership import Ownership
@@ -23,6 +21,7 @@ from gpucache.server.requests.pending import PendingReply, when_durable
 from gpucache.server.requests.replies import ReplyCache
 from gpucache.server.requests.sample import sample
 from gpucache.server.requests.tickets import Tickets
+from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire import messages as m
@@ -60,27 +59,29 @@ class Dispatcher:
         self,
         store: MemoryStore,
         security: HotSecurity,
-        report: Callable[[], dict[str, Any]],
+        sessions: SessionRegistry,
+        controls: ServerControls,
         socket_path: bytes,
         *,
         seal_lanes: bool,
         ownership: Ownership | None = None,
         replies: ReplyCache | None = None,
-        cold: ColdRequests | None = None,
+        cold: ColdBlocks | None = None,
+        ticket_ttl_s: float = DEFAULT_TIMINGS.ticket_ttl_s,
     ) -> None:
         self.generation = secrets.token_bytes(16)
         self.store = store
         self.security = security
-        self.sessions = Sessions(store, security)
-        self.ownership = ownership or Ownership("", store)
-        self.replies = replies or ReplyCache()
-        self.cold = cold
-        self.lane_tickets: Tickets[LaneGrant] = Tickets()
-        self.attach_tickets: Tickets[AttachGrant] = Tickets()
+        self._sessions = sessions
+        self._ownership = ownership or Ownership("", store)
+        self._replies = replies or ReplyCache()
+        self._cold = cold
+        self.lane_tickets: Tickets[LaneGrant] = Tickets(ticket_ttl_s)
+        self.attach_tickets: Tickets[AttachGrant] = Tickets(ticket_ttl_s)
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
-        self.operations = Operations(store, self.ownership, cold, report)
-        self._leasing = Leasing(store, security, self.ownership, cold)
+        self._operations = Operations(store, self._ownership, cold, controls)
+        self._leasing = Leasing(store, security, self._ownership, cold)
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
 
@@ -96,7 +97,7 @@ class Dispatcher:
     def hang_up(self, peer: Peer) -> None:
         holder, peer.holder = peer.holder, None
         if holder is not None:
-            self.sessions.leave(holder, peer.end)
+            self._sessions.leave(holder, peer.end)
             self.store.disconnect(holder)
 
     def _answer(self, work: Callable[[], m.Reply | PendingReply]) -> m.Reply | PendingReply:
@@ -136,7 +137,7 @@ class Dispatcher:
                 return self._invalidate(holder, request, admit, now)
             case m.ReadSnapshot():
                 self.security.identify(peer.identity)
-                return m.Published(self.ownership.snapshot_text)
+                return m.Published(self._ownership.snapshot_text)
             case m.Sample():
                 contract = _decode(request.contract)
                 admit(Permission.READ, namespaces=[contract.namespace], keys=1)
@@ -153,7 +154,7 @@ class Dispatcher:
                 return m.AttachTicket(ticket, grant.proof, self._socket_path)
             case _:
                 admit(Permission.OPERATE)
-                return self.operations.perform(request, now)
+                return self._operations.perform(request, now)
 
     def _hello(self, peer: Peer, request: m.Hello) -> m.Welcome:
         entry = self.security.identify(peer.identity, peer.key)
@@ -161,7 +162,7 @@ class Dispatcher:
             raise Fault(Cause.INVALID, "this connection has said Hello already")
         name = f"{peer.identity}/{request.client.hex()}"
         peer.holder = self.store.holders.connect(name, entry.tenant)
-        self.sessions.enter(peer.holder, entry, peer.key, peer.end)
+        self._sessions.enter(peer.holder, entry, peer.key, peer.end)
         limits = self.store.limits
         permissions = sorted(permission.value for permission in entry.permissions)
         return m.Welcome(
@@ -171,8 +172,8 @@ class Dispatcher:
             permissions,
             max_lease_bytes=self.store.credits.lease_bytes(entry.tenant),
             lease_ttl_ms=int(limits.ttl_s * 1000),
-            retention_ms=int(self.replies.retention_s * 1000),
-            shard=self.ownership.name,
+            retention_ms=int(self._replies.retention_s * 1000),
+            shard=self._ownership.name,
         )
 
     def _lookup(self, holder: Holder, request: m.Lookup, admit: Callable[..., int]) -> m.Found:
@@ -180,17 +181,17 @@ class Dispatcher:
             raise Fault(Cause.INVALID, f"keys times contracts is over {m.MAX_LOOKUP_PAIRS}")
         contracts = [_decode(each) for each in request.contracts]
         keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
-        self.ownership.check_epoch(request.epoch)
-        if self.cold is None:
+        self._ownership.check_epoch(request.epoch)
+        if self._cold is None:
             found = self.store.contains(holder.tenant, contracts, keys)
         else:
-            found = self.cold.contains(holder.tenant, contracts, keys, request.wait_ms)
-        if not self.ownership.serves_all and not (served := self.ownership.serves(keys)).all():
+            found = self._cold.contains(holder.tenant, contracts, keys, request.wait_ms)
+        if not self._ownership.serves_all and not (served := self._ownership.serves(keys)).all():
             found &= served
-            limited = self.ownership.served_prefix(keys)[1]
-        if self.cold is not None and request.refill:
+            limited = self._ownership.served_prefix(keys)[1]
+        if self._cold is not None and request.refill:
             prefix = keys[: prefix_length(found) * KEY_BYTES]
-            self.cold.refill_early(holder.tenant, contracts, prefix)
+            self._cold.refill_early(holder.tenant, contracts, prefix)
         present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
         present[: len(found)] = found
         return m.Found(np.packbits(present, bitorder="little").tobytes(), limited)
@@ -209,12 +210,12 @@ class Dispatcher:
         admit(Permission.WRITE)
         self._check_generation(request.generation)
         what = (request.lease, request.count)
-        if (reply := self.replies.recall(holder, request.mutation, what, now)) is None:
+        if (reply := self._replies.recall(holder, request.mutation, what, now)) is None:
             lease = holder.leases.get(request.lease)
             reply = m.Counted(self.store.commit(holder, *what))
-            if self.cold is not None and lease is not None:
-                self.cold.note_commit(lease, reply.count)
-            self.replies.remember(holder, request.mutation, what, reply, now)
+            if self._cold is not None and lease is not None:
+                self._cold.note_commit(lease, reply.count)
+            self._replies.remember(holder, request.mutation, what, reply, now)
         return reply
 
     def _invalidate(
@@ -223,23 +224,23 @@ class Dispatcher:
         contract, what = _decode(request.contract), (request.contract, request.keys)
         # A repeat is refused by neither rate nor epoch: that would say that it had not applied.
         admit(Permission.INVALIDATE, namespaces=[contract.namespace])
-        if (reply := self.replies.recall(holder, request.mutation, what, now)) is not None:
+        if (reply := self._replies.recall(holder, request.mutation, what, now)) is not None:
             return reply
         keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
-        self.ownership.check_epoch(request.epoch)
-        owned = prefix_length(self.ownership.owns(keys))
+        self._ownership.check_epoch(request.epoch)
+        owned = prefix_length(self._ownership.owns(keys))
         cause = Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited
         keys = keys[: owned * KEY_BYTES]
         self.store.invalidate(holder.tenant, contract, keys)
 
         def remembered(reply: m.Counted) -> m.Counted:
-            self.replies.remember(holder, request.mutation, what, reply, now)
+            self._replies.remember(holder, request.mutation, what, reply, now)
             return reply
 
         confirmed = functools.partial(remembered, m.Counted(owned, cause))
-        if self.cold is None or not keys:
+        if self._cold is None or not keys:
             return confirmed()
-        tombstone = self.cold.invalidate(holder.tenant, contract, keys)
+        tombstone = self._cold.invalidate(holder.tenant, contract, keys)
         unconfirmed = remembered(m.Counted(0, Cause.COLD))  # what a repeat gets meanwhile
         return when_durable(tombstone, request.wait_ms, now, confirmed, unconfirmed)
 

@@ -8,7 +8,7 @@ import functools
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.security.hot_security import HotSecurity
-from gpucache.server.cold_tier.requests import ColdRequests
+from gpucache.server.requests.interfaces import ColdBlocks
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.leases import Holder, Lease
@@ -22,7 +22,7 @@ class Leasing:
         store: MemoryStore,
         security: HotSecurity,
         ownership: Ownership,
-        cold: ColdRequests | None,
+        cold: ColdBlocks | None,
     ) -> None:
         self._store = store
         self._security = security

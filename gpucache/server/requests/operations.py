@@ -1,12 +1,10 @@
 """An operator's calls, once they are admitted. No I/O. Trio thread."""
 
-import json
-from collections.abc import Callable
-from typing import Any
+import functools
 
 from gpucache.errors import Cause, Fault
 from gpucache.membership.snapshot_text import from_text
-from gpucache.server.cold_tier.requests import ColdRequests
+from gpucache.server.requests.interfaces import ColdBlocks, ServerControls
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply, when_durable
 from gpucache.store.keyspaces import Selection
@@ -21,15 +19,13 @@ class Operations:
         self,
         store: MemoryStore,
         ownership: Ownership,
-        cold: ColdRequests | None,
-        report: Callable[[], dict[str, Any]],
+        cold: ColdBlocks | None,
+        controls: ServerControls,
     ) -> None:
-        self.on_revoke: Callable[[bytes], None] = lambda _: None
-        self.on_suspension: Callable[[m.Suspend | m.Resume], None] = lambda _: None
         self._store = store
         self._ownership = ownership
         self._cold = cold
-        self._report = report
+        self._controls = controls
 
     def perform(self, request: m.Operation, now: float) -> m.Reply | PendingReply:
         if isinstance(request, m.Flush):
@@ -37,14 +33,14 @@ class Operations:
         if isinstance(request, m.Drain):
             self._store.draining = request.draining
         elif isinstance(request, m.Suspend | m.Resume):
-            self.on_suspension(request)
+            self._controls.begin_suspension(request)
         elif isinstance(request, m.Fence):
             current = from_text(request.current, "the snapshot") if request.current else None
             self._ownership.fence(request.name, current)
         elif isinstance(request, m.Publish):
             self._ownership.publish(from_text(request.snapshot, "the snapshot"))
         elif isinstance(request, m.Revoke):
-            self.on_revoke(request.revocations)
+            self._controls.revoke(request.revocations)
         elif isinstance(request, m.CutOff):
             if (holder := self._store.holders.find(request.holder)) is None:
                 raise Fault(
@@ -52,15 +48,11 @@ class Operations:
                     f"there is no holder {request.holder!r:.200}; see gpucache status",
                 )
             self._store.cut_off(holder, now)
-        return m.Report(json.dumps(self._report()).encode())
+        return self._controls.report()
 
     def _flush(self, request: m.Flush, now: float) -> m.Reply | PendingReply:
         names = (request.tenant, request.namespace, request.model)
-        flushed = {"flushed_blocks": self._store.flush(Selection(*names))}
-
-        def confirmed() -> m.Report:
-            return m.Report(json.dumps(self._report() | flushed).encode())
-
+        confirmed = functools.partial(self._controls.report, self._store.flush(Selection(*names)))
         if self._cold is None:
             return confirmed()
         why = "memory is flushed, but the cold tier did not confirm; see gpucache status"

@@ -1,7 +1,6 @@
 """What this shard owns in the newest epoch that it knows. No I/O. Trio thread."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +16,19 @@ from gpucache.store.memory_store import MemoryStore
 class Ownership:
     """A shard with no name is in no fleet: it owns every key, and ignores epochs."""
 
-    def __init__(self, name: str, store: MemoryStore) -> None:
+    def __init__(
+        self,
+        name: str,
+        store: MemoryStore,
+        on_change: Callable[[SlotChange], None] = lambda _: None,
+        on_behind: Callable[[], None] = lambda: None,
+    ) -> None:
         self.name = name
         self.snapshot: Snapshot | None = None
         self.snapshot_text = b""
         self.fenced = False
-        self.on_change: list[Callable[[SlotChange], None]] = []
-        self.on_behind: Callable[[], None] = lambda: None
+        self._on_change = on_change
+        self._on_behind = on_behind
         self._store = store
         self._owned: SlotMask = np.full(SLOTS, not name)
         self._owns_all = not name
@@ -32,6 +37,11 @@ class Ownership:
     @property
     def epoch(self) -> int:
         return self.snapshot.epoch if self.snapshot else 0
+
+    @property
+    def share(self) -> float:
+        """The part of all keys that it owns."""
+        return float(self._owned.mean())
 
     def owns(self, keys: bytes) -> NDArray[np.bool_]:
         return self._owned[slots_of(keys)]
@@ -63,7 +73,7 @@ class Ownership:
             return
         if 0 < epoch < own:
             raise Fault(Cause.STALE_EPOCH, f"epoch {epoch} is over; {self.name} knows epoch {own}")
-        self.on_behind()
+        self._on_behind()
         # One epoch on, a key that is routed here and owned here has had no other owner between.
         if not own or epoch > own + 1:
             raise Fault(Cause.SHARD_BEHIND, f"{self.name} has yet to read its fleet's snapshot")
@@ -108,18 +118,7 @@ class Ownership:
         if change.lost.any():
             unswept = self._unswept = change.lost | (self._unswept & self._store.sweep.pending)
             self._store.disown(lambda keys: unswept[slots_of(keys)])
-        for listener in self.on_change:
-            listener(change)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "epoch": self.epoch,
-            "fenced": self.fenced,
-            "share": float(self._owned.mean()),
-            "dropping": self._store.sweep.pending,
-            "dropped_blocks": self._store.sweep.dropped,
-        }
+        self._on_change(change)
 
     def _is_unbroken_by(self, snapshot: Snapshot) -> bool:
         """Under a new address, its name may have passed to or from another server."""

@@ -8,14 +8,14 @@ from typing import Generic, TypeVar
 from gpucache.errors import Cause, Fault
 
 TICKET_BYTES = 16
-TICKET_TTL_S = 10.0
 MAX_TICKETS_PER_OWNER = 64
 
 T = TypeVar("T")
 
 
 class Tickets(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, ttl_s: float) -> None:
+        self._ttl_s = ttl_s
         self._open: dict[bytes, tuple[float, Hashable, T]] = {}  # in order of expiry
         self._count_by_owner: Counter[Hashable] = Counter()
 
@@ -24,7 +24,7 @@ class Tickets(Generic[T]):
         if self._count_by_owner[owner] >= MAX_TICKETS_PER_OWNER:
             raise Fault(Cause.BUSY, f"this client has {MAX_TICKETS_PER_OWNER} unused tickets")
         ticket = secrets.token_bytes(TICKET_BYTES)
-        self._open[ticket] = (now + TICKET_TTL_S, owner, grant)
+        self._open[ticket] = (now + self._ttl_s, owner, grant)
         self._count_by_owner[owner] += 1
         return ticket
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import trio
 
@@ -12,6 +11,7 @@ from gpucache.errors import ConfigError, Error, Fault
 from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.segments import HOST, MAX_GPUS, TierId, TierSize
+from gpucache.transport.wire.status import GpuStatus
 
 _WATCH_EVERY_S = 1.0
 
@@ -61,18 +61,18 @@ class GpuWatch:
                 await trio.sleep(_WATCH_EVERY_S)
             await trio.sleep(_WATCH_EVERY_S)
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[GpuStatus]:
         """A figure is None while the server is suspended, or where the driver gave none."""
         figures = {} if self._memory.driver_is_off else self._figures
         return [
-            {
-                "tier": str(name),
-                "uuid": device.label,
-                "name": device.name,
-                "total_bytes": device.total_bytes,
-                "free_bytes": figures.get(device, (None, None))[0],
-                "tracked_bytes": figures.get(device, (None, None))[1],
-            }
+            GpuStatus(
+                tier=str(name),
+                uuid=device.label,
+                name=device.name,
+                total_bytes=device.total_bytes,
+                free_bytes=figures.get(device, (None, None))[0],
+                tracked_bytes=figures.get(device, (None, None))[1],
+            )
             for name, device in self._memory.devices.items()
         ]
 

@@ -7,7 +7,6 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from enum import StrEnum
-from typing import Any
 
 import trio
 
@@ -21,6 +20,7 @@ from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import FIRST_GPU, HOST, Segment
 from gpucache.transport.wire import messages as m
+from gpucache.transport.wire.status import SuspensionStatus
 
 _POLL_S = 0.002
 _ROLLBACK_S = 60.0
@@ -71,15 +71,15 @@ class Suspension:
             self._phase = during
             self._asks.send_nowait(request)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> SuspensionStatus:
         seconds = self._seconds | self._carriers.step_seconds
-        return {
-            "phase": self._phase.value,
-            "failure": self._failure,
-            "checkpointed": self._carriers.checkpointed,
-            "released_bytes": self._released_bytes,
-            "step_seconds": {step: round(each, 6) for step, each in seconds.items()},
-        }
+        return SuspensionStatus(
+            phase=self._phase.value,
+            failure=self._failure,
+            checkpointed=self._carriers.checkpointed,
+            released_bytes=self._released_bytes,
+            step_seconds={step: round(each, 6) for step, each in seconds.items()},
+        )
 
     async def run(self) -> None:
         async for request in self._asked:

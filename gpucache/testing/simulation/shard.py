@@ -11,6 +11,7 @@ from gpucache.membership.snapshot import Snapshot
 from gpucache.memory.spans import Addresses
 from gpucache.security.acl import AclEntry, Permission, TenantLimits
 from gpucache.security.hot_security import HotSecurity
+from gpucache.server.access.sessions import Sessions
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
@@ -18,6 +19,7 @@ from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import HOST, TierSize
 from gpucache.store.slots import Rows, SegmentId
+from gpucache.testing.simulation.controls import NoControls
 from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, World
 from gpucache.transport.wire import messages
 
@@ -72,19 +74,22 @@ class SimulatedShard:
         size = TierSize(blocks * BLOCK_BYTES, blocks)
         self.store = _CountingStore({HOST: size}, self.limits, self._segments_changed)
         self.tier = self.store.blocks.tiers[HOST]
-        self.ownership = Ownership(name if in_fleet else "", self.store)
+        self.ownership = Ownership(
+            name if in_fleet else "", self.store, on_behind=lambda: world.read_directory(self.adopt)
+        )
         rates = {TENANTS[0]: TenantLimits(items_per_second=chance.choice((60, None, None)))}
+        security = HotSecurity(_ACL, rates)
         self.dispatcher = Dispatcher(
             self.store,
-            HotSecurity(_ACL, rates),
-            dict,
+            security,
+            Sessions(self.store, security),
+            NoControls(),
             b"",
             seal_lanes=True,
             ownership=self.ownership,
         )
         self.dispatcher.generation = world.clock.token()
         if in_fleet:
-            self.ownership.on_behind = lambda: world.read_directory(self.adopt)
             world.followers.append(self.adopt)
             world.read_directory(self.adopt)
         self._segments_changed()

@@ -19,6 +19,7 @@ from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import headroom
 from gpucache.memory.spans import Spans
 from gpucache.security.hot_security import HotSecurity
+from gpucache.server.access.sessions import Sessions
 from gpucache.server.connections.lanes import STAGING_BYTES, STEP_BYTES, LaneServer
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.requests.dispatch import Dispatcher, Peer
@@ -26,9 +27,11 @@ from gpucache.server.segments.gpus import tier_sizes
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal
+from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import HOST
+from gpucache.testing.simulation.controls import NoControls
 from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire import records
@@ -124,9 +127,13 @@ class _Shard:
         limits = LeaseLimits(ttl_s=3600, lease_bytes=1 << 20, holder=credit, tenant=credit)
         self._store = store = MemoryStore(tier_sizes(self._budget, {}), limits)
         security = HotSecurity(Settings().acl, {})
-        self._dispatcher = Dispatcher(store, security, dict, b"", seal_lanes=True)
+        self._dispatcher = Dispatcher(
+            store, security, Sessions(store, security), NoControls(), b"", seal_lanes=True
+        )
         self._memory = SegmentMemory(store, self._budget, {}, ErrorCounts())
-        self._lanes = LaneServer(self._dispatcher, self._memory, self._budget)
+        self._lanes = LaneServer(
+            self._dispatcher, self._memory, self._budget, DEFAULT_TIMINGS.stall_s
+        )
         self._stored, self._new = (
             b"".join(CONTRACT.keys(range(16 * _BLOCKS), salt)) for salt in ("stored", "new")
         )

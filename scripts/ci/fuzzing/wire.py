@@ -126,7 +126,7 @@ def _ask_endpoints(request: bytes) -> None:
         theirs.sendall(request)
         theirs.shutdown(socket.SHUT_WR)
         endpoints = HttpEndpoints(lambda: b"metrics", lambda: None)
-        trio.run(endpoints.serve, ours, lambda *_, **__: None)
+        trio.run(endpoints.serve, ours)
         answer = theirs.recv(4096)
     if not answer.startswith(b"HTTP/1.1 200 "):
         raise NotServed(answer)

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
 import gpucache
 from gpucache.contract import encode
 from gpucache.security.authority import Authority
+from gpucache.server.access.audit import MAX_OF_ONE_SUBJECT, ROTATE_AT_BYTES
+from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from tests.support.access import audited, reload
 from tests.support.blocks import chain, contract_of
@@ -13,7 +17,6 @@ from tests.support.wire import until_closed
 
 CONTRACT = contract_of()
 CONFIG = acl("default", "t") + acl("reader", "t", ["read"]) + acl("quiet", "t", ["read"])
-AUDIT = "from gpucache.server.access import audit; "
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +86,7 @@ def test_strangers_are_recorded_and_no_secret_is(server, tmp_path):
 
 
 def test_a_flood_is_counted_and_crowds_out_nobody_else(launch):
-    server = launch(config=CONFIG, patch=AUDIT + "audit.WINDOW_S = 3600")
+    server = launch(config=CONFIG, timings=Timings(audit_window_s=3600))
     noisy, operator = server.wire("reader"), server.wire()
     for _ in range(100):
         noisy.ask(m.Attach())
@@ -97,13 +100,25 @@ def test_a_flood_is_counted_and_crowds_out_nobody_else(launch):
     assert audited(log, event="suppressed")[0]["counts"] == {"denied": 80, "operation": 80}
 
 
-def test_its_own_log_keeps_to_two_files_and_records_again_in_the_next_window(launch):
-    limits = "audit.WINDOW_S = 0.05; audit.MAX_OF_ONE_SUBJECT = 1; audit.ROTATE_AT_BYTES = 600"
-    server = launch(config=CONFIG, patch=AUDIT + limits)
-    wire = server.wire("reader")
-    eventually(lambda: wire.ask(m.Attach()) and (server.state_dir / "audit.log.1").exists())
-    assert len(audited(server.state_dir / "audit.log.1", event="denied")) > 1
-    assert (server.state_dir / "audit.log.1").stat().st_size < 2000
+def test_an_identity_that_used_up_its_records_gets_more_in_the_next_window(launch):
+    server = launch(config=CONFIG, timings=Timings(audit_window_s=0.05))
+    wire, log = server.wire("reader"), server.state_dir / "audit.log"
+    eventually(
+        lambda: wire.ask(m.Attach()) and len(audited(log, event="denied")) > MAX_OF_ONE_SUBJECT
+    )
+
+
+def test_its_own_log_keeps_to_two_files(launch):
+    server = launch(config=CONFIG)
+    wire, log = server.wire("reader"), server.state_dir / "audit.log"
+    older = log.with_name("audit.log.1")
+    older.write_text("the oldest records")
+    os.truncate(log, ROTATE_AT_BYTES)
+    wire.ask(m.Attach())
+    stop(server)
+    assert sorted(server.state_dir.glob("audit.log*")) == [log, older]
+    assert older.stat().st_size == ROTATE_AT_BYTES
+    assert len(audited(log, event="denied")) == 1
 
 
 def test_records_wait_while_a_named_log_cannot_be_written(launch, tmp_path):

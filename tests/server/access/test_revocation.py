@@ -9,6 +9,7 @@ from gpucache.errors import Cause
 from gpucache.security import credentials as reissuing
 from gpucache.security.revocations import Revocation, Revocations
 from gpucache.security.state_directory import State
+from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Op
 from tests.cli.commands import command, complaint, output, report
@@ -23,7 +24,6 @@ from tests.support.wire import Wire, places, refusal, until_closed
 CONTRACT = contract_of()
 KEYS = chain(CONTRACT, 2)
 NAMES = ("open", "gone", "plain", "renewed", "copying")
-NO_POLLING = "from gpucache.server.access import reload; reload.POLL_S = 3600"
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def mapped_segment(wire):
 
 def test_when_revoke_returns_connection_lanes_and_segments_are_gone(launch, tmp_path):
     config = acl("default", "t") + acl("open", "t") + acl("other", "u")
-    server = launch(config=config, patch=NO_POLLING)
+    server = launch(config=config, timings=Timings(access_poll_s=3600))
     stolen = shutil.copy(server.credentials_of("open"), tmp_path)
     wire, bystander = server.wire("open"), server.wire("other")
     bystander.put(CONTRACT, KEYS)

@@ -11,7 +11,8 @@ from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES
 from gpucache.server.cold_tier.requests import ColdGet
 from gpucache.transport.wire import messages as m
 from tests.cold.faulty_proxy import FaultyProxy
-from tests.cold.rig import BRISK, CONTRACT, Place, hits, holds_nothing, put
+from tests.cold.rig import CONTRACT, Place, hits, holds_nothing, put
+from tests.support import server_faults
 from tests.support.blocks import chain, contract_of
 from tests.support.servers import eventually
 
@@ -235,10 +236,7 @@ def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
     keys = chain(CONTRACT, 256)
     for start in range(0, len(keys), 16):
         bucket.plant(keys[start : start + 16])
-    sizes = "cold_refill.LEAST_PIECE_BYTES, cold_refill._MOST_PIECE_BYTES = 8 << 10, 64 << 10"
-    server = bucket.start(
-        patch=f"{BRISK}from gpucache.server.cold_tier import refill as cold_refill\n{sizes}"
-    )
+    server = bucket.start(prepare=server_faults.refill_pieces_in_kilobytes)
     bucket.proxy.seen.clear()
     assert hits(server.connect(), keys) == len(keys)
     assert reads(bucket.proxy).count(STAGES["payload"]) == 16 + 1

@@ -4,11 +4,13 @@ import hashlib
 import os
 import random
 import threading
+from dataclasses import replace
 
 import pytest
 
 from gpucache.cold.format import Kind
-from tests.cold.rig import BRISK, CONTRACT, hits, put
+from gpucache.server.timings import DEFAULT_TIMINGS
+from tests.cold.rig import CONTRACT, QUICK, hits, put
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.server_process import acl
 from tests.support.servers import eventually
@@ -19,14 +21,14 @@ KILL_POINTS = int(os.environ.get("GPUCACHE_KILL_POINTS", 3))
 def test_after_sigterm_every_block_hits_bit_for_bit(place):
     sizes = {1: 40, 1000: 300, 65537: 20, (2 << 20) + 1: 3}
     chains = {contract_of(size): chain(contract_of(size), count) for size, count in sizes.items()}
-    server = place.start("64MiB", patch="")
+    server = place.start("64MiB", timings=DEFAULT_TIMINGS)
     client = server.connect()
     for contract, keys in chains.items():
         put(client, keys, contract)
     server.stop()
     assert "the cold tier is flushed" in server.log.read_text()
     assert len(place.names(Kind.PAYLOAD)) < 10
-    client = place.start("64MiB", patch="").connect()
+    client = place.start("64MiB", timings=DEFAULT_TIMINGS).connect()
     for contract, keys in chains.items():
         assert client.cache(contract).lookup(keys) == len(keys)
         assert hits(client, keys, contract) == len(keys)
@@ -66,7 +68,7 @@ def test_the_server_answers_while_it_loads_but_serves_no_cold_block_before_the_t
     cold, hot = chain(CONTRACT, 4), chain(CONTRACT, 4, "hot")
     bucket.plant(cold)
     bucket.proxy.spoil("LIST", "", "stall")
-    server = bucket.start(patch=BRISK + "cold_tier._START_PATIENCE_S = 0", loaded=False)
+    server = bucket.start(timings=replace(QUICK, cold_start_wait_s=0), loaded=False)
     client = server.connect()
     put(client, hot)
     assert (hits(client, hot), hits(client, cold), server.cold()["state"]) == (4, 0, "loading")
@@ -112,7 +114,7 @@ class History:
 def test_after_kill_9_the_server_starts_and_serves_no_wrong_or_invalidated_block(directory):
     history, chance, survivors = History(), random.Random(4), 0
     for _ in range(KILL_POINTS):
-        server = directory.start("512KiB", size="2MiB", patch=BRISK + "format.SETTLE_S = 5")
+        server = directory.start("512KiB", size="2MiB", timings=replace(QUICK, cold_settle_s=5))
         client = server.connect()
         cache, before = client.cache(CONTRACT), history.checked
         for key, present in zip(

@@ -154,16 +154,18 @@ def test_a_damaged_tombstone_brings_no_block_back(directory, at):
 
 def test_a_pack_whose_key_is_taken_away_keeps_its_tombstones_from_that_moment(directory):
     name, catalog, errors = directory.plant(KEYS), Catalog(1 << 20), ErrorCounts()
-    calls = Calls(directory.adapter, 60, errors)
-    sync = CatalogSync(calls, catalog, directory.key_file, lambda: frozenset(["default"]), errors)
+    calls = Calls(directory.adapter, 60, errors, (1, 1))
+    sync = CatalogSync(
+        calls, catalog, directory.key_file, lambda: frozenset(["default"]), errors, fmt.SETTLE_S
+    )
 
     async def sync_twice():
-        await sync.take()
+        await sync.sync()
         assert name in catalog.packs
         directory.keyring.rotated().without_old_keys().save(directory.key_file)
         (directory.home / "cold").rename(directory.home / "away")
         with pytest.raises(ColdFault):
-            await sync.take()
+            await sync.sync()
 
     trio.run(sync_twice)
     assert (catalog.packs, list(sync.unread)) == ({}, [name])

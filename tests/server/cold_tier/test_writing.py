@@ -1,16 +1,20 @@
 """Write-behind, tombstones and reclaim, with a store that misbehaves."""
 
+import functools
 import os
 import resource
 import time
+from dataclasses import replace
 
 import pytest
 
 from gpucache.cold.format import Kind
 from gpucache.contract import encode
 from gpucache.errors import Cause
+from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.transport.wire import messages as m
-from tests.cold.rig import BRISK, CONTRACT, hits, holds_nothing, put
+from tests.cold.rig import CONTRACT, QUICK, hits, holds_nothing, put
+from tests.support import server_faults
 from tests.support.blocks import chain, contract_of
 from tests.support.servers import eventually
 
@@ -64,17 +68,8 @@ def test_a_stalled_store_holds_no_put_up_takes_bounded_memory_and_cannot_delay_t
 
 @pytest.mark.parametrize("stuck_at", ["_sort_notes", "_gather", "_deliver"])
 def test_queued_bytes_are_those_of_the_queued_blocks_wherever_they_wait(directory, stuck_at):
-    stuck = f"""
-import trio
-from gpucache.server.cold_tier.writer import Writer
-usual = Writer.{stuck_at}
-async def stuck(writer, *args):
-    if writer.queued_blocks:
-        await trio.sleep_forever()
-    await usual(writer, *args)
-Writer.{stuck_at} = stuck
-"""
-    server = directory.start(patch=BRISK + stuck, flush_seconds=0.1)
+    hang = functools.partial(server_faults.cold_writer_hangs_at, stuck_at)
+    server = directory.start(prepare=hang, flush_seconds=0.1)
     put(server.connect(), KEYS)
     put(server.connect(), chain(LARGE, 4), LARGE)
     if stuck_at == "_deliver":
@@ -188,7 +183,7 @@ def test_a_use_on_one_shard_keeps_another_from_reclaiming_and_edits_no_pack(dire
 
 def test_a_tombstone_goes_only_after_the_packs_that_it_kills(directory):
     name = directory.plant(KEYS)
-    server = directory.start(patch=BRISK + "format.SETTLE_S = 0.2")
+    server = directory.start(timings=replace(QUICK, cold_settle_s=0.2))
     cache = server.connect().cache(CONTRACT)
     assert cache.invalidate(KEYS[:1]) == 1
     needed = directory.names(Kind.TOMBSTONE)
@@ -202,7 +197,7 @@ def test_a_pack_whose_every_block_was_invalidated_goes_before_it_expires(directo
     gone, partly = chain(CONTRACT, 2, "gone"), chain(CONTRACT, 2, "partly")
     directory.plant(gone)
     kept = {directory.plant(partly), directory.plant(gone, retention_s=0)}
-    server = directory.start(patch=BRISK + "format.SETTLE_S = 0.2")
+    server = directory.start(timings=replace(QUICK, cold_settle_s=0.2))
     assert server.connect().cache(CONTRACT).invalidate([*gone, partly[1], partly[1]]) == 4
     server.until(lambda cold: cold["reclaimed_packs"])
     server.stop()
@@ -210,7 +205,7 @@ def test_a_pack_whose_every_block_was_invalidated_goes_before_it_expires(directo
 
 
 def test_the_smallest_blocks_fit_the_smallest_buffer(directory):
-    server, tiny = directory.start(patch="", buffer_memory="1MiB"), contract_of(1)
+    server, tiny = directory.start(timings=DEFAULT_TIMINGS, buffer_memory="1MiB"), contract_of(1)
     client = server.connect()
     put(client, chain(tiny, 8), tiny)
     put(client, KEYS)
@@ -221,8 +216,8 @@ def test_a_pack_that_is_written_during_a_sync_counts_once(bucket):
     pack_bytes = 32 * CONTRACT.block_bytes
     bucket.plant(chain(CONTRACT, 32, "old"))
     bucket.proxy.spoil("GET", "manifests", "stall")
-    one_sync = BRISK + "cold_tier._SYNC_RANGE_S = (600, 600)"
-    server = bucket.start(patch=one_sync, loaded=False, timeout_seconds=60)
+    one_sync = replace(QUICK, cold_sync_pause_s=(600, 600))
+    server = bucket.start(timings=one_sync, loaded=False, timeout_seconds=60)
     put(server.connect(), chain(CONTRACT, 32, "new"))
     server.until(lambda cold: cold["written_blocks"] == 32)
     bucket.proxy.heal()

@@ -1,21 +1,13 @@
 import gpucache
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Answer, Op
+from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.servers import eventually, status
 
 CONTRACT = contract_of()
 KEYS = chain(CONTRACT, 4)
 BLOCKS = blocks_for(CONTRACT, KEYS)
-NO_FDS = """
-import errno
-from gpucache.transport.shared import packets
-def send(sock, message, fd=None, real=packets.send):
-    if fd is not None:
-        raise OSError(errno.ETOOMANYREFS, "Too many references")
-    real(sock, message)
-packets.send = send
-"""
 
 
 def test_a_commit_that_overtakes_a_stalled_lane_keeps_the_blocks_before_it(launch):
@@ -35,7 +27,7 @@ def test_a_commit_that_overtakes_a_stalled_lane_keeps_the_blocks_before_it(launc
 
 
 def test_blocks_go_by_lane_when_a_segment_s_fd_cannot_be_sent(launch):
-    server = launch(patch=NO_FDS)
+    server = launch(prepare=server_faults.no_fd_can_be_sent)
     with gpucache.connect(server.address, server.credentials, timeout=30) as client:
         cache = client.cache(CONTRACT)
         assert cache.put(KEYS, BLOCKS) == 4

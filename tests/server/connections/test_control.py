@@ -11,12 +11,15 @@ import pytest
 
 from gpucache.contract import encode
 from gpucache.errors import Cause
+from gpucache.server.connections.acceptor import MAX_UNAUTHENTICATED
 from gpucache.server.connections.control import MAX_HELLO_BYTES
+from gpucache.server.timings import Timings
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.wire import frames, records
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Op
+from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.certificates import round_trip
 from tests.support.server_process import acl
@@ -25,7 +28,7 @@ from tests.support.wire import dial, dial_unix, refusal, until_closed
 
 CONTRACT = contract_of()
 KEYS = chain(CONTRACT, 2)
-FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))"
+NO_TIME_LIMIT = Timings(authenticate_s=3600)
 
 
 def framed(body, version=frames.WIRE_VERSION, length=None):
@@ -138,7 +141,7 @@ def test_closing_tls_ends_the_connection_although_the_socket_stays_open(server):
 
 
 def test_whatever_is_left_half_sent_is_hung_up_on_but_an_idle_client_is_not(launch):
-    server = launch(patch="control.STALL_S = lanes.RECORD_STALL_S = 1; acceptor.AUTHENTICATE_S = 2")
+    server = launch(timings=Timings(stall_s=1, authenticate_s=2))
     idle, stalled = server.wire(), server.wire()
     idle.reserve(CONTRACT, KEYS)
     lanes = [idle.lane(), idle.lane()]
@@ -154,7 +157,7 @@ def test_whatever_is_left_half_sent_is_hung_up_on_but_an_idle_client_is_not(laun
 
 
 def test_a_client_that_reads_no_replies_is_hung_up_on(launch):
-    server = launch(patch="control.STALL_S = 0.3")
+    server = launch(timings=Timings(stall_s=0.3))
     deaf = server.wire()
     deaf.put(contract_of(extra={"padding": "x" * 15_000}), KEYS)
     deaf.socket.sendall(frames.pack(1, m.Status()) * 2000)
@@ -162,13 +165,16 @@ def test_a_client_that_reads_no_replies_is_hung_up_on(launch):
     assert status(server)["holder_count"] <= 2
 
 
+@pytest.mark.usefixtures("many_files")
 @pytest.mark.parametrize(
-    "patch", ["acceptor.MAX_UNAUTHENTICATED = 32", FEW_FILES], ids=["many", "few FDs"]
+    ("prepare", "count"),
+    [(None, MAX_UNAUTHENTICATED + 100), (server_faults.few_files, 300)],
+    ids=["many", "few FDs"],
 )
-def test_idle_strangers_keep_out_neither_a_client_nor_its_segments(launch, patch):
-    server = launch("1MiB", patch=f"acceptor.AUTHENTICATE_S = 3600; {patch}")
+def test_idle_strangers_keep_out_neither_a_client_nor_its_segments(launch, prepare, count):
+    server = launch("1MiB", timings=NO_TIME_LIMIT, prepare=prepare)
     early = server.wire()
-    for each in [dial, dial_unix] * 150:
+    for each in [dial, dial_unix] * (count // 2):
         server.enter_context(each(server))
     late, large = server.wire(), contract_of(200_000)  # no spare segment suits this size
     late.attach()
@@ -186,7 +192,7 @@ def many_files():
 
 @pytest.mark.usefixtures("many_files")
 def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
-    server = launch(patch="acceptor.AUTHENTICATE_S = 3600")
+    server = launch(timings=NO_TIME_LIMIT)
     session = ClientTls(Credentials.at(server.credentials)).session("")
     session.receive(b"")
     hello, done = session.for_socket(), threading.Event()
@@ -217,11 +223,11 @@ def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
 
 
 def test_a_flood_from_one_host_does_not_displace_a_slow_client_of_another(launch):
-    server = launch(patch="acceptor.AUTHENTICATE_S = 3600; acceptor.MAX_UNAUTHENTICATED = 8")
+    server = launch(timings=NO_TIME_LIMIT, prepare=server_faults.few_files)
     slow, port = server.wire(hello=False), Address.parse(server.address).port
     flood = [
         server.enter_context(socket.create_connection(("127.0.0.1", port), 30, ("127.0.0.2", 0)))
-        for _ in range(50)
+        for _ in range(80)  # it takes 32, a quarter of its FDs
     ]
     assert until_closed(flood[40]) == b""
     assert isinstance(slow.ask(m.Hello(slow.client)), m.Welcome)
@@ -243,8 +249,8 @@ def test_a_tenant_s_limit_counts_its_clients_and_not_their_lanes(launch):
 
 def test_one_tenant_cannot_take_every_connection(launch):
     config = acl("default", "ann") + acl("bob", "bob")
-    server = launch(config=config, patch="acceptor.MAX_CONNECTIONS = 8")
-    anns = [server.wire() for _ in range(4)]
+    server = launch(config=config, prepare=server_faults.few_files)
+    anns = [server.wire() for _ in range(server_faults.FEW_FILES // 4)]
     assert refusal(server.wire(hello=False).ask(m.Hello(bytes(16)))) is Cause.BUSY
     server.wire("bob").put(CONTRACT, KEYS)
     anns[0].close()

@@ -6,6 +6,7 @@ import pytest
 from gpucache.errors import Cause
 from gpucache.server.connections.lanes import MAX_LANES_PER_CONNECTION
 from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER
+from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import MAX_RECORD_BYTES, Answer, Op
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -134,7 +135,7 @@ def test_a_lane_ticket_works_once(sealed):
 
 
 def test_tickets_expire(launch):
-    server = launch(patch="tickets.TICKET_TTL_S = 0.05")
+    server = launch(timings=Timings(ticket_ttl_s=0.05))
     wire = server.wire()
     for_lane, for_attaching = wire.ask(m.OpenLane()), wire.ask(m.Attach())
     time.sleep(0.1)

@@ -11,6 +11,7 @@ from gpucache.base import linux
 from gpucache.errors import Cause
 from gpucache.transport.wire import frames
 from gpucache.transport.wire import messages as m
+from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.servers import eventually, status
 from tests.support.wire import RawAttachment, places, refusal
@@ -37,9 +38,9 @@ def socket_mode(server):
 
 
 def test_the_socket_is_its_owner_s_alone_unless_a_group_is_named(launch):
-    lax, group = "import os; os.umask(0)", grp.getgrgid(os.getgid()).gr_name
-    assert socket_mode(launch(patch=lax)) == 0o600
-    assert socket_mode(launch(patch=lax, config=f'socket_group = "{group}"')) == 0o660
+    lax, group = server_faults.lax_umask, grp.getgrgid(os.getgid()).gr_name
+    assert socket_mode(launch(prepare=lax)) == 0o600
+    assert socket_mode(launch(prepare=lax, config=f'socket_group = "{group}"')) == 0o660
 
 
 def test_a_segment_cannot_be_resized_or_sealed_further(server):

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import gpucache
 from gpucache.transport.wire import messages
+from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.server_process import ServerProcess, acl
 from tests.support.servers import eventually, operate, status
@@ -58,12 +59,7 @@ def use(server, salt):
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
     directory = tmp_path_factory.mktemp("watched")
-    plant = """
-from gpucache.server.cold_tier.tier import ColdTier
-describe = ColdTier.describe
-ColdTier.describe = lambda self: describe(self) | {"errors": {"payload": {"timeout": 2}}}
-"""
-    with ServerProcess(directory, config=CONFIG, patch=plant) as server:
+    with ServerProcess(directory, config=CONFIG, prepare=server_faults.two_cold_timeouts) as server:
         server.routes = status(server)["metrics_address"]
         use(server, "first")
         with socket.create_connection(("127.0.0.1", int(server.address.split(":")[1]))) as sock:
@@ -180,12 +176,7 @@ def test_every_line_of_the_json_log_is_an_object(watched):
 
 
 def test_no_text_can_forge_a_line_of_the_text_log(tmp_path):
-    plant = """
-from gpucache.server import daemon, error_counts as logs
-forged = "x\\n2026 INFO forged\\x1b[2J"
-daemon.Server._log_start = lambda self: logs.log.warning(forged, exc_info=OSError(forged))
-"""
-    with ServerProcess(tmp_path, patch=plant) as server:
+    with ServerProcess(tmp_path, prepare=server_faults.logs_a_forged_line) as server:
         first, *below = server.log.read_text().splitlines()
     assert first.endswith(r"WARNING x\n2026 INFO forged\x1b[2J")
     assert below[:2] == ["    OSError: x", r"    2026 INFO forged\x1b[2J"]

@@ -6,6 +6,7 @@ from gpucache.contract import encode
 from gpucache.errors import Cause
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Answer
+from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.server_process import acl
 from tests.support.servers import eventually, operate, status
@@ -134,8 +135,7 @@ def test_an_expired_shared_fill_stays_in_quarantine_until_it_is_released(launch,
 
 @pytest.mark.parametrize("ending", ["expiry", "hang-up", "bad frame"])
 def test_a_fill_that_ends_while_it_waits_for_room_leaves_nothing_behind(launch, ending):
-    slow = "import time; mappings.create_host = lambda *_: time.sleep(3600)"
-    server = launch(config="[leases]\nseconds = 0.3", patch=slow)
+    server = launch(config="[leases]\nseconds = 0.3", prepare=server_faults.segments_never_come)
     wire = server.wire()
     wire.attach()
     wire.send(m.ReservePut(1, encode(CONTRACT), bytes(32), shared=True, wait_ms=m.MAX_WAIT_MS))

@@ -8,10 +8,12 @@ from gpucache.errors import Cause
 from gpucache.membership.snapshot_text import to_text
 from gpucache.security.acl import AclEntry, Permission, TenantLimits
 from gpucache.security.hot_security import HotSecurity
+from gpucache.server.access.sessions import Sessions
 from gpucache.server.requests import replies
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.ownership import Ownership
 from gpucache.store import cleanup
+from gpucache.testing.simulation.controls import NoControls
 from gpucache.transport.wire import messages as m
 from tests.store.rig import KIB, MIB, Rig, contract, keys
 from tests.support.members import key_owned, snapshot_of
@@ -30,10 +32,17 @@ class Shard(Rig):
 
     def __init__(self, name="a", *, epoch=1, gpu=0, rates=None):
         super().__init__(64 * MIB, gpu)
-        self.ownership = Ownership(name, self.store)
+        self.times_behind = []
+        self.ownership = Ownership(name, self.store, on_behind=lambda: self.times_behind.append(1))
         security = HotSecurity(ACL, rates or {})
         self.dispatcher = Dispatcher(
-            self.store, security, dict, b"", seal_lanes=True, ownership=self.ownership
+            self.store,
+            security,
+            Sessions(self.store, security),
+            NoControls(),
+            b"",
+            seal_lanes=True,
+            ownership=self.ownership,
         )
         self.peer = self.hello("operator")
         if name and epoch:
@@ -79,11 +88,9 @@ def test_a_lease_and_an_invalidation_stop_at_the_first_key_of_another_shard(shar
 
 
 def test_a_shard_answers_one_epoch_ahead_and_no_further(shard):
-    pokes = []
-    shard.ownership.on_behind = lambda: pokes.append(1)
     assert shard.lease(m.Get, STAYS, 2).count == 1
     assert refusal(shard.lease(m.Get, STAYS, 3)) is Cause.SHARD_BEHIND
-    assert (len(pokes), shard.ownership.epoch) == (2, 1)
+    assert (len(shard.times_behind), shard.ownership.epoch) == (2, 1)
 
 
 def test_a_shard_with_no_snapshot_serves_nothing_and_a_server_in_no_fleet_everything():

@@ -1,7 +1,9 @@
 import pytest
 
 from gpucache.errors import Cause, Fault
-from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER, TICKET_TTL_S, Tickets
+from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER, Tickets
+
+TICKET_TTL_S = 10
 
 
 def cause_of(call, *args):
@@ -11,14 +13,14 @@ def cause_of(call, *args):
 
 
 def test_a_ticket_gives_its_own_grant_once():
-    tickets = Tickets()
+    tickets = Tickets(TICKET_TTL_S)
     first, second = (tickets.issue("owner", grant, 0) for grant in "ab")
     assert [tickets.redeem(second, 1), tickets.redeem(first, 1)] == ["b", "a"]
     assert cause_of(tickets.redeem, first, 1) is Cause.DENIED
 
 
 def test_an_unknown_or_expired_ticket_is_denied():
-    tickets = Tickets()
+    tickets = Tickets(TICKET_TTL_S)
     old, young = tickets.issue("owner", "a", 0), tickets.issue("owner", "b", 1)
     for ticket in (old, b"", young[:-1], bytes(len(young))):
         assert cause_of(tickets.redeem, ticket, TICKET_TTL_S) is Cause.DENIED
@@ -26,7 +28,7 @@ def test_an_unknown_or_expired_ticket_is_denied():
 
 
 def test_unused_tickets_are_bounded_for_each_owner_until_they_are_used_or_expire():
-    tickets = Tickets()
+    tickets = Tickets(TICKET_TTL_S)
     issued = {tickets.issue("greedy", None, 0) for _ in range(MAX_TICKETS_PER_OWNER)}
     assert cause_of(tickets.issue, "greedy", None, 0) is Cause.BUSY
     assert tickets.redeem(tickets.issue("other", "a", 0), 0) == "a"

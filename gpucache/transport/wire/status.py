@@ -1,0 +1,216 @@
+"""The status report, which answers every operator's call. No I/O. Any thread.
+
+It travels as JSON, and a field's name here is its key there. Released programs read those keys, so
+a field may be added, with a default, but never renamed or removed.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from gpucache.transport.wire.messages import Report
+
+
+class GpuStatus(Struct, frozen=True):
+    """The last two figures are None while the server is suspended, or if the driver gave none."""
+
+    tier: str
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int | None
+    tracked_bytes: int | None
+
+
+class SuspensionStatus(Struct, frozen=True):
+    phase: str
+    failure: str | None
+    checkpointed: bool
+    released_bytes: int
+    step_seconds: dict[str, float]
+
+
+class MembershipStatus(Struct, frozen=True):
+    name: str
+    epoch: int
+    fenced: bool
+    share: float
+    dropping: bool
+    dropped_blocks: int
+    directory: str
+    directory_trouble: str | None
+
+
+class TierStatus(Struct, frozen=True):
+    room_bytes: int
+    allocated_bytes: int
+    live_bytes: int
+    filling_bytes: int
+    quarantined_bytes: int
+    free_bytes: int
+    blocks: int
+    segments: int
+
+    def bytes_by_state(self) -> dict[str, int]:
+        """These add up to `allocated_bytes`."""
+        return {
+            "live": self.live_bytes,
+            "filling": self.filling_bytes,
+            "quarantined": self.quarantined_bytes,
+            "free": self.free_bytes,
+        }
+
+
+class BudgetStatus(Struct, frozen=True):
+    host_bytes: int
+    gpu_bytes: int
+    staging_bytes: int
+    carrier_bytes: int
+    index_bytes: int
+    staging_limit_bytes: int
+    index_limit_bytes: int
+    headroom_at_start_bytes: int
+
+
+class TenantStatus(Struct, frozen=True):
+    held_bytes: int
+    gpu_held_bytes: int
+    quota_bytes: int | None
+    guaranteed_bytes: int
+    leased_bytes: int
+    quarantined_bytes: int
+    quarantine_is_full: bool
+    asked_blocks: int
+    hit_blocks: dict[str, int]  # by tier
+    missed_blocks: dict[str, int]  # by cause
+    stored_blocks: int
+    evicted_blocks: int
+    flushed_blocks: int
+    read_bytes: int
+    written_bytes: int
+
+
+class Difference(Struct, frozen=True):
+    """One field in which a contract that was asked for differs from one that is stored."""
+
+    field: str
+    asked: str
+    stored: str
+
+
+class ContractStatus(Struct, frozen=True):
+    """`nearest_stored` is set only if it was asked for and never hit. None: nothing is stored."""
+
+    tenant: str
+    contract: dict[str, Any]
+    block_bytes: int
+    blocks: int
+    asked_blocks: int
+    found_blocks: int
+    nearest_stored: list[Difference] | UnsetType | None = UNSET
+
+
+class HolderStatus(Struct, frozen=True):
+    name: str
+    tenant: str
+    connected: bool
+    attached: bool
+    cut_off: bool
+    leases: int
+    expired_leases: int
+    credit_bytes: int
+
+
+class ColdStatus(Struct, frozen=True):
+    location: str
+    state: str
+    trouble: str | None
+    cluster: str
+    key: int
+    blocks: int
+    packs: int
+    tombstones: int
+    unreadable: dict[str, int]  # objects, by the reason
+    stored_bytes: int
+    limit_bytes: int | None
+    catalog_bytes: int
+    hit_blocks: int
+    hit_bytes: int
+    late_gets: int
+    skipped_gets: int
+    refilled_blocks: int
+    refilled_bytes: int
+    refilling_bytes: int
+    written_blocks: int
+    written_bytes: int
+    lost_blocks: int
+    queued_blocks: int
+    queued_bytes: int
+    queued_tombstones: int
+    queued_deletions: int
+    reclaimed_packs: int
+    errors: Mapping[str, Mapping[str, int]]  # by stage, and then by cause
+
+
+class SecurityStatus(Struct, frozen=True):
+    certificate_expires: str | None
+    revocations: int
+    reloads: int
+    needs_restart: list[str]
+    trouble: dict[str, str]
+
+
+class Status(Struct, frozen=True):
+    """One server. `flushed_blocks` is set only in the answer to a flush."""
+
+    address: str
+    metrics_address: str | None
+    not_ready: str | None
+    version: str
+    wire_version: int
+    generation: str
+    uptime_s: float
+    gpus: list[GpuStatus]
+    suspension: SuspensionStatus
+    membership: MembershipStatus | None
+    draining: bool
+    blocks: int
+    evicted_blocks: int
+    promoted_blocks: int
+    demoted_blocks: int
+    leases: int
+    tiers: dict[str, TierStatus]
+    budget: BudgetStatus
+    tenants: dict[str, TenantStatus]
+    contract_count: int
+    contracts: list[ContractStatus]
+    holder_count: int
+    holders: list[HolderStatus]
+    cold: ColdStatus | None
+    resident_bytes: int
+    cgroup_limit_bytes: int | None
+    host_kernel_bytes: int
+    security: SecurityStatus
+    shortfalls: dict[str, int]
+    errors: dict[str, int]
+    flushed_blocks: int | UnsetType = UNSET
+
+
+# Both directions use the json module: a path may hold a lone surrogate, which msgspec refuses.
+
+
+def to_report(status: Status) -> Report:
+    # A size from the config is a subclass of int, which msgspec passes to the hook.
+    return Report(json.dumps(msgspec.to_builtins(status, enc_hook=int)).encode())
+
+
+def from_report(report: Report) -> Status:
+    """Keys that a later release has added are passed over."""
+    return from_json_object(json.loads(report.json))
+
+
+def from_json_object(fields: Mapping[str, Any]) -> Status:
+    return msgspec.convert(fields, Status)

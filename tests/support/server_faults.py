@@ -1,0 +1,111 @@
+"""Conditions that a test cannot bring about from outside a server.
+
+Give one as ServerProcess's `prepare`, and it runs in the server's process before the server does.
+"""
+
+import errno
+import os
+import resource
+import time
+
+import trio
+
+from gpucache.memory import mappings
+from gpucache.server import settings
+from gpucache.server.access import identity
+from gpucache.server.cold_tier import refill
+from gpucache.server.cold_tier.calls import Calls
+from gpucache.server.cold_tier.writer import Writer
+from gpucache.server.daemon import Server
+from gpucache.server.error_counts import log
+from gpucache.store import tier
+from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.shared import packets
+
+FEW_FILES = 128
+
+
+def few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (FEW_FILES, FEW_FILES))
+
+
+def lax_umask():
+    os.umask(0)
+
+
+def no_fd_can_be_sent():
+    usual = packets.send
+
+    def send(sock, message, fd=None):
+        if fd is not None:
+            raise OSError(errno.ETOOMANYREFS, "Too many references")
+        usual(sock, message)
+
+    packets.send = send
+
+
+def first_segment_fails():
+    usual = mappings.create_host
+
+    def fail_once(*_):
+        mappings.create_host = usual
+        raise OSError(errno.ENOMEM, "planted")
+
+    mappings.create_host = fail_once
+    tier._RETRY_AFTER_FAILURE_S = 0.1
+
+
+def segments_never_come():
+    mappings.create_host = lambda *_: time.sleep(3600)
+
+
+def bug_in_making_segments():
+    mappings.create_host = _bug
+
+
+def bug_in_expiry():
+    MemoryStore.expire = _bug
+
+
+def bug_in_lookups():
+    MemoryStore.contains = _bug
+
+
+def serves_with_any_certificate():
+    identity.check_can_serve = settings.check_can_serve = lambda _: None
+
+
+def cold_writer_hangs_at(step):
+    usual = getattr(Writer, step)
+
+    async def hang(writer, *args):
+        if writer.queued_blocks:
+            await trio.sleep_forever()
+        await usual(writer, *args)
+
+    setattr(Writer, step, hang)
+
+
+def two_cold_timeouts():
+    usual = Calls.__init__
+
+    def start_with_timeouts(calls, *args):
+        usual(calls, *args)
+        calls.errors["payload"]["timeout"] = 2
+
+    Calls.__init__ = start_with_timeouts
+
+
+def logs_a_forged_line():
+    forged = "x\n2026 INFO forged\x1b[2J"
+    Server._log_start = lambda _: log.warning(forged, exc_info=OSError(forged))
+
+
+def refill_pieces_in_kilobytes():
+    """A chain of a megabyte is then cut as one of a gigabyte is."""
+    refill.LEAST_PIECE_BYTES >>= 10
+    refill._MOST_PIECE_BYTES >>= 10
+
+
+def _bug(*_):
+    raise RuntimeError("planted")
