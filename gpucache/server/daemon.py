@@ -1,4 +1,4 @@
-"""Puts one shard together and runs it until it is told to stop. The trio thread starts here."""
+"""Builds one server and runs it until it is told to stop. The trio thread starts here."""
 
 import contextlib
 import functools
@@ -86,6 +86,12 @@ def run(
 
 
 class Server:
+    """One server's parts, and the tasks that run them. Only the trio thread calls it.
+
+    It is the dispatcher's `ServerControls`. If a background task fails, `serve` closes the sockets,
+    frees the memory and raises, so a server never runs with a part missing.
+    """
+
     def __init__(self, settings: Settings, timings: Timings) -> None:
         self._settings = settings
         self._timings = timings
@@ -165,7 +171,7 @@ class Server:
         reloads: AsyncIterator[object],
         reread: Callable[[], Settings],
     ) -> None:
-        """If a background task fails, everything stops: a shard is never half alive."""
+        """Runs until `told_to_stop` returns. At each of `reloads`, it calls `reread`."""
         settings = self._settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._state.locked())

@@ -14,7 +14,10 @@ class LogFormat(StrEnum):
 
 
 class _Lines(logging.Formatter):
-    """A caller adds fields to a JSON line with `extra={"fields": {...}}`."""
+    """Formats records, on whichever thread logs them. It does not change once it is made.
+
+    A caller adds fields to a JSON line with `extra={"fields": {...}}`.
+    """
 
     def __init__(self, form: LogFormat) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class _Lines(logging.Formatter):
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
             line |= {"message": message, **getattr(record, "fields", {})}
             return json.dumps(line | ({"traceback": trace} if trace else {}))
-        # Indented, so that no text in a traceback can pass for a record.
+        # A traceback is indented, so that no text in it can be mistaken for a record.
         below = [f"    {one_line(each)}" for each in (trace or "").splitlines()]
         return "\n".join([f"{time} {record.levelname} {one_line(message)}", *below])
 

@@ -18,11 +18,16 @@ from gpucache.server.signal import Signal
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire.status import MembershipStatus
 
-_SWEEP_PAUSE_S = 0.002  # lets a request take its several turns of the loop between two steps
+_SWEEP_PAUSE_S = 0.002  # between two steps, so that a request can finish its turns of the loop
 
 
 class Membership:
-    """`last_seen` is a file for the newest snapshot, in case a start finds the directory down."""
+    """Follows the directory, and applies each new snapshot to this shard's `ownership`.
+
+    Only the trio thread calls it; a follower's thread reads the directory. While the directory
+    cannot be read, the shard goes on with the newest snapshot that it knows. That one is saved in
+    the file `last_seen`, in case the directory is also down at the next start.
+    """
 
     def __init__(
         self,
@@ -44,7 +49,7 @@ class Membership:
         self._follower: Follower | None = None
 
     def start(self) -> None:
-        """Learn what it can before the first request. This waits for the directory, briefly."""
+        """Reads the directory once before the first request, which may block for a short time."""
         saved = None
         try:
             saved = open_directory(self._last_seen).read()
@@ -53,7 +58,7 @@ class Membership:
         current: Snapshot | None
         try:
             current = published(self._directory)
-        except NothingPublished as trouble:  # a fleet that is yet to be made, or was ended
+        except NothingPublished as trouble:  # The fleet is yet to be made, or has been ended.
             log.info("it owns no key, since %s", trouble)
             self._trouble = str(trouble)
             return
@@ -61,7 +66,7 @@ class Membership:
             self._take_reading(trouble)
             current = saved
         if current is not None:
-            # Going by way of the saved one tells the listeners what changed while it was down.
+            # Adopting the saved snapshot first reveals what changed while the shard was down.
             if saved is not None and saved.epoch < current.epoch:
                 self.ownership.adopt(saved)
             self.ownership.adopt(current)
@@ -105,7 +110,7 @@ class Membership:
                 trouble = f"the directory is at epoch {outcome.epoch}, behind this shard"
             elif outcome != ownership.snapshot:
                 trouble = f"epoch {outcome.epoch} was edited; undo that, and use cluster apply"
-        # A read that began before an operator's Publish arrived is old without being wrong.
+        # A read that began before an operator's Publish arrived is old, which is no error.
         overtaken = isinstance(outcome, Snapshot) and outcome.epoch < ownership.epoch
         if trouble and trouble != self._trouble and not overtaken:
             self._errors.note("directory", trouble)

@@ -1,4 +1,4 @@
-"""From the config's [tenants.NAME] tables to the store's quotas."""
+"""Turns the config's [tenants.NAME] tables into the store's quotas. Any thread."""
 
 from gpucache.server.settings import Settings
 from gpucache.store.tenants import Quota

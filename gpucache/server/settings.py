@@ -1,4 +1,4 @@
-"""The server's settings: defaults, then the TOML file, then the flags."""
+"""Loads the server's settings: the defaults, then the TOML file, then the flags. Any thread."""
 
 import dataclasses
 import functools
@@ -77,7 +77,7 @@ class Settings:
 
 
 def load(config: Path | None, **flags: Any) -> Settings:
-    """A flag that is None was not given."""
+    """Raises ConfigError for settings that cannot work. A flag that is None was not given."""
     settings = Settings() if config is None else _read(config)
     given = {name: value for name, value in flags.items() if value is not None}
     if "cold" in given:
@@ -102,7 +102,7 @@ def _read(path: Path) -> Settings:
         try:
             return convert_own_types(kind, value)
         except ConfigError as error:
-            raise ValueError(str(error)) from None  # msgspec adds the key to this kind
+            raise ValueError(str(error)) from None  # msgspec adds the key to a ValueError
 
     try:
         with path.open("rb") as file:
@@ -124,7 +124,7 @@ def _read(path: Path) -> Settings:
 
 
 def _refuse_unknown_words(value: Any, kind: Any, text: str, path: text_files.KeyPath) -> None:
-    """msgspec would pass over an unknown key, and name no cure for the rest."""
+    """msgspec would ignore an unknown key, and would not say how to mend the other mistakes."""
     if kind in (Permission, LogFormat) and value not in list(kind):
         what = "permission" if kind is Permission else "log format"
         raise ValueError(f"{value!r:.40} is not a {what}; use {', '.join(kind)}")

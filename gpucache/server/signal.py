@@ -4,7 +4,11 @@ import trio
 
 
 class Signal:
-    """Take `next` before looking at the state, then wait on it, and no change is missed."""
+    """An event that can be set again and again. Only the trio thread calls it, and no call fails.
+
+    A task takes `next`, looks at the state, and then waits on what it took. That way it cannot miss
+    a change between the look and the wait.
+    """
 
     def __init__(self) -> None:
         self.next = trio.Event()

@@ -19,7 +19,7 @@ def notify(state: str) -> None:
 
 
 async def feed_watchdog() -> None:
-    """From the trio thread, so that systemd restarts a server whose loop hangs."""
+    """Runs on the trio thread, so that systemd restarts a server whose loop hangs."""
     period_us = os.environ.get("WATCHDOG_USEC", "")
     while period_us.isdecimal() and int(period_us):
         notify("WATCHDOG=1")

@@ -14,7 +14,16 @@ from gpucache.testing import EmbeddedServer, _child
 from tests.support import fake_gpu
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "gpucache.cold.stores.s3",
+        "gpucache.server.monitoring.http",
+        "gpucache.server.monitoring.metrics",
+        "pytest",  # Each child imports its parent's main module, which may import pytest.
+        "tests.support.server_faults",
+        "tests.support.server_process",
+    ]
+)
 
 
 class Forked(contextlib.AbstractContextManager):

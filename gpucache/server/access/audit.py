@@ -26,7 +26,12 @@ _MAX_TEXT_CHARS = 300
 
 
 class Audit:
-    """`own_path` is used, and kept to two files, unless `path` names one that others look after."""
+    """Queues records and writes them. Only the trio thread calls it, and it never blocks there.
+
+    It writes to `path` if that is set, and otherwise to `own_path`, which it rotates itself. After
+    a failed write the records stay queued. Records past a limit are dropped, and their number is
+    recorded at the end of the window.
+    """
 
     def __init__(
         self, own_path: Path, path: Path | None, errors: ErrorCounts, window_s: float
@@ -42,7 +47,7 @@ class Audit:
         self._suppressed: Counter[str] = Counter()
 
     def check(self, path: Path | None) -> None:
-        """Any thread."""
+        """Raises ConfigError if the log could not be written there. Any thread."""
         try:
             os.close(_open(path or self._own_path))
         except OSError as error:
@@ -52,7 +57,7 @@ class Audit:
             ) from None
 
     def request(self, identity: str, address: str, request: m.Request, reply: object) -> None:
-        """Records it if it was denied, or was an operator's."""
+        """Records a request if it was denied, or was an operator's call."""
         cause = reply.cause if isinstance(reply, m.Refused) else None
         if cause is not Cause.DENIED and not isinstance(request, m.Operation):
             return
@@ -64,13 +69,13 @@ class Audit:
             fields["arguments"] = {k: _cut(v) for k, v in given if isinstance(v, str | int | float)}
         if isinstance(reply, m.Refused):
             fields["refused"] = reply.cause.value
-            if cause is Cause.DENIED:  # another refusal may quote a file that was sent
+            if cause is Cause.DENIED:  # Other refusals may quote a file that was sent.
                 fields["why"] = reply.detail
-        # One operator's polling must not crowd out the same one's drain.
+        # The call is part of the subject, so that polling cannot crowd out an operator's drain.
         self.record("denied" if cause is Cause.DENIED else "operation", (identity, call), **fields)
 
     def record(self, event: str, subject: object, /, **fields: object) -> None:
-        """Each event has its own allowance, and each subject a share of it."""
+        """Queues a record, unless this window already has too many of the event or the subject."""
         if (
             self._by_subject[event, subject] >= MAX_OF_ONE_SUBJECT
             or self._by_event[event] >= MAX_OF_ONE_EVENT
@@ -116,13 +121,13 @@ class Audit:
         try:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(self._append, "".join(self._unwritten).encode())
-        except OSError as error:  # they wait for the next record, or the next window
+        except OSError as error:  # They are tried again at the next record or window.
             self._errors.note("audit_log", error)
         else:
             del self._unwritten[:count]
 
     def _append(self, data: bytes) -> None:
-        """Opened each time, so that logrotate may move it."""
+        """Opens the file each time, so that logrotate may move it. Worker thread."""
         if (path := self.path) is None:
             path = self._own_path
             with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""The server's own certificate, as its files have it now. One thread at a time refreshes it."""
+"""The server's own certificate and its TLS context."""
 
 import datetime
 from pathlib import Path
@@ -11,7 +11,12 @@ from gpucache.transport.control.tls import Credentials
 
 
 class ServerIdentity:
-    """With no `path`, it is under the state directory's CA, and renews itself."""
+    """The credentials that the server shows, as their files last had them.
+
+    With no `path`, the state directory's CA issues them, and they are renewed before they expire.
+    One worker thread at a time calls `refresh`, while the trio thread reads `context`. After a
+    failed refresh, the earlier context stays in use.
+    """
 
     def __init__(self, state: State, path: Path | None, own_lifetime: datetime.timedelta) -> None:
         self._state = state
@@ -21,7 +26,7 @@ class ServerIdentity:
         self._load(self._credentials.read())
 
     def refresh(self) -> bool:
-        """Whether `context` is a new one. After an Error it is the old one."""
+        """Reads the files again, and returns whether `context` has changed."""
         if self._is_own and self._is_due():
             self._state.renew_own_credentials(self._own_lifetime)
         if (files := self._credentials.read()) == self._files:
@@ -44,5 +49,5 @@ class ServerIdentity:
         self.context, self._files = self._credentials.context(server_side=True), files
         try:
             self._certificate: x509.Certificate | None = x509.load_pem_x509_certificate(files[0])
-        except ValueError:  # a form that only OpenSSL reads
+        except ValueError:  # OpenSSL reads some forms that this library does not.
             self._certificate = None

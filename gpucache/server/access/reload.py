@@ -33,7 +33,11 @@ T = TypeVar("T")
 
 
 class AccessReloader:
-    """`set_quotas` gets reloaded settings first, and may refuse them with an Error."""
+    """Applies new credentials, revocations and settings. Only the trio thread calls it.
+
+    A file that cannot be read changes nothing, and the cause is shown in the status. `set_quotas`
+    gets reloaded settings first, and may refuse them with an Error.
+    """
 
     def __init__(
         self,
@@ -56,12 +60,12 @@ class AccessReloader:
         self._errors = errors
         self._set_quotas = set_quotas
         self._reading = trio.StrictFIFOLock()
-        self._told = 0  # how many revocations have come by request
+        self._revoke_requests = 0
         self._reloads = 0
         self._troubles: dict[str, str] = {}
 
     def start(self) -> None:
-        """The state directory is locked."""
+        """Reads the files for the first time. Call it with the state directory locked."""
         self._identity = self._identity_for(self._settings)
         self.audit.check(self._settings.audit_log)
         self._set_revocations(self._read_revocations(self._settings))
@@ -78,10 +82,10 @@ class AccessReloader:
                 await self._reload(reread)
 
     def revoke(self, text: bytes) -> None:
-        """An operator's request. It waits for the disk, since its answer promises durability."""
+        """Blocks the trio thread until the list is on disk, since the reply promises that."""
         more = Revocations.from_json(text, "the list that was sent")
         self._state.revoke(more, may_wait=False)
-        self._told += 1
+        self._revoke_requests += 1
         self._set_revocations(self._security.revocations | more)
 
     def describe(self) -> SecurityStatus:
@@ -100,10 +104,12 @@ class AccessReloader:
                 await self._take_files()
 
     async def _take_files(self) -> None:
-        told = self._told
+        requests = self._revoke_requests
         read = functools.partial(self._read_revocations, self._settings)
         # A list that was read before a request added to it would undo that request.
-        if (listed := await self._attempt("revocations", read)) and told == self._told:
+        if (
+            listed := await self._attempt("revocations", read)
+        ) and requests == self._revoke_requests:
             self._set_revocations(listed)
         if await self._attempt("credentials", self._identity.refresh):
             log.info("took new credentials, which last until %s", self._identity.expires)
@@ -122,7 +128,7 @@ class AccessReloader:
         return outcome
 
     async def _reload(self, reread: Callable[[], Settings]) -> None:
-        """All of the new settings that can change while it runs, or none of them."""
+        """Applies all the new settings that can change while the server runs, or none of them."""
 
         def read() -> tuple[Settings, ServerIdentity, Revocations]:
             settings, identity = reread(), self._identity
@@ -130,18 +136,22 @@ class AccessReloader:
             revocations = self._read_revocations(settings)
             if settings.credentials != self._settings.credentials:
                 identity = self._identity_for(settings)
-            trio.from_thread.run_sync(self._set_quotas, settings)  # last, since it takes effect
+            trio.from_thread.run_sync(self._set_quotas, settings)  # Last, as it takes effect.
             return settings, identity, revocations
 
         async with self._reading:
-            told = self._told
-            self._troubles.pop("reload", None)  # so that each is answered in the log
+            requests = self._revoke_requests
+            self._troubles.pop("reload", None)  # so that every SIGHUP gets a line in the log
             if (outcome := await self._attempt("reload", read)) is None:
-                # Not its cause: that may quote the file, and the file may hold a secret.
+                # The cause is left out: it may quote the file, which may hold a secret.
                 self.audit.record("reload", None, applied=False)
             else:
                 settings, identity, listed = outcome
-                meanwhile = self._security.revocations if told != self._told else Revocations()
+                meanwhile = (
+                    self._security.revocations
+                    if requests != self._revoke_requests
+                    else Revocations()
+                )
                 self._adopt(settings, identity, listed | meanwhile)
             await self._take_files()
             self._reloads += 1
@@ -151,11 +161,11 @@ class AccessReloader:
         self._settings, self._identity, self.audit.path = settings, identity, settings.audit_log
         self._security.configure(settings.acl, settings.tenants)
         self._security.set_revocations(listed)
-        waiting = self._needs_restart()
+        postponed = self._needs_restart()
         log.info("reloaded the config; changed: %s", ", ".join(changed) or "nothing")
-        if waiting:
-            log.warning("these settings change only with a restart: %s", ", ".join(waiting))
-        self.audit.record("reload", None, applied=True, changed=changed, needs_restart=waiting)
+        if postponed:
+            log.warning("these settings change only with a restart: %s", ", ".join(postponed))
+        self.audit.record("reload", None, applied=True, changed=changed, needs_restart=postponed)
         self._enforce()
 
     def _identity_for(self, settings: Settings) -> ServerIdentity:

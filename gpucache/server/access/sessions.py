@@ -1,4 +1,4 @@
-"""Who was admitted on what terms, so that a change of access reaches them. No I/O. Trio thread."""
+"""Applies a change of access to the clients that are already connected. No I/O. Trio thread."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.slots import SegmentId
 
-# The others are checked at each request, and leave the client holding nothing.
+# These leave a client holding a lease or a mapping. The others matter only during a request.
 _LASTING = frozenset({Permission.READ, Permission.WRITE, Permission.MAP})
 _FEW = 64
 
@@ -21,20 +21,28 @@ HangUp = Callable[[], None]
 
 @dataclass(slots=True)
 class _Client:
-    """It may outlive its connections, by a mapping or a lease."""
+    """A client is remembered after its connections close, while it has a mapping or a lease."""
 
     identity: str
     key: str  # of its latest certificate
-    connections: dict[HangUp, str] = field(default_factory=dict)  # with each one's key
+    connections: dict[HangUp, str] = field(default_factory=dict)  # the value is each one's key
 
 
 @dataclass(slots=True)
 class Disconnected:
+    """What one identity lost in a change of access."""
+
     clients: int = 0
     segments: int = 0
 
 
 class Sessions:
+    """Each client's identity, ACL entry and mapped segments. Only the trio thread calls it.
+
+    A client that loses access is cut off, and every segment whose FD its identity was given is
+    retired, since an FD cannot be taken back. No call fails.
+    """
+
     def __init__(self, store: MemoryStore, security: HotSecurity) -> None:
         self._store = store
         self._security = security
@@ -70,7 +78,7 @@ class Sessions:
         self._enforced = revoked
         narrowed = self._take_new_terms()
         disconnected: dict[str, Disconnected] = defaultdict(Disconnected)
-        doomed = {
+        expelled = {
             holder: client
             for holder, client in self._clients.items()
             if client.identity in narrowed
@@ -79,14 +87,14 @@ class Sessions:
                 for key in (client.key, *client.connections.values())
             )
         }
-        exposed.update(client.identity for holder, client in doomed.items() if not holder.cut_off)
+        exposed.update(client.identity for holder, client in expelled.items() if not holder.cut_off)
         for identity in exposed | narrowed:
             for segment_id in self._handed.pop(identity, ()):
                 segment = self._store.blocks.segment(segment_id)
                 if segment is not None and segment.retired_at is None:
                     self._store.blocks.retire(segment, now)
                     disconnected[identity].segments += 1
-        for holder, client in doomed.items():
+        for holder, client in expelled.items():
             if client.connections or not holder.cut_off:
                 disconnected[client.identity].clients += 1
                 self._store.cut_off(holder, now)
@@ -95,7 +103,7 @@ class Sessions:
         return dict(disconnected)
 
     def _take_new_terms(self) -> set[str]:
-        """Returns the identities that may be holding what they would no longer be given."""
+        """Returns the identities whose access has narrowed since they were admitted."""
         narrowed = set()
         for identity, old in list(self._terms.items()):
             new = self._entry(identity)

@@ -16,9 +16,9 @@ from gpucache.server.error_counts import ErrorCounts, log
 T = TypeVar("T")
 
 _THREADS = 64
-_ABANDON_AFTER_S = 0.5  # past its deadline, which a hung disk or resolver cannot be made to keep
+_ABANDON_AFTER_S = 0.5  # past the deadline, since a hung disk or resolver ignores that
 _BYTES_PER_TIMEOUT = 32 << 20
-_STRIKES = 3
+_OUTAGES_TO_FAIL = 3
 _OUTAGES = (Trouble.UNREACHABLE, Trouble.TIMEOUT, Trouble.DENIED, Trouble.THROTTLED, Trouble.FAILED)
 
 
@@ -47,11 +47,16 @@ def is_outage(fault: ColdFault) -> bool:
 
 
 def timeouts_for(size_bytes: int) -> float:
+    """How many times the usual timeout a transfer of this size may take."""
     return max(1, size_bytes / _BYTES_PER_TIMEOUT)
 
 
 class Calls:
-    """Only refills can make the tier `failing`: a store that refuses writes may still be read."""
+    """Runs each call to the store on a worker thread, and counts failures. Trio thread.
+
+    After several outages in a row during refills, the tier is `failing`, and requests skip it until
+    a probe succeeds. Failed writes do not count, since a store that refuses them may still be read.
+    """
 
     def __init__(
         self,
@@ -66,21 +71,21 @@ class Calls:
         self._log = errors
         self._unresolved: dict[Stage, str] = {}  # how the last call at each stage failed, if it did
         self._threads = trio.CapacityLimiter(_THREADS)
-        self._strikes = 0
-        self._tripped = trio.Event()
+        self._outages_in_a_row = 0
+        self._failed = trio.Event()
         self._first_pause_s, self._longest_pause_s = probe_pause_s
         self._pause_s = self._first_pause_s
 
     @property
     def failing(self) -> bool:
-        return self._tripped.is_set()
+        return self._failed.is_set()
 
     @property
     def trouble(self) -> str | None:
         """What is wrong with the store now, for people."""
         stages = (*_REFILL_STAGES, Stage.PROBE) if self.failing else ()
-        told = (self._unresolved.get(stage) for stage in (*stages, *_RETRIED_STAGES))
-        return next(filter(None, told), "refills stall" if self.failing else None)
+        troubles = (self._unresolved.get(stage) for stage in (*stages, *_RETRIED_STAGES))
+        return next(filter(None, troubles), "refills stall" if self.failing else None)
 
     async def run(self, stage: Stage, work: Callable[[float], T], timeouts: float = 1) -> T:
         """`work` gets its deadline. If this raises, the thread may still be running."""
@@ -91,7 +96,7 @@ class Calls:
                     work, time.monotonic() + within_s, abandon_on_cancel=True, limiter=self._threads
                 )
                 if stage is Stage.PAYLOAD:
-                    self._strikes, self._pause_s = 0, self._first_pause_s
+                    self._outages_in_a_row, self._pause_s = 0, self._first_pause_s
                 self._unresolved.pop(stage, None)
                 return result
             raise ColdFault(Trouble.TIMEOUT, "the store hangs")
@@ -99,23 +104,23 @@ class Calls:
             self.note(stage, fault)
             self._unresolved[stage] = f"{stage.value} failed ({fault.trouble.value}): {fault}"
             if stage in _REFILL_STAGES and is_outage(fault):
-                self.strike()
+                self.count_outage()
             raise
 
     def note(self, stage: Stage, fault: ColdFault) -> None:
         self.errors[stage.value][fault.trouble.value] += 1
         self._log.note(f"cold_{stage.value}", f"{fault.trouble.value}: {fault}")
 
-    def strike(self) -> None:
-        self._strikes += 1
-        if self._strikes >= _STRIKES and not self.failing:
+    def count_outage(self) -> None:
+        self._outages_in_a_row += 1
+        if self._outages_in_a_row >= _OUTAGES_TO_FAIL and not self.failing:
             log.warning("the cold tier is failing, and is skipped until it answers again")
-            self._tripped.set()
+            self._failed.set()
 
     async def probe_while_failing(self) -> None:
-        """So that no request has to wait to find out that the store is back."""
+        """The task that notices when the store is back, so that no request has to try it."""
         while True:
-            await self._tripped.wait()
+            await self._failed.wait()
             await trio.sleep(self._pause_s)
             self._pause_s = min(2 * self._pause_s, self._longest_pause_s)
             try:
@@ -123,7 +128,7 @@ class Calls:
             except ColdFault:
                 continue
             log.info("the cold tier answers again")
-            self._strikes, self._tripped = 0, trio.Event()
+            self._outages_in_a_row, self._failed = 0, trio.Event()
 
     def _probe(self, until: float) -> None:
         try:

@@ -24,6 +24,12 @@ _CROWDED_TOMBSTONES_SHARE = 0.25
 
 
 class Reclaimer:
+    """Deletes packs, renewals and tombstones that are no longer needed. Trio thread.
+
+    A pack that could not be deleted stays queued. Deletions are ordered so that any shard can
+    finish one that was cut short.
+    """
+
     def __init__(self, calls: Calls, catalog: Catalog, sync: CatalogSync, timings: Timings) -> None:
         self.reclaimed_packs = 0
         self.queued = 0
@@ -39,7 +45,7 @@ class Reclaimer:
             self._wake.notify()
 
     async def run(self) -> None:
-        """It goes by the last whole survey's time, since renewals are known only up to then."""
+        """Judges age by the last complete sync's time, since renewals are known only up to then."""
         cleaned_as_of = -math.inf
         while True:
             notified, as_of = self._wake.next, self._sync.as_of
@@ -59,7 +65,7 @@ class Reclaimer:
                 await notified.wait()
 
     async def renew(self) -> None:
-        """The next survey reads these back, and so learns their time by the store's clock."""
+        """Writes renewals. The next sync reads them back, and learns their time from the store."""
         packs = list(self._catalog.packs.values())
         due = await trio.to_thread.run_sync(reclaim.due_for_renewal, packs)
         with contextlib.suppress(ColdFault):
@@ -106,7 +112,7 @@ class Reclaimer:
         for kind in (Kind.PAYLOAD, Kind.MANIFEST):
             if not await self._delete(kind, pack.name):
                 return False
-        if self._catalog.forget(pack):  # a survey may have been the first to see it gone
+        if self._catalog.forget(pack):  # A sync may have noticed the deletion first.
             self._sync.used_bytes -= pack.size_bytes
         self.reclaimed_packs += 1
         return True
@@ -118,16 +124,16 @@ class Reclaimer:
             spent = reclaim.is_spent(
                 written_at, fmt.names_in(ids), self._catalog.packs, sync.unread
             )
-            # During a survey, a pack may be missing only because it is yet to be loaded.
+            # During a sync, a pack may be missing only because it is yet to be loaded.
             if spent and written_at < sync.as_of and await self._delete(Kind.RENEWAL, name):
                 sync.renewals.pop(name, None)
 
     async def _delete_spent_tombstones(self, as_of: float) -> None:
-        """One is spent when every pack from before it has landed, and it kills none of them."""
+        """A tombstone is spent once every older pack has been seen, and it covers none of them."""
         catalog = self._catalog
         seen_until = min(as_of, min(self._sync.unread.values(), default=math.inf))
         settled_before = seen_until - self._timings.cold_settle_s
-        # Then even packs with live blocks go, or there would soon be no room for a tombstone.
+        # If tombstones crowd the catalog, even packs with live blocks go, to make room for more.
         crowded = catalog.tombstones_share > _CROWDED_TOMBSTONES_SHARE
         useless: set[Pack] = set()
         for tombstone in list(catalog.tombstones.values()):

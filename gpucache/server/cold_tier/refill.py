@@ -31,8 +31,8 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.store.tier import UNMAP_WAIT_S
 
 READERS = 16
-# A request costs as much CPU as megabytes do, so pieces grow once every reader has one. But a
-# chain's head is of use without its tail, so no piece is far larger than all those before it.
+# A request costs as much CPU as several megabytes do, so pieces grow once every reader has one. But
+# a Get can use a chain's head alone, so no piece is far larger than all those before it together.
 LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 8 << 20, 64 << 20
 _PIECE_GROWTH = 7
 _OPEN_PACKS = 16
@@ -44,7 +44,7 @@ INDEX_BYTES = (_OPEN_PACKS + 2 * READERS) * fmt.MAX_OBJECT_BYTES // 2 + _MAX_BLO
 
 @dataclass(slots=True, eq=False)
 class Piece:
-    """Blocks that follow each other in their chain and lie in one pack."""
+    """Blocks that follow each other in their chain and lie in one pack. They are one read."""
 
     keyspace: Keyspace
     pack: Pack
@@ -71,6 +71,12 @@ class Piece:
 
 
 class Refiller:
+    """Cuts chains into pieces and reads them in parallel. Only the trio thread calls it.
+
+    Every piece ends as `done`. One that fails commits no block, and its chain starts no later
+    piece. A damaged pack is marked as broken and skipped until the next sync.
+    """
+
     def __init__(
         self,
         calls: Calls,
@@ -162,7 +168,7 @@ class Refiller:
     async def _open_packs(
         self, by_pack: dict[Pack, list[Piece]], opened: dict[Pack, trio.Event]
     ) -> None:
-        """Begun at once, they would share the GIL, and no read could begin until all were open."""
+        """Staggers the openings. Together, they would share the GIL and delay the first read."""
         async with trio.open_nursery() as openers:
             for pack, pieces in by_pack.items():
                 openers.start_soon(self._open_pack, pieces, opened[pack])
@@ -199,7 +205,7 @@ class Refiller:
             await self._calls.run(Stage.HEAD, head)
             if not pack.manifest:
                 return await self._calls.run(Stage.MANIFEST, read)
-            with self._noted(Stage.MANIFEST):  # its key may have been retired
+            with self._noted(Stage.MANIFEST):  # Its key may have been retired.
                 return OpenPack(keyring, pack.name, pack.manifest)
 
     async def _fetch(self, piece: Piece) -> None:
@@ -214,7 +220,7 @@ class Refiller:
                 number, contract = next(self._numbers), piece.keyspace.contract
                 lease = store.open(holder, number, contract, trio.current_time(), is_fill=True)
                 stack.callback(store.release, holder, number)
-                if lease.keyspace is not piece.keyspace:  # it was flushed or evicted meanwhile
+                if lease.keyspace is not piece.keyspace:  # It was flushed or evicted meanwhile.
                     return
                 lease.stamp = piece.stamp
                 short = await self._reserve(lease, b"".join(piece.keys))
@@ -257,7 +263,7 @@ class Refiller:
             self._store.end_copy(lease, 0, moved)
 
     def _commit(self, piece: Piece, lease: Lease) -> None:
-        """A tombstone or an epoch from before the fill began has not voided it, so look again."""
+        """Checks tombstones and ownership again, which may have changed before the fill began."""
         if piece.ownership_version != self._sync.ownership_version:
             raise Fault(Cause.COLD, "the keys may have changed owners")
         fingerprints = self._sync.fingerprints(piece.keyspace, b"".join(piece.keys))[
@@ -286,7 +292,7 @@ class Refiller:
 
     @contextlib.contextmanager
     def _broken_on_fault(self, pack: Pack) -> Iterator[None]:
-        """A pack that is not as it should be is passed over, so that a put writes a new one."""
+        """Marks a damaged or missing pack, so that it is skipped and a put writes a new one."""
         try:
             yield
         except ColdFault as fault:

@@ -24,12 +24,17 @@ from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import HOST
 
-_EARLY_SHARE = 4  # lookups have at most this part of the host tier on its way
-_STALL_S = 0.25  # a Get that waited this long for nothing counts against the store
+_EARLY_SHARE = 4  # Lookups may order at most a quarter of the host tier at once.
+_STALL_S = 0.25  # A Get that waited this long and got nothing counts as an outage.
 
 
 @dataclass(slots=True)
 class ColdRequests:
+    """The dispatcher's `ColdBlocks`, and its counts of hits. Only the trio thread calls it.
+
+    While the store is failing or its tombstones are unread, cold blocks are a miss.
+    """
+
     latency_ms: int
     store: MemoryStore
     calls: Calls
@@ -46,14 +51,14 @@ class ColdRequests:
     def contains(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes, wait_ms: int
     ) -> NDArray[np.bool_]:
-        """Like the store's, with the blocks that a Get which waits that long would try for."""
+        """Like the store's, but also finds cold blocks if a Get could have them in `wait_ms`."""
         elsewhere = self._find if self._is_usable(wait_ms) else None
         return self.store.contains(tenant, contracts, keys, elsewhere)
 
     def refill_early(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
     ) -> None:
-        """`contains` has found these."""
+        """Starts to refill keys that `contains` has found, within a share of the host tier."""
         store, refiller = self.store, self.refiller
         room_bytes = store.blocks.tiers[HOST].size.room_bytes
         share_bytes = (room_bytes // _EARLY_SHARE - refiller.pending_bytes) // len(contracts)
@@ -66,7 +71,7 @@ class ColdRequests:
     def continue_get(
         self, lease: Lease, keys: bytes, short: Cause | None, wait_ms: int, now: float
     ) -> "ColdGet | None":
-        """After the pin of what memory has. None if that is the whole answer."""
+        """Orders the blocks that follow the pinned ones. Returns None if there are none."""
         keyspace, held = lease.keyspace, len(lease.rows)
         self.writer.note_use(keyspace, keys[: held * KEY_BYTES], now)
         rest = keys[held * KEY_BYTES :]
@@ -87,7 +92,7 @@ class ColdRequests:
     def invalidate(
         self, tenant: str, contract: EngineBlockContract, keys: bytes
     ) -> TombstoneRecord | None:
-        """Even what the catalog lacks is buried: its pack may be unread, or still on its way."""
+        """The tombstone also names keys that the catalog lacks: their pack may be yet to come."""
         keyspace = self._keyspace(tenant, contract)
         self.writer.note_invalidation(keyspace, keys)
         return self.tombstones.add(
@@ -97,8 +102,9 @@ class ColdRequests:
     def flush(
         self, tenant: str | None, namespace: str | None, model: str | None
     ) -> TombstoneRecord | None:
-        """None stands for any."""
-        self.sync.wanted.notify()  # the other shards' tombstones kill packs that do not name them
+        """A name that is None matches any."""
+        # Packs that other shards wrote are covered too, so learn of them soon.
+        self.sync.wanted.notify()
         scope = fmt.scope(self.sync.keyring, tenant, namespace, model)
         return self.tombstones.add(fmt.Tombstone(scope=scope))
 
@@ -117,7 +123,10 @@ class ColdRequests:
 
 @dataclass(slots=True)
 class ColdGet:
-    """A pin that grows as its pieces arrive, so that none is evicted before the reply."""
+    """A Get whose pin grows as its pieces arrive, so that none is evicted before the reply.
+
+    Only the trio thread calls it. If a piece fails or is late, the pin keeps the blocks before it.
+    """
 
     tier: ColdRequests
     lease: Lease
@@ -142,10 +151,10 @@ class ColdGet:
         if self.pieces:
             self.short = Cause.COLD
             self.tier.late_gets += 1
-            # A large piece outlasts a short wait on the best of stores.
+            # Even a healthy store takes longer than a short wait to send a large piece.
             flowed = self.pieces[0].arrived_bytes - self._arrived_before_bytes >= LEAST_PIECE_BYTES
             if not (self.refilled or flowed) and now - self.began_at >= _STALL_S:
-                self.tier.calls.strike()
+                self.tier.calls.count_outage()
         self.tier.hit_blocks += self.refilled
         self.tier.hit_bytes += self.refilled * self.lease.block_bytes
         return True

@@ -28,7 +28,7 @@ _LOADERS = 8
 _LOADS_PER_CALL = 32
 _LIST_TIMEOUTS = 15  # a listing is many requests
 _MERGE_TICK_S = 0.25
-_SETTLED = (
+_NOT_RETRIED = (
     Trouble.OTHER_CLUSTER,
     Trouble.OTHER_IDENTITY,
     Trouble.UNKNOWN_KEY,
@@ -37,6 +37,12 @@ _SETTLED = (
 
 
 class CatalogSync:
+    """Lists the store and loads what is new into the catalog. Only the trio thread calls it.
+
+    It also holds the keyring and the store's clock. A sync that fails keeps what it has loaded, but
+    does not advance `as_of`, so nothing is reclaimed on the strength of a partial view.
+    """
+
     def __init__(
         self,
         calls: Calls,
@@ -48,7 +54,7 @@ class CatalogSync:
     ) -> None:
         self.keyring = Keyring.read_or_create(key_file)
         self.used_bytes = 0
-        self.as_of = -math.inf  # the last whole survey saw all that was stored before this
+        self.as_of = -math.inf  # The last complete sync saw all that was stored before this.
         self.renewals: dict[str, tuple[float, bytes]] = {}  # when, and the ids of which packs
         self.unread: dict[str, float] = {}  # our manifests that are not in the catalog, and when
         self.refused: dict[Kind, dict[str, Trouble]] = {kind: {} for kind in Kind}
@@ -70,7 +76,7 @@ class CatalogSync:
 
     @property
     def knows_tombstones(self) -> bool:
-        """Until it does, nothing may be served: a key's last owner may have invalidated it."""
+        """Until then no cold block is served: a key's last owner may have invalidated it."""
         return self._version_read == self.ownership_version
 
     @property
@@ -78,7 +84,7 @@ class CatalogSync:
         return self._version_done != self.ownership_version
 
     def now(self) -> float:
-        """By the store's clock."""
+        """The time by the store's clock."""
         return time.monotonic() + self._clock_offset_s
 
     def fingerprints(self, keyspace: Keyspace, keys: bytes) -> Fingerprints:
@@ -91,13 +97,13 @@ class CatalogSync:
         return Counter(why.value for each in self.refused.values() for why in each.values())
 
     async def sync(self) -> None:
-        """Raises ColdFault if the store did not let it finish."""
+        """Makes one pass over the store. Raises ColdFault if it could not finish."""
         ownership_version, catalog = self.ownership_version, self._catalog
         await self._read_keys()
         if (tenants := self._tenants()) != self._packs.tenants:
             self._packs.tenants = tenants
             self.refused[Kind.MANIFEST].clear()
-        # What this shard adds from here on may not be listed, and has not therefore gone.
+        # Only these can be taken as deleted. What this shard adds later may miss the listing.
         packs = dict(catalog.packs)
         tombstones = {name: each for name, each in catalog.tombstones.items() if each.written_at}
 
@@ -111,7 +117,7 @@ class CatalogSync:
 
         manifests, new, gone = await self._list(Kind.MANIFEST, packs)
         await self._forget([packs[name] for name in gone])
-        for name in gone_tombstones:  # only now, for their packs were deleted before them
+        for name in gone_tombstones:  # after the packs, which were also deleted first
             catalog.forget(tombstones[name])
         for pack in packs.values():
             pack.broken = False
@@ -125,7 +131,7 @@ class CatalogSync:
         self._version_done = ownership_version
 
         renewals, whole = await self._take_renewals(whole)
-        used_before = self.used_bytes  # what this shard has done so far, the listing will show
+        used_before = self.used_bytes  # The listing will include this shard's writes so far.
         payloads = await self._listing(Kind.PAYLOAD)
         listed = await trio.to_thread.run_sync(
             _size_of, tombstone_listing, manifests, renewals, payloads
@@ -225,7 +231,7 @@ class CatalogSync:
     ) -> bool:
         """Returns whether the store gave all that was asked for."""
         refused, whole = self.refused[kind], True
-        names = [name for name in names if refused.get(name) not in _SETTLED]
+        names = [name for name in names if refused.get(name) not in _NOT_RETRIED]
         step = min(_LOADS_PER_CALL, len(names) // _LOADERS + 1)
         batches = (names[at : at + step] for at in range(0, len(names), step))
 
@@ -269,7 +275,7 @@ class CatalogSync:
             self.refused[kind].pop(name, None)
             outcome()
             return True
-        if outcome.trouble is Trouble.MISSING:  # reclaimed since it was listed
+        if outcome.trouble is Trouble.MISSING:  # It was reclaimed since it was listed.
             return kind is not Kind.TOMBSTONE
         if self.refused[kind].get(name) is not outcome.trouble:
             self._calls.note(Stage.LOAD, outcome)

@@ -25,11 +25,11 @@ from gpucache.server.timings import Timings
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire.status import ColdStatus
 
-_LOADING_PAUSE_S = 5.0  # at most, while it cannot serve for want of a listing
+_LOADING_PAUSE_S = 5.0  # the longest pause between syncs while the catalog is still loading
 
 
 def memory_needs(settings: ColdSettings) -> tuple[int, int]:
-    """The most that it takes of staging, and of index."""
+    """Returns the most staging memory and the most index memory that the cold tier takes."""
     if settings.location is None:
         return 0, 0
     catalog_bytes = settings.catalog_memory + MANIFESTS_BYTES
@@ -38,7 +38,12 @@ def memory_needs(settings: ColdSettings) -> tuple[int, int]:
 
 
 class ColdTier:
-    """It rings `progress` for the requests that wait on it, and hears there of new segments."""
+    """The cold tier's parts and tasks. Only the trio thread calls it.
+
+    Trouble with the object store never ends a task: blocks miss, and the status says why. It
+    notifies `progress` for the requests that wait on it, and waits on the same signal for new
+    segments.
+    """
 
     def __init__(
         self,
@@ -60,7 +65,7 @@ class ColdTier:
         listed = frozenset(entry.tenant for entry in settings.acl)
 
         def tenants() -> frozenset[str]:
-            """One that a reload has admitted counts from its first request."""
+            """A tenant that a reload has added counts from its first request."""
             return listed.union(store.blocks.tenants)
 
         self._catalog = catalog = Catalog(own.catalog_memory)
@@ -154,7 +159,7 @@ class ColdTier:
         self._progress.notify()
 
     async def _keep_syncing(self) -> None:
-        """Often at first, for the keys' last owner may still be flushing."""
+        """Syncs often after a change, since the keys' last owner may still be writing."""
         least_s, most_s = self._timings.cold_sync_pause_s
         most_s, pause_s = min(most_s, self._settings.retention_seconds / 4), least_s
         while True:

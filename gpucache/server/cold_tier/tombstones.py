@@ -19,6 +19,12 @@ _RETRY_RANGE_S = (0.05, 5.0)
 
 
 class Tombstones:
+    """The queue of tombstones, and the tasks that write them. Only the trio thread calls it.
+
+    A failed write is tried again until it succeeds. A tombstone that is still queued when the
+    server dies is lost, which is why no invalidation is confirmed before then.
+    """
+
     def __init__(
         self, calls: Calls, catalog: Catalog, sync: CatalogSync, on_progress: Callable[[], None]
     ) -> None:
@@ -30,7 +36,10 @@ class Tombstones:
         self._ordered, self._orders = trio.open_memory_channel[TombstoneRecord](MAX_PENDING)
 
     def add(self, body: Tombstone) -> TombstoneRecord | None:
-        """It holds on this shard at once, and is durable when it has its time. None: no room."""
+        """Puts a tombstone in force on this shard, and queues it. Returns None if there is no room.
+
+        It is durable once its `written_at` is set.
+        """
         if self.pending >= MAX_PENDING or self._catalog.tombstones_share >= _MAX_SHARE:
             return None
         tombstone = TombstoneRecord(fmt.new_name(), body, None)

@@ -1,6 +1,6 @@
-"""Write-behind: from blocks that were put or used to published packs. Trio thread.
+"""Write-behind: packs the blocks that were put or used, and uploads them. Trio thread.
 
-A request only leaves a note here. Blocks are held just while one pack's worth is copied out.
+A request only queues keys here. Blocks are held just while one pack's worth is copied out.
 """
 
 import functools
@@ -55,6 +55,13 @@ class _PendingPack:
 
 
 class Writer:
+    """The blocks on their way to the store: as notes, in the backlog, and then in pending packs.
+
+    Only the trio thread calls it, and no call waits. A failed upload is tried again for some
+    minutes, and then its blocks are queued anew. A block that is evicted first, or does not fit the
+    queue, is counted in `lost_blocks`.
+    """
+
     def __init__(
         self,
         settings: ColdSettings,
@@ -93,7 +100,7 @@ class Writer:
         self._uses_end_at = 0.0
         self._under_way: set[bytes] = set()  # by name
         self._staged_bytes = 0
-        self._other_queued_bytes = 0  # of the blocks in notes and in parcels
+        self._other_queued_bytes = 0  # of the blocks in notes and in pending packs
         self._uploads = trio.Semaphore(_UPLOADS)
         self._wake = Signal()
 
@@ -128,7 +135,7 @@ class Writer:
             self.note_put(keyspace, keys)
 
     def note_invalidation(self, keyspace: Keyspace, keys: bytes) -> None:
-        """The tombstone kills the copies on their way, so another put must make new ones."""
+        """The tombstone covers the copies that are on their way, so a later put must be written."""
         self._under_way.difference_update(keyspace.names(keys).tolist())
 
     def flush(self) -> None:
@@ -150,7 +157,7 @@ class Writer:
                 await trio.sleep(_TICK_S)
 
     async def _sort_notes(self) -> None:
-        """Many at a time, since each look at the catalog has a fixed cost."""
+        """Moves notes to the backlog in batches, since a look at the catalog has a fixed cost."""
         while self._noted:
             keyspace, keys = self._noted.popleft()
             while self._noted and self._noted[0][0] is keyspace and len(keys) < 1024 * KEY_BYTES:
@@ -232,7 +239,7 @@ class Writer:
         source, on_gpu = self._memory.spans(rows, block_bytes)
         copy: Callable[[Spans, Spans], None] = self._memory.copy_by_gpu if on_gpu else Spans.copy_to
         with self._blocks.holding(rows):
-            # Not abandoned when cancelled: only the thread's end frees the blocks.
+            # A cancel waits for the thread, since the blocks must stay held until it ends.
             await trio.to_thread.run_sync(draft.fill, functools.partial(copy, source))
 
     async def _deliver(self, pending: _PendingPack) -> None:
@@ -240,7 +247,7 @@ class Writer:
             header, manifest = await trio.to_thread.run_sync(pending.draft.seal, self._sync.keyring)
             async with self._uploads:
                 stored = await self._publish(pending)
-            if stored is None:  # if its blocks are still in memory, they get another pack
+            if stored is None:  # Blocks that are still in memory get another pack.
                 self.note_put(pending.keyspace, pending.keys)
                 return
             scopes = self._sync.scopes(pending.keyspace)
@@ -253,7 +260,7 @@ class Writer:
             self._finish(pending)
 
     async def _publish(self, pending: _PendingPack) -> bytes | None:
-        """The same bytes go to the same names again. After a failed PUT nothing is deleted."""
+        """Returns the stored manifest, or None if time ran out. A retry sends the same bytes."""
         adapter, draft = self._calls.adapter, pending.draft
         pause_s, has_payload = _RETRY_RANGE_S[0], False
         while trio.current_time() < pending.give_up_at:

@@ -1,4 +1,4 @@
-"""Who gets a connection, and the rule that a connection's trouble stays its own. Trio thread."""
+"""Accepts connections, limits their number, and keeps their errors apart. Trio thread."""
 
 import math
 import resource
@@ -22,9 +22,9 @@ MAX_CONNECTIONS = 16384
 
 class OnAuthenticated(Protocol):
     def __call__(self, tenant: str, *, is_client: bool = False) -> None:
-        """To be called once, when the tenant is known. Raises a Fault if there is no place.
+        """Call it once, when the tenant is known. It raises a Fault if a limit is reached.
 
-        A client is a control connection, which its lanes and its unix socket come after.
+        `is_client` is for a control connection. A client's lanes and unix socket are not clients.
         """
 
 
@@ -32,7 +32,11 @@ Handler = Callable[[socket.socket, OnAuthenticated], Awaitable[None]]
 
 
 class Acceptor:
-    """Accepts connections. Strangers have little time, and make way for newer ones."""
+    """Runs a task for each connection, and counts them by tenant. Only the trio thread calls it.
+
+    An unauthenticated connection is closed after `authenticate_s`, or earlier to make room for a
+    newer one. An error in a handler, even a bug, is counted and closes only that connection.
+    """
 
     def __init__(
         self,
@@ -60,16 +64,16 @@ class Acceptor:
             while True:
                 await trio.lowlevel.wait_readable(listener)
                 try:
-                    # Several at a turn, or a busy loop would leave a client behind a flood.
+                    # Accepting one at a time would leave a client queued behind a flood.
                     for _ in range(1 + self._most_unauthenticated // 16):
                         sock, where = listener.accept()
                         peer = Address(*where[:2]) if isinstance(where, tuple) else None
                         nursery.start_soon(self._serve, sock, peer, handler)
                 except (BlockingIOError, ConnectionError):
                     continue
-                except OSError as error:  # out of FDs or memory, for now
+                except OSError as error:  # The process is out of FDs or memory for now.
                     self._errors.note("accept", error)
-                    self._turn_one_away()
+                    self._evict_unauthenticated()
                     await trio.sleep(0.05)
 
     async def _serve(self, sock: socket.socket, peer: Address | None, handler: Handler) -> None:
@@ -77,7 +81,7 @@ class Acceptor:
         admitted: list[tuple[Counter[str], str]] = []
 
         def on_authenticated(tenant: str, *, is_client: bool = False) -> None:
-            self._check_place(tenant, is_client)
+            self._check_limits(tenant, is_client)
             for counts in (self._open, self._clients) if is_client else (self._open,):
                 counts[tenant] += 1
                 admitted.append((counts, tenant))
@@ -85,7 +89,7 @@ class Acceptor:
             self._forget(host, scope)
 
         if self._unauthenticated_count >= self._most_unauthenticated:
-            self._turn_one_away()
+            self._evict_unauthenticated()
         self._unauthenticated.setdefault(host, {})[scope] = None
         self._unauthenticated_count += 1
         try:
@@ -101,7 +105,7 @@ class Acceptor:
             for counts, tenant in admitted:
                 counts[tenant] -= 1
 
-    def _check_place(self, tenant: str, is_client: bool) -> None:
+    def _check_limits(self, tenant: str, is_client: bool) -> None:
         # One tenant must leave places for the others.
         share = self._most if self._security.tenant_count == 1 else self._most // 2
         if self._open[tenant] >= share or self._open.total() >= self._most:
@@ -128,8 +132,8 @@ class Acceptor:
         elif isinstance(error, Fault) and error.cause is not Cause.UNREACHABLE:
             self._errors.note(f"connection_{error.cause.value}", error)
 
-    def _turn_one_away(self) -> None:
-        """The oldest of the host that has most, so that a flood displaces its own connections."""
+    def _evict_unauthenticated(self) -> None:
+        """Closes the oldest from the host that has most, so that a flood displaces only itself."""
         if self._unauthenticated:
             host = max(self._unauthenticated, key=lambda each: len(self._unauthenticated[each]))
             oldest = next(iter(self._unauthenticated[host]))

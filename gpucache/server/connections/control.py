@@ -20,14 +20,22 @@ from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import TlsSession
 from gpucache.transport.wire import frames, messages
 
-MAX_HELLO_BYTES = 4 << 10  # a stranger gets no large buffer
+MAX_HELLO_BYTES = 4 << 10  # so that an unauthenticated peer cannot claim a large buffer
 _RECEIVE_BYTES = 256 << 10
 _UNAUTHENTICATED_RECEIVE_BYTES = 16 << 10
-# A handshake takes a few reads. Strangers that drip their bytes must not take the loop.
-_PROMPT_READS, _DRIP_PAUSE_S = 8, 0.5
+# A handshake takes a few reads. After those, an unauthenticated peer is read only slowly, so that
+# peers that send a byte at a time cannot keep the loop busy.
+_HANDSHAKE_READS, _SLOW_READ_PAUSE_S = 8, 0.5
 
 
 class ControlConnection:
+    """One client's control connection, from the TLS handshake until it closes. Trio thread.
+
+    Requests are handled in order, but a reply that must wait holds up no later one. However the
+    connection ends, its pending replies are undone and the dispatcher is told. `end` closes it from
+    outside.
+    """
+
     def __init__(
         self,
         stream: trio.SocketStream,
@@ -98,7 +106,7 @@ class ControlConnection:
                 waits.start_soon(self._answer_later, frame, arrived_at, reply)
             else:
                 await self._reply(frame, arrived_at, reply)
-            if self._frames.mid_frame:  # or else the next read lets the others have their turn
+            if self._frames.mid_frame:  # Otherwise the next read yields to other connections.
                 await trio.lowlevel.checkpoint()
 
     async def _next_frame(self) -> frames.Frame | None:
@@ -108,8 +116,8 @@ class ControlConnection:
             while (frame := self._frames.next_frame()) is None:
                 if self._tls.closed_by_peer:
                     return None
-                if is_unauthenticated and (reads := reads + 1) > _PROMPT_READS:
-                    await trio.sleep(_DRIP_PAUSE_S)
+                if is_unauthenticated and (reads := reads + 1) > _HANDSHAKE_READS:
+                    await trio.sleep(_SLOW_READ_PAUSE_S)
                 if self._frames.mid_frame:
                     stalled_at = stalled_at or trio.current_time() + self._stall_s
                 with trio.fail_at(stalled_at) if stalled_at else contextlib.nullcontext():
@@ -119,7 +127,7 @@ class ControlConnection:
                 self._frames.feed(self._tls.receive(data))
                 await self._flush()
         except ssl.SSLError:
-            await self._flush()  # the alert tells the client what is wrong with its certificate
+            await self._flush()  # The alert tells the client what is wrong with its certificate.
             raise
         except Fault as fault:
             await self._send(0, messages.Refused(fault.cause, str(fault)))
@@ -127,7 +135,7 @@ class ControlConnection:
         return frame
 
     async def _receive(self, most_bytes: int) -> bytes:
-        """Unlike the stream's own, it takes one turn of the loop and no read that must fail."""
+        """Unlike the stream's `receive_some`, this never tries a read before data has arrived."""
         while True:
             await trio.lowlevel.wait_readable(self._fd)
             try:
@@ -146,7 +154,7 @@ class ControlConnection:
                     break
                 with trio.move_on_at(min(pending.until, trio.current_time() + UNMAP_WAIT_S / 4)):
                     await notified.wait()
-        except trio.Cancelled:  # the connection has ended
+        except trio.Cancelled:  # The connection has ended.
             self._dispatcher.give_up(pending)
             raise
         await self._reply(frame, arrived_at, reply)
@@ -176,7 +184,7 @@ class ControlConnection:
         return not self._unsent
 
     async def _let_client_read(self) -> None:
-        """Closing with unread input would reset the connection, and lose our last words."""
+        """Closing with unread input would reset the connection, and lose the last reply."""
         with trio.move_on_after(1), contextlib.suppress(trio.BrokenResourceError):
             await self._stream.send_eof()
             while await self._stream.receive_some(_RECEIVE_BYTES):

@@ -15,6 +15,11 @@ _FORGOTTEN_S = 1e-9  # one request's time falls to this in about two seconds
 
 
 class TenantFairness:
+    """Each tenant's recent use of the trio thread, which alone calls it.
+
+    A request that is cancelled while it waits here leaves nothing behind.
+    """
+
     def __init__(self) -> None:
         self._used_s: dict[str, float] = {}
         self._total_s = 0.0
@@ -22,7 +27,7 @@ class TenantFairness:
         self._queues: dict[str, trio.StrictFIFOLock] = defaultdict(trio.StrictFIFOLock)
 
     async def wait(self, tenant: str) -> None:
-        """Returns without a checkpoint unless the tenant must make way."""
+        """Returns without a checkpoint, unless the tenant has used more than the average."""
         tenants = len(self._used_s)
         if tenants > 1 and self._used_s.get(tenant, 0) * tenants > self._total_s:
             async with self._queues[tenant]:

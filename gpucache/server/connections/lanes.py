@@ -28,13 +28,20 @@ from gpucache.transport.wire.records import Answer, Op
 
 MAX_LANES_PER_CONNECTION = 16
 WORKERS = min(64, max(16, 4 * len(os.sched_getaffinity(0))))
-STEP_BYTES = 2 << 20  # longer than a client's, since the lanes of all clients share one GIL here
+# A step is longer than a client's, since the lanes of all clients share one GIL here.
+STEP_BYTES = 2 << 20
 _REQUEST_BYTES = records.REQUEST.size + records.TAG_BYTES
 _SCRATCH_BYTES = 2 * STEP_BYTES
 STAGING_BYTES = WORKERS * _SCRATCH_BYTES
 
 
 class LaneServer:
+    """Serves all lanes, with a bounded number of workers. Only the trio thread calls it.
+
+    Any error closes its lane. Blocks of a copy that failed do not count as copied, and they stay
+    held until the worker has stopped touching them.
+    """
+
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -47,7 +54,7 @@ class LaneServer:
         self._memory = segment_memory
         self._budget = budget
         self._workers = trio.Semaphore(WORKERS)
-        self._threads = trio.CapacityLimiter(WORKERS)  # apart from those that make segments
+        self._threads = trio.CapacityLimiter(WORKERS)  # Segments are made on other threads.
         self._shares: dict[tuple[str, int], trio.Semaphore] = {}
         self._idle_scratch: list[Scratch] = []
         self._sockets: dict[Peer, set[socket.socket]] = {}
@@ -102,7 +109,7 @@ class LaneServer:
             moved = count
         finally:
             store.end_copy(lease, first, moved)
-        if is_fill:  # only now, so that a Commit cannot overtake `end_copy`
+        if is_fill:  # The answer goes after `end_copy`, so that no Commit can come before it.
             await trio.lowlevel.wait_writable(lane.socket)
             record = lane.outgoing.close_small(bytes([Answer.OK]))
             if lane.socket.send(record, socket.MSG_DONTWAIT) < len(record):
@@ -127,11 +134,14 @@ class LaneServer:
 
         async with self._share(lease.holder.tenant), self._workers:
             with self._scratch() as scratch:
-                # Not abandoned when cancelled: only the thread's end frees the blocks.
+                # A cancel waits for the thread, since the blocks must stay held until it ends.
                 await trio.to_thread.run_sync(move, scratch, limiter=self._threads)
 
     def _share(self, tenant: str) -> trio.Semaphore:
-        """A tenant whose clients stall must leave workers for the others, which a reload adds."""
+        """Limits a tenant to half of the workers if there are others, in case its clients stall.
+
+        A reload can add tenants, so the limit is part of the key.
+        """
         share = WORKERS if self._dispatcher.security.tenant_count == 1 else WORKERS // 2
         if (tenant, share) not in self._shares:
             self._shares[tenant, share] = trio.Semaphore(share)
@@ -150,7 +160,7 @@ class LaneServer:
 
 
 async def _let_client_read(sock: socket.socket) -> None:
-    """A writer reads its answer only once it has sent, and closing on it would lose the answer."""
+    """A writer reads its answer only once it has sent all. An early close would lose the answer."""
     sock.shutdown(socket.SHUT_WR)
     unused = bytearray(256 << 10)  # with MSG_TRUNC the kernel drops the bytes and copies none
     with trio.move_on_after(1):

@@ -1,4 +1,4 @@
-"""The listening sockets. Trio thread."""
+"""Opens the listening sockets, or says which setting to change. Trio thread."""
 
 import contextlib
 import errno

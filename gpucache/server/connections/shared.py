@@ -1,4 +1,4 @@
-"""The server's end of the shared path: FDs out, notices out, and proof of death. Trio thread."""
+"""The server's end of the shared path, which lets a client map segments. Trio thread."""
 
 import contextlib
 import os
@@ -24,7 +24,12 @@ from gpucache.transport.wire import messages as m
 
 
 class AttachedClient:
-    """One client's unix socket, from its ticket until it has detached or died."""
+    """One client's unix socket, from its ticket until it has detached or died. Trio thread.
+
+    It offers segments, sends their FDs, and asks for them to be unmapped. A closed socket does not
+    prove that the client has stopped writing, so what the client has mapped counts as mapped until
+    it says otherwise or its pidfd shows that it has died.
+    """
 
     def __init__(
         self,
@@ -92,7 +97,7 @@ class AttachedClient:
         except (OSError, Fault):
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
-            # A closed socket proves nothing: while it has an FD of ours, only its death does.
+            # If the client still has a segment, `serve` goes on waiting for its death.
             if self._store.holders.imported(holder):
                 return
         attached.cancel()
@@ -115,7 +120,7 @@ class AttachedClient:
             await self._send_handle(holder, segment)
 
     async def _send_handle(self, holder: Holder, segment: Segment) -> None:
-        # Its Unmap must not overtake it, and until that is answered the FD stays open.
+        # Counting the client as an importer first keeps the segment alive during the send.
         had_it = holder.name in segment.importers
         segment.importers.add(holder.name)
         self._sessions.handed_over(holder, segment.id)
@@ -125,7 +130,7 @@ class AttachedClient:
         try:
             with self._memory.descriptor(segment.id) as fd:
                 await self._deliver(handle, fd)
-        except (OSError, Fault) as error:  # too many FDs are open or in flight, say
+        except (OSError, Fault) as error:  # For example, too many FDs are in flight.
             if not had_it:
                 self._store.holders.unmapped(holder, segment)
             self._note(error)
@@ -158,12 +163,12 @@ class AttachedClient:
                 return packets.receive(self._socket, kinds)
 
     async def _send(self, notice: m.Notice) -> None:
-        """A client that no longer reads may still have a Detach to send, so this never raises."""
+        """Never raises, since a client that has stopped reading may still send a Detach."""
         try:
             await self._deliver(notice)
         except OSError as error:
             self._note(error)
-            # It would wait for this notice for ever. The end of them all makes it unmap everything.
+            # The client would wait for this notice for ever. An end of file makes it unmap all.
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 

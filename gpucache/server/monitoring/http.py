@@ -16,6 +16,11 @@ _PLAIN = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class HttpEndpoints:
+    """Answers HTTP requests, and keeps the last metrics for a moment. Trio thread.
+
+    A request that is not valid HTTP gets an error status, and affects no other connection.
+    """
+
     def __init__(
         self, metrics: Callable[[], bytes], why_not_ready: Callable[[], str | None]
     ) -> None:
@@ -24,7 +29,7 @@ class HttpEndpoints:
         self._scraped = (b"", -_METRICS_FRESH_S)
 
     async def serve(self, sock: socket.socket) -> None:
-        """The peer stays a stranger, so the door bounds its time and its number."""
+        """Answers one request. The caller bounds its time."""
         http = h11.Connection(h11.SERVER, MAX_REQUEST_BYTES)
         async with trio.SocketStream(trio.socket.socket(fileno=sock.detach())) as stream:
             try:

@@ -49,6 +49,11 @@ _COLD_COUNTERS = {
 
 
 class Metrics(Collector):
+    """A Prometheus collector that makes a new status report at each scrape. Trio thread.
+
+    It keeps no figures of its own, so a scrape that fails loses nothing.
+    """
+
     def __init__(self, report: Callable[[], Status], latencies: Latencies) -> None:
         self._report = report
         self._latencies = latencies

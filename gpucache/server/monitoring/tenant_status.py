@@ -14,7 +14,7 @@ _TIERS = ("host", "gpu", "cold")
 
 
 def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, TenantStatus]:
-    """Those that hold most, so that the report fits in a frame."""
+    """Describes the tenants that hold most. The rest are left out, so the report fits a frame."""
     host: Counter[str] = Counter()
     gpu: Counter[str] = Counter()
     for tier in blocks.tiers.values():

@@ -1,4 +1,4 @@
-"""From a request to its reply: admit, then ask the store. No I/O. Trio thread."""
+"""Admits a request and answers it. No I/O. Trio thread."""
 
 import functools
 import secrets
@@ -33,16 +33,18 @@ _decode = functools.lru_cache(maxsize=1024)(decode)
 
 @dataclass(slots=True, eq=False)
 class Peer:
-    """One control connection."""
+    """The dispatcher's record of one control connection."""
 
     identity: str
     holder: Holder | None = None  # from its Hello until it closes
-    key: str = ""  # its certificate's
+    key: str = ""  # identifies its certificate's key
     end: Callable[[], None] = lambda: None  # closes it and its lanes
 
 
 @dataclass(frozen=True, slots=True)
 class LaneGrant:
+    """What a lane's ticket stands for."""
+
     peer: Peer
     to_server_key: bytes
     to_client_key: bytes
@@ -50,11 +52,20 @@ class LaneGrant:
 
 @dataclass(frozen=True, slots=True)
 class AttachGrant:
+    """What a unix socket's ticket stands for. `proof` tells the client it is the same server."""
+
     peer: Peer
     proof: bytes
 
 
 class Dispatcher:
+    """Answers the requests of all connections. Only the trio thread calls it, and no call blocks.
+
+    A Fault or a bad argument becomes a `Refused` reply, and leaves no lease behind. A
+    `PendingReply` must be passed to `resume` until that gives a reply, or else to `give_up`.
+    `generation` is new at each start, so that a lease from before a restart is recognized.
+    """
+
     def __init__(
         self,
         store: MemoryStore,
@@ -222,7 +233,8 @@ class Dispatcher:
         self, holder: Holder, request: m.Invalidate, admit: Callable[..., int], now: float
     ) -> m.Reply | PendingReply:
         contract, what = _decode(request.contract), (request.contract, request.keys)
-        # A repeat is refused by neither rate nor epoch: that would say that it had not applied.
+        # A repeat skips the checks of rate and epoch. Refusing it would wrongly tell the client
+        # that the first attempt had no effect.
         admit(Permission.INVALIDATE, namespaces=[contract.namespace])
         if (reply := self._replies.recall(holder, request.mutation, what, now)) is not None:
             return reply
@@ -241,7 +253,7 @@ class Dispatcher:
         if self._cold is None or not keys:
             return confirmed()
         tombstone = self._cold.invalidate(holder.tenant, contract, keys)
-        unconfirmed = remembered(m.Counted(0, Cause.COLD))  # what a repeat gets meanwhile
+        unconfirmed = remembered(m.Counted(0, Cause.COLD))  # for a repeat that comes early
         return when_durable(tombstone, request.wait_ms, now, confirmed, unconfirmed)
 
     def _check_generation(self, generation: bytes) -> None:
@@ -256,7 +268,7 @@ def _admitted(
     keys: bytes,
     block_bytes: int = 0,
 ) -> tuple[bytes, Cause | None]:
-    """The keys that may go on to the store, and why not all."""
+    """Returns the keys that the tenant's rate allows, and the cause if that is not all of them."""
     count, rest = divmod(len(keys), KEY_BYTES)
     if rest:
         raise Fault(Cause.INVALID, f"keys must be {KEY_BYTES} bytes each")

@@ -1,6 +1,6 @@
-"""From an admitted Get or ReservePut to its lease. No I/O. Trio thread.
+"""Grants the lease for an admitted Get or ReservePut. No I/O. Trio thread.
 
-The tenant's rate was charged for every key, so what will not move is refunded here.
+The tenant's rate was charged for every key, so the bytes that will not move are refunded here.
 """
 
 import functools
@@ -17,6 +17,12 @@ from gpucache.transport.wire import messages as m
 
 
 class Leasing:
+    """Opens pins and fills in the store. Only the dispatcher calls it, on the trio thread.
+
+    After a Fault, or when a pending reply is given up, the lease is released and its charge is
+    refunded.
+    """
+
     def __init__(
         self,
         store: MemoryStore,
@@ -75,7 +81,7 @@ class Leasing:
         return PendingReply(until, refilled, undo).advance(now, may_wait=now < until)
 
     def _take_back(self, lease: Lease, keys: bytes) -> None:
-        """The client never learnt this lease's places, so it cannot be touching them."""
+        """The client never learnt where this lease's blocks are, so they need no quarantine."""
         self._security.refund(lease.holder.tenant, len(keys) // KEY_BYTES * lease.block_bytes)
         self._store.release(lease.holder, lease.number)
 

@@ -1,4 +1,4 @@
-"""An operator's calls, once they are admitted. No I/O. Trio thread."""
+"""Performs an operator's calls, once they are admitted. No I/O. Trio thread."""
 
 import functools
 
@@ -13,7 +13,11 @@ from gpucache.transport.wire import messages as m
 
 
 class Operations:
-    """Each is answered with the shard's status afterwards."""
+    """Passes each call to the part that it concerns, and answers with the status afterwards.
+
+    Only the dispatcher calls it, on the trio thread. It keeps nothing between calls. A flush that
+    the cold tier does not confirm is refused, but the blocks have left memory all the same.
+    """
 
     def __init__(
         self,

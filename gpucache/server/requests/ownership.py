@@ -14,7 +14,12 @@ from gpucache.store.memory_store import MemoryStore
 
 
 class Ownership:
-    """A shard with no name is in no fleet: it owns every key, and ignores epochs."""
+    """The slots that this shard owns, and the checks of a request's epoch. Trio thread.
+
+    A server with no name is in no fleet: it owns every key, and ignores epochs. A refused fence
+    changes nothing, and the epoch never goes back. `on_change` is called after each new snapshot,
+    and `on_behind` when a client knows a newer epoch than this shard does.
+    """
 
     def __init__(
         self,
@@ -32,7 +37,7 @@ class Ownership:
         self._store = store
         self._owned: SlotMask = np.full(SLOTS, not name)
         self._owns_all = not name
-        self._unswept: SlotMask = np.zeros(SLOTS, np.bool_)  # means nothing once the sweep is over
+        self._unswept: SlotMask = np.zeros(SLOTS, np.bool_)  # valid while a sweep is pending
 
     @property
     def epoch(self) -> int:
@@ -47,7 +52,7 @@ class Ownership:
         return self._owned[slots_of(keys)]
 
     def serves(self, keys: bytes) -> NDArray[np.bool_]:
-        """Which keys may be found and stored: its own, once their old blocks are gone."""
+        """Which keys may be found and stored. A slot is served once its stale blocks are swept."""
         slots = slots_of(keys)
         served = self._owned[slots]
         return served & ~self._unswept[slots] if self._store.sweep.pending else served
@@ -57,7 +62,7 @@ class Ownership:
         return self._owns_all and not self._store.sweep.pending
 
     def served_prefix(self, keys: bytes) -> tuple[bytes, Cause | None]:
-        """The keys before the first that it does not serve, and why it does not."""
+        """Returns the keys before the first that it does not serve, and why it stops there."""
         if self.serves_all:
             return keys, None
         end = prefix_length(self.serves(keys)) * KEY_BYTES
@@ -74,7 +79,8 @@ class Ownership:
         if 0 < epoch < own:
             raise Fault(Cause.STALE_EPOCH, f"epoch {epoch} is over; {self.name} knows epoch {own}")
         self._on_behind()
-        # One epoch on, a key that is routed here and owned here has had no other owner between.
+        # A client that is one epoch ahead is served: a key that is this shard's in both epochs has
+        # had no other owner in between.
         if not own or epoch > own + 1:
             raise Fault(Cause.SHARD_BEHIND, f"{self.name} has yet to read its fleet's snapshot")
 
@@ -96,7 +102,7 @@ class Ownership:
         self.fenced = True
 
     def publish(self, snapshot: Snapshot) -> None:
-        """An operator says that this is published."""
+        """Adopts a snapshot that an operator has published, unless it contradicts a known one."""
         self._check_in_fleet()
         self.adopt(snapshot)
         if snapshot.epoch == self.epoch and snapshot != self.snapshot:
@@ -107,11 +113,11 @@ class Ownership:
             )
 
     def adopt(self, snapshot: Snapshot) -> None:
-        """This was published. Nothing happens unless it is newer than the last."""
+        """Takes a published snapshot into use, if it is newer than the current one."""
         if snapshot.epoch <= self.epoch:
             return
         before, owned = self._owned, slots_owned(snapshot, self.name)
-        kept = before & owned & self._is_unbroken_by(snapshot)
+        kept = before & owned & self._continues_into(snapshot)
         change = SlotChange(snapshot, lost=before & ~kept, gained=owned & ~kept)
         self.snapshot, self.snapshot_text, self.fenced = snapshot, to_text(snapshot), False
         self._owned, self._owns_all = owned, bool(owned.all())
@@ -120,8 +126,11 @@ class Ownership:
             self._store.disown(lambda keys: unswept[slots_of(keys)])
         self._on_change(change)
 
-    def _is_unbroken_by(self, snapshot: Snapshot) -> bool:
-        """Under a new address, its name may have passed to or from another server."""
+    def _continues_into(self, snapshot: Snapshot) -> bool:
+        """Whether its blocks stay valid: no epoch was skipped, and its address is the same.
+
+        With a new address, its name may have passed to or from another server.
+        """
         if self.snapshot is None or snapshot.epoch != self.epoch + 1:
             return False
         members = (*self.snapshot.shards, *snapshot.shards)

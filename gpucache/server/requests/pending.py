@@ -1,4 +1,4 @@
-"""A request whose answer is on its way. No I/O. Trio thread."""
+"""Replies that must wait, for memory or for the cold tier. No I/O. Trio thread."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from gpucache.transport.wire.messages import Reply
 
 @dataclass(frozen=True, slots=True)
 class PendingReply:
-    """Pass it to the dispatcher's `resume` on any progress, and at `until`."""
+    """A reply that is not ready. The dispatcher must `resume` it on progress, and at `until`."""
 
     until: float
-    attempt: Callable[[float, bool], Reply | None]  # given the time, and whether it may wait on
+    attempt: Callable[[float, bool], Reply | None]  # takes the time, and whether to wait more
     undo: Callable[[], None] = lambda: None
 
     def advance(self, now: float, *, may_wait: bool) -> "Reply | PendingReply":
-        """The answer, or else itself. After a Fault it has been undone."""
+        """Returns the reply, or itself if there is none yet. A Fault undoes the request."""
         try:
             return self.attempt(now, may_wait) or self
         except Fault:
@@ -32,7 +32,7 @@ def when_durable(
     confirmed: Callable[[], Reply],
     otherwise: Reply,
 ) -> Reply | PendingReply:
-    """Nothing is confirmed before its tombstone is durable."""
+    """Answers `confirmed()` once the tombstone is durable, or `otherwise` after `wait_ms`."""
     if tombstone is None:
         return otherwise
 

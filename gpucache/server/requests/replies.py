@@ -20,11 +20,15 @@ class _Applied:
 
 
 class ReplyCache:
-    """Mutation 0 is one that its client will not send again, and is never remembered."""
+    """Remembers each numbered mutation's reply for `retention_s`. Only the trio thread calls it.
+
+    When a tenant's part is full, a new mutation is refused before it applies, so no reply is
+    forgotten early. Mutation 0 is one that its client will not send again, and is never remembered.
+    """
 
     def __init__(self, retention_s: float = DEFAULT_RETENTION_S) -> None:
         self.retention_s = retention_s
-        # By the holder's name, which outlasts the holder. Each tenant's oldest is first.
+        # The key has the holder's name, which survives a reconnect. The oldest entry is first.
         self._by_tenant: dict[str, OrderedDict[tuple[str, int], _Applied]] = defaultdict(
             OrderedDict
         )

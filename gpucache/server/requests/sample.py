@@ -31,6 +31,6 @@ def sample(blocks: Blocks, tenant: str, asked: EngineBlockContract) -> tuple[byt
         return b"", b""
     if nearest.contract != asked:
         return encode(nearest.contract), b""
-    # Always the first row, so that asking again does not list the keyspace.
+    # The answer is always the first row, so that repeated calls cannot list the keys.
     row = (blocks.slots.keyspace == nearest.id).argmax()
     return encode(asked), blocks.slots.name[row].tobytes()[-KEY_BYTES:]

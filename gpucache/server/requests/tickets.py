@@ -1,4 +1,4 @@
-"""One-use tickets: how a grant made over TLS reaches a socket that has none. Trio thread."""
+"""One-use tickets, which carry a grant from a TLS connection to another socket. Trio thread."""
 
 import secrets
 from collections import Counter
@@ -14,6 +14,11 @@ T = TypeVar("T")
 
 
 class Tickets(Generic[T]):
+    """The tickets that are issued and not yet used. Only the trio thread calls it.
+
+    A ticket that is unknown, used or older than `ttl_s` is denied, and the others stay valid.
+    """
+
     def __init__(self, ttl_s: float) -> None:
         self._ttl_s = ttl_s
         self._open: dict[bytes, tuple[float, Hashable, T]] = {}  # in order of expiry

@@ -1,1 +1,6 @@
-"""The segments package."""
+"""The host and GPU memory behind the store, which itself only keeps accounts.
+
+`gpus` opens the GPUs and sizes the tiers. `segment_memory` makes and frees the segments that the
+store orders, and copies blocks between tiers. `suspension` moves the GPU segments' contents to host
+memory and gives the GPUs back, and later undoes that.
+"""

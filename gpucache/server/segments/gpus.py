@@ -17,7 +17,7 @@ _WATCH_EVERY_S = 1.0
 
 
 def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierId, Device]:
-    """The GPU of each tier. With no label, the first visible one."""
+    """Returns each GPU tier's device. With no label, the first visible GPU is used."""
     if labels and not size_bytes:
         raise ConfigError("--gpus needs --gpu-memory, the room on each of them")
     if len(set(labels)) < len(labels) or len(labels) > MAX_GPUS:
@@ -47,7 +47,11 @@ def tier_sizes(budget: MemoryBudget, devices: dict[TierId, Device]) -> dict[Tier
 
 
 class GpuWatch:
-    """What the driver says, asked in the background: a status request never waits for it."""
+    """Asks the driver for each GPU's memory in the background, so that status never waits for it.
+
+    Only the trio thread calls it. A GPU for which the driver fails has no figures until the next
+    try.
+    """
 
     def __init__(self, segment_memory: SegmentMemory) -> None:
         self._memory = segment_memory

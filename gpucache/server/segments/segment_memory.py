@@ -31,6 +31,12 @@ T = TypeVar("T")
 
 
 class SegmentMemory:
+    """The mapping and the FD of every segment. The trio thread calls it, except where stated.
+
+    A segment that cannot be made is counted as an error, and its tier orders it again later. A move
+    that fails leaves its blocks where they were.
+    """
+
     def __init__(
         self,
         store: MemoryStore,
@@ -41,8 +47,8 @@ class SegmentMemory:
         self.devices = devices
         self.mappings: dict[SegmentId, Mapping] = {}
         self.exports = ExportCache()
-        self.driver_is_off = False  # suspended: any CUDA call might wait until the resume
-        self.driver_calls = 0  # worker threads that began while it was on
+        self.driver_is_off = False  # While suspended, a CUDA call might block until the resume.
+        self.driver_calls = 0  # those under way that began while the driver was on
         self._memfds: dict[SegmentId, int] = {}
         self._store = store
         self._budget = budget
@@ -64,7 +70,7 @@ class SegmentMemory:
         return self.exports.pinned(segment)
 
     def copy_by_gpu(self, source: Spans, target: Spans) -> None:
-        """A worker thread, with the blocks held. Nothing is still being copied when this ends."""
+        """Call it on a worker thread, with the blocks held. It leaves no copy running."""
         if self.driver_is_off:
             raise Fault(Cause.DRAINING, "the GPU tier is suspended")
         for device, pieces in self._pieces_by_device(source, target).items():
@@ -80,7 +86,7 @@ class SegmentMemory:
         return sum(os.fstat(fd).st_blocks * 512 for fd in self._memfds.values())
 
     async def call_driver(self, work: Callable[[], T]) -> T:
-        """In a worker thread that a suspend waits for."""
+        """Runs `work` on a worker thread. A suspend waits until that has returned."""
         counts = not self.driver_is_off
         self.driver_calls += counts
         try:
@@ -89,6 +95,9 @@ class SegmentMemory:
             self.driver_calls -= counts
 
     async def keep_segments(self, tier: Tier, changed: Signal) -> None:
+        """The task that frees the segments that a tier is done with, and makes those that it
+        orders.
+        """
         on_host, blocks = tier.name == HOST, self._store.blocks
         while True:
             notified = changed.next
@@ -100,13 +109,14 @@ class SegmentMemory:
                 await notified.wait()
 
     async def move_blocks(self, requested: Signal) -> None:
+        """The task that copies blocks between tiers, as the store plans."""
         store = self._store
         while True:
             notified = requested.next
             paused = store.draining or store.blocks.gpu_suspended
             move = None if paused else store.promotions.plan(trio.current_time())
             if move is None:
-                # Room that was awaited may be given up on, and that rings no bell.
+                # A tier stops waiting for an unmap after a time, and no signal tells of that.
                 with trio.move_on_after(UNMAP_WAIT_S):
                     await notified.wait()
                 continue
@@ -119,7 +129,7 @@ class SegmentMemory:
                 store.promotions.finish(move, copied=True)
 
     def close(self) -> None:
-        if not self.driver_is_off:  # or the process's end frees it all
+        if not self.driver_is_off:  # Otherwise the process's exit frees it all.
             while self.mappings:
                 segment, mapping = self.mappings.popitem()
                 self._release(segment, mapping, self._memfds.pop(segment, None))
@@ -150,7 +160,7 @@ class SegmentMemory:
         def copy() -> None:
             for each in mapped:
                 if isinstance(each, HostMapping):
-                    each.pin_for(device)  # a checkpoint has unpinned it
+                    each.pin_for(device)  # A checkpoint may have unpinned it.
             self.copy_by_gpu(source, target)
 
         await self.call_driver(copy)
@@ -180,7 +190,10 @@ class SegmentMemory:
         return None, mapping
 
     def export_ahead(self, segment: SegmentId) -> None:
-        """A worker thread, to spare the trio thread the call. A failure comes again when wanted."""
+        """Makes a GPU segment's FD on a worker thread, so that the trio thread need not.
+
+        If this fails, it is tried again when a client wants the FD.
+        """
         with contextlib.suppress(Fault), self.exports.pinned(segment):
             pass
 

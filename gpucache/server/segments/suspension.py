@@ -1,6 +1,7 @@
-"""Suspend and resume: the server gives its GPUs back, and returns warm. Trio thread.
+"""Suspend and resume: the server gives its GPUs back, and later has its blocks again. Trio thread.
 
-A request only begins the work. The operator follows it in status, so no reply has to wait.
+A request only begins the work. The operator follows it in status, so no reply has to wait. The GPU
+blocks wait in carriers: host buffers whose room is borrowed from the host tier.
 """
 
 import functools
@@ -35,7 +36,12 @@ class Phase(StrEnum):
 
 
 class Suspension:
-    """`on_change` tells the segments' keepers and importers to look at the store again."""
+    """The phase of the GPU tier, and the task that changes it. Only the trio thread calls it.
+
+    A suspend that fails is undone, so the tier serves again. If that or a resume fails, the tier
+    stays suspended with its blocks in the carriers, and a resume can be tried again. `on_change`
+    wakes the tasks that keep segments and notify their importers.
+    """
 
     def __init__(
         self,
@@ -52,7 +58,7 @@ class Suspension:
         self._budget = budget
         self._errors = errors
         self._on_change = on_change
-        self._asks, self._asked = trio.open_memory_channel[m.Suspend | m.Resume](1)
+        self._send_request, self._requests = trio.open_memory_channel[m.Suspend | m.Resume](1)
         self._phase = Phase.SERVING
         self._failure: str | None = None
         self._carriers = Carriers([])
@@ -61,7 +67,7 @@ class Suspension:
         self._seconds: dict[str, float] = {}
 
     def begin(self, request: m.Suspend | m.Resume) -> None:
-        """Does nothing unless the server is at rest in the other phase."""
+        """Does nothing if a change is under way, or if the tier is already as the request asks."""
         before, during = Phase.SERVING, Phase.SUSPENDING
         if isinstance(request, m.Resume):
             before, during = Phase.SUSPENDED, Phase.RESUMING
@@ -69,7 +75,7 @@ class Suspension:
             self._failure = None
         if self._phase is before:
             self._phase = during
-            self._asks.send_nowait(request)
+            self._send_request.send_nowait(request)
 
     def describe(self) -> SuspensionStatus:
         seconds = self._seconds | self._carriers.step_seconds
@@ -82,7 +88,7 @@ class Suspension:
         )
 
     async def run(self) -> None:
-        async for request in self._asked:
+        async for request in self._requests:
             try:
                 if isinstance(request, m.Suspend):
                     await self._suspend(request.timeout_ms / 1000, request.checkpoint)
@@ -102,9 +108,9 @@ class Suspension:
         self._blocks.gpu_suspended = True
         self._on_change()
         try:
-            await self._until_none("unmap", self._gpu_users, give_up_at)
+            await self._wait_until_clear("unmap", self._gpu_users, give_up_at)
             self._memory.driver_is_off = True
-            await self._until_none("quiesce", self._driver_users, give_up_at)
+            await self._wait_until_clear("quiesce", self._driver_users, give_up_at)
             kept = self._gpu_mappings(lambda each: each.used > 0)
             blank = self._gpu_mappings(lambda each: not each.used)
             await self._borrow(sum(each.size_bytes for each in kept), give_up_at)
@@ -176,11 +182,11 @@ class Suspension:
         if self._memory.driver_calls:
             yield "a call of the CUDA driver has not returned"
 
-    async def _until_none(
-        self, step: str, in_the_way: Callable[[], Iterator[str]], give_up_at: float
+    async def _wait_until_clear(
+        self, step: str, blockers: Callable[[], Iterator[str]], give_up_at: float
     ) -> None:
         began = time.perf_counter()
-        while found := list(in_the_way()):
+        while found := list(blockers()):
             if trio.current_time() > give_up_at:
                 raise Fault(Cause.TIMEOUT, f"time ran out: {_listed(found)}")
             await trio.sleep(max(_POLL_S, (time.perf_counter() - began) / 20))
@@ -189,15 +195,15 @@ class Suspension:
     # Room for carriers
 
     async def _borrow(self, size_bytes: int, give_up_at: float) -> None:
-        if size_bytes > self._host.size.room_bytes:  # a promotion ended since the preflight
+        if size_bytes > self._host.size.room_bytes:  # A promotion ended since the preflight.
             raise Fault(Cause.FULL, _listed(list(self._preflight())))
         self._host.lend(size_bytes)
         self._lent_bytes = size_bytes
-        await self._until_none("make_room", self._clear_host_room, give_up_at)
+        await self._wait_until_clear("make_room", self._clear_host_room, give_up_at)
         self._budget.charge("carrier", size_bytes)
 
     def _clear_host_room(self) -> Iterator[str]:
-        """Retire the host segments of least worth, and name what keeps their room from coming."""
+        """Retires the least recently used host segments, and yields what still holds room."""
         host, slots = self._host, self._blocks.slots
 
         def worth(segment: Segment) -> tuple[bool, float]:
@@ -236,5 +242,5 @@ def _listed(blockers: list[str]) -> str:
     return "; ".join(blockers[:_MAX_NAMED]) + (f"; and {more} more" if more > 0 else "")
 
 
-# Abandoned when the server stops, which must not wait for a driver that hangs.
+# These threads are abandoned when the server stops, which must not wait for a driver that hangs.
 _in_thread = functools.partial(trio.to_thread.run_sync, abandon_on_cancel=True)

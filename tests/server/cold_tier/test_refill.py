@@ -243,11 +243,11 @@ def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
 
 
 @pytest.mark.parametrize(
-    ("arriving_bytes", "strikes"), [(LEAST_PIECE_BYTES - 1, 1), (LEAST_PIECE_BYTES, 0)]
+    ("arriving_bytes", "outages"), [(LEAST_PIECE_BYTES - 1, 1), (LEAST_PIECE_BYTES, 0)]
 )
-def test_a_late_get_counts_against_the_store_unless_its_piece_was_arriving(arriving_bytes, strikes):
+def test_a_late_get_counts_against_the_store_unless_its_piece_was_arriving(arriving_bytes, outages):
     tier, piece = mock.MagicMock(), mock.Mock(done=False, arrived_bytes=LEAST_PIECE_BYTES)
     get = ColdGet(tier, mock.Mock(block_bytes=1), bytes(32), deque([piece]), 0, None)
     piece.arrived_bytes += arriving_bytes
     assert get.advance(1, may_wait=False)
-    assert (get.short, tier.calls.strike.call_count) == (Cause.COLD, strikes)
+    assert (get.short, tier.calls.count_outage.call_count) == (Cause.COLD, outages)

@@ -148,10 +148,10 @@ def test_whatever_is_left_half_sent_is_hung_up_on_but_an_idle_client_is_not(laun
     lanes[0].socket.sendall(b"half")
     lanes[1].socket.sendall(lanes[1].request(Op.WRITE, 1, 2, 4096) + b"half")
     stalled.socket.sendall(frames.pack(1, m.Status())[:-1])
-    strangers = [server.enter_context(each(server)) for each in (dial, dial, dial_unix)]
-    strangers[0].sendall(b"\x16\x03\x01")
-    strangers.append(server.wire(hello=False).socket)
-    for sock in [*strangers, stalled.socket, *(lane.socket for lane in lanes)]:
+    unauthenticated = [server.enter_context(each(server)) for each in (dial, dial, dial_unix)]
+    unauthenticated[0].sendall(b"\x16\x03\x01")
+    unauthenticated.append(server.wire(hello=False).socket)
+    for sock in [*unauthenticated, stalled.socket, *(lane.socket for lane in lanes)]:
         assert until_closed(sock) == b""
     assert idle.commit(2) == m.Counted(0)
 
@@ -171,7 +171,9 @@ def test_a_client_that_reads_no_replies_is_hung_up_on(launch):
     [(None, MAX_UNAUTHENTICATED + 100), (server_faults.few_files, 300)],
     ids=["many", "few FDs"],
 )
-def test_idle_strangers_keep_out_neither_a_client_nor_its_segments(launch, prepare, count):
+def test_idle_unauthenticated_connections_keep_out_neither_a_client_nor_its_segments(
+    launch, prepare, count
+):
     server = launch("1MiB", timings=NO_TIME_LIMIT, prepare=prepare)
     early = server.wire()
     for each in [dial, dial_unix] * (count // 2):
@@ -191,20 +193,20 @@ def many_files():
 
 
 @pytest.mark.usefixtures("many_files")
-def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
+def test_a_thousand_idle_or_slow_unauthenticated_connections_do_not_keep_a_client_out(launch):
     server = launch(timings=NO_TIME_LIMIT)
     session = ClientTls(Credentials.at(server.credentials)).session("")
     session.receive(b"")
     hello, done = session.for_socket(), threading.Event()
-    strangers = [server.enter_context(dial(server)) for _ in range(1000)]
-    for sock in strangers[:250]:  # these stop halfway through the handshake
+    unauthenticated = [server.enter_context(dial(server)) for _ in range(1000)]
+    for sock in unauthenticated[:250]:  # these stop halfway through the handshake
         sock.sendall(hello)
-    for sock in strangers[250:500]:
+    for sock in unauthenticated[250:500]:
         sock.sendall(records.LANE_MAGIC[:1])
 
     def drip():
         for byte in hello[:-1]:
-            for sock in strangers[500:750]:
+            for sock in unauthenticated[500:750]:
                 sock.sendall(bytes([byte]))
             if done.wait(0.1):
                 return
@@ -217,7 +219,7 @@ def test_a_thousand_idle_or_slow_strangers_do_not_keep_a_client_out(launch):
         done.set()
         dripping.join()
     hung_up = select.poll()
-    for sock in strangers[:250] + strangers[500:]:
+    for sock in unauthenticated[:250] + unauthenticated[500:]:
         hung_up.register(sock, select.POLLRDHUP)
     assert hung_up.poll(0) == []
 
