@@ -43,7 +43,7 @@ def fresh(client, block_bytes, count):
 def test_blocks_of_any_size_come_back_unchanged(client, block_bytes, count):
     cache, keys, blocks = fresh(client, block_bytes, count)
     assert cache.put(keys, blocks) == count
-    assert cache.get(keys) == blocks
+    assert list(map(bytes, cache.get(keys))) == blocks
     buffers = [bytearray(block_bytes) for _ in keys]
     assert cache.get_into(keys, buffers) == count
     assert buffers == blocks
@@ -167,12 +167,12 @@ def test_many_threads_share_one_client(client, server):
     with ThreadPoolExecutor(12) as pool:
         assert all(pool.map(work, range(12)))
     assert client.stats.faults == {}
-    eventually(lambda: status(server)["leases"] == 0, within_s=15)
+    eventually(lambda: status(server)["leases"] == 0)
 
 
 @pytest.fixture(scope="module")
 def cache(server):
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         yield client.cache(contract_of(64))
 
 

@@ -40,7 +40,7 @@ def pem_parts(pem):
 def test_with_no_arguments_it_follows_the_local_server_to_a_new_port(start_server):
     state_dir = os.environ["GPUCACHE_STATE_DIR"]
     first = start_server("64MiB", state_dir=state_dir)
-    with gpucache.connect() as client:
+    with gpucache.connect(timeout=60) as client:
         assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 4
         first.close()
         start_server("64MiB", state_dir=state_dir)
@@ -51,10 +51,10 @@ def test_with_no_arguments_it_follows_the_local_server_to_a_new_port(start_serve
 def test_the_environment_names_the_server_and_arguments_override_it(server, monkeypatch):
     monkeypatch.setenv("GPUCACHE_ADDRESS", server.address)
     monkeypatch.setenv("GPUCACHE_CREDENTIALS", str(server.credentials))
-    assert path_taken(gpucache.connect()) == "shared"
+    assert path_taken(gpucache.connect(timeout=60)) == "shared"
     monkeypatch.setenv("GPUCACHE_ADDRESS", "not an address")
     monkeypatch.setenv("GPUCACHE_CREDENTIALS", "no such file")
-    assert path_taken(server.connect(data_path="tcp")) == "tcp"
+    assert path_taken(server.connect(data_path="tcp", timeout=60)) == "tcp"
 
 
 def test_with_nothing_to_go_by_it_says_what_to_set(server):
@@ -74,7 +74,7 @@ def test_credentials_may_be_a_directory(server, tmp_path):
         with pytest.raises(gpucache.AuthenticationError, match=name):
             gpucache.connect(server.address, tmp_path)
         (tmp_path / name).write_bytes(part)
-    assert path_taken(gpucache.connect(server.address, tmp_path)) == "shared"
+    assert path_taken(gpucache.connect(server.address, tmp_path, timeout=60)) == "shared"
 
 
 @pytest.mark.parametrize(
@@ -88,13 +88,13 @@ def test_credentials_may_be_a_directory(server, tmp_path):
     ],
 )
 def test_wrong_credentials_are_one_clear_error(server, tmp_path, recipe, words):
-    """Small letters are our key, certificate and authority; capitals are a stranger's."""
+    """Small letters are our key, certificate and authority; capitals are another authority's."""
     pems = server.credentials.read_bytes(), Authority.create().client_credentials("default")
     parts = dict(zip("kcaKCA", pem_parts(pems[0]) + pem_parts(pems[1]), strict=True))
     (path := tmp_path / "wrong.pem").write_bytes(b"".join(parts[letter] for letter in recipe))
     before = client_threads()
     with pytest.raises(gpucache.AuthenticationError, match=words) as raised:
-        gpucache.connect(server.address, path)
+        gpucache.connect(server.address, path, timeout=60)
     assert "\n" not in str(raised.value)
     eventually(lambda: client_threads() <= before)
 
@@ -125,11 +125,11 @@ def test_a_wrong_argument_is_one_clear_error(server, name, value):
 def test_the_socket_may_have_another_path_and_a_long_one(start_server, tmp_path, monkeypatch):
     path = tmp_path / ("d" * 120) / "server.sock"
     server = start_server("64MiB", config=f'socket = "{path}"')
-    assert path_taken(server.connect()) == "shared"
+    assert path_taken(server.connect(timeout=60)) == "shared"
     mounted = path.parent.rename(tmp_path / "mounted")
-    assert path_taken(server.connect()) == "tcp"
+    assert path_taken(server.connect(timeout=60)) == "tcp"
     monkeypatch.setenv("GPUCACHE_SOCKET", str(mounted / path.name))
-    assert path_taken(server.connect()) == "shared"
+    assert path_taken(server.connect(timeout=60)) == "shared"
 
 
 def test_without_the_socket_auto_says_so_once_and_shared_is_refused(
@@ -137,10 +137,10 @@ def test_without_the_socket_auto_says_so_once_and_shared_is_refused(
 ):
     caplog.set_level(logging.INFO, "gpucache")
     monkeypatch.setenv("GPUCACHE_SOCKET", str(tmp_path / "absent"))
-    assert path_taken(server.connect()) == "tcp"
+    assert path_taken(server.connect(timeout=60)) == "tcp"
     assert ["over TCP" in each for each in caplog.messages] == [True]
     with pytest.raises(gpucache.Unavailable, match=r"data_path='shared'.*GPUCACHE_SOCKET"):
-        server.connect(data_path="shared")
+        server.connect(data_path="shared", timeout=60)
 
 
 def test_a_socket_that_hangs_up_leaves_the_lanes_usable(server, tmp_path, monkeypatch):
@@ -155,7 +155,7 @@ def test_a_socket_that_hangs_up_leaves_the_lanes_usable(server, tmp_path, monkey
         listener.bind("rude")
         listener.listen()
         threading.Thread(target=hang_up, daemon=True).start()
-        assert path_taken(server.connect(timeout=3)) == "tcp"
+        assert path_taken(server.connect(timeout=60)) == "tcp"
 
 
 def test_a_name_is_resolved_for_control_only(server, monkeypatch):
@@ -167,7 +167,8 @@ def test_a_name_is_resolved_for_control_only(server, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve_ours)
     address = server.address.replace("127.0.0.1", "cache.invalid")
-    assert path_taken(gpucache.connect(address, server.credentials, data_path="tcp")) == "tcp"
+    client = gpucache.connect(address, server.credentials, data_path="tcp", timeout=60)
+    assert path_taken(client) == "tcp"
     assert names.count("cache.invalid") == 1
 
 

@@ -1,29 +1,47 @@
+import contextlib
 import gc
 import os
 import random
 import signal
+import uuid
 import weakref
 
 import pytest
 import torch
 
 import gpucache
+from gpucache.client.pages.gpu_copier import RING_SLOT_BYTES
+from gpucache.client.pages.interface import BOUNCE_BYTES
 from tests.support.blocks import chain
 from tests.support.machines import GPUS, raw
-from tests.support.servers import eventually, status
+from tests.support.module_server import module_server
+from tests.support.servers import eventually, freeze, status
 
 PAGES, TOKENS, HEADS, WIDTH = 24, 16, 4, 32
 on_gpus = pytest.mark.parametrize("machine", GPUS, indirect=True)
 
+server = module_server("160MiB")
+
 
 def contract_for(layers=3, **fields):
+    """Each call gives another revision, so that tests which share a server share no block."""
+    fields["revision"] = uuid.uuid4().hex
     shape = {"kv_heads": HEADS, "head_dim": WIDTH, "block_tokens": TOKENS, "dtype": "bfloat16"}
-    return gpucache.EngineBlockContract(model="m", revision="r", layers=layers, **shape | fields)
+    return gpucache.EngineBlockContract(model="m", layers=layers, **shape | fields)
 
 
 def usual_layers(machine, contract, pages=PAGES):
     shape = (2, pages, contract.block_tokens, contract.kv_heads, contract.head_dim)
     return [machine.random(*shape) for _ in range(contract.layers)]
+
+
+@contextlib.contextmanager
+def frozen(server):
+    try:
+        freeze(server)
+        yield
+    finally:
+        os.kill(server.pid, signal.SIGCONT)
 
 
 def block_at(layers, pages, axis=1):
@@ -36,7 +54,7 @@ def block_at(layers, pages, axis=1):
     )
 
 
-# name: how to make a layer, its page axis, pages a block, and the contract's own fields
+# Each has a function that makes a layer, its page axis, the pages of a block, and contract fields.
 LAYOUTS = {
     "K and V outermost": (lambda r: r(2, PAGES, TOKENS, HEADS, WIDTH), 1, 1, {}),
     "page outermost": (lambda r: r(PAGES, 2, TOKENS, HEADS, WIDTH), 0, 1, {}),
@@ -56,9 +74,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("path", ["tcp", "shared"])
-def test_every_layout_is_saved_in_the_documented_order_and_loaded_bit_equal(machine, path):
-    with machine.server().connect(data_path=path, timeout=60) as client:
+def test_every_layout_is_saved_in_the_documented_order_and_loaded_bit_equal(
+    machine, server, data_path
+):
+    with server.connect(data_path=data_path, timeout=60) as client:
         for name, (make, axis, per_block, fields) in LAYOUTS.items():
             contract = contract_for(**fields)
             cache, keys = client.cache(contract), chain(contract, 5, name)
@@ -77,22 +96,28 @@ def test_every_layout_is_saved_in_the_documented_order_and_loaded_bit_equal(mach
             for page in range(PAGES):
                 assert block_at(layers, [page], axis) == before[came_from.get(page, page)], name
         assert not client.stats.faults
-        assert bool(client.stats.shared_bytes_read) == (path == "shared")
+        assert bool(client.stats.shared_bytes_read) == (data_path == "shared")
 
 
-@pytest.mark.parametrize(("block_tokens", "blocks"), [(64, 80), (4096, 2)])
-def test_transfers_larger_than_the_staging_are_bit_equal(machine, data_path, block_tokens, blocks):
+@pytest.mark.parametrize(("block_tokens", "blocks"), [(64, 70), (2200, 2)])
+def test_transfers_larger_than_the_staging_are_bit_equal(
+    machine, server, data_path, block_tokens, blocks
+):
+    """Both are larger than the whole ring, and one has blocks larger than a slot of it."""
     contract = contract_for(layers=5, kv_heads=8, head_dim=100, block_tokens=block_tokens)
-    layers = usual_layers(machine, contract, blocks + 1)
-    keys, original = chain(contract, blocks), [layer.clone() for layer in layers]
+    assert blocks * contract.block_bytes > 2 * max(RING_SLOT_BYTES, BOUNCE_BYTES)
+    layers, keys = usual_layers(machine, contract, blocks + 1), chain(contract, blocks)
     saved, loaded = (random.Random(seed).sample(range(blocks + 1), blocks) for seed in (1, 2))
-    with machine.server("512MiB").connect(data_path=data_path, timeout=120) as client:
+    assert saved != loaded
+    expected = [layer.view(torch.int64)[:, saved] for layer in layers]
+    with server.connect(data_path=data_path, timeout=120) as client:
         pages = machine.register(client.cache(contract), layers)
         assert pages.save(keys, saved).result() == blocks
-        assert client.cache(contract).get(keys[-1:]) == [block_at(layers, saved[-1:])]
+        [last] = client.cache(contract).get(keys[-1:])
+        assert bytes(last) == block_at(layers, saved[-1:])
         assert pages.load(keys, loaded).result() == blocks
-        for now, then in zip(layers, original, strict=True):
-            assert raw(now[:, loaded]) == raw(then[:, saved])
+        for layer, bits in zip(layers, expected, strict=True):
+            assert torch.equal(layer.view(torch.int64)[:, loaded], bits)
         assert not machine.fake or machine.fake.dma_bytes >= 2 * blocks * contract.block_bytes
 
 
@@ -102,18 +127,18 @@ def timeout_s():
 
 
 @pytest.fixture
-def engine(machine, timeout_s):
-    """Eight blocks saved from pages 0 to 7."""
+def engine(machine, server, timeout_s):
+    """It has saved eight blocks from pages 0 to 7."""
 
     class Engine:
-        server, contract = machine.server(), contract_for(layers=8)
+        contract = contract_for(layers=8)
         layers, keys = usual_layers(machine, contract), chain(contract, 8)
         client = server.connect(timeout=timeout_s)
         cache = client.cache(contract)
         pages = machine.register(cache, layers)
 
-    eventually(lambda: Engine.pages.save(Engine.keys, range(8)).result() == 8)
     with Engine.client:
+        eventually(lambda: Engine.pages.save(Engine.keys, range(8)).result() == 8)
         yield Engine
 
 
@@ -153,34 +178,41 @@ def test_a_load_into_a_page_that_is_being_saved_waits_for_the_save(engine):
         assert engine.cache.get(keys) == expected
 
 
-def test_a_page_that_is_reused_after_a_cancel_is_never_stored_torn(engine):
+def test_a_page_that_is_reused_after_a_cancel_is_never_stored_torn(server, engine):
     keys, original = chain(engine.contract, 4, "cancelled"), block_at(engine.layers, [10])
-    os.kill(engine.server.pid, signal.SIGSTOP)
-    under_way, queued = (engine.pages.save(keys, range(10, 14)) for _ in range(2))
-    queued.cancel()
-    assert queued.done()
-    under_way.cancel()
-    engine.layers[0][:, 10:14] = 1
-    os.kill(engine.server.pid, signal.SIGCONT)
+    with frozen(server):
+        under_way, queued = (engine.pages.save(keys, range(10, 14)) for _ in range(2))
+        queued.cancel()
+        assert queued.done()
+        under_way.cancel()
+        engine.layers[0][:, 10:14] = 1
     assert (under_way.result(), queued.result()) == (0, 0)
     assert block_at(engine.layers, [10]) != original
     assert engine.cache.contains(keys) == [False] * 4
-    eventually(lambda: status(engine.server)["leases"] == 0)
+    eventually(lambda: status(server)["leases"] == 0)
 
 
-@pytest.mark.parametrize("timeout_s", [3])
-def test_a_hung_server_ends_a_load_and_its_layer_waits_and_the_pages_stay_as_they_were(engine):
+def test_a_transfer_goes_on_after_a_wait_for_its_result_has_timed_out(server, engine):
+    with frozen(server):
+        load = engine.pages.load(engine.keys, range(10, 18))
+        with pytest.raises(TimeoutError):
+            load.result(timeout=0.01)
+    assert load.result() == 8
+
+
+@pytest.mark.parametrize("timeout_s", [0.4])
+def test_a_hung_server_ends_a_load_and_its_layer_waits_and_the_pages_stay_as_they_were(
+    server, engine
+):
     before = block_at(engine.layers, range(10, 18))
-    os.kill(engine.server.pid, signal.SIGSTOP)
-    load = engine.pages.load(engine.keys, range(10, 18))
-    with pytest.raises(TimeoutError):
-        load.result(timeout=0.01)
-    load.wait_layer(0)
-    assert load.result() == 0
-    assert engine.client.stats.faults["timeout"] >= 1
-    os.kill(engine.server.pid, signal.SIGCONT)
+    timeouts = engine.client.stats.faults.get("timeout", 0)
+    with frozen(server):
+        load = engine.pages.load(engine.keys, range(10, 18))
+        load.wait_layer(0)
+        assert load.result() == 0
+        assert engine.client.stats.faults["timeout"] > timeouts
     eventually(lambda: engine.cache.lookup(engine.keys) == 8)
-    eventually(lambda: status(engine.server)["leases"] == 0)
+    eventually(lambda: status(server)["leases"] == 0)
     assert block_at(engine.layers, range(10, 18)) == before
 
 
@@ -200,9 +232,9 @@ def test_wrong_page_ids_are_refused_before_anything_is_queued(engine):
         engine.pages.load(engine.keys[:1], torch.tensor([9])).wait_layer(8)
 
 
-def test_closing_waits_for_transfers_and_lets_go_of_the_tensors(machine):
+def test_closing_waits_for_transfers_and_lets_go_of_the_tensors(machine, server):
     contract = contract_for()
-    with machine.server().connect(timeout=60) as client:
+    with server.connect(timeout=60) as client:
         layers = usual_layers(machine, contract)
         pages = machine.register(client.cache(contract), layers)
         save, storage = pages.save(chain(contract, 8), range(8)), layers[0].untyped_storage()
@@ -231,7 +263,7 @@ def test_a_failing_gpu_is_a_counted_miss_and_stores_nothing(machine, engine):
 
 @on_gpus
 def test_blocks_that_are_read_rise_to_the_gpu_tier_and_every_engine_still_reaches_them(machine):
-    server, contract = machine.server("64MiB", "8MiB"), contract_for(layers=16, head_dim=128)
+    server, contract = machine.server("32MiB", "8MiB"), contract_for(layers=16, head_dim=128)
     layers, keys = usual_layers(machine, contract, 48), chain(contract, 24)
     blocks = [block_at(layers, [page]) for page in range(24)]
     with (
@@ -244,17 +276,18 @@ def test_blocks_that_are_read_rise_to_the_gpu_tier_and_every_engine_still_reache
         assert pages.load(keys, range(24)).result() == 24
         eventually(lambda: status(server)["tiers"]["gpu"]["blocks"] == 16)
 
-        assert pages.load(keys, range(24, 48)).result() == 24  # from both tiers at once
+        assert pages.load(keys, range(24, 48)).result() == 24  # This reads from both tiers.
         assert block_at(layers, range(24, 48)) == block_at(layers, range(24))
         assert client.stats.payload_bytes_received == 0
-        assert remote.cache(contract).get(keys) == blocks
-        assert client.cache(contract).get(keys) == blocks  # into host memory, so by lane
+        assert list(map(bytes, remote.cache(contract).get(keys))) == blocks
+        # A get's target is host memory, so blocks that are on the GPU come by lane.
+        assert list(map(bytes, client.cache(contract).get(keys))) == blocks
         assert client.stats.payload_bytes_received == 24 * contract.block_bytes
 
 
 @on_gpus
 def test_newer_blocks_push_older_ones_down_to_the_host_tier_unharmed(machine):
-    server, contract = machine.server("64MiB", "8MiB"), contract_for(layers=16, head_dim=128)
+    server, contract = machine.server("32MiB", "8MiB"), contract_for(layers=16, head_dim=128)
     layers, chains = usual_layers(machine, contract, 48), [chain(contract, 16, n) for n in "ab"]
     with server.connect(timeout=60) as client:
         pages = machine.register(client.cache(contract), layers)
@@ -265,6 +298,5 @@ def test_newer_blocks_push_older_ones_down_to_the_host_tier_unharmed(machine):
         assert (status(server)["demoted_blocks"], status(server)["blocks"]) == (16, 32)
         for number, keys in enumerate(chains):
             assert pages.load(keys, range(32, 48)).result() == 16
-            assert block_at(layers, range(32, 48)) == block_at(
-                layers, range(16 * number, 16 * number + 16)
-            )
+            saved = range(16 * number, 16 * number + 16)
+            assert block_at(layers, range(32, 48)) == block_at(layers, saved)

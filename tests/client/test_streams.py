@@ -1,15 +1,11 @@
-"""What only a real GPU can show: order with the engine's streams, and who frees its memory."""
-
-import subprocess
-import sys
-import textwrap
+"""The order of transfers with the engine's streams and graphs, which only a real GPU shows."""
 
 import pytest
 import torch
 
 import gpucache
 from tests.support.blocks import chain
-from tests.support.servers import eventually, status
+from tests.support.servers import eventually
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"layers": 4, "kv_heads": 8, "head_dim": 128, "block_tokens": 16}
@@ -45,23 +41,24 @@ def test_a_save_and_a_load_follow_the_work_that_is_queued_on_their_stream(server
 
 
 def test_a_transfer_behind_a_stuck_stream_times_out_and_never_runs(server, kv):
-    with server.connect(timeout=1) as client:
+    with server.connect(timeout=0.5) as client:
         pages = client.cache(CONTRACT).register(kv)
         eventually(lambda: pages.save(KEYS, range(32)).result() == 32)
-        before = kv.clone()
-        torch.cuda._sleep(3 * CYCLES_A_SECOND)
-        assert pages.load(KEYS, range(32, 64)).result() == 0
-        assert not torch.cuda.current_stream().query()
+        # On a slow machine the stream may run out before the load does, so it gets more work.
+        for stuck_s in (1, 4, 16):
+            before = kv.normal_().clone()
+            torch.cuda._sleep(stuck_s * CYCLES_A_SECOND)
+            loaded = pages.load(KEYS, range(32, 64)).result()
+            if is_stuck := not torch.cuda.current_stream().query():
+                break
+        assert (loaded, is_stuck) == (0, True)
         torch.cuda.synchronize()
         assert torch.equal(kv, before)
 
 
 def test_transfers_do_not_spoil_a_graph_that_the_engine_is_capturing(server, kv):
-    counter, graph, side = (
-        torch.zeros(1, device="cuda"),
-        torch.cuda.CUDAGraph(),
-        torch.cuda.Stream(),
-    )
+    counter = torch.zeros(1, device="cuda")
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with server.connect(timeout=60) as client:
         pages = client.cache(CONTRACT).register(kv)
         with torch.cuda.graph(graph):
@@ -71,43 +68,3 @@ def test_transfers_do_not_spoil_a_graph_that_the_engine_is_capturing(server, kv)
         graph.replay()
         assert counter.item() == 1
         assert torch.equal(kv[:, :, 32:], kv[:, :, :32])
-
-
-def test_an_engine_that_is_killed_with_segments_mapped_leaves_no_pin_and_no_gpu_memory(
-    start_server,
-):
-    torch.zeros(1, device="cuda")
-    at_first, server = torch.cuda.mem_get_info()[0], start_server("256MiB", "1GiB")
-    program = f"""
-        import os, time, torch, gpucache
-        from gpucache.client.pages.gpu import GpuPages
-        contract = gpucache.{CONTRACT!r}
-        kv = torch.ones(4, 2, 64, 16, 8, 128, dtype=torch.float16, device="cuda")
-        client = gpucache.connect({server.address!r}, {str(server.credentials)!r}, timeout=60)
-        pages, keys = client.cache(contract).register(kv), contract.keys(range(512))
-        assert pages.save(keys, range(32)).result() == pages.load(keys, range(32)).result() == 32
-        input()
-        GpuPages.copying = lambda *_: (print("holding", flush=True), time.sleep(600))
-        pages.load(keys, range(32)).result()
-    """
-    command = [sys.executable, "-c", textwrap.dedent(program)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as engine:
-        try:
-            eventually(lambda: status(server)["tiers"]["gpu"]["blocks"] == 32, 120)
-            print(file=engine.stdin, flush=True)
-            assert engine.stdout.readline() == "holding\n"
-            assert status(server)["leases"] == 1
-        finally:
-            engine.kill()
-    eventually(lambda: status(server)["leases"] == 0)
-    assert status(server)["tiers"]["gpu"]["allocated_bytes"] == 1 << 30
-    assert torch.cuda.mem_get_info()[0] <= at_first - (1 << 30)
-    server.close()
-    eventually(lambda: torch.cuda.mem_get_info()[0] >= at_first - (32 << 20))
-
-
-def test_more_gpu_memory_than_is_free_is_refused_at_start(start_server):
-    with pytest.raises(gpucache.ConfigError, match="does not fit"):
-        start_server("64MiB", "100TiB")

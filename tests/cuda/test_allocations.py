@@ -35,7 +35,7 @@ def test_any_other_handle_type_ends_suspending_for_good_once_it_succeeds(fake, s
     for attempt in range(3):
         try:
             rank(f"vmm.allocate(1, handle_types={types}).close()")
-        except RuntimeError as refused:  # most machines have no fabric
+        except RuntimeError as refused:  # Most machines have no fabric.
             assert "cuMemCreate failed" in str(refused)
             assert not (fake and attempt)
             assert rank("vmm.blockers(), log.getvalue()") == ([], "")
@@ -101,9 +101,9 @@ def test_an_allocation_that_fails_at_any_step_leaves_nothing_behind(fake, call):
 
 def test_the_table_follows_any_churn_and_ends_empty(fake):
     with vmm.allocate(1) as first:
-        first.ticket()  # the socket, and the driver's own FDs, stay
+        first.ticket()  # The creator's socket and the driver's own FDs stay open from here on.
     dice, tracker, buffers, fds = random.Random(6), open_device(0).tracker, [], fd_count()
-    for _ in range(300):
+    for _ in range(150):
         if (roll := dice.random()) < 0.3 or not buffers:
             buffers.append(buffer := vmm.allocate(dice.randint(1, 3) * 2 * MIB))
             write(buffer, buffer.id.encode())

@@ -38,7 +38,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def install(monkeypatch, tmp_path):
-    """For this process, and every Python that it starts."""
+    """Replaces the driver in this process, and in every Python that it starts."""
     directory = tmp_path / "fake-gpu"
     directory.mkdir()
     here = Path(__file__).parent
@@ -52,7 +52,15 @@ def install(monkeypatch, tmp_path):
 
 
 def install_in_child():
-    driver.load = functools.cache(lambda: FakeDriver(Path(os.environ[DIRECTORY_VARIABLE])))
+    """The choice of driver is made at its first use, since a fork server outlives its test."""
+    load_real = driver.load
+
+    @functools.cache
+    def load():
+        directory = os.environ.get(DIRECTORY_VARIABLE)
+        return FakeDriver(Path(directory)) if directory else load_real()
+
+    driver.load = load
 
 
 class _Refusal(Exception):
@@ -65,11 +73,11 @@ def _require(condition, code="INVALID_VALUE"):
 
 
 class FakeDriver:
-    """`cuName` is `_Name` here, with the bindings' way of returning. Types are the real ones."""
+    """The method `_Name` implements `cuName`. The types and constants are the real bindings'."""
 
     def __init__(self, directory):
         self.directory = directory
-        self.memory = {}  # address ranges and pinned allocations: their sizes
+        self.memory = {}  # This has the size of each address range and pinned allocation.
         self.registered = set()
         self.events = {}
         self.handles = {}
@@ -163,7 +171,7 @@ class FakeDriver:
         return mode
 
     def _PointerGetAttribute(self, _, address):
-        """A host tensor passes for one on the first GPU."""
+        """A host tensor counts as being on the first GPU."""
         gpus = self.mappings[address].access if address in self.mappings else ()
         return next(map(self._gpus.index, gpus), 0)
 
@@ -237,7 +245,7 @@ class FakeDriver:
         _libc.mmap(address, size_bytes, 0, _NOTHING | _FIXED, -1, 0)
 
     def _check_reach(self, address, size_bytes):
-        """Any address outside a reserved range passes for host memory."""
+        """Any address outside a reserved range counts as host memory."""
         for start, reserved_bytes in list(self.memory.items()):
             if start <= address < start + reserved_bytes and start not in self.registered:
                 mapping = self.mappings.get(start)
@@ -361,7 +369,7 @@ class FakeDriver:
         held = [*self.handles.values(), *self.mappings.values()]
         _require(not any(each.types for each in held), "NOT_SUPPORTED")
         self._step("LOCKED", "CHECKPOINTED")
-        atexit.register(os.abort)  # the real driver's exit handler crashes in this state
+        atexit.register(os.abort)  # The real driver's exit handler crashes in this state.
 
     def _CheckpointProcessRestore(self, *_):
         atexit.unregister(os.abort)

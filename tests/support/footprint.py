@@ -1,4 +1,4 @@
-"""What a process holds of the system's."""
+"""Counts a process's FDs, threads and mappings, so that a test can see a leak."""
 
 import contextlib
 import os

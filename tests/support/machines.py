@@ -1,5 +1,8 @@
 """Where an engine's pages are: the CPU, a fake GPU, or a real one. One test runs on all three."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 
@@ -8,27 +11,31 @@ from tests.support.fake_gpu import OnFakeGpu
 
 GPUS = ["fake-gpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
+# On a busy machine, torch's threads spend their time waiting for each other.
+torch.set_num_threads(1)
+
 
 class Machine:
-    def __init__(self, kind, monkeypatch, start_server, stack, tmp_path):
+    def __init__(self, kind, monkeypatch, start_server, tmp_path):
         self.fake = fake_gpu.install(monkeypatch, tmp_path) if kind == "fake-gpu" else None
         self.device = "cuda" if kind == "gpu" else "cpu"
         self._start_server = start_server
+        self._bits = np.random.PCG64(0)
 
     def server(self, host_memory="64MiB", gpu_memory="0", **options):
         return self._start_server(host_memory, gpu_memory, **options)
 
     def random(self, *shape, dtype=torch.bfloat16):
-        """Random bits, not random values: NaNs must survive too."""
-        *outer, last = shape
-        raw = torch.randint(0, 256, (*outer, last * dtype.itemsize), dtype=torch.uint8)
-        return raw.to(self.device).view(dtype)
+        """Gives random bits rather than random values, because NaNs must survive too."""
+        size_bytes = math.prod(shape) * dtype.itemsize
+        bits = self._bits.random_raw(-(-size_bytes // 8)).view(np.uint8)[:size_bytes]
+        return torch.from_numpy(bits).to(self.device).view(dtype).view(shape)
 
     def register(self, cache, layers, **options):
-        def dressed(layer):
-            return tuple(map(dressed, layer)) if isinstance(layer, tuple) else OnFakeGpu(layer)
+        def wrapped(layer):
+            return tuple(map(wrapped, layer)) if isinstance(layer, tuple) else OnFakeGpu(layer)
 
-        return cache.register(list(map(dressed, layers)) if self.fake else layers, **options)
+        return cache.register(list(map(wrapped, layers)) if self.fake else layers, **options)
 
     def synchronize(self):
         """Finish what the engine's own stream has queued, and nothing else."""

@@ -2,16 +2,16 @@
 
 import ast
 import contextlib
+import multiprocessing
 import os
 import resource
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
+import pytest
 
 from gpucache import vmm
 from gpucache.cuda.device import open_labelled
+from tests.support.forked import Forked
 
 MIB = 1 << 20
 
@@ -34,16 +34,16 @@ def _copy(buffer, *piece):
 
 
 def free_bytes(gpu=0):
-    """As the driver counts, for all processes."""
+    """The GPU's free memory, which every process that uses the GPU changes."""
     with (device := open_labelled(vmm.gpus()[gpu])).current():
         return device.free_bytes()
 
 
 def take_every_fd():
-    """Until the result is closed.
+    """Leaves this process no free FD until the result is closed.
 
-    The limit stays above the FDs in use: under it, the poll in the driver's own thread would fail,
-    and with that every later call.
+    The limit stays above the FDs in use. With a lower one, the poll in the driver's own thread
+    would fail, and so would every later call of the driver.
     """
     taken, limits = contextlib.ExitStack(), resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))
@@ -51,8 +51,15 @@ def take_every_fd():
     taken.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
     with contextlib.suppress(OSError):
         while True:
-            taken.callback(os.close, os.dup(0))
+            taken.callback(os.close, os.dup(1))
     return taken
+
+
+def failure_of(call, *args, **options):
+    """The message of the `Unavailable` that the call must raise."""
+    with pytest.raises(vmm.Unavailable) as raised:
+        call(*args, **options)
+    return str(raised.value)
 
 
 class Rank(contextlib.ExitStack):
@@ -60,22 +67,18 @@ class Rank(contextlib.ExitStack):
 
     def __init__(self, **environment):
         super().__init__()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | environment,
-            cwd=Path(__file__).parents[2],
-        )
-        self.enter_context(self.process)
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.enter_context(self._pipe)
+        with theirs:
+            self.process = self.enter_context(Forked(_run_lines, theirs, environment))
         self.callback(self.process.kill)
+        self.pid = self.process.pid
 
     def begin(self, line):
-        print(line, file=self.process.stdin, flush=True)
+        self._pipe.send(line)
 
     def result(self):
-        worked, value = ast.literal_eval(self.process.stdout.readline())
+        worked, value = self._pipe.recv()
         if not worked:
             raise RuntimeError(value)
         return value
@@ -85,11 +88,13 @@ class Rank(contextlib.ExitStack):
         return self.result()
 
 
-if __name__ == "__main__":
+def _run_lines(pipe, environment):
+    os.environ.update(environment)
     names = {"vmm": vmm, "read": read, "write": write, "os": os, "take_every_fd": take_every_fd}
-    for line in sys.stdin:
+    while True:
+        line = pipe.recv()
         is_expression = [type(each) for each in ast.parse(line).body] == [ast.Expr]
         try:
-            print((True, (eval if is_expression else exec)(line, names)), flush=True)
+            pipe.send((True, (eval if is_expression else exec)(line, names)))
         except Exception as error:  # noqa: BLE001 - the test raises it
-            print((False, repr(error)), flush=True)
+            pipe.send((False, repr(error)))

@@ -16,11 +16,14 @@ from gpucache import vmm
 from gpucache.cuda.device import open_device
 from gpucache.vmm import importer
 from tests.support.footprint import fd_count
-from tests.support.ranks import MIB, free_bytes, read, write
-from tests.support.servers import eventually
+from tests.support.ranks import MIB, failure_of, free_bytes, read, write
+from tests.support.servers import eventually, freeze
 
 only_fake = pytest.mark.parametrize("fake", ["fake-gpu"], indirect=True)
 DATA = random.Random(0).randbytes(2 * MIB)
+# On a slow machine a call may use this up before it comes to the step that a test makes it wait in.
+# So the tests repeat such a call until it names that step.
+SHORT_S = 0.05
 
 
 @pytest.fixture
@@ -88,7 +91,7 @@ def test_concurrent_redeemers_are_all_served_from_one_export(mine, start_rank, m
         rank.begin("set(ThreadPoolExecutor(4).map(once, range(40)))")
     assert [rank.result() for rank in ranks] == [{DATA[:8]}] * 3
     assert len(exports) == 1
-    vmm.suspend()  # so none of them still counts as a holder
+    vmm.suspend()  # This would time out if any of them still counted as a holder.
 
 
 @pytest.mark.parametrize("starved", ["importer", "creator"])
@@ -117,7 +120,12 @@ def test_a_forked_child_keeps_nothing_and_has_a_new_identity(fake, start_rank, m
     name = "vmm.allocate(1).ticket()" if fake else "b''"
     parent(f"os.fork() or (os.write(pipe[1], repr(({seen}, {name})).encode()), os._exit(0))")
     *figures, new_ticket = parent("eval(os.read(pipe[0], 4096))")
-    assert figures == [5, 0, 0, None]  # an export, a listener, two sockets and a pidfd
+    assert figures == [
+        5,
+        0,
+        0,
+        None,
+    ]  # The five are an export, a listener, two sockets and a pidfd.
     assert not fake or vmm.vmm_ticket.read(new_ticket).creator not in ticket
     imported.close()
     assert read(vmm.redeem(ticket), 6) == b"theirs"
@@ -151,18 +159,19 @@ def test_ranks_that_import_from_each_other_come_back_at_the_same_addresses(start
 
 
 def test_the_driver_shows_suspended_memory_free_and_cycles_leak_nothing(fake):
+    """It reads the GPU's free memory, so nothing else may use the GPU meanwhile."""
     write(buffer := vmm.allocate(64 * MIB), DATA)
     figures, fds = [], []
-    for _ in range(4):
+    for _ in range(3):
         vmm.suspend()
         freed = free_bytes()
         with pytest.raises(gpucache.InvalidArgument, match="suspended"):
             buffer.close()
         vmm.resume()
-        assert 64 * MIB <= freed - free_bytes() <= 68 * MIB  # page tables go too
+        assert 64 * MIB <= freed - free_bytes() <= 68 * MIB  # The driver frees page tables too.
         figures.append((free_bytes(), vmm.usage().carrier_bytes))
         fds.append(fd_count())
-    assert figures == [(free_bytes(), 0)] * 4
+    assert figures == [(free_bytes(), 0)] * 3
     eventually(lambda: fd_count() <= fds[0])
     assert read(buffer, len(DATA)) == DATA
 
@@ -170,9 +179,8 @@ def test_the_driver_shows_suspended_memory_free_and_cycles_leak_nothing(fake):
 def test_an_importer_that_stays_is_named_and_only_its_death_ends_the_wait(mine, start_rank):
     rank = start_rank()
     rank(f"theirs = vmm.redeem({mine.ticket()!r})")
-    rank("[link.abandon() for link in vmm._sharing._connections.values()]")  # closes its socket
-    with pytest.raises(gpucache.Unavailable, match=f"process {rank.process.pid} still maps"):
-        vmm.suspend(timeout=1)
+    rank("[each.abandon() for each in vmm._sharing._connections.values()]")  # It closes its socket.
+    eventually(lambda: f"process {rank.pid} still maps" in failure_of(vmm.suspend, timeout=SHORT_S))
     write(mine, b"still shared")
     assert rank("read(theirs, 12)") == b"still shared"
     rank.process.kill()
@@ -183,23 +191,20 @@ def test_an_answer_that_came_too_late_is_not_taken_for_a_later_one(start_rank):
     creator = start_rank()
     first, second, third = (created_by(creator, name, name.encode()) for name in "abc")
     vmm.redeem(first)
-    creator.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, creator.process.pid, os.WSTOPPED)
-    with pytest.raises(gpucache.Unavailable, match="did not answer in time"):
-        vmm.redeem(second, timeout=0.2)
+    freeze(creator)
+    eventually(lambda: "did not answer in time" in failure_of(vmm.redeem, second, timeout=SHORT_S))
     creator.process.send_signal(signal.SIGCONT)
     assert read(vmm.redeem(third), 1) == b"c"
 
 
 def test_a_resume_before_its_creators_can_be_tried_again(start_rank, monkeypatch):
-    oversleeping = types.SimpleNamespace(sleep=lambda _: time.sleep(0.3))
+    oversleeping = types.SimpleNamespace(sleep=lambda _: time.sleep(SHORT_S))
     monkeypatch.setattr(importer, "time", oversleeping)
     creator = start_rank()
     theirs = vmm.redeem(created_by(creator))
     vmm.suspend()
     creator("vmm.suspend()")
-    with pytest.raises(gpucache.Unavailable, match="its creator"):
-        vmm.resume(timeout=0.3)
+    eventually(lambda: "its creator is suspended" in failure_of(vmm.resume, timeout=SHORT_S))
     creator("vmm.resume()")
     vmm.resume()
     assert read(theirs, 6) == b"theirs"

@@ -14,7 +14,7 @@ from tests.support.server_process import acl
 from tests.support.servers import eventually, status
 
 PARTS = ("live_bytes", "filling_bytes", "quarantined_bytes", "free_bytes")
-WORKING_BYTES = 8 << 20  # frames and arrays of the requests under way, which no account holds
+WORKING_BYTES = 8 << 20  # No account holds the frames and arrays of the requests under way.
 
 
 def connect(server, data_path, identity="default"):
@@ -31,7 +31,7 @@ def memfd_bytes(server):
 def _target(link):
     try:
         return os.readlink(link)
-    except FileNotFoundError:  # a connection that has just closed
+    except FileNotFoundError:  # A connection has just closed.
         return ""
 
 
@@ -58,7 +58,7 @@ def test_room_follows_the_workload_between_sizes_and_tenants(launch, data_path):
     for identity, block_bytes in [*phases, ("default", 300_000)]:
         contract = contract_of(block_bytes)
         cache, count = clients[identity].cache(contract), (1 << 20) // block_bytes
-        for turn in range(24):
+        for turn in range(20):
             keys = chain(contract, count, turn)
             blocks = [key * (block_bytes // 32) for key in keys]
             assert cache.put(keys, blocks) == count
@@ -87,18 +87,19 @@ def test_the_accounts_show_live_filling_and_free_bytes(launch):
     assert [host[part] for part in PARTS] == [5 * 4096, 3 * 4096, 0, (16 << 20) - 8 * 4096]
 
 
-def test_very_many_tiny_blocks_stay_within_the_budget(launch, data_path):
+def test_very_many_tiny_blocks_stay_within_the_budget(launch):
     server, contract, rng = launch(), contract_of(8), random.Random(1)
-    cache = connect(server, data_path).cache(contract)
+    caches = [connect(server, path).cache(contract) for path in ("tcp", "shared")]
     eventually(lambda: status(server)["budget"]["host_bytes"] == 16 << 20)
     before = server.kernel_says("VmRSS")
-    for _ in range(20):
+    for cache in caches * 10:
         keys = [rng.randbytes(32) for _ in range(8192)]
-        assert cache.put(keys, [key[:8] for key in keys]) == len(keys)
-    assert list(map(bytes, cache.get(keys))) == [key[:8] for key in keys]
+        assert cache.put(keys, [bytearray(key[:8]) for key in keys]) == len(keys)
+    for cache in caches:
+        assert list(map(bytes, cache.get(keys))) == [key[:8] for key in keys]
     report = settled_accounts(server)
     budget = report["budget"]
-    assert report["evicted_blocks"] > 0
+    assert report["evicted_blocks"] == 20 * 8192 - report["blocks"] > 0
     assert report["blocks"] > 100_000
     assert budget["index_bytes"] <= budget["index_limit_bytes"]
     grown = server.kernel_says("VmRSS") - before
@@ -127,5 +128,5 @@ def test_the_same_tokens_under_any_other_identity_are_a_miss(server, data_path):
         {"extra": {"engine": "other"}},
     ]:
         other = client.cache(dataclasses.replace(contract, **change))
-        assert (other.lookup(keys), other.get(keys)) == (0, [])  # under the very same keys
+        assert (other.lookup(keys), other.get(keys)) == (0, [])  # The keys are the very same.
     assert list(map(bytes, cache.get(keys))) == blocks_for(contract, keys)

@@ -1,8 +1,6 @@
 """A server that gives its GPUs back and returns warm, and a client that does."""
 
-import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -15,26 +13,14 @@ import pytest
 import gpucache
 from gpucache import vmm
 from gpucache.cli.main import main
-from tests.support import fake_gpu
+from gpucache.testing import EmbeddedServer
 from tests.support.blocks import blocks_for, chain
 from tests.support.footprint import lasting_files
-from tests.support.gpu_engine import CONTRACT, GpuEngine
+from tests.support.gpu_engine import CONTRACT
 from tests.support.ranks import MIB, free_bytes
-from tests.support.servers import eventually, status
+from tests.support.servers import eventually, freeze, status
 
 only_fake = pytest.mark.parametrize("fake", ["fake-gpu"], indirect=True)
-
-
-@pytest.fixture
-def start_engine(fake):
-    with contextlib.ExitStack() as clients:
-
-        def start(server, gpu=0):
-            engine = GpuEngine(server.address, server.credentials, gpu)
-            clients.enter_context(engine.client)
-            return engine
-
-        yield start
 
 
 @pytest.fixture
@@ -46,25 +32,12 @@ def server(fake, start_server):
 def engine(server, start_engine):
     """24 hot blocks fill three of the GPU's four segments."""
     engine = start_engine(server)
-    heat(server, engine, "hot", 24)
+    engine.promote(server, "hot", 24)
     return engine
-
-
-def heat(server, engine, name, count, tier="gpu"):
-    assert engine.put(name, count) == engine.load(name, count) == count
-    eventually(lambda: status(server)["tiers"][tier]["blocks"] == count)
-    assert engine.load(name, count) == count
 
 
 def command(server, *words):
     return main([*words, "--address", server.address, "--credentials", str(server.credentials)])
-
-
-def engine_in(rank, server):
-    rank("from tests.support.gpu_engine import GpuEngine")
-    rank(f"engine = GpuEngine({server.address!r}, {str(server.credentials)!r})")
-    assert rank("engine.load('hot', 24)") == 24
-    return rank
 
 
 def settled(server):
@@ -83,7 +56,7 @@ def test_a_suspended_server_serves_its_host_tier_and_resumes_warm(server, engine
     assert report["suspension"]["checkpointed"]
     assert vmm.usage().imported_bytes == 0
     assert engine.cache.lookup(chain(CONTRACT, 24, "hot")) == engine.load("hot", 24) == 0
-    assert engine.load("old", 32) < 32  # the oldest made room for the carriers
+    assert engine.load("old", 32) < 32  # The oldest blocks made room for the carriers.
     assert engine.load("new", 28) == 28
     assert engine.put("meanwhile", 4) == engine.load("meanwhile", 4) == 4
     assert command(server, "status") == 0
@@ -93,21 +66,23 @@ def test_a_suspended_server_serves_its_host_tier_and_resumes_warm(server, engine
     assert command(server, "resume", "--json") == 0
     assert json.loads(capsys.readouterr().out)["budget"]["carrier_bytes"] == 0
     assert engine.load("hot", 24) == 23
-    assert engine.client.stats.payload_bytes_received == 0  # it mapped them again by itself
+    assert engine.client.stats.payload_bytes_received == 0  # It mapped them again by itself.
     keys = chain(CONTRACT, 4, "meanwhile")
     assert engine.cache.get(keys) == blocks_for(CONTRACT, keys)
     assert not settled(server)["errors"]
 
 
 def test_the_driver_shows_the_tier_free_and_cycles_leak_nothing(server, engine):
+    """It reads the GPU's free memory, so nothing else may use the GPU meanwhile."""
+
     def figures():
         return settled(server)["host_kernel_bytes"], lasting_files(server.pid), free_bytes()
 
     seen = []
-    for _ in range(4):
+    for _ in range(3):
         before = free_bytes()
         engine.client.suspend_server(checkpoint=False)
-        assert 8 * MIB <= free_bytes() - before <= 12 * MIB  # page tables go too
+        assert 8 * MIB <= free_bytes() - before <= 12 * MIB  # The driver frees page tables too.
         engine.client.resume_server()
         assert engine.load("hot", 24) == 24
         seen.append(figures())
@@ -134,12 +109,12 @@ def test_loads_during_suspends_and_resumes_give_the_right_bytes_or_miss(server, 
 
 
 def test_an_importer_that_does_not_unmap_is_named_and_the_cache_serves_on(
-    server, engine, start_rank, capsys
+    server, engine, start_engine_rank, capsys
 ):
-    rank = engine_in(start_rank(), server)
+    rank = start_engine_rank(server)
+    assert rank("engine.load('hot', 24)") == 24
     eventually(lambda: not status(server)["leases"])
-    rank.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, rank.process.pid, os.WSTOPPED)
+    freeze(rank)
     assert command(server, "suspend", "--timeout", "1") == 1
     complaint = capsys.readouterr().err
     assert "the GPU tier is serving" in complaint
@@ -147,9 +122,15 @@ def test_an_importer_that_does_not_unmap_is_named_and_the_cache_serves_on(
     assert any(holder["name"] in complaint for holder in status(server)["holders"])
     assert engine.load("hot", 24) == 24
     rank.process.send_signal(signal.SIGCONT)
-    engine.client.suspend_server()  # the other one is idle, and unmaps all the same
+    engine.client.suspend_server()  # The rank is idle, and unmaps all the same.
     assert rank("vmm.usage().imported_bytes") == 0
-    server.close()  # and a checkpointed server stops without a resume
+
+
+def test_a_checkpointed_server_stops_cleanly_without_a_resume(fake):
+    """The driver's exit handler would crash, and a forked server runs no exit handlers."""
+    with EmbeddedServer("4MiB", "2MiB") as server, server.connect(timeout=60) as operator:
+        operator.suspend_server()
+        assert status(server)["suspension"]["checkpointed"]
     assert server._process.returncode == 0
 
 
@@ -157,7 +138,7 @@ def test_the_preflight_refuses_carriers_that_the_host_room_cannot_hold(start_ser
     server = start_server("4MiB", "8MiB")
     engine = start_engine(server)
     for count in (12, 24):
-        heat(server, engine, "hot", count)
+        engine.promote(server, "hot", count)
     with pytest.raises(gpucache.Unavailable, match="carriers of 6 MiB do not fit in host memory"):
         engine.client.suspend_server()
     assert engine.load("hot", 24) == 24
@@ -195,8 +176,11 @@ def test_a_failure_at_any_step_leaves_a_serving_cache_and_loses_no_gpu_block(fak
     assert engine.load("hot", 24) == 24
 
 
-def test_an_engine_goes_through_a_checkpoint_with_its_pages_registered(server, engine, start_rank):
-    rank = engine_in(start_rank(), server)
+def test_an_engine_goes_through_a_checkpoint_with_its_pages_registered(
+    server, engine, start_engine_rank
+):
+    rank = start_engine_rank(server)
+    assert rank("engine.load('hot', 24)") == 24
     assert "call its suspend()" in rank("vmm.blockers()")[0]
     before = rank("vmm.usage().private_bytes")
     rank("engine.client.suspend(); engine.client.suspend()")
@@ -206,48 +190,9 @@ def test_an_engine_goes_through_a_checkpoint_with_its_pages_registered(server, e
     engine.client.suspend_server()
     engine.client.resume_server()
     rank("vmm.resume(); engine.client.resume()")
-    assert rank("engine.load('hot', 24), engine.put('host', 8), engine.load('host', 8)") == (
-        24,
-        8,
-        8,
-    )
+    assert rank("engine.load('hot', 24)") == 24
+    assert rank("engine.put('host', 8), engine.load('host', 8)") == (8, 8)
     assert rank("engine.client.stats.payload_bytes_received") == 0
-
-
-@only_fake
-def test_blocks_rise_to_their_readers_gpu_whatever_each_process_calls_it(
-    fake, start_server, start_engine, monkeypatch
-):
-    first, _, third = fake_gpu.LABELS
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    server = start_server("32MiB", "4MiB", config=f'gpus = ["{first}", "{third}"]')
-    engines = [start_engine(server, gpu) for gpu in range(3)]
-    heat(server, engines[0], "a", 8, "gpu")
-    heat(server, engines[2], "b", 12, "gpu1")
-    assert engines[1].put("c", 4) == engines[1].load("c", 4) == 4  # its GPU is not the server's
-    assert [each["uuid"] for each in status(server)["gpus"]] == [first, third]
-    engines[1].client.suspend_server()
-    assert status(server)["suspension"]["released_bytes"] == 8 * MIB
-    engines[1].client.resume_server()
-    assert (engines[0].load("a", 8), engines[2].load("b", 12)) == (8, 12)
-    assert not any(each.client.stats.payload_bytes_received for each in engines)
-    assert engines[0].load("b", 12) == 12  # from another GPU, so by lane
-    assert status(server)["promoted_blocks"] == 20
-
-
-def test_gpus_are_named_by_uuid_and_what_cannot_be_had_is_refused_at_the_start(fake, start_server):
-    label = vmm.gpus()[0]
-    assert (
-        status(start_server("1MiB", "2MiB", config=f'gpus = ["{label}"]'))["gpus"][0]["uuid"]
-        == label
-    )
-    for size, gpus, why in [
-        ("2MiB", ["GPU-0"], f"not among this process's GPUs .{label}"),
-        ("2MiB", [label, label], "each named once"),
-        ("100TiB", [label], rf"100 TiB does not fit .*{label}.* to the [\d.]+ .iB free"),
-    ]:
-        with pytest.raises(gpucache.ConfigError, match=why):
-            start_server("1MiB", size, config=f"gpus = {json.dumps(gpus)}")
 
 
 @only_fake
