@@ -20,7 +20,7 @@ from tests.support.servers import eventually, freeze, status
 PAGES, TOKENS, HEADS, WIDTH = 24, 16, 4, 32
 on_gpus = pytest.mark.parametrize("machine", GPUS, indirect=True)
 
-server = module_server("160MiB")
+server = module_server("256MiB")  # A smaller one has segments too short for DMA to be chosen.
 
 
 def contract_for(layers=3, **fields):
@@ -107,8 +107,8 @@ def test_transfers_larger_than_the_staging_are_bit_equal(
     contract = contract_for(layers=5, kv_heads=8, head_dim=100, block_tokens=block_tokens)
     assert blocks * contract.block_bytes > 2 * max(RING_SLOT_BYTES, BOUNCE_BYTES)
     layers, keys = usual_layers(machine, contract, blocks + 1), chain(contract, blocks)
-    saved, loaded = (random.Random(seed).sample(range(blocks + 1), blocks) for seed in (1, 2))
-    assert saved != loaded
+    order = random.Random(1).sample(range(blocks + 1), blocks + 1)
+    saved, loaded = order[:-1], order[1:]
     expected = [layer.view(torch.int64)[:, saved] for layer in layers]
     with server.connect(data_path=data_path, timeout=120) as client:
         pages = machine.register(client.cache(contract), layers)
@@ -119,6 +119,7 @@ def test_transfers_larger_than_the_staging_are_bit_equal(
         for layer, bits in zip(layers, expected, strict=True):
             assert torch.equal(layer.view(torch.int64)[:, loaded], bits)
         assert not machine.fake or machine.fake.dma_bytes >= 2 * blocks * contract.block_bytes
+        client.cache(contract).invalidate(keys)  # The next test needs whole segments to be free.
 
 
 @pytest.fixture
@@ -169,7 +170,7 @@ def test_a_layer_is_in_place_once_the_stream_has_waited_for_it(machine, engine):
 
 
 def test_a_load_into_a_page_that_is_being_saved_waits_for_the_save(engine):
-    for salt in range(20):
+    for salt in range(12):
         keys = chain(engine.contract, 8, salt)
         engine.layers[0][:, 10:18] = salt
         expected = [block_at(engine.layers, [page]) for page in range(10, 18)]

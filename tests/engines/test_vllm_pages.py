@@ -1,6 +1,5 @@
 """vLLM's pages go through PagedKV bit for bit while the engine replays a CUDA graph."""
 
-import contextlib
 import math
 
 import pytest
@@ -25,8 +24,7 @@ KINDS = {  # heads, the bytes of a head's token, and the type that vLLM shows
 
 @pytest.fixture
 def machine(request, monkeypatch, start_server, tmp_path):
-    with contextlib.ExitStack() as stack:
-        yield Machine(request.param, monkeypatch, start_server, stack, tmp_path)
+    return Machine(request.param, monkeypatch, start_server, tmp_path)
 
 
 class Decoder:

@@ -125,7 +125,7 @@ def test_a_forked_child_keeps_nothing_and_has_a_new_identity(fake, start_rank, m
         0,
         0,
         None,
-    ]  # The five are an export, a listener, two sockets and a pidfd.
+    ]  # It closed an export, three sockets and a pidfd.
     assert not fake or vmm.vmm_ticket.read(new_ticket).creator not in ticket
     imported.close()
     assert read(vmm.redeem(ticket), 6) == b"theirs"
