@@ -44,6 +44,15 @@ def test_no_folder_has_more_than_20_files():
     assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
 
 
+def test_no_benchmark_imports_the_commands():
+    importing = [
+        str(path.relative_to(ROOT))
+        for path in (ROOT / "benchmarks").rglob("*.py")
+        if re.search(r"(from|import) gpucache(\.| import .*)cli\b", path.read_text())
+    ]
+    assert importing == []
+
+
 def test_each_package_names_all_its_modules_in_its_docstring():
     lacking = [
         f"{init.relative_to(ROOT)}: {', '.join(modules)}"

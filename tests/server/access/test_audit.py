@@ -64,7 +64,7 @@ def test_users_text_stays_text(server, tmp_path):
         assert len(line) < 2000
 
 
-def test_strangers_are_recorded_and_no_secret_is(server, tmp_path):
+def test_unauthenticated_peers_are_recorded_and_no_secret_is(server, tmp_path):
     ca = Authority.from_pem((server.state_dir / "private/ca.pem").read_bytes())
     with pytest.raises(gpucache.AuthenticationError):
         round_trip(server.address, directory_of(tmp_path / "c", certify("default"), ca))

@@ -41,13 +41,13 @@ def shared_place(s3, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def hasty(shared_place):
+def short_timeout(shared_place):
     """The stages before a stalled one must beat this, and a get waits 5 s for them all."""
     return shared_place.start(timeout_seconds=2)
 
 
 @pytest.fixture(scope="module")
-def may_wait(shared_place):
+def long_timeout(shared_place):
     return shared_place.start("64MiB", timeout_seconds=60)
 
 
@@ -74,16 +74,16 @@ def planted(shared_place, request):
 
 
 def reads(proxy):
-    """But for the survey's."""
+    """The calls for payloads, which a sync never makes."""
     return [each for each in proxy.seen if each[1] == "payloads"]
 
 
 @pytest.mark.parametrize("fault", CAUSES)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
-    hasty, may_wait, proxy, planted, stage, fault
+    short_timeout, long_timeout, proxy, planted, stage, fault
 ):
-    server = hasty if fault == "stall" else may_wait
+    server = short_timeout if fault == "stall" else long_timeout
     keys, client = planted(server, PACK_BLOCKS[stage]), server.connect()
     # A HEAD has only a size to get wrong.
     cause = "truncated" if (stage, fault) == ("head", "flipped bit") else CAUSES[fault]
@@ -104,36 +104,36 @@ def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
     client.close()
 
 
-def test_a_chain_comes_back_across_packs_and_records(may_wait, planted, data_path):
-    keys, before = planted(may_wait, 1, 3, contract=LARGE), may_wait.cold()
-    assert hits(may_wait.connect(data_path=data_path), keys, LARGE) == 4
-    cold = may_wait.cold()
+def test_a_chain_comes_back_across_packs_and_records(long_timeout, planted, data_path):
+    keys, before = planted(long_timeout, 1, 3, contract=LARGE), long_timeout.cold()
+    assert hits(long_timeout.connect(data_path=data_path), keys, LARGE) == 4
+    cold = long_timeout.cold()
     assert cold["hit_blocks"] - before["hit_blocks"] == 4
     assert cold["refilled_bytes"] - before["refilled_bytes"] == 4 * LARGE.block_bytes
 
 
-def test_neither_a_lookup_nor_a_miss_asks_the_store(may_wait, proxy, planted):
-    keys, cache = planted(may_wait, 8), may_wait.connect().cache(CONTRACT)
+def test_neither_a_lookup_nor_a_miss_asks_the_store(long_timeout, proxy, planted):
+    keys, cache = planted(long_timeout, 8), long_timeout.connect().cache(CONTRACT)
     absent = chain(CONTRACT, 8, "absent")
     assert (cache.lookup(keys), cache.lookup(absent), cache.get(absent)) == (8, 0, [])
-    assert may_wait.cold()["refilling_bytes"] == 0
+    assert long_timeout.cold()["refilling_bytes"] == 0
     assert reads(proxy) == []
 
 
-def test_a_schedulers_lookup_starts_the_refill(may_wait, planted):
-    keys, before = planted(may_wait, 8), may_wait.cold()["refilled_blocks"]
-    assert may_wait.connect().lookup_async([CONTRACT], keys).result(30) == 8
-    may_wait.until(lambda cold: cold["refilled_blocks"] == before + 8)
-    wire = may_wait.wire()
+def test_a_schedulers_lookup_starts_the_refill(long_timeout, planted):
+    keys, before = planted(long_timeout, 8), long_timeout.cold()["refilled_blocks"]
+    assert long_timeout.connect().lookup_async([CONTRACT], keys).result(30) == 8
+    long_timeout.until(lambda cold: cold["refilled_blocks"] == before + 8)
+    wire = long_timeout.wire()
     assert wire.pin(CONTRACT, keys, wait_ms=0).count == 8
     wire.release()
 
 
-def test_many_who_ask_share_one_fetch_and_hold_nobody_up(may_wait, proxy, planted):
-    keys, hot = planted(may_wait, 8), chain(CONTRACT, 2, "hot")
-    wires = [may_wait.wire() for _ in range(4)]
+def test_many_who_ask_share_one_fetch_and_hold_nobody_up(long_timeout, proxy, planted):
+    keys, hot = planted(long_timeout, 8), chain(CONTRACT, 2, "hot")
+    wires = [long_timeout.wire() for _ in range(4)]
     wires[0].put(CONTRACT, hot)
-    may_wait.until(lambda cold: not cold["queued_blocks"])
+    long_timeout.until(lambda cold: not cold["queued_blocks"])
     proxy.seen.clear()
     proxy.spoil("GET", "payloads", "stall")
     for wire in wires:
@@ -147,20 +147,20 @@ def test_many_who_ask_share_one_fetch_and_hold_nobody_up(may_wait, proxy, plante
         wire.close()
 
 
-def test_a_get_stops_waiting_with_the_prefix_that_arrived(may_wait, proxy, planted):
-    keys, wire = planted(may_wait, 3, 5), may_wait.wire()
-    assert hits(may_wait.connect(), keys[:3]) == 3
+def test_a_get_stops_waiting_with_the_prefix_that_arrived(long_timeout, proxy, planted):
+    keys, wire = planted(long_timeout, 3, 5), long_timeout.wire()
+    assert hits(long_timeout.connect(), keys[:3]) == 3
     proxy.spoil("GET", "payloads", "stall")
     granted = wire.pin(CONTRACT, keys, wait_ms=50)
     assert (granted.count, granted.cause) == (3, Cause.COLD)
     wire.release()
     proxy.heal()
-    may_wait.until(lambda cold: not cold["refilling_bytes"])
+    long_timeout.until(lambda cold: not cold["refilling_bytes"])
     assert len(wire.get(CONTRACT, keys)) == 8
 
 
-def test_a_client_that_leaves_while_it_waits_leaves_no_lease(may_wait, proxy, planted):
-    keys, wire = planted(may_wait, 8), may_wait.wire()
+def test_a_client_that_leaves_while_it_waits_leaves_no_lease(long_timeout, proxy, planted):
+    keys, wire = planted(long_timeout, 8), long_timeout.wire()
     proxy.spoil("GET", "payloads", "stall")
     wire.send(m.Get(1, encode(CONTRACT), b"".join(keys), wait_ms=5000))
     wire.send(m.Get(2, encode(CONTRACT), b"".join(keys), wait_ms=5000))
@@ -169,52 +169,52 @@ def test_a_client_that_leaves_while_it_waits_leaves_no_lease(may_wait, proxy, pl
     assert replies[1].cause is Cause.LEASE_LOST
     wire.close()
     proxy.heal()
-    eventually(lambda: holds_nothing(may_wait))
+    eventually(lambda: holds_nothing(long_timeout))
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_an_invalidation_voids_a_refill_under_way(may_wait, proxy, planted, stage):
-    keys = planted(may_wait, PACK_BLOCKS[stage])[:8]
-    wire, client = may_wait.wire(), may_wait.connect()
+def test_an_invalidation_voids_a_refill_under_way(long_timeout, proxy, planted, stage):
+    keys = planted(long_timeout, PACK_BLOCKS[stage])[:8]
+    wire, client = long_timeout.wire(), long_timeout.connect()
     proxy.spoil(*STAGES[stage], "stall")
     assert wire.pin(CONTRACT, keys).count == 0
     eventually(lambda: STAGES[stage] in proxy.seen)
     assert client.cache(CONTRACT).invalidate(keys[5:6]) == 1
     proxy.heal()
-    may_wait.until(lambda cold: not cold["refilling_bytes"])
+    long_timeout.until(lambda cold: not cold["refilling_bytes"])
     assert (hits(client, keys), hits(client, keys[5:]), hits(client, keys[6:])) == (5, 0, 2)
 
 
-def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(may_wait, proxy, planted):
-    keys, client = planted(may_wait, 8), may_wait.connect()
+def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(long_timeout, proxy, planted):
+    keys, client = planted(long_timeout, 8), long_timeout.connect()
     proxy.spoil("HEAD", "payloads", "503")
     assert [hits(client, keys) for _ in range(3)] == [0] * 3
-    failures, cold = may_wait.failures("head", "throttled"), may_wait.cold()
+    failures, cold = long_timeout.failures("head", "throttled"), long_timeout.cold()
     assert cold["state"] == "failing"
     assert "throttled" in cold["trouble"]
     assert (client.cache(CONTRACT).lookup(keys), hits(client, keys)) == (0, 0)
-    assert may_wait.failures("head", "throttled") == failures
-    assert may_wait.cold()["skipped_gets"] == cold["skipped_gets"] + 1
+    assert long_timeout.failures("head", "throttled") == failures
+    assert long_timeout.cold()["skipped_gets"] == cold["skipped_gets"] + 1
     proxy.heal()
-    may_wait.until(lambda cold: (cold["state"], cold["trouble"]) == ("ready", None))
+    long_timeout.until(lambda cold: (cold["state"], cold["trouble"]) == ("ready", None))
     assert hits(client, keys) == 8
 
 
-def test_a_slow_tier_is_skipped_by_a_hasty_call_and_a_failure_evicts_nothing(bucket):
+def test_a_slow_tier_is_skipped_by_a_call_with_little_time_and_a_failure_evicts_nothing(bucket):
     packed, hot = chain(CONTRACT, PACK_BLOCKS["manifest"]), chain(CONTRACT, 16, "hot")
     bucket.plant(packed)
     keys, server = packed[:8], bucket.start("64KiB", latency_ms=4000)
-    in_haste, at_leisure = server.connect(timeout=7), server.connect(timeout=30)
-    assert (in_haste.cache(CONTRACT).lookup(keys), hits(in_haste, keys)) == (0, 0)
+    short_client, long_client = server.connect(timeout=7), server.connect(timeout=30)
+    assert (short_client.cache(CONTRACT).lookup(keys), hits(short_client, keys)) == (0, 0)
     assert reads(bucket.proxy) == []
-    assert at_leisure.cache(CONTRACT).lookup(keys) == 8
-    put(at_leisure, hot)
+    assert long_client.cache(CONTRACT).lookup(keys) == 8
+    put(long_client, hot)
     for stage in ("head", "manifest"):
         bucket.proxy.spoil(*STAGES[stage], "403")
-        assert hits(at_leisure, keys) == 0
+        assert hits(long_client, keys) == 0
         bucket.proxy.heal()
     assert server.status()["evicted_blocks"] == 0
-    assert hits(at_leisure, keys) == 8
+    assert hits(long_client, keys) == 8
 
 
 def test_a_small_manifest_is_not_fetched_again_but_a_large_one_is(bucket):

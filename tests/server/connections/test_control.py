@@ -83,7 +83,7 @@ def test_another_wire_version_is_told_both_versions(server):
     assert until_closed(wire.socket) == b""
 
 
-def test_a_stranger_gets_no_buffer_for_a_large_frame(server):
+def test_an_unauthenticated_peer_gets_no_buffer_for_a_large_frame(server):
     wire = server.wire("nobody", hello=False)
     wire.socket.sendall(framed(b"", length=MAX_HELLO_BYTES + 1))
     assert refusal(wire.next_frame().message) is Cause.CORRUPT

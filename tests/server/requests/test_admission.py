@@ -154,6 +154,6 @@ def test_a_tenant_out_of_bytes_can_still_look_up_and_pays_nothing_for_misses(ser
 
 def test_a_rate_lets_a_second_s_worth_through_and_then_recovers(server):
     wire, keys = server.wire("ten_items"), b"".join(chain(CONTRACT, 50))
-    for _ in range(2):
+    for pause_s in (0, 1.05):
+        time.sleep(pause_s)
         assert wire.ask(m.Invalidate(encode(CONTRACT), keys)) == m.Counted(10, Cause.RATE_LIMITED)
-        time.sleep(1.05)
