@@ -26,12 +26,18 @@ class Cache:
 CACHES = {
     "none": Cache("No cache"),
     "offloading": Cache("vLLM's `OffloadingConnector`", "OffloadingConnector", needs_gpu=True),
-    # vLLM's guide offers these two options for latency and for chats. They cost elsewhere, so
-    # neither setting of this connector is the better one in every row.
-    "offloading-tuned": Cache(
-        "vLLM's `OffloadingConnector`, tuned",
+    # These two add options from vLLM's guide that gain in some rows and cost in others.
+    "offloading-outputs": Cache(
+        "vLLM's `OffloadingConnector`, outputs saved too",
         "OffloadingConnector",
-        {"sync_load_budget_bytes": 256 << 20, "offload_prompt_only": False},
+        {"offload_prompt_only": False},
+        needs_gpu=True,
+        is_default=False,
+    ),
+    "offloading-sync": Cache(
+        "vLLM's `OffloadingConnector`, outputs saved too, short loads within a step",
+        "OffloadingConnector",
+        {"offload_prompt_only": False, "sync_load_budget_bytes": 256 << 20},
         needs_gpu=True,
         is_default=False,
     ),

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from .engine import Engine
 
 _NEW_TOKENS = 8
+# A prompt ends inside a block. At a block's end vLLM's own cache computes that block again, while
+# some connectors load it, and the two ways may round differently.
+_TAIL_TOKENS = 5
 _ATTEMPTS = 3  # a cache may drop a save, which is no wrong answer
 _CONTROL_BLOCKS = 16
 
@@ -60,22 +63,21 @@ async def check_loads(engine: Engine, lengths: Iterable[int]) -> list[Finding]:
 
 
 async def _load(engine: Engine, draw: random.Random, length: int) -> Verdict:
-    prompt = engine.random_tokens(draw, length)
+    prompt = engine.random_tokens(draw, length + _TAIL_TOKENS)
     await engine.ask(prompt, 1)
     return await _compare(engine, prompt, "", "")
 
 
 async def _control(engine: Engine, draw: random.Random, is_altered: bool) -> Verdict:
-    """Stores a prompt twice, under two salts, and lets the second copy have one wrong block."""
-    size = engine.block_tokens
-    blocks = min(_CONTROL_BLOCKS, (engine.sizes.request_tokens - _NEW_TOKENS) // size)
-    prompt = engine.random_tokens(draw, blocks * size)
-    # The last block is never loaded, since it gives the first logits. The one before it is.
+    """Stores a prompt twice, under two salts, and may give one copy a wrong last block."""
+    size, most_tokens = engine.block_tokens, engine.sizes.request_tokens
+    blocks = min(_CONTROL_BLOCKS, (most_tokens - _TAIL_TOKENS - _NEW_TOKENS) // size)
+    prompt = engine.random_tokens(draw, blocks * size + _TAIL_TOKENS)
     for salt, alters in [("loaded", is_altered), ("reference", False)]:
-        await engine.ask(prompt[: (blocks - 2) * size + 1], 1, salt=salt)
+        await engine.ask(prompt[:-size], 1, salt=salt)
         if alters:
             await engine.negate_embeddings()
-        await engine.ask(prompt[: (blocks - 1) * size + 1], 1, salt=salt)
+        await engine.ask(prompt, 1, salt=salt)
         if alters:
             await engine.negate_embeddings()
         await engine.settle()

@@ -103,6 +103,8 @@ async def _serve(
         lengths = [row.tokens for row in map(ROWS.get, start.rows) if isinstance(row, FirstToken)]
         findings = await check_loads(engine, lengths) if cache.connector else []
         await engine.settle()
+        if server:
+            server.take_traffic()  # No row is credited with what came before it.
         gc.collect()
         gc.freeze()  # as vLLM's API server does, or a collection would pause every stream
         pipe.send(Ready(engine.block_tokens, findings))

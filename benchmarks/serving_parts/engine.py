@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from .caches import Cache, transfer_config
 from .model import Model
-from .server import Counters, Server
+from .server import Server
 from .sizes import Sizes
 
-_QUIET_S = 0.05
+_QUIET_S = 0.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +38,9 @@ class Engine:
         self.cache = cache
         self.model = model
         self.sizes = sizes
+        self.server = server
         self.block_tokens: int = llm.vllm_config.cache_config.block_size
         self._llm = llm
-        self._server = server
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -115,13 +115,13 @@ class Engine:
         return Answer(len(prompt), cached_tokens, tokens, values, waits_s[0], waits_s[1:])
 
     async def settle(self) -> None:
-        """Returns once no block is on its way into the cache or between its tiers."""
+        """Returns once the engine is idle. It keeps stepping while a save is under way."""
         # Some connectors start a request's last save only in the next step that computes.
         await self.ask([self.model.vocabulary // 2], 2)
-        before, now = None, await self._activity()
-        while now != before:
+        before, steps = None, await self._call("steps_taken")
+        while steps != before:
             await asyncio.sleep(_QUIET_S)
-            before, now = now, await self._activity()
+            before, steps = steps, await self._call("steps_taken")
 
     async def forget(self, *, zero_pages: bool = False) -> None:
         """Empties vLLM's own cache, and leaves the connector's as it is."""
@@ -138,16 +138,8 @@ class Engine:
     async def negate_embeddings(self) -> None:
         await self._call("negate_embeddings")
 
-    def counters(self) -> Counters | None:
-        """None for a cache that keeps none."""
-        return self._server.counters() if self._server else None
-
     def close(self) -> None:
         self._llm.shutdown()
-
-    async def _activity(self) -> tuple[int, Counters | None]:
-        """vLLM keeps stepping for as long as a connector has a save under way."""
-        return await self._call("steps_taken"), self.counters()
 
     async def _call(self, method: str) -> Any:
         return (await self._llm.collective_rpc(method))[0]

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 
 from .engine import Answer, Engine
-from .server import Counters
 
 Figures = dict[str, float]
 
@@ -21,7 +20,7 @@ async def measure(
         async with slots:
             return await engine.ask(prompt, new_tokens)
 
-    counters, computed_before = engine.counters(), await engine.computed_tokens()
+    computed_before = await engine.computed_tokens()
     started = time.perf_counter()
     answers = await asyncio.gather(*map(ask, prompts))
     took_s = time.perf_counter() - started
@@ -36,9 +35,23 @@ async def measure(
         **_percentiles_ms("gap", [gap_s for each in answers for gap_s in each.gaps_s]),
         "hit_percent": max(0.0, 100 - 100 * prefill_tokens / sum(map(len, prompts))),
     }
-    if counters is not None:
-        figures |= _server_shares(engine, answers, counters, engine.counters())
     return figures, answers
+
+
+def server_shares(engine: Engine, answers: list[Answer]) -> Figures:
+    """What a gpucache server saw since the last call, in which time the engine gave `answers`."""
+    if engine.server is None:
+        return {}
+    traffic, size, shares = engine.server.take_traffic(), engine.block_tokens, {}
+    new_blocks = sum(
+        (each.prompt_tokens + len(each.tokens) - 1) // size - each.cached_tokens // size
+        for each in answers
+    )
+    if new_bytes := new_blocks * size * engine.model.kv_bytes_per_token:
+        shares["saved_percent"] = 100 * traffic.saved_bytes / new_bytes
+    if engine.cache.has_gpu_tier and traffic.hit_blocks:
+        shares["gpu_tier_percent"] = 100 * traffic.gpu_tier_hit_blocks / traffic.hit_blocks
+    return shares
 
 
 def _percentiles_ms(name: str, times_s: list[float]) -> Figures:
@@ -48,19 +61,3 @@ def _percentiles_ms(name: str, times_s: list[float]) -> Figures:
         for percent in (50, 99)
         if ordered
     }
-
-
-def _server_shares(
-    engine: Engine, answers: list[Answer], before: Counters, after: Counters
-) -> Figures:
-    size, shares = engine.block_tokens, {}
-    new_blocks = sum(
-        (each.prompt_tokens + len(each.tokens) - 1) // size - each.cached_tokens // size
-        for each in answers
-    )
-    if new_bytes := new_blocks * size * engine.model.kv_bytes_per_token:
-        shares["saved_percent"] = 100 * (after.saved_bytes - before.saved_bytes) / new_bytes
-    if engine.cache.has_gpu_tier and (hit_blocks := after.hit_blocks - before.hit_blocks):
-        from_gpu = after.gpu_tier_hit_blocks - before.gpu_tier_hit_blocks
-        shares["gpu_tier_percent"] = 100 * from_gpu / hit_blocks
-    return shares

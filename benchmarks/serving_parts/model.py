@@ -1,5 +1,6 @@
 """The model that is served, and what its config says of its sizes. `describe` needs vLLM."""
 
+import importlib.metadata
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,7 +58,6 @@ class Model:
 
 
 def describe(choice: ModelChoice, scratch: Path) -> Model:
-    import torch
     import vllm
 
     arguments = vllm.AsyncEngineArgs(**choice.arguments(scratch))
@@ -77,7 +77,7 @@ def describe(choice: ModelChoice, scratch: Path) -> Model:
         * arguments.pipeline_parallel_size
         * arguments.data_parallel_size,
         vllm=vllm.__version__,
-        torch=str(torch.__version__),
+        torch=importlib.metadata.version("torch"),
     )
 
 

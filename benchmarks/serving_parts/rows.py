@@ -5,12 +5,13 @@ cache gets the same prompts, and no two rows or repeats share one.
 """
 
 import random
+import statistics
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from .engine import Engine
-from .figures import Figures, measure
+from .figures import Figures, measure, server_shares
 from .sizes import Sizes
 
 
@@ -47,18 +48,19 @@ class FirstToken:
                 await engine.forget()
             return (await measure(engine, [prompt], 1, 1))[0]
 
-        first, _ = await measure(engine, [prompt], 1, 1)
-        saved = {name: first[name] for name in first.keys() & {"saved_percent"}}
+        _, answers = await measure(engine, [prompt], 1, 1)
         if engine.cache.connector:
             await ask_again()  # A first load may pay for what later ones do not, such as promotion.
+        opening_shares = server_shares(engine, answers)
+        opening_shares.pop("gpu_tier_percent", None)
         while True:
             tries = [await ask_again() for _ in range(self.tries)]
-            median = sorted(tries, key=lambda each: each["first_token_p50_ms"])[self.tries // 2]
-            hits = {name: median[name] for name in median.keys() & _HIT_SHARES}
-            yield {"first_token_ms": median["first_token_p50_ms"], **hits, **saved}
-
-
-_HIT_SHARES = {"hit_percent", "gpu_tier_percent"}
+            yield {
+                "first_token_ms": statistics.median(each["first_token_p50_ms"] for each in tries),
+                "hit_percent": min(each["hit_percent"] for each in tries),
+                **opening_shares,
+                **server_shares(engine, []),
+            }
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,7 @@ class Chats:
             chats = [engine.random_tokens(draw, self.opening_tokens) for _ in range(count)]
             for turn in range(1 + self.turns):
                 figures, answers = await measure(engine, chats, self.new_tokens, at_once)
+                figures |= server_shares(engine, answers)
                 if turn:
                     yield figures
                 for chat, answer in zip(chats, answers, strict=True):
@@ -120,7 +123,8 @@ class NoHits:
         count, at_once = map(engine.sizes.scaled, (self.count, self.at_once))
         while True:
             prompts = [engine.random_tokens(draw, self.prompt_tokens) for _ in range(count)]
-            yield (await measure(engine, prompts, self.new_tokens, at_once))[0]
+            figures, answers = await measure(engine, prompts, self.new_tokens, at_once)
+            yield figures | server_shares(engine, answers)
 
 
 ROWS: dict[str, Row] = {

@@ -1,4 +1,4 @@
-"""A gpucache server for one engine, and its counters. A child's main thread."""
+"""A gpucache server for one engine, and what it has saved and served. A child's main thread."""
 
 import collections
 import http.client
@@ -11,15 +11,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpucache.testing import EmbeddedServer
 
+_METRICS_AGE_S = 0.25  # the server answers with the same metrics for this long
+
 
 @dataclass(frozen=True, slots=True)
-class Counters:
-    """Totals since the server's start. `moved_blocks` went from one tier to another."""
+class Traffic:
+    """What a server did in some span of time."""
 
-    saved_bytes: float = 0
-    hit_blocks: float = 0
-    gpu_tier_hit_blocks: float = 0
-    moved_blocks: float = 0
+    saved_bytes: float
+    hit_blocks: float
+    gpu_tier_hit_blocks: float
 
 
 class Server:
@@ -32,6 +33,8 @@ class Server:
         self._metrics_port = free_port()
         config = f'metrics = "127.0.0.1:{self._metrics_port}"'
         self._server = EmbeddedServer(host_bytes, gpu_bytes, config=config)
+        self._stale_until = 0.0
+        self._totals = collections.Counter()
         self.options = {
             "address": self._server.address,
             "credentials": str(self._server.credentials),
@@ -43,15 +46,17 @@ class Server:
             figures = self._figures()
             if figures["gpucache_memory_bytes"] >= 0.999 * figures["gpucache_room_bytes"]:
                 return
-            time.sleep(0.1)
 
-    def counters(self) -> Counters:
-        figures = self._figures()
-        return Counters(
-            figures["gpucache_written_bytes_total"],
-            figures["gpucache_hit_blocks_total"],
-            figures["gpucache_hit_blocks_total", "gpu"],
-            figures["gpucache_moved_blocks_total"],
+    def take_traffic(self) -> Traffic:
+        """The traffic since the last call. It waits until no block is moving between tiers."""
+        last, totals = self._totals, self._figures()
+        while totals["gpucache_moved_blocks_total"] != last["gpucache_moved_blocks_total"]:
+            last, totals = totals, self._figures()
+        added, self._totals = totals - self._totals, totals
+        return Traffic(
+            added["gpucache_written_bytes_total"],
+            added["gpucache_hit_blocks_total"],
+            added["gpucache_hit_blocks_total", "gpu"],
         )
 
     def close(self) -> None:
@@ -59,9 +64,11 @@ class Server:
 
     def _figures(self) -> collections.Counter:
         """Each metric's sum under its name, and each tier's part under (name, tier)."""
+        time.sleep(max(0, self._stale_until - time.monotonic()))
         with closing(http.client.HTTPConnection("127.0.0.1", self._metrics_port)) as connection:
             connection.request("GET", "/metrics")
             text = connection.getresponse().read().decode()
+        self._stale_until = time.monotonic() + _METRICS_AGE_S
         figures = collections.Counter()
         for family in text_string_to_metric_families(text):
             for sample in family.samples:

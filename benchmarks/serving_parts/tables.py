@@ -78,15 +78,14 @@ def _setting(runs: list[Run]) -> Iterator[str]:
     if engine_args:
         yield f"More engine arguments: `{engine_args}`."
     yield (
-        f"vLLM's own cache has {_gib(sizes.kv_bytes)} ({sizes.kv_tokens:,} tokens), and each "
-        f"connector has {_gib(sizes.host_bytes)} on the host. The GPU tier and the resident cache "
-        f"have {_gib(sizes.gpu_tier_bytes)} more on the GPU, so compare those with each other."
+        f"vLLM's own cache has {_size(sizes.kv_bytes)} ({sizes.kv_tokens:,} tokens), and each "
+        f"connector has {_size(sizes.host_bytes)} on the host. The GPU tier and the resident cache "
+        f"have {_size(sizes.gpu_tier_bytes)} more on the GPU, so compare those with each other."
     )
     yield "A figure is the median of its repeats, followed by the least and the greatest."
     if too_long := list(dict.fromkeys(name for run in runs for name in run.rows_too_long)):
-        yield f"Left out, as a request has at most {sizes.request_tokens:,} tokens: " + (
-            f"{', '.join(too_long)}."
-        )
+        names = ", ".join(too_long)
+        yield f"Left out, as a request has at most {sizes.request_tokens:,} tokens: {names}."
     if len({run.machine.boot_id for run in runs}) > 1:
         yield "The runs were made on different machines, so compare figures only within a run."
     yield ""
@@ -99,5 +98,5 @@ def _setting(runs: list[Run]) -> Iterator[str]:
         )
 
 
-def _gib(size_bytes: int) -> str:
-    return f"{size_bytes / GIB:.3g} GiB"
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / GIB:.3g} GiB" if size_bytes >= GIB else f"{size_bytes >> 20} MiB"

@@ -1,0 +1,349 @@
+"""The logic of benchmarks/serving.py, around a toy engine. Nothing here needs vLLM."""
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import random
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import gpucache
+from tests.support.blocks import contract_of
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+
+import serving
+from serving_parts import child, coordinator
+from serving_parts.caches import CACHES, transfer_config
+from serving_parts.check import Finding, Verdict, check_loads
+from serving_parts.engine import Answer, Engine
+from serving_parts.machine import Gpu, Machine
+from serving_parts.model import Model
+from serving_parts.process import ChildFailed
+from serving_parts.rows import ROWS
+from serving_parts.server import Server, Traffic
+from serving_parts.sizes import GIB, Refusal, Sizes, derive, groups
+
+BLOCK = 64
+LLAMA = Model("llama", True, "bfloat16", 128256, 131072, 128 << 10, 15 * GIB, 1, "0.35.0", "2.11")
+H100 = Machine(Gpu("H100", "GPU-0", "580", 80 * GIB, 79 * GIB), "Xeon", 16, 120 * GIB, "boot")
+DEFAULTS = {name: cache for name, cache in CACHES.items() if cache.is_default}
+
+
+class ToyEngine:
+    """A block's KV is a hash of the KV before it, and an answer is a hash of all the prompt's KV.
+
+    `load` stands for the connector: it gets the saved KV and what the page held before.
+    """
+
+    random_tokens = Engine.random_tokens
+    block_tokens, model = BLOCK, LLAMA
+
+    def __init__(self, cache="shared", load=lambda saved, page: saved, kv_tokens=8192):
+        self.cache, self.sizes = CACHES[cache], Sizes.of(LLAMA, kv_tokens, GIB)
+        self.server = self if self.cache.has_server else None
+        self.requests, self.running, self.most_running = [], 0, 0
+        self._load, self._own, self._pages, self._saved = load, set(), {}, {}
+        self._computed = self._saved_bytes = 0
+        self._sign = 1
+
+    async def ask(self, prompt, new_tokens, *, logprobs=False, salt=""):
+        self.requests.append(list(prompt))
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        await asyncio.sleep(0)
+        self.running -= 1
+        key, kv, cached = salt, 0, 0
+        tokens = [*prompt, *[7] * (new_tokens - 1)]
+        for start in range(0, len(tokens) - BLOCK + 1, BLOCK):
+            key = hash((key, block := tuple(tokens[start : start + BLOCK])))
+            may_hit = cached == start and start + BLOCK < len(prompt)
+            if may_hit and (found := self._find(key)) is not None:
+                self._pages[key], cached = found, start + BLOCK
+            else:
+                self._pages[key] = hash((kv, block, self._sign))
+                self._save(key)
+            self._own.add(key)
+            kv = hash((kv, self._pages[key]))
+        self._computed += len(tokens) - cached
+        gaps_s = [0.001 * n for n in range(1, new_tokens)]
+        return Answer(len(prompt), cached, [7] * new_tokens, [self.logprob(kv)], 0.25, gaps_s)
+
+    def logprob(self, kv):
+        return kv
+
+    def _find(self, key):
+        if key in self._own:
+            return self._pages[key]
+        return self._load(self._saved[key], self._pages.get(key, 0)) if key in self._saved else None
+
+    def _save(self, key):
+        if self.cache.connector and key not in self._saved:
+            self._saved[key] = self._pages[key]
+            self._saved_bytes += BLOCK * LLAMA.kv_bytes_per_token
+
+    def take_traffic(self):
+        saved_bytes, self._saved_bytes = self._saved_bytes, 0
+        return Traffic(saved_bytes, 0, 0)
+
+    async def settle(self):
+        pass
+
+    async def forget(self, *, zero_pages=False):
+        self._own.clear()
+        if zero_pages:
+            self._pages.clear()
+
+    async def computed_tokens(self):
+        return self._computed
+
+    async def negate_embeddings(self):
+        self._sign *= -1
+
+
+def failed_checks(engine):
+    findings = asyncio.run(check_loads(engine, [1024]))
+    assert len(findings) == 3
+    return {each.name: each.verdict for each in findings if not each.passed}
+
+
+def repeats_of(row, engine, count):
+    async def take():
+        async with contextlib.aclosing(ROWS[row].repeats(engine, random.Random(row))) as repeats:
+            return [await anext(repeats) for _ in range(count)]
+
+    return asyncio.run(take())
+
+
+class TestTheCheck:
+    def test_a_cache_that_returns_what_it_saved_passes(self):
+        assert failed_checks(ToyEngine()) == {}
+
+    @pytest.mark.parametrize(
+        "load", [lambda saved, page: saved + 1, lambda saved, page: page], ids=["wrong", "no copy"]
+    )
+    def test_a_load_that_leaves_other_kv_in_a_page_fails(self, load):
+        assert failed_checks(ToyEngine(load=load))["1024 tokens"] is Verdict.DIFFERS
+
+    def test_right_answers_that_were_computed_again_fail(self):
+        failed = failed_checks(ToyEngine(load=lambda saved, page: None))
+        assert list(failed.values()) == [Verdict.NOT_LOADED] * 3
+
+    def test_one_dropped_block_is_tried_again(self):
+        drops = iter([True])
+        engine = ToyEngine(load=lambda saved, page: None if next(drops, False) else saved)
+        assert failed_checks(engine) == {}
+
+    def test_the_control_fails_where_answers_do_not_depend_on_the_kv(self):
+        engine = ToyEngine()
+        engine.logprob = lambda kv: 0
+        assert failed_checks(engine) == {"control with one block altered": Verdict.EQUAL}
+
+    def test_answers_that_vary_by_themselves_do_not_pass_the_control(self):
+        engine, draw = ToyEngine(), random.Random(0)
+        engine.logprob = lambda kv: draw.random()
+        assert list(failed_checks(engine).values()) == [Verdict.NO_REFERENCE] * 3
+
+
+class TestTheRows:
+    @pytest.mark.parametrize(
+        ("cache", "shares"),
+        [
+            ("none", {"hit_percent": 0}),
+            ("resident", {"hit_percent": 93.75}),
+            ("simple", {"hit_percent": 93.75}),
+            ("shared", {"hit_percent": 93.75, "saved_percent": 100}),
+        ],
+    )
+    def test_a_first_token_comes_from_the_cache_under_test(self, cache, shares):
+        expected = {"first_token_ms": 250, **shares}
+        assert repeats_of("first-token-1k", ToyEngine(cache), 2) == [expected] * 2
+
+    def test_prompts_that_never_come_back_are_all_saved_and_never_hit(self):
+        engine = ToyEngine()
+        for figures in repeats_of("no-hits-decode", engine, 2):
+            assert (figures["hit_percent"], figures["saved_percent"]) == (0, 100)
+            assert (figures["gap_p50_ms"], figures["gap_p99_ms"]) == (128, 253)
+        assert (len(engine.requests), engine.most_running) == (2 * 16, 8)
+
+    def test_chats_hit_from_their_first_timed_turn_and_never_outgrow_their_sizes(self):
+        engine, row = ToyEngine(), ROWS["chats-short"]
+        repeats = repeats_of("chats-short", engine, 4)
+        assert repeats[0]["hit_percent"] == pytest.approx(100 * 1024 / 1096)
+        assert repeats[3]["hit_percent"] == repeats[0]["hit_percent"]
+        assert {each["saved_percent"] for each in repeats} == {100}
+        assert max(map(len, engine.requests)) + row.new_tokens == row.request_tokens
+
+    def test_every_cache_gets_the_same_prompts(self):
+        engines = [ToyEngine("none"), ToyEngine("tcp")]
+        for engine in engines:
+            repeats_of("chats-short", engine, 1)
+        assert engines[0].requests == engines[1].requests
+
+
+class TestTheSizes:
+    def test_an_h100_gets_the_full_sizes_and_two_engines_at_once_where_they_fit(self):
+        sizes = derive(LLAMA, H100, DEFAULTS)
+        assert (sizes.kv_bytes, sizes.host_bytes) == (16 * GIB, 40 * GIB)
+        assert sizes.own_cache_bytes(CACHES["resident"]) == 48 * GIB
+        pairs = [["none", "offloading"], ["simple", "shared"]]
+        assert groups(DEFAULTS, sizes, H100, 8) == [*pairs, ["tcp"], ["gpu-tier"], ["resident"]]
+
+    def test_chats_outgrow_vllms_own_cache_and_fit_in_the_others(self):
+        sizes = derive(LLAMA, H100, DEFAULTS)
+        for row in (ROWS["chats-long"], ROWS["chats-short"]):
+            assert row.count * row.opening_tokens * LLAMA.kv_bytes_per_token > sizes.kv_bytes
+            most_bytes = row.count * row.request_tokens * LLAMA.kv_bytes_per_token
+            assert most_bytes <= min(sizes.host_bytes, sizes.gpu_tier_bytes)
+
+    def test_a_smaller_card_gets_the_most_that_fits_every_chosen_cache(self):
+        small = dataclasses.replace(H100, gpu=dataclasses.replace(H100.gpu, free_bytes=25 * GIB))
+        assert derive(LLAMA, small, {"shared": CACHES["shared"]}).kv_bytes == 6 * GIB
+        assert derive(LLAMA, small, DEFAULTS).kv_bytes == 2 * GIB
+
+    @pytest.mark.parametrize(
+        ("change", "kv_tokens", "words"),
+        [
+            ({"weight_bytes": 140 * GIB}, None, "GPU memory.*smaller model"),
+            ({"weight_bytes": None}, None, "--weights-gib"),
+            ({"gpus": 2}, None, "one GPU"),
+            ({}, 1 << 20, "GPU memory.*lower --kv-tokens"),
+        ],
+    )
+    def test_a_refusal_names_its_cure(self, change, kv_tokens, words):
+        with pytest.raises(Refusal, match=words):
+            derive(dataclasses.replace(LLAMA, **change), H100, DEFAULTS, kv_tokens)
+
+    def test_vllms_offloaders_are_given_the_hosts_share(self):
+        for name in ("offloading", "simple"):
+            options = transfer_config(CACHES[name], 40 * GIB, {})["kv_connector_extra_config"]
+            assert options["cpu_bytes_to_use"] == 40 * GIB
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the command with scripted children. `faults` changes what a cache's child reports."""
+    state = types.SimpleNamespace(events=[], faults={})
+
+    class ScriptedChild:
+        def __init__(self, name, *_):
+            self._name, self._outbox = name, [LLAMA]
+
+        def send(self, order):
+            state.events.append((self._name, type(order).__name__))
+            if isinstance(order, child.Start):
+                self._rows, self._outbox = order.rows, [child.Ready(BLOCK, [])]
+            else:
+                rates = [30.0, 10.0, 12.5][: order.repeats]
+                repeats = [(row, {"requests_per_s": each}) for row in self._rows for each in rates]
+                self._outbox = [*(child.Repeat(*each) for each in repeats), child.Done()]
+
+        def receive(self, timeout_s):
+            message = self._outbox.pop(0)
+            state.events.append(event := (self._name, type(message).__name__))
+            if isinstance(message := state.faults.get(event, message), BaseException):
+                raise message
+            return message
+
+        def ask_to_stop(self):
+            state.events.append((self._name, "stop"))
+
+        def close(self, wait=False):
+            state.events.append((self._name, "close"))
+
+    def run(words, out="out.json"):
+        return serving.main([str(tmp_path / out), *words.split()])
+
+    monkeypatch.setattr(coordinator, "ChildProcess", ScriptedChild)
+    monkeypatch.setattr(coordinator, "find_gpu", lambda: H100.gpu)
+    monkeypatch.setattr(serving, "find_machine", lambda: H100)
+    monkeypatch.chdir(tmp_path)
+    state.run = run
+    return state
+
+
+class TestTheCommand:
+    def test_nothing_starts_stops_or_measures_while_an_engine_measures(self, bench):
+        assert bench.run("--caches none shared tcp --rows chats-long --repeats 1") == 0
+        events = [" ".join(each) for each in bench.events]
+        assert ", ".join(events[3:-3]) == (
+            "none Start, shared Start, none Ready, shared Ready, "
+            "none Measure, none Repeat, none Done, shared Measure, shared Repeat, shared Done, "
+            "none stop, shared stop, none close, shared close, "
+            "tcp Start, tcp Ready, tcp Measure, tcp Repeat, tcp Done, tcp stop, tcp close"
+        )
+
+    def test_the_table_has_each_figures_median_and_range_and_the_setting(self, bench, capsys):
+        assert bench.run("--caches none resident --rows chats-* --skip resident:*-long") == 0
+        text = Path("out.md").read_text()
+        assert text in capsys.readouterr().out
+        assert "| Work | No cache | All KV resident |" in text
+        assert "7,000 tokens, 12 at once (requests/s) | 12.5 (10.0 to 30.0) |  |" in text
+        assert all(each in text for each in ("H100", "vLLM 0.35.0", "llama", "16 GiB", "40 GiB"))
+
+    def test_a_control_that_goes_unnoticed_fails_the_run_and_marks_its_column(self, bench, capsys):
+        unnoticed = Finding("control", Verdict.EQUAL, expected=Verdict.DIFFERS)
+        bench.faults["shared", "Ready"] = child.Ready(BLOCK, [unnoticed])
+        assert bench.run("--caches none shared --rows chats-long") == 1
+        assert f"FAILED: shared: control: {Verdict.EQUAL}" in capsys.readouterr().err
+        assert "| No cache | gpucache, shared path (**FAILED**) |" in Path("out.md").read_text()
+        assert bench.run("--merge out.json", "merged.json") == 1
+
+    def test_an_engine_that_fails_is_ended_and_the_others_go_on(self, bench, capsys):
+        bench.faults["none", "Ready"] = ChildFailed("out of memory")
+        assert bench.run("--caches none shared --rows chats-long") == 1
+        assert "FAILED: none: out of memory" in capsys.readouterr().err
+        assert bench.events.index(("none", "close")) < bench.events.index(("shared", "Measure"))
+        assert json.loads(Path("out.json").read_text())["runs"][0]["columns"]["shared"]["repeats"]
+
+    def test_a_run_that_is_cut_keeps_its_figures_and_ends_every_engine(self, bench):
+        bench.faults["none", "Done"] = KeyboardInterrupt()
+        with pytest.raises(KeyboardInterrupt):
+            bench.run("--caches none tcp --rows chats-long")
+        assert sorted(bench.events[-2:]) == [("none", "close"), ("tcp", "close")]
+        assert bench.run("--merge out.json", "merged.json") == 1
+        assert "| 12.5 (10.0 to 30.0) |  |" in Path("merged.md").read_text()
+
+    def test_runs_merge_into_one_table_only_if_their_sizes_agree(self, bench, monkeypatch, capsys):
+        bench.run("--caches none --rows chats-long", "a.json")
+        other = dataclasses.replace(H100, boot_id="another")
+        monkeypatch.setattr(serving, "find_machine", lambda: other)
+        bench.run("--caches tcp --rows chats-long", "b.json")
+        bench.run("--caches tcp --rows chats-long --kv-tokens 65536", "c.json")
+        assert bench.run("--merge a.json b.json") == 0
+        text = Path("out.md").read_text()
+        assert "| No cache (run 1) | gpucache, TCP (run 2) |" in text
+        assert "different machines" in text
+        assert bench.run("--merge a.json c.json") == 2
+        assert "differ in their sizes" in capsys.readouterr().err
+
+    def test_rows_that_are_too_long_for_the_sizes_are_named(self, bench):
+        assert bench.run("--caches none --kv-tokens 16384") == 0
+        assert "at most 12,288 tokens: first-token-32k." in Path("out.md").read_text()
+
+    def test_earlier_results_are_never_overwritten_by_a_run(self, bench):
+        Path("out.json").write_text("earlier")
+        assert bench.run("--caches none") == 2
+        assert Path("out.json").read_text() == "earlier"
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_a_real_child_without_vllm_says_so(tmp_path, capsys):
+    assert serving.main([str(tmp_path / "out.json"), "--caches", "none"]) == 2
+    assert "No module named 'vllm'" in capsys.readouterr().err
+
+
+def test_a_real_servers_traffic_is_counted_at_once_and_only_once():
+    contract, keys = contract_of(), [bytes([n]) * 32 for n in range(3)]
+    with contextlib.closing(Server(8 << 20, 0)) as server:
+        server.await_memory()
+        with gpucache.connect(**server.options, timeout=60) as client:
+            client.cache(contract).put(keys, [bytes(contract.block_bytes)] * 3)
+            client.cache(contract).get(keys[:2])
+        assert server.take_traffic() == Traffic(3 * contract.block_bytes, 2, 0)
+        assert server.take_traffic() == Traffic(0, 0, 0)
