@@ -1,32 +1,25 @@
-"""MemoryStore against a model, under any order of events.
+"""MemoryStore against a model, under seeded random orders of events.
 
 The model does not say which blocks are evicted, only that each loss is counted as an eviction.
-GPUCACHE_TEST_EXAMPLES=2000 makes a long run with fresh random choices.
 """
 
-import os
-
 import numpy as np
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+import pytest
 
 from tests.store.machine.server_events import ServerEvents
 from tests.store.machine.world import CONTRACTS, TENANTS
 
-LONG_RUN = int(os.environ.get("GPUCACHE_TEST_EXAMPLES", "0"))
+EVENTS_PER_RUN = 500
 
 
-class StoreMachine(ServerEvents, RuleBasedStateMachine):
-    """Hypothesis seeds bursts of events: deep states need more steps than it would draw."""
+class StoreMachine(ServerEvents):
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        count = 1 + seed // 2 % len(CONTRACTS)
+        chosen = self.random.permutation(len(CONTRACTS))[:count]
+        self.begin(gpu=bool(seed % 2), contracts=[CONTRACTS[each] for each in chosen])
 
-    @initialize(gpu=st.booleans(), contracts=st.sets(st.sampled_from(CONTRACTS), min_size=1))
-    def start(self, gpu, contracts):
-        self.begin(gpu, contracts)
-
-    @rule(seed=st.integers(0, 1 << 32), count=st.integers(1, 25))
-    def events(self, seed, count):
-        self.random = np.random.default_rng([seed, next(self.fresh)])
+    def run(self):
         weights = {
             self.reserve: 6, self.pin: 5, self.resume: 4, self.finish_fill: 6, self.commit: 1,
             self.begin_copy: 2, self.end_copy: 2, self.release: 4, self.release_any_number: 1,
@@ -36,14 +29,12 @@ class StoreMachine(ServerEvents, RuleBasedStateMachine):
             self.flush: 0.4, self.clean_up: 1, self.change_quotas: 0.7,
         }  # fmt: skip
         odds = np.array(list(weights.values()))
-        for event in self.random.choice(list(weights), count, p=odds / odds.sum()):
+        for event in self.random.choice(list(weights), EVENTS_PER_RUN, p=odds / odds.sum()):
             event()
             self.check()
+        self.check_that_nothing_is_held_once_every_client_has_gone()
 
-    def teardown(self):
-        """Once everybody has gone, nothing is left held."""
-        if not hasattr(self, "random"):
-            return
+    def check_that_nothing_is_held_once_every_client_has_gone(self):
         for hold in self.holds:
             self.end_copy(hold)
         for client in list(self.clients):
@@ -62,13 +53,14 @@ class StoreMachine(ServerEvents, RuleBasedStateMachine):
         assert {*self.store.holders} == {client.holder for client in self.clients}
 
 
-TestTheStoreAgreesWithItsModel = StoreMachine.TestCase
-TestTheStoreAgreesWithItsModel.settings = settings(
-    max_examples=LONG_RUN or 60,
-    stateful_step_count=40,
-    derandomize=not LONG_RUN,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@pytest.mark.parametrize("seed", range(12))
+def test_the_store_agrees_with_its_model(seed):
+    StoreMachine(seed).run()
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("first", range(12, 312, 50))
+def test_the_store_agrees_with_its_model_over_many_seeds(first):
+    for seed in range(first, first + 50):
+        print("seed", seed)
+        StoreMachine(seed).run()

@@ -47,7 +47,7 @@ def plant(invariant, owner, name, finding, seed=0):
     return register
 
 
-@plant(4, Keyspaces, "use", "never committed under that contract", seed=3)
+@plant(4, Keyspaces, "use", "never committed under that contract", seed=4)
 def contracts_are_not_kept_apart(real, keyspaces, tenant, contract):
     return real(keyspaces, tenant, CONTRACTS[0])
 
@@ -59,33 +59,33 @@ def blocks_that_never_arrived_are_committed(real, store, holder, number, count):
     return real(store, holder, number, count)
 
 
-@plant(4, Blocks, "stored_prefix", "bytes that are not its key's", seed=2)
+@plant(4, Blocks, "stored_prefix", "bytes that are not its key's")
 def a_hit_is_served_out_of_order(real, blocks, names):
     return real(blocks, names)[::-1]
 
 
-@plant(5, MemoryStore, "expire", "under a copy", seed=5)
+@plant(5, MemoryStore, "expire", "under a copy", seed=4)
 def expiry_skips_the_quarantine(real, store, now):
     real(store, now)
     for lease in [each for each in store.leases() if each.expired]:
         store.release(lease.holder, lease.number)
 
 
-@plant(5, MemoryStore, "disconnect", "under a copy", seed=19)
+@plant(5, MemoryStore, "disconnect", "under a copy", seed=4)
 def a_closed_socket_counts_as_proof(real, store, holder):
     for number in list(holder.leases):
         store.release(holder, number)
     real(store, holder)
 
 
-@plant(5, MemoryStore, "release", "under a copy", seed=9)
+@plant(5, MemoryStore, "release", "under a copy", seed=3)
 def a_release_does_not_wait_for_the_servers_copy(real, store, holder, number):
     if lease := holder.leases.get(number):
         lease.copies = 0
     real(store, holder, number)
 
 
-@plant(6, Credit, "blocks_left", "more than its bound", seed=4)
+@plant(6, Credit, "blocks_left", "more than its bound", seed=15)
 def what_is_held_already_does_not_count(real, credit, limit, block_bytes):
     return real(Credit(), limit, block_bytes)
 
@@ -103,7 +103,7 @@ def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
         real(shard, taken_on, *numbers)
 
 
-@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=4)
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=135)
 def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
@@ -148,7 +148,7 @@ def an_invalidation_spares_fills_under_way(real, store, *args):
         lease.voided.clear()
 
 
-@plant(10, ShardTransfer, "run", "a Get was sent again", seed=9)
+@plant(10, ShardTransfer, "run", "a Get was sent again")
 def a_get_is_retried(real, transfer, mover):
     count, call = real(transfer, mover), transfer._call
     if count or call.is_fill or not transfer._faulted:
@@ -159,7 +159,7 @@ def a_get_is_retried(real, transfer, mover):
     return count
 
 
-@plant(10, Mutation, "__init__", "sent again by default", seed=3)
+@plant(10, Mutation, "__init__", "sent again by default")
 def a_mutation_is_retried_by_default(real, mutation, *args):
     real(mutation, *args)
     mutation._number = mutation._number or -1
