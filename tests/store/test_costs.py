@@ -15,7 +15,7 @@ from tests.store.rig import HOST, KIB, MIB, Rig, contract, keys
 
 @pytest.fixture
 def traced():
-    importlib.import_module("numpy.ma")  # NumPy would import it in the middle of the count
+    importlib.import_module("numpy.ma")  # NumPy would import it in the middle of the count.
     tracemalloc.start()
     yield
     tracemalloc.stop()
@@ -31,7 +31,7 @@ def test_tiny_blocks_are_bounded_by_the_index_limit():
 def test_the_budget_for_the_index_is_an_upper_bound(traced):
     blocks = 1 << 14
     rig = Rig(MIB)
-    first = rig.store  # kept, or what it frees would hide what the next one takes
+    first = rig.store  # Freeing this store would hide what the next one allocates.
     before = tracemalloc.get_traced_memory()[0]
     rig.store = MemoryStore({HOST: TierSize(blocks * 256, blocks)}, first.limits)
     rig.settle()
@@ -72,12 +72,12 @@ def test_a_put_into_a_full_store_does_not_look_at_every_block(monkeypatch, pinne
     assert sum(looked_at) / 50 < 200
 
 
-def test_a_tenants_keyspaces_are_bounded_and_the_least_recent_makes_way():
+def test_a_tenants_keyspaces_are_bounded_and_the_least_recent_is_evicted():
     rig, limit = Rig(64 * MIB), keyspaces.MAX_KEYSPACES_PER_TENANT
     rig.put(keys("a", 1), 1, "other")
     rig.put(keys("a", 1), 1)
     for revision in range(limit - 1):
-        stock(rig, revision)
+        put_under_revision(rig, revision)
     assert rig.get(keys("a", 1), 2) == 0  # asking for one more evicts nothing
     assert rig.get(keys("a", 1), 1) == 1
     assert rig.put(keys("a", 1), 2) == 1
@@ -86,7 +86,7 @@ def test_a_tenants_keyspaces_are_bounded_and_the_least_recent_makes_way():
     assert rig.stored(keys("a", 1), 1) == rig.stored(keys("a", 1), 1, "other") == [True]
 
 
-def stock(rig, revision):
+def put_under_revision(rig, revision):
     holder = rig.holder()
     kind = contract(1, revision=str(revision))
     lease = rig.store.open(holder, holder.newest_number + 1, kind, rig.now, is_fill=True)

@@ -30,7 +30,7 @@ def test_a_fill_under_way_stores_nothing_and_a_pin_keeps_its_slots():
     assert rig.accounts().free_bytes == MIB
 
 
-def test_a_block_that_rises_during_a_flush_is_freed_too(monkeypatch):
+def test_a_block_that_is_promoted_during_a_flush_is_freed_too(monkeypatch):
     monkeypatch.setattr(cleanup, "BLOCKS_PER_STEP", 1)
     rig = Rig(64 * MIB, 8 * MIB)
     rig.put(keys("a", 4), MIB)

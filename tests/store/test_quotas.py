@@ -119,7 +119,7 @@ def test_a_tenant_pins_no_more_than_its_own_limit_over_all_its_clients():
     assert [len(each.rows) for each in pins] == [8, 2, 8, 8]
 
 
-def test_a_tenant_whose_quarantine_is_full_is_told_no_more_places_until_it_empties():
+def test_a_tenant_whose_quarantine_is_full_gets_no_shared_leases_until_it_empties():
     rig = rig_with(t=Quota(quarantined_bytes=4 * 4 * KIB))
     rig.holder().attached = rig.holder("u").attached = True
     stuck = rig.reserve(keys("a", 4), shared=True)

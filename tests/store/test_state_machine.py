@@ -53,7 +53,7 @@ class StoreMachine(ServerEvents):
         assert {*self.store.holders} == {client.holder for client in self.clients}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 18])  # Seed 18 commits a fill that was voided.
 def test_the_store_agrees_with_its_model(seed):
     StoreMachine(seed).run()
 

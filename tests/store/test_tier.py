@@ -1,4 +1,4 @@
-"""Room follows demand: between block sizes, between tenants, and past trouble."""
+"""How a tier's room moves between block sizes and tenants, and what happens when it cannot."""
 
 import itertools
 
@@ -27,7 +27,7 @@ def bytes_in_blocks(rig, size=None, tenant=None):
 
 
 @pytest.mark.parametrize("room", [4 * KIB, 100_001, 3 * MIB + 5, 1000 * MIB + 1, 37 * GIB])
-def test_n_bytes_asked_is_n_bytes_taken(room):
+def test_a_tier_allocates_exactly_its_room(room):
     counted = Rig(room).accounts()
     assert counted.allocated_bytes == counted.free_bytes == room
 
@@ -109,7 +109,7 @@ def test_nothing_is_evicted_for_a_block_that_cannot_fit(size):
     assert rig.get(keys("a", 64), MIB) == 64
 
 
-def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_laggard_costs_only_one():
+def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_late_one_costs_only_one():
     rig = Rig(64 * MIB)
     flood(rig, 64 * MIB, MIB)
     for segment in rig.host.ready.values():

@@ -24,13 +24,15 @@ def python(*words, **variables):
 
 
 def test_the_quick_seeds_are_clean_and_meet_every_trouble():
-    counts = Counter()
-    for seed in range(60):
-        counts.update(HostSimulation(seed).run().counts)
     disruptions = {"restart", "epoch", "batch_applied", "batch_refused", "quarantine"}
     refusals = {"busy", "lease_lost", "stale_epoch", "shard_behind", "mutation_recalled"}
-    assert (TROUBLES.keys() | disruptions | refusals) - counts.keys() == set()
-    assert counts["hit_blocks"] > counts["get"] / 2  # a run of misses would prove nothing
+    expected, counts = TROUBLES.keys() | disruptions | refusals, Counter()
+    for seed in range(200):
+        counts.update(HostSimulation(seed).run().counts)
+        if seed >= 20 and expected <= counts.keys():
+            break
+    assert expected - counts.keys() == set()
+    assert counts["hit_blocks"] > counts["get"] / 2  # Runs of only misses would prove nothing.
 
 
 def test_a_seed_gives_the_same_run_again_and_another_seed_another():
@@ -40,7 +42,7 @@ def test_a_seed_gives_the_same_run_again_and_another_seed_another():
 
 
 def test_seeds_give_the_same_runs_in_other_processes(capsys):
-    words = ["--first", "100", "--seeds", "12"]
+    words = ["--first", "100", "--seeds", "12", "--calls", "6"]
     assert command.main([*words, "--jobs", "1"]) == 0
     here = capsys.readouterr().out
     assert re.search(r"seeds 100 to 111: all clean, digest \w{16}\n$", here)

@@ -152,7 +152,7 @@ class LeaseEvents(Checks):
             hold.released = True
 
     def release_any_number(self):
-        """One that is over, or one whose request is still on its way."""
+        """Release a lease that may have ended, or whose request may still be on its way."""
         client = self.one_of(self.clients)
         if client.connected:
             number = int(self.random.integers(1, client.number + 3))

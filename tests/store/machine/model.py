@@ -18,7 +18,7 @@ class Client:
 
 @dataclass(eq=False)
 class Hold:
-    """A lease as its client sees it. A name is (tenant, contract, key)."""
+    """A lease as its client sees it. A name is a tenant, a contract and a key."""
 
     client: Client
     lease: Lease

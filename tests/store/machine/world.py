@@ -14,7 +14,8 @@ from tests.store.rig import GPU, HOST, KIB, contract, keys
 
 SIZES = {HOST: TierSize(256 * KIB, 32, 4 * KIB), GPU: TierSize(128 * KIB, 16, 32 * KIB)}
 LIMITS = LeaseLimits(10.0, 160 * KIB, Credit(4, 14, 200 * KIB), Credit(6, 20, 240 * KIB))
-# Two that share a pool of least slots, two of one size, an odd one, one larger than a segment.
+# Two contracts have one block size, two are below the smallest slot and so share a pool, one has
+# an odd size, and one is larger than a segment.
 CONTRACTS = [
     contract(16 * KIB),
     contract(16 * KIB, namespace="n2"),
