@@ -35,10 +35,10 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     payload_bytes: int
     size_bytes: int
     after: frozenset[str]  # the tombstones that are older than it, and so do not apply to it
-    scopes: frozenset[bytes]  # shared by the packs of one tenant and contract
+    scopes: frozenset[bytes]  # the scopes of the flushes that would cover it
     retention_s: int
     written_at: float
-    manifest: bytes = b""  # as it is stored, if the catalog has room for it
+    manifest: bytes = b""  # the sealed manifest, if the catalog has room for it
     renewed_at: float = -math.inf
     used_at: float = -math.inf
     broken: bool = False  # A read failed, so it is not used until the next sync.

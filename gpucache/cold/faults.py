@@ -16,7 +16,7 @@ class Trouble(StrEnum):
     TRUNCATED = "truncated"
     CORRUPT = "corrupt"
     OTHER_CLUSTER = "other_cluster"
-    OTHER_IDENTITY = "other_identity"  # not the tenant, contract or keys that were expected
+    OTHER_IDENTITY = "other_identity"  # The pack has another tenant, contract or keys.
     UNKNOWN_KEY = "unknown_key"
     UNKNOWN_VERSION = "unknown_version"
     NOT_DELETED = "not_deleted"

@@ -30,7 +30,7 @@ DIGEST_BYTES = 8
 MAX_PACK_BLOCKS = 8192
 MAX_RECORD_BYTES = 1 << 20
 MAX_OBJECT_BYTES = 1 << 20  # for every kind of object but payloads
-MAX_IDS = 16384  # in a manifest or a renewal
+MAX_IDS = 16384  # the most ids in a manifest or a renewal
 SETTLE_S = 600.0  # a pack is published within this long of leaving memory, or never
 NAME = re.compile(r"[0-9a-f]{32}")
 
@@ -84,7 +84,7 @@ class Tombstone(msgspec.Struct, frozen=True):
 
     # An invalidation lists its blocks. The stored format calls this field "marks".
     fingerprints: bytes = msgspec.field(default=b"", name="marks")
-    scope: bytes = b""  # of a flush
+    scope: bytes = b""  # A flush names its scope.
 
     def __post_init__(self) -> None:
         if len(self.fingerprints) % 8 or len(self.scope) not in (0, ID_BYTES):

@@ -72,8 +72,8 @@ class Segment:
     rows: Rows = field(default_factory=lambda: NO_ROWS)
     selector: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `selector_of(rows)`
     used: int = 0  # slots that are not free
-    stamp: float = 0  # the mean stamp of its blocks when last looked at
-    held_slot: int = 0  # which of its rows was held when last looked at
+    stamp: float = 0  # the mean stamp of its blocks at the last check
+    held_slot: int = 0  # which of its rows was held at the last check
     awaited_until: float = 0  # Until then it is not retired, because a pool is waiting for it.
     importers: set[str] = field(default_factory=set)  # the holders that may have it mapped
     retired_at: float | None = None

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NewType
 
 import numpy as np
-import numpy.ma  # or the first np.unique would import it, and keep every request waiting
+import numpy.ma  # Otherwise the first np.unique would import it while requests wait.
 from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES

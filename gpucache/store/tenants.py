@@ -51,7 +51,7 @@ class Tenant:
     """
 
     quota: Quota = Quota()
-    quarantined_bytes: int = 0  # of leases that expired and may still be touched
+    quarantined_bytes: int = 0  # the bytes of expired leases that may still be touched
     hit_blocks: Counter[str] = field(default_factory=Counter)  # by tier
     missed_blocks: Counter[Miss] = field(default_factory=Counter)
     stored_blocks: int = 0

@@ -37,7 +37,7 @@ class Tier:
         self.ordered: dict[SegmentId, Segment] = {}
         self.ready: dict[SegmentId, Segment] = {}
         self.retired: dict[SegmentId, Segment] = {}
-        self.shares: dict[str, Share] = {}  # of the tenants that have a quota
+        self.shares: dict[str, Share] = {}  # Only tenants with a quota have one.
         self._slots = slots
         self._ids = ids
         self._on_change = on_change

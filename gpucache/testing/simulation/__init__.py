@@ -3,8 +3,9 @@
 - `host` builds one run from a seed and reports on it. `command` runs many seeds.
 - `world` has what the parts of a run share, and `clock` decides which task or event runs next.
 - `engine` calls a real Client with keys from `workload`. `operator` changes the membership.
-- `shard` wraps a real store and dispatcher. A client reaches it through `network`, which opens the
-  simulated control `connection` and data `paths`, where faults are injected.
+- `shard` wraps a real store and dispatcher, and `controls` stands in for the rest of the server.
+- A client reaches a shard through `network`, which opens the simulated control `connection` and
+  data `paths`, where faults are injected.
 - `check_bytes`, `check_accounts` and `check_routing` keep records of their own, and report any
   broken rule to the world.
 

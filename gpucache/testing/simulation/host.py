@@ -20,7 +20,7 @@ _NAMES = ["a", "b", "c"]
 _ENGINES, _THREADS = 2, 2
 DEFAULT_CALLS = 24
 _MAX_CALLS = 400
-_SETTLE_S = 5 * TIMEOUT_S  # longer than any message, pause or read of the directory takes
+_SETTLE_S = 5 * TIMEOUT_S  # No message, pause or read of the directory takes this long.
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,8 @@ from gpucache.transport.wire import messages
 
 
 class _QuietRecorder(StatsRecorder):
+    """Counts a client's faults without logging them, since a run causes them on purpose."""
+
     def log_once(self, topic: str, text: str, level: int = 0) -> None:
         pass
 
