@@ -1,7 +1,7 @@
 import itertools
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucache.memory.spans import Spans
@@ -27,7 +27,6 @@ def offsets_of(laid):
     return [at for offset, size in laid for at in range(offset, offset + size)]
 
 
-@settings(max_examples=100)
 @given(pieces(), pieces(), st.sets(st.integers(0, SIZE), min_size=2, max_size=2).map(sorted))
 def test_a_copy_between_windows_moves_those_bytes_and_no_others(sources, targets, window):
     source, target = np.arange(1, 2 * SIZE, dtype=np.uint8), np.zeros(2 * SIZE, np.uint8)

@@ -11,9 +11,6 @@ from tests.support.fake_gpu import OnFakeGpu
 
 GPUS = ["fake-gpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
-# On a busy machine, torch's threads spend their time waiting for each other.
-torch.set_num_threads(1)
-
 
 class Machine:
     def __init__(self, kind, monkeypatch, start_server, tmp_path):
@@ -21,6 +18,8 @@ class Machine:
         self.device = "cuda" if kind == "gpu" else "cpu"
         self._start_server = start_server
         self._bits = np.random.PCG64(0)
+        if kind != "gpu":
+            torch.set_num_threads(1)  # On a busy machine, torch's threads wait for each other.
 
     def server(self, host_memory="64MiB", gpu_memory="0", **options):
         return self._start_server(host_memory, gpu_memory, **options)

@@ -126,10 +126,12 @@ def test_an_importer_that_does_not_unmap_is_named_and_the_cache_serves_on(
     assert rank("vmm.usage().imported_bytes") == 0
 
 
-def test_a_checkpointed_server_stops_cleanly_without_a_resume(fake):
+def test_a_checkpointed_server_stops_cleanly_without_a_resume(start_engine):
     """The driver's exit handler would crash, and a forked server runs no exit handlers."""
-    with EmbeddedServer("4MiB", "2MiB") as server, server.connect(timeout=60) as operator:
-        operator.suspend_server()
+    with EmbeddedServer("16MiB", "8MiB") as server:
+        engine = start_engine(server)
+        engine.promote(server, "hot", 24)
+        engine.client.suspend_server()
         assert status(server)["suspension"]["checkpointed"]
     assert server._process.returncode == 0
 
