@@ -1,12 +1,14 @@
 import contextlib
-import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from gpucache.cli.cluster import drain
 from gpucache.client.connecting import open_shards
 from gpucache.contract import encode, pack_keys
 from gpucache.transport.wire import messages
-from tests.cli.commands import command, complaint, contract, output, report, words_for
+from tests.cli.commands import command, complaint, contract, output, report
 from tests.support.servers import eventually, operate, status
 
 CONTRACT = contract()
@@ -15,7 +17,7 @@ KEYS = CONTRACT.keys(range(16))
 
 @contextlib.contextmanager
 def a_held_fill(server):
-    """A client on the shared path that reserves a block, and then does nothing."""
+    """Connects a client on the shared path that reserves a block, and then does nothing."""
     shards = open_shards(server.address, server.credentials, 30, "shared")
     with contextlib.closing(shards):
         request = messages.ReservePut(1, encode(CONTRACT), pack_keys(KEYS), True, wait_ms=5000)
@@ -37,21 +39,24 @@ def test_a_drained_server_grants_no_lease_until_that_is_undone(server):
 
 
 @pytest.mark.parametrize("undone", [False, True])
-def test_a_drain_waits_for_the_last_lease_unless_it_is_undone(server, undone):
-    with a_held_fill(server):
-        words = words_for("cluster", "drain", server=server)
-        drain = subprocess.Popen(words, stdout=subprocess.DEVNULL)
-        eventually(lambda: status(server)["draining"])
-        with pytest.raises(subprocess.TimeoutExpired):
-            drain.wait(0.5)
-        if undone:
-            operate(server, messages.Drain(False))
-            drain.wait(30)
-    assert drain.wait(30) == int(undone)
+def test_a_drain_waits_for_the_last_lease_unless_it_is_undone(server, undone, monkeypatch):
+    waits = []
+
+    def wait(_):
+        """The third wait undoes the drain, or else ends the lease."""
+        waits.append(status(server)["draining"])
+        if len(waits) == 3:
+            operate(server, messages.Drain(False)) if undone else fill.close()
+
+    monkeypatch.setattr(drain, "time", SimpleNamespace(monotonic=time.monotonic, sleep=wait))
+    with contextlib.ExitStack() as fill:
+        fill.enter_context(a_held_fill(server))
+        assert command("cluster", "drain", server=server).returncode == int(undone)
+    assert waits[:3] == [True] * 3
 
 
 def test_a_stuck_holder_is_named_and_can_be_cut_off(start_server):
-    server = start_server(config="leases.seconds = 4")
+    server = start_server(config="leases.seconds = 0.2")
     with a_held_fill(server):
         [holder] = eventually(
             lambda: [each["name"] for each in status(server)["holders"] if each["expired_leases"]]

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import gpucache
-from gpucache.cli.main import main
 from gpucache.cold.format import Kind
 from gpucache.cold.keyring import Keyring
 from gpucache.server import settings
@@ -19,14 +18,10 @@ MANUAL = text_of("docs/cold.md")
 KEYS = chain(CONTRACT, 4)
 
 
-@pytest.fixture
-def cold(capsys):
-    def cold(*words, status=0):
-        assert main(["cold", *map(str, words)]) == status
-        said = capsys.readouterr()
-        return said.err if status else said.out
-
-    return cold
+def cold(*words, status=0):
+    result = command("cold", *words)
+    assert result.returncode == status, result.stderr
+    return result.stderr if status else result.stdout
 
 
 def config_of(place):
@@ -34,7 +29,7 @@ def config_of(place):
     return ["--config", place.home / "config.toml"]
 
 
-def test_orphans_go_only_when_asked_and_after_their_grace(place, cold):
+def test_orphans_go_only_when_asked_and_after_their_grace(place):
     whole, orphan = place.plant(KEYS), place.plant(KEYS, manifest=False)
     words = ["orphans", *config_of(place)]
     assert json.loads(cold(*words, "--delete", "--json"))["orphans"] == []
@@ -46,13 +41,13 @@ def test_orphans_go_only_when_asked_and_after_their_grace(place, cold):
     assert place.names(Kind.PAYLOAD) == place.names(Kind.MANIFEST) == {whole}
 
 
-def test_a_store_that_refuses_ends_the_collection_with_one_line(bucket, cold):
+def test_a_store_that_refuses_ends_the_collection_with_one_line(bucket):
     bucket.proxy.spoil("LIST", "", "403")
     [line] = cold("orphans", *config_of(bucket), status=1).splitlines()
     assert "denied" in line
 
 
-def test_a_running_server_follows_a_rotation_and_a_retirement(directory, cold):
+def test_a_running_server_follows_a_rotation_and_a_retirement(directory):
     old, server = directory.plant(KEYS), directory.start()
     words, client, later = config_of(directory), server.connect(), chain(CONTRACT, 4, "later")
     assert "key 2" in cold("rotate-key", *words)
@@ -71,7 +66,7 @@ def test_a_running_server_follows_a_rotation_and_a_retirement(directory, cold):
     assert hits(directory.start().connect(), later) == 4
 
 
-def test_a_key_is_made_once_and_mistakes_change_nothing(tmp_path, cold):
+def test_a_key_is_made_once_and_mistakes_change_nothing(tmp_path):
     path = tmp_path / "private" / "cold.key"
     assert "cannot read the cold key" in cold("rotate-key", "--state-dir", tmp_path, status=1)
     assert cold("make-key", "--state-dir", tmp_path) == f"{path}\n"

@@ -1,4 +1,5 @@
 import datetime
+import functools
 import json
 import resource
 import shutil
@@ -6,6 +7,7 @@ import subprocess
 
 import pytest
 
+from gpucache import Unavailable, vmm
 from gpucache.cli.doctor import gpu
 from gpucache.cli.doctor.outcome import Failed
 from gpucache.cuda.device import Device
@@ -20,9 +22,11 @@ GPU_CHECKS = ("driver", "pinning", "sharing", "pcie")
 SERVICE_CHECKS = ("certificates", "server", "lanes", "shared_path", "cold_tier")
 
 
-def doctor(*words, server=None, **options):
-    words = words_for("doctor", "--json", *words, server=server)
-    result = subprocess.run(words, capture_output=True, text=True, **options)
+def doctor(*words, server=None):
+    return findings(command("doctor", "--json", *words, server=server))
+
+
+def findings(result):
     assert result.stderr == ""
     found = json.loads(result.stdout)
     assert result.returncode == any(each["outcome"] == "failed" for each in found.values())
@@ -35,7 +39,13 @@ def outcomes(found, names):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
+    """The variable alone would not hide a GPU from this process once it has loaded the driver."""
+
+    def find_none():
+        raise Unavailable("no GPU: none is visible")
+
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(vmm, "gpus", find_none)
 
 
 def test_a_bare_machine_fails_nothing(no_gpu):
@@ -47,10 +57,10 @@ def test_a_bare_machine_fails_nothing(no_gpu):
 
 
 def test_what_was_asked_for_and_is_missing_fails_with_its_cure(no_gpu):
-    found = doctor(
-        *("--gpu", "--host-memory", "900TiB", "--address", "127.0.0.1:1"),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
-    )
+    flags = ["--json", "--gpu", "--host-memory", "900TiB", "--address", "127.0.0.1:1"]
+    few_files = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
+    words = words_for("doctor", *flags)
+    found = findings(subprocess.run(words, capture_output=True, text=True, preexec_fn=few_files))
     assert found["driver"].startswith("failed: no GPU")
     assert found["memory"].startswith("failed: host memory of 900 TiB does not fit")
     assert found["files"].startswith("failed: only 256 files")
@@ -95,7 +105,8 @@ def test_credentials_of_another_ca_that_end_soon_fail_twice(no_gpu, server, tmp_
 
 @pytest.mark.gpu
 def test_a_real_gpu_passes():
-    found = doctor("--gpu")
+    words = words_for("doctor", "--json", "--gpu")
+    found = findings(subprocess.run(words, capture_output=True, text=True))
     assert outcomes(found, GPU_CHECKS) == ["passed"] * 4, found
 
 

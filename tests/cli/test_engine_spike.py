@@ -30,31 +30,31 @@ identity = "writer"
 tenant = "ours"
 permissions = ["write"]
 [[acl]]
-identity = "stranger"
+identity = "outsider"
 tenant = "theirs"
 permissions = ["read", "operate"]
 """
 
 
 @pytest.fixture(scope="module")
-def stocked():
+def with_blocks():
     with EmbeddedServer("64MiB", config=CONFIG) as server, server.connect() as client:
         for fields in (FIELDS, MLA, FIELDS | {"namespace": "secret"}):
             cache = client.cache(contract(**fields))
             assert cache.put([os.urandom(32)], [os.urandom(cache.contract.block_bytes)]) == 1
         state = State(server.state_dir)
-        for identity in ("reader", "writer", "stranger"):
+        for identity in ("reader", "writer", "outsider"):
             state.issue(identity)
         yield server
 
 
 @pytest.fixture
-def spike(stocked, tmp_path, capsys):
+def spike(with_blocks, tmp_path, capsys):
     def run(abi, *flags, identity="reader"):
         file = tmp_path / "abi.json"
         file.write_bytes(abi if isinstance(abi, bytes) else json.dumps(abi).encode())
-        credentials = stocked.credentials.with_name(f"{identity}.pem")
-        where = ["--address", stocked.address, "--credentials", str(credentials)]
+        credentials = with_blocks.credentials.with_name(f"{identity}.pem")
+        where = ["--address", with_blocks.address, "--credentials", str(credentials)]
         status = main(["engine-spike", str(file), *where, *flags])
         out, err = capsys.readouterr()
         assert len(err.splitlines()) == bool(status)
@@ -94,9 +94,9 @@ def test_a_false_statement_fails_and_names_the_fields(spike, changes, named):
     assert all(f"{name} is " in err for name in named)
 
 
-def test_the_command_exits_non_zero_with_both_values(stocked, tmp_path):
+def test_the_command_exits_non_zero_with_both_values(with_blocks, tmp_path):
     (file := tmp_path / "abi.json").write_text(json.dumps(FIELDS | {"head_dim": 32}))
-    line = complaint(command("engine-spike", file, server=stocked))
+    line = complaint(command("engine-spike", file, server=with_blocks))
     assert "head_dim is 32 in the file but 16 in the nearest stored contract" in line
 
 
@@ -109,7 +109,7 @@ def test_a_load_that_leaves_the_page_unwritten_fails(spike, monkeypatch):
 @pytest.mark.parametrize(
     ("identity", "namespace", "told"),
     [
-        ("stranger", "default", "nothing is stored"),
+        ("outsider", "default", "nothing is stored"),
         ("reader", "empty", "nothing is stored"),
         ("reader", "secret", "may not use the namespace"),
         ("writer", "default", "lacks the permission 'read'"),
@@ -158,8 +158,8 @@ def test_a_wrong_file_gets_one_line_that_names_the_cause(spike, abi, told):
     assert status == 1 and "abi.json" in err and told in err
 
 
-def test_the_manual_s_session_goes_as_shown(stocked, reader, monkeypatch):
-    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(stocked.state_dir))
+def test_the_manual_s_session_goes_as_shown(with_blocks, reader, monkeypatch):
+    monkeypatch.setenv("GPUCACHE_STATE_DIR", str(with_blocks.state_dir))
     [abi] = snippets("docs/client.md#checking-a-block-abi", "json")
     Path("abi.json").write_text(abi.text)
     Path("wide-heads.json").write_text(json.dumps(json.loads(abi.text) | {"head_dim": 32}))

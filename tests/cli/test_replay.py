@@ -1,20 +1,19 @@
 import json
 import os
+import random
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from gpucache.cli import main
-from gpucache.cli.replay import command as replay
-from tests.cli.commands import command, complaint, output, report, words_for
+from gpucache.measuring import replay
+from tests.cli.commands import command, complaint, output, report
 from tests.support.manual import snippets, text_of
-from tests.support.servers import eventually, status
+from tests.support.servers import status
 
-CONVERSATION = Path(__file__).parents[3] / "shared/traces/conversation.jsonl"
+CONVERSATION = os.environ.get("MOONCAKE_TRACE")
 needs_conversation = pytest.mark.skipif(
-    not CONVERSATION.exists(), reason=f"Mooncake's conversation trace is not at {CONVERSATION}"
+    not CONVERSATION, reason="set MOONCAKE_TRACE to the path of Mooncake's conversation trace"
 )
 COUNTS = ("requests", "blocks", "hit_blocks", "corrupt_blocks")
 
@@ -43,10 +42,9 @@ def test_a_replay_hits_the_prefixes_that_came_before(server, trace, data_path):
     assert status(server)["blocks"] == 6
 
 
-def test_a_request_too_long_to_hold_goes_in_parts(server, trace, monkeypatch, capsys):
+def test_a_request_too_long_to_hold_goes_in_parts(server, trace, monkeypatch):
     monkeypatch.setattr(replay, "_WINDOW_BYTES", 2 * 4096)
-    assert main.main(words_for("replay", trace, "--block-bytes", 4096, server=server)[3:]) == 0
-    assert "5 of 11 blocks (45.5%)" in capsys.readouterr().out
+    assert "5 of 11 blocks (45.5%)" in output(run_replay(server, trace))
 
 
 DAMAGE = {
@@ -87,17 +85,18 @@ def test_an_unreachable_server_is_an_error_and_not_a_hit_rate(start_server, trac
     assert result.stdout == ""
 
 
-def test_a_server_that_stops_midway_fails_the_replay(start_server, tmp_path):
-    server = start_server(state_dir=tmp_path / "state")
-    trace = write_trace(tmp_path / "long.jsonl", [[0]] * 3000)
-    words = words_for("replay", trace, "--block-bytes", 4096, "--json", server=server)
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
-        eventually(lambda: status(server)["blocks"])
+def test_a_server_that_stops_midway_fails_the_replay(start_server, trace, tmp_path, monkeypatch):
+    server, send = start_server(state_dir=tmp_path / "state"), replay.Replay.send
+
+    def send_and_stop_the_server(self, ids):
+        send(self, ids)
         server.close()
-        printed, told = run.communicate()
-    assert run.returncode == 1
-    assert "did not serve the whole trace" in told
-    assert json.loads(printed)["faults"]["unreachable"]
+
+    monkeypatch.setattr(replay.Replay, "send", send_and_stop_the_server)
+    result = run_replay(server, trace, "--json")
+    assert result.returncode == 1
+    assert "did not serve the whole trace" in complaint(result)
+    assert json.loads(result.stdout)["faults"]["unreachable"]
 
 
 @pytest.mark.parametrize("size", ["0", "2GiB", "big"])
@@ -121,15 +120,28 @@ def test_the_manuals_trace_is_swept_and_replayed_and_is_drawn_in_blocks_without_
 
 
 @pytest.mark.parametrize("chains", [[[]], [[1], [2]]])
-def test_a_sweep_of_a_trace_that_never_repeats_says_so(tmp_path, capsys, chains):
-    assert main.main(["replay", str(write_trace(tmp_path / "trace", chains)), "--sweep"]) == 0
-    assert "With room for all, 0.0% hit" in capsys.readouterr().out
+def test_a_sweep_of_a_trace_that_never_repeats_says_so(tmp_path, chains):
+    drawn = output(command("replay", write_trace(tmp_path / "trace", chains), "--sweep"))
+    assert "With room for all, 0.0% hit" in drawn
 
 
 @pytest.mark.parametrize("flags", [[], ["--sweep", "--capacity", "1GiB"]])
-def test_a_block_size_is_asked_for_where_it_is_needed(trace, capsys, flags):
-    assert main.main(["replay", str(trace), *flags]) == 1
-    assert "give --block-bytes" in capsys.readouterr().err
+def test_a_block_size_is_asked_for_where_it_is_needed(trace, flags):
+    result = command("replay", trace, *flags)
+    assert result.returncode == 1
+    assert "give --block-bytes" in complaint(result)
+
+
+def test_chats_in_little_room_hit_within_a_point_of_exact_lru(start_server, tmp_path):
+    rng, room_bytes = random.Random(0), 512 * 4096
+    firsts = (100 * rng.randrange(1, 60) for _ in range(200))
+    chats = [[0, *range(first, first + rng.randrange(1, 40))] for first in firsts]
+    trace = write_trace(tmp_path / "trace", chats)
+    exact = report(run_replay(None, trace, "--sweep", "--capacity", room_bytes, "--json"))
+    found = report(run_replay(start_server(room_bytes), trace, "--json"))
+    assert found["corrupt_blocks"] == 0
+    assert found["hit_rate"] == pytest.approx(exact["curve"][0]["hit_rate"], abs=0.01)
+    assert found["hit_rate"] < exact["best_hit_rate"] - 0.1, "the room must be too small for all"
 
 
 @needs_conversation
@@ -140,9 +152,7 @@ def test_the_manual_shows_the_sweep_of_real_traffic():
 
 
 @needs_conversation
-@pytest.mark.skipif(
-    not os.environ.get("GPUCACHE_WHOLE_TRACE"), reason="it takes minutes: GPUCACHE_WHOLE_TRACE=1"
-)
+@pytest.mark.release
 @pytest.mark.timeout(900)
 def test_real_traffic_hits_every_repeated_prefix_when_all_fits(start_server, data_path):
     found = report(
@@ -153,6 +163,7 @@ def test_real_traffic_hits_every_repeated_prefix_when_all_fits(start_server, dat
 
 
 @needs_conversation
+@pytest.mark.release
 @pytest.mark.timeout(900)
 def test_real_traffic_in_little_room_hits_within_a_point_of_exact_lru(start_server):
     found = report(run_replay(start_server(8192 * 4096), CONVERSATION, "--json"))

@@ -1,5 +1,4 @@
 import copy
-import functools
 import signal
 import subprocess
 
@@ -9,7 +8,7 @@ from rich.console import Console
 from gpucache.cli.status.fleet import ShardAnswer
 from gpucache.cli.status.watch import Poll, picture
 from gpucache.transport.wire.status import from_json_object
-from tests.cli.commands import command, complaint, contract, words_for
+from tests.cli.commands import command, complaint, contract, heed_ctrl_c, words_for
 from tests.cli.test_status import TOKENS, ask, store
 from tests.support.servers import eventually, status
 
@@ -44,7 +43,7 @@ def test_rates_cover_the_time_between_two_polls_and_add_up_over_shards(server, c
     before = status(server)
     store(client, contract())
     assert len(client.cache(contract()).get(contract().keys(range(128)))) == 4
-    eventually(lambda: not status(server)["leases"])  # a get's misses count when its lease ends
+    eventually(lambda: not status(server)["leases"])  # A get's misses count when its lease ends.
     after = status(server)
     text = shown({"one": before, "two": before}, {"one": after, "two": after, "three": None})
     assert row(text, "one").endswith("32 KiB 64 MiB 0 B 50.0% 8 KiB 8 KiB")
@@ -87,7 +86,6 @@ def test_a_time_without_hits_is_explained(start_server):
 
 def test_watching_outlasts_the_server_and_ends_on_ctrl_c(server):
     words = words_for("status", "--watch", server=server)
-    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # `&` ignores it
     with subprocess.Popen(
         words, stdout=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
     ) as watch:

@@ -1,9 +1,11 @@
-"""The campaign's judges must be able to fail. The campaign itself runs in CI, not here."""
+"""Shows that each of the campaign's checks can fail. `.ci/run` runs the campaign itself."""
 
 import contextlib
 import importlib
+import os
 import random
 import socket
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import gpucache
+from gpucache.measuring.workload import await_memory
 from gpucache.testing import EmbeddedServer
 
 sys.path.append(str(Path(__file__).parents[2] / "scripts/ci"))
@@ -31,7 +34,7 @@ def server():
 
 @pytest.fixture
 def client(server):
-    with server.connect() as connected:
+    with server.connect(timeout=60) as connected:
         yield connected
 
 
@@ -128,15 +131,27 @@ def test_a_lease_and_a_holder_that_remain_are_leaks(server):
         return contextlib.nullcontext(0)
 
     seen = []
-    with shard.relay, server.connect() as client:
+    await_memory(server)
+    with shard.relay, server.connect(timeout=60) as client:
         calls_of(client)._cache._move(bytes([7]) * 32, mover, is_fill=True)
         for what in ("1 leases", "bytes filling", "tenants' credit"):
             assert what in seen[0]
         processes.until("the release", lambda: not held())
         assert "holders that have left" in held(clients_are_gone=True)
         assert held(hidden_segments=1) == "1 segments outside its accounts"
-        assert shard.segments()
-        assert min(shard.footprint().fds, shard.footprint().threads) > 0
+        assert (
+            len(shard.segments()) == shard.status(server.credentials)["tiers"]["host"]["segments"]
+        )
+
+
+def test_a_footprint_counts_the_fds_and_threads_of_a_process(tmp_path):
+    process = processes.Process("cat", tmp_path, Evidence())
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process._child:
+        # The echo shows that the program has loaded, and so has only its three standard FDs.
+        os.write(process._child.stdin.fileno(), b"a")
+        process._child.stdout.read(1)
+        footprint = process.footprint()
+    assert (footprint.fds, footprint.threads) == (3, 1)
 
 
 @pytest.mark.parametrize("name", ["client-0", "shard-0"])

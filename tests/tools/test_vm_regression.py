@@ -1,4 +1,4 @@
-"""vm_regression.py in a checkout of its own, whose tools say how they were called."""
+"""Runs vm_regression.py in a checkout of its own, whose tools only say how they were called."""
 
 import json
 import os
@@ -10,14 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.commands import heed_ctrl_c
 from tests.support.servers import eventually
 
 ROOT = Path(__file__).parents[2]
 CPU_STEPS = ["format", "lint", "layers", "types", "kernel", "tests", "simulation", "pair"]
-# A call goes to the real Python, fails or hangs if it holds a line of the file of that name.
+# Each tool runs the real Python, fails or hangs if its command line contains a line of the file
+# named `real`, `fails` or `hangs`.
 TOOL = f"""#!/bin/sh
 has() {{ test -e "$1" && echo "$2" | grep -qFf "$1"; }}
-has real "$0 $*" && exec {sys.executable} "$@"
+has real "$0 $*" && PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec {sys.executable} "$@"
 test "$1" = -c || echo ran "$0" "$@"
 echo "offline=$HF_HUB_OFFLINE address=$GPUCACHE_ADDRESS options=$PYTEST_ADDOPTS" >&2
 has fails "$0 $*" && exit 3
@@ -48,7 +50,8 @@ class Checkout:
 
     def command(self, *words):
         words = words or ("--profile", "cpu", "--offline")
-        return [sys.executable, self.script, *words, "--output", self.output]
+        # Without site-packages, an import from outside the standard library fails.
+        return [sys.executable, "-S", self.script, *words, "--output", self.output]
 
     def run(self, *words):
         return subprocess.run(self.command(*words), capture_output=True, text=True)
@@ -186,7 +189,8 @@ def test_the_gpu_profile_fails_without_a_gpu(checkout, monkeypatch):
 
 def test_a_run_that_is_stopped_ends_its_step_and_leaves_evidence_of_no_pass(checkout):
     checkout.write("hangs", "mypy")
-    with subprocess.Popen(checkout.command(), stdout=subprocess.DEVNULL) as harness:
+    words = checkout.command()
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, preexec_fn=heed_ctrl_c) as harness:
         try:
             eventually((checkout.root / "pid").exists)
         finally:
