@@ -3,9 +3,16 @@ import json
 import pytest
 
 from gpucache.cli.main import main
+from gpucache.measuring import buffers
 from gpucache.memory.spans import Spans
+from tests.support.forked import ForkedServer
 
 SMALL = ["bench", "--size", "8MiB", "--block-bytes", "512KiB", "--rounds", "1"]
+
+
+@pytest.fixture(autouse=True)
+def _quick_server(monkeypatch):
+    monkeypatch.setattr(buffers, "EmbeddedServer", ForkedServer)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +33,7 @@ def test_each_row_stands_beside_its_floor(capsys, only, work):
     for row in rows:
         floor, ours = row["figures"].values()
         assert ours == row["figures"]["gpucache"]
-        assert all(0 < each["min"] <= each["median"] <= each["max"] for each in (floor, ours))
+        assert all(each["min"] == each["median"] == each["max"] > 0 for each in (floor, ours))
 
 
 def test_a_path_that_loses_bytes_gets_no_rate(capsys, monkeypatch):

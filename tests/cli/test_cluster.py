@@ -7,6 +7,7 @@ import pytest
 from gpucache.cli.cluster import drain
 from gpucache.client.connecting import open_shards
 from gpucache.contract import encode, pack_keys
+from gpucache.measuring.workload import await_memory
 from gpucache.transport.wire import messages
 from tests.cli.commands import command, complaint, contract, output, report
 from tests.support.servers import eventually, operate, status
@@ -18,6 +19,7 @@ KEYS = CONTRACT.keys(range(16))
 @contextlib.contextmanager
 def a_held_fill(server):
     """Connects a client on the shared path that reserves a block, and then does nothing."""
+    await_memory(server)  # A short lease could expire while it waits for a segment.
     shards = open_shards(server.address, server.credentials, 30, "shared")
     with contextlib.closing(shards):
         request = messages.ReservePut(1, encode(CONTRACT), pack_keys(KEYS), True, wait_ms=5000)
@@ -26,7 +28,7 @@ def a_held_fill(server):
 
 
 def stores(server):
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         return client.cache(CONTRACT).put(KEYS, [bytes(CONTRACT.block_bytes)]) == 1
 
 

@@ -5,9 +5,7 @@ import os
 import pickle
 import sys
 
-import huggingface_hub
 import pytest
-from tests.support.forked import ForkedServer
 
 from gpucache.cli.demo import command as demo
 from gpucache.cli.demo.outcome import Outcome
@@ -15,12 +13,13 @@ from gpucache.cli.main import main
 from gpucache.errors import Error
 from gpucache.measuring.model_plan import ModelPlan
 from tests.cli.commands import command, complaint, output
+from tests.support.forked import ForkedServer
 
 
 @pytest.fixture(autouse=True)
 def _no_network(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(autouse=True)

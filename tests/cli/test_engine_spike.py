@@ -8,8 +8,8 @@ import gpucache
 from gpucache.cli.main import main
 from gpucache.client.pages.cpu import CpuPages
 from gpucache.security.state_directory import State
-from gpucache.testing import EmbeddedServer
 from tests.cli.commands import CONTRACT_FIELDS, command, complaint, contract
+from tests.support.forked import ForkedServer
 from tests.support.manual import snippets
 
 FIELDS = CONTRACT_FIELDS | {"extra": {"order": "NHD", "scaled": True}}
@@ -38,7 +38,7 @@ permissions = ["read", "operate"]
 
 @pytest.fixture(scope="module")
 def with_blocks():
-    with EmbeddedServer("64MiB", config=CONFIG) as server, server.connect() as client:
+    with ForkedServer("64MiB", config=CONFIG) as server, server.connect(timeout=60) as client:
         for fields in (FIELDS, MLA, FIELDS | {"namespace": "secret"}):
             cache = client.cache(contract(**fields))
             assert cache.put([os.urandom(32)], [os.urandom(cache.contract.block_bytes)]) == 1

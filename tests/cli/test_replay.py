@@ -58,7 +58,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_block_with_wrong_bytes_is_counted_and_fails_the_replay(server, trace, damage):
     output(run_replay(server, trace))
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         cache = client.cache(replay.replay_contract(4096))
         keys = cache.contract.keys_from_hashes([0, 1, 3, 4])[2:]
         own, other = map(bytes, cache.get(keys))

@@ -4,18 +4,22 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
+from gpucache.cli.server import main
 from tests.cli.commands import command, complaint, report
+from tests.support.forked import Forked
 
 # The state directory is the test's own, through GPUCACHE_STATE_DIR.
-SERVER = [sys.executable, "-m", "gpucache.cli.server", "--listen", "127.0.0.1:0"]
+FLAGS = ["--listen", "127.0.0.1:0"]
+SMALL = [*FLAGS, "--host-memory", "16MiB"]
 
 
 @contextlib.contextmanager
-def running(stop=signal.SIGTERM):
-    with subprocess.Popen(SERVER, stdout=subprocess.PIPE, text=True) as server:
+def running(server, stop=signal.SIGTERM):
+    with server:
         try:
             yield server.stdout.readline()
         finally:
@@ -25,13 +29,19 @@ def running(stop=signal.SIGTERM):
 
 
 def refusal(*flags):
-    result = subprocess.run([*SERVER, *flags], capture_output=True, text=True, timeout=60)
-    assert result.stdout == ""
-    return complaint(result)
+    with tempfile.TemporaryFile("w+") as log:
+        with Forked(main, [*FLAGS, *map(str, flags)], stderr=log) as server:
+            printed = server.stdout.readline()
+            if printed:
+                server.kill()
+        log.seek(0)
+        assert printed == ""
+        return complaint(subprocess.CompletedProcess(flags, server.returncode, "", log.read()))
 
 
 def test_a_first_start_needs_no_config_and_prints_one_line():
-    with running() as line:
+    words = [sys.executable, "-m", "gpucache.cli.server", *FLAGS]
+    with running(subprocess.Popen(words, stdout=subprocess.PIPE, text=True)) as line:
         address = re.fullmatch(r"ready (127\.0\.0\.1:[1-9]\d*)\n", line)[1]
         assert report(command("status", "--json"))["address"] == address
 
@@ -39,9 +49,9 @@ def test_a_first_start_needs_no_config_and_prints_one_line():
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_credentials_from_before_a_restart_still_work(tmp_path, stop):
     kept = tmp_path / "kept.pem"
-    with running(stop):
+    with running(Forked(main, SMALL), stop):
         kept.write_bytes((tmp_path / "default-state/credentials/default.pem").read_bytes())
-    with running():
+    with running(Forked(main, SMALL)):
         assert report(command("status", "--json", "--credentials", kept))["blocks"] == 0
 
 

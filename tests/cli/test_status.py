@@ -16,7 +16,7 @@ def ask(client, contract):
 
 @pytest.fixture
 def client(server):
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         yield client
 
 

@@ -34,7 +34,7 @@ def row(text, name):
 
 @pytest.fixture
 def client(server):
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         yield client
 
 
@@ -75,7 +75,7 @@ def test_a_time_without_hits_is_explained(start_server):
             assert not client.cache(contract()).lookup(contract().keys(TOKENS, b"%d" % salt))
             store(client, contract(), b"%d" % salt)
 
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         assert "No engine asks" in remarks_on(lambda: None)
         assert "ask but save nothing" in remarks_on(lambda: ask(client, contract()))
         assert "replay --sweep" in remarks_on(churn)

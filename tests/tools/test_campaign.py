@@ -14,7 +14,7 @@ import pytest
 
 import gpucache
 from gpucache.measuring.workload import await_memory
-from gpucache.testing import EmbeddedServer
+from tests.support.forked import ForkedServer
 
 sys.path.append(str(Path(__file__).parents[2] / "scripts/ci"))
 engine, judges, processes, records, relay, workload = (
@@ -28,7 +28,7 @@ KEYS = [bytes([number]) * 32 for number in range(3)]
 
 @pytest.fixture(scope="module")
 def server():
-    with EmbeddedServer("16MiB") as running:
+    with ForkedServer("16MiB") as running:
         yield running
 
 

@@ -1,4 +1,4 @@
-"""The fleet's benchmarks, at tiny sizes. Nothing here looks at a time."""
+"""Runs the fleet's trace benchmark at a tiny size, and checks its counts but none of its times."""
 
 import json
 import random
@@ -24,5 +24,6 @@ def test_a_trace_hits_on_a_fleet_as_on_one_shard_and_survives_each_shard_s_death
     assert whole["hits_on_the_fleet"] == whole["hits_on_one_shard"] > 0
     assert whole["requests_that_differ"] == killed["corrupt_blocks"] == 0
     assert 0.1 < grown["share_of_keys_lost"] < 0.6
-    none, some = sorted(killed["share_of_their_hits_kept"])  # one of the two has the first block
+    # Every chain has the same first block, so nothing hits while that block's shard is dead.
+    none, some = sorted(killed["share_of_their_hits_kept"])
     assert none == 0 < some < 1
