@@ -31,8 +31,15 @@ def epoch_of(fleet):
     return fleet.plane.snapshot().epoch
 
 
+def prompt_a_read(fleet, name):
+    """Makes a shard read the directory before its next poll, and returns its membership."""
+    with Wire(fleet.servers[name]) as wire:
+        assert refusal(wire.ask(m.Lookup([encode(CONTRACT)], b"", 1 << 40))) is Cause.SHARD_BEHIND
+    return fleet.membership(name)
+
+
 def stop_before(fleet, change, last):
-    """Drives a change until its step of kind `last`, and returns a way to go on."""
+    """Drives a change until its step of kind `last`, and returns a function that finishes it."""
     step = next(change)
     while not isinstance(step, last):
         step = change.send(fleet.plane._perform(step))
@@ -144,18 +151,18 @@ def test_a_change_that_dies_after_any_step_can_be_run_again(fleet, client, new_k
     assert [fleet.membership(name)["epoch"] for name in "abc"] == [epoch] * 3
 
 
-@pytest.mark.parametrize("asleep", [False, True])
-def test_a_block_invalidated_while_its_slot_was_away_stays_gone(fleet, client, new_key, asleep):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_block_invalidated_while_its_slot_was_away_stays_gone(fleet, client, new_key, is_stopped):
     key, directory = new_key(ab="a", bc="c"), open_directory(fleet.location)
 
     def move_to(names):
         snapshot = gpucache.Snapshot(epoch_of(fleet) + 1, fleet.named(names))
-        assert directory._publish(snapshot) if asleep else fleet.apply(names)
+        assert directory._publish(snapshot) if is_stopped else fleet.apply(names)
         eventually(lambda: client.stats.epoch == snapshot.epoch)
 
     assert put(client, key)
-    # Asleep, it never sees the epoch in which it owns nothing.
-    with stopped(fleet.servers["a"]) if asleep else contextlib.nullcontext():
+    # While it is stopped, shard a never sees the epoch in which it owns nothing.
+    with stopped(fleet.servers["a"]) if is_stopped else contextlib.nullcontext():
         move_to("bc")
         eventually(lambda: client.cache(CONTRACT).invalidate([key]) == 1)
         move_to("ab")
@@ -201,15 +208,20 @@ def test_a_restarted_shard_reads_its_epoch_before_it_serves(fleet):
 
 def test_a_spoilt_or_edited_snapshot_file_changes_nothing_and_shows_in_status(fleet, new_key):
     key = new_key(ab="a")
-    # One that had yet to read this epoch would take the edit for it, and spoil later tests.
-    eventually(lambda: fleet.membership("c")["epoch"] == epoch_of(fleet))
+    epoch = epoch_of(fleet)
+
+    def trouble():
+        return prompt_a_read(fleet, "a")["directory_trouble"] or ""
+
+    # A shard that had yet to read this epoch would take the edit for it, and spoil later tests.
+    eventually(lambda: prompt_a_read(fleet, "c")["epoch"] == epoch)
     with open(fleet.location, "r+") as file, Wire(fleet.servers["a"]) as wire:
         wire.put(CONTRACT, [key])
         good = file.read()
         for text, told in [(good.replace('"a"', '"z"'), "was edited"), ("?" + good, "not TOML")]:
             try:
                 file.seek(0), file.write(text), file.flush()
-                eventually(lambda t=told: t in (fleet.membership("a")["directory_trouble"] or ""))
+                eventually(lambda told=told: told in trouble())
                 assert wire.contains(CONTRACT, [key]) == [True]
             finally:
                 file.seek(0), file.write(good), file.truncate()

@@ -14,13 +14,13 @@ from cryptography import x509
 from gpucache import ConfigError, Error, Unavailable
 from gpucache.membership.directory import Follower, names_directory
 from gpucache.membership.opening import open_directory
-from tests.security.test_certificates import LOOPBACK, certify, directory_of
+from tests.support.certificates import LOOPBACK, certify, directory_of
 from tests.support.members import Members, hits, key_owned, put, snapshot_of
 from tests.support.servers import eventually
 
 
 class Etcd(contextlib.ExitStack):
-    """A real one, that asks for TLS and a client's certificate."""
+    """A real etcd, which requires TLS and a client's certificate."""
 
     def __init__(self, home):
         super().__init__()
@@ -54,8 +54,8 @@ class Etcd(contextlib.ExitStack):
             "listen-peer-urls": peer,
             "initial-advertise-peer-urls": peer,
             "initial-cluster": f"default={peer}",
-            "heartbeat-interval": 20,
-            "election-timeout": 200,
+            "heartbeat-interval": 10,
+            "election-timeout": 100,
             "cert-file": own / "tls.crt",
             "key-file": own / "tls.key",
             "trusted-ca-file": own / "ca.crt",
@@ -114,8 +114,8 @@ def test_of_many_who_publish_at_once_one_wins(location):
 
 def test_a_follower_hears_of_each_epoch_and_leaves_no_thread(location):
     directory, heard, before = open_directory(location), queue.Queue(), threading.enumerate()
-    if directory.location.startswith("etcd:"):
-        directory._poll_s = 3600  # so that only its watch can tell
+    # With etcd, only the watch can report a change within the test's time.
+    directory._poll_s = 3600 if directory.location.startswith("etcd:") else 0
     with contextlib.closing(Follower(directory, heard.put)):
         assert "cluster init" in str(heard.get(timeout=30))
         for snapshot in (snapshot_of(1, "a"), snapshot_of(2, "ab")):
@@ -150,9 +150,9 @@ def test_a_fleet_serves_and_restarts_with_etcd_down_and_follows_once_it_is_back(
 
 
 def test_an_endpoint_that_is_down_is_passed_over(etcd):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        url = etcd.url("second").replace("//", f"//127.0.0.1:{deaf.getsockname()[1]},", 1)
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        url = etcd.url("second").replace("//", f"//127.0.0.1:{closed_port.getsockname()[1]},", 1)
         assert open_directory(url)._publish(snapshot_of(1, "a"))
     assert open_directory(etcd.url("second")).read() == snapshot_of(1, "a")
 

@@ -1,4 +1,4 @@
-"""A client's calls across real shards: well, hung, killed, restarted and changed under load."""
+"""A client's calls across real shards: healthy, hung, killed, restarted and changed under load."""
 
 import contextlib
 import functools
@@ -6,7 +6,6 @@ import gc
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +20,7 @@ from gpucache.routing.connections import ConnectionPool
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain
 from tests.support.footprint import client_threads, fd_count
-from tests.support.members import CONTRACT, hits, put, stopped
+from tests.support.members import CONTRACT, hits, put
 from tests.support.servers import eventually, operate, status
 
 FORKING = """
@@ -99,37 +98,35 @@ def test_an_engine_s_pages_are_saved_to_and_loaded_from_several_shards(fleet, ne
     assert (kv[[11, 6, 9, 5, 8]] == kv[:5]).all() and not kv[[7, 10]].any()
 
 
-def test_a_hung_shard_costs_one_timeout_and_the_others_serve_on(fleet, new_keys):
-    keys, timeout_s = new_keys("ab", "aaba"), 2
-    with fleet.connect(timeout=timeout_s) as client:
-        cache, blocks = client.cache(CONTRACT), blocks_for(CONTRACT, keys)
-        eventually(lambda: cache.put(keys, blocks) == 4)
-        with stopped(fleet.servers["b"]):
+def test_a_hung_shard_costs_one_timeout_and_the_others_serve_on(fleet, new_keys, clock):
+    keys = new_keys("ab", "aaba")
+    with fleet.connect(timeout=clock.timeout_s) as client:
+        cache, blocks = stock(client, keys)
+        with clock.hung(fleet.servers["b"]):
             assert cache.lookup(keys) == 2
             eventually(lambda: client.stats.shards_down == 1)
-            began = time.monotonic()
             for _ in range(5):
                 assert cache.get(keys) == blocks[:2]
                 assert cache.put(keys, blocks) == cache.lookup(keys) == 2
                 assert client.lookup_async([CONTRACT], keys).result(30) == 2
-            assert time.monotonic() - began < 3 * timeout_s  # not the twenty that there were calls
+        assert clock.timeouts_skipped == 1
         eventually(lambda: cache.get(keys) == blocks)
         assert set(client.stats.faults) == {"timeout"}
 
 
-def test_a_get_brings_what_comes_before_a_shard_that_has_just_hung(fleet, new_keys):
+def test_a_get_brings_what_comes_before_a_shard_that_has_just_hung(fleet, new_keys, clock):
     keys = new_keys("ab", "aaba")
-    with fleet.connect(timeout=3) as client:
-        cache, blocks = client.cache(CONTRACT), blocks_for(CONTRACT, keys)
-        eventually(lambda: cache.put(keys, blocks) == 4)
-        with stopped(fleet.servers["b"]):
+    with fleet.connect(timeout=clock.timeout_s) as client:
+        cache, blocks = stock(client, keys)
+        with clock.hung(fleet.servers["b"]):
             assert cache.get(keys) == blocks[:2]
+        assert 0.5 < clock.timeouts_skipped < 1
         eventually(lambda: no_lease_is_left(fleet))
 
 
 @contextlib.contextmanager
 def under_load(client, salt):
-    """Threads put, get and invalidate. Gives a function that waits for each to hit in full."""
+    """Runs threads that put, get and invalidate. Yields a wait until each has a full hit."""
     over, whole = threading.Event(), [threading.Event() for _ in range(3)]
 
     def work(number):
@@ -238,7 +235,8 @@ def test_a_shard_that_leaves_the_pool_is_freed_without_the_collector(fleet, new_
         assert put(client, new_key(ab="b")) and hits(client, new_key(ab="b"))
         shards = client._resources.shards()._owners.open_shards
         controls = weakref.WeakSet(shard.session(None).control for shard in shards())
-        for names in ("a", "c"):  # the pool looks over those it closed when it closes the next
+        # The pool drops its reference to a closed shard when it closes the next one.
+        for names in ("a", "c"):
             epoch = fleet.apply(names).after.epoch
             eventually(lambda epoch=epoch: client.stats.epoch == epoch)
         eventually(lambda: len(controls) <= 1)

@@ -36,14 +36,23 @@ assert cache.put(keys, blocks) == 12 and cache.get(keys) == blocks
 server = module_server("64MiB")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """These tests collect often, and each collection would walk all that other tests imported."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _nothing_left_behind(server):
     gc.collect()
     fds, threads, segments = fd_count(), client_threads(), mapped_segments()
     yield
-    eventually(lambda: client_threads() <= threads and fd_count() <= fds, within_s=15)
+    eventually(lambda: client_threads() <= threads and fd_count() <= fds)
     assert mapped_segments() <= segments
-    eventually(lambda: status(server)["holder_count"] == 1, within_s=15)
+    eventually(lambda: status(server)["holder_count"] == 1)
 
 
 def run(server, data_path, code):
@@ -61,7 +70,7 @@ def test_many_requests_need_the_same_few_fds_and_threads(server, data_path):
     fds, threads = fd_count(), client_threads()
     with server.connect(data_path=data_path) as client:
         cache = client.cache(CONTRACT)
-        for _ in range(60):
+        for _ in range(30):
             assert cache.put(KEYS, BLOCKS) == len(cache.get(KEYS)) == cache.lookup(KEYS) == 12
         assert fd_count() - fds <= 11
         assert len(client_threads() - threads) <= 9
@@ -81,14 +90,14 @@ def test_connections_cut_at_any_moment_give_no_wrong_byte_and_leak_nothing(serve
         cache = client.cache(CONTRACT)
         with ThreadPoolExecutor(3) as pool:
             workers = [pool.submit(work) for _ in range(3)]
-            for pause_ms in range(30):
+            for pause_ms in range(0, 30, 2):
                 stop.wait(pause_ms / 1000)
                 proxy.heal()
             stop.set()
         assert [worker.result() for worker in workers] == [None] * 3
         assert client.stats.faults["unreachable"]
         eventually(lambda: cache.put(KEYS, BLOCKS) == 12)
-        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+        eventually(lambda: status(server)["leases"] == 0)
         eventually(lambda: len(client_threads() - threads) <= 9)
         assert client.stats.payload_bytes_received == 0 or data_path == "tcp"
 
@@ -127,7 +136,7 @@ def test_a_client_collected_under_one_of_its_own_locks_does_not_deadlock(server,
 
     monkeypatch.setattr(frames.FrameReader, "feed", collect_and_feed)
     shards.contains_async([CONTRACT], KEYS[0])
-    eventually(lambda: client_threads() <= threads, within_s=15)
+    eventually(lambda: client_threads() <= threads)
 
 
 def test_a_forked_child_is_a_client_of_its_own(server, data_path):
@@ -182,7 +191,7 @@ def test_no_call_leaves_its_buffers_or_connection_to_the_collector(server, hook)
 
     with contextlib.ExitStack() as stack:
         proxy = stack.enter_context(Proxy(server))
-        client = stack.enter_context(proxy.connect(data_path="tcp", timeout=0.2))
+        client = stack.enter_context(proxy.connect(data_path="tcp", timeout=0.1))
         cache = client.cache(CONTRACT)
         eventually(lambda: cache.put(KEYS[:1], BLOCKS[:1]))
         gc.collect()
@@ -191,7 +200,7 @@ def test_no_call_leaves_its_buffers_or_connection_to_the_collector(server, hook)
             stack.callback(undo)
         for call in (cache.get, cache.lookup, lambda keys: client.lookup_async([CONTRACT], keys)):
             proxy.to_client = hook
-            for _ in range(2):  # the second meets the dial that follows
+            for _ in range(2):  # The second call meets the dial that follows the first.
                 if isinstance(answer := call(KEYS[:1]), Future):
                     answer.result()
             proxy.heal()

@@ -7,7 +7,7 @@ import pytest
 import gpucache
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for
-from tests.support.members import CONTRACT, stopped
+from tests.support.members import CONTRACT
 from tests.support.servers import eventually, status
 from tests.support.wire import Wire
 
@@ -87,16 +87,16 @@ def test_an_invalidation_reaches_both_and_voids_a_copy_under_way(fleet, local, k
 
 
 @pytest.mark.parametrize("hung", ["local", "a"])
-def test_either_serves_while_the_other_hangs(fleet, local, keys, blocks, hung):
-    with fleet.connect(local=local.address, timeout=3) as client:
+def test_either_serves_while_the_other_hangs(fleet, local, keys, blocks, hung, clock):
+    with fleet.connect(local=local.address, timeout=clock.timeout_s) as client:
         cache = client.cache(CONTRACT)
-        eventually(lambda: cache.put(keys, blocks) == 6 and held_by(local, keys) == 6)
-        with stopped(local if hung == "local" else fleet.servers[hung]):
+        assert cache.put(keys, blocks) == held_by(local, keys) == 6
+        with clock.hung(local if hung == "local" else fleet.servers[hung]):
             assert cache.get(keys) == blocks
             if hung == "local":
                 eventually(lambda: client.stats.shards_down == 1)
                 assert cache.put(keys, blocks) == cache.lookup(keys) == 6
-                assert cache.invalidate(keys) == 0  # its copies may still be there
+                assert cache.invalidate(keys) == 0  # The local copies may still be there.
 
 
 def test_a_wrong_local_address_is_a_mistake(fleet):

@@ -10,20 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpucache
-from gpucache.testing import EmbeddedServer
 from gpucache.transport import network
+from gpucache.transport.control.connection import Control
 from gpucache.transport.shared import packets
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, mapped_segments
+from tests.support.forked import ForkedServer
 from tests.support.module_server import module_server
-from tests.support.proxy import Proxy, drip, swallow
+from tests.support.proxy import Proxy, swallow
 from tests.support.servers import eventually, freeze, status
 
 CONTRACT = contract_of(4096)
 KEYS = chain(CONTRACT, 4)
 BLOCKS = blocks_for(CONTRACT, KEYS)
-TIMEOUT_S = 1.0
-SLACK_S = 3.0
 
 server = module_server("64MiB")
 
@@ -47,13 +46,11 @@ def _running_again(server):
     os.kill(server.pid, signal.SIGCONT)
 
 
-def assert_one_slow_miss_then_fast_ones(client, caplog):
-    before, began = client.stats.faults.get("timeout", 0), time.monotonic()
+def assert_every_call_misses_with_a_timeout(client, caplog):
     assert client.cache(CONTRACT).get(KEYS) == []
     for _ in range(5):
         assert every_call(client) == [0] * 7
-    assert time.monotonic() - began < TIMEOUT_S + SLACK_S
-    assert client.stats.faults == {"timeout": before + 36}
+    assert client.stats.faults == {"timeout": 36}
     assert len(caplog.records) == 1
 
 
@@ -66,7 +63,7 @@ def test_an_idle_client_unmaps_and_reconnects_when_the_server_restarts(
 ):
     before = mapped_segments()
     first = start_server("64MiB", state_dir=tmp_path)
-    with first.connect(data_path=data_path) as client:
+    with first.connect(data_path=data_path, timeout=30) as client:
         cache = client.cache(CONTRACT)
         assert cache.put(KEYS, BLOCKS) == 4
         assert (mapped_segments() > before) == (data_path == "shared")
@@ -79,30 +76,53 @@ def test_an_idle_client_unmaps_and_reconnects_when_the_server_restarts(
         assert cache.put(KEYS, BLOCKS) == 4
         assert cache.get(KEYS) == BLOCKS
         assert client.stats.faults == {}
-        assert (client.stats.shared_bytes_read > 0) == (data_path == "shared")
+        assert client.stats.shared_bytes_read == (4 * 4096 if data_path == "shared" else 0)
 
 
-def test_a_hung_server_costs_one_timeout_and_is_found_again(server, data_path, caplog):
-    with server.connect(data_path=data_path, timeout=TIMEOUT_S) as client:
+def test_a_hung_server_costs_one_timeout_and_is_found_again(server, data_path, caplog, clock):
+    with server.connect(data_path=data_path, timeout=clock.timeout_s) as client:
         cache = client.cache(CONTRACT)
-        eventually(lambda: cache.put(KEYS, BLOCKS) == 4)
-        freeze(server)
-        assert_one_slow_miss_then_fast_ones(client, caplog)
-        os.kill(server.pid, signal.SIGCONT)
+        assert cache.put(KEYS, BLOCKS) == 4
+        with clock.hung(server):
+            assert_every_call_misses_with_a_timeout(client, caplog)
+        assert clock.timeouts_skipped == 1
         eventually(lambda: cache.get(KEYS) == BLOCKS)
-        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+        eventually(lambda: status(server)["leases"] == 0)
 
 
-@pytest.mark.parametrize(("data_path", "trouble"), [("tcp", drip), ("shared", swallow)])
-def test_a_network_that_drips_or_drops_costs_one_timeout(server, data_path, trouble, caplog):
-    with Proxy(server) as proxy, proxy.connect(data_path=data_path, timeout=TIMEOUT_S) as client:
+def test_a_network_that_drops_costs_one_timeout(server, caplog, clock):
+    with (
+        Proxy(server) as proxy,
+        proxy.connect(data_path="shared", timeout=clock.timeout_s) as client,
+    ):
         cache = client.cache(CONTRACT)
-        eventually(lambda: cache.put(KEYS, BLOCKS) == 4)
-        proxy.to_client = trouble
-        assert_one_slow_miss_then_fast_ones(client, caplog)
+        assert cache.put(KEYS, BLOCKS) == 4
+        proxy.to_client = swallow
+        with clock.skipping_waits_for(proxy.address):
+            assert_every_call_misses_with_a_timeout(client, caplog)
+        assert clock.timeouts_skipped == 1
         proxy.heal()
         eventually(lambda: cache.get(KEYS) == BLOCKS)
-        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+        eventually(lambda: status(server)["leases"] == 0)
+
+
+def test_a_network_that_drips_costs_one_timeout(server, caplog, clock):
+    def drip_for_one_timeout(link, chunk):
+        """The clock stops at the last byte, so a client that any byte kept waiting would hang."""
+        proxy.to_client = swallow
+        for index in range(10):
+            clock.skip_to(clock.now() + clock.timeout_s / 10)
+            yield chunk[index : index + 1]
+            time.sleep(0.002)  # This lets the client read the bytes one by one.
+
+    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=clock.timeout_s) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.put(KEYS, BLOCKS) == 4
+        proxy.to_client = drip_for_one_timeout
+        assert_every_call_misses_with_a_timeout(client, caplog)
+        proxy.heal()
+        eventually(lambda: cache.get(KEYS) == BLOCKS)
+        eventually(lambda: status(server)["leases"] == 0)
 
 
 def test_a_server_that_is_not_up_yet_gives_misses_until_it_is(start_server, tmp_path, caplog):
@@ -123,9 +143,9 @@ def test_a_server_that_is_not_up_yet_gives_misses_until_it_is(start_server, tmp_
 
 
 def test_a_lookup_that_times_out_is_counted_once(server):
-    with server.connect(timeout=TIMEOUT_S) as client:
+    with server.connect(timeout=0.2) as client:
         eventually(lambda: client.stats.shards_connected)
-        before = client.stats.faults.get("timeout", 0)  # connecting may have timed out
+        before = client.stats.faults.get("timeout", 0)  # Connecting may have timed out.
         freeze(server)
         assert client.cache(CONTRACT).lookup(KEYS) == 0
         eventually(lambda: any(each.name == "gpucache-dial" for each in client_threads()))
@@ -137,7 +157,9 @@ def test_lookup_async_returns_while_the_server_reads_nothing(server):
     with server.connect(timeout=120) as client:
         client.cache(CONTRACT).put(keys[:1], BLOCKS[:1])
         freeze(server)
-        futures = [client.lookup_async([CONTRACT], keys) for _ in range(8)]  # past any buffer
+        futures = [
+            client.lookup_async([CONTRACT], keys) for _ in range(8)
+        ]  # These fill every buffer.
         assert not any(future.done() for future in futures)
         os.kill(server.pid, signal.SIGCONT)
         assert [future.result(60) for future in futures] == [len(keys)] * 8
@@ -189,17 +211,17 @@ def test_a_fault_between_ticket_and_socket_is_no_error_for_one_who_requires_the_
             own.close()
         else:
             proxy.heal()
-            eventually(lambda: status(own)["holder_count"] == 1)  # the one who asks
+            eventually(lambda: status(own)["holder_count"] == 1)  # That one is asking.
         return packets.attach(*arguments)
 
-    with EmbeddedServer("4MiB") as own, Proxy(own) as proxy:
+    with ForkedServer("4MiB") as own, Proxy(own) as proxy:
         monkeypatch.setattr(packets, "attach", strike_then_attach)
         with (own if fault == "death" else proxy).connect(data_path="shared") as client:
             if fault == "death":
                 assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 0
             else:
                 eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == len(KEYS))
-                assert client.stats.shared_bytes_written
+                assert client.stats.shared_bytes_written == 4 * 4096
 
 
 def test_a_client_with_no_thread_to_warm_segments_goes_on_reconnecting(server, monkeypatch):
@@ -220,7 +242,13 @@ def test_a_client_with_no_thread_to_warm_segments_goes_on_reconnecting(server, m
 
 
 def test_a_blocking_call_never_runs_the_callbacks_of_an_async_lookup(server, monkeypatch):
-    """Its thread may hold a lock that they take."""
+    """The caller's thread may hold a lock that those callbacks take."""
+    read_until = Control._read_until
+
+    def continue_and_read(*arguments):
+        os.kill(server.pid, signal.SIGCONT)
+        read_until(*arguments)
+
     monkeypatch.setattr("gpucache.transport.control.connection._INLINE_READ_S", 30)
     with server.connect(timeout=30) as client:
         cache, threads = client.cache(CONTRACT), []
@@ -228,7 +256,7 @@ def test_a_blocking_call_never_runs_the_callbacks_of_an_async_lookup(server, mon
         freeze(server)
         length = client.lookup_async([CONTRACT], KEYS)
         length.add_done_callback(lambda _: threads.append(threading.current_thread().name))
-        threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+        monkeypatch.setattr(Control, "_read_until", continue_and_read)
         assert cache.lookup(KEYS) == length.result(30) == 4
         eventually(lambda: threads)
         assert threads == ["gpucache-control"]

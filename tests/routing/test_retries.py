@@ -1,4 +1,4 @@
-"""A reply from one shard of a fleet is lost. What is sent again, and what applies."""
+"""What is sent again, and what takes effect, when a reply from one shard of a fleet is lost."""
 
 import functools
 import time
@@ -20,14 +20,14 @@ from tests.support.wire import Wire
 
 @pytest.fixture
 def proxy(running, arrange):
-    """Shard b is behind it."""
+    """A proxy in front of shard b, in a fleet of a and b."""
     with Proxy(running.servers["b"]) as proxy:
         arrange([*running.named("a"), gpucache.Member("b", proxy.address)])
         yield proxy
 
 
 def lose_replies(sent, proxy, kind, times=1, hook=lose):
-    """Those to the first so many requests of that kind to shard b."""
+    """Loses the replies to the first `times` requests of that kind to shard b."""
 
     def before(address, request):
         is_for_b = isinstance(request, kind) and address == proxy.address
@@ -97,7 +97,8 @@ def test_nothing_is_sent_again_to_a_shard_that_restarted_meanwhile(fleet, sent, 
         assert put(client, key)
 
         def restart(_, request):
-            # While this runs the connection cannot wind up, so the retry finds the new server.
+            # While this runs the connection cannot fail its requests,
+            # so the retry finds the new server.
             if isinstance(request, m.Invalidate) and len(sent.to(m.Invalidate)) == 1:
                 fleet.kill("b")
                 fleet.restart("b")
@@ -115,7 +116,7 @@ def test_a_full_ledger_refuses_new_mutations_until_the_ambiguous_one_runs_out(
     stored, lost, new = new_keys("ab", "aba")
     with running.connect(retry_mutations=True, data_path="tcp") as client:
         assert put(client, stored)
-        eventually(lambda: client.stats.ledger_entries == 0)  # the listener settles its commit
+        eventually(lambda: client.stats.ledger_entries == 0)  # The listener settles the commit.
         lose_replies(sent, proxy, m.Invalidate, times=MAX_SENDS)
         assert client.cache(CONTRACT).invalidate([lost]) == 0
         assert (len(sent.to(m.Invalidate)), client.stats.ledger_entries) == (MAX_SENDS, 1)

@@ -1,5 +1,6 @@
 import contextlib
 import datetime
+import functools
 import itertools
 import os
 import shutil
@@ -7,18 +8,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cryptography import x509
 
 import gpucache
 from gpucache.base.files import write_atomically
-from gpucache.security import authority
-from gpucache.security import credentials as reissuing
+from gpucache.security import authority, credentials
 from gpucache.security.state_directory import State
 from gpucache.server.timings import Timings
-from gpucache.transport.control.tls import ClientTls, Credentials, TlsSession
+from gpucache.transport.control.tls import SHARD_NAME, ClientTls, Credentials, TlsSession
 from tests.cli.commands import command, complaint, output
 from tests.support.access import audited
 from tests.support.blocks import blocks_for, chain, contract_of
-from tests.support.certificates import LOOPBACK, certify, directory_of, round_trip
+from tests.support.certificates import LOOPBACK, PEM, certify, directory_of, round_trip
 from tests.support.members import Members
 from tests.support.server_process import acl
 from tests.support.servers import eventually, status
@@ -26,14 +27,19 @@ from tests.support.servers import eventually, status
 CONTRACT = contract_of()
 
 
+@pytest.fixture
+def launch(launch):
+    return functools.partial(launch, timings=Timings(access_poll_s=0.02))
+
+
 @contextlib.contextmanager
-def load(address, credentials):
-    """Clients that stay, and ones that come and go. Yields a wait for more rounds of them all."""
+def load(address, pem):
+    """Runs clients that stay connected and one that reconnects. Yields a wait for more rounds."""
     done, rounds = threading.Event(), {}
 
     def work(name, data_path, stays):
         while not done.is_set():
-            with gpucache.connect(address, credentials, timeout=30, data_path=data_path) as client:
+            with gpucache.connect(address, pem, timeout=30, data_path=data_path) as client:
                 cache = client.cache(CONTRACT)
                 while not done.is_set():
                     keys = chain(CONTRACT, 4, name)
@@ -98,7 +104,7 @@ def state(tmp_path):
 
 def test_files_of_neighbouring_steps_all_work_together_and_no_others(state, tmp_path):
     steps = []
-    for number, step in enumerate([id, *[reissuing.rotate, reissuing.finish_rotation] * 2]):
+    for number, step in enumerate([id, *[credentials.rotate, credentials.finish_rotation] * 2]):
         step(state)
         files = {"client": state.credentials_file(), "server": state.server_file}
         steps.append({k: shutil.copy(v, tmp_path / f"{k}{number}") for k, v in files.items()})
@@ -122,7 +128,7 @@ def test_a_server_s_own_ca_rotates_under_load_with_no_failed_request(launch, tmp
         with picked_up_by(server):
             output(command(*words, "--finish"))
         go_on()
-        reissuing.renew(State(server.state_dir), "engine")
+        credentials.renew(State(server.state_dir), "engine")
         write_atomically(in_use, issued.read_bytes())
         go_on()
     with pytest.raises(gpucache.AuthenticationError):
@@ -136,7 +142,7 @@ def test_a_fleet_s_ca_rotates_under_load_with_no_failed_request(tmp_path):
         fleet.apply("ab")
         old = shutil.copy(fleet.credentials, tmp_path / "old")
         with load(fleet.location, fleet.credentials) as go_on:
-            for step in (reissuing.rotate, reissuing.finish_rotation):
+            for step in (credentials.rotate, credentials.finish_rotation):
                 with picked_up_by(*shards):
                     step(State(tmp_path))
                 go_on()
@@ -206,10 +212,25 @@ def test_both_sides_keep_their_credentials_while_the_files_are_bad(launch, tmp_p
     assert caplog.text.count("keeping the earlier credentials") == 1
 
 
-def test_a_server_renews_its_own_certificate_before_it_expires(launch):
-    server = launch(timings=Timings(own_certificate_lifetime=datetime.timedelta(seconds=4)))
-    first = datetime.datetime.fromisoformat(status(server)["security"]["certificate_expires"])
-    eventually(lambda: datetime.datetime.now(datetime.UTC) > first + datetime.timedelta(seconds=1))
+def test_a_server_renews_its_own_certificate_once_a_third_of_its_life_is_left(launch):
+    server = launch()
+    state = State(server.state_dir)
+    ca = state.authority()
+
+    def days_left():
+        expires = datetime.datetime.fromisoformat(status(server)["security"]["certificate_expires"])
+        return round((expires - datetime.datetime.now(datetime.UTC)) / datetime.timedelta(days=1))
+
+    def install(days):
+        own = certify(SHARD_NAME, ca, [x509.DNSName(SHARD_NAME)], days)
+        with picked_up_by(server):
+            write_atomically(state.server_file, own.to_pem() + ca.certificate.public_bytes(PEM))
+
+    install(days=(-56, 35))
+    round_trip(server.address, server.credentials)
+    assert days_left() == 35
+    install(days=(-66, 25))
+    eventually(lambda: days_left() == 90)
     round_trip(server.address, server.credentials)
 
 
@@ -220,14 +241,14 @@ def test_an_interrupted_rotation_cannot_finish_and_can_go_on(state, monkeypatch)
     with monkeypatch.context() as broken:
         broken.setattr(State, "write_client", fail)
         with pytest.raises(gpucache.ConfigError, match="No space"):
-            reissuing.rotate(state)
+            credentials.rotate(state)
     assert shake_hands(state.credentials_file(), state.server_file)
     with pytest.raises(gpucache.ConfigError, match="interrupted"):
-        reissuing.finish_rotation(state)
-    reissuing.rotate(state)
+        credentials.finish_rotation(state)
+    credentials.rotate(state)
     with pytest.raises(gpucache.ConfigError, match="under way"):
-        reissuing.rotate(state)
-    reissuing.finish_rotation(state)
+        credentials.rotate(state)
+    credentials.finish_rotation(state)
     assert shake_hands(state.credentials_file(), state.server_file)
 
 
@@ -235,8 +256,8 @@ def test_a_rotation_names_the_identities_whose_files_have_gone(state):
     state.issue("moved").unlink()
     result = command("credentials", "rotate", "--state-dir", state.path)
     assert "The files of moved are not here" in result.stderr
-    reissuing.finish_rotation(state)
-    standings = [(each.name, each.standing) for each in reissuing.listing(state)]
+    credentials.finish_rotation(state)
+    standings = [(each.name, each.standing) for each in credentials.listing(state)]
     assert standings[:3] == [("default", "old CA"), ("default", "valid"), ("moved", "old CA")]
 
 
@@ -251,7 +272,7 @@ def test_what_root_writes_belongs_to_the_directory_s_owner(state):
     for each in (state.path, *state.path.rglob("*")):
         os.chown(each, 4321, 4321)
     state.issue_shard("a")
-    reissuing.rotate(state)
+    credentials.rotate(state)
     assert {each.stat().st_uid for each in state.path.rglob("*")} == {4321}
 
 
@@ -259,6 +280,6 @@ def test_a_ca_that_has_expired_is_replaced_outright(state, monkeypatch):
     with monkeypatch.context() as brief:
         brief.setattr(authority, "_LIFETIME", datetime.timedelta(hours=-1))
         state.ca_file.write_bytes(authority.Authority.create().to_pem())
-    reissuing.rotate(state)
+    credentials.rotate(state)
     assert not state.authority().overlap
     assert shake_hands(state.credentials_file(), state.server_file)

@@ -7,7 +7,7 @@ from tests.support.servers import eventually, status
 
 
 def reload(server, config):
-    """Returns the security part of its status afterwards."""
+    """Makes the server reload this config, and returns the security part of its status."""
     before = status(server)["security"]["reloads"]
     server.log.with_name("config.toml").write_text(config)
     server.process.send_signal(signal.SIGHUP)
@@ -16,6 +16,6 @@ def reload(server, config):
 
 
 def audited(path, **fields):
-    """The whole records so far that have these fields."""
+    """Returns the audit log's complete records that have these fields."""
     records = map(json.loads, path.read_text().split("\n")[:-1])
     return [each for each in records if fields.items() <= each.items()]

@@ -19,7 +19,7 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(True, False, False, False, False, True, True
 
 
 def certify(common_name, by=None, names=(), days=(-1, 1), *, is_ca=False, key=None):
-    """A key and its certificate; with nobody to sign it, a CA."""
+    """Makes a key and its certificate, signed by `by`. Without `by` it is a self-signed CA."""
     key = key or ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name.from_rfc4514_string(f"CN={common_name}" if common_name else "")
     start, end = (datetime.datetime.now(datetime.UTC) + datetime.timedelta(each) for each in days)
@@ -42,7 +42,7 @@ def certify(common_name, by=None, names=(), days=(-1, 1), *, is_ca=False, key=No
 
 
 def directory_of(path, holder, *trusting, through=()):
-    """Called again, it swaps one link, and deletes the earlier files, as the kubelet does."""
+    """Writes a TLS secret. Like the kubelet, it replaces one by swapping a single link."""
     (files := path / f"..{secrets.token_hex(4)}").mkdir(parents=True)
     plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     (files / "tls.key").write_bytes(holder.key.private_bytes(PEM, *plain))

@@ -16,7 +16,7 @@ CONTRACT = contract_of(4096)
 
 
 def snapshot_of(epoch, names):
-    """For shards that are never dialled. Each name is one letter."""
+    """A snapshot of shards that are never dialled, one for each letter of `names`."""
     return gpucache.Snapshot(epoch, [gpucache.Member(name, f"{name}.invalid:1") for name in names])
 
 
@@ -55,6 +55,8 @@ def hits(client, key):
 
 
 class Members(contextlib.ExitStack):
+    """A CA, a directory and the servers started under them, which end when this closes."""
+
     def __init__(self, home, location=None):
         super().__init__()
         self.location = str(location or home / "fleet.toml")
@@ -66,7 +68,7 @@ class Members(contextlib.ExitStack):
         self.plane = gpucache.ControlPlane(self.location, self.credentials)
 
     def start(self, name, listen="127.0.0.1:0"):
-        """Again under the same name, it has the same state directory."""
+        """Starts a shard. One that is started again gets the same state directory."""
         pem = self._state.shard_credentials_file(name)
         if not pem.exists():
             self._state.issue_shard(name)
@@ -75,7 +77,7 @@ class Members(contextlib.ExitStack):
         return self.servers[name]
 
     def start_outsider(self, name, config=None, listen="127.0.0.1:0"):
-        """A server under the same CA. By default it is in no fleet."""
+        """Starts a server under the same CA. By default it is in no fleet."""
         config = config or f'credentials = "{self._state.issue_shard(name)}"'
         options = {"config": config, "state_dir": self._state.path / name, "listen": listen}
         server = self.enter_context(ForkedServer("16MiB", **options))
@@ -87,7 +89,7 @@ class Members(contextlib.ExitStack):
         self.servers[name].close()
 
     def restart(self, name):
-        """At the same address."""
+        """Starts a shard again at the address that it had."""
         return self.start(name, self.servers[name].address)
 
     def named(self, names):

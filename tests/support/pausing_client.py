@@ -1,36 +1,48 @@
-"""A client process that waits, with half of a transfer's blocks moved, for a line on stdin."""
+"""A client process that pauses with half of a transfer's blocks moved, until it is resumed."""
 
 import contextlib
-import json
+import ctypes
+import math
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import uuid
-from pathlib import Path
+
+import pytest
 
 import gpucache
 from gpucache.base import linux
+from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.shared.attachment import Places
 from gpucache.transport.tcp.lanes import Lanes
 from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.forked import Forked
 
 CONTRACT = contract_of(256 << 10)
 KEYS = chain(CONTRACT, 8, "paused")
+EXPIRE = signal.SIGUSR1
 _SYS_PIDFD_SEND_SIGNAL = 424
+_CLONE_NEWPID = 0x20000000
 
 
-class PausingClient:
-    def __init__(self, server, data_path, call, launcher=()):
-        arguments = [server.address, server.credentials, data_path, call]
-        self._process = subprocess.Popen(
-            [*launcher, sys.executable, "-m", __name__, *arguments],
-            cwd=Path(__file__).parents[2],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self._pidfd = linux.pidfd(int(self._process.stdout.readline()))
+class PausingClient(contextlib.ExitStack):
+    """`call` is "get" or "put". The client has paused when the constructor returns."""
+
+    def __init__(self, server, data_path, call, *, own_pid_namespace=False):
+        super().__init__()
+        with contextlib.ExitStack() as undo:
+            self._pipe, theirs = multiprocessing.Pipe()
+            with theirs:
+                arguments = (theirs, server.address, server.credentials, data_path, call)
+                main = _run_in_pid_namespace if own_pid_namespace else _run
+                undo.enter_context(Forked(main, *arguments))
+            undo.enter_context(self._pipe)
+            if (pid := self._pipe.recv()) is None:
+                pytest.skip("making a PID namespace is not permitted here")
+            self._pidfd = linux.pidfd(pid)
+            self.push(undo.pop_all())
+        self.callback(os.close, self._pidfd)
+        self.callback(self._kill)
 
     def send(self, number):
         linux.syscall(_SYS_PIDFD_SEND_SIGNAL, self._pidfd, number, 0, 0)
@@ -38,19 +50,22 @@ class PausingClient:
     def resume(self):
         """Returns the paused call's count, whether its bytes were right, and a later call's."""
         self.send(signal.SIGCONT)
-        return json.loads(self._process.communicate("\n")[0])
+        self._pipe.send(None)
+        return self._pipe.recv()
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *failure):
+    def _kill(self):
         with contextlib.suppress(ProcessLookupError):
             self.send(signal.SIGKILL)
-        os.close(self._pidfd)
-        self._process.__exit__(*failure)
 
 
-def _pause_midway(path):
+def expire_leases_on_signal():
+    """A ServerProcess's `prepare`. The signal `EXPIRE` then expires all the leases that it has."""
+    expire, signals = MemoryStore.expire, []
+    signal.signal(EXPIRE, lambda *_: signals.append(math.inf))
+    MemoryStore.expire = lambda store, now: expire(store, signals.pop() if signals else now)
+
+
+def _pause_midway(path, pipe):
     whole = path.move
 
     def move(self, grant, first, memory, deadline):
@@ -58,16 +73,16 @@ def _pause_midway(path):
         blocks = memory.size_bytes // grant.block_bytes // 2
         middle = blocks * grant.block_bytes
         assert whole(self, grant, first, memory.window(0, middle), deadline) == blocks
-        print(os.readlink("/proc/self"), flush=True)  # our id as the test sees it
-        sys.stdin.readline()
+        pipe.send(int(os.readlink("/proc/self")))  # This is the id in the test's namespace.
+        pipe.recv()
         rest = memory.window(middle, memory.size_bytes)
         return blocks + whole(self, grant, first + blocks, rest, deadline)
 
     path.move = move
 
 
-def _main(address, credentials, data_path, call):
-    _pause_midway(Places if data_path == "shared" else Lanes)
+def _run(pipe, address, credentials, data_path, call):
+    _pause_midway(Places if data_path == "shared" else Lanes, pipe)
     blocks = blocks_for(CONTRACT, KEYS)
     with gpucache.connect(address, credentials, data_path=data_path, timeout=120) as client:
         cache = client.cache(CONTRACT)
@@ -77,10 +92,18 @@ def _main(address, credentials, data_path, call):
             got = cache.get(KEYS)
             count, right = len(got), got == blocks[: len(got)]
         later = chain(CONTRACT, 2, uuid.uuid4())
-        # One call may be spent on learning that it was cut off.
+        # The first call may be spent on learning that the client was cut off.
         stored = max(cache.put(later, blocks_for(CONTRACT, later)) for _ in range(2))
-        print(json.dumps({"count": count, "right": right, "later": stored}))
+    pipe.send({"count": count, "right": right, "later": stored})
 
 
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+def _run_in_pid_namespace(pipe, *arguments):
+    if ctypes.CDLL(None).unshare(_CLONE_NEWPID) != 0:
+        pipe.send(None)
+    elif child := os.fork():
+        pipe.close()
+        os.waitpid(child, 0)
+    else:
+        assert os.getpid() == 1
+        _run(pipe, *arguments)
+        os._exit(0)

@@ -15,7 +15,7 @@ class Link:
 
     def __init__(self, client, server):
         self.client, self.server = client, server
-        self.is_lane = None  # known from its first bytes
+        self.is_lane = None  # The connection's first bytes decide this.
         self.half_open = False
 
     def cut(self):
@@ -23,7 +23,7 @@ class Link:
         _shut(self.server)
 
     def cut_client_off(self):
-        """The server never learns that this connection is over."""
+        """Closes only the client's side, so the server never learns that the connection is over."""
         self.half_open = True
         _shut(self.client)
 
@@ -38,7 +38,7 @@ def swallow(link, chunk):
 
 def drip(link, chunk):
     for index in range(len(chunk)):
-        time.sleep(0.1)
+        time.sleep(0.02)
         yield chunk[index : index + 1]
 
 
@@ -77,6 +77,8 @@ def flip(link, chunk):
 
 
 class Proxy:
+    """Passes each chunk through the hook `to_server` or `to_client`, on a thread for each way."""
+
     def __init__(self, server):
         self.to_server = self.to_client = forward
         self.links = []
@@ -92,7 +94,7 @@ class Proxy:
         return gpucache.connect(self.address, self._credentials, **options)
 
     def heal(self):
-        """Connections that have lost bytes are beyond healing, so all are cut."""
+        """Removes the hooks, and cuts all connections, since any of them may have lost bytes."""
         self.to_server = self.to_client = forward
         for link in list(self.links):
             link.cut()

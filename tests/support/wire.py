@@ -1,4 +1,4 @@
-"""A client driven by hand, one message at a time, that can do what the real one never would."""
+"""A client that a test drives one message at a time, and that can break the protocol."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import TAG_BYTES, Answer, Op, Seal
 from tests.support.blocks import blocks_for
 
-PATIENCE_S = 30  # only keeps a failure from hanging
+PATIENCE_S = 30  # This limit only keeps a failure from hanging.
 
 
 def dial(server):
@@ -130,7 +130,7 @@ class Wire(contextlib.ExitStack):
 
 
 class RawLane(contextlib.ExitStack):
-    """Sends a block as one record."""
+    """A lane that sends each block as one record."""
 
     def __init__(self, server, ticket):
         super().__init__()
@@ -143,7 +143,7 @@ class RawLane(contextlib.ExitStack):
         self._open = Seal(ticket.to_client_key).open_small
 
     def request(self, op, lease, count, record_bytes, first=0):
-        """The record, not yet sent."""
+        """Returns a sealed request, without sending it."""
         return self.seal(records.REQUEST.pack(op, lease, first, count, record_bytes))
 
     def exchange(self, *sent):
@@ -173,7 +173,7 @@ class RawLane(contextlib.ExitStack):
 
 
 class RawAttachment(contextlib.ExitStack):
-    """The FDs that it is handed close with it."""
+    """The shared path's socket. The FDs that it receives close with it."""
 
     def __init__(self, server):
         super().__init__()

@@ -10,7 +10,10 @@ from gpucache.transport.control.connection import Control
 from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
+from tests.support.module_server import module_server
 from tests.support.servers import freeze
+
+server = module_server("4MiB")
 
 
 def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
@@ -19,8 +22,8 @@ def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
     control = Control(Address.parse(server.address), tls, 30, StatsRecorder(), lost.set)
 
     def write_late(fd, value):
-        write(fd, value)  # the listener wakes, and sees that the connection is over
-        outcomes.append(lost.wait(0.3))
+        write(fd, value)  # The listener wakes, and sees that the connection is over.
+        outcomes.append(lost.wait(0.1))
         write(fd, value)
 
     monkeypatch.setattr(os, "eventfd_write", write_late)
@@ -33,8 +36,9 @@ def test_ending_a_connection_never_writes_to_a_closed_fd(server, monkeypatch):
 def control(server):
     tls = ClientTls(Credentials.at(server.credentials))
     control = Control(Address.parse(server.address), tls, 30, StatsRecorder(), lambda: None)
-    control.ask(messages.Hello(bytes(16)), messages.Welcome).result(30)
+    control.ask(messages.Hello(os.urandom(16)), messages.Welcome).result(30)
     yield control
+    os.kill(server.pid, signal.SIGCONT)
     control.close()
     control.join()
 
@@ -45,11 +49,11 @@ def ask_while_stopped(server, control):
 
 
 def continue_once_a_caller_reads(server, control, monkeypatch):
-    """An answer that came any sooner would be the listener's."""
+    """The listener would read an answer that came any sooner."""
     read_until = control._read_until
 
     def continue_and_read(*arguments):
-        threading.Timer(0.2, os.kill, [server.pid, signal.SIGCONT]).start()
+        os.kill(server.pid, signal.SIGCONT)
         read_until(*arguments)
 
     monkeypatch.setattr(control, "_read_until", continue_and_read)

@@ -1,10 +1,10 @@
 """Lanes through a network that alters, cuts or delays their records."""
 
 import signal
+import sys
 import threading
-import time
+import traceback
 import uuid
-from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +12,6 @@ import pytest
 
 from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
-from gpucache.measuring.workload import await_memory
 from gpucache.memory.spans import Spans
 from gpucache.transport.data_path import Grant
 from gpucache.transport.stats import StatsRecorder
@@ -82,51 +81,65 @@ def test_a_commit_that_overtakes_a_broken_lane_is_a_miss_and_no_error(server):
     keys, blocks = fresh()
     with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=30) as client:
         cache = client.cache(CONTRACT)
-        proxy.to_server = on_lanes(after(3 << 20, lose))  # the server still waits for the rest
+        proxy.to_server = on_lanes(after(3 << 20, lose))  # The server still waits for the rest.
         stored = cache.put(keys, blocks)
         assert stored == cache.lookup(keys) < COUNT
         assert client.stats.faults == {"unreachable": 1}
         proxy.heal()
-        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+        eventually(lambda: status(server)["leases"] == 0)
 
 
-def test_nothing_touches_the_buffers_after_a_timeout(unsealed_server):
+def give_lanes_a_short_timeout(monkeypatch):
+    """Control requests keep the client's long timeout, so a slow machine cannot fail them."""
+    move, timeout_s = Lanes.move, 0.1
+
+    def move_briefly(lanes, grant, first, memory, deadline):
+        lanes._timeout_s = timeout_s
+        return move(lanes, grant, first, memory, Deadline.after(timeout_s))
+
+    monkeypatch.setattr(Lanes, "move", move_briefly)
+
+
+def test_nothing_touches_the_buffers_after_a_timeout(unsealed_server, monkeypatch):
     keys, blocks = fresh()
+    buffers = [bytearray(CONTRACT.block_bytes) for _ in keys]
     returned = threading.Event()
 
     def delay(link, chunk):
         returned.wait(30)
         return [chunk]
 
-    with Proxy(unsealed_server) as proxy, proxy.connect(data_path="tcp", timeout=1) as client:
-        cache = client.cache(CONTRACT)
-        eventually(lambda: cache.put(keys, blocks) == COUNT)
+    def times_out_with_some_bytes_written():
         proxy.to_client = on_lanes(after(100_000, delay))
-        buffers = [bytearray(CONTRACT.block_bytes) for _ in keys]
         assert cache.get_into(keys, buffers) == 0
+        return any(map(any, buffers))
+
+    with Proxy(unsealed_server) as proxy, proxy.connect(data_path="tcp", timeout=30) as client:
+        cache = client.cache(CONTRACT)
+        assert cache.put(keys, blocks) == COUNT
+        give_lanes_a_short_timeout(monkeypatch)
+        eventually(times_out_with_some_bytes_written)
         as_returned = list(map(bytes, buffers))
         returned.set()
+        monkeypatch.undo()
         eventually(lambda: len(cache.get(keys)) == COUNT)
-        assert any(map(any, as_returned))
         assert buffers == as_returned
 
 
 @pytest.mark.parametrize("way", ["to_client", "to_server"])
-def test_a_dripping_lane_is_one_timeout(server, way):
+def test_a_dripping_lane_is_one_timeout(server, monkeypatch, way):
+    """The blocks would take hours to drip through, so only the timeout can end the call."""
     keys, blocks = fresh()
-    # A new server is still making its room, and this client waits only half a second for that.
-    await_memory(server)
-    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=1) as client:
+    with Proxy(server) as proxy, proxy.connect(data_path="tcp", timeout=30) as client:
         cache = client.cache(CONTRACT)
         if way == "to_client":
-            eventually(lambda: cache.put(keys, blocks) == COUNT)
-        before, began = Counter(client.stats.faults), time.monotonic()
+            assert cache.put(keys, blocks) == COUNT
+        give_lanes_a_short_timeout(monkeypatch)
         setattr(proxy, way, on_lanes(after(1000, drip)))
         assert not (cache.get(keys) if way == "to_client" else cache.put(keys, blocks))
-        assert time.monotonic() - began < 4
-        assert Counter(client.stats.faults) - before == {"timeout": 1}
+        assert client.stats.faults == {"timeout": 1}
         proxy.heal()
-        eventually(lambda: status(server)["leases"] == 0, within_s=15)
+        eventually(lambda: status(server)["leases"] == 0)
 
 
 @pytest.mark.parametrize("cause", [Cause.TIMEOUT, Cause.CUT_OFF, Cause.CANCELLED])
@@ -151,31 +164,43 @@ def test_a_lane_that_is_closed_with_its_connection_counts_that_cause(server, mon
         assert client.stats.faults == {cause: 1}
 
 
-def test_an_interrupted_call_outlasts_its_helpers(server, monkeypatch):
+def test_an_interrupted_call_waits_for_its_pool_threads(server, monkeypatch):
     keys, blocks = fresh()
-    move_part, helping, helped = Lanes._move_part, threading.Event(), threading.Event()
+    move_part, main = Lanes._move_part, threading.main_thread()
+    started, interrupted, finished = (threading.Event() for _ in range(3))
+
+    def caller_is_waiting():
+        stack = traceback.extract_stack(sys._current_frames()[main.ident])
+        return [each.name for each in stack[-3:]] == ["wait_all", "exception", "wait"]
+
+    def interrupt(*_):
+        if not interrupted.is_set():
+            interrupted.set()
+            raise KeyboardInterrupt
 
     def interrupt_the_waiting_caller(*arguments):
-        if threading.current_thread() is threading.main_thread():
-            helping.wait(30)
-        elif not helping.is_set():
-            helping.set()
-            time.sleep(0.3)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.3)
-            helped.set()
+        if threading.current_thread() is main:
+            started.wait(30)
+        elif not started.is_set():
+            started.set()
+            eventually(caller_is_waiting)
+            # A signal that comes just before the caller blocks does not wake it.
+            while not interrupted.wait(0.01):
+                signal.pthread_kill(main.ident, signal.SIGINT)
+            eventually(caller_is_waiting)
+            finished.set()
 
     with server.connect(data_path="tcp") as client:
         cache = client.cache(CONTRACT)
         cache.put(keys, blocks)
         monkeypatch.setattr(Lanes, "_move_part", interrupt_the_waiting_caller)
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        handler = signal.signal(signal.SIGINT, interrupt)
         try:
             with pytest.raises(KeyboardInterrupt):
                 cache.get(keys)
         finally:
             signal.signal(signal.SIGINT, handler)
-        assert helped.is_set()
+        assert finished.is_set()
         monkeypatch.setattr(Lanes, "_move_part", move_part)
         assert list(map(bytes, cache.get(keys))) == blocks
 

@@ -16,7 +16,7 @@ def test_payload_is_counted_apart_and_shared_copies_are_not_traffic(server, data
     keys = chain(CONTRACT, 6, uuid.uuid4())
     with server.connect(data_path=data_path) as client:
         cache = client.cache(CONTRACT)
-        for _ in range(2):  # the second put moves nothing
+        for _ in range(2):  # The second put moves nothing.
             cache.put(keys, blocks_for(CONTRACT, keys))
             cache.get(keys)
         stats = client.stats
