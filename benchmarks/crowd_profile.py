@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from groups import GIB, MIB, Scale
@@ -30,7 +31,7 @@ def ran_and_waited_ms(thread: Path) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def getter_with(lane_count: int, *arguments: object) -> Iterator[Transfer]:
+def getter_with(lane_count: int, *arguments: Any) -> Iterator[Transfer]:
     lanes.lanes_per_shard = lambda: lane_count
     with getter(*arguments) as transfer:
         yield transfer

@@ -14,10 +14,10 @@ from gpucache.measuring.rows import OURS, Row, in_turns
 
 T = TypeVar("T")
 
-Transfer = Callable[[], int]
+Transfer = Callable[[], float]
 """A transfer moves its blocks once, and returns how many bytes they have."""
 
-ClientSetup = partial[AbstractContextManager[Transfer]]
+ClientSetup = Callable[[], AbstractContextManager[Transfer]]
 """Entering a setup connects a client, and leaving it checks the bytes of its last transfer."""
 
 _START_DELAY_S = 0.02
@@ -33,6 +33,7 @@ class Crowd(contextlib.ExitStack):
     def __init__(self, setup: ClientSetup, count: int) -> None:
         super().__init__()
         context = multiprocessing.get_context("forkserver")
+        assert isinstance(setup, partial)
         context.set_forkserver_preload(["__main__", setup.func.__module__])
         self._pipes: list[Connection] = []
         for _ in range(count):
