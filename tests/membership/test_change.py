@@ -17,7 +17,7 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Answer
 from tests.support.blocks import blocks_for
 from tests.support.members import CONTRACT, hits, put, stopped
-from tests.support.servers import eventually, status
+from tests.support.servers import eventually
 from tests.support.wire import Wire, refusal
 
 
@@ -169,7 +169,7 @@ def test_a_block_invalidated_while_its_slot_was_away_stays_gone(fleet, client, n
     assert not hits(client, key)
     eventually(lambda: fleet.membership("a")["epoch"] == epoch_of(fleet))
     assert not hits(client, key)
-    eventually(lambda: status(fleet.servers["a"])["blocks"] == 0)
+    eventually(lambda: fleet.status("a")["blocks"] == 0)
     eventually(lambda: put(client, key))
 
 

@@ -21,7 +21,7 @@ from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain
 from tests.support.footprint import client_threads, fd_count
 from tests.support.members import CONTRACT, hits, put
-from tests.support.servers import eventually, operate, status
+from tests.support.servers import eventually, operate
 
 FORKING = """
 import os, sys, time, gpucache
@@ -54,7 +54,7 @@ def addresses(fleet, names):
 
 
 def no_lease_is_left(fleet):
-    return not any(status(fleet.servers[name])["leases"] for name in "abc")
+    return not any(fleet.status(name)["leases"] for name in "abc")
 
 
 def test_a_call_asks_each_owner_once_and_nobody_else(fleet, new_keys, sent, data_path):

@@ -46,12 +46,12 @@ def test_a_lease_is_given_back_whichever_message_is_lost(server, data_path, kind
         else:
             assert not (cache.get(KEYS) if is_read else cache.put(KEYS, BLOCKS))
             assert client.stats.faults == {"unreachable": 1}
-        eventually(lambda: status(server)["leases"] == 0)
+        report = eventually(lambda: (now := status(server))["leases"] == 0 and now)
         assert proxy.links[0].half_open
         stored = len(KEYS) if is_read or (kind, way) == ("Commit", "to_client") else 0
         assert cache.lookup(KEYS) == stored
         assert len(asked) == (2 if kind == "ReleaseCancel" else 1)  # Nothing else is retried.
-        host = status(server)["tiers"]["host"]
+        host = report["tiers"]["host"]
         accounts = host["live_bytes"], host["filling_bytes"], host["quarantined_bytes"]
         assert accounts == (stored * CONTRACT.block_bytes, 0, 0)
         assert cache.put(KEYS, BLOCKS) == len(KEYS)

@@ -14,7 +14,7 @@ from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for
 from tests.support.members import CONTRACT, hits, put
 from tests.support.proxy import Proxy, lose, once
-from tests.support.servers import eventually, status
+from tests.support.servers import eventually
 from tests.support.wire import Wire
 
 
@@ -67,7 +67,7 @@ def test_only_a_commit_or_invalidation_is_sent_again_and_only_if_asked(
         else:
             assert cache.put(keys, blocks) == result
         assert client.stats.faults == ({} if result == 3 else {"unreachable": 1})
-        eventually(lambda: status(running.servers["b"])["leases"] == 0)
+        eventually(lambda: running.status("b")["leases"] == 0)
         assert cache.contains(keys[1:2]) == [kind in (m.Get, m.Commit)]
         assert sent.to(kind).count(proxy.address) == sends
         assert client.stats.ledger_entries == 0

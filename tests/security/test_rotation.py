@@ -56,7 +56,7 @@ def load(address, pem):
         eventually(
             lambda: (
                 any(each.done() for each in workers)
-                or all(rounds[name] > count + 2 for name, count in before.items())
+                or all(rounds[name] >= count + 2 for name, count in before.items())
             )
         )
 

@@ -98,8 +98,11 @@ class Members(contextlib.ExitStack):
     def apply(self, names, **options):
         return self.plane.apply_membership(self.named(names), **options)
 
+    def status(self, name):
+        return status(self.servers[name])
+
     def membership(self, name):
-        return status(self.servers[name])["membership"]
+        return self.status(name)["membership"]
 
     def connect(self, timeout=30, **options):
         return gpucache.connect(self.location, self.credentials, timeout=timeout, **options)
