@@ -86,16 +86,21 @@ def test_connections_cut_at_any_moment_give_no_wrong_byte_and_leak_nothing(serve
             got = list(map(bytes, cache.get(KEYS)))
             assert got == BLOCKS[: len(got)]
 
+    def cuts_hit_a_call():
+        for pause_ms in range(0, 30, 2):
+            stop.wait(pause_ms / 1000)
+            proxy.heal()
+        return "unreachable" in client.stats.faults
+
     with Proxy(server) as proxy, proxy.connect(data_path=data_path) as client:
         cache = client.cache(CONTRACT)
         with ThreadPoolExecutor(3) as pool:
             workers = [pool.submit(work) for _ in range(3)]
-            for pause_ms in range(0, 30, 2):
-                stop.wait(pause_ms / 1000)
-                proxy.heal()
-            stop.set()
+            try:
+                eventually(cuts_hit_a_call)
+            finally:
+                stop.set()
         assert [worker.result() for worker in workers] == [None] * 3
-        assert client.stats.faults["unreachable"]
         eventually(lambda: cache.put(KEYS, BLOCKS) == 12)
         eventually(lambda: status(server)["leases"] == 0)
         eventually(lambda: len(client_threads() - threads) <= 9)

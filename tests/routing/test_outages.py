@@ -13,6 +13,7 @@ import gpucache
 from gpucache.transport import network
 from gpucache.transport.control.connection import Control
 from gpucache.transport.shared import packets
+from gpucache.transport.shared.attachment import Attachment
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, mapped_segments
 from tests.support.forked import ForkedServer
@@ -222,6 +223,21 @@ def test_a_fault_between_ticket_and_socket_is_no_error_for_one_who_requires_the_
             else:
                 eventually(lambda: client.cache(CONTRACT).put(KEYS, BLOCKS) == len(KEYS))
                 assert client.stats.shared_bytes_written == 4 * 4096
+
+
+def test_an_attachment_made_after_a_loss_is_warmed_like_the_first(server, monkeypatch):
+    device, warmed = object(), []
+    monkeypatch.setattr(Attachment, "warm", lambda *arguments: warmed.append(arguments))
+    with server.connect(data_path="shared", timeout=30) as client:
+        shards = client._resources.shards()
+        (shard,) = shards._owners.open_shards()
+        first = shard.session(None)
+        shards.network.attachments.warm(device)
+        first.attachment.close()
+        first.control.close()
+        second = shard.session(shards.deadline())
+        assert warmed == [(first.attachment, device), (second.attachment, device)]
+        assert second.attachment is not first.attachment
 
 
 def test_a_client_with_no_thread_to_warm_segments_goes_on_reconnecting(server, monkeypatch):

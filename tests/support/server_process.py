@@ -8,7 +8,7 @@ from gpucache.security.state_directory import State
 from gpucache.server.timings import DEFAULT_TIMINGS
 from tests.support.forked import Forked
 from tests.support.servers import status
-from tests.support.wire import PATIENCE_S, Wire
+from tests.support.wire import TIMEOUT_S, Wire
 
 EVERYTHING = ["read", "write", "invalidate", "map", "operate"]
 
@@ -57,7 +57,7 @@ class ServerProcess(contextlib.ExitStack):
         return status(self)["errors"].get(kind, 0)
 
     def exit_code(self):
-        return self.process.wait(PATIENCE_S)
+        return self.process.wait(TIMEOUT_S)
 
     def kernel_says(self, field):
         """A size in bytes from /proc/PID/status."""

@@ -17,17 +17,17 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import TAG_BYTES, Answer, Op, Seal
 from tests.support.blocks import blocks_for
 
-PATIENCE_S = 30  # This limit only keeps a failure from hanging.
+TIMEOUT_S = 30  # This limit only keeps a failure from hanging.
 
 
 def dial(server):
     address = Address.parse(server.address)
-    return socket.create_connection((address.host, address.port), PATIENCE_S)
+    return socket.create_connection((address.host, address.port), TIMEOUT_S)
 
 
 def dial_unix(server):
     sock = packets.new_socket()
-    sock.settimeout(PATIENCE_S)
+    sock.settimeout(TIMEOUT_S)
     with bindable(server.state_dir / "socket" / "shared.sock") as name:
         sock.connect(name)
     return sock

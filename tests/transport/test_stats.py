@@ -24,8 +24,8 @@ def test_payload_is_counted_apart_and_shared_copies_are_not_traffic(server, data
     shared = stats.shared_bytes_written, stats.shared_bytes_read
     used, unused = (wire, shared) if data_path == "tcp" else (shared, wire)
     assert (used, unused) == ((PAYLOAD_BYTES, 2 * PAYLOAD_BYTES), (0, 0))
-    assert 0 < stats.envelope_bytes_sent < 10_000
-    assert 0 < stats.envelope_bytes_received < 10_000
+    assert stats.rpcs * frames.HEADER.size < stats.envelope_bytes_sent < 10_000
+    assert stats.rpcs * frames.HEADER.size < stats.envelope_bytes_received < 10_000
 
 
 def test_an_rpc_counts_its_two_frames_and_only_once_it_is_complete(server):
