@@ -25,19 +25,16 @@ class Cache:
 
 CACHES = {
     "none": Cache("No cache"),
-    "offloading": Cache("vLLM's `OffloadingConnector`", "OffloadingConnector", needs_gpu=True),
-    # These two add options from vLLM's guide that gain in some rows and cost in others.
-    "offloading-outputs": Cache(
-        "vLLM's `OffloadingConnector`, outputs saved too",
+    # By default this connector saves prompts alone, and so misses a chat's earlier answers.
+    "offloading": Cache(
+        "vLLM's `OffloadingConnector`",
         "OffloadingConnector",
         {"offload_prompt_only": False},
         needs_gpu=True,
-        is_default=False,
     ),
-    "offloading-sync": Cache(
-        "vLLM's `OffloadingConnector`, outputs saved too, short loads within a step",
+    "offloading-defaults": Cache(
+        "vLLM's `OffloadingConnector` with its defaults",
         "OffloadingConnector",
-        {"offload_prompt_only": False, "sync_load_budget_bytes": 256 << 20},
         needs_gpu=True,
         is_default=False,
     ),

@@ -29,6 +29,7 @@ class Answer:
 class Engine:
     """vLLM's `AsyncLLM`, with no HTTP server in front of it.
 
+    One child's event loop calls it, and an exception from it ends that child.
     No method has a time limit: the coordinator ends a child that stays silent for too long.
     """
 

@@ -17,7 +17,7 @@ _STOP_S = 30.0
 
 
 class ChildFailed(Exception):
-    pass
+    """A child reported an error, died, or stayed silent for too long."""
 
 
 class ChildProcess:
