@@ -1,4 +1,7 @@
+"""PrefixCache around tiny models of random weights, and around one real model."""
+
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 import gpucache
 from gpucache.engines.transformers import PrefixCache
 from gpucache.engines.transformers.model import cache_keyword
+from gpucache.testing import EmbeddedServer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = {"do_sample": False, "max_new_tokens": 8}
@@ -69,22 +73,35 @@ def smol():
         pytest.skip(f"{SMOL} is not on disk; `gpucache demo` downloads it")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+def server():
+    with EmbeddedServer("256MiB") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
 def client(server):
     with server.connect(timeout=60) as client:
         yield client
 
 
-def chat(tokenizer, *turns):
-    roles = ("user", "assistant")
-    messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+@pytest.fixture
+def revision(request):
+    """Keeps each test's blocks apart in the shared server."""
+    return request.node.name
 
 
-def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, smol):
+@pytest.fixture
+def wrap(client, revision):
+    return functools.partial(PrefixCache, client, revision=revision)
+
+
+def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, wrap, smol):
     model, tokenizer = smol
-    tokens = chat(tokenizer, "My cat is called Biscuit. What is my cat called?")["input_ids"]
-    kv, prefixes = DynamicCache(), PrefixCache(client, model, revision="1")
+    chat = [{"role": "user", "content": "My cat is called Biscuit. What is my cat called?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokens = inputs["input_ids"]
+    kv, prefixes = DynamicCache(), wrap(model)
     run(prefixes, tokens, past_key_values=kv)
     output, restored = run(prefixes, tokens)
     assert restored == 32
@@ -99,28 +116,24 @@ def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, sm
     assert not torch.equal(altered, output)
 
 
-def test_the_manual_s_example_saves_and_then_restores(smol, reader, monkeypatch):
+def test_the_manuals_example_saves_and_then_restores(smol, reader, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    reader.places["* 50"] = "* 4"  # bfloat16 is slow on a CPU
+    reader.places |= {"* 50": "* 4", "new_tokens=20": "new_tokens=1"}  # bfloat16 is slow on a CPU.
     reader.serve()
     reader.follow("docs/other-engines.md#transformers")
     assert reader.names["prefixes"].restored_tokens == 0
-    with gpucache.connect() as client:
+    with gpucache.connect(timeout=60) as client:
         prefixes = PrefixCache(client, reader.names["model"])
         prefixes.generate(**reader.names["inputs"], max_new_tokens=1)
-        assert prefixes.restored_tokens > 0
+        assert prefixes.restored_tokens == 16
 
 
-def test_a_chats_next_turn_restores_the_models_own_answer(client, smol):
-    model, tokenizer = smol
-    prefixes, question = PrefixCache(client, model, revision="1"), "Describe the sea."
-    first = chat(tokenizer, question)
-    asked = first["input_ids"].shape[1]
-    output = prefixes.generate(**first, do_sample=False, max_new_tokens=24)
-    answer = tokenizer.decode(output[0, asked:], skip_special_tokens=True)
-    second = chat(tokenizer, question, answer, "And the sky?")
-    assert torch.equal(prefixes.generate(**second, **GREEDY), model.generate(**second, **GREEDY))
-    assert prefixes.restored_tokens > asked
+def test_a_chats_next_turn_restores_the_models_own_answer(wrap):
+    prefixes = wrap(model := tiny())
+    first_turn, _ = run(prefixes, prompt(20), max_new_tokens=30)
+    output, restored = run(prefixes, second_turn := torch.cat([first_turn, prompt(5)], dim=1))
+    assert torch.equal(output, model.generate(second_turn, **GREEDY))
+    assert restored == 48
 
 
 def test_the_revision_is_the_hub_commit_or_must_be_stated(client, smol, tmp_path):
@@ -145,12 +158,14 @@ def test_the_revision_is_the_hub_commit_or_must_be_stated(client, smol, tmp_path
         ("deepseek_v3", torch.float32, LATENT),
     ],
 )
-def test_another_client_restores_bit_equal_kv(server, data_path, device, kind, dtype, overrides):
+def test_another_client_restores_bit_equal_kv(
+    server, revision, data_path, device, kind, dtype, overrides
+):
     model, tokens = tiny(kind, **overrides).to(device, dtype), prompt(70).to(device)
     saved, loaded = DynamicCache(), DynamicCache()
     for kv, expected in ((saved, 0), (loaded, 64)):
         with server.connect(data_path=data_path, timeout=60) as client:
-            output, restored = run(PrefixCache(client, model, revision="1"), tokens, cache=kv)
+            output, restored = run(PrefixCache(client, model, revision=revision), tokens, cache=kv)
         assert restored == expected
     for ours, theirs in zip(loaded.layers, saved.layers, strict=True):
         assert torch.equal(ours.keys[:, :, :64], theirs.keys[:, :, :64])
@@ -158,9 +173,9 @@ def test_another_client_restores_bit_equal_kv(server, data_path, device, kind, d
     assert torch.equal(output, in_place(model, tokens, saved, 64))
 
 
-def test_only_whole_blocks_are_restored_and_one_token_is_left_to_compute(client):
+def test_only_whole_blocks_are_restored_and_one_token_is_left_to_compute(wrap):
     model, tokens = tiny(), prompt(64)
-    prefixes = PrefixCache(client, model, revision="1")
+    prefixes = wrap(model)
     run(prefixes, tokens)
     for length, expected in {1: 0, 16: 0, 17: 16, 32: 16, 33: 32, 64: 48}.items():
         output, restored = run(prefixes, tokens[:, :length], return_dict_in_generate=True)
@@ -170,8 +185,8 @@ def test_only_whole_blocks_are_restored_and_one_token_is_left_to_compute(client)
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("left", [0, 2])
-def test_blocks_lost_between_lookup_and_load_are_recomputed(client, monkeypatch, device, left):
-    prefixes = PrefixCache(client, tiny().to(device), revision="1")
+def test_blocks_lost_between_lookup_and_load_are_recomputed(wrap, monkeypatch, device, left):
+    prefixes = wrap(tiny().to(device))
     expected, _ = run(prefixes, tokens := prompt(70).to(device))
     lookup = gpucache.BlockCache.lookup
 
@@ -186,9 +201,9 @@ def test_blocks_lost_between_lookup_and_load_are_recomputed(client, monkeypatch,
     assert torch.equal(output, expected)
 
 
-def test_whatever_changes_the_kv_misses(client):
-    def restored(model, revision="1", salt=b""):
-        return run(PrefixCache(client, model, revision=revision), prompt(40), salt=salt)[1]
+def test_whatever_changes_the_kv_misses(wrap):
+    def restored(model, salt=b"", **options):
+        return run(wrap(model, **options), prompt(40), salt=salt)[1]
 
     quantised = tiny()
     quantised.config.quantization_config = {"quant_method": "gptq", "bits": 4}
@@ -201,11 +216,11 @@ def test_whatever_changes_the_kv_misses(client):
     assert restored(quantised) == 0
 
 
-def test_a_peft_adapter_must_be_named_and_has_its_own_blocks(client):
+def test_a_peft_adapter_must_be_named_and_has_its_own_blocks(wrap):
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
     model = peft.get_peft_model(tiny(), lora).eval()
-    prefixes, tokens = PrefixCache(client, model, revision="1"), prompt(40)
+    prefixes, tokens = wrap(model), prompt(40)
     with pytest.raises(gpucache.InvalidArgument, match="adapter 'default' is active"):
         run(prefixes, tokens)
     assert [run(prefixes, tokens, adapter=name)[1] for name in "aab"] == [0, 32, 0]
@@ -222,8 +237,8 @@ def test_a_peft_adapter_must_be_named_and_has_its_own_blocks(client):
         lambda model: model.model.layers[0].self_attn.k_proj.weight.data.add_(0.1),
     ],
 )
-def test_weights_that_change_under_it_are_refused(client, change):
-    prefixes = PrefixCache(client, model := tiny(), revision="1")
+def test_weights_that_change_under_it_are_refused(wrap, change):
+    prefixes = wrap(model := tiny())
     change(model)
     with pytest.raises(gpucache.InvalidArgument, match="weights changed"):
         run(prefixes, prompt(40))
@@ -243,8 +258,8 @@ def test_weights_that_change_under_it_are_refused(client, change):
         (1, {"prompt_lookup_num_tokens": 3}),
     ],
 )
-def test_batches_beams_and_padding_run_as_usual_without_the_cache(client, rows, arguments):
-    prefixes = PrefixCache(client, model := tiny(), revision="1")
+def test_batches_beams_and_padding_run_as_usual_without_the_cache(client, wrap, rows, arguments):
+    prefixes = wrap(model := tiny())
     run(prefixes, prompt(20))
     output, restored = run(prefixes, tokens := prompt(40, rows), **arguments)
     assert torch.equal(output, model.generate(tokens, **{**GREEDY, **arguments}))
@@ -252,8 +267,8 @@ def test_batches_beams_and_padding_run_as_usual_without_the_cache(client, rows, 
     assert client.cache(prefixes.contract).lookup(prefixes.contract.keys(tokens[0])) == 1
 
 
-def test_inputs_and_caches_that_it_cannot_restore_are_refused_by_name(client):
-    prefixes, used = PrefixCache(client, model := tiny(), revision="1"), DynamicCache()
+def test_inputs_and_caches_that_it_cannot_restore_are_refused_by_name(wrap):
+    prefixes, used = wrap(model := tiny()), DynamicCache()
     run(prefixes, prompt(20), past_key_values=used)
     for name, arguments in {
         "pixel_values": {"pixel_values": torch.zeros(1)},
@@ -301,16 +316,18 @@ def test_inputs_and_caches_that_it_cannot_restore_are_refused_by_name(client):
         ),
     ],
 )
-def test_models_that_it_cannot_restore_are_refused_by_name(client, name, build):
+def test_models_that_it_cannot_restore_are_refused_by_name(client, wrap, name, build):
     with pytest.raises(gpucache.InvalidArgument, match=name):
-        PrefixCache(client, build(), revision="1")
+        wrap(build())
 
 
 @pytest.mark.parametrize("gone", ["server", "client"])
-def test_losing_the_cache_costs_only_recomputation(server, client, gone):
-    prefixes = PrefixCache(client, tiny(), revision="1")
-    expected, _ = run(prefixes, prompt(40))
-    {"server": server, "client": client}[gone].close()
-    output, restored = run(prefixes, prompt(40))
+def test_losing_the_cache_costs_only_recomputation(start_server, gone):
+    server = start_server("16MiB")
+    with server.connect(timeout=60) as client:
+        prefixes = PrefixCache(client, tiny(), revision="weights")
+        expected, _ = run(prefixes, prompt(40))
+        {"server": server, "client": client}[gone].close()
+        output, restored = run(prefixes, prompt(40))
     assert restored == 0
     assert torch.equal(output, expected)
