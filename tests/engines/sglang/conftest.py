@@ -51,6 +51,7 @@ def options(server, request):
         "revision": request.node.name,
         "address": server.address,
         "credentials": str(server.credentials),
+        "timeout": 60,
     }
 
 

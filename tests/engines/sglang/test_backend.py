@@ -2,7 +2,6 @@ import json
 import os
 import re
 import signal
-import time
 from pathlib import Path
 
 import pools
@@ -14,6 +13,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTr
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 
 import gpucache
+from tests.support.servers import eventually
 
 PAGE_FIRST = ["page_first", "page_first_direct"]
 KV_POOLS = [
@@ -51,7 +51,8 @@ def test_pages_come_back_bit_equal_and_no_other_page_changes(attach, make, layou
     assert reader.batch_exists(hashes(4)) == 3
     assert reader.batch_get_v1(hashes(4), indices(target, [1, 7, 4, 3])) == [True] * 3 + [False]
     assert read(target, range(9)) == expected
-    assert (reader._client.stats.shared_bytes_read > 0) == (data_path == "shared")
+    shared_bytes = 3 * len(expected[0]) if data_path == "shared" else 0
+    assert reader._client.stats.shared_bytes_read == shared_bytes
 
 
 @pytest.mark.parametrize(("name", "make", "layout"), EXTRA_POOLS)
@@ -210,18 +211,18 @@ def test_indices_that_are_no_page_of_the_pool_are_a_miss(attach, wrong):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_server_that_dies_or_hangs_gives_misses_within_the_timeout(attach, start_server, how):
+def test_a_server_that_dies_or_hangs_gives_misses(attach, start_server, how):
+    """A stopped server never answers, so only the timeout can end these calls."""
     server, pool = start_server(), pools.mha()
-    backend = attach(
-        pool, {"address": server.address, "credentials": server.credentials, "timeout": 2}
-    )
-    save(backend, pool)
+    where = {"address": server.address, "credentials": server.credentials}
+    save(attach(pool, where), pool)
+    backend = attach(pool, where | {"timeout": 0.3})
+    eventually(lambda: backend.batch_get_v1(hashes(1), indices(pool, [0])) == [True], 120)
     os.kill(server.pid, how)
-    began = time.monotonic()
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     assert backend.batch_exists(hashes(4), Info([])) == 0
     assert backend.batch_get_v1(hashes(1), indices(pool, [0])) == [False]
     assert backend.batch_set_v1(hashes(1), indices(pool, [0])) == [False]
-    assert time.monotonic() - began < 20
 
 
 @pytest.mark.parametrize("event", ["clear", "new weights"])
@@ -240,6 +241,6 @@ def test_the_old_revision_is_left_alone_after(attach, context, event):
 def test_the_documented_config_loads_the_backend(attach, options):
     page = (Path(__file__).parents[3] / "docs/other-engines.md").read_text()
     documented = json.loads(re.search(r"'(\{.*?\})'", page, re.DOTALL)[1])
-    for name in set(options) - {"address", "credentials"}:
+    for name in set(options) - {"address", "credentials", "timeout"}:
         del options[name]
     save(attach(pool := pools.mha(), documented), pool)

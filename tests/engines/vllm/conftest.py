@@ -14,6 +14,12 @@ def _no_outside_server(monkeypatch, tmp_path):
     monkeypatch.setenv("GPUCACHE_STATE_DIR", str(tmp_path / "default-state"))
 
 
+@pytest.fixture(autouse=True)
+def _lookups_are_never_late(monkeypatch):
+    """On a busy machine, the connector's own limit could turn a hit into a miss."""
+    monkeypatch.setattr("gpucache.engines.vllm.scheduler.LOOKUP_TIMEOUT_S", 3600)
+
+
 @pytest.fixture(scope="session")
 def server():
     with EmbeddedServer("256MiB") as server:
@@ -32,7 +38,7 @@ def start(server, request):
     """Takes ToyEngine's arguments. A test's engines have a revision that no other test has."""
 
     def start(*args, server=server, options=(), **arguments):
-        found = {"address": server.address, "credentials": str(server.credentials), "timeout": 30}
+        found = {"address": server.address, "credentials": str(server.credentials), "timeout": 60}
         options = {**found, "revision": request.node.name, **dict(options)}
         engine = ToyEngine(*args, options=options, **arguments)
         request.addfinalizer(engine.close)

@@ -1,4 +1,4 @@
-"""Real vLLM servers, with the manual's flag. A start is dear, so tests share them."""
+"""Real vLLM servers. A start takes half a minute, so the tests of a class share one."""
 
 import contextlib
 import itertools
@@ -8,13 +8,12 @@ import random
 import signal
 
 import pytest
-import torch
-from safetensors.torch import save_file
+import tiny_model
+from api_server import Vllm, answer
 from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
-from vllm_server import MODEL, Vllm, answer
 
 from gpucache.client.connecting import open_shards
 from gpucache.contract import decode, encode
@@ -23,7 +22,7 @@ from gpucache.transport.wire import messages
 from tests.support.blocks import contract_of
 from tests.support.servers import eventually, status
 
-BLOCK, NEW_TOKENS, LAYERS = 32, 8, 30
+BLOCK, NEW_TOKENS = 32, 8
 WHOLE = 4 * BLOCK
 FLAGS = [
     "--enforce-eager",
@@ -31,17 +30,18 @@ FLAGS = [
     f"--block-size={BLOCK}",
     "--max-model-len=512",
     "--max-num-seqs=4",
+    f"--kv-cache-memory-bytes={64 << 20}",
     "--max-num-batched-tokens=96",  # so that every prompt comes in chunks
 ]
 
 
 def prompt(seed, length=WHOLE + 5):
-    return random.Random(seed).choices(range(100, 30_000), k=length)
+    return random.Random(seed).choices(range(100, tiny_model.VOCABULARY), k=length)
 
 
 def ask(engine, tokens, **fields):
     """Without the help of vLLM's own cache."""
-    engine.forget()
+    engine.reset_own_cache()
     return answer(engine.stream(tokens, NEW_TOKENS, **fields))
 
 
@@ -60,14 +60,10 @@ def loaded_tokens(engine):
     return engine.metric("vllm:external_prefix_cache_hits_total")
 
 
-def write_adapter(path):
-    path.mkdir()
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (path / "adapter_config.json").write_text(json.dumps(config))
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    weights = {name.format("A"): torch.randn(8, 576), name.format("B"): torch.randn(192, 8) / 20}
-    save_file(weights, path / "adapter_model.safetensors")
-    return f"{path.name}={path}"
+@pytest.fixture(scope="module")
+def hub_cache(tmp_path_factory):
+    tiny_model.write_to_hub_cache(path := tmp_path_factory.mktemp("hub"))
+    return path
 
 
 @pytest.fixture(scope="class")
@@ -81,12 +77,12 @@ class TestAFreshProcess:
 
     @pytest.fixture(scope="class")
     def flags(self, tmp_path_factory):
-        torch.manual_seed(0)
-        adapters = [write_adapter(tmp_path_factory.mktemp("adapters") / name) for name in "ab"]
+        folder = tmp_path_factory.mktemp("adapters")
+        adapters = [tiny_model.write_adapter(folder / name, ord(name)) for name in "ab"]
         return [*FLAGS, "--enable-lora", "--max-lora-rank=8", "--lora-modules", *adapters]
 
     @pytest.fixture(scope="class")
-    def saved(self, cache, flags):
+    def saved(self, cache, hub_cache, flags):
         """The first engine's answers from its own prefix cache."""
         cases = {
             "plain": (prompt(0), {}),
@@ -94,17 +90,16 @@ class TestAFreshProcess:
             "adapter": (prompt(2), {"model": "a"}),
             "altered": (prompt(3), {}),
         }
-        with Vllm(cache, flags) as first:
-            first.wait()
+        with Vllm(cache, hub_cache, flags) as first:
             return {
                 name: computed_then_reused(first, cache, tokens, **fields)[1]
                 for name, (tokens, fields) in cases.items()
             }
 
     @pytest.fixture(scope="class")
-    def engine(self, cache, flags, saved):
-        with Vllm(cache, flags) as second:
-            yield second.wait()
+    def engine(self, cache, hub_cache, flags, saved):
+        with Vllm(cache, hub_cache, flags) as second:
+            yield second
 
     def test_it_hits_and_gives_the_tokens_and_logprobs_of_vllms_own_cache(self, engine, saved):
         before = loaded_tokens(engine)
@@ -140,34 +135,41 @@ class TestAFreshProcess:
 
     def test_the_revision_is_the_hubs_commit(self, cache, saved):
         contract = stored_contract(cache)
-        assert (contract.model, len(contract.revision), contract.layers) == (MODEL, 40, LAYERS)
+        assert (contract.model, contract.revision) == (tiny_model.NAME, tiny_model.COMMIT)
+        assert contract.layers == tiny_model.LAYERS
 
     def test_a_server_that_is_killed_mid_run_costs_only_recomputation(self, engine, cache):
         long = prompt(4, WHOLE + BLOCK - NEW_TOKENS - 1)
         cold, own = computed_then_reused(engine, cache, long)
-        engine.forget()
-        running = engine.stream(long, 3 * NEW_TOKENS)  # it fills a block after the kill
+        engine.reset_own_cache()
+        running = engine.stream(
+            long, 6 * BLOCK
+        )  # The answer goes on to fill blocks after the kill.
         first = next(running)
         os.kill(cache.pid, signal.SIGKILL)
         got = answer(itertools.chain([first], running))
-        assert (got.cached_tokens, len(got.tokens)) == (WHOLE, 3 * NEW_TOKENS)
+        assert (got.cached_tokens, len(got.tokens)) == (WHOLE, 6 * BLOCK)
         assert got.tokens[:NEW_TOKENS] == own.tokens
         assert ask(engine, long) == cold
 
+        def whole_hit():
+            got = ask(engine, long)
+            return got.cached_tokens == WHOLE and got
+
         with EmbeddedServer("64MiB", state_dir=cache.state_dir, listen=cache.address):
-            assert eventually(lambda: (got := ask(engine, long)).cached_tokens and got, 300) == own
+            assert eventually(whole_hit, 300) == own
 
 
 class TestSlidingWindows:
-    """The same weights, with a window in two layers of every three, and a worker process."""
+    """The same weights, with a window in two of the three layers, and a worker process."""
 
     @pytest.fixture(scope="class")
-    def engine(self, cache):
-        kinds = ["sliding_attention", "sliding_attention", "full_attention"] * (LAYERS // 3)
+    def engine(self, cache, hub_cache):
+        kinds = ["sliding_attention", "sliding_attention", "full_attention"]
         overrides = json.dumps({"sliding_window": 48, "layer_types": kinds})
         flags = [*FLAGS, "--hf-overrides", overrides, "--distributed-executor-backend=mp"]
-        with Vllm(cache, flags) as engine:
-            yield engine.wait()
+        with Vllm(cache, hub_cache, flags) as engine:
+            yield engine
 
     def test_a_load_gives_the_tokens_and_logprobs_of_vllms_own_cache(self, engine, cache):
         _, own = computed_then_reused(engine, cache, prompt(0), blocks=3 * 4)

@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 from toy_configs import BLOCK
@@ -10,6 +12,7 @@ from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
 import gpucache
+from gpucache.engines.vllm import scheduler
 from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -18,7 +21,7 @@ PROMPT = prompt(10 * BLOCK + 5)
 def look_up(engine, job):
     """Let the lookup be answered, but schedule nothing."""
     while engine.scheduler.connector.get_num_new_matched_tokens(job.request, 0)[0] is None:
-        pass
+        time.sleep(0.001)
 
 
 def is_loading(job):
@@ -50,7 +53,11 @@ def test_a_block_that_is_evicted_between_lookup_and_load_is_recomputed(
     assert start(layers, tp=tp).generate(PROMPT).hit == 10 * BLOCK
 
 
-def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(start, own_server):
+def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(
+    start, own_server, monkeypatch
+):
+    monkeypatch.setattr(scheduler, "time", clock := SimpleNamespace())
+    clock.monotonic = lambda: 0
     start(server=own_server).generate(PROMPT)
     engine = start(server=own_server, options={"timeout": 3600})
     with stopped(own_server):
@@ -58,6 +65,7 @@ def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(start, 
         engine.step()
         assert short.request.is_finished()
         assert not waiting.computed
+        clock.monotonic = lambda: scheduler.LOOKUP_TIMEOUT_S
         engine.run(until=waiting.request.is_finished)
     assert waiting.hit == 0
 
@@ -75,7 +83,7 @@ def test_other_requests_run_while_one_loads(start, gate):
 
 def test_a_load_from_a_server_that_hangs_is_recomputed(start, own_server):
     start(server=own_server).generate(PROMPT)
-    engine = start(server=own_server, options={"timeout": 2})
+    engine = start(server=own_server, worker_options={"timeout": 0.2})
     job = engine.add(PROMPT)
     look_up(engine, job)
     with stopped(own_server):

@@ -30,7 +30,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-PATIENCE_S = 120
+HANG_LIMIT_S = 120
 _ids = itertools.count()
 
 
@@ -74,6 +74,7 @@ class ToyEngine:
         layers=("full", "full"),
         *,
         options,
+        worker_options=(),
         pages=200,
         tp=1,
         pp=1,
@@ -102,10 +103,11 @@ class ToyEngine:
         config.cache_config.num_gpu_blocks = plan.num_blocks
         block, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(plan, config)
         plan.hash_block_size, plan.cache_hit_alignment_tokens = hashed, block
-        self.ranks = [
-            _Rank(toy_configs.rank_config(config, n, held[n], backend), own, layout, kernel_tokens)
-            for n, own in enumerate(plans)
-        ]
+        self.ranks = []
+        for number, own_plan in enumerate(plans):
+            own_config = toy_configs.rank_config(config, number, held[number], backend)
+            own_config.kv_transfer_config.kv_connector_extra_config.update(worker_options)
+            self.ranks.append(_Rank(own_config, own_plan, layout, kernel_tokens))
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             config, plan, StructuredOutputManager(config), block_size=block, hash_block_size=hashed
         )
@@ -142,7 +144,7 @@ class ToyEngine:
 
     def run(self, until=None):
         """Step until the engine is idle, as vLLM judges that."""
-        give_up = time.monotonic() + PATIENCE_S
+        give_up = time.monotonic() + HANG_LIMIT_S
         while not until() if until else self.scheduler.has_requests() or self._under_way:
             assert time.monotonic() < give_up, "the engine is stuck"
             if not self.step():

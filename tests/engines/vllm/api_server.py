@@ -1,0 +1,139 @@
+"""vLLM's real API server on loopback, serving the tiny model with the manual's flag."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import tiny_model
+
+# `vllm serve` runs this module, but itself fails in a build whose package has another name.
+SERVE = "vllm.entrypoints.launchers.api_server.entry"
+HANG_LIMIT_S = 600
+MANUAL = Path(__file__).parents[3] / "docs/vllm.md"
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_SERVER_DEV_MODE": "1",  # This adds the routes that reset the cache.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise the CPU build overrides the executor.
+    "TORCHDYNAMO_DISABLE": "1",  # Even an eager engine would compile some of its functions.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    tokens: list[int]
+    logprobs: list[float]
+    cached_tokens: int
+
+
+class Vllm:
+    """Serves from the start of its `with` block, and ends with all its processes at the end."""
+
+    def __init__(self, cache, hub_cache, flags):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        flag = re.search(r"(--kv-transfer-config) '([^']+)'", MANUAL.read_text()).groups()
+        command = [sys.executable, "-m", SERVE, "--model", tiny_model.NAME]
+        command += ["--host", "127.0.0.1", "--port", str(self._port), "--served-model-name", "base"]
+        command += ["--enable-prompt-tokens-details", *flag, *flags]
+        environment = {
+            **os.environ,
+            **ENVIRONMENT,
+            "HF_HUB_CACHE": str(hub_cache),
+            "GPUCACHE_ADDRESS": cache.address,
+            "GPUCACHE_CREDENTIALS": str(cache.credentials),
+        }
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
+        self._process = subprocess.Popen(
+            command, env=environment, stdout=self._log, stderr=self._log, start_new_session=True
+        )
+
+    def _wait_until_healthy(self):
+        give_up_at = time.monotonic() + HANG_LIMIT_S
+        while self._process.poll() is None and time.monotonic() < give_up_at:
+            with contextlib.suppress(ConnectionError), self._request("GET", "/health"):
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"vLLM did not start:\n{self.log()[-8000:]}")
+
+    def stream(self, prompt, new_tokens, **fields):
+        """The events of a greedy completion, as they come."""
+        body = {
+            "model": "base",
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        with self._request("POST", "/v1/completions", body | fields) as reply:
+            yield from (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
+
+    def post(self, path, body=None):
+        with self._request("POST", path, body) as reply:
+            return json.loads(reply.read() or "null")
+
+    def reset_own_cache(self):
+        """Empty vLLM's own prefix cache, and leave the connector alone."""
+        if self.post("/reset_prefix_cache") != {"success": True}:
+            raise RuntimeError("vLLM did not reset its prefix cache")
+
+    def metric(self, name):
+        with self._request("GET", "/metrics") as reply:
+            lines = reply.read().decode().splitlines()
+        (line,) = (line for line in lines if line.startswith(name + "{"))
+        return float(line.split()[-1])
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def __enter__(self):
+        try:
+            self._wait_until_healthy()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._log.close()
+
+    @contextlib.contextmanager
+    def _request(self, method, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=HANG_LIMIT_S)
+        with contextlib.closing(connection):
+            text = None if body is None else json.dumps(body)
+            connection.request(method, path, text, {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            if reply.status != 200:
+                raise RuntimeError(f"{path}: {reply.read()!r}\n{self.log()[-8000:]}")
+            yield reply
+
+
+def answer(events):
+    *parts, last = events
+    choices = [part["choices"][0] for part in parts]
+    return Answer(
+        [token for choice in choices for token in choice["token_ids"]],
+        [value for choice in choices for value in choice["logprobs"]["token_logprobs"]],
+        (last["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+    )
