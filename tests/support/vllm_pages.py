@@ -1,4 +1,4 @@
-"""vLLM's KV tensors, made without vLLM. tests/engines/vllm holds these against vLLM's own."""
+"""vLLM's KV tensors, made without vLLM. tests/engines/vllm compares them with vLLM's own."""
 
 AXES = "LBHNC"  # layers, the kernel's pages, heads, tokens, content
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]  # in memory, outermost first

@@ -130,7 +130,7 @@ def test_an_adapter_that_was_trained_again_under_its_old_name_and_path_misses(st
 @pytest.mark.parametrize("where", ["written after the start", "on a hub"])
 def test_an_adapter_whose_weights_are_in_doubt_hits_only_in_its_own_engine(start, tmp_path, where):
     engine = start(changes={"cache_config.enable_prefix_caching": False})
-    other = start()  # by its end, the clock of files has passed the first engine's start
+    other = start()  # By the end of this, file times are later than the first engine's start.
     adapter = LoRARequest("a", 1, "org/a") if "hub" in where else adapter_at(tmp_path / "a")
     hits = [each.generate(PROMPT, lora_request=adapter).hit for each in (engine, engine, other)]
     assert hits == [0, 10 * BLOCK, 0]

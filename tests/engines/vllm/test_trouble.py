@@ -179,7 +179,7 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
     monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 0)
     rng, jobs = random.Random(5), []
     changes = {"scheduler_config.max_num_batched_tokens": 70}
-    pages = 20 if layers == ("window",) else 48  # few enough that requests are preempted
+    pages = 20 if layers == ("window",) else 48  # With so few, requests are preempted.
     engine = start(layers, pages=pages, tp=2, overlap=overlap, changes=changes)
     with server.connect() as client:
         for _ in range(120):

@@ -30,7 +30,12 @@ def _plain_config():
         max_num_seqs=8,
         max_num_batched_tokens=512,
     )
-    with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # 0.35 asks for it; no kernel runs here
+    with (
+        # vLLM 0.35 asks for Triton, although no kernel runs here.
+        mock.patch("vllm.triton_utils.HAS_TRITON", True),
+        # vLLM would import itself again in another process to inspect the model's class.
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()),
+    ):
         return arguments.create_engine_config()
 
 
@@ -73,7 +78,7 @@ def layer(kind):
         return _managed(spec, managers.FullAttentionManager)
     if kind == "fp8":
         shape |= {"dtype": torch.uint8, "kv_quant_mode": specs.KVQuantMode.FP8_PER_TENSOR}
-    if kind == "narrow window":  # vLLM evens out the pages by giving it longer blocks
+    if kind == "narrow window":  # vLLM evens out the pages by giving this layer longer blocks.
         shape |= {"num_kv_heads": 1}
     name, manager, reach = {
         "window": ("SlidingWindow", "SlidingWindow", {"sliding_window": WINDOW}),
