@@ -67,7 +67,7 @@ def test_no_snippet_escapes_by_its_fence(page):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_commands_and_flags_that_a_page_mentions_exist(page):
+def test_the_commands_flags_and_files_that_a_page_mentions_exist(page):
     mentions = re.findall(r"`([^`]+)`", prose_of(page))
     for snippet in snippets(page, "") + snippets(page, "text"):
         mentions += snippet.text.splitlines() if "[--" in snippet.text else []
@@ -75,7 +75,7 @@ def test_the_commands_and_flags_that_a_page_mentions_exist(page):
         if re.match("gpucache(-server)? ", mention):
             known = flags_of(OURS.match(mention)[0])
             assert set(re.findall(r"--[\w-]+", mention)) <= known, mention
-        elif re.match(r"\S*python3? ", mention):
+        elif re.match(r"\S*python3? |\S+/", mention):
             manual.check_without_running(mention.split())
 
 

@@ -10,10 +10,9 @@ would name it: "docs/client.md#connecting".
 import contextlib
 import io
 import json
+import os
 import re
 import shlex
-import subprocess
-import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +23,7 @@ import pytest
 from gpucache.cli import arguments, main, server
 from gpucache.membership.snapshot_text import proposal_from_text
 from gpucache.server import settings
+from tests.support.forked import Forked
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -113,13 +113,18 @@ def call(words):
     return status, said.getvalue()
 
 
+def _run_in(directory, words):
+    os.chdir(directory)
+    return PROGRAMS[words[0]](list(words[1:]))
+
+
 def check_without_running(words):
     if words[0] in PROGRAMS:
         with mock.patch.object(arguments, "run", return_value=0):
             status, said = call(words)
         assert status == 0, said
     for word in words:
-        if re.match(r"(benchmarks|deploy|examples|scripts|tests)/", word):
+        if re.match(r"(\.ci|\.github|benchmarks|deploy|examples|scripts|tests)/", word):
             assert (ROOT / word).exists(), f"there is no {word}"
         elif re.fullmatch(r"(benchmarks|gpucache)(\.\w+)+", word):
             path = ROOT / word.replace(".", "/")
@@ -182,13 +187,13 @@ class Reader(contextlib.ExitStack):
         flags = [*flags, "--listen", "127.0.0.1:0", *_SMALL]
         if "--name" in flags:
             name = flags[flags.index("--name") + 1]
-            _, address = self._start("gpucache.cli.server", *flags, "--state-dir", name)
+            _, address = self._start("gpucache-server", *flags, "--state-dir", name)
             self.places[f"cache-{name}:7380"] = address
             return
         if self._local_server:
             self._local_server.terminate()
             self._local_server.wait()
-        self._local_server, _ = self._start("gpucache.cli.server", *flags)
+        self._local_server, _ = self._start("gpucache-server", *flags)
 
     def _here(self, text):
         for written, here in self.places.items():
@@ -207,18 +212,19 @@ class Reader(contextlib.ExitStack):
             case ["gpucache-server", *flags]:
                 self.serve(*flags)
             case ["gpucache", "cluster", "up", *_]:
-                self.trial_fleet = self._start("gpucache.cli.main", *words[1:], *_SMALL)
+                self.trial_fleet = self._start(*words, *_SMALL)
             case ["gpucache", *_]:
                 self.run(command)
             case _:
                 raise AssertionError(f"cannot run {command!r}; give it a line in NOT_RUN")
 
-    def _start(self, module, *words):
+    def _start(self, *words):
         """Returns the process, and the rest of its ready line."""
-        process = subprocess.Popen([sys.executable, "-m", module, *words], stdout=subprocess.PIPE)
-        self.enter_context(process)
+        directory = Path.cwd()
+        with contextlib.chdir(ROOT):  # The first fork must find the modules that it preloads.
+            process = self.enter_context(Forked(_run_in, directory, words))
         self.callback(process.terminate)
-        word, _, where = process.stdout.readline().decode().strip().partition(" ")
+        word, _, where = process.stdout.readline().strip().partition(" ")
         assert word == "ready", words
         return process, where
 
