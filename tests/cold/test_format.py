@@ -1,4 +1,4 @@
-"""The cold tier's objects: they follow `docs/cold-format.md`, and no damage goes unnoticed."""
+"""The cold tier's objects: they follow `docs/protocol.md`, and no damage goes unnoticed."""
 
 import json
 import struct
