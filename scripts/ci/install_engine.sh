@@ -3,6 +3,7 @@
 #
 # The environment holds the pins of tests/engines/ENGINE/requirements.txt. It finds everything else,
 # such as torch and gpucache, in .venv, so those are installed and byte-compiled only once.
+# uv installs the pins in a fraction of the CPU time that pip takes. It does not read pip's config.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 

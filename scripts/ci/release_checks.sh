@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The long checks that a release must pass besides .ci/run. They need what .ci/run needs.
 #
-#   release_checks.sh           takes over an hour on two cores
+#   release_checks.sh           runs them in full; the fault campaign alone takes 30 minutes
 #   release_checks.sh --short   tries this script in minutes: it makes short campaigns, only lists
 #                               the long tests, and leaves out vm_regression.py
 set -euo pipefail
