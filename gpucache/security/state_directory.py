@@ -77,17 +77,15 @@ class State(StateDirectory):
             if is_first:
                 write_atomically(self.ca_file, authority.to_pem())
 
-    def own_credentials(self, lifetime: datetime.timedelta = OWN_SERVER_LIFETIME) -> Credentials:
+    def own_credentials(self) -> Credentials:
         """Issue the server's credentials under its own CA, and make that CA if there is none."""
         self.make_authority()
-        return self.renew_own_credentials(lifetime)
+        return self.renew_own_credentials()
 
-    def renew_own_credentials(
-        self, lifetime: datetime.timedelta = OWN_SERVER_LIFETIME
-    ) -> Credentials:
+    def renew_own_credentials(self) -> Credentials:
         self.require_authority()  # Making a new CA here would lock every client out.
         with self.changing():
-            pem = self.authority().server_credentials(lifetime)
+            pem = self.authority().server_credentials(OWN_SERVER_LIFETIME)
             write_atomically(self.server_file, pem)
         return Credentials.at(self.server_file)
 

@@ -1,11 +1,9 @@
 """The server's fixed waits. They are no settings: only tests give other values."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 
 from gpucache.cold import backlog
 from gpucache.cold.format import SETTLE_S
-from gpucache.security.authority import OWN_SERVER_LIFETIME
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +16,6 @@ class Timings:
     stop_grace_s: float = 2.0  # for leases to end after SIGTERM
     access_poll_s: float = 0.25  # between two reads of the credentials and the revocations
     audit_window_s: float = 10.0
-    own_certificate_lifetime: timedelta = OWN_SERVER_LIFETIME
     cold_start_wait_s: float = 1.0  # so that a small catalog is loaded before the first request
     cold_linger_s: float = backlog.LINGER_S
     cold_sync_pause_s: tuple[float, float] = (1.0, 60.0)

@@ -18,17 +18,16 @@ class ServerIdentity:
     failed refresh, the earlier context stays in use.
     """
 
-    def __init__(self, state: State, path: Path | None, own_lifetime: datetime.timedelta) -> None:
+    def __init__(self, state: State, path: Path | None) -> None:
         self._state = state
         self._is_own = path is None
-        self._own_lifetime = own_lifetime
-        self._credentials = Credentials.at(path) if path else state.own_credentials(own_lifetime)
+        self._credentials = Credentials.at(path) if path else state.own_credentials()
         self._load(self._credentials.read())
 
     def refresh(self) -> bool:
         """Reads the files again, and returns whether `context` has changed."""
         if self._is_own and self._is_due():
-            self._state.renew_own_credentials(self._own_lifetime)
+            self._state.renew_own_credentials()
         if (files := self._credentials.read()) == self._files:
             return False
         self._load(files)

@@ -66,7 +66,7 @@ class AccessReloader:
 
     def start(self) -> None:
         """Reads the files for the first time. Call it with the state directory locked."""
-        self._identity = self._identity_for(self._settings)
+        self._identity = ServerIdentity(self._state, self._settings.credentials)
         self.audit.check(self._settings.audit_log)
         self._set_revocations(self._read_revocations(self._settings))
 
@@ -135,7 +135,7 @@ class AccessReloader:
             self.audit.check(settings.audit_log)
             revocations = self._read_revocations(settings)
             if settings.credentials != self._settings.credentials:
-                identity = self._identity_for(settings)
+                identity = ServerIdentity(self._state, settings.credentials)
             trio.from_thread.run_sync(self._set_quotas, settings)  # Last, as it takes effect.
             return settings, identity, revocations
 
@@ -167,10 +167,6 @@ class AccessReloader:
             log.warning("these settings change only with a restart: %s", ", ".join(postponed))
         self.audit.record("reload", None, applied=True, changed=changed, needs_restart=postponed)
         self._enforce()
-
-    def _identity_for(self, settings: Settings) -> ServerIdentity:
-        lifetime = self._timings.own_certificate_lifetime
-        return ServerIdentity(self._state, settings.credentials, lifetime)
 
     def _needs_restart(self) -> list[str]:
         changed = _differences(self._started_with, self._settings)

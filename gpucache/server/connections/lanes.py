@@ -28,7 +28,9 @@ from gpucache.transport.wire.records import Answer, Op
 
 MAX_LANES_PER_CONNECTION = 16
 WORKERS = min(64, max(16, 4 * len(os.sched_getaffinity(0))))
-# A step is longer than a client's, since the lanes of all clients share one GIL here.
+# A step is longer than a client's, since the lanes of all clients share one GIL here: steps of
+# 1 MiB made a crowded server 17 to 36% slower. Workers keep their priority, or a busy engine on the
+# same machine would starve them.
 STEP_BYTES = 2 << 20
 _REQUEST_BYTES = records.REQUEST.size + records.TAG_BYTES
 _SCRATCH_BYTES = 2 * STEP_BYTES

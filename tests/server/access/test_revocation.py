@@ -6,7 +6,7 @@ from cryptography import x509
 
 import gpucache
 from gpucache.errors import Cause
-from gpucache.security import credentials as reissuing
+from gpucache.security import credentials
 from gpucache.security.revocations import Revocation, Revocations
 from gpucache.security.state_directory import State
 from gpucache.server.timings import Timings
@@ -42,7 +42,7 @@ def is_denied(address, credentials):
 
 def revoke(server, identity):
     """Through the file alone."""
-    count = len(reissuing.revoke_issued(State(server.state_dir), identity).revoked)
+    count = len(credentials.revoke_issued(State(server.state_dir), identity).revoked)
     eventually(lambda: status(server)["security"]["revocations"] == count)
 
 
@@ -104,7 +104,7 @@ def test_a_copy_under_way_is_cut_short(server):
 
 def test_revoking_reaches_keys_that_a_renewal_replaced(server, tmp_path):
     first = shutil.copy(server.credentials_of("renewed"), tmp_path / "first.pem")
-    [path] = reissuing.renew(State(server.state_dir), "renewed")
+    [path] = credentials.renew(State(server.state_dir), "renewed")
     second = shutil.copy(path, tmp_path / "second.pem")
     assert not is_denied(server.address, first)
     revoke(server, "renewed")
@@ -211,9 +211,9 @@ def test_list_shows_each_key_s_standing(tmp_path):
     output(command("credentials", "issue", "brief", "--days", 2, "--state-dir", tmp_path))
     state.issue("lost")
     state.issue_shard("a")
-    reissuing.renew(state, "brief")
-    reissuing.revoke_issued(state, "lost")
-    reissuing.revoke(state, Revocation("spiffe://x/\x1b[2J"))
+    credentials.renew(state, "brief")
+    credentials.revoke_issued(state, "lost")
+    credentials.revoke(state, Revocation("spiffe://x/\x1b[2J"))
     listed = report(command("credentials", "list", "--json", "--state-dir", tmp_path))
     rows = listed["credentials"]
     assert [(each["name"], each["kind"], each["standing"]) for each in rows] == [
@@ -236,13 +236,13 @@ def test_a_mistaken_revocation_is_explained_and_lists_nothing(tmp_path):
         state.make_authority()
     state.issue_shard("a")
     for act, what, why in (
-        (reissuing.revoke_issued, "defualt", "no credentials for 'defualt'"),
-        (reissuing.revoke_issued, "../private/ca", "no credentials for"),
-        (reissuing.revoke_issued, "a", "is a shard"),
-        (reissuing.revoke_certificate, state.shard_credentials_file("a"), "is a shard"),
-        (reissuing.revoke_certificate, state.ca_file, "is a CA's"),
-        (reissuing.revoke_certificate, tmp_path / "format", "holds no PEM certificate"),
-        (reissuing.revoke, Revocation("x" * 3000), "length <= 2048"),
+        (credentials.revoke_issued, "defualt", "no credentials for 'defualt'"),
+        (credentials.revoke_issued, "../private/ca", "no credentials for"),
+        (credentials.revoke_issued, "a", "is a shard"),
+        (credentials.revoke_certificate, state.shard_credentials_file("a"), "is a shard"),
+        (credentials.revoke_certificate, state.ca_file, "is a CA's"),
+        (credentials.revoke_certificate, tmp_path / "format", "holds no PEM certificate"),
+        (credentials.revoke, Revocation("x" * 3000), "length <= 2048"),
     ):
         with pytest.raises(gpucache.ConfigError, match=why):
             act(state, what)
