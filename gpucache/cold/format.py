@@ -31,7 +31,7 @@ MAX_PACK_BLOCKS = 8192
 MAX_RECORD_BYTES = 1 << 20
 MAX_OBJECT_BYTES = 1 << 20  # for every kind of object but payloads
 MAX_IDS = 16384  # the most ids in a manifest or a renewal
-SETTLE_S = 600.0  # a pack is published within this long of leaving memory, or never
+SETTLE_S = 600.0  # A pack is published within this long of leaving memory, or never.
 NAME = re.compile(r"[0-9a-f]{32}")
 
 _HEADER = struct.Struct("<8sHHI8s16s")

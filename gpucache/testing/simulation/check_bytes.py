@@ -86,7 +86,7 @@ class HitChecker:
         self._mutations = 0
 
     def asked(self, holder: Holder, request: messages.Request) -> None:
-        self._mutations = self._shard.store.replies
+        self._mutations = self._shard.store.mutations
         if isinstance(request, messages.ReservePut):
             fill = _Fill(list(_names(holder, request.contract, request.keys)), set(), [])
             earlier = self._fills.get((holder.name, request.lease))
@@ -94,7 +94,7 @@ class HitChecker:
                 self._fills[holder.name, request.lease] = fill
 
     def answered(self, holder: Holder, request: messages.Request, reply: messages.Reply) -> None:
-        applied = self._shard.store.replies > self._mutations
+        applied = self._shard.store.mutations > self._mutations
         match request, reply:
             case messages.ReservePut(lease=number), messages.Granted(positions=positions):
                 self._fills[holder.name, number].positions = _numbers(positions)

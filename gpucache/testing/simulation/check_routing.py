@@ -51,7 +51,7 @@ class EpochChecker:
         self._applied: set[tuple[str, int]] = set()
 
     def asked(self, holder: Holder, request: messages.Request) -> None:
-        self._mutations = self._shard.store.replies
+        self._mutations = self._shard.store.mutations
 
     def answered(self, holder: Holder, request: messages.Request, reply: messages.Reply) -> None:
         world, own = self._world, self._shard.ownership.epoch
@@ -61,7 +61,7 @@ class EpochChecker:
             world.require(isinstance(reply, messages.Refused), "an epoch that is over was served")
         if isinstance(request, messages.Commit | messages.Invalidate) and request.mutation:
             mutation = (holder.name, request.mutation)
-            if self._shard.store.replies > self._mutations:
+            if self._shard.store.mutations > self._mutations:
                 world.require(mutation not in self._applied, "a retried mutation applied twice")
                 self._applied.add(mutation)
             elif mutation in self._applied:

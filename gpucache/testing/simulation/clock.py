@@ -54,10 +54,10 @@ class Clock(Scheduler):
     end is stopped.
     """
 
-    def __init__(self, chance: random.Random, on_failure: Callable[[BaseException], None]) -> None:
+    def __init__(self, rng: random.Random, on_failure: Callable[[BaseException], None]) -> None:
         self.time_s = 0.0
         self.now = lambda: self.time_s
-        self._chance = chance
+        self._rng = rng
         self.on_failure = on_failure
         self._queue: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
@@ -113,13 +113,13 @@ class Clock(Scheduler):
             thread.start()
             return task
 
-        self.after(self._chance.uniform(0, _THREAD_START_S), begin)
+        self.after(self._rng.uniform(0, _THREAD_START_S), begin)
 
     def workers(self, count: int, name: str) -> Executor:
         return _Workers(self, count, name)
 
     def token(self) -> bytes:
-        return self._chance.randbytes(16)
+        return self._rng.randbytes(16)
 
     def _await(self, future: Future[Any], timeout_s: float | None) -> None:
         if future.done():

@@ -81,7 +81,7 @@ class Connection(Requests):
         world = self._world
         for each in repeats:
             if world.happens("duplicate"):
-                delay_s = world.chance.choice((0.01, 2)) * world.chance.random()
+                delay_s = world.rng.choice((0.01, 2)) * world.rng.random()
                 world.clock.after(delay_s, functools.partial(self._serve_again, each))
 
     def _serve_again(self, request: messages.Request) -> None:
@@ -121,7 +121,7 @@ class Connection(Requests):
     def _wake_listener(self) -> None:
         clock = self._world.clock
         clock.after(0, self._fail_pending)
-        unnoticed_s = self._world.chance.uniform(0, 2) if self._silent else 0.001
+        unnoticed_s = self._world.rng.uniform(0, 2) if self._silent else 0.001
         clock.at(max(self._arrives_at["server"], clock.time_s) + unnoticed_s, self._hang_up)
 
     def _hang_up(self) -> None:

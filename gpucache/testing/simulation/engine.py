@@ -55,16 +55,16 @@ class Engine:
         self, world: World, shards: Mapping[str, SimulatedShard], blocks: BlockChecker
     ) -> None:
         """This connects and so waits, which only a task may do."""
-        chance = world.chance
+        rng = world.rng
         self._world, self._blocks = world, blocks
-        self._tenant = chance.choices(TENANTS, (5, 1))[0]
-        same_host = [name for name in shards if chance.random() < 0.5]
+        self._tenant = rng.choices(TENANTS, (5, 1))[0]
+        same_host = [name for name in shards if rng.random() < 0.5]
         self._network = network = SimulatedNetwork(world, shards, self._tenant, same_host)
-        self._ledger_size = chance.choice((0, 1, 16))
+        self._ledger_size = rng.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
         network.on_send = SendChecker(world, retries=ledger is not None).sent
         context = ClientContext(network, TIMEOUT_S, "auto", network.recorder, ledger, world.clock)
-        has_local, pool = chance.random() < 0.25, ConnectionPool(context, chance.choice((2, 8, 8)))
+        has_local, pool = rng.random() < 0.25, ConnectionPool(context, rng.choice((2, 8, 8)))
         self._most_connections = pool.capacity + has_local
         local = OneServer(lambda: Address(LOCAL, 1), context) if has_local else None
         fleet = Fleet(functools.partial(_DirectoryFollower, world), context, pool)
@@ -72,9 +72,9 @@ class Engine:
         self._client = Client(self._shards)
 
     def call(self, workload: Workload) -> None:
-        world, chance = self._world, self._world.chance
+        world, rng = self._world, self._world.rng
         calls = (self._put, self._get, self._lookup, self._invalidate)
-        (call,) = chance.choices(calls, (4, 4, 1, 1.5))
+        (call,) = rng.choices(calls, (4, 4, 1, 1.5))
         contract, keys = workload.to_put() if call == self._put else workload.to_find()
         began, pauses = world.clock.time_s, self._network.pauses
         with world.clock.client_call():
@@ -88,7 +88,7 @@ class Engine:
 
     def check_recovery(self) -> None:
         """Once the faults have stopped, the client must store and find a block without help."""
-        world, contract, keys = self._world, CONTRACTS[0], [self._world.chance.randbytes(32)]
+        world, contract, keys = self._world, CONTRACTS[0], [self._world.rng.randbytes(32)]
         # The first attempts may still fail, on a connection that was lost earlier.
         for _ in range(4):
             with world.clock.client_call():
@@ -121,7 +121,7 @@ class Engine:
         got: list[bytearray] | list[memoryview]
         if self._world.happens("cancel"):
             got = buffers[: self._cancelled(contract, keys, buffers, is_fill=False)]
-        elif self._world.chance.random() < 0.5:
+        elif self._world.rng.random() < 0.5:
             got = buffers[: cache.get_into(keys, buffers)]
         else:
             got = cache.get(keys)
@@ -131,7 +131,7 @@ class Engine:
         return len(got)
 
     def _lookup(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
-        if self._world.chance.random() < 0.5:
+        if self._world.rng.random() < 0.5:
             return self._client.cache(contract).lookup(keys)
         began = self._world.clock.time_s
         answer = self._client.lookup_async([contract], keys)
@@ -161,7 +161,7 @@ class Engine:
             if is_fill:  # The engine may reuse a cancelled save's pages at once.
                 self._blocks.returned(buffers)
 
-        clock.after(self._world.chance.uniform(0, 0.015), cancel)
+        clock.after(self._world.rng.uniform(0, 0.015), cancel)
         transfer = self._shards.transfer(
             contract, pack_keys(keys), is_fill=is_fill, deadline=deadline
         )

@@ -71,8 +71,8 @@ class _Run:
     def __init__(self, world: World, calls: int) -> None:
         self._world = world
         self._calls_left = calls
-        self._disruption_rate = world.chance.choice((0, 0.1, 0.25))
-        self._workload = Workload(world.chance)
+        self._disruption_rate = world.rng.choice((0, 0.1, 0.25))
+        self._workload = Workload(world.rng)
         self._blocks = BlockChecker(world)
         self._shards: dict[str, SimulatedShard] = {}
         self._accounts: dict[str, AccountChecker] = {}
@@ -122,14 +122,14 @@ class _Run:
             self._start(functools.partial(self._make_calls, engine))
 
     def _make_calls(self, engine: Engine) -> None:
-        chance = self._world.chance
+        rng = self._world.rng
         while self._calls_left:
             self._calls_left -= 1
-            if chance.random() < self._disruption_rate:
+            if rng.random() < self._disruption_rate:
                 disruptions = (self._change_membership, self._restart, self._drain, self._cut_off)
-                self._start(chance.choices(disruptions, (5, 2, 0.5, 0.5))[0])
+                self._start(rng.choices(disruptions, (5, 2, 0.5, 0.5))[0])
             engine.call(self._workload)
-            self._world.clock.sleep(chance.choice((0.001, 0.02, 0.3)) * chance.random())
+            self._world.clock.sleep(rng.choice((0.001, 0.02, 0.3)) * rng.random())
 
     def _start_shard(self, name: str) -> None:
         self._shards[name] = shard = SimulatedShard(self._world, name, in_fleet=name != LOCAL)
@@ -137,10 +137,10 @@ class _Run:
         shard.checkers += [HitChecker(shard), accounts, EpochChecker(shard)]
 
     def _some_names(self) -> list[str]:
-        return self._world.chance.sample(_NAMES, self._world.chance.randint(1, len(_NAMES)))
+        return self._world.rng.sample(_NAMES, self._world.rng.randint(1, len(_NAMES)))
 
     def _some_shard(self) -> SimulatedShard:
-        return self._world.chance.choice(list(self._shards.values()))
+        return self._world.rng.choice(list(self._shards.values()))
 
     def _change_membership(self) -> None:
         Operator(self._world, self._shards).apply(self._some_names())
@@ -149,7 +149,7 @@ class _Run:
         if (shard := self._some_shard()).up:
             self._world.note("restart", shard.name)
             shard.crash()
-            self._world.clock.sleep(self._world.chance.choice((0.001, 0.1, 1.5)))
+            self._world.clock.sleep(self._world.rng.choice((0.001, 0.1, 1.5)))
             self._start_shard(shard.name)
 
     def _drain(self) -> None:
@@ -162,5 +162,5 @@ class _Run:
     def _cut_off(self) -> None:
         shard = self._some_shard()
         if holders := [holder.name for holder in shard.store.holders if holder.attached]:
-            request = messages.CutOff(self._world.chance.choice(holders))
+            request = messages.CutOff(self._world.rng.choice(holders))
             Operator(self._world, self._shards).ask(members([shard.name])[0], request)

@@ -88,4 +88,4 @@ class SimulatedNetwork:
     def _pause(self) -> None:
         if self._world.happens("pause"):
             self.pauses += 1
-            self._world.clock.sleep(self._world.chance.uniform(0, 2 * TIMEOUT_S))
+            self._world.clock.sleep(self._world.rng.uniform(0, 2 * TIMEOUT_S))

@@ -92,7 +92,7 @@ class SimulatedLanes:
         shard.touched[arrived] = addresses.tolist()
         slots = Spans.of(addresses, grant.block_bytes)
         world = self._world
-        stall_s = world.chance.uniform(0, 2 * TIMEOUT_S) if world.happens("lane_stall") else 0
+        stall_s = world.rng.uniform(0, 2 * TIMEOUT_S) if world.happens("lane_stall") else 0
         world.clock.after(
             world.latency_s() + stall_s, lambda: self._end(lease, first, slots, wire, arrived)
         )

@@ -23,13 +23,16 @@ from gpucache.testing.simulation.controls import NoControls
 from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, World
 from gpucache.transport.wire import messages
 
-TENANTS = ("red", "blue")  # each has one identity, of the same name
+TENANTS = ("red", "blue")  # Each tenant has one identity, of the same name.
 _ACL = [AclEntry(name, name, frozenset(Permission)) for name in TENANTS]
 _RESUME_S = 0.05
 
 
 class Checker(Protocol):
-    """Made for one start of one shard."""
+    """Watches one start of one shard, which calls it before and after each request.
+
+    A checker reports to `World.require`, and changes nothing in the shard.
+    """
 
     def asked(self, holder: Holder, request: messages.Request) -> None: ...
 
@@ -42,21 +45,29 @@ class Checker(Protocol):
 
 
 class _CountingStore(MemoryStore):
-    replies = 0
+    """Counts commits and invalidations, so that a checker can tell when one was applied."""
+
+    mutations = 0
 
     def commit(self, holder: Holder, number: int, count: int) -> int:
         stored = super().commit(holder, number, count)
-        self.replies += 1
+        self.mutations += 1
         return stored
 
     def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
         super().invalidate(tenant, contract, keys)
-        self.replies += 1
+        self.mutations += 1
 
 
 class SimulatedShard:
+    """A shard from its start until its crash, with NumPy arrays for its segments.
+
+    The clock's events call it, in place of a server's connections and background tasks. After
+    `crash` it serves nothing, and a restart makes a new SimulatedShard with a new generation.
+    """
+
     def __init__(self, world: World, name: str, *, in_fleet: bool) -> None:
-        chance = world.chance
+        rng = world.rng
         self.world, self.name = world, name
         self.up = True
         self.checkers: list[Checker] = []
@@ -65,10 +76,10 @@ class SimulatedShard:
         self.memory: dict[int, NDArray[np.uint8]] = {}
         self.touched: dict[object, list[int]] = {}  # the blocks' addresses, for each copy under way
         self._destroyed: list[NDArray[np.uint8]] = []
-        self._keeping = False
-        # Little room and small bounds, so that a short run meets them all.
-        blocks, lease_blocks = chance.choice((16, 16, 32)), chance.choice((3, 6, 20))
-        holder_blocks = lease_blocks + chance.choice((2, 12))
+        self._segment_work_due = False
+        # The room and the limits are small, so that a short run reaches them all.
+        blocks, lease_blocks = rng.choice((16, 16, 32)), rng.choice((3, 6, 20))
+        holder_blocks = lease_blocks + rng.choice((2, 12))
         holder, tenant = (Credit(8, n, n * BLOCK_BYTES) for n in (holder_blocks, holder_blocks + 4))
         self.limits = LeaseLimits(LEASE_TTL_S, lease_blocks * BLOCK_BYTES, holder, tenant)
         size = TierSize(blocks * BLOCK_BYTES, blocks)
@@ -77,7 +88,7 @@ class SimulatedShard:
         self.ownership = Ownership(
             name if in_fleet else "", self.store, on_behind=lambda: world.read_directory(self.adopt)
         )
-        rates = {TENANTS[0]: TenantLimits(items_per_second=chance.choice((60, None, None)))}
+        rates = {TENANTS[0]: TenantLimits(items_per_second=rng.choice((60, None, None)))}
         security = HotSecurity(_ACL, rates)
         self.dispatcher = Dispatcher(
             self.store,
@@ -153,9 +164,9 @@ class SimulatedShard:
             self.settle()
 
     def _segments_changed(self) -> None:
-        if not self._keeping:
-            self._keeping = True
-            self.world.clock.after(self.world.chance.uniform(0, 0.02), self._keep_segments)
+        if not self._segment_work_due:
+            self._segment_work_due = True
+            self.world.clock.after(self.world.rng.uniform(0, 0.02), self._keep_segments)
 
     def _keep_segments(self) -> None:
         if not self.up:
@@ -168,12 +179,13 @@ class SimulatedShard:
         while order := self.tier.next_order():
             self.memory[order.id] = np.zeros(order.size_bytes, np.uint8)
             self.tier.made(order)
-        self._keeping = False
+        self._segment_work_due = False
         self.settle()
 
     def _destroy(self, segment: SegmentId) -> None:
         memory = self.memory.pop(segment)
-        self._destroyed.append(memory)  # copies are real, and a faulty store must not crash us
+        # The array is kept, so that a copy which a faulty store allows cannot touch freed memory.
+        self._destroyed.append(memory)
         span = range(memory.ctypes.data, memory.ctypes.data + memory.size)
         is_touched = any(address in span for each in self.touched.values() for address in each)
         self.world.require(not is_touched, "a segment was destroyed under a copy")

@@ -25,13 +25,13 @@ CONTRACTS = [
 class Workload:
     """Chooses the contract and keys of each call. All the engines of a run share one."""
 
-    def __init__(self, chance: random.Random) -> None:
-        self._chance = chance
+    def __init__(self, rng: random.Random) -> None:
+        self._rng = rng
         # Two chains share their head. A third has random keys, so that its owners alternate.
-        head = [chance.randrange(1 << 30) for _ in range(2)]
-        tokens = [head + [tail] * chance.choice((4, 6, 15)) for tail in range(2)]
+        head = [rng.randrange(1 << 30) for _ in range(2)]
+        tokens = [head + [tail] * rng.choice((4, 6, 15)) for tail in range(2)]
         self._chains = [CONTRACTS[0].keys(each) for each in tokens]
-        self._chains.append([chance.randbytes(32) for _ in range(6)])
+        self._chains.append([rng.randbytes(32) for _ in range(6)])
         self._recent_puts: list[tuple[EngineBlockContract, list[bytes]]] = []
 
     def to_put(self) -> tuple[EngineBlockContract, list[bytes]]:
@@ -40,12 +40,12 @@ class Workload:
 
     def to_find(self) -> tuple[EngineBlockContract, list[bytes]]:
         """Usually the keys of a recent put, and sometimes under the other contract."""
-        if not self._recent_puts or self._chance.random() < 0.15:
+        if not self._recent_puts or self._rng.random() < 0.15:
             return self._any()
-        contract, keys = self._chance.choice(self._recent_puts)
-        return self._chance.choice(CONTRACTS) if self._chance.random() < 0.2 else contract, keys
+        contract, keys = self._rng.choice(self._recent_puts)
+        return self._rng.choice(CONTRACTS) if self._rng.random() < 0.2 else contract, keys
 
     def _any(self) -> tuple[EngineBlockContract, list[bytes]]:
-        chance = self._chance
-        chain, contract = chance.choice(self._chains), chance.choices(CONTRACTS, (4, 1))[0]
-        return contract, chain[chance.choice((0, 0, 0, 2)) : chance.randint(3, len(chain))]
+        rng = self._rng
+        chain, contract = rng.choice(self._chains), rng.choices(CONTRACTS, (4, 1))[0]
+        return contract, chain[rng.choice((0, 0, 0, 2)) : rng.randint(3, len(chain))]

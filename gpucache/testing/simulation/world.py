@@ -39,20 +39,18 @@ class World:
     """
 
     def __init__(self, seed: int) -> None:
-        self.chance = random.Random(seed)
+        self.rng = random.Random(seed)
         self.failures: list[tuple[float, BaseException]] = []
-        self.clock = Clock(self.chance, self.fail)
+        self.clock = Clock(self.rng, self.fail)
         self.counts: Counter[str] = Counter()
         self.digest = hashlib.sha256()
         self.published: list[Snapshot] = []
         self.followers: list[Callable[[Snapshot], None]] = []
         # Each run leaves some troubles out, so that its calls get far enough to meet the others.
-        self._rates = {
-            name: rate * self.chance.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()
-        }
+        self._rates = {name: rate * self.rng.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()}
 
     def happens(self, trouble: str) -> bool:
-        if self.chance.random() < self._rates.get(trouble, 0):
+        if self.rng.random() < self._rates.get(trouble, 0):
             self.note(trouble)
             return True
         return False
@@ -62,8 +60,8 @@ class World:
 
     def latency_s(self) -> float:
         if self.happens("delay"):
-            return self.chance.uniform(0.05, 1.2 * TIMEOUT_S)
-        return self.chance.uniform(0.0001, 0.004)
+            return self.rng.uniform(0.05, 1.2 * TIMEOUT_S)
+        return self.rng.uniform(0.0001, 0.004)
 
     def note(self, kind: str, *details: object) -> None:
         """Count an event, and add it to the digest."""
@@ -89,7 +87,7 @@ class World:
         return True
 
     def read_directory(self, then: Callable[[Snapshot], None]) -> None:
-        lag_s = self.chance.uniform(0, 3 if self.happens("slow_directory") else 0.05)
+        lag_s = self.rng.uniform(0, 3 if self.happens("slow_directory") else 0.05)
         self.clock.after(lag_s, lambda: then(self.published[-1]))
 
     def owners(self, epoch: int, keys: bytes) -> list[str]:
