@@ -24,8 +24,8 @@ def replayed(options: argparse.Namespace, cold: str | None) -> dict[str, object]
             replay.send(ids)
         report = replay.report(client.stats)
         kept = {name: report[name] for name in ("blocks", "hit_rate", "corrupt_blocks", "faults")}
-        tier = read_status(server)["cold"]
-        return kept | {"cold": tier and {name: tier[name] for name in ("packs", "lost_blocks")}}
+        tier = read_status(server).cold
+        return kept | {"cold": tier and {"packs": tier.packs, "lost_blocks": tier.lost_blocks}}
 
 
 def main() -> None:

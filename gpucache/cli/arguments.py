@@ -1,4 +1,4 @@
-"""What the commands share: flags, and how a mistake is told."""
+"""The flags that several commands share, and how a command's error becomes its exit status."""
 
 import argparse
 import os
@@ -11,6 +11,8 @@ from gpucache.errors import Error, one_line
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that reports a wrong flag in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {one_line(message)} (see {self.prog} --help)\n")
 
@@ -43,7 +45,7 @@ def add_json_flag(parser: argparse._ActionsContainer) -> None:
 
 
 def run(program: str, command: Callable[[], int | None]) -> int:
-    """Run a command. A mistake is one line on stderr and status 1."""
+    """Runs a command and returns its exit status. An `Error` gives one line on stderr and 1."""
     try:
         status = command()
         sys.stdout.flush()
@@ -53,6 +55,7 @@ def run(program: str, command: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
+        # Python flushes stdout again at exit, which would print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status or 0

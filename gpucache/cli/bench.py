@@ -1,4 +1,4 @@
-"""`gpucache bench`: the product's rates beside the hardware's, taken in turns in one run."""
+"""`gpucache bench` measures gpucache's rates and the hardware's own, in turns in one run."""
 
 import argparse
 import json

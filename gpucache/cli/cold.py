@@ -1,4 +1,7 @@
-"""`gpucache cold`. It works on the store and the key file themselves, so no server need run."""
+"""`gpucache cold` collects orphans and changes keys, in the store and the key file themselves.
+
+It needs no running server.
+"""
 
 import argparse
 import dataclasses

@@ -1,4 +1,7 @@
-"""`gpucache credentials`. It works on the state directory, so no server need be running."""
+"""`gpucache credentials` issues, renews and revokes credentials in the state directory.
+
+Only `revoke` contacts servers, to send them the list of revocations.
+"""
 
 import argparse
 import datetime
@@ -15,7 +18,7 @@ from gpucache.client.control_plane import ask_shards
 from gpucache.errors import ConfigError, Error, Unavailable, one_line
 from gpucache.membership.directory import names_directory, published
 from gpucache.membership.opening import open_directory
-from gpucache.security import credentials as reissuing
+from gpucache.security import credentials
 from gpucache.security.revocations import Revocation, Revocations
 from gpucache.security.state_directory import State
 from gpucache.transport.wire import messages
@@ -64,14 +67,14 @@ def _init(state: State, _: argparse.Namespace) -> None:
 
 def _issue(state: State, options: argparse.Namespace) -> None:
     lifetime = datetime.timedelta(days=options.days) if options.days else None
-    _tell(
+    _print_paths(
         [state.issue(options.identity, lifetime)],
         f'The server admits it once an [[acl]] entry has identity = "{options.identity}".',
     )
 
 
 def _issue_shard(state: State, options: argparse.Namespace) -> None:
-    _tell(
+    _print_paths(
         [state.issue_shard(options.name)],
         "Copy it to the shard's machine, for gpucache-server --credentials.",
     )
@@ -80,7 +83,7 @@ def _issue_shard(state: State, options: argparse.Namespace) -> None:
 def _list(state: State, options: argparse.Namespace) -> None:
     if not os.path.exists(state.revocations_file):
         state.require_authority()
-    rows = reissuing.listing(state)
+    rows = credentials.listing(state)
     ca = state.authority(out_of_date_ok=True) if os.path.exists(state.ca_file) else None
     expires = ca.certificate.not_valid_after_utc if ca else None
     if options.json:
@@ -100,29 +103,33 @@ def _list(state: State, options: argparse.Namespace) -> None:
 
 
 def _renew(state: State, options: argparse.Namespace) -> None:
-    _tell(reissuing.renew(state, options.name), "Copy it over the old one, which stays valid.")
+    _print_paths(
+        credentials.renew(state, options.name), "Copy it over the old one, which stays valid."
+    )
 
 
 def _rotate(state: State, options: argparse.Namespace) -> None:
     if options.finish:
         advice = "Copy each over the old one. Whoever has its file no longer trusts the earlier CA."
-        _tell(reissuing.finish_rotation(state), advice)
+        _print_paths(credentials.finish_rotation(state), advice)
     else:
         advice = "Copy each over the old one, in any order. Then run this again with --finish."
-        _tell(reissuing.rotate(state), advice)
-        if names := ", ".join(reissuing.left_behind(state)):
-            _tell([], f"The files of {one_line(names)} are not here: issue them again before that.")
+        _print_paths(credentials.rotate(state), advice)
+        if names := ", ".join(credentials.left_behind(state)):
+            _print_paths(
+                [], f"The files of {one_line(names)} are not here: issue them again before that."
+            )
 
 
 def _revoke(state: State, options: argparse.Namespace) -> None:
     if options.name is not None:
-        revocations = reissuing.revoke_issued(state, options.name)
+        revocations = credentials.revoke_issued(state, options.name)
     elif options.certificate:
-        revocations = reissuing.revoke_certificate(state, options.certificate)
+        revocations = credentials.revoke_certificate(state, options.certificate)
     elif options.resend:
         revocations = Revocations.read(state.revocations_file)
     elif (identity := options.identity) and identity.isprintable() and identity == identity.strip():
-        revocations = reissuing.revoke(state, Revocation(identity))
+        revocations = credentials.revoke(state, Revocation(identity))
     else:
         raise ConfigError(f"{identity!a:.80} is empty, or has an invisible character; correct it")
     print(state.revocations_file, flush=True)
@@ -130,47 +137,50 @@ def _revoke(state: State, options: argparse.Namespace) -> None:
 
 
 def _send(state: State, revocations: Revocations, options: argparse.Namespace) -> None:
-    """To the servers that were named, or else to this state directory's own."""
+    """Sends the list to the servers that were named, or else to the state directory's own."""
     named = options.address or os.environ.get("GPUCACHE_ADDRESS")
     if not named and os.path.exists(state.address_file):
         address = str(state.address())
     elif not (address := named or "") and os.path.exists(state.path / "fleet.toml"):
         address = str(state.path / "fleet.toml")
     if not address:
-        _tell([], "No server was told. Run this again with --resend and the --address of each.")
+        _print_paths(
+            [], "No server was told. Run this again with --resend and the --address of each."
+        )
         return
-    credentials = options.credentials or os.environ.get("GPUCACHE_CREDENTIALS")
-    if not credentials and os.path.exists(state.credentials_file()):
-        credentials = str(state.credentials_file())
+    pem = options.credentials or os.environ.get("GPUCACHE_CREDENTIALS")
+    if not pem and os.path.exists(state.credentials_file()):
+        pem = str(state.credentials_file())
     try:
-        told = _ask(address, credentials, messages.Revoke(revocations.to_json()))
+        confirmed_by = _ask(address, pem, messages.Revoke(revocations.to_json()))
     except Error as trouble:
         if named or names_directory(address):
             raise Unavailable(
                 f"it is listed, but not confirmed ({trouble}); run this again with --resend"
             ) from None
-        _tell([], "The local server follows that file, and reads it when it starts.")
+        _print_paths([], "The local server follows that file, and reads it when it starts.")
     else:
-        _tell([], f"In force on {told}.")
+        _print_paths([], f"In force on {confirmed_by}.")
 
 
-def _ask(address: str, credentials: str | None, request: messages.Revoke) -> str:
-    """Returns who has confirmed."""
+def _ask(address: str, pem: str | None, request: messages.Revoke) -> str:
+    """Returns the words for who has confirmed, or raises if any server has not."""
     if not names_directory(address):
-        where = argparse.Namespace(address=address, credentials=credentials)
+        where = argparse.Namespace(address=address, credentials=pem)
         with operating.connected(where) as server:
             operating.ask(server, request)
         return address
     directory = open_directory(address)
     with operating.quiet():
         calls = [(member, request) for member in published(directory).shards]
-        answers = ask_shards(calls, directory, credentials)
+        answers = ask_shards(calls, directory, pem)
     if failed := {name: each for name, each in answers.items() if isinstance(each, Error)}:
         raise Unavailable(f"by {', '.join(failed)}: {next(iter(failed.values()))}")
     return "every shard"
 
 
-def _tell(paths: Iterable[Path], advice: str) -> None:
+def _print_paths(paths: Iterable[Path], advice: str) -> None:
+    """Keeps the advice off stdout, so that a script can read the paths from there."""
     for path in paths:
         print(path)
     print(advice, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`gpucache flush`: forget a tenant's, a namespace's or a model's blocks, on every shard."""
+"""`gpucache flush` removes a tenant's, a namespace's or a model's blocks from every shard."""
 
 import argparse
 import json
@@ -14,7 +14,8 @@ from gpucache.transport.wire import messages
 from gpucache.transport.wire.status import Status, from_report
 
 _MAX_NAME_CHARS = 1024
-_WAIT_MS = int(800 * DEFAULT_TIMEOUT_S)  # so that a slow cold tier is told apart from a dead shard
+# The server gives up before the client does, so a slow cold tier does not look like a dead shard.
+_WAIT_MS = int(800 * DEFAULT_TIMEOUT_S)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`gpucache`: finds the command, and loads only that one.
+"""`gpucache` finds the command that was named, and imports only that one so as to start quickly.
 
 A command is a module with `configure(parser)` and `run(options) -> int | None`.
 """

@@ -1,4 +1,7 @@
-"""A command's connection to a server. An engine rides out a server's absence; a command tells."""
+"""Connects a command to a server or a fleet.
+
+An engine's client treats a missing server as a miss. A command's calls raise an error instead.
+"""
 
 import argparse
 import contextlib
@@ -17,12 +20,12 @@ from gpucache.transport.wire.status import Status, from_report
 
 
 def directory_named(options: argparse.Namespace) -> str | None:
-    """The fleet's directory, if the command is aimed at a fleet and not at one server."""
+    """Returns the fleet's directory, or None if the command is meant for a single server."""
     if address := options.address or os.environ.get("GPUCACHE_ADDRESS"):
         return address if names_directory(address) else None
     state = StateDirectory.default()
-    is_fleets = not state.address_file.exists() and (state.path / "fleet.toml").exists()
-    return str(state.path / "fleet.toml") if is_fleets else None
+    has_only_a_fleet = not state.address_file.exists() and (state.path / "fleet.toml").exists()
+    return str(state.path / "fleet.toml") if has_only_a_fleet else None
 
 
 def directory(options: argparse.Namespace) -> str:
@@ -36,7 +39,7 @@ def directory(options: argparse.Namespace) -> str:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The command reports faults itself. Without a handler, logging would print them as well."""
+    """Keeps the client's warnings off stderr, because the command reports each fault itself."""
     log, silence = logging.getLogger("gpucache"), logging.NullHandler()
     log.addHandler(silence)
     try:
@@ -56,5 +59,5 @@ def connected(
 
 
 def ask(shards: ShardedClient, request: messages.Message) -> Status:
-    """Make an operator's call. Each is answered with the server's status after it."""
+    """Makes an operator's call, and returns the server's status after it."""
     return from_report(shards.operate(request, messages.Report))

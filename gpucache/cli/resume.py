@@ -1,4 +1,4 @@
-"""`gpucache resume`."""
+"""`gpucache resume` has a suspended server put its blocks back on the GPUs."""
 
 import argparse
 import json

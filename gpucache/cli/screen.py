@@ -1,4 +1,4 @@
-"""Text and tables for the terminal. Names come from clients, so nothing is read as markup."""
+"""Text and tables for the terminal. Clients choose the names, so none is read as markup."""
 
 from collections.abc import Iterable, Sequence
 

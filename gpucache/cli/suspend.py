@@ -1,4 +1,4 @@
-"""`gpucache suspend`."""
+"""`gpucache suspend` has a server free its GPU memory, and keep the blocks in host memory."""
 
 import argparse
 import json

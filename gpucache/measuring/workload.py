@@ -4,13 +4,11 @@ The caller's thread runs it. Filling and comparing memory use short-lived thread
 """
 
 import contextlib
-import json
 import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +18,7 @@ from gpucache.contract import EngineBlockContract
 from gpucache.errors import Error
 from gpucache.testing import EmbeddedServer
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.status import Status, from_report
 
 LAYERS = 32
 BLOCK_TOKENS = 16
@@ -105,32 +104,28 @@ def expect_equal(count: int, pair: Callable[[int], tuple[Bytes, Bytes]], work: s
             raise Error(f"{work} gave wrong bytes; please report this")
 
 
-def read_status(server: EmbeddedServer) -> dict[str, Any]:
+def read_status(server: EmbeddedServer) -> Status:
     return _await_status(server, "answer", lambda _: True)
 
 
 def await_memory(server: EmbeddedServer) -> None:
     """Waits until the server has allocated its tiers, which would otherwise slow a timed call."""
 
-    def is_made(status: dict[str, Any]) -> bool:
-        return all(t["allocated_bytes"] == t["room_bytes"] for t in status["tiers"].values())
+    def is_made(status: Status) -> bool:
+        return all(each.allocated_bytes == each.room_bytes for each in status.tiers.values())
 
     _await_status(server, "make its memory", is_made)
 
 
 def await_promotion(server: EmbeddedServer) -> None:
-    _await_status(server, "promote the blocks", lambda now: not now["tiers"]["host"]["blocks"])
+    _await_status(server, "promote the blocks", lambda now: not now.tiers["host"].blocks)
 
 
-def _await_status(
-    server: EmbeddedServer, what: str, ready: Callable[[dict[str, Any]], bool]
-) -> dict[str, Any]:
+def _await_status(server: EmbeddedServer, what: str, ready: Callable[[Status], bool]) -> Status:
     give_up_at = time.monotonic() + TIMEOUT_S
     with contextlib.closing(open_shards(server.address, server.credentials)) as shards:
         while True:
-            status: dict[str, Any] = json.loads(
-                shards.operate(messages.Status(), messages.Report).json
-            )
+            status = from_report(shards.operate(messages.Status(), messages.Report))
             if ready(status):
                 return status
             if time.monotonic() > give_up_at:

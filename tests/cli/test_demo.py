@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import pickle
@@ -38,6 +39,8 @@ def steps_in_this_process(monkeypatch):
             raise pickle.loads(pickle.dumps(error)) from None
 
     monkeypatch.setattr(demo, "_engine_process", lambda: contextlib.nullcontext(step))
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

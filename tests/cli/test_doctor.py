@@ -56,7 +56,7 @@ def test_a_bare_machine_fails_nothing(no_gpu):
     assert result.returncode == 0
 
 
-def test_what_was_asked_for_and_is_missing_fails_with_its_cure(no_gpu):
+def test_what_was_asked_for_and_is_missing_fails_with_its_remedy(no_gpu):
     flags = ["--json", "--gpu", "--host-memory", "900TiB", "--address", "127.0.0.1:1"]
     few_files = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
     words = words_for("doctor", *flags)

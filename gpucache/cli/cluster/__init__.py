@@ -1,1 +1,5 @@
-"""The cluster package."""
+"""`gpucache cluster`, which an operator uses to run and change a fleet.
+
+`command` lists the actions. `up` runs a fleet on this machine, `membership` publishes and shows a
+fleet's snapshot, and `drain` empties one server of its leases.
+"""

@@ -1,4 +1,4 @@
-"""`gpucache cluster`: what an operator does to shards. Each action sets `act`."""
+"""`gpucache cluster` picks the action. Each action's parser sets `act` to its function."""
 
 import argparse
 

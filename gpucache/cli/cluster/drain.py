@@ -1,4 +1,4 @@
-"""`gpucache cluster drain`."""
+"""`gpucache cluster drain` makes one server refuse new leases, and waits for the others to end."""
 
 import argparse
 import time
@@ -46,7 +46,7 @@ def _holder(text: str) -> str:
 
 
 def _drain(options: argparse.Namespace) -> None:
-    with operating.connected(_aimed_at_one_server(options)) as shards:
+    with operating.connected(_one_server(options)) as shards:
         if options.cut_off:
             report = shards.operate(messages.CutOff(options.cut_off), messages.Report)
             outcome = f"has cut off {options.cut_off}"
@@ -59,7 +59,8 @@ def _drain(options: argparse.Namespace) -> None:
     print(report.json.decode() if options.json else f"{from_report(report).address} {outcome}")
 
 
-def _aimed_at_one_server(options: argparse.Namespace) -> argparse.Namespace:
+def _one_server(options: argparse.Namespace) -> argparse.Namespace:
+    """Returns the address and credentials of the one server that the options name."""
     if options.shard is None and operating.directory_named(options) is None:
         return options
     directory = open_directory(operating.directory(options))

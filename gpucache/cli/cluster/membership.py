@@ -1,4 +1,4 @@
-"""`gpucache cluster init`, `show` and `apply`."""
+"""`gpucache cluster init`, `show` and `apply`, which publish and print a fleet's snapshot."""
 
 import argparse
 import json
@@ -66,7 +66,8 @@ def _init(options: argparse.Namespace) -> None:
 
 def _apply(options: argparse.Namespace) -> None:
     epoch, members = _read_batch(options.batch)
-    published(open_directory(operating.directory(options)))  # a mistyped path is no new fleet
+    # This raises if nothing is published, so that a mistyped path does not start a new fleet.
+    published(open_directory(operating.directory(options)))
     _change(options, members, epoch)
 
 

@@ -1,4 +1,7 @@
-"""`gpucache cluster up`: a fleet of child processes, which end when this one does."""
+"""`gpucache cluster up` runs a fleet of child processes, which end when this one does.
+
+A pool of threads starts the shards. The main thread then waits for a signal.
+"""
 
 import argparse
 import contextlib
@@ -41,15 +44,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _up(options: argparse.Namespace) -> None:
     state = State((options.state_dir or State.default().path).absolute())
-    if not str(state.path).isprintable():  # it goes into a config file, and on the ready line
+    # The path is written into config files and on the ready line.
+    if not str(state.path).isprintable():
         raise ConfigError(f"{state.path} has an unprintable character; give another --state-dir")
     room_bytes = _room_bytes(options.host_memory, options.shards)
     snapshot = state.path / "fleet.toml"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), state.locked(), contextlib.ExitStack() as running:
-        open_directory(snapshot).read()  # a spoilt one is told once, and not by every shard
+        # Reading the snapshot here reports a damaged one once, and not once for every shard.
+        open_directory(snapshot).read()
         state.make_authority()
-        state.address_file.unlink(missing_ok=True)  # so that clients take the fleet for the default
+        # Without a single server's address, clients use this fleet by default.
+        state.address_file.unlink(missing_ok=True)
 
         def start(name: str) -> tuple[Member, int]:
             server = running.enter_context(_start(state, name, snapshot, room_bytes))
@@ -70,7 +76,7 @@ def _up(options: argparse.Namespace) -> None:
 
 
 def _room_bytes(asked_bytes: int | None, shards: int) -> int:
-    """Each shard would take all that is free for its own."""
+    """Divides the free memory between the shards, since each would count all of it as its own."""
     free = headroom()
     part = Headroom(free.size_bytes // shards, f"{free.source} for each of {shards} shards")
     return MemoryBudget.plan(asked_bytes, 0, STAGING_BYTES, part).limits["host"]
@@ -79,7 +85,7 @@ def _room_bytes(asked_bytes: int | None, shards: int) -> int:
 def _start(state: State, name: str, snapshot: Path, room_bytes: int) -> EmbeddedServer:
     home = state.path / "shards" / name
     credentials = state.shard_credentials_file(name)
-    credentials.unlink(missing_ok=True)  # it may be from an earlier CA
+    credentials.unlink(missing_ok=True)  # An earlier CA may have signed the old file.
     state.issue_shard(name)
     settings = {
         "name": name,
@@ -88,7 +94,7 @@ def _start(state: State, name: str, snapshot: Path, room_bytes: int) -> Embedded
         "revocations": state.revocations_file,
     }
     server = EmbeddedServer(room_bytes, config=_as_config(settings), state_dir=home)
-    # With this, gpucache-server takes the place of a shard that was stopped.
+    # With this file, gpucache-server can replace a shard that was stopped.
     again = settings | {"listen": server.address, "state_dir": home, "host_memory": room_bytes}
     write_atomically(home / "config.toml", _as_config(again).encode(), 0o644)
     return server

@@ -1,7 +1,9 @@
-"""`gpucache demo`: one process computes a prompt's KV, and a fresh one gets it back."""
+"""`gpucache demo` runs two engine processes one after the other, and compares their outcomes."""
 
 import argparse
 import contextlib
+import functools
+import gc
 import importlib
 import importlib.util
 import json
@@ -12,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from types import ModuleType
 from typing import Any
 
 from gpucache.base import argtypes
@@ -55,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as servers:
         with _engine_process() as first:
             plan: ModelPlan = first("prepare", options.model, options.tokens)
-            # Room for the prompt, and for a warm-up as long.
+            # The server must hold the prompt's KV, and that of a warm-up of the same length.
             server = servers.enter_context(EmbeddedServer(2 * plan.kv_bytes + _SPARE_ROOM_BYTES))
             say(f"A prompt of {len(plan.prompt):,} tokens, in {plan.dtype} on {plan.device_name}.")
             computed: Outcome = first("compute", plan, server.address, server.credentials)
@@ -108,7 +111,7 @@ def _check(plan: ModelPlan, computed: Outcome, restored: Outcome) -> None:
 
 @contextlib.contextmanager
 def _engine_process() -> Iterator[Callable[..., Any]]:
-    """A fresh process, as a function that runs one of `_demo_engine`'s steps there."""
+    """Starts a new process, and yields a function that runs a step of `engine` there by name."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, _set_up_engine_process) as process:
         try:
@@ -129,14 +132,24 @@ def _set_up_engine_process() -> None:
     # Spinning threads make torch many times slower as soon as anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.stdout = sys.stderr  # a library's chatter must not spoil --json
+    sys.stdout = sys.stderr  # What a library prints must not get into the output of --json.
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _step(name: str, *values: object) -> object:
-    # Imported here so that the parent never loads torch, nor holds a GPU.
+    return getattr(_import_engine(), name)(*values)
+
+
+@functools.cache
+def _import_engine() -> ModuleType:
+    """Only an engine process imports the steps, so the parent never loads torch or holds a GPU."""
+    # torch and transformers make many objects that live for ever. Without this, the collector
+    # walks them again and again during the import, and once more at exit.
+    gc.disable()
     try:
-        engine = importlib.import_module("gpucache.cli.demo.engine")
+        return importlib.import_module("gpucache.cli.demo.engine")
     except ImportError as error:
         raise Unavailable(f"cannot import {error.name} ({error!s:.200}); {_INSTALL}") from None
-    return getattr(engine, name)(*values)
+    finally:
+        gc.freeze()
+        gc.enable()

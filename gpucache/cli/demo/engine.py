@@ -25,12 +25,16 @@ _GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "max_new_tokens":
 
 
 def prepare(model: str, tokens: int | None) -> ModelPlan:
-    _quieten()
+    _silence_transformers()
     return models.plan(model, tokens)
 
 
 def compute(plan: ModelPlan, address: str, credentials: Path) -> Outcome:
-    """Compute and save. The tokens are those of going on from the prefix, kept in place."""
+    """Computes and saves the prompt's KV.
+
+    The tokens that it returns come from a second generation that keeps the prefix's KV in place.
+    Like a restore, that generation computes only the end of the prompt, so the two round alike.
+    """
     with _warm_engine(plan, address, credentials) as (model, prefixes):
         outcome, kv = _timed_run(plan, model, prefixes)
         kv.crop(plan.prefix_tokens - kv.get_seq_length())
@@ -54,13 +58,13 @@ def restore(plan: ModelPlan, address: str, credentials: Path) -> Outcome:
 def _warm_engine(
     plan: ModelPlan, address: str, credentials: Path
 ) -> Iterator[tuple[Any, PrefixCache]]:
-    _quieten()
+    _silence_transformers()
     # cuDNN's attention rounds differently from run to run, which would change tokens by itself.
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         with gpucache.connect(address, credentials, timeout=_TIMEOUT_S) as client:
             if plan.device == "cuda":
-                client.prepare_gpu()  # segments are pinned while the model loads
+                client.prepare_gpu()  # Segments are then pinned while the model loads.
             model = models.load_model(plan)
             # The server lives for this run alone, so any revision is unambiguous.
             prefixes = PrefixCache(client, model, revision="demo", block_tokens=BLOCK_TOKENS)
@@ -73,7 +77,7 @@ def _warm_engine(
 
 
 def _warm_up(plan: ModelPlan, client: gpucache.Client, prefixes: PrefixCache) -> None:
-    """One miss and one hit on another prompt, so that no timed run pays for a first use."""
+    """Runs one miss and one hit on another prompt, so that no timed run pays for a first use."""
     # A GPU picks kernels and grows its allocator for each new length; a CPU does neither.
     tokens = plan.prompt[::-1][: None if plan.device == "cuda" else _CPU_WARM_UP_TOKENS]
     prompt, salt = torch.tensor([tokens], device=plan.device), os.urandom(16)
@@ -93,7 +97,7 @@ def _timed_run(plan: ModelPlan, model: Any, prefixes: PrefixCache) -> tuple[Outc
     restored_before, token_times = prefixes.restored_tokens, []
 
     def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        scores.argmax().item()  # waits for the GPU
+        scores.argmax().item()  # Reading a value waits for the GPU.
         token_times.append(time.perf_counter())
         return scores
 
@@ -124,6 +128,6 @@ def _digest(kv: Any, tokens: int) -> str:
     return digest.hexdigest()
 
 
-def _quieten() -> None:
+def _silence_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

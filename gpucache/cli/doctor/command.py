@@ -1,4 +1,4 @@
-"""`gpucache doctor`."""
+"""`gpucache doctor` runs every check, even after a failure, and exits with 1 if any failed."""
 
 import argparse
 import functools

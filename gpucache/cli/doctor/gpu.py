@@ -1,4 +1,4 @@
-"""The checks of the driver and of each visible GPU."""
+"""The checks of the driver and of each visible GPU. `sharing` runs this module as a program."""
 
 import contextlib
 import secrets
@@ -18,7 +18,7 @@ from gpucache.errors import Error, Fault, Unavailable
 from gpucache.memory.mappings import HostMapping, create_host
 
 PINNED_BYTES = 256 << 20
-LEAST_BYTES_PER_S = 5e9  # under half of PCIe 3 with 16 lanes
+LEAST_BYTES_PER_S = 5e9  # This is under half the rate of PCIe 3 with 16 lanes.
 _COPIES = 5
 _PROOF_BYTES = 32
 _IMPORT_S = 60
@@ -29,8 +29,8 @@ def driver(required: bool) -> str:
         names = [f"{open_labelled(label).name} ({label})" for label in vmm.gpus()]
     except Unavailable as missing:
         if required:
-            cure = "install the driver, or give the container a GPU"
-            raise Failed(f"{missing}; {cure}") from None
+            remedy = "install the driver, or give the container a GPU"
+            raise Failed(f"{missing}; {remedy}") from None
         raise NotRun(str(missing)) from None
     return f"libcuda.so.1 shows {', '.join(names)}"
 
@@ -97,11 +97,11 @@ def _pinned(device: Device) -> Iterator[HostMapping]:
 
 
 @contextlib.contextmanager
-def _explained(cure: str) -> Iterator[None]:
+def _explained(remedy: str) -> Iterator[None]:
     try:
         yield
     except (Error, Fault, OSError, subprocess.TimeoutExpired) as why:
-        raise Failed(f"{why}; {cure}") from None
+        raise Failed(f"{why}; {remedy}") from None
 
 
 def _copy(device: Device, target: int, source: int, size_bytes: int) -> None:
@@ -120,7 +120,7 @@ def _rate(device: Device, target: int, source: int) -> float:
 
 
 def _import_and_read() -> None:
-    """The other process of `sharing`."""
+    """Runs in the child of `sharing`: maps the ticket on stdin, and prints the memory's bytes."""
     proof = np.zeros(_PROOF_BYTES, np.uint8)
     with vmm.redeem(sys.stdin.buffer.read()) as buffer:
         _copy(open_labelled(buffer.gpu), proof.ctypes.data, buffer.address, len(proof))

@@ -13,7 +13,7 @@ LEAST_FILES = 4096
 
 
 def memory(host_bytes: int | None) -> str:
-    """By the server's own rule."""
+    """Plans the memory as a server would, so that the two cannot disagree."""
     found = headroom()
     try:
         budget = MemoryBudget.plan(host_bytes, 0, STAGING_BYTES, found)
@@ -26,7 +26,7 @@ def memory(host_bytes: int | None) -> str:
 
 
 def files() -> str:
-    """A server raises its soft limit to the hard one."""
+    """Checks the hard limit, because a server raises its soft limit to that."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < LEAST_FILES:
         raise Failed(

@@ -2,8 +2,8 @@
 
 
 class Failed(Exception):
-    """Says the cause, and then the cure."""
+    """A check found a problem. The message gives the cause, and then the remedy."""
 
 
 class NotRun(Exception):
-    """Names the missing prerequisite."""
+    """A check could not run. The message names what it lacks."""

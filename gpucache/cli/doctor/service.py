@@ -1,4 +1,4 @@
-"""The checks of the credentials, and of the way to the server or to each shard of a fleet."""
+"""The checks of the credentials, and of the connection to a server or to each shard."""
 
 import argparse
 import contextlib
@@ -30,11 +30,16 @@ _PROBE = EngineBlockContract(
     head_dim=128,
     block_tokens=16,
 )
-_RENEW_WITH = 0.1  # of its lifetime left; whatever renews it should have by then
+# A certificate with less than this share of its lifetime left should have been renewed.
+_LEAST_LIFETIME_LEFT = 0.1
 
 
 class Service:
-    """Run the checks in their order here: each builds on those before."""
+    """The checks that need credentials. The main thread calls them in the order of this class.
+
+    `certificates` keeps the credentials, and `server` keeps the addresses that admitted them. If
+    one of those two finds nothing to keep, the checks after it raise `NotRun`.
+    """
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._given = options.credentials
@@ -58,7 +63,7 @@ class Service:
         self._credentials = credentials
         ends, now = own.not_valid_after_utc, datetime.datetime.now(datetime.UTC)
         until = f"until {ends:%Y-%m-%d %H:%M} UTC"
-        if ends - now < (ends - own.not_valid_before_utc) * _RENEW_WITH:
+        if ends - now < (ends - own.not_valid_before_utc) * _LEAST_LIFETIME_LEFT:
             raise Failed(f"{credentials.certificate} is valid only {until}; renew it")
         return f"{self._path} names {identity_of(own)!r} {until}"
 
@@ -75,9 +80,8 @@ class Service:
             with self._connected(server) as shards:
                 shards.operate(messages.ReadSnapshot(), messages.Published)
         self._servers = servers
-        return f"{where} admits these credentials" + f" at {len(servers)} shards" * (
-            servers != [where]
-        )
+        at_shards = f" at {len(servers)} shards" if servers != [where] else ""
+        return f"{where} admits these credentials{at_shards}"
 
     def lanes(self) -> str:
         self._check_reached()
@@ -87,7 +91,8 @@ class Service:
                 keys = _PROBE.keys_from_hashes([secrets.token_bytes(32)])
                 cache.put(keys, [block])
                 got = cache.get(keys)
-                with contextlib.suppress(PermissionDenied):  # then it is evicted in its time
+                # Without the permission to invalidate, the block stays until it is evicted.
+                with contextlib.suppress(PermissionDenied):
                     cache.invalidate(keys)
                 causes = ", ".join(client.stats.faults) or "no cause"
         except PermissionDenied as denied:

@@ -78,6 +78,6 @@ def _typed(name: str, value: Any) -> Any:
 
 
 def _count(value: Any) -> Any:
-    """16.0 and "16" are 16. Anything else is left for the contract to refuse."""
+    """Converts 16.0 and "16" to 16, and leaves anything else for the contract to refuse."""
     is_digits = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20
     return int(value) if is_digits or (isinstance(value, float) and value.is_integer()) else value

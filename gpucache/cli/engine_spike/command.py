@@ -1,4 +1,4 @@
-"""`gpucache engine-spike`: whether an engine with this block ABI could use what is stored."""
+"""`gpucache engine-spike` says whether an engine with a given ABI could use the stored blocks."""
 
 import argparse
 import json
@@ -59,14 +59,15 @@ def _nearest(stated: EngineBlockContract, stored: list[EngineBlockContract]) -> 
 
 
 def _import_block(cache: BlockCache, key: bytes) -> None:
-    """Load the block into the second of two pages of the stated form, as an engine would."""
+    """Loads the block into the second of two pages of the stated form, as an engine would."""
     lost = Unavailable("the fields agree, but the block was evicted or did not arrive; try again")
     blocks = cache.get([key])
     if not blocks:
         raise lost
     ends = np.cumsum(layer_sizes(cache.contract))[:-1]
     expected = np.split(np.frombuffer(blocks[0], np.uint8), ends)
-    layers = [np.stack([~layer] * 2) for layer in expected]  # no byte is right by chance
+    # Both pages start with every bit inverted, so that no byte is right by chance.
+    layers = [np.stack([~layer] * 2) for layer in expected]
     with cache.register([_shaped(cache.contract, each) for each in layers], page_axis=0) as pages:
         if not pages.load([key], [1]).result():
             raise lost

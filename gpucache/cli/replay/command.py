@@ -1,4 +1,4 @@
-"""`gpucache replay`: a trace's requests one after another, with every byte that hits checked."""
+"""`gpucache replay` sends a trace's requests one after another, and checks every hit's bytes."""
 
 import argparse
 import json
@@ -16,15 +16,12 @@ from gpucache.cli.replay import sweep
 from gpucache.client.client import Client
 from gpucache.contract import MAX_BLOCK_BYTES, encode
 from gpucache.errors import Cause, Error, InvalidArgument
-from gpucache.measuring.replay import (
-    TRACE_BLOCK_TOKENS,
-    Replay,
-    replay_contract,
-)
+from gpucache.measuring.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
 from gpucache.measuring.trace import read_trace
 from gpucache.transport.wire import messages
 
-_SPOILERS = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.CORRUPT, Cause.DRAINING, Cause.CUT_OFF)
+# These faults turn hits into misses, so a replay that met one understates the hit rate.
+_OUTAGES = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.CORRUPT, Cause.DRAINING, Cause.CUT_OFF)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +85,7 @@ def _replay(options: argparse.Namespace) -> None:
     contract = replay_contract(options.block_bytes, options.block_tokens)
     requests = read_trace(options.trace, options.block_tokens)
     with operating.connected(options, options.data_path) as shards, Client(shards) as client:
-        # Unlike a lookup, this raises if nobody answers.
+        # Unlike `BlockCache.lookup`, this call raises if no server answers.
         shards.ask_each(messages.Lookup([encode(contract)], b""), messages.Found)
         replay = Replay(client.cache(contract))
         for ids in _tracked(requests):
@@ -97,12 +94,12 @@ def _replay(options: argparse.Namespace) -> None:
     print(json.dumps(report) if options.json else _in_words(report), flush=True)
     if report["corrupt_blocks"]:
         raise Error(f"{report['corrupt_blocks']} blocks came back with wrong bytes")
-    if causes := ", ".join(cause for cause in _SPOILERS if cause in report["faults"]):
-        spoilt = f"did not serve the whole trace ({causes}), so the hit rate is too low"
+    if causes := ", ".join(cause for cause in _OUTAGES if cause in report["faults"]):
+        shortfall = f"did not serve the whole trace ({causes}), so the hit rate is too low"
         if operating.directory_named(options) is None:
-            raise Error(f"the server {spoilt}; see gpucache status")
-        # A fleet is meant to lose shards, and this is how to measure what that costs.
-        print(f"Some shards {spoilt}; see gpucache status.", file=sys.stderr)
+            raise Error(f"the server {shortfall}; see gpucache status")
+        # A lost shard is no error, since a replay is how to measure what the loss costs.
+        print(f"Some shards {shortfall}; see gpucache status.", file=sys.stderr)
 
 
 def _in_words(report: dict[str, Any]) -> str:

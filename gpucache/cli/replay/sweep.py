@@ -1,4 +1,4 @@
-"""`gpucache replay --sweep`: hit rate against capacity, with no server."""
+"""`gpucache replay --sweep` computes and draws hit rate against capacity, with no server."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ def sweep(
     block_bytes: int | None,
     capacities: Sequence[int],
 ) -> dict[str, Any]:
-    """`capacities` are in blocks. With none, they double until nothing more would hit."""
+    """`capacities` are in blocks. If it is empty, they double until nothing more would hit."""
     curve = hit_curve(requests, blocks)
     best = len(curve.needs)
 
