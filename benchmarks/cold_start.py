@@ -58,7 +58,7 @@ def measure(blocks: int, pack_blocks: int) -> dict:
                 time.sleep(0.005)
         loaded_s, cold = time.perf_counter() - began, server.cold()
         assert (cold["blocks"], hits(client, keys, CONTRACT)) == (blocks, len(keys))
-        time.sleep(2)  # for the last merge, and a second survey
+        time.sleep(2)  # for the last merge, and a second sync
         return {
             "blocks": blocks,
             "packs": cold["packs"],

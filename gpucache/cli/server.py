@@ -1,4 +1,4 @@
-"""`gpucache-server`."""
+"""`gpucache-server`: reads the flags and the config, and runs the daemon on the main thread."""
 
 import functools
 from collections.abc import Sequence

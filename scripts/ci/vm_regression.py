@@ -89,7 +89,7 @@ def steps_of(profile: str, output: Path) -> list[Step]:
         Step("layers", [str(BIN / "lint-imports")]),
         Step("types", [str(BIN / "mypy")]),
         Step("kernel", [PYTHON, "scripts/build_ptx.py", "--check"]),
-        pytest("tests", "not gpu"),
+        pytest("tests", "not gpu and not release"),
         Step("simulation", [PYTHON, "-m", "gpucache.testing.simulation"]),
         Step("pair", [PYTHON, "scripts/ci/cpu_simulation_pair.py"]),
     ]

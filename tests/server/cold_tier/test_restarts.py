@@ -1,7 +1,6 @@
-"""GPUCACHE_KILL_POINTS=100 makes the run of kills a long one."""
+"""What a server finds in the cold tier after it was stopped or killed."""
 
 import hashlib
-import os
 import random
 import threading
 from dataclasses import replace
@@ -14,8 +13,6 @@ from tests.cold.rig import CONTRACT, QUICK, hits, put
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.server_process import acl
 from tests.support.servers import eventually
-
-KILL_POINTS = int(os.environ.get("GPUCACHE_KILL_POINTS", 3))
 
 
 def test_after_sigterm_every_block_hits_bit_for_bit(place):
@@ -110,10 +107,12 @@ class History:
                 self.invalidated += 1
 
 
-@pytest.mark.timeout(300 + 30 * KILL_POINTS)
-def test_after_kill_9_the_server_starts_and_serves_no_wrong_or_invalidated_block(directory):
+@pytest.mark.parametrize(
+    "kills", [3, pytest.param(100, marks=[pytest.mark.release, pytest.mark.timeout(3600)])]
+)
+def test_after_kill_9_the_server_starts_and_serves_no_wrong_or_invalidated_block(directory, kills):
     history, chance, survivors = History(), random.Random(4), 0
-    for _ in range(KILL_POINTS):
+    for _ in range(kills):
         server = directory.start("512KiB", size="2MiB", timings=replace(QUICK, cold_settle_s=5))
         client = server.connect()
         cache, before = client.cache(CONTRACT), history.checked
