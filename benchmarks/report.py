@@ -1,4 +1,5 @@
-"""Rewrites the tables and plots of docs/performance.md from the JSON that measure.py wrote.
+"""Rewrites the tables and plots of docs/performance.md, and the README's table, from the JSON
+that measure.py wrote and from docs/serving.json, which serving.py wrote.
 
 python benchmarks/report.py [docs/performance.json]
 """
@@ -15,6 +16,8 @@ from comparisons import Comparison
 from groups import SWEEP_BLOCK_BYTES
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from serving_parts import results as serving_results
+from serving_parts import tables as serving_tables
 
 from gpucache.base.sizes import format_size
 from gpucache.measuring.rows import OURS
@@ -28,6 +31,7 @@ RACES = {
     "Get over TCP": ["TCP get, beside Mooncake Store", "TCP get"],
     "Put over TCP": ["TCP put, beside Mooncake Store", "TCP put"],
 }
+SERVING_COLUMNS = ["none", "offloading", "simple", "shared", "tcp", "gpu-tier", "resident"]
 
 Rows = dict[str, Any]
 
@@ -56,12 +60,31 @@ def line(comparison: Comparison, rows: Rows) -> list[str]:
     return [comparison.label, with_spread(ours, unit), beside, ratio]
 
 
+def inside_vllm() -> dict[str, str]:
+    runs = serving_results.read(DOCS / "serving.json")
+    columns = {name: (c.title, c) for run in runs for name, c in run.columns.items()}
+    rows, units = runs[0].rows, serving_tables.TABLES
+    every = [columns[name] for name in SERVING_COLUMNS]
+    waits = {"first_token_p50_ms": "median first token, ms", "gap_p99_ms": "p99 gap, ms"}
+    return {
+        "SERVING_SPEED": serving_tables.table(rows, every, units["Speed"]),
+        "SERVING_WAITS": serving_tables.table(rows, every, waits),
+        "SERVING_HEADLINE": serving_tables.table(
+            {name: title.partition(":")[0] for name, title in rows.items()},
+            every[:-1],
+            units["Speed"],
+            with_spread=False,
+        ),
+    }
+
+
 def page(text: str, results: dict[str, Any]) -> str:
     """Replaces each part of the page that stands between `<!-- NAME -->` and `<!-- end -->`."""
     rows, heads = results["rows"], ["Work", OURS, "Beside", "Ratio"]
     machine = "They ran on an {gpu}, with {cores} cores of {cpu} and Python {python}."
     parts = {
         "machine": machine.format(**results["machine"]),
+        **inside_vllm(),
         **{
             name: table(heads, (line(each, rows) for each in getattr(comparisons, name)))
             for name in ("ON_THE_GPU", "OVER_TCP", "WITHOUT_BLOCKS")
@@ -107,8 +130,9 @@ def beside_peers(rows: Rows) -> Figure:
 
 
 def main(source: str | Path = DOCS / "performance.json") -> None:
-    results, target = json.loads(Path(source).read_text()), DOCS / "performance.md"
-    target.write_text(page(target.read_text(), results))
+    results = json.loads(Path(source).read_text())
+    for target in (DOCS / "performance.md", DOCS.parent / "README.md"):
+        target.write_text(page(target.read_text(), results))
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         for name, draw in [("block-sizes", by_block_size), ("peers", beside_peers)]:
             draw(results["rows"]).savefig(

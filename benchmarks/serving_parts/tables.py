@@ -7,7 +7,7 @@ from .figures import Figures
 from .results import Column, Run
 from .sizes import GIB
 
-_TABLES = {
+TABLES = {
     "Speed": {"first_token_ms": "ms", "requests_per_s": "requests/s"},
     "First token under load": {
         "first_token_p50_ms": "median, ms",
@@ -24,26 +24,37 @@ _TABLES = {
 
 def render(runs: list[Run]) -> str:
     parts = ["\n".join(_setting(runs))]
-    rows = {name: title for run in runs for name, title in run.rows.items()}
     columns = [
         (_heading(column, f"run {number}" if len(runs) > 1 else ""), column)
         for number, run in enumerate(runs, 1)
         for column in run.columns.values()
     ]
-    for heading, units in _TABLES.items():
-        lines = [
-            [f"{title} ({unit})", *cells]
-            for row, title in rows.items()
-            for figure, unit in units.items()
-            if any(cells := [_cell(each.repeats.get(row, []), figure) for _, each in columns])
-        ]
-        if lines:
-            header = ["Work", *(text for text, _ in columns)]
-            table = [header, ["---"] * len(header), *lines]
-            parts += [f"### {heading}", "\n".join(f"| {' | '.join(line)} |" for line in table)]
+    rows = {name: title for run in runs for name, title in run.rows.items()}
+    for heading, units in TABLES.items():
+        if text := table(rows, columns, units):
+            parts += [f"### {heading}", text]
     if checks := [f"- {text}: {said}" for text, each in columns if (said := _checks(each))]:
         parts += ["### Checks", "\n".join(checks)]
     return "\n\n".join(parts) + "\n"
+
+
+def table(
+    rows: dict[str, str],
+    columns: list[tuple[str, Column]],
+    units: dict[str, str],
+    *,
+    with_spread: bool = True,
+) -> str:
+    """A line for each row and each figure in `units`. It is empty if none of them was measured."""
+    lines = [
+        [f"{title} ({unit})", *cells]
+        for row, title in rows.items()
+        for figure, unit in units.items()
+        if any(cells := [_cell(c.repeats.get(row, []), figure, with_spread) for _, c in columns])
+    ]
+    header = ["Work", *(text for text, _ in columns)]
+    whole = [header, ["---"] * len(header), *lines] if lines else []
+    return "\n".join(f"| {' | '.join(line)} |" for line in whole)
 
 
 def _heading(column: Column, run_name: str) -> str:
@@ -51,12 +62,12 @@ def _heading(column: Column, run_name: str) -> str:
     return f"{column.title} ({', '.join(notes)})" if notes else column.title
 
 
-def _cell(repeats: list[Figures], figure: str) -> str:
+def _cell(repeats: list[Figures], figure: str, with_spread: bool) -> str:
     values = [each[figure] for each in repeats if figure in each]
     if not values:
         return ""
     least, median, most = map(_number, (min(values), statistics.median(values), max(values)))
-    return median if least == most else f"{median} ({least} to {most})"
+    return f"{median} ({least} to {most})" if with_spread and least != most else median
 
 
 def _number(value: float) -> str:

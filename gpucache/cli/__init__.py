@@ -1,7 +1,13 @@
 """The `gpucache` and `gpucache-server` commands. Only their flags and output are public.
 
-`main` finds the command that was named, and imports only its file or folder. `server` is the entry
-of `gpucache-server`. The commands share three modules: `arguments` has the common flags and turns
-an error into one line, `operating` connects to a server or a fleet, and `screen` prints what
-clients have named. Every command runs on the main thread.
+`server` is the entry of `gpucache-server`. `main` is that of `gpucache`, and imports only the file
+or folder of the command that was named:
+
+- `status` and `doctor` look at a server or a fleet.
+- `cluster`, `credentials`, `flush`, `cold`, `suspend` and `resume` change one.
+- `demo`, `bench`, `replay` and `engine_spike` try gpucache on a model, a machine or a trace.
+
+The commands share three modules: `arguments` has the common flags and turns an error into one line,
+`operating` connects to a server or a fleet, and `screen` prints what clients have named. Every
+command runs on the main thread.
 """

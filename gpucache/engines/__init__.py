@@ -1,4 +1,4 @@
-"""Integrations with inference engines: one package each for vLLM, SGLang and transformers.
+"""Integrations with inference engines: the packages `vllm`, `sglang` and `transformers`.
 
 Each package derives a contract from its engine's settings, and moves the engine's KV through a
 `gpucache.Client`. A wrong option or an unsupported model raises while the engine starts. Once the

@@ -21,10 +21,18 @@ def report(monkeypatch):
     return pytest.importorskip("report")
 
 
-def test_the_tables_are_those_of_a_full_run_with_no_failure(report):
-    page = text_of("docs/performance.md")
+@pytest.mark.parametrize("name", ["docs/performance.md", "README.md"])
+def test_the_tables_are_those_of_a_full_run_with_no_failure(report, name):
+    page = text_of(name)
+    assert "<!-- SERVING_" in page
     assert report.page(page, RESULTS) == page
     assert (RESULTS["tiny"], RESULTS["failures"]) == (False, {})
+
+
+def test_the_figures_inside_vllm_are_from_one_machine_and_passed_their_checks(report):
+    runs = report.serving_results.read(ROOT / "docs/serving.json")
+    assert [text for run in runs for text in run.failures()] == []
+    assert len({run.machine.boot_id for run in runs}) == 1
 
 
 @pytest.mark.parametrize(
