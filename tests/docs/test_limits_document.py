@@ -124,7 +124,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Audit records of one event": (
             f"{audit.MAX_OF_ONE_EVENT} in {DEFAULT_TIMINGS.audit_window_s:g} s"
         ),
-        "Of those, for one host, or one identity's calls of one kind": audit.MAX_OF_ONE_SUBJECT,
+        "Of those, the records of one host, or of one identity and call": audit.MAX_OF_ONE_SUBJECT,
         "Audit records held while the log cannot be written": audit._MAX_UNWRITTEN,
         "A name in an audit record": f"{audit._MAX_TEXT_CHARS} characters",
         "`STATE/audit.log`": size(audit.ROTATE_AT_BYTES),
