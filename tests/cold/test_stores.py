@@ -6,12 +6,14 @@ import ssl
 import time
 
 import pytest
+from botocore.configprovider import BOTOCORE_DEFAUT_SESSION_VARIABLES
 
 import gpucache
 from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import SETTLE_S
 from gpucache.cold.stores.interface import delete_verified
 from gpucache.cold.stores.opening import open_adapter
+from gpucache.cold.stores.s3_connections import current_call
 from tests.cold.faulty_proxy import FaultyProxy
 from tests.cold.rig import soon
 from tests.support.certificates import LOOPBACK, certify, directory_of
@@ -122,6 +124,37 @@ def test_a_tls_endpoint_is_trusted_only_by_its_ca_and_under_its_name(
     assert trouble(put, store.endpoint.replace("127.0.0.1", "localhost")) is Trouble.UNREACHABLE
     put(store.endpoint)
     assert store.seen == [("PUT", "payloads")]
+
+
+def test_a_certificate_may_name_the_endpoint_in_its_common_name_alone(s3, tmp_path, monkeypatch):
+    authority = certify("ca")
+    directory_of(tmp_path, certify("localhost", authority), authority)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "tls.crt", tmp_path / "tls.key")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.crt"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    with FaultyProxy(s3.port, tls) as store:
+        by_address = open_adapter(s3.new_location(), None, store.endpoint)
+        assert trouble(CALLS["put"], by_address, soon()) is Trouble.UNREACHABLE
+        endpoint = store.endpoint.replace("127.0.0.1", "localhost")
+        CALLS["put"](open_adapter(s3.new_location(), None, endpoint), soon())
+    assert store.seen == [("PUT", "payloads")]
+
+
+@pytest.mark.parametrize("is_old_botocore", [False, True])
+@pytest.mark.parametrize(("setting", "expected"), [("true", 1), ("false", 0)])
+def test_connections_follow_the_keepalive_setting_of_the_aws_config_file(
+    s3, tmp_path, monkeypatch, setting, expected, is_old_botocore
+):
+    (tmp_path / "config").write_text(f"[default]\ntcp_keepalive = {setting}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    if is_old_botocore:
+        monkeypatch.delitem(BOTOCORE_DEFAUT_SESSION_VARIABLES, "tcp_keepalive", raising=False)
+    adapter = open_adapter(s3.new_location(), None, s3.endpoint)
+    CALLS["put"](adapter, soon())
+    with adapter.read(PATH, 0, len(DATA), soon()):
+        sock = current_call().connection.sock
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) == expected
 
 
 @pytest.mark.filterwarnings("ignore::urllib3.exceptions.InsecureRequestWarning")

@@ -14,8 +14,8 @@ from typing import Any
 import botocore.session
 import urllib3
 from botocore.awsrequest import AWSPreparedRequest, AWSResponse
-from botocore.httpsession import ProxyConfiguration, get_cert_path
-from botocore.utils import get_environ_proxies
+from botocore.httpsession import ProxyConfiguration, create_urllib3_context, get_cert_path
+from botocore.utils import ensure_boolean, get_environ_proxies
 
 from gpucache.cold.stores.s3_connections import CONNECTION_CLASSES, current_call
 
@@ -85,12 +85,21 @@ def _tls_options(session: botocore.session.Session, endpoint_url: str) -> dict[s
     if urllib.parse.urlsplit(endpoint_url).scheme != "https":
         return {"cert_reqs": "CERT_NONE"}  # boto3 verifies a TLS proxy only for a TLS endpoint.
     bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-    return {"cert_reqs": "CERT_REQUIRED", "ca_certs": bundle or get_cert_path(True)}
+    return {
+        "cert_reqs": "CERT_REQUIRED",
+        "ca_certs": bundle or get_cert_path(True),
+        # urllib3's own context refuses some certificates that boto3 accepts: one that names its
+        # host only in its common name, and from Python 3.13 one that strays from RFC 5280.
+        "ssl_context": create_urllib3_context(),
+    }
 
 
 def _socket_options(session: botocore.session.Session) -> list[tuple[int, int, int]]:
     options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
-    if session.get_config_variable("tcp_keepalive"):
+    keepalive = session.get_config_variable("tcp_keepalive")
+    if keepalive is None:  # Older releases of botocore read it only from the config file.
+        keepalive = ensure_boolean(session.get_scoped_config().get("tcp_keepalive", False))
+    if keepalive:
         options.append((socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1))
         for name, option in _KEEPALIVE_OPTIONS.items():
             if value := session.get_config_variable(name):
