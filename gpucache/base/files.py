@@ -7,21 +7,30 @@ from pathlib import Path
 
 
 def write_atomically(
-    path: Path, data: bytes, mode: int = 0o600, *, overwrite: bool = True, keep_access: bool = False
+    path: Path,
+    data: bytes,
+    mode: int = 0o600,
+    *,
+    overwrite: bool = True,
+    keep_access: bool = False,
+    inherit_owner: bool = True,
 ) -> None:
     """Writes `path` whole or not at all, and durably. Makes its folder if that is missing.
 
     Without `overwrite`, a file that is there stays as it is, even one that another process made a
     moment ago. With `keep_access`, the new file takes the owner and mode of the one it replaces.
+    With `inherit_owner`, what root makes goes to the owner of the folder that it is made in.
     """
     with contextlib.suppress(FileExistsError):
         path.parent.mkdir(0o700)
-        _inherit_owner(path.parent, path.parent.parent)
+        if inherit_owner:
+            _inherit_owner(path.parent, path.parent.parent)
     fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(fd, "wb") as file:
             os.fchmod(fd, mode)
-            _inherit_owner(fd, path.parent)
+            if inherit_owner:
+                _inherit_owner(fd, path.parent)
             if keep_access:
                 _copy_access(fd, path)
             file.write(data)

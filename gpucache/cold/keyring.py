@@ -104,7 +104,10 @@ class Keyring:
         text = json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2) + "\n"
         try:
             path.parent.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text.encode(), overwrite=overwrite, keep_access=True)
+            # The key may be in any folder, and that folder's owner must not be able to read it.
+            write_atomically(
+                path, text.encode(), overwrite=overwrite, keep_access=True, inherit_owner=False
+            )
         except OSError as error:
             raise ConfigError(f"cannot write the cold key {path}: {error.strerror}") from None
 

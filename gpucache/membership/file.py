@@ -48,7 +48,7 @@ class FileDirectory(ShardDirectory):
             with _locked(path.with_name(f".{path.name}.lock")):
                 if not is_expected(self._load()):
                     return False
-                write_atomically(path, text, _mode_for(path))
+                write_atomically(path, text, _mode_for(path), inherit_owner=False)
                 return True
         except OSError as error:
             raise Unavailable(

@@ -1,6 +1,8 @@
 import os
 import stat
 
+import pytest
+
 from gpucache.cold.keyring import Keyring
 
 
@@ -30,3 +32,15 @@ def test_a_new_key_file_is_synced_and_then_its_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino))
     Keyring.read_or_create(path)
     assert synced == [path.stat().st_ino, tmp_path.stat().st_ino]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can write another user's files")
+def test_a_key_that_root_makes_in_another_users_folder_is_not_given_to_that_user(tmp_path):
+    os.chown(tmp_path, 4321, 4321)
+    path, nested = tmp_path / "cold.key", tmp_path / "keys/cold.key"
+    keyring = Keyring.read_or_create(path)
+    Keyring.read_or_create(nested)
+    assert [each.stat().st_uid for each in (path, nested, nested.parent)] == [0, 0, 0]
+    os.chown(path, 1234, 1234)
+    keyring.rotated().save(path)
+    assert path.stat().st_uid == 1234

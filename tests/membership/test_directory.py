@@ -229,3 +229,10 @@ def test_publishing_into_a_folder_that_is_missing_does_not_make_it(tmp_path):
     with pytest.raises(Unavailable, match="its folder must exist"):
         open_directory(tmp_path / "typo" / "fleet.toml")._publish(snapshot_of(1, "a"))
     assert not (tmp_path / "typo").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can write another user's files")
+def test_a_snapshot_that_root_publishes_in_another_users_folder_stays_roots(tmp_path):
+    os.chown(tmp_path, 4321, 4321)
+    assert open_directory(tmp_path / "fleet.toml")._publish(snapshot_of(1, "a"))
+    assert (tmp_path / "fleet.toml").stat().st_uid == 0
