@@ -26,11 +26,11 @@ _MAX_TEXT_CHARS = 300
 
 
 class Audit:
-    """Queues records and writes them. Only the trio thread calls it, and it never blocks there.
+    """Queues records and writes them. Only the trio thread calls it, except for `check`.
 
-    It writes to `path` if that is set, and otherwise to `own_path`, which it rotates itself. After
-    a failed write the records stay queued. Records past a limit are dropped, and their number is
-    recorded at the end of the window.
+    A worker thread writes to `path` if that is set, and otherwise to `own_path`, which it rotates.
+    After a failed write the records stay queued. Records past a limit are dropped, and their number
+    is recorded at the end of the window.
     """
 
     def __init__(

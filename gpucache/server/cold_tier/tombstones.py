@@ -22,7 +22,7 @@ class Tombstones:
     """The queue of tombstones, and the tasks that write them. Only the trio thread calls it.
 
     A failed write is tried again until it succeeds. A tombstone that is still queued when the
-    server dies is lost, which is why no invalidation is confirmed before then.
+    server dies is lost, so an invalidation is confirmed only once its tombstone is written.
     """
 
     def __init__(
