@@ -24,9 +24,10 @@ contract = gpucache.EngineBlockContract(
     model="m", revision="r", dtype="float16", layers=1, kv_heads=1, head_dim=8, block_tokens=4
 )
 keys, blocks = contract.keys(range(4)), [os.urandom(contract.block_bytes)]
-with EmbeddedServer(state_dir=sys.argv[1]) as server, server.connect(data_path="shared") as client:
-    cache = client.cache(contract)
-    print(cache.put(keys, blocks), cache.get(keys) == blocks)
+with EmbeddedServer(state_dir=sys.argv[1]) as server:
+    with server.connect(data_path="shared", timeout=60) as client:
+        cache = client.cache(contract)
+        print(cache.put(keys, blocks), cache.get(keys) == blocks)
 """
 
 

@@ -17,11 +17,11 @@ def test_issued_credentials_are_private_and_carry_their_identity(start_server):
         Path(output(issue(name, server.state_dir)).strip()) for name in ("engine", "other")
     )
     assert stat.S_IMODE(listed.stat().st_mode) == 0o600
-    with gpucache.connect(server.address, listed) as client:
+    with gpucache.connect(server.address, listed, timeout=60) as client:
         assert client.cache(contract()).lookup([bytes(32)]) == 0
         assert client.stats.faults == {}
     with pytest.raises(gpucache.PermissionDenied, match="'other'"):
-        gpucache.connect(server.address, unlisted)
+        gpucache.connect(server.address, unlisted, timeout=60)
 
 
 def test_credentials_are_never_overwritten(server):

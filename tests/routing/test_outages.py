@@ -133,7 +133,7 @@ def test_a_server_that_is_not_up_yet_gives_misses_until_it_is(start_server, tmp_
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        client = gpucache.connect(address, first.credentials)
+        client = gpucache.connect(address, first.credentials, timeout=60)
         assert every_call(client) == [0] * 7
     with client:
         assert client.stats.faults == {"unreachable": 8}

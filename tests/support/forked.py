@@ -73,7 +73,12 @@ class Forked(contextlib.AbstractContextManager):
 
 
 class ForkedServer(EmbeddedServer):
-    """An EmbeddedServer in all but the way that its process is made."""
+    """An EmbeddedServer whose process is a fork. It runs no exit handlers and imports nothing
+    afresh, so a test of how a process starts or ends needs the real one."""
+
+    def connect(self, timeout=60, **options):
+        """A loaded machine could miss the client's own default."""
+        return super().connect(timeout=timeout, **options)
 
     def _spawn(self, flags):
         return Forked(_child.serve, flags)

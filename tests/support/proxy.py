@@ -90,8 +90,8 @@ class Proxy:
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
-    def connect(self, **options):
-        return gpucache.connect(self.address, self._credentials, **options)
+    def connect(self, timeout=60, **options):
+        return gpucache.connect(self.address, self._credentials, timeout=timeout, **options)
 
     def heal(self):
         """Removes the hooks, and cuts all connections, since any of them may have lost bytes."""

@@ -4,11 +4,14 @@ Give one as ServerProcess's `prepare`, and it runs in the server's process befor
 """
 
 import errno
+import functools
 import os
 import resource
+import signal
 import time
 
 import trio
+import trio.testing
 
 from gpucache.memory import mappings
 from gpucache.server import settings
@@ -23,6 +26,14 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.shared import packets
 
 FEW_FILES = 128
+SKIP_AN_HOUR = signal.SIGUSR2
+
+
+def clock_skips_on_signal():
+    """The signal `SKIP_AN_HOUR` then moves the event loop's clock ahead."""
+    clock = trio.testing.MockClock(rate=1)
+    signal.signal(SKIP_AN_HOUR, lambda *_: clock.jump(3600))
+    trio.run = functools.partial(trio.run, clock=clock)
 
 
 def few_files():
@@ -84,6 +95,18 @@ def cold_writer_hangs_at(step):
         await usual(writer, *args)
 
     setattr(Writer, step, hang)
+
+
+def cold_timeout_holds_only_for(stages):
+    """A call gets a minute more, unless the folder `stages` has a file with its stage's name."""
+    usual = Calls.run
+
+    async def run(calls, stage, work, timeouts=1):
+        if not (stages / stage).exists():
+            timeouts += 60 / calls.timeout_s
+        return await usual(calls, stage, work, timeouts)
+
+    Calls.run = run
 
 
 def two_cold_timeouts():

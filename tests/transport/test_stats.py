@@ -30,7 +30,7 @@ def test_payload_is_counted_apart_and_shared_copies_are_not_traffic(server, data
 
 def test_an_rpc_counts_its_two_frames_and_only_once_it_is_complete(server):
     keys = chain(CONTRACT, 6, uuid.uuid4())
-    sent = len(frames.pack(0, messages.Lookup([encode(CONTRACT)], b"".join(keys), wait_ms=2500)))
+    sent = len(frames.pack(0, messages.Lookup([encode(CONTRACT)], b"".join(keys), wait_ms=5000)))
     received = len(frames.pack(0, messages.Found(b"\0")))
 
     def traffic():

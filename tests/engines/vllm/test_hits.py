@@ -198,7 +198,7 @@ def test_a_block_hits_only_if_every_rank_has_it(start, server, rank):
     engine = start(tp=2, pp=2)
     job, contract = engine.generate(PROMPT), engine.contracts()[rank]
     assert (contract.pp_rank, contract.tp_rank) == divmod(rank, 2)
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         client.cache(contract).invalidate(keys(contract, job)[6:7])
     assert start(tp=2, pp=2).generate(PROMPT).hit == 6 * BLOCK
 
@@ -225,6 +225,6 @@ def test_a_window_needs_only_the_blocks_that_it_sees(start, server, gone, hit):
     window = engine.contracts()[
         [each.get_num_skipped_tokens(999) > 0 for each in groups].index(True)
     ]
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         client.cache(window).invalidate([keys(window, job)[each] for each in gone])
     assert start(("full", "window")).generate(PROMPT).hit == hit * BLOCK

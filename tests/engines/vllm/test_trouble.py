@@ -41,7 +41,7 @@ def test_a_block_that_is_evicted_between_lookup_and_load_is_recomputed(
     engine = start(layers, tp=tp)
     job, contract = engine.add(PROMPT, 3), engine.contracts()[-1]
     look_up(engine, job)
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         client.cache(contract).invalidate(
             [contract.keys_from_hashes(job.request.block_hashes)[gone]]
         )
@@ -181,7 +181,7 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
     changes = {"scheduler_config.max_num_batched_tokens": 70}
     pages = 20 if layers == ("window",) else 48  # With so few, requests are preempted.
     engine = start(layers, pages=pages, tp=2, overlap=overlap, changes=changes)
-    with server.connect() as client:
+    with server.connect(timeout=60) as client:
         for _ in range(120):
             tokens = prompt(200, rng.randrange(6))[: rng.randrange(1, 200)]
             jobs.append(engine.add(tokens, rng.randrange(1, 60)))

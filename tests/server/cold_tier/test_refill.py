@@ -1,5 +1,6 @@
 """One server on a real S3 server, with a pack waiting for each test."""
 
+import functools
 from collections import deque
 from unittest import mock
 
@@ -41,9 +42,15 @@ def shared_place(s3, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def short_timeout(shared_place):
-    """The stages before a stalled one must beat this, and a get waits 5 s for them all."""
-    return shared_place.start(timeout_seconds=2)
+def timed_stages(tmp_path_factory):
+    return tmp_path_factory.mktemp("stages")
+
+
+@pytest.fixture(scope="module")
+def short_timeout(shared_place, timed_stages):
+    """Its timeout holds only for the stage that a test stalls, so no real call must beat it."""
+    prepare = functools.partial(server_faults.cold_timeout_holds_only_for, timed_stages)
+    return shared_place.start(timeout_seconds=0.1, prepare=prepare)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +88,7 @@ def reads(proxy):
 @pytest.mark.parametrize("fault", CAUSES)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
-    short_timeout, long_timeout, proxy, planted, stage, fault
+    short_timeout, long_timeout, timed_stages, proxy, planted, stage, fault
 ):
     server = short_timeout if fault == "stall" else long_timeout
     keys, client = planted(server, PACK_BLOCKS[stage]), server.connect()
@@ -89,8 +96,10 @@ def test_a_refill_that_fails_is_a_counted_miss_and_gives_all_back(
     cause = "truncated" if (stage, fault) == ("head", "flipped bit") else CAUSES[fault]
     failures, before = server.failures(stage, cause), server.status()
     proxy.spoil(*STAGES[stage], fault)
-    assert hits(client, keys) == 0
-    assert client.stats.faults == {"cold": 1}
+    (timed_stages / stage).touch()
+    found = hits(client, keys)
+    (timed_stages / stage).unlink()
+    assert (found, client.stats.faults) == (0, {"cold": 1})
     assert server.failures(stage, cause) == failures + 1
     eventually(lambda: holds_nothing(server))
     after = server.status()

@@ -141,19 +141,32 @@ def test_closing_tls_ends_the_connection_although_the_socket_stays_open(server):
 
 
 def test_whatever_is_left_half_sent_is_hung_up_on_but_an_idle_client_is_not(launch):
-    server = launch(timings=Timings(stall_s=1, authenticate_s=2))
+    server = launch(config="leases.seconds = 3600", timings=Timings(stall_s=0.2))
     idle, stalled = server.wire(), server.wire()
     idle.reserve(CONTRACT, KEYS)
     lanes = [idle.lane(), idle.lane()]
     lanes[0].socket.sendall(b"half")
     lanes[1].socket.sendall(lanes[1].request(Op.WRITE, 1, 2, 4096) + b"half")
     stalled.socket.sendall(frames.pack(1, m.Status())[:-1])
+    for sock in [stalled.socket, *(lane.socket for lane in lanes)]:
+        assert until_closed(sock) == b""
+    assert idle.commit(2) == m.Counted(0)
+
+
+def test_the_time_to_authenticate_ends_only_connections_that_have_not(launch):
+    timings = Timings(authenticate_s=3000, stall_s=7200)
+    server = launch(timings=timings, prepare=server_faults.clock_skips_on_signal)
     unauthenticated = [server.enter_context(each(server)) for each in (dial, dial, dial_unix)]
     unauthenticated[0].sendall(b"\x16\x03\x01")
     unauthenticated.append(server.wire(hello=False).socket)
-    for sock in [*unauthenticated, stalled.socket, *(lane.socket for lane in lanes)]:
+    # The server accepts in order, so once these have been answered it has accepted all the above.
+    idle = server.wire()
+    idle.attach()
+    idle.put(CONTRACT, KEYS)
+    server.process.send_signal(server_faults.SKIP_AN_HOUR)
+    for sock in unauthenticated:
         assert until_closed(sock) == b""
-    assert idle.commit(2) == m.Counted(0)
+    assert idle.get(CONTRACT, KEYS) == blocks_for(CONTRACT, KEYS)
 
 
 def test_a_client_that_reads_no_replies_is_hung_up_on(launch):

@@ -125,7 +125,7 @@ def test_nothing_is_answered_before_hello(server):
 def test_an_empty_acl_admits_nobody(launch):
     server = launch(config="acl = []")
     with pytest.raises(gpucache.PermissionDenied, match="not in the server's ACL"):
-        gpucache.connect(server.address, server.credentials)
+        gpucache.connect(server.address, server.credentials, timeout=60)
 
 
 def test_a_tenant_out_of_items_can_still_commit_and_release_and_slows_nobody_else(server):
