@@ -7,6 +7,7 @@ import pickle
 import sys
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from gpucache.cli.demo import command as demo
 from gpucache.cli.demo.outcome import Outcome
@@ -23,13 +24,13 @@ def _no_network(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
-@pytest.fixture(autouse=True)
-def _quick_server(monkeypatch):
+@pytest.fixture
+def quick_server(monkeypatch):
     monkeypatch.setattr(demo, "EmbeddedServer", ForkedServer)
 
 
 @pytest.fixture
-def steps_in_this_process(monkeypatch):
+def steps_in_this_process(monkeypatch, quick_server):
     """Each engine process would spend seconds on importing torch and transformers."""
 
     def step(*arguments):
@@ -87,6 +88,15 @@ def test_a_fresh_process_restores_what_the_first_computed(capfd):
     assert len(set(report["tokens"])) > 1
 
 
+@pytest.mark.release
+def test_a_fresh_process_restores_what_real_weights_computed(capfd):
+    if not try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors"):
+        pytest.skip("the default model is not on disk; `gpucache demo` downloads it")
+    report = passing_report(capfd, "--tokens", "100")
+    assert (report["prompt_tokens"], report["restored_tokens"]) == (100, 96)
+    assert report["text"]
+
+
 def test_a_saved_model_gets_a_prompt_of_the_length_asked_and_answers_in_words(
     steps_in_this_process, model_directory
 ):
@@ -109,7 +119,6 @@ def test_a_model_of_llama_3_8bs_shape_gets_its_kv_back_on_the_gpu(capfd):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--model", "no-such/model\x1b[2J"], "cannot load the model"),
         (["--model", "random:huge"], "random:tiny"),
         (["--model", "random:tiny", "--tokens", "9000"], "--tokens 8168 or fewer"),
     ],
@@ -117,6 +126,13 @@ def test_a_model_of_llama_3_8bs_shape_gets_its_kv_back_on_the_gpu(capfd):
 def test_a_wrong_model_or_length_gets_one_line(steps_in_this_process, flags, words):
     line = refusal(*flags)
     assert words in line
+    assert line.isprintable()
+
+
+def test_a_failure_in_an_engine_process_is_one_line_and_nothing_else(quick_server, capfd):
+    assert main(["demo", "--model", "no-such/model\x1b[2J"]) == 1
+    [line] = capfd.readouterr().err.splitlines()
+    assert "cannot load the model" in line
     assert line.isprintable()
 
 
@@ -133,7 +149,7 @@ def test_without_torch_it_says_what_to_install(monkeypatch):
         ({"tokens": [1, 3]}, "tokens differ"),
     ],
 )
-def test_any_mismatch_fails_the_demo(monkeypatch, difference, words):
+def test_any_mismatch_fails_the_demo(quick_server, monkeypatch, difference, words):
     good = Outcome(1, 0.1, 64, "digest", [1, 2], None)
     steps = {
         "prepare": ModelPlan("model", "cpu", "CPU", "float32", [0] * 65, 1024),

@@ -4,7 +4,9 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ from tests.support.forked import Forked
 # The state directory is the test's own, through GPUCACHE_STATE_DIR.
 FLAGS = ["--listen", "127.0.0.1:0"]
 SMALL = [*FLAGS, "--host-memory", "16MiB"]
+INSTALLED = Path(sysconfig.get_path("scripts"))
 
 
 @contextlib.contextmanager
@@ -44,6 +47,19 @@ def test_a_first_start_needs_no_config_and_prints_one_line():
     with running(subprocess.Popen(words, stdout=subprocess.PIPE, text=True)) as line:
         address = re.fullmatch(r"ready (127\.0\.0\.1:[1-9]\d*)\n", line)[1]
         assert report(command("status", "--json"))["address"] == address
+
+
+@pytest.mark.skipif(not (INSTALLED / "gpucache-server").exists(), reason="it is not installed")
+def test_the_installed_commands_serve_report_and_refuse():
+    def run(name, *words):
+        return subprocess.run([INSTALLED / name, *words], capture_output=True, text=True)
+
+    words = [INSTALLED / "gpucache-server", *SMALL]
+    with running(subprocess.Popen(words, stdout=subprocess.PIPE, text=True)) as line:
+        assert line == f"ready {report(run('gpucache', 'status', '--json'))['address']}\n"
+    refused = run("gpucache-server", *FLAGS, "--host-memory", "900TiB")
+    assert refused.stdout == ""
+    assert "lower --host-memory" in complaint(refused)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

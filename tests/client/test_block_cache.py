@@ -32,6 +32,7 @@ def fresh(client, block_bytes, count):
     ("block_bytes", "count"),
     [
         *[(size, 5) for size in (1, 17, 4095, 4097)],
+        (32 << 10, 2048),  # These are the blocks of a prompt of 32K tokens.
         (100_003, 45),
         ((256 << 10) - 1, 9),
         (256 << 10, 9),

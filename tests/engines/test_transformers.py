@@ -41,6 +41,12 @@ def prompt(length, rows=1):
     return torch.randint(5, 200, (rows, length), generator=torch.Generator().manual_seed(1))
 
 
+def chat(tokenizer, *turns):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+
+
 def run(prefixes, tokens, **arguments):
     """The output, and how many tokens were restored for it."""
     before = prefixes.restored_tokens
@@ -98,9 +104,7 @@ def wrap(client, revision):
 
 def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, wrap, smol):
     model, tokenizer = smol
-    chat = [{"role": "user", "content": "My cat is called Biscuit. What is my cat called?"}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    tokens = inputs["input_ids"]
+    tokens = chat(tokenizer, "My cat is called Biscuit. What is my cat called?")["input_ids"]
     kv, prefixes = DynamicCache(), wrap(model)
     run(prefixes, tokens, past_key_values=kv)
     output, restored = run(prefixes, tokens)
@@ -134,6 +138,19 @@ def test_a_chats_next_turn_restores_the_models_own_answer(wrap):
     output, restored = run(prefixes, second_turn := torch.cat([first_turn, prompt(5)], dim=1))
     assert torch.equal(output, model.generate(second_turn, **GREEDY))
     assert restored == 48
+
+
+@pytest.mark.release
+def test_a_real_models_answer_is_restored_after_it_went_through_the_chat_template(wrap, smol):
+    model, tokenizer = smol
+    prefixes, question = wrap(model), "Describe the sea."
+    first = chat(tokenizer, question)
+    asked = first["input_ids"].shape[1]
+    output = prefixes.generate(**first, do_sample=False, max_new_tokens=24)
+    answer = tokenizer.decode(output[0, asked:], skip_special_tokens=True)
+    second = chat(tokenizer, question, answer, "And the sky?")
+    assert torch.equal(prefixes.generate(**second, **GREEDY), model.generate(**second, **GREEDY))
+    assert prefixes.restored_tokens > asked
 
 
 def test_the_revision_is_the_hub_commit_or_must_be_stated(client, smol, tmp_path):

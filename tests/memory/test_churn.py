@@ -9,7 +9,7 @@ from tests.support.server_process import ServerProcess, acl
 from tests.support.servers import status
 
 MIB = 1 << 20
-ROOM_BYTES = 64 * MIB
+ROOM_BYTES = 128 * MIB  # In less room, a leak of all of it would hide in the 100 MiB allowed below.
 TENANTS = {"default": "shared", "ann": "tcp", "bob": "shared"}
 BLOCK_BYTES = [4096, 40_000, 300_000, MIB, 5 * MIB]
 

@@ -229,8 +229,11 @@ def test_a_server_renews_its_own_certificate_once_a_third_of_its_life_is_left(la
     install(days=(-56, 35))
     round_trip(server.address, server.credentials)
     assert days_left() == 35
-    install(days=(-66, 25))
+    # It has 90 days and one for skew, and comes due in two seconds with no change to any file.
+    install(days=(-61, 30 + 3 / 86_400))
     eventually(lambda: days_left() == 90)
+    presented = x509.load_der_x509_certificate(server.wire().socket.getpeercert(binary_form=True))
+    assert presented == x509.load_pem_x509_certificate(state.server_file.read_bytes())
     round_trip(server.address, server.credentials)
 
 

@@ -41,7 +41,7 @@ def test_a_chain_longer_than_the_room_keeps_its_head(batch):
     assert rig.stored(keys("long", 200)) == [True] * 64 + [False] * 136
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_eviction_is_exactly_lru_with_batches_and_pins(seed):
     rig, choose = Rig(ROOM), random.Random(seed)
     order, pins = [], []  # the next to leave comes last

@@ -48,7 +48,7 @@ def test_two_full_tiers_swap_blocks_and_evict_at_most_one_batch():
     assert rig.store.blocks.evicted <= 4
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(4))
 def test_moves_end_and_lose_nothing_while_the_host_has_room(seed):
     rig, choose = Rig(512 * MIB, 16 * MIB), random.Random(seed)
     sizes = [100, 200, 64 * KIB, MIB, 3 * MIB + 1, 20 * MIB]

@@ -15,13 +15,15 @@ def figures_of(name, *words):
 
 def test_a_trace_hits_on_a_fleet_as_on_one_shard_and_survives_each_shard_s_death(tmp_path):
     draw, trace = random.Random(0), tmp_path / "trace.jsonl"
+    asked = []
     with trace.open("w") as file:
         for _ in range(80):
             chat, length = draw.randrange(1, 25), draw.randrange(1, 20)
             ids = [0, *range(100 * chat, 100 * chat + length)]
+            asked += ids
             print(json.dumps({"input_length": 512 * len(ids), "hash_ids": ids}), file=file)
     whole, grown, killed = figures_of("trace", trace, "--shards", 2)
-    assert whole["hits_on_the_fleet"] == whole["hits_on_one_shard"] > 0
+    assert whole["hits_on_the_fleet"] == whole["hits_on_one_shard"] == len(asked) - len(set(asked))
     assert whole["requests_that_differ"] == killed["corrupt_blocks"] == 0
     assert 0.1 < grown["share_of_keys_lost"] < 0.6
     # Every chain has the same first block, so nothing hits while that block's shard is dead.

@@ -6,6 +6,7 @@ import threading
 import traceback
 import uuid
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -90,12 +91,14 @@ def test_a_commit_that_overtakes_a_broken_lane_is_a_miss_and_no_error(server):
 
 
 def give_lanes_a_short_timeout(monkeypatch):
-    """Control requests keep the client's long timeout, so a slow machine cannot fail them."""
-    move, timeout_s = Lanes.move, 0.1
+    """Cuts the client's timeout of 30 s to 0.1 s for lanes alone. Control requests keep all of it,
+    so a slow machine cannot fail them."""
+    move = Lanes.move
 
     def move_briefly(lanes, grant, first, memory, deadline):
-        lanes._timeout_s = timeout_s
-        return move(lanes, grant, first, memory, Deadline.after(timeout_s))
+        assert deadline.left_s() <= lanes._timeout_s == 30
+        with mock.patch.object(lanes, "_timeout_s", 0.1):
+            return move(lanes, grant, first, memory, Deadline.after(0.1))
 
     monkeypatch.setattr(Lanes, "move", move_briefly)
 
