@@ -21,7 +21,6 @@ import boto3
 from botocore.config import Config
 
 from gpucache.measuring.workload import await_memory
-from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.transport.wire.messages import MAX_WAIT_MS
 from tests.cold import s3_server
 from tests.cold.rig import Place, put
@@ -35,7 +34,7 @@ HOT_KEYS = chain(HOT, 16, "hot")
 
 
 def started(place: Place, room_bytes: int):
-    server = place.start(room_bytes, timings=DEFAULT_TIMINGS, flush_seconds=600)
+    server = place.start(room_bytes, timings=None, flush_seconds=600)
     await_memory(server)
     return server
 

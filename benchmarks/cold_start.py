@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 from gpucache.cold.format import Kind
-from gpucache.server.timings import DEFAULT_TIMINGS
 from tests.cold.rig import Place, draft_of, hits
 from tests.support.blocks import contract_of
 
@@ -39,7 +38,7 @@ class Unsynced:
 
 def measure(blocks: int, pack_blocks: int) -> dict:
     with tempfile.TemporaryDirectory() as home, Place(Path(home), Path(home, "cold")) as place:
-        with place.start(timings=DEFAULT_TIMINGS) as empty:
+        with place.start(timings=None) as empty:
             empty_bytes = empty.kernel_says("VmHWM")
         adapter = Unsynced(Path(place.location))
         for start in range(0, blocks, pack_blocks):
@@ -48,7 +47,7 @@ def measure(blocks: int, pack_blocks: int) -> dict:
             draft.put_payload(adapter, 0)
             draft.put_manifest(adapter, 0)
         began = time.perf_counter()
-        server = place.start(timings=DEFAULT_TIMINGS, loaded=False)
+        server = place.start(timings=None, loaded=False)
         ready_s, client, lookups = time.perf_counter() - began, server.connect(), []
         while server.cold()["state"] == "loading":
             for _ in range(20):

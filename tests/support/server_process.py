@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 
 from gpucache.cli import server
 from gpucache.security.state_directory import State
@@ -26,7 +28,10 @@ def _serve(flags, timings, prepare):
 
 
 class ServerProcess(contextlib.ExitStack):
-    """`timings` changes its waits, and `prepare` is one of `server_faults`."""
+    """`timings` changes its waits, and `prepare` is one of `server_faults`.
+
+    With `timings=None` it is the unchanged command in a new interpreter, as a benchmark needs.
+    """
 
     def __init__(
         self, directory, host_memory="16MiB", *, config="", timings=DEFAULT_TIMINGS, prepare=None
@@ -39,7 +44,13 @@ class ServerProcess(contextlib.ExitStack):
         flags = ["--config", directory / "config.toml", "--state-dir", self.state_dir]
         flags += ["--listen", "127.0.0.1:0", "--host-memory", str(host_memory)]
         with self.log.open("w") as log:
-            self.process = Forked(_serve, list(map(str, flags)), timings, prepare, stderr=log)
+            if timings is None:
+                command = [sys.executable, "-m", server.__name__, *flags]
+                self.process = subprocess.Popen(
+                    command, stdout=subprocess.PIPE, stderr=log, text=True
+                )
+            else:
+                self.process = Forked(_serve, list(map(str, flags)), timings, prepare, stderr=log)
         self.enter_context(self.process)
         self.callback(self.process.kill)
         word, _, self.address = self.process.stdout.readline().strip().partition(" ")

@@ -111,7 +111,7 @@ def test_any_run_of_requests_is_answered_and_leaves_nothing_held(launch):
         answered = [wire.next_frame() for _ in asked]
         assert {frame.request_id for frame in answered} == asked
         seen |= {type(frame.message) for frame in answered}
-        # Bob has no mapping, so whatever he does, he must read only what he wrote.
+        # The tenant "bob" has no mapping, so it must read only what it wrote.
         bob, contract, keys = wires[1], rng.choice(CONTRACTS[:2]), rng.choices(KEYS, k=3)
         positions = m.unpack_numbers(bob.reserve(contract, keys, wait_ms=5).positions)
         if blocks := blocks_for(contract, [keys[each] for each in positions]):

@@ -86,7 +86,7 @@ def test_room_reaches_another_tenant_only_in_new_zeroed_segments(launch):
     ann.release()
 
     granted = bob.reserve(contract, keys[:1], shared=True, wait_ms=50)
-    assert (granted.count, granted.cause) == (0, Cause.FULL)  # Ann still has it all mapped
+    assert (granted.count, granted.cause) == (0, Cause.FULL)  # "ann" still has it all mapped
     assert anns.next(m.Unmap)[0].segment in old
     for segment in old:
         anns.tell(m.Unmapped(segment))
@@ -100,5 +100,5 @@ def test_room_reaches_another_tenant_only_in_new_zeroed_segments(launch):
         handle, fd = bobs.want(segment)
         assert os.pread(fd, handle.size_bytes, 0) == bytes(handle.size_bytes)
         os.pwrite(fd, b"b" * handle.size_bytes, 0)
-    # Nor does an FD that Ann kept show her anything of Bob's.
+    # Nor does an FD that the first tenant kept show anything of the second's.
     assert {byte for fd in old.values() for byte in os.pread(fd, 1 << 20, 0)} == {ord("a")}
