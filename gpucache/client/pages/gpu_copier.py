@@ -192,8 +192,9 @@ class GpuCopier:
             elif stretches:
                 self._launch(blocks, band, blocks.on_gpu, len(on_host), _THREAD_BLOCKS_OVER_PCIE)
             if job.on_layers and band.layers_done and chosen.stop >= len(job.page_ids):
-                events = [device.create_event() for _ in streams]
-                for event, stream in zip(events, streams, strict=True):
+                # An earlier lease of the load may still be on streams that this one does not use.
+                events = [device.create_event() for _ in self._streams]
+                for event, stream in zip(events, self._streams, strict=True):
                     device.record(event, stream)
                 job.on_layers(band.layers_done, events)
         for event, stream in zip(table.events, streams, strict=False):
