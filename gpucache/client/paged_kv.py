@@ -20,7 +20,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpucache.base.deadline import timed_out
 from gpucache.base.threads import ThreadPool, hand_over
 from gpucache.client.pages.cpu import CpuPages
 from gpucache.client.pages.gpu import GpuPages
@@ -116,7 +115,7 @@ class PagedKV:
     ) -> Transfer:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
-        packed, deadline = pack_keys(keys), self._shards.deadline()
+        packed, deadline = pack_keys(keys), self._shards.deadline().cancellable()
         # A worker spins while it waits for the GPU, so it may as well spin for a reply too.
         spin = self._pages.device is not None
         leases = self._shards.transfer(
@@ -182,9 +181,8 @@ class PagedKV:
 
         def mover(lease: HeldLease) -> AbstractContextManager[int]:
             for other in earlier:
-                clash = not other.done and np.isin(state.page_ids, other.page_ids).any()
-                if clash and not other.wait(state.deadline.left_s()):
-                    raise timed_out()
+                if not other.done and np.isin(state.page_ids, other.page_ids).any():
+                    state.deadline.wait_for(other.wait)
             state.wait_for_engine(state.deadline)
             return self._moving(state, lease)
 

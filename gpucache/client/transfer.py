@@ -44,7 +44,8 @@ class Transfer:
         """Ask the transfer to stop, without waiting for it.
 
         A save stores nothing that it reads after this call, so its pages may be reused at once. A
-        load may still write to its pages until it is done.
+        load may still write to its pages until it is done. That takes about 50 ms at most, even if
+        the server hangs, plus the time of the copies that are already on the GPU.
         """
         self._state.cancel()
 
@@ -134,6 +135,6 @@ class TransferState:
 
     def cancel(self) -> None:
         with self._changed:
-            self.deadline.cancelled = True
+            self.deadline.cancel()
             if not self._started and not self.done:
                 self.finish(0)

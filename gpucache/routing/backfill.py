@@ -50,14 +50,14 @@ class Backfills:
     def close(self) -> None:
         self._closed = True
         if deadline := self._under_way:
-            deadline.cancelled = True
+            deadline.cancel()
         self._worker.close()
 
     def after_fork(self) -> None:
         self._worker.after_fork()
 
     def _fill(self, contract: EngineBlockContract, keys: bytes) -> None:
-        self._under_way = deadline = self._context.deadline()
+        self._under_way = deadline = self._context.deadline().cancellable()
         if self._closed:
             return
         transfer = ShardTransfer(self._local.part(keys), Call(contract, True, deadline))

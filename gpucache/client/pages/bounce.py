@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from gpucache.base.deadline import Deadline, timed_out
+from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.errors import Fault
 
@@ -25,8 +25,7 @@ class BounceBuffers:
 
     @contextlib.contextmanager
     def borrowed(self, size_bytes: int, deadline: Deadline) -> Iterator[int]:
-        if not self._permits.acquire(timeout=deadline.left_s()):
-            raise timed_out()
+        deadline.acquire(self._permits)
         address = room = 0
         with contextlib.suppress(IndexError):
             address, room = self._idle.pop()

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpucache.base.deadline import Deadline, timed_out
+from gpucache.base.deadline import Deadline
 from gpucache.client.pages.bounce import BounceBuffers
 from gpucache.client.pages.interface import PageCopy, stretches_of
 from gpucache.cuda.device import KERNEL_THREADS, Device
@@ -283,8 +283,7 @@ class GpuCopier:
 
     @contextlib.contextmanager
     def _locked(self, deadline: Deadline) -> Iterator[None]:
-        if not self._lock.acquire(timeout=deadline.left_s()):
-            raise timed_out()
+        deadline.acquire(self._lock)
         try:
             yield
         finally:

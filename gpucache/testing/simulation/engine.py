@@ -151,13 +151,13 @@ class Engine:
     ) -> int:
         """Run a transfer as PagedKV does, and cancel it at a random moment."""
         held = Buffers(buffers, len(keys), BLOCK_BYTES, writable=not is_fill)
-        deadline, clock = self._shards.deadline(), self._world.clock
+        deadline, clock = self._shards.deadline().cancellable(), self._world.clock
 
         def mover(lease: HeldLease) -> AbstractContextManager[int]:
             return nullcontext(lease.move(held.spans(lease.grant.positions)))
 
         def cancel() -> None:
-            deadline.cancelled = True
+            deadline.cancel()
             if is_fill:  # The engine may reuse a cancelled save's pages at once.
                 self._blocks.returned(buffers)
 

@@ -7,6 +7,7 @@ Python, because its thread returns from each call with cold caches and the other
 GIL meanwhile. All of a record's steps are therefore laid out before the first begins.
 """
 
+import math
 import socket
 import struct
 import time
@@ -85,16 +86,20 @@ class Scratch:
 class Lane:
     """One end of a lane: a socket, and a seal for each direction. One thread at a time may use it.
 
-    Each method takes `left_s`, which returns how long the next socket call may take. After a Fault
-    the stream may have stopped inside a record, so the owner must close the socket.
+    Each method takes `left_s`, which returns how long the next socket call may take. It is asked
+    again at least every `poll_s`, so that it can raise. After a Fault the stream may have stopped
+    inside a record, so the owner must close the socket.
     """
 
-    def __init__(self, sock: socket.socket, send_key: bytes, receive_key: bytes) -> None:
+    def __init__(
+        self, sock: socket.socket, send_key: bytes, receive_key: bytes, poll_s: float = math.inf
+    ) -> None:
         sock.setblocking(True)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
         self.outgoing = Seal(send_key)
         self.incoming = Seal(receive_key)
+        self._poll_s = poll_s
         self._timeout_s = 0.0
 
     def send_small(self, plain: bytes, left_s: Callable[[], float]) -> None:
@@ -148,14 +153,17 @@ class Lane:
 
     def _pump(self, buffers: ByteViews, left_s: Callable[[], float], *, sending: bool) -> None:
         while buffers:
+            timeout_s = min(left_s(), self._poll_s)
             try:
-                if not 0 <= self._timeout_s - (timeout_s := left_s()) < _TIMEOUT_SLACK_S:
+                if not 0 <= self._timeout_s - timeout_s < _TIMEOUT_SLACK_S:
                     self._set_timeout(timeout_s)
                 if sending:
                     done = self.socket.sendmsg(buffers, (), _NO_SIGNAL)
                 else:
                     done = self.socket.recvmsg_into(buffers, 0, _WAIT_ALL)[0]
             except BlockingIOError:
+                if timeout_s == self._poll_s:
+                    continue
                 raise timed_out() from None
             except OSError as error:
                 raise Fault(Cause.UNREACHABLE, f"a lane broke: {error.strerror}") from None

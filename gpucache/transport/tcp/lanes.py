@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from gpucache.base.deadline import Deadline, timed_out
+from gpucache.base.deadline import CANCEL_POLL_S, Deadline
 from gpucache.base.threads import ThreadPool
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
@@ -157,8 +157,7 @@ class Lanes:
 
     @contextlib.contextmanager
     def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
-        if not self._permits.acquire(timeout=deadline.left_s()):
-            raise timed_out()
+        deadline.acquire(self._permits)
         began, pool = time.monotonic(), self._pool
         with self._lock:
             scratch = pool.scratch.pop() if pool.scratch else None
@@ -209,7 +208,7 @@ class Lanes:
             self._sockets.add(sock)
         try:
             sock.sendall(records.OPENING.pack(records.LANE_MAGIC, WIRE_VERSION, ticket.ticket))
-            return Lane(sock, ticket.to_server_key, ticket.to_client_key)
+            return Lane(sock, ticket.to_server_key, ticket.to_client_key, CANCEL_POLL_S)
         except OSError as error:
             self._discard(sock)
             raise Fault(Cause.UNREACHABLE, f"a lane could not be opened: {error}") from None
