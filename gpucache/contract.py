@@ -127,8 +127,16 @@ class EngineBlockContract:
             digests.append(digest())
         return _routed(digests)
 
-    def keys_from_hashes(self, hashes: Iterable[bytes | str | int]) -> list[bytes]:
-        """Returns keys for an engine's own chained block hashes, from the chain's first block."""
+    def keys_from_hashes(
+        self, hashes: Iterable[bytes | str | int], *, after: Sequence[bytes] = ()
+    ) -> list[bytes]:
+        """Returns keys for an engine's own chained block hashes.
+
+        The hashes begin at the chain's first block, or else `after` holds all the keys before them.
+        The time taken does not grow with `after`.
+        """
+        if not isinstance(after, Sequence) or isinstance(after, bytes | str):
+            raise InvalidArgument(f"after must be a list of keys, not {type(after).__name__}")
         seeded = self._seeded(b"hashes")
         digests = []
         for value in listed("hashes", hashes):
@@ -140,7 +148,7 @@ class EngineBlockContract:
             else:
                 raise InvalidArgument("a block hash must not be empty")
             digests.append(block.digest())
-        return _routed(digests)
+        return _routed(digests, after)
 
     def _seeded(self, *parts: bytes) -> "hashlib._Hash":
         # The seed holds only what all of an engine's ranks agree on, so that their keys are equal.
@@ -240,16 +248,21 @@ def integers(name: str, values: Any) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=False)
 
 
-def _routed(digests: list[bytes]) -> list[bytes]:
+def _routed(digests: list[bytes], earlier: Sequence[bytes] = ()) -> list[bytes]:
     """Gives each run of blocks (0; 1-3; 4-15; ...) the route of the run's first block.
 
     A route is a key's first bytes, which choose its shard. A short chain thus needs few shards,
     and a long one is still spread over several.
     """
     keys = np.frombuffer(bytearray(b"".join(digests)), np.uint8).reshape(-1, KEY_BYTES)
-    first = 1
-    while first < len(keys):
-        keys[first + 1 : 4 * first, :ROUTE_BYTES] = keys[first, :ROUTE_BYTES]
+    first, start = 1, len(earlier)
+    while first < start + len(keys):
+        if first >= start:
+            run = keys[first - start : 4 * first - start, :ROUTE_BYTES]
+            run[1:] = run[0]
+        elif 4 * first > start:
+            route = np.frombuffer(pack_keys([earlier[first]]), np.uint8, ROUTE_BYTES)
+            keys[: 4 * first - start, :ROUTE_BYTES] = route
         first *= 4
     return list(keys.view(f"V{KEY_BYTES}").ravel().tolist())
 

@@ -159,6 +159,21 @@ def test_routes_come_in_runs_that_grow_fourfold(keys):
     assert runs == [1, 3, 12, 48, 192, 44]
 
 
+@pytest.mark.parametrize("step", [1, 2, 3, 7, 64, 299])
+def test_a_chain_that_is_extended_has_the_keys_of_the_whole_chain(step):
+    keys = []
+    for start in range(0, 1100, step):
+        keys += CONTRACT.keys_from_hashes(range(start, min(start + step, 1100)), after=keys)
+    assert keys == CONTRACT.keys_from_hashes(range(1100))
+    assert CONTRACT.keys_from_hashes([], after=keys) == []
+
+
+@pytest.mark.parametrize("after", [5, bytes(64), iter([]), [b"short"] * 2])
+def test_a_chain_is_extended_only_from_a_list_of_keys(after):
+    with pytest.raises(InvalidArgument, match="key"):
+        CONTRACT.keys_from_hashes([1], after=after)
+
+
 def test_keys_are_equal_across_an_engines_ranks():
     rank = changed(tp_rank=1, pp_rank=1, cp_rank=1, layers=3, kv_heads=1, layer_bytes=[1, 2, 3])
     assert rank.keys(TOKENS) == CONTRACT.keys(TOKENS)

@@ -33,11 +33,14 @@ class Group:
     def has_window(self) -> bool:
         return self.skipped_tokens(_LONGER_THAN_ANY_WINDOW_TOKENS) > 0
 
-    def keys(self, prefix: bytes, hashes: Sequence[bytes], tokens: int) -> list[bytes]:
+    def extend_keys(
+        self, keys: list[bytes], prefix: bytes, hashes: Sequence[bytes], tokens: int
+    ) -> None:
+        """Appends to a request's `keys` until they cover `tokens`, so that each is derived once."""
         # vLLM chains its hashes, so the last hash in a block identifies the whole block.
         step = self.block_tokens // self.hash_tokens
-        last = hashes[step - 1 : tokens // self.hash_tokens : step]
-        return self.contracts[0].keys_from_hashes([prefix + each for each in last])
+        if last := hashes[(len(keys) + 1) * step - 1 : tokens // self.hash_tokens : step]:
+            keys += self.contracts[0].keys_from_hashes([prefix + each for each in last], after=keys)
 
     def needed(self, local_tokens: int, tokens: int) -> slice:
         """The blocks to load so that an engine with `local_tokens` can continue after `tokens`."""

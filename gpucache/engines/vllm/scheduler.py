@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpucache import ConfigError, EngineBlockContract, Error
@@ -48,6 +48,8 @@ class _RequestState:
     local_tokens: int = 0
     admitted: bool = False  # Once this is set, a failed load is recomputed and not retried.
     saved_tokens: int = 0
+    # These are the keys derived so far in this era. Groups of one block size share them.
+    keys_by_block_tokens: dict[int, list[bytes]] = field(default_factory=dict)
 
 
 class ConnectorScheduler:
@@ -186,7 +188,7 @@ class ConnectorScheduler:
     def _start_era(self, era: bytes | None) -> None:
         self._era = era
         for state in self._states.values():
-            state.lookup = None
+            state.lookup, state.keys_by_block_tokens = None, {}
 
     def _state_of(self, request: Any) -> _RequestState:
         state = self._states.get(request.request_id)
@@ -216,10 +218,12 @@ class ConnectorScheduler:
     def _keys(self, state: _RequestState, tokens: int) -> list[list[bytes]]:
         assert self._era is not None
         prefix, hashes = self._era + state.adapter_stamp, state.request.block_hashes
-        # Groups with the same block size have the same keys, so each size is hashed once.
-        by_size = {group.block_tokens: group for group in self._groups}
-        keys = {size: group.keys(prefix, hashes, tokens) for size, group in by_size.items()}
-        return [keys[group.block_tokens] for group in self._groups]
+        by_group = []
+        for group in self._groups:
+            keys = state.keys_by_block_tokens.setdefault(group.block_tokens, [])
+            group.extend_keys(keys, prefix, hashes, tokens)
+            by_group.append(keys[: tokens // group.block_tokens])
+        return by_group
 
     def _look_up(self, state: _RequestState, tokens: int) -> _Lookup:
         keys = self._keys(state, tokens)
