@@ -1,6 +1,6 @@
 """Decides who may do what, and how fast. It runs before the store, and does no I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpucache.errors import Cause, Fault
@@ -85,8 +85,13 @@ class HotSecurity:
         keys: int = 0,
         items_per_key: int = 1,
         bytes_per_key: int = 0,
+        find_moving: Callable[[], Sequence[int]] | None = None,
     ) -> int:
-        """Check the ACL and then the tenant's rates. Return how many keys pass, and charge them."""
+        """Check the ACL and then the tenant's rates. Return how many keys pass, and charge them.
+
+        `find_moving` gives the positions of the keys whose bytes will move, if not all will. Only
+        those limit how many keys pass, but the caller must still `refund` the others.
+        """
         entry = self.identify(identity)
         if permission not in entry.permissions:
             raise Fault(
@@ -99,11 +104,19 @@ class HotSecurity:
                     Cause.DENIED,
                     f"{identity!r} may not use the namespace {namespace!r}; add it in the ACL",
                 )
-        charges = self._charges(entry.tenant, items_per_key, bytes_per_key)
-        allowed = min([keys, *(bucket.affords(cost, now) for bucket, cost in charges)])
+        by_items = self._charges(entry.tenant, items_per_key, 0)
+        by_bytes = self._charges(entry.tenant, 0, bytes_per_key)
+        allowed = min([keys, *(bucket.affords(cost, now) for bucket, cost in by_items)])
+        for bucket, cost in by_bytes:
+            moving, blocks = (
+                find_moving() if find_moving else range(keys),
+                bucket.affords(cost, now),
+            )
+            if blocks < len(moving):
+                allowed = min(allowed, moving[blocks])
         if keys and not allowed:
             raise Fault(Cause.RATE_LIMITED, f"the tenant {entry.tenant!r} is over its rate")
-        for bucket, cost in charges:
+        for bucket, cost in by_items + by_bytes:
             bucket.level -= allowed * cost
         return allowed
 

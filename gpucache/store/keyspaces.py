@@ -73,6 +73,10 @@ class Keyspaces:
     def __contains__(self, keyspace: Keyspace) -> bool:
         return self.by_id.get(keyspace.id) is keyspace and not keyspace.flushed
 
+    def find(self, tenant: str, contract: EngineBlockContract) -> Keyspace | None:
+        """The contract's keyspace, if it has one. Unlike `use`, this changes nothing."""
+        return self._by_tenant.get(tenant, {}).get(contract)
+
     def use(self, tenant: str, contract: EngineBlockContract) -> Keyspace | None:
         """The contract's keyspace, made if need be. None if the tenant may have no more."""
         own = self._by_tenant[tenant]

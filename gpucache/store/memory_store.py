@@ -117,6 +117,15 @@ class MemoryStore:
             present &= found
         return present
 
+    def missing(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> Sequence[int]:
+        """The positions of the keys that a fill would have to store. Nothing is changed."""
+        if (keyspace := self.blocks.keyspaces.find(tenant, contract)) is None:
+            return range(len(keys) // KEY_BYTES)
+        positions: list[int] = np.flatnonzero(
+            self.blocks.index.find(keyspace.names(keys)) < 0
+        ).tolist()
+        return positions
+
     def use(self, keyspace: Keyspace, keys: bytes) -> int:
         """Record a use of a chain that takes no lease. Returns the stamp of its first key."""
         self._clock += _STAMPS_PER_CHAIN

@@ -212,6 +212,10 @@ class Dispatcher:
     ) -> m.Reply | PendingReply:
         contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
         permission = Permission.WRITE if is_fill else Permission.READ
+        if is_fill:
+            # Stored blocks do not move. If they counted, no chain could outgrow one second's bytes.
+            missing = functools.partial(self.store.missing, holder.tenant, contract, request.keys)
+            admit = functools.partial(admit, find_moving=missing)
         keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
         return self._leasing.grant(holder, request, contract, keys, limited, now)
 

@@ -87,6 +87,22 @@ def test_a_lease_and_an_invalidation_stop_at_the_first_key_of_another_shard(shar
     assert shard.ask(m.Invalidate(CONTRACT, STAYS + LEAVES, 2)) == m.Counted(1, Cause.NOT_OWNER)
 
 
+def test_a_chain_grows_past_a_second_of_the_byte_rate_since_stored_blocks_are_free():
+    shard = Shard("", rates={"t": TenantLimits(bytes_per_second=3 * 4 * KIB)})
+    whole, holder = b"".join(bytes([number]) * 32 for number in range(12)), shard.peer.holder
+    for stored in range(0, 12, 3):
+        granted = shard.lease(m.ReservePut, whole)
+        assert m.unpack_numbers(granted.positions).tolist() == [stored, stored + 1, stored + 2]
+        shard.store.begin_copy(holder, holder.newest_number, 0, 3, is_fill=True)
+        shard.store.end_copy(holder.leases[holder.newest_number], 0, 3)
+        assert shard.store.commit(holder, holder.newest_number, 3) == stored + 3
+        # This second's bytes are spent, so the stored head passes and no new block does.
+        spent = shard.lease(m.ReservePut, whole)
+        assert (spent.count, spent.positions) == (stored + 3, b"")
+        assert spent.cause is (Cause.RATE_LIMITED if stored < 9 else None)
+        shard.now += 1
+
+
 def test_a_shard_answers_one_epoch_ahead_and_no_further(shard):
     assert shard.lease(m.Get, STAYS, 2).count == 1
     assert refusal(shard.lease(m.Get, STAYS, 3)) is Cause.SHARD_BEHIND
