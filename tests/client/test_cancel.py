@@ -8,7 +8,7 @@ import pytest
 from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
 from tests.support.blocks import blocks_for, chain, contract_of
-from tests.support.members import Members, stopped
+from tests.support.members import Members, keys_owned, stopped
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, after, on_lanes, swallow
 from tests.support.servers import eventually, status
@@ -80,14 +80,13 @@ def test_a_cancel_ends_the_wait_for_an_earlier_transfer_of_the_same_pages(server
 
 
 def test_a_cancel_ends_the_wait_for_one_hung_shard_of_a_fleet(tmp_path):
-    keys = chain(CONTRACT, 6)
+    keys = keys_owned("cancel", "ab", "ababab")
     with Members(tmp_path) as fleet:
         servers = [fleet.start(name) for name in "ab"]
         fleet.apply("ab")
         with fleet.connect(HOUR_S) as client:
             pages = registered(client)
             assert pages.save(keys, range(6)).result() == 6
-            assert [status(each)["blocks"] for each in servers].count(0) == 0
             with stopped(servers[0]):
                 assert cancel_once_started(pages.load(keys, range(6))) == 0
 

@@ -9,6 +9,7 @@ from toy_engine import WrongBytes, prompt
 from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from gpucache import EngineBlockContract
 from tests.support import vllm_pages
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -55,6 +56,19 @@ def test_the_gpu_tests_tensors_lie_in_memory_as_vllms_do(start, order, split):
 def test_a_block_may_be_several_of_the_kernels_pages(start, layout):
     start(layout=layout, kernel_tokens=4).generate(PROMPT)
     assert start(layout=layout, kernel_tokens=4).generate(PROMPT).hit == 10 * BLOCK
+
+
+def test_each_key_of_a_request_is_derived_once_however_long_it_decodes(start, monkeypatch):
+    engine, usual, derived = start(), EngineBlockContract.keys_from_hashes, []
+
+    def counting(contract, hashes, **options):
+        derived.extend(hashes)
+        return usual(contract, hashes, **options)
+
+    monkeypatch.setattr(EngineBlockContract, "keys_from_hashes", counting)
+    answer = engine.generate(PROMPT, 8 * BLOCK).tokens
+    assert len(derived) == len(set(derived)) == 18
+    assert start().generate(PROMPT + answer).hit == 18 * BLOCK
 
 
 def test_blocks_travel_over_tcp_too(start):
