@@ -106,7 +106,7 @@ class GpuCopier:
                 _Slot(own(device.allocate(RING_SLOT_BYTES), device.free), s) for s in slot_streams
             ]
             self._ring = itertools.cycle(self._slots)
-            tables = [
+            self._tables = [
                 _Table(
                     own(device.allocate(8 * TABLE_ENTRIES), device.free),
                     own(device.allocate_pinned(8 * TABLE_ENTRIES), device.free_pinned),
@@ -114,7 +114,7 @@ class GpuCopier:
                 )
                 for _ in range(_ROUNDS_QUEUED)
             ]
-            self._tables = itertools.cycle(tables)
+            self._next_tables = itertools.cycle(self._tables)
             self._owned = owned.pop_all()
 
     @contextlib.contextmanager
@@ -131,7 +131,7 @@ class GpuCopier:
                 if self._suspended:
                     raise Fault(Cause.CANCELLED, "the client is suspended; call its resume()")
                 for start in range(0, count, step):
-                    table = next(self._tables)
+                    table = next(self._next_tables)
                     # Only the last round is waited for at the end, so earlier ones must be done.
                     self._finish(pending)
                     self._finish(table.pending)
@@ -178,7 +178,9 @@ class GpuCopier:
         device, blocks = self.device, self._upload(job, chosen, table)
         on_host = blocks.addresses[blocks.on_gpu :]
         stretches = list(stretches_of(on_host, block_bytes)) if len(on_host) else []
-        streams = self._streams if stretches else [self._main]
+        # A layer's events stand for the load's earlier leases too, which may still be in the ring.
+        ring_is_busy = any(len(each.pending) > 1 for each in self._tables)
+        streams = self._streams if stretches or ring_is_busy else [self._main]
         if stretches:
             device.record(table.events[0], self._main)
             for stream in streams[1:]:
@@ -192,9 +194,8 @@ class GpuCopier:
             elif stretches:
                 self._launch(blocks, band, blocks.on_gpu, len(on_host), _THREAD_BLOCKS_OVER_PCIE)
             if job.on_layers and band.layers_done and chosen.stop >= len(job.page_ids):
-                # An earlier lease of the load may still be on streams that this one does not use.
-                events = [device.create_event() for _ in self._streams]
-                for event, stream in zip(events, self._streams, strict=True):
+                events = [device.create_event() for _ in streams]
+                for event, stream in zip(events, streams, strict=True):
                     device.record(event, stream)
                 job.on_layers(band.layers_done, events)
         for event, stream in zip(table.events, streams, strict=False):
