@@ -22,7 +22,7 @@ from gpucache.client.connecting import connect
 from gpucache.client.control_plane import ControlPlane
 from gpucache.client.paged_kv import PagedKV
 from gpucache.client.transfer import Transfer
-from gpucache.contract import EngineBlockContract
+from gpucache.contract import KEY_BYTES, ROUTE_BYTES, EngineBlockContract
 from gpucache.errors import (
     AuthenticationError,
     ConfigError,
@@ -33,9 +33,12 @@ from gpucache.errors import (
 )
 from gpucache.membership.change import MembershipChange
 from gpucache.membership.snapshot import Member, Snapshot
+from gpucache.routing.lookup import Source
 from gpucache.transport.stats import ClientIoStats
 
 __all__ = [
+    "KEY_BYTES",
+    "ROUTE_BYTES",
     "AuthenticationError",
     "BlockCache",
     "Client",
@@ -50,6 +53,7 @@ __all__ = [
     "PagedKV",
     "PermissionDenied",
     "Snapshot",
+    "Source",
     "Transfer",
     "Unavailable",
     "connect",

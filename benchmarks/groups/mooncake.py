@@ -18,7 +18,7 @@ from loopback import await_port, free_port, raise_loopback
 
 from gpucache.measuring.rows import Row, expect_count, gb_per_s
 from gpucache.measuring.workload import Bytes, expect_equal
-from gpucache.transport.tcp.lanes import lanes_per_shard
+from gpucache.transport.parts import lanes_per_shard
 from groups import GIB, MIB, Jobs, Scale, renamed
 from groups.tcp import Rig
 

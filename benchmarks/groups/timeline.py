@@ -9,7 +9,7 @@ from unittest import mock
 
 from gpucache.client.paged_kv import PagedKV
 from gpucache.client.pages.gpu_copier import GpuCopier
-from gpucache.client.transfer import TransferState
+from gpucache.client.transfer import Mark
 from gpucache.cuda.device import Device
 from gpucache.measuring.pages import EnginePages, Start
 from gpucache.measuring.rows import Row
@@ -18,9 +18,9 @@ from gpucache.transport.control.requests import Requests
 # A milestone is the first or the last return from a method.
 MILESTONES = {
     "request sent": (Requests, "ask", min),
-    "page ids checked": (PagedKV, "_checked", min),
-    "stream marked": (TransferState, "mark", min),
-    "worker awake": (TransferState, "start", min),
+    "page ids checked": (PagedKV, "_check", min),
+    "stream marked": (Mark, "record", min),
+    "engine awaited": (Mark, "wait", min),
     "answer read": (Requests, "_answer", min),
     "first kernel queued": (Device, "launch", min),
     "copies done": (GpuCopier, "_finish", max),

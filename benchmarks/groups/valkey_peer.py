@@ -11,7 +11,7 @@ from loopback import await_port, free_port
 
 from gpucache.measuring.rows import gb_per_s
 from gpucache.measuring.workload import Bytes, expect_equal
-from gpucache.transport.tcp.lanes import lanes_per_shard
+from gpucache.transport.parts import lanes_per_shard
 
 _READ_BYTES = 1 << 20
 _PIPELINE_BLOCKS = 4

@@ -1,14 +1,20 @@
 """The clock, waits and threads that the client uses. Any thread."""
 
+import contextlib
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from gpucache.errors import Cause, Fault
+
 T = TypeVar("T")
+
+MAX_HELPERS = 64  # This many of a client's threads may work on parts of other threads' calls.
+_MAX_THREADS = 1024  # Each user of the pool bounds its own jobs, so this is only a backstop.
 
 
 class Scheduler:
@@ -26,7 +32,7 @@ class Scheduler:
         threading.Thread(target=work, name=name, daemon=True).start()
 
     def workers(self, count: int, name: str) -> Executor:
-        return ThreadPoolExecutor(count, name)
+        return PromptExecutor(count, name)
 
     def token(self) -> bytes:
         return secrets.token_bytes(16)
@@ -48,27 +54,116 @@ class Scheduler:
 SYSTEM = Scheduler()
 
 
-def hand_over(workers: Executor, job: Callable[[], T]) -> Future[T]:
-    """Like `submit`, but if this raises, the job never runs.
+class ThreadPool:
+    """A client's one pool of threads. Any thread may call, also from inside a job.
 
-    A pool queues a job before it starts a thread. If that fails or is interrupted, another of its
-    threads would still take the job, and nobody would wait for it.
+    A job that raises leaves the pool as it was. If no thread can start, or the pool is closed,
+    `start` raises a Fault and its job never runs, while `run` does the jobs on the caller's thread.
     """
-    deciding, accepted = threading.Lock(), False
 
-    def run() -> T:
-        with deciding:
-            if not accepted:
-                raise CancelledError
-        return job()
+    def __init__(self, scheduler: Scheduler = SYSTEM) -> None:
+        self._scheduler = scheduler
+        self.after_fork()
 
-    with deciding:
-        future = workers.submit(run)
-        accepted = True
-    return future
+    def after_fork(self) -> None:
+        self._workers = self._scheduler.workers(_MAX_THREADS, "gpucache-worker")
+        self._helpers = threading.Semaphore(MAX_HELPERS)
+
+    def start(self, job: Callable[[], T]) -> Future[T]:
+        """Begins a job on another thread. The caller must bound how many it has under way."""
+        deciding, accepted = threading.Lock(), False
+
+        def run() -> T:
+            # If `submit` was interrupted after it had queued the job, nobody waits for it.
+            with deciding:
+                if not accepted:
+                    raise CancelledError
+            return job()
+
+        try:
+            with deciding:
+                future = self._workers.submit(run)
+                accepted = True
+        except RuntimeError as why:
+            raise Fault(Cause.BUSY, f"there is no thread for a call: {why}") from None
+        return future
+
+    def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Runs the jobs at the same time, and returns their results in order.
+
+        The caller runs the first job, and any that no thread has taken. No job is still running
+        when this returns or raises.
+        """
+        if len(jobs) == 1:
+            return [jobs[0]()]
+        futures: dict[int, Future[T]] = {}
+        results: dict[int, T] = {}
+        helpers, taken = self._helpers, 0
+        try:
+            with contextlib.suppress(Fault):
+                while taken + 1 < len(jobs) and helpers.acquire(blocking=False):
+                    taken += 1
+                    futures[taken] = self.start(jobs[taken])
+            for index, job in enumerate(jobs):
+                if index not in futures or futures[index].cancel():
+                    results[index] = job()
+        finally:
+            try:
+                self._scheduler.wait_all(each for each in futures.values() if not each.cancel())
+            finally:
+                if taken:
+                    helpers.release(taken)
+        return [results[i] if i in results else futures[i].result() for i in range(len(jobs))]
+
+    def close(self) -> None:
+        """Returns at once. Each thread ends after its job."""
+        self._workers.shutdown(wait=False)
 
 
-class ThreadPool(Executor):
+class JobQueue:
+    """Jobs that nobody waits for, of which `at_once` at a time run on a pool. Any thread may add.
+
+    A job must not raise. If `add` raises a Fault, its job never runs.
+    """
+
+    def __init__(self, pool: ThreadPool, at_once: int, most_queued: int) -> None:
+        self._pool = pool
+        self._at_once = at_once
+        self._most_queued = most_queued
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._running = 0
+
+    def add(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            if len(self._jobs) >= self._most_queued:
+                raise Fault(Cause.BUSY, f"{self._most_queued} calls wait for a thread")
+            if self._running < self._at_once:
+                self._pool.start(self._work)
+                self._running += 1
+            self._jobs.append(job)
+
+    def _work(self) -> None:
+        try:
+            while job := self._next():
+                job()
+        except BaseException:
+            with self._lock:
+                self._running -= 1
+            raise
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._lock:
+            if self._jobs:
+                return self._jobs.popleft()
+            self._running -= 1
+            return None
+
+
+class PromptExecutor(Executor):
     """Runs jobs in order on up to `count` threads, which start when needed. Any thread may submit.
 
     `submit` wakes an idle thread itself. The threads of one `ThreadPoolExecutor` wake each other in

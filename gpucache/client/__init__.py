@@ -5,13 +5,16 @@
 
 - `BlockCache.get` and `put` move them to and from host memory, which `buffers` checks. These calls
   block.
-- `BlockCache.register` returns a `PagedKV` (`paged_kv`), whose worker threads move them to and from
-  the engine's own pages. The engine follows each load or save through a `Transfer` (`transfer`).
-  The folder `pages` works out where the pages are, and does the copying.
+- `BlockCache.register` returns a `PagedKV` (`paged_kv`), which moves them to and from the engine's
+  own pages in the background. The engine follows each load or save through a `Transfer`
+  (`transfer`). The folder `pages` works out where the pages are, and does the copying.
 
-Both ways ask `routing.ShardedClient` for leases, and give it a `Mover`: a function that copies one
-lease's blocks. Routing picks the shards and turns their faults into a shorter prefix. This package
-supplies the memory at the engine's end.
+Both ways give `routing.ShardedClient` a call with a `Memory`, which is the engine's end of it.
+Routing picks the shards and turns their faults into a shorter prefix.
+
+A load passes through these files, in this order: `paged_kv` checks it, `transfer_queue` decides
+when it runs, `batch` joins it with others, `routing.executor` and `routing.leases` take its leases,
+a data path reaches the blocks, and `page_memory` copies them into the pages.
 
 `resources` holds what a Client must give back when it is suspended or closed. Two files serve
 operators: `control_plane` changes a fleet's membership, and `suspending` suspends a server.

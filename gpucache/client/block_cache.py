@@ -1,7 +1,7 @@
 """BlockCache: moves one contract's blocks to and from host buffers. Any thread may call."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from gpucache.client.paged_kv import PagedKV
 from gpucache.client.pages.layout import Layout
 from gpucache.client.resources import Resources
 from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
-from gpucache.memory.spans import Spans
-from gpucache.routing.leases import Mover
-from gpucache.transport.session import HeldLease
+from gpucache.memory.spans import Addresses, Spans
+from gpucache.routing.plan import Call
+from gpucache.transport.host_memory import HostMemory
 
 
 class BlockCache:
@@ -30,11 +30,11 @@ class BlockCache:
 
     def lookup(self, keys: Iterable[bytes]) -> int:
         """The length of the stored prefix, in blocks."""
-        return prefix_length(self._resources.shards().contains([self.contract], pack_keys(keys)))
+        return prefix_length(self._resources.shards().locate([self.contract], pack_keys(keys)) != 0)
 
     def contains(self, keys: Iterable[bytes]) -> list[bool]:
         """For each key, whether it is stored."""
-        present = self._resources.shards().contains([self.contract], pack_keys(keys))
+        present = self._resources.shards().locate([self.contract], pack_keys(keys)) != 0
         return list(present.tolist())
 
     def put(self, keys: Iterable[bytes], blocks: Iterable[Any]) -> int:
@@ -46,15 +46,14 @@ class BlockCache:
         size = self.contract.block_bytes
         blocks: dict[int, memoryview] = {}
 
-        def into_new_memory(lease: HeldLease) -> AbstractContextManager[int]:
-            memory = np.empty(len(lease.grant.positions) * size, np.uint8)
-            moved = lease.move(Spans.at(memory.ctypes.data, memory.size))
+        def new_memory(positions: Addresses) -> Spans:
+            memory = np.empty(len(positions) * size, np.uint8)
             view = memory.data
-            for index, position in enumerate(lease.grant.positions[:moved].tolist()):
+            for index, position in enumerate(positions.tolist()):
                 blocks[position] = view[index * size : (index + 1) * size]
-            return nullcontext(moved)
+            return Spans.at(memory.ctypes.data, memory.size)
 
-        count = self._move(pack_keys(keys), into_new_memory, is_fill=False)
+        count = self._move(pack_keys(keys), new_memory, is_fill=False)
         return [blocks[position] for position in range(count)]
 
     def get_into(self, keys: Iterable[bytes], buffers: Iterable[Any]) -> int:
@@ -80,14 +79,10 @@ class BlockCache:
     def _move_buffers(self, keys: Iterable[bytes], buffers: Iterable[Any], *, is_fill: bool) -> int:
         packed, size = pack_keys(keys), self.contract.block_bytes
         held = Buffers(buffers, len(packed) // KEY_BYTES, size, writable=not is_fill)
+        return self._move(packed, held.spans, is_fill=is_fill)
 
-        def mover(lease: HeldLease) -> AbstractContextManager[int]:
-            return nullcontext(lease.move(held.spans(lease.grant.positions)))
-
-        return self._move(packed, mover, is_fill=is_fill)
-
-    def _move(self, keys: bytes, mover: Mover, *, is_fill: bool) -> int:
+    def _move(self, keys: bytes, locate: Callable[[Addresses], Spans], *, is_fill: bool) -> int:
         shards = self._resources.shards()
-        transfer = shards.transfer(self.contract, keys, is_fill=is_fill, deadline=shards.deadline())
-        with closing(transfer):
-            return transfer.run(mover)
+        call = Call(self.contract, is_fill, HostMemory(locate, shards.pool), shards.deadline())
+        with closing(shards.transfer(call, keys)) as transfer:
+            return transfer.run()

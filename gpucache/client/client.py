@@ -2,19 +2,21 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Self, TypeVar
 
 from gpucache.client import suspending
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
-from gpucache.errors import InvalidArgument
-from gpucache.routing.owners import Flags
+from gpucache.errors import Cause, Fault, InvalidArgument, one_line
+from gpucache.routing.lookup import Sources
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire.messages import MAX_CONTRACTS
+
+T = TypeVar("T")
 
 
 class Client:
@@ -39,25 +41,29 @@ class Client:
 
         The future's callbacks run on the thread that reads replies, so they must not wait either.
         """
-        each = (
-            [contracts]
-            if isinstance(contracts, EngineBlockContract)
-            else listed("contracts", contracts)
-        )
-        if not 0 < len(each) <= MAX_CONTRACTS:
-            raise InvalidArgument(f"give 1 to {MAX_CONTRACTS} contracts, not {len(each)}")
-        length: Future[int] = Future()
-        length.set_running_or_notify_cancel()
+        return self._look_up(contracts, keys, lambda found: prefix_length(found != 0))
 
-        def measure(present: Future[Flags]) -> None:
-            if mistake := present.exception():
-                length.set_exception(mistake)
-            else:
-                length.set_result(prefix_length(present.result()))
+    def contains_async(
+        self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]
+    ) -> Future[list[bool]]:
+        """Like `lookup_async`, but says for each key whether it is stored."""
+        return self._look_up(contracts, keys, lambda found: list((found != 0).tolist()))
 
-        shards = self._resources.shards()
-        shards.contains_async(list(map(_checked, each)), pack_keys(keys)).add_done_callback(measure)
-        return length
+    def locate_async(
+        self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]
+    ) -> Future[bytes]:
+        """Like `lookup_async`, but gives a byte for each key, which is its `Source`."""
+        return self._look_up(contracts, keys, lambda found: found.tobytes())
+
+    def count_fault(self, cause: str, detail: str) -> None:
+        """Count a shortfall that the caller met in `stats.faults`, and log the first of its cause.
+
+        `cause` is one of the words in `stats.faults`. A running engine uses this for an `Error`
+        that it must not raise, and for work that it sheds.
+        """
+        if cause not in list(Cause):
+            raise InvalidArgument(f"cause must be one of {', '.join(Cause)}, not {cause!r:.60}")
+        self._resources.recorder.fault(Fault(Cause(cause), one_line(str(detail))))
 
     def prepare_gpu(self, device: int = 0) -> None:
         """Take the fixed GPU staging now, before the engine sizes its own cache from what is free.
@@ -104,6 +110,22 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _look_up(
+        self,
+        contracts: Sequence[EngineBlockContract],
+        keys: Iterable[bytes],
+        convert: Callable[[Sources], T],
+    ) -> Future[T]:
+        each = (
+            [contracts]
+            if isinstance(contracts, EngineBlockContract)
+            else listed("contracts", contracts)
+        )
+        if not 0 < len(each) <= MAX_CONTRACTS:
+            raise InvalidArgument(f"give 1 to {MAX_CONTRACTS} contracts, not {len(each)}")
+        shards = self._resources.shards()
+        return shards.locate_async(list(map(_checked, each)), pack_keys(keys), convert)
 
 
 def _close_abandoned(resources: Resources) -> None:

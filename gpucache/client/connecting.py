@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from gpucache.base.threads import ThreadPool
 from gpucache.client.client import Client
 from gpucache.errors import AuthenticationError, ConfigError, InvalidArgument
 from gpucache.membership.directory import Follower, ShardDirectory, names_directory
@@ -80,9 +81,9 @@ def open_shards(
     locate_local = None if local is None else _locator(local, state)
     tls, recorder = _tls(find_credentials(credentials, where)), StatsRecorder()
     ledger = Ledger(timeout_s) if retry_mutations else None
-    context = ClientContext(
-        Sockets(tls, timeout_s, recorder), timeout_s, data_path, recorder, ledger
-    )
+    pool = ThreadPool()
+    network = Sockets(tls, timeout_s, recorder, pool)
+    context = ClientContext(network, timeout_s, data_path, recorder, pool, ledger)
     local_server = OneServer(locate_local, context) if locate_local else None
     if local_server and data_path == "shared":  # Only the local server must offer the shared path.
         context = dataclasses.replace(context, data_path="auto")

@@ -26,7 +26,7 @@ class Resources:
     """
 
     def __init__(self, shards: ShardedClient) -> None:
-        self.stats = shards.stats
+        self.stats, self.recorder = shards.stats, shards.recorder
         self._shards = shards
         self._closed = False
         self._reset()

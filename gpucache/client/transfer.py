@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 from gpucache.base.deadline import Deadline
@@ -11,7 +13,7 @@ from gpucache.memory.spans import Addresses
 
 
 class Transfer:
-    """One load or save, made by `PagedKV.load` or `PagedKV.save`. Any thread may call.
+    """One load or save, made by a `PagedKV`. Any thread may call.
 
     The transfer may touch its pages until it is done. After that, whether it succeeded, failed,
     timed out or was cancelled, it never touches them again.
@@ -40,6 +42,16 @@ class Transfer:
         """
         self._state.wait_layer(layer, stream)
 
+    def timing(self) -> tuple[float, float] | None:
+        """When the transfer began and ended, by `time.monotonic`; None until it has done both.
+
+        The time that it spent in the queue or waiting for the engine's stream is left out.
+        """
+        state = self._state
+        if not state.done or state.began_at is None:
+            return None
+        return min(state.began_at + state.mark.waited_s, state.ended_at), state.ended_at
+
     def cancel(self) -> None:
         """Ask the transfer to stop, without waiting for it.
 
@@ -50,51 +62,76 @@ class Transfer:
         self._state.cancel()
 
 
-class TransferState:
-    """One transfer's progress, which the engine's threads share with PagedKV's worker.
+class Mark:
+    """The work that was on the engine's stream when a batch was queued. Any thread may wait.
 
-    The engine calls `mark`, and what `Transfer` forwards. The worker calls `start`, waits for the
-    engine, reports the layers as they arrive, and calls `finish`. A transfer that is refused or
-    cancelled before `start` is finished by the engine's thread instead. `finish` wakes every waiter
-    and destroys the transfer's CUDA events, whatever the outcome.
+    A wait that raises a Fault changes nothing. Whoever ends the batch's last transfer calls
+    `discard`.
+    """
+
+    def __init__(self, pages: Pages, pause_s: float) -> None:
+        self.stream: int | None = None
+        self.waited_s = 0.0
+        self._pages = pages
+        self._pause_s = pause_s
+        self._event: int | None = None
+        self._is_done = True
+
+    def record(self, stream: Any) -> None:
+        self.stream, self._event = self._pages.mark(stream) or (None, None)
+        self._is_done = self._event is None
+
+    def wait(self, deadline: Deadline) -> None:
+        if not self._is_done and self._event is not None:
+            began = time.monotonic()
+            self._pages.wait_for_mark(self._event, deadline, self._pause_s)
+            self._is_done, self.waited_s = True, max(self.waited_s, time.monotonic() - began)
+
+    def discard(self) -> None:
+        event, self._event = self._event, None
+        if event is not None:
+            self._pages.discard([event])
+
+
+class TransferState:
+    """One transfer's progress, which the engine's threads share with the thread that runs it.
+
+    The engine calls what `Transfer` forwards. A `Batch` calls `start`, reports the layers as they
+    arrive, and calls `finish`, or `pause` if another batch is to try again. A transfer that is
+    cancelled while no batch is moving it is finished by the engine's thread instead. `finish` wakes
+    every waiter and destroys the layers' CUDA events, whatever the outcome.
     """
 
     def __init__(
-        self, pages: Pages, layers: int, page_ids: Addresses, deadline: Deadline, *, is_load: bool
+        self, pages: Pages, layers: int, keys: bytes, page_ids: Addresses, mark: Mark
     ) -> None:
-        self.page_ids = page_ids
-        self.deadline = deadline
-        self.is_load = is_load
-        self.done = False
+        self.keys = keys
+        self.page_ids = page_ids  # It has a row for each key.
+        self.mark = mark
+        self.done = self.cancelled = False
+        self.began_at: float | None = None
+        self.ended_at = 0.0
+        self.on_dropped: Callable[[], None] | None = None  # called if a cancel finishes it
         self._pages = pages
         self._layers = layers
         self._changed = threading.Condition()
-        self._started = self._engine_is_ready = False
+        self._moving_until: Deadline | None = None
         self._outcome: int | BaseException = 0
         self._arrived: list[tuple[int, list[int]]] = []  # These are `layers_arrived`'s arguments.
-        self._stream: int | None = None
-        self._mark: int | None = None
 
-    def mark(self, stream: Any) -> None:
-        """Remember the engine's stream, and how much work is queued on it now."""
-        self._stream, self._mark = self._pages.mark(stream) or (None, None)
-
-    def start(self) -> bool:
-        """Return False if the transfer has been cancelled and must not run."""
+    def start(self, deadline: Deadline) -> bool:
+        """Have a cancel end this deadline from now on. Return False if one has come already."""
         with self._changed:
-            self._started = True
+            if not self.done:
+                self._moving_until, self.began_at = deadline, self.began_at or time.monotonic()
             return not self.done
 
-    def poll_engine(self) -> None:
-        """Note whether the marked work is done already, so that `wait_for_engine` need not ask."""
-        with contextlib.suppress(Fault):
-            self.wait_for_engine(Deadline(0))
-
-    def wait_for_engine(self, deadline: Deadline) -> None:
-        """Wait until the work that was queued before `mark` is done."""
-        if self._mark is not None and not self._engine_is_ready:
-            self._pages.wait_for_mark(self._mark, deadline)
-            self._engine_is_ready = True
+    def pause(self) -> bool:
+        """Undo `start`, unless the transfer has been cancelled. Return whether it was undone."""
+        with self._changed:
+            if not self.cancelled:
+                self._moving_until = None
+            return not self.cancelled
 
     def layers_arrived(self, layers: int, events: list[int]) -> None:
         """Report that the first `layers` layers are in place once `events` have happened."""
@@ -103,11 +140,15 @@ class TransferState:
             self._changed.notify_all()
 
     def finish(self, outcome: int | BaseException) -> None:
+        """Only the first outcome counts."""
         with self._changed:
-            self._outcome, self.done = outcome, True
+            if self.done:
+                return
+            self._outcome, self.ended_at, self.on_dropped = outcome, time.monotonic(), None
+            self.done = True
             self._changed.notify_all()
-        events = [self._mark, *(event for _, events in self._arrived for event in events)]
-        self._pages.discard([event for event in events if event is not None])
+        if self._arrived:
+            self._pages.discard([event for _, events in self._arrived for event in events])
 
     def wait(self, timeout_s: float | None) -> bool:
         with self._changed:
@@ -129,12 +170,19 @@ class TransferState:
                 return
             events = next(events for layers, events in self._arrived if layers > layer)
             with contextlib.suppress(Fault):
-                self._pages.order(self._stream if stream is None else stream, events)
+                self._pages.order(self.mark.stream if stream is None else stream, events)
                 return
         self.wait(None)  # The driver could not order the stream, so this thread waits instead.
 
     def cancel(self) -> None:
         with self._changed:
-            self.deadline.cancel()
-            if not self._started and not self.done:
-                self.finish(0)
+            if self.done:
+                return
+            self.cancelled = True
+            if self._moving_until is not None:
+                self._moving_until.cancel()
+                return
+            on_dropped = self.on_dropped
+            self.finish(0)
+        if on_dropped:
+            on_dropped()

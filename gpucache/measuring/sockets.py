@@ -15,7 +15,7 @@ import numpy as np
 
 from gpucache.measuring.rows import gb_per_s
 from gpucache.measuring.workload import TIMEOUT_S, Bytes
-from gpucache.transport.tcp.lanes import lanes_per_shard
+from gpucache.transport.parts import lanes_per_shard
 
 _CALL_BYTES = 2 << 20
 _GET, _PUT = b"g", b"p"

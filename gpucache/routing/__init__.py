@@ -7,13 +7,13 @@
   from `connections.py`.
 - Each shard's part needs a connection. `shard_connection.py` dials and redials in the background,
   and `breaker.py` decides whether a caller waits for that.
-- The parts run at the same time, on the threads of `fan_out.py` where they must block.
+- The parts run at the same time, on the client's thread pool where they must block.
 
-For a lookup, `search.py` tries the local server and then the owners, and `lookup.py` sends the
-requests. For a get or a put, `leases.py` runs one shard's part, and `fleet_transfer.py` joins the
-parts into one prefix. `local.py` puts a local server in front of that, and `backfill.py` copies the
-fleet's hits to it. Commits and invalidations go through `mutation.py`, which retries those that
-`ledger.py` has numbered.
+`lookup.py` is a lookup. For a get or a put, `plan.py` says which sources to ask, such as a local
+server before the fleet, and `executor.py` runs that plan and joins the parts into one prefix.
+`leases.py` runs one shard's part, and hands each lease to a data path. `backfill.py` copies the
+fleet's hits to the local server. Commits and invalidations go through `mutation.py`, which retries
+those that `ledger.py` has numbered.
 
 A shard's failure is counted and gives a shorter prefix. Only a mistake, an `Error`, reaches the
 caller. Sockets are reached through the context's `Network`, and time and threads through its

@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from gpucache.base.deadline import Deadline
+from gpucache.base.threads import JobQueue, ThreadPool
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Error, Fault
-from gpucache.memory.spans import Spans
-from gpucache.routing.fan_out import FanOut
-from gpucache.routing.fleet_transfer import FleetTransfer
-from gpucache.routing.leases import Call, ShardTransfer
-from gpucache.routing.owners import OneServer, Owners
+from gpucache.memory.spans import Addresses, Spans
+from gpucache.routing.executor import Executor
+from gpucache.routing.owners import Owners
+from gpucache.routing.plan import Call
 from gpucache.routing.shard_connection import ClientContext
-from gpucache.transport.session import HeldLease
+from gpucache.transport.data_path import Grant, Places, Stream
+from gpucache.transport.host_memory import HostMemory
 
 MAX_QUEUED_BACKFILLS = 64
 
@@ -31,69 +32,70 @@ class Backfills:
     makes that read miss or voids that fill.
     """
 
-    def __init__(
-        self, local: OneServer, fleet: Owners, fan_out: FanOut, context: ClientContext
-    ) -> None:
+    def __init__(self, local: Owners, fleet: Owners, context: ClientContext) -> None:
         self._local = local
         self._fleet = fleet
-        self._fan_out = fan_out
         self._context = context
-        self._worker = FanOut(context.scheduler, 1, MAX_QUEUED_BACKFILLS)
+        self._queue = JobQueue(context.pool, 1, MAX_QUEUED_BACKFILLS)
         self._closed = False
         self._under_way: Deadline | None = None
 
     def request(self, contract: EngineBlockContract, keys: bytes) -> None:
         """Queue a copy without waiting. A full queue drops it, and the next hit asks again."""
         with contextlib.suppress(Fault):
-            self._worker.start(functools.partial(self._fill, contract, keys))
+            self._queue.add(functools.partial(self._fill, contract, keys))
 
     def close(self) -> None:
         self._closed = True
         if deadline := self._under_way:
             deadline.cancel()
-        self._worker.close()
 
     def after_fork(self) -> None:
-        self._worker.after_fork()
+        self._queue.after_fork()
 
     def _fill(self, contract: EngineBlockContract, keys: bytes) -> None:
         self._under_way = deadline = self._context.deadline().cancellable()
         if self._closed:
             return
-        transfer = ShardTransfer(self._local.part(keys), Call(contract, True, deadline))
+        pool = self._context.pool
+        call = Call(contract, True, _FleetBlocks(self._fleet, contract, keys, pool), deadline)
         try:
-            with contextlib.closing(transfer):
-                transfer.run(functools.partial(self._from_fleet, contract, keys))
+            with contextlib.closing(Executor([(self._local,)], call, keys, pool)) as put:
+                put.run()
         except Error as mistake:
             self._context.recorder.log_once(
                 "backfill", f"the local server is not filled: {mistake}"
             )
 
-    @contextlib.contextmanager
-    def _from_fleet(
-        self, contract: EngineBlockContract, keys: bytes, fill: HeldLease
-    ) -> Iterator[int]:
-        """The `Mover` of a local fill, which reads the fill's blocks from the fleet."""
-        size, positions = contract.block_bytes, fill.grant.positions
-        wanted = np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)[positions].tobytes()
-        with fill.mapped(None) as places:
-            bounce = np.empty(0 if places else len(positions) * size, np.uint8)
-            targets = (
-                places.addresses
-                if places
-                else bounce.ctypes.data + size * np.arange(len(positions))
-            )
 
-            def into_targets(pin: HeldLease) -> contextlib.AbstractContextManager[int]:
-                return contextlib.nullcontext(
-                    pin.move(Spans.of(targets[pin.grant.positions], size))
-                )
+@dataclass(frozen=True, slots=True)
+class _FleetBlocks:
+    """The `Memory` of a local fill, which reads the fill's blocks from the fleet."""
 
-            call = Call(contract, False, fill.deadline)
-            with contextlib.closing(
-                FleetTransfer(self._fleet, self._fan_out, call, wanted)
-            ) as read:
-                count = read.run(into_targets)
-            if count and not places:
-                count = fill.move_by_lane(0, Spans.at(bounce.ctypes.data, count * size))
-        yield count
+    fleet: Owners
+    contract: EngineBlockContract
+    keys: bytes
+    pool: ThreadPool
+    device: None = None
+
+    def copying(
+        self, grant: Grant, places: Places, deadline: Deadline
+    ) -> contextlib.AbstractContextManager[int]:
+        return contextlib.nullcontext(self._read(grant, places.addresses, deadline))
+
+    def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
+        size = grant.block_bytes
+        bounce = np.empty(len(grant.positions) * size, np.uint8)
+        address = bounce.ctypes.data
+        count = self._read(grant, address + size * np.arange(len(grant.positions)), deadline)
+        return move(0, Spans.at(address, count * size)) if count else 0
+
+    def end_at(self, position: int) -> None:
+        """Only a get has an early end."""
+
+    def _read(self, grant: Grant, targets: Addresses, deadline: Deadline) -> int:
+        keys = np.frombuffer(self.keys, np.uint8).reshape(-1, KEY_BYTES)[grant.positions].tobytes()
+        memory = HostMemory(lambda at: Spans.of(targets[at], grant.block_bytes), self.pool)
+        call = Call(self.contract, False, memory, deadline)
+        with contextlib.closing(Executor([(self.fleet,)], call, keys, self.pool)) as get:
+            return get.run()

@@ -7,71 +7,25 @@ awaited. Commits are sent as copies end, and their replies are awaited only at t
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
 
 import numpy as np
 
 from gpucache.base.deadline import Deadline
-from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
+from gpucache.contract import KEY_BYTES, encode
 from gpucache.errors import Cause, Error, Fault
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import ShardPart
-from gpucache.transport.data_path import Grant
-from gpucache.transport.session import HeldLease, Session
+from gpucache.routing.plan import Call, lease_blocks
+from gpucache.transport.data_path import Copy, Grant
+from gpucache.transport.session import Session
 from gpucache.transport.wire import messages
 
-Mover = Callable[[HeldLease], AbstractContextManager[int]]
-"""The caller's way to move one lease's blocks, as a context manager.
-
-Entering it starts the copy, and yields how many blocks from the first will be good. If that is not
-all of them, the mover has counted the fault. Leaving it waits until the copy is over. A call's
-leases come in any order and on several threads, but each is entered and left on the same one.
-"""
-
-# These size the fills on the shared path. No copy overlaps the first fill's reservation or the last
-# fill's commit, so both fills are short. The first lasts just long enough to overlap the second's
-# request. The last is committed soon after the one before it, while the server is still awake.
-_FIRST_FILL_BYTES = 128 << 20
-_FILL_BYTES = 256 << 20
-_LAST_FILL_BYTES = 48 << 20
-_LANE_LEASE_BYTES = 1 << 30  # This much can cross a slow network before the lease expires.
-_LEASES_AT_ONCE = 3
-
-
-class LeasePipeline(Protocol):
-    """A get or a put whose leases are yet to be taken. Whoever makes one must close it."""
-
-    def ask_early(self) -> None:
-        """Send the first requests now, if that needs no waiting. Any failure is left for `run`."""
-
-    def run(self, mover: Mover) -> int:
-        """Move the blocks, and return the length of the prefix that was read or is stored.
-
-        Nothing is still moving when this returns or raises.
-        """
-
-    def close(self) -> None:
-        """Release the remaining leases. `run` leaves that out, so that its result comes sooner."""
-
 
 @dataclass(slots=True)
-class Call:
-    """What all the parts of one get or put have in common."""
-
-    contract: EngineBlockContract
-    is_fill: bool
-    deadline: Deadline
-    start: int = 0  # the number of the caller's keys before these, which are done already
-    is_final: bool = True  # whether a miss ends the call
-    spin: bool = False  # whether the caller polls briefly for a reply before it sleeps
-
-
-@dataclass(slots=True)
-class _Batch:
+class _Lease:
     """One lease of a transfer, for `count` of the part's keys from `start` on, and its progress."""
 
     session: Session
@@ -79,14 +33,16 @@ class _Batch:
     count: int
     number: int
     granted: Future[messages.Granted]
-    moving: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    most_blocks: int  # If `count` is more, the server ends a fill after this many new blocks.
+    copy: Copy | None = None  # set while its blocks are on the way
+    is_all_new: bool = False  # whether none of a fill's keys was stored already
     good: int = 0  # the prefix that was read, or that was stored already and needs no commit
     committed: Mutation | None = None
     ended: bool = False  # whether the lease was released, or needs no release
 
 
-class ShardTransfer:
-    """The `LeasePipeline` of one shard's part of a call. One thread at a time may call it.
+class LeasePipeline:
+    """The leases of one shard's part of a call. One thread at a time may call it.
 
     A Fault stops the pipeline. Only the first is counted, and `run` returns the prefix that was
     complete before it. No lease request is sent again. `close` releases every lease whose end the
@@ -101,12 +57,12 @@ class ShardTransfer:
         self._keys = part.keys
         self._deadline = call.deadline
         self._is_fill = call.is_fill
-        self._batches: list[_Batch] = []
+        self._leases: list[_Lease] = []
         self._faulted = False
 
     @property
     def has_asked(self) -> bool:
-        return bool(self._batches)
+        return bool(self._leases)
 
     def ask_early(self) -> None:
         if self._keys:
@@ -124,10 +80,10 @@ class ShardTransfer:
         None means that it has all the keys that it asked for. A failure is a miss at the first key.
         """
         with self._first_fault_counted():
-            for batch in self._batches[:1]:
-                count = self._reply(batch, deadline).count
-                batch.ended = not count
-                return self.part.position(count) if count < batch.count else None
+            for lease in self._leases[:1]:
+                count = self._reply(lease, deadline).count
+                lease.ended = not count
+                return self.part.position(count) if count < lease.count else None
         return self.part.position(0)
 
     def stop_at(self, position: int) -> bool:
@@ -135,136 +91,139 @@ class ShardTransfer:
         self._keys = self._keys[: self.part.count_before(position) * KEY_BYTES]
         return bool(self._keys)
 
-    def run(self, mover: Mover) -> int:
-        with self._first_fault_counted(), contextlib.ExitStack() as moving:
-            if self._keys and not self._batches:
+    def run(self) -> int:
+        with self._first_fault_counted(), contextlib.ExitStack() as copies:
+            if self._keys and not self._leases:
                 self._ask(self._shard.session(self._deadline))
-            for index, batch in enumerate(self._batches):  # `_start` appends to this list.
-                moving.callback(batch.moving.close)
-                whole = self._start(batch, mover)
+            for index, lease in enumerate(self._leases):  # `_start` appends to this list.
+                copies.callback(self._finish, lease)
+                whole = self._start(lease)
                 if index:
-                    self._batches[index - 1].moving.close()
-                    if not self._batches[index - 1].committed:
-                        self._release(self._batches[index - 1])
+                    self._finish(earlier := self._leases[index - 1])
+                    if not earlier.committed:
+                        self._release(earlier)
                 if not whole:
                     break
         done = 0
         with self._first_fault_counted():
-            for batch in self._batches:
-                good = batch.good
-                if batch.committed:
-                    good = batch.committed.result(self._deadline, spin=self._call.spin).count
-                done += min(good, batch.count)
-                if good < batch.count:
+            for lease in self._leases:
+                good = lease.good
+                if lease.committed:
+                    good = lease.committed.result(self._deadline, spin=self._call.spin).count
+                done += min(good, lease.count)
+                if good < lease.count:
                     break
         return done
 
     def close(self) -> None:
-        for batch in self._batches:
-            if not (batch.committed and batch.committed.confirmed):
-                self._release(batch)
+        for lease in self._leases:
+            if not (lease.committed and lease.committed.confirmed):
+                self._release(lease)
 
-    def _reply(self, batch: _Batch, deadline: Deadline) -> messages.Granted:
-        batch.session.control.read_inline(batch.granted, spin=self._call.spin)
-        reply = deadline.wait(batch.granted)
+    def _reply(self, lease: _Lease, deadline: Deadline) -> messages.Granted:
+        lease.session.control.read_inline(lease.granted, spin=self._call.spin)
+        reply = deadline.wait(lease.granted)
         self._shard.refusal = None
         if reply.cause is not None:
-            address = batch.session.control.address
+            address = lease.session.control.address
             self._count(Fault(reply.cause, f"{address} granted less than asked"))
         return reply
 
-    def _start(self, batch: _Batch, mover: Mover) -> bool:
-        """Start to move a batch's blocks, and return whether all of its grant is on the way."""
-        session, reply = batch.session, self._reply(batch, self._deadline)
-        grant = self._grant(batch, reply)
+    def _start(self, lease: _Lease) -> bool:
+        """Start to move a lease's blocks, and return whether all of its grant is on the way."""
+        session, reply, call = lease.session, self._reply(lease, self._deadline), self._call
+        grant = self._grant(lease, reply)
+        lease.is_all_new = len(grant.positions) == reply.count
+        if len(grant.positions) == lease.most_blocks and self._is_fill and reply.cause is None:
+            lease.count = reply.count
+        elif reply.count < lease.count and call.is_final and not self._is_fill:
+            call.memory.end_at(call.start + self.part.position(lease.start + reply.count))
         if not len(grant.positions):
-            batch.good, batch.ended = reply.count, True
-        end = batch.start + batch.count
-        more = reply.count == batch.count and end * KEY_BYTES < len(self._keys)
-        moved = 0
-        # A mover blocks while bytes cross lanes, so the next lease must be requested before it.
+            lease.good, lease.ended = reply.count, True
+        end = lease.start + lease.count
+        more = reply.count == lease.count and end * KEY_BYTES < len(self._keys)
+        # Bytes cross lanes before `start` returns, so the next lease must be requested before it.
         if more and session.attachment is None:
             self._ask(session)
-        if not batch.ended:
-            ends_call = not more and (self._call.is_final or reply.count == batch.count)
-            is_last = ends_call and self.part.positions is None
-            lease = HeldLease(session, grant, self._deadline, is_last)
-            moved = batch.moving.enter_context(self._moving(batch, mover(lease)))
-        whole = moved == len(grant.positions)
+        if not lease.ended:
+            lease.copy = session.start(grant, call.memory, self._deadline)
+        whole = lease.copy is None or lease.copy.count == len(grant.positions)
         self._faulted |= not whole
-        if more and whole and batch is self._batches[-1]:
+        if more and whole and lease is self._leases[-1]:
             self._ask(session)
         return whole
 
-    @contextlib.contextmanager
-    def _moving(self, batch: _Batch, move: AbstractContextManager[int]) -> Iterator[int]:
-        with move as moved:
-            yield moved
+    def _finish(self, lease: _Lease) -> None:
+        """Wait for a lease's copy, if it has one under way, and commit a fill."""
+        copy, lease.copy = lease.copy, None
+        if copy is None:
+            return
+        copy.wait()
         if not self._is_fill:
-            batch.good = moved
+            lease.good = copy.count
         elif not self._deadline.cancelled:  # After a cancel, the engine may have reused the pages.
-            self._commit(batch, moved)
+            self._commit(lease, copy.count)
 
     def _ask(self, session: Session) -> None:
-        """Request a lease for the keys that follow the last batch."""
-        left_s, last = self._deadline.left_s(), self._batches[-1] if self._batches else None
+        """Request a lease for the keys that follow the last lease."""
+        left_s, last = self._deadline.left_s(), self._leases[-1] if self._leases else None
         start, follows = (last.start + last.count, last.number) if last else (0, 0)
-        shared, size = session.attachment is not None, self._contract.block_bytes
-        most_bytes = session.welcome.max_lease_bytes
-        # One lease of the largest size may take all the client's credit, and then none overlap.
-        if len(self._keys) // KEY_BYTES * size > most_bytes:
-            most_bytes //= _LEASES_AT_ONCE
         if self._is_fill and (ledger := self._shard.context.ledger):
             # A full ledger would refuse the commit, after the bytes had moved.
             ledger.check_room(self._deadline.scheduler.now())
-        if not shared:
-            most_bytes = min(most_bytes, _LANE_LEASE_BYTES)
-        elif self._is_fill:
-            before_last = (len(self._keys) // KEY_BYTES - start) * size - _LAST_FILL_BYTES
-            wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
-            most_bytes = min(most_bytes, wanted if start else _FIRST_FILL_BYTES)
-        count = max(1, min(most_bytes // size, messages.MAX_KEYS))
+        shared, epoch = session.attachment is not None, self.part.epoch
+        count = blocks = lease_blocks(
+            self._call,
+            len(self._keys) // KEY_BYTES,
+            start,
+            server_bytes=session.welcome.max_lease_bytes,
+            path_bytes=(session.attachment or session.lanes).lease_bytes,
+            is_shared=shared,
+        )
+        # Stored blocks take no room in a fill, so one request can pass a whole stored head.
+        if self._is_fill and session.welcome.limits_fills and not (last and last.is_all_new):
+            count = messages.MAX_KEYS
         keys = self._keys[start * KEY_BYTES : (start + count) * KEY_BYTES]
 
         def request(number: int) -> messages.Message:
             common = (number, encode(self._contract), keys, shared, follows)
             wait_ms = messages.wait_within(left_s)
             if self._is_fill:
-                return messages.ReservePut(*common, wait_ms=wait_ms, epoch=self.part.epoch)
-            return messages.Get(*common, epoch=self.part.epoch, wait_ms=wait_ms)
+                return messages.ReservePut(*common, wait_ms, epoch, most_blocks=blocks)
+            return messages.Get(*common, epoch, wait_ms, provisional=self._call.is_provisional)
 
-        lease = self._shard.take_lease(session, request)
-        self._batches.append(_Batch(session, start, len(keys) // KEY_BYTES, *lease))
+        taken = self._shard.take_lease(session, request)
+        self._leases.append(_Lease(session, start, len(keys) // KEY_BYTES, *taken, blocks))
 
-    def _grant(self, batch: _Batch, reply: messages.Granted) -> Grant:
+    def _grant(self, lease: _Lease, reply: messages.Granted) -> Grant:
         """Check a reply against its request, and give its blocks their positions in the call."""
         segments, offsets = map(messages.unpack_numbers, (reply.segments, reply.offsets))
-        count = min(reply.count, batch.count)
+        count = min(reply.count, lease.count)
         positions, fits = np.arange(count), count == reply.count
         if self._is_fill:
             positions = messages.unpack_numbers(reply.positions)
             fits = fits and not (positions.view(np.uint64) >= count).any()
         if not fits or len(segments) != len(offsets) or len(segments) not in (0, len(positions)):
             raise Fault(Cause.CORRUPT, "the server granted what was not asked for")
-        wanted = len(self._keys) // KEY_BYTES - batch.start
+        wanted = len(self._keys) // KEY_BYTES - lease.start
         if wanted < count:  # Another shard's miss ends the prefix earlier.
             positions, segments, offsets = positions[:wanted], segments[:wanted], offsets[:wanted]
         if self.part.positions is None:
-            positions = positions + (batch.start + self._call.start)
+            positions = positions + (lease.start + self._call.start)
         else:
-            positions = self.part.positions[positions + batch.start] + self._call.start
+            positions = self.part.positions[positions + lease.start] + self._call.start
         size = self._contract.block_bytes
-        return Grant(batch.number, self._is_fill, size, positions, segments, offsets)
+        return Grant(lease.number, self._is_fill, size, positions, segments, offsets)
 
-    def _commit(self, batch: _Batch, count: int) -> None:
-        generation = batch.session.welcome.generation
-        request = functools.partial(messages.Commit, generation, batch.number, count)
-        batch.committed = Mutation(self._shard, batch.session, request)
+    def _commit(self, lease: _Lease, count: int) -> None:
+        generation = lease.session.welcome.generation
+        request = functools.partial(messages.Commit, generation, lease.number, count)
+        lease.committed = Mutation(self._shard, lease.session, request)
 
-    def _release(self, batch: _Batch) -> None:
-        if not batch.ended:
-            batch.ended = True
-            self._shard.release(batch.session, batch.number)
+    def _release(self, lease: _Lease) -> None:
+        if not lease.ended:
+            lease.ended = True
+            self._shard.release(lease.session, lease.number)
 
     @contextlib.contextmanager
     def _first_fault_counted(self) -> Iterator[None]:

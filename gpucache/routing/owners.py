@@ -5,17 +5,12 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES
 from gpucache.errors import ConfigError, Fault
 from gpucache.memory.spans import Addresses
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.transport.addresses import Address
-
-Flags = NDArray[np.bool_]
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,15 +12,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gpucache.base.deadline import Deadline
-from gpucache.base.threads import SYSTEM, Scheduler
+from gpucache.base.threads import SYSTEM, Scheduler, ThreadPool
 from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, without_traceback
 from gpucache.routing.breaker import Breaker
 from gpucache.routing.ledger import Ledger
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
-from gpucache.transport.network import Network, SharedPath
+from gpucache.transport.data_path import DataPath, Unmappable
+from gpucache.transport.network import Network
 from gpucache.transport.session import Session
-from gpucache.transport.shared.attachment import Unmappable
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
@@ -36,6 +37,7 @@ class ClientContext:
     timeout_s: float
     data_path: PathChoice
     recorder: StatsRecorder
+    pool: ThreadPool
     ledger: Ledger | None = None  # None unless mutations are retried
     scheduler: Scheduler = SYSTEM
 
@@ -84,6 +86,10 @@ class ShardConnection:
     @property
     def attached(self) -> bool:
         return self._session is not None and self._session.attachment is not None
+
+    @property
+    def credit_bytes(self) -> int:
+        return self._session.welcome.max_lease_bytes if self._session else sys.maxsize
 
     @property
     def is_down(self) -> bool:
@@ -177,8 +183,8 @@ class ShardConnection:
         """Wait, after `close`, until the control socket is closed and the segments are unmapped."""
         if session := self._session:
             session.control.join()
-            if session.attachment is not None:
-                session.attachment.join(self.context.timeout_s)
+            for path in filter(None, (session.lanes, session.attachment)):
+                path.join(self.context.timeout_s)
 
     def after_fork(self) -> None:
         """Close the inherited FDs and take a new client id, without disturbing the parent."""
@@ -292,8 +298,8 @@ class ShardConnection:
         lanes = context.network.lanes(control)
         return Session(control, self._client_id, welcome, lanes, attachment, context.recorder)
 
-    def _attach(self, control: Requests, deadline: Deadline) -> SharedPath | None:
-        def attach() -> SharedPath:
+    def _attach(self, control: Requests, deadline: Deadline) -> DataPath | None:
+        def attach() -> DataPath:
             ticket = deadline.wait(control.ask(messages.Attach(), messages.AttachTicket))
             return self.context.network.attach(ticket, deadline, _weakly(self._attachment_lost))
 

@@ -5,25 +5,24 @@ import dataclasses
 import functools
 import itertools
 import os
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 import numpy as np
 
 from gpucache.base.deadline import Deadline
+from gpucache.base.threads import JobQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.routing.backfill import Backfills
-from gpucache.routing.fan_out import FanOut
-from gpucache.routing.fleet_transfer import FleetTransfer
-from gpucache.routing.leases import Call, LeasePipeline, ShardTransfer
-from gpucache.routing.local import LocalFirstGet, PutBeside
-from gpucache.routing.lookup import batches
+from gpucache.routing.executor import Executor
+from gpucache.routing.lookup import MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS, Lookup, Sources, batches
 from gpucache.routing.mutation import Mutation
-from gpucache.routing.owners import Flags, OneServer, Owners, ShardPart, counted
-from gpucache.routing.search import Search
+from gpucache.routing.owners import OneServer, Owners, ShardPart, counted
+from gpucache.routing.plan import Call, plan
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
@@ -47,12 +46,13 @@ class ShardedClient:
     ) -> None:
         self.recorder = context.recorder
         self.network = context.network
+        self.pool = context.pool
         self._context = context
         self._owners = owners
         self._local = local
         self._sources: list[Owners] = [local, owners] if local else [owners]
-        self._fan_out = FanOut(context.scheduler)
-        self._backfills = Backfills(local, owners, self._fan_out, context) if local else None
+        self._lookups = JobQueue(self.pool, MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS)
+        self._backfills = Backfills(local, owners, context) if local else None
         _open_clients.add(self)
         try:
             for source, deadline in zip(self._sources, self._source_deadlines(), strict=True):
@@ -66,34 +66,26 @@ class ShardedClient:
     def deadline(self) -> Deadline:
         return self._context.deadline()
 
-    def contains(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Flags:
-        """Return a flag for each key, which is set if all the contracts have its block."""
-        return self._search(contracts, keys).run()
+    def locate(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Sources:
+        """Return each key's `Source`, which is `ABSENT` unless all the contracts have its block."""
+        return self._lookup(contracts, keys).run()
 
-    def contains_async(
-        self, contracts: Sequence[EngineBlockContract], keys: bytes
-    ) -> Future[Flags]:
-        """Start `contains` without waiting, even for a connection."""
-        return self._search(contracts, keys).start()
+    def locate_async(
+        self, contracts: Sequence[EngineBlockContract], keys: bytes, convert: Callable[[Sources], T]
+    ) -> Future[T]:
+        """Start `locate` without waiting, even for a connection, and convert its result."""
+        return self._lookup(contracts, keys).start(self._lookups, convert)
 
-    def transfer(
-        self,
-        contract: EngineBlockContract,
-        keys: bytes,
-        *,
-        is_fill: bool,
-        deadline: Deadline,
-        spin: bool = False,
-    ) -> LeasePipeline:
-        """Prepare a put of the missing blocks if `is_fill`, or else a get of the stored prefix."""
-        call, owners = Call(contract, is_fill, deadline, spin=spin), self._owners
-        if self._local and self._backfills:
-            if is_fill:
-                return PutBeside((self._local, owners), self._fan_out, call, keys)
-            return LocalFirstGet((self._local, owners), self._fan_out, self._backfills, call, keys)
-        if isinstance(owners, OneServer):
-            return ShardTransfer(owners.part(keys), call)
-        return FleetTransfer(owners, self._fan_out, call, keys)
+    def transfer(self, call: Call, keys: bytes) -> Executor:
+        """Prepare a put of the missing blocks, or a get of the stored prefix."""
+        backfills = self._backfills
+        backfill = functools.partial(backfills.request, call.contract) if backfills else None
+        return Executor(plan(call, self._owners, self._local), call, keys, self.pool, backfill)
+
+    def credit_bytes(self) -> int:
+        """How much this client's leases may surely hold at once on each connected server."""
+        shards = (shard for source in self._sources for shard in source.open_shards())
+        return min((shard.credit_bytes for shard in shards), default=sys.maxsize)
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
         """Return how many keys were confirmed by their owner, and by the local server if any."""
@@ -107,7 +99,7 @@ class ShardedClient:
                     jobs = [
                         functools.partial(_invalidate, part, contract, deadline) for part in parts
                     ]
-                    for part, count in zip(parts, self._fan_out.run(jobs), strict=True):
+                    for part, count in zip(parts, self.pool.run(jobs), strict=True):
                         confirmed[part.first(count)] = True
             everywhere &= confirmed
         return int(everywhere.sum())
@@ -130,7 +122,7 @@ class ShardedClient:
 
         with contextlib.closing(self._owners.all_shards()) as part_groups:
             each = (
-                self._fan_out.run([functools.partial(ask, part) for part in parts])
+                self.pool.run([functools.partial(ask, part) for part in parts])
                 for parts in part_groups
             )
             outcomes = list(itertools.chain.from_iterable(each))
@@ -161,22 +153,21 @@ class ShardedClient:
             self._backfills.close()
         for source in self._sources:
             source.close()
-        self._fan_out.close()
-        self._context.network.close()
+        self.pool.close()
 
     def _source_deadlines(self) -> list[Deadline]:
         """Give the first of two sources an earlier deadline, so that its hang leaves some time."""
         deadline = self.deadline()
         return [deadline.share(_FIRST_SHARE), deadline] if self._local else [deadline]
 
-    def _search(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Search:
+    def _lookup(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Lookup:
         sources = list(zip(self._sources, self._source_deadlines(), strict=True))
-        return Search(sources, self._fan_out, self.recorder, contracts, keys)
+        return Lookup(sources, self._context, contracts, keys)
 
     def _after_fork(self) -> None:
         context = self._context
         parts = (self.recorder, *self._sources, context.network, context.ledger, self._backfills)
-        for part in (*parts, self._fan_out):
+        for part in (*parts, self._lookups, self.pool):
             if part is not None:
                 part.after_fork()
 

@@ -198,11 +198,13 @@ class MemoryStore:
         self.credits.charge(lease, leases=1)
         return lease
 
-    def pin(self, lease: Lease, keys: bytes) -> Cause | None:
+    def pin(self, lease: Lease, keys: bytes, *, counts_misses: bool = True) -> Cause | None:
         """Hold the stored prefix of `keys`. If only a part of it can be held, returns the cause."""
         names, tenant = lease.keyspace.names(keys), self.blocks.tenants[lease.holder.tenant]
         rows = self.blocks.stored_prefix(names)
         stored = len(rows)
+        if not counts_misses:
+            names = names[:stored]
         if stored < len(names) and not tenant.was_counted(names[stored].tobytes()):
             lease.missed = len(names) - stored
         lease.keyspace.asked_blocks += len(names)

@@ -1,10 +1,31 @@
-"""A lease as the client sees it, and the interface of the paths that move its bytes. Any thread."""
+"""The interfaces through which every block moves between a server and a caller. Any thread.
 
-from dataclasses import dataclass
+A `DataPath` reaches the server's end of a lease, and a `Memory` is the caller's end: buffers, pages
+or another server. Any path works with any memory.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gpucache.base.deadline import Deadline
+from gpucache.cuda.device import Device
 from gpucache.memory.spans import Addresses, Spans
+
+Stream = Callable[[int, Spans], int]
+"""Moves whole blocks of a grant, from the given one on, to or from host memory.
+
+It returns how many of them are good, and has counted the fault if that is not all. Once it returns
+or raises, it does not touch that memory. Several threads may call it at once, for other blocks.
+"""
+
+
+class Unmappable(Exception):
+    """The shared path cannot be used, so the blocks must travel by lane."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +40,67 @@ class Grant:
     offsets: Addresses
 
 
+@dataclass(frozen=True, slots=True)
+class Places:
+    """The addresses at which this process can reach some blocks."""
+
+    addresses: Addresses
+    on_gpu: NDArray[np.bool_]
+
+
+@dataclass(slots=True)
+class Copy:
+    """The copy of a grant's blocks, which may still be under way. Its own thread must `wait`."""
+
+    count: int  # the blocks from the first that will be good; a shortfall has been counted
+    _ending: ExitStack = field(default_factory=ExitStack)
+
+    def wait(self) -> None:
+        """Return once nothing touches the blocks. If this raises a Fault, none of them is good."""
+        self._ending.close()
+
+
+class Memory(Protocol):
+    """The caller's end of one get or put. Its grants come in any order and on several threads."""
+
+    @property
+    def device(self) -> Device | None:
+        """The GPU that must be able to reach a grant's `Places`, or None for the CPU."""
+
+    def copying(
+        self, grant: Grant, places: Places, deadline: Deadline
+    ) -> AbstractContextManager[int]:
+        """Copy blocks that are mapped. Entering starts and gives the count, and leaving waits."""
+
+    def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
+        """Move blocks that are not mapped, and return how many from the first are good."""
+
+    def end_at(self, position: int) -> None:
+        """Learn that a get's prefix ends before this key at the latest."""
+
+
 class DataPath(Protocol):
-    """A way to move a lease's blocks between the server and host memory."""
+    """A way to move the blocks of one server's leases."""
 
-    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
-        """Copy whole blocks, starting at the grant's block `first`.
+    @property
+    def closing(self) -> bool:
+        """Whether the path has ended, or has been told to."""
 
-        A fill is copied from `memory`, and a pin into it. The result is how many blocks from
-        `first` on are good. Once this returns or raises, nothing touches `memory`.
+    @property
+    def lease_bytes(self) -> int:
+        """The most that one lease on this path should hold now."""
+
+    def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
+        """Start to move a grant's blocks. If this raises, nothing touches them any more.
+
+        `Unmappable` means that nothing has moved, and that another path should be tried.
         """
+
+    def close(self) -> None:
+        """Begin to end the path, without waiting."""
+
+    def join(self, timeout_s: float) -> None:
+        """Wait, after `close`, until the path holds nothing."""
+
+    def abandon(self) -> None:
+        """In a forked child, close the inherited FDs without disturbing the parent's path."""

@@ -7,12 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpucache.base.deadline import Deadline
-from gpucache.base.threads import Scheduler
+from gpucache.base.threads import Scheduler, ThreadPool
 from gpucache.errors import Fault
 from gpucache.memory.carriers import in_parallel
-from gpucache.routing.fan_out import FanOut
-from gpucache.transport.tcp.parts import move_in_parts
+from gpucache.transport.parts import move_in_parts
 from tests.support.blocks import chain, contract_of
 from tests.support.servers import eventually, status
 
@@ -32,7 +30,8 @@ def last_thread(monkeypatch):
     is_free, pool = threading.Event(), ThreadPoolExecutor(2)
     pool.submit(is_free.wait)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    yield pool, work_off_queue
+    monkeypatch.setattr(Scheduler, "workers", lambda *_: pool)
+    yield ThreadPool(), work_off_queue
     work_off_queue()
 
 
@@ -45,14 +44,13 @@ def test_no_part_is_moved_by_a_worker_that_the_caller_does_not_wait_for(last_thr
             work_off_queue()
         return count
 
-    assert move_in_parts(range(3), move, pool, 2, Deadline.after(30)) == (3, None)
+    assert move_in_parts(range(3), move, pool, 2) == (3, None)
     assert movers == [threading.current_thread()] * 3
 
 
-def test_no_part_of_a_call_runs_twice(last_thread, monkeypatch):
+def test_no_part_of_a_call_runs_twice(last_thread):
     (pool, work_off_queue), ran = last_thread, []
-    monkeypatch.setattr(Scheduler, "workers", lambda *_: pool)
-    FanOut(Scheduler()).run([functools.partial(ran.append, part) for part in "ab"])
+    pool.run([functools.partial(ran.append, part) for part in "ab"])
     work_off_queue()
     assert ran == ["a", "b"]
 
@@ -61,7 +59,7 @@ def test_a_load_with_no_thread_is_a_counted_miss_that_holds_nothing(server):
     contract, layer = contract_of(4096), np.ones((4, 4096), np.uint8)
     with server.connect(timeout=60) as client:
         pages, keys = client.cache(contract).register([layer], page_axis=0), chain(contract, 4)
-        assert pages.save(keys, range(4)).result() == 4
+        assert client.cache(contract).put(keys, list(layer)) == 4
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             assert pages.load(keys, range(4)).result() == 0

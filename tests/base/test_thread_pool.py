@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from gpucache.base.threads import ThreadPool, hand_over
+from gpucache.base.threads import PromptExecutor
 
 
 def test_as_many_jobs_run_at_once_as_there_are_threads_and_the_rest_follow():
@@ -14,18 +14,18 @@ def test_as_many_jobs_run_at_once_as_there_are_threads_and_the_rest_follow():
         ran_on.add(threading.get_ident())
         return together.wait()
 
-    with ThreadPool(3, "worker") as workers:
-        futures = [hand_over(workers, job) for _ in range(9)]
+    with PromptExecutor(3, "worker") as workers:
+        futures = [workers.submit(job) for _ in range(9)]
     assert sorted(each.result(0) for each in futures) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
     assert len(ran_on) == 3
 
 
 def test_a_cancelled_job_never_runs_and_a_failed_one_leaves_its_thread_at_work():
     go, ran = threading.Event(), []
-    with ThreadPool(1, "worker") as workers:
-        failing = hand_over(workers, lambda: go.wait(60) / 0)
-        cancelled = hand_over(workers, lambda: ran.append("cancelled"))
-        hand_over(workers, lambda: ran.append("last"))
+    with PromptExecutor(1, "worker") as workers:
+        failing = workers.submit(lambda: go.wait(60) / 0)
+        cancelled = workers.submit(lambda: ran.append("cancelled"))
+        workers.submit(lambda: ran.append("last"))
         assert cancelled.cancel()
         go.set()
     assert isinstance(failing.exception(0), ZeroDivisionError)
@@ -37,15 +37,15 @@ def test_a_thread_that_cannot_start_costs_only_that_job(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     ran = []
-    with ThreadPool(1, "worker") as workers:
+    with PromptExecutor(1, "worker") as workers:
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             with pytest.raises(RuntimeError):
-                hand_over(workers, lambda: ran.append("refused"))
-        hand_over(workers, lambda: ran.append("next")).result(60)
+                workers.submit(lambda: ran.append("refused"))
+        workers.submit(lambda: ran.append("next")).result(60)
     assert ran == ["next"]
     with pytest.raises(RuntimeError):
-        hand_over(workers, lambda: ran.append("too late"))
+        workers.submit(lambda: ran.append("too late"))
 
 
 @pytest.mark.parametrize("has_threads", [True, False])
@@ -56,7 +56,7 @@ def test_a_job_that_fails_or_is_refused_is_let_go_without_a_collection(monkeypat
 
     def attempt(workers, job):
         try:
-            hand_over(workers, job).exception(60)
+            workers.submit(job).exception(60)
         except RuntimeError:
             assert not has_threads
         return weakref.ref(job)
@@ -65,7 +65,7 @@ def test_a_job_that_fails_or_is_refused_is_let_go_without_a_collection(monkeypat
         monkeypatch.setattr(threading.Thread, "start", Job())
     gc.disable()
     try:
-        with ThreadPool(1, "worker") as workers:
+        with PromptExecutor(1, "worker") as workers:
             job = attempt(workers, Job())
         assert job() is None
     finally:

@@ -25,7 +25,7 @@ def registered(client):
 
 
 def cancel_once_started(transfer):
-    eventually(lambda: transfer._state._started)
+    eventually(lambda: transfer._state._moving_until)
     assert not transfer.done()
     transfer.cancel()
     return transfer.result(HANG_S)
@@ -74,8 +74,10 @@ def test_a_cancel_ends_the_wait_for_an_earlier_transfer_of_the_same_pages(server
         proxy.to_server = on_lanes(swallow)
         save = pages.save(keys, range(8))
         load = pages.load(keys[:4], range(4, 8))
-        eventually(lambda: status(server)["leases"] == 2)
-        assert cancel_once_started(load) == 0
+        eventually(lambda: status(server)["leases"] == 1)
+        assert not load.done()
+        load.cancel()
+        assert load.result(0) == 0
         assert cancel_once_started(save) == 0
 
 

@@ -15,7 +15,7 @@ from gpucache.base.deadline import Deadline
 from gpucache.client.pages.gpu_copier import RING_SLOT_BYTES
 from gpucache.client.pages.interface import BOUNCE_BYTES, PageCopy
 from gpucache.memory.spans import view_at
-from gpucache.transport.shared.attachment import Places
+from gpucache.transport.data_path import Places
 from tests.support.blocks import chain
 from tests.support.machines import GPUS, raw
 from tests.support.module_server import module_server

@@ -10,7 +10,7 @@ from gpucache import contract
 from gpucache.base import text_files
 from gpucache.base.sizes import format_size as size
 from gpucache.cli.engine_spike import abi_file
-from gpucache.client import connecting, paged_kv
+from gpucache.client import connecting, transfer_queue
 from gpucache.client.pages import bounce, layout
 from gpucache.client.pages import interface as pages
 from gpucache.cold import backlog, catalog, keyring
@@ -18,7 +18,7 @@ from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
 from gpucache.membership import etcd
 from gpucache.memory import budget
-from gpucache.routing import backfill, connections, fan_out, fleet, ledger, mutation
+from gpucache.routing import backfill, connections, fleet, ledger, lookup, mutation
 from gpucache.security import revocations
 from gpucache.server import settings
 from gpucache.server.access import audit
@@ -77,8 +77,8 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Idle lanes": lanes.MAX_IDLE_LANES,
         "Shards under way in one call": fleet.MAX_PARTS_AT_ONCE,
         "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,
-        "Lookups waiting for a thread": fan_out.MAX_QUEUED,
-        "Loads and saves queued on one `PagedKV`": paged_kv.MAX_QUEUED_TRANSFERS,
+        "Lookups waiting for a thread": lookup.MAX_QUEUED_LOOKUPS,
+        "Loads and saves queued on one `PagedKV`": transfer_queue.MAX_QUEUED_TRANSFERS,
         "Mutations in the retry ledger": ledger.MAX_ENTRIES,
         "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
         "Copies to a `local` server that are waiting": backfill.MAX_QUEUED_BACKFILLS,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import math
 import multiprocessing
 import os
@@ -13,7 +14,8 @@ import pytest
 import gpucache
 from gpucache.base import linux
 from gpucache.store.memory_store import MemoryStore
-from gpucache.transport.shared.attachment import Places
+from gpucache.transport.data_path import Places
+from gpucache.transport.host_memory import HostMemory
 from gpucache.transport.tcp.lanes import Lanes
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.forked import Forked
@@ -65,24 +67,46 @@ def expire_leases_on_signal():
     MemoryStore.expire = lambda store, now: expire(store, signals.pop() if signals else now)
 
 
-def _pause_midway(path, pipe):
-    whole = path.move
+def _pause(pipe):
+    pipe.send(int(os.readlink("/proc/self")))  # This is the id in the test's namespace.
+    pipe.recv()
+
+
+def _pause_midway_on_lanes(pipe):
+    whole = Lanes.move
 
     def move(self, grant, first, memory, deadline):
-        path.move = whole
+        Lanes.move = whole
         blocks = memory.size_bytes // grant.block_bytes // 2
         middle = blocks * grant.block_bytes
         assert whole(self, grant, first, memory.window(0, middle), deadline) == blocks
-        pipe.send(int(os.readlink("/proc/self")))  # This is the id in the test's namespace.
-        pipe.recv()
+        _pause(pipe)
         rest = memory.window(middle, memory.size_bytes)
         return blocks + whole(self, grant, first + blocks, rest, deadline)
 
-    path.move = move
+    Lanes.move = move
+
+
+def _pause_midway_in_a_mapping(pipe):
+    whole = HostMemory.copying
+
+    def copying(self, grant, places, deadline):
+        def copy(half):
+            part = dataclasses.replace(grant, positions=grant.positions[half])
+            with whole(self, part, Places(places.addresses[half], places.on_gpu[half]), deadline):
+                pass
+
+        HostMemory.copying, middle = whole, len(grant.positions) // 2
+        copy(slice(middle))
+        _pause(pipe)
+        copy(slice(middle, None))
+        return contextlib.nullcontext(len(grant.positions))
+
+    HostMemory.copying = copying
 
 
 def _run(pipe, address, credentials, data_path, call):
-    _pause_midway(Places if data_path == "shared" else Lanes, pipe)
+    (_pause_midway_in_a_mapping if data_path == "shared" else _pause_midway_on_lanes)(pipe)
     blocks = blocks_for(CONTRACT, KEYS)
     with gpucache.connect(address, credentials, data_path=data_path, timeout=120) as client:
         cache = client.cache(CONTRACT)

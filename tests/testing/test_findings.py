@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from gpucache.base.threads import ThreadPool
 from gpucache.client.client import Client
 from gpucache.routing.owners import OneServer
 from gpucache.routing.shard_connection import ClientContext
@@ -23,7 +24,9 @@ def simulate(scenario):
     def run():
         shards = {name: SimulatedShard(world, name, in_fleet=False) for name in ("far", "local")}
         network = SimulatedNetwork(world, shards, TENANTS[0], [])
-        context = ClientContext(network, TIMEOUT_S, "tcp", network.recorder, None, world.clock)
+        context = ClientContext(
+            network, TIMEOUT_S, "tcp", network.recorder, ThreadPool(world.clock), None, world.clock
+        )
         far, local = (OneServer(functools.partial(Address, name, 1), context) for name in shards)
         with Client(ShardedClient(far, context, local)) as client:
             scenario(world, client)

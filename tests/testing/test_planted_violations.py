@@ -17,7 +17,7 @@ from gpucache.errors import Cause, Fault
 from gpucache.membership import change
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
-from gpucache.routing.leases import ShardTransfer
+from gpucache.routing.leases import LeasePipeline
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.routes import Routes
@@ -148,13 +148,13 @@ def an_invalidation_spares_fills_under_way(real, store, *args):
         lease.voided.clear()
 
 
-@plant(10, ShardTransfer, "run", "a Get was sent again")
-def a_get_is_retried(real, transfer, mover):
-    count, call = real(transfer, mover), transfer._call
+@plant(10, LeasePipeline, "run", "a Get was sent again")
+def a_get_is_retried(real, transfer):
+    count, call = real(transfer), transfer._call
     if count or call.is_fill or not transfer._faulted:
         return count
-    again = ShardTransfer(transfer.part, call)
-    count = real(again, mover)
+    again = LeasePipeline(transfer.part, call)
+    count = real(again)
     again.close()
     return count
 

@@ -1,5 +1,6 @@
 """Lanes through a network that alters, cuts or delays their records."""
 
+import contextlib
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from gpucache.base.deadline import Deadline
+from gpucache.base.threads import ThreadPool
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport.data_path import Grant
@@ -209,11 +211,11 @@ def test_an_interrupted_call_waits_for_its_pool_threads(server, monkeypatch):
 
 
 def part_sizes(total_mib, timeout_s, bytes_per_s):
-    lanes, sizes = Lanes(None, pool := LanePool(), timeout_s, StatsRecorder()), []
+    lanes, sizes = Lanes(None, LanePool(pool := ThreadPool()), timeout_s, StatsRecorder()), []
     lanes._lane_bytes_per_s = bytes_per_s
     lanes._move_part = lambda grant, first, part, deadline: sizes.append(part.size_bytes)
     grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0))
-    with pool.workers:
+    with contextlib.closing(pool):
         assert lanes.move(grant, 0, Spans.at(0, total_mib << 20), Deadline.after(30)) == total_mib
     return sizes
 

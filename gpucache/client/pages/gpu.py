@@ -22,7 +22,7 @@ from gpucache.errors import Fault, InvalidArgument
 from gpucache.memory.spans import Addresses
 
 _TILE_BYTES = 8 << 10
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 20e-6, 500e-6
+_LONGEST_PAUSE_S = 500e-6  # A short pause between looks at a mark doubles up to this.
 
 
 class GpuPages:
@@ -60,14 +60,13 @@ class GpuPages:
             self._device.record(event, handle)
         return handle, event
 
-    def wait_for_mark(self, event: int, deadline: Deadline) -> None:
+    def wait_for_mark(self, event: int, deadline: Deadline, pause_s: float) -> None:
         # Work that is queued on a stream cannot be taken back. So this thread waits before it
         # queues anything, which lets a transfer behind a stuck engine time out.
-        pause_s = _FIRST_PAUSE_S
         with self._device.current():
             while not self._device.has_happened(event):
                 time.sleep(min(pause_s, deadline.left_s()))
-                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                pause_s = max(pause_s, min(2 * pause_s, _LONGEST_PAUSE_S))
 
     def order(self, stream: Any, events: list[int]) -> None:
         handle = _stream_handle(stream, self._device.ordinal)

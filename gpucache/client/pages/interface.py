@@ -11,7 +11,7 @@ import numpy as np
 from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.memory.spans import Addresses
-from gpucache.transport.shared.attachment import Places
+from gpucache.transport.data_path import Places
 
 LAYER_GROUPS = 4  # A load delivers its layers in this many steps.
 BOUNCE_BYTES = 32 << 20  # Blocks that travel by lane pass through host memory, this much at a time.
@@ -38,8 +38,8 @@ class Pages(Protocol):
     def mark(self, stream: Any) -> tuple[int, int] | None:
         """Return the engine's stream and an event after its queued work, or None on the CPU."""
 
-    def wait_for_mark(self, event: int, deadline: Deadline) -> None:
-        """Wait until the engine's work before a mark is done."""
+    def wait_for_mark(self, event: int, deadline: Deadline, pause_s: float) -> None:
+        """Wait until the engine's work before a mark is done, for `pause_s` at a time or more."""
 
     def order(self, stream: Any, events: list[int]) -> None:
         """Make the engine's stream wait for our events."""

@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from gpucache import EngineBlockContract
-from gpucache.contract import ROUTE_BYTES
+from gpucache import ROUTE_BYTES, EngineBlockContract
 
 
 def candidate_keys(

@@ -16,8 +16,7 @@ from typing import Any, NoReturn, TypeVar
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransferResult
 from sglang.srt.runtime_context import get_serving
 
-from gpucache import ConfigError, Error, InvalidArgument, connect
-from gpucache.contract import KEY_BYTES
+from gpucache import KEY_BYTES, ConfigError, Error, InvalidArgument, connect
 from gpucache.engines.sglang.contract import contract_for
 from gpucache.engines.sglang.pool import EarlierHashes, StoredPool
 

@@ -10,8 +10,7 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
-from gpucache import Client, Error, InvalidArgument, PagedKV
-from gpucache.contract import KEY_BYTES
+from gpucache import KEY_BYTES, Client, Error, InvalidArgument, PagedKV
 from gpucache.engines.transformers import model as inspection
 
 _log = logging.getLogger("gpucache")

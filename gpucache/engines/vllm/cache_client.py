@@ -34,7 +34,9 @@ class CacheClient:
         self, contracts: Sequence[EngineBlockContract], keys: Sequence[bytes]
     ) -> Future[StoredFlags]:
         """Asks about each key, since a window can hit without its prefix. It never waits."""
-        return self.client._resources.shards().contains_async(contracts, pack_keys(keys))
+        return self.client._resources.shards().locate_async(
+            contracts, pack_keys(keys), lambda found: found != 0
+        )
 
     def count_fault(self, error: Error) -> None:
         """Counts an error in the client's statistics, because a running engine must not see it."""

@@ -3,6 +3,7 @@
 It reads the catalog, and leaves work for the tier's tasks.
 """
 
+import functools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,10 +51,14 @@ class ColdRequests:
 
     def contains(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes, wait_ms: int
-    ) -> NDArray[np.bool_]:
-        """Like the store's, but also finds cold blocks if a Get could have them in `wait_ms`."""
-        elsewhere = self._find if self._is_usable(wait_ms) else None
-        return self.store.contains(tenant, contracts, keys, elsewhere)
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Like the store's, but also finds cold blocks if a Get could have them in `wait_ms`.
+
+        The second array flags the keys that some contract has only in the cold tier.
+        """
+        is_cold = np.zeros(len(keys) // KEY_BYTES, np.bool_)
+        elsewhere = functools.partial(self._find, is_cold) if self._is_usable(wait_ms) else None
+        return self.store.contains(tenant, contracts, keys, elsewhere), is_cold
 
     def refill_early(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
@@ -108,10 +113,13 @@ class ColdRequests:
         scope = fmt.scope(self.sync.keyring, tenant, namespace, model)
         return self.tombstones.add(fmt.Tombstone(scope=scope))
 
-    def _find(self, keyspace: Keyspace, keys: bytes, found: NDArray[np.bool_]) -> None:
+    def _find(
+        self, is_cold: NDArray[np.bool_], keyspace: Keyspace, keys: bytes, found: NDArray[np.bool_]
+    ) -> None:
         if self.catalog.blocks and len(missing := np.flatnonzero(~found)):
             located = self.catalog.locate(self.sync.fingerprints(keyspace, keys)[missing])
             found[missing] = [pack is not None for pack in located]
+            is_cold[missing] |= found[missing]
 
     def _keyspace(self, tenant: str, contract: EngineBlockContract) -> Keyspace:
         return self.store.blocks.keyspaces.use(tenant, contract) or Keyspace(0, tenant, contract)

@@ -185,6 +185,7 @@ class Dispatcher:
             lease_ttl_ms=int(limits.ttl_s * 1000),
             retention_ms=int(self._replies.retention_s * 1000),
             shard=self._ownership.name,
+            limits_fills=True,
         )
 
     def _lookup(self, holder: Holder, request: m.Lookup, admit: Callable[..., int]) -> m.Found:
@@ -193,10 +194,12 @@ class Dispatcher:
         contracts = [_decode(each) for each in request.contracts]
         keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
         self._ownership.check_epoch(request.epoch)
+        cold = b""
         if self._cold is None:
             found = self.store.contains(holder.tenant, contracts, keys)
         else:
-            found = self._cold.contains(holder.tenant, contracts, keys, request.wait_ms)
+            found, is_cold = self._cold.contains(holder.tenant, contracts, keys, request.wait_ms)
+            cold = np.packbits(is_cold, bitorder="little").tobytes() if is_cold.any() else b""
         if not self._ownership.serves_all and not (served := self._ownership.serves(keys)).all():
             found &= served
             limited = self._ownership.served_prefix(keys)[1]
@@ -205,18 +208,22 @@ class Dispatcher:
             self._cold.refill_early(holder.tenant, contracts, prefix)
         present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
         present[: len(found)] = found
-        return m.Found(np.packbits(present, bitorder="little").tobytes(), limited)
+        return m.Found(np.packbits(present, bitorder="little").tobytes(), limited, cold)
 
     def _lease(
         self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
     ) -> m.Reply | PendingReply:
-        contract, is_fill = _decode(request.contract), isinstance(request, m.ReservePut)
-        permission = Permission.WRITE if is_fill else Permission.READ
-        if is_fill:
+        contract, keys, permission = _decode(request.contract), request.keys, Permission.READ
+        if isinstance(request, m.ReservePut):
+            permission = Permission.WRITE
+            find_missing = functools.partial(self.store.missing, holder.tenant, contract)
+            if 0 < request.most_blocks < len(keys) // KEY_BYTES and not len(keys) % KEY_BYTES:
+                admit(permission, namespaces=[contract.namespace])
+                if len(missing := find_missing(keys)) > request.most_blocks:
+                    keys = keys[: missing[request.most_blocks] * KEY_BYTES]
             # Stored blocks do not move. If they counted, no chain could outgrow one second's bytes.
-            missing = functools.partial(self.store.missing, holder.tenant, contract, request.keys)
-            admit = functools.partial(admit, find_moving=missing)
-        keys, limited = _admitted(admit, permission, [contract], request.keys, contract.block_bytes)
+            admit = functools.partial(admit, find_moving=functools.partial(find_missing, keys))
+        keys, limited = _admitted(admit, permission, [contract], keys, contract.block_bytes)
         return self._leasing.grant(holder, request, contract, keys, limited, now)
 
     def _commit(

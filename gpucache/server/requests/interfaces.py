@@ -54,8 +54,8 @@ class ColdBlocks(Protocol):
 
     def contains(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes, wait_ms: int
-    ) -> NDArray[np.bool_]:
-        """Which keys are in memory, or could be refilled for a Get that waits this long."""
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Which keys a Get that waits this long could have, and which of them need a refill."""
 
     def refill_early(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes

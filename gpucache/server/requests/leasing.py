@@ -62,15 +62,15 @@ class Leasing:
             keys, limited = served, not_served
         until = now + request.wait_ms / 1000
         undo = functools.partial(self._take_back, lease, keys)
-        if is_fill:
+        if isinstance(request, m.ReservePut):
             reserve = functools.partial(self._reserve, lease, keys, limited)
             return PendingReply(until, reserve, undo).advance(now, may_wait=True)
-        short = self._store.pin(lease, keys)
-        get = (
-            self._cold.continue_get(lease, keys, short, request.wait_ms, now)
-            if self._cold
-            else None
-        )
+        short = self._store.pin(lease, keys, counts_misses=not request.provisional)
+        get = None
+        if self._cold:
+            # The cold tier still learns which blocks a provisional Get used.
+            wanted = keys[: len(lease.rows) * KEY_BYTES] if request.provisional else keys
+            get = self._cold.continue_get(lease, wanted, short, request.wait_ms, now)
         if get is None:
             return self._pinned(lease, keys, limited, short)
 

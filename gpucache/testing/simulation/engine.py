@@ -3,8 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 
+from gpucache.base.threads import ThreadPool
 from gpucache.client.buffers import Buffers
 from gpucache.client.client import Client
 from gpucache.contract import EngineBlockContract, pack_keys
@@ -14,6 +14,7 @@ from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.owners import OneServer
+from gpucache.routing.plan import Call
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.testing.simulation.check_bytes import BlockChecker
@@ -23,7 +24,7 @@ from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
 from gpucache.testing.simulation.workload import CONTRACTS, Workload
 from gpucache.testing.simulation.world import BLOCK_BYTES, TIMEOUT_S, World
 from gpucache.transport.addresses import Address
-from gpucache.transport.session import HeldLease
+from gpucache.transport.host_memory import HostMemory
 
 LOCAL = "local"
 
@@ -63,7 +64,15 @@ class Engine:
         self._ledger_size = rng.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
         network.on_send = SendChecker(world, retries=ledger is not None).sent
-        context = ClientContext(network, TIMEOUT_S, "auto", network.recorder, ledger, world.clock)
+        context = ClientContext(
+            network,
+            TIMEOUT_S,
+            "auto",
+            network.recorder,
+            ThreadPool(world.clock),
+            ledger,
+            world.clock,
+        )
         has_local, pool = rng.random() < 0.25, ConnectionPool(context, rng.choice((2, 8, 8)))
         self._most_connections = pool.capacity + has_local
         local = OneServer(lambda: Address(LOCAL, 1), context) if has_local else None
@@ -153,18 +162,14 @@ class Engine:
         held = Buffers(buffers, len(keys), BLOCK_BYTES, writable=not is_fill)
         deadline, clock = self._shards.deadline().cancellable(), self._world.clock
 
-        def mover(lease: HeldLease) -> AbstractContextManager[int]:
-            return nullcontext(lease.move(held.spans(lease.grant.positions)))
-
         def cancel() -> None:
             deadline.cancel()
             if is_fill:  # The engine may reuse a cancelled save's pages at once.
                 self._blocks.returned(buffers)
 
         clock.after(self._world.rng.uniform(0, 0.015), cancel)
-        transfer = self._shards.transfer(
-            contract, pack_keys(keys), is_fill=is_fill, deadline=deadline
-        )
-        with contextlib.closing(transfer):
+        call = Call(contract, is_fill, HostMemory(held.spans, self._shards.pool), deadline)
+        call.is_provisional = self._world.rng.random() < 0.5
+        with contextlib.closing(self._shards.transfer(call, pack_keys(keys))) as transfer:
             transfer.ask_early()
-            return transfer.run(mover)
+            return transfer.run()

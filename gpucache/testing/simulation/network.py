@@ -11,7 +11,7 @@ from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S, World
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
-from gpucache.transport.shared.attachment import Unmappable
+from gpucache.transport.data_path import Unmappable
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
@@ -78,9 +78,6 @@ class SimulatedNetwork:
             if (holder := grant.peer.holder) and not (holder.attached or holder.cut_off):
                 return SimulatedAttachment(shard, holder, self._pause, on_lost)
         raise Unmappable("that shard is on another machine")
-
-    def close(self) -> None:
-        pass
 
     def after_fork(self) -> None:
         pass

@@ -1,16 +1,15 @@
 """The simulated lanes and shared path. They copy real bytes, and take simulated time to do it."""
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.base.deadline import Deadline
-from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.store.leases import Holder, Lease
@@ -18,8 +17,7 @@ from gpucache.store.slots import SegmentId
 from gpucache.testing.simulation.connection import Connection
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
-from gpucache.transport.data_path import Grant
-from gpucache.transport.shared.attachment import Places, Unmappable
+from gpucache.transport.data_path import Copy, Grant, Memory, Places, Unmappable
 from gpucache.transport.stats import StatsRecorder
 
 
@@ -28,11 +26,13 @@ def _spans(array: NDArray[np.uint8]) -> Spans:
 
 
 class SimulatedLanes:
-    """One connection's lanes. The client's tasks call `move`, and events act for the server.
+    """One connection's lanes. The client's tasks call `start`, and events act for the server.
 
-    A copy can stall or be cut halfway. The `move` then reports no blocks, and a read's buffer may
+    A copy can stall or be cut halfway. The copy then reports no blocks, and a read's buffer may
     hold part of the bytes.
     """
+
+    lease_bytes = sys.maxsize
 
     def __init__(self, connection: Connection, recorder: StatsRecorder) -> None:
         self._connection = connection
@@ -41,13 +41,23 @@ class SimulatedLanes:
         self._recorder = recorder
         self._under_way: list[Future[None]] = []
 
-    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+    @property
+    def closing(self) -> bool:
+        return self._connection.lost is not None
+
+    def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
+        def move(first: int, spans: Spans) -> int:
+            return self._move(grant, first, spans, deadline)
+
+        return Copy(memory.stream(grant, move, deadline))
+
+    def _move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         """The server's copy goes on when the client gives up, as a real worker thread's does."""
         wire = np.zeros(memory.size_bytes, np.uint8)
         arrived: Future[None] = Future()
         try:
             deadline.left_s()
-            if self._connection.lost is not None:
+            if self.closing:
                 raise Fault(Cause.UNREACHABLE, "the lanes are closed")
             if grant.is_fill:
                 memory.copy_to(_spans(wire))
@@ -66,6 +76,9 @@ class SimulatedLanes:
     def close(self) -> None:
         for arrived in self._under_way:
             _conclude(arrived, Cause.UNREACHABLE)
+
+    def join(self, timeout_s: float) -> None:
+        pass
 
     def abandon(self) -> None:
         pass
@@ -119,24 +132,14 @@ def _conclude(arrived: Future[None], cause: Cause | None) -> None:
         arrived.set_exception(Fault(cause, "a lane failed"))
 
 
-@dataclass(frozen=True, slots=True)
-class _SlowPlaces(Places):
-    """Places whose copy can begin late, even after its lease has expired."""
-
-    pause: Callable[[], None]
-
-    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
-        deadline.left_s()
-        self.pause()  # A process can be stopped just after it has checked its deadline.
-        return Places.move(self, grant, first, memory, Deadline(np.inf))
-
-
 class SimulatedAttachment:
-    """One client's mappings of one shard's segments. The client's tasks call `places`.
+    """One client's mappings of one shard's segments. The client's tasks call `start`.
 
     A retired segment is unmapped only when no copy uses it, and a closed attachment detaches only
     after its last copy. If the shard crashes, `on_lost` is called.
     """
+
+    lease_bytes = sys.maxsize
 
     def __init__(
         self,
@@ -155,8 +158,19 @@ class SimulatedAttachment:
         shard.on_crash.append(lambda: shard.world.clock.after(0.001, self._lost))
         shard.on_segments.append(self._unmap)
 
+    def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
+        """The copy can begin late, even after its lease has expired."""
+        with contextlib.ExitStack() as ending:
+            places = ending.enter_context(self._places(grant))
+            deadline.left_s()
+            paused_at = deadline.scheduler.now()
+            self._pause()  # A process can be stopped just after it has checked its deadline.
+            late = Deadline(deadline.at + deadline.scheduler.now() - paused_at, deadline.scheduler)
+            count = ending.enter_context(memory.copying(grant, places, late))
+            return Copy(count, ending.pop_all())
+
     @contextlib.contextmanager
-    def places(self, grant: Grant, device: Device | None, deadline: Deadline) -> Iterator[Places]:
+    def _places(self, grant: Grant) -> Iterator[Places]:
         shard, ids = self._shard, sorted(set(grant.segments.tolist()))
         segments = [shard.store.holders.mappable(self._holder, SegmentId(each)) for each in ids]
         if self.closing or not all(segments):
@@ -167,7 +181,7 @@ class SimulatedAttachment:
         self._users.update(ids)
         shard.touched[copy] = addresses.tolist()
         try:
-            yield _SlowPlaces(addresses, np.zeros(len(addresses), np.bool_), self._pause)
+            yield Places(addresses, np.zeros(len(addresses), np.bool_))
         finally:
             del shard.touched[copy]
             self._users.subtract(ids)

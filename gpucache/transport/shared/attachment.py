@@ -8,64 +8,27 @@ import contextlib
 import os
 import socket
 import struct
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.errors import Cause, Fault
 from gpucache.memory.mappings import GpuMapping, HostMapping, Mapping, import_gpu
-from gpucache.memory.spans import Addresses, Spans
 from gpucache.transport.addresses import bindable
-from gpucache.transport.data_path import Grant
+from gpucache.transport.data_path import Copy, Grant, Memory, Places, Unmappable
 from gpucache.transport.shared import packets
 from gpucache.transport.stats import StatsRecorder
-from gpucache.transport.tcp.lanes import lanes_per_shard
-from gpucache.transport.tcp.parts import move_in_parts
 from gpucache.transport.wire import messages
 
 _WARM_TIMEOUT_S = 10.0
-_PART_BYTES = 8 << 20
-
-
-class Unmappable(Exception):
-    """The shared path cannot be used, so the blocks must travel by lane."""
-
-
-@dataclass(frozen=True, slots=True)
-class Places:
-    """The addresses of a grant's blocks in this process, and the `DataPath` that copies them.
-
-    The addresses are valid only inside the `with` of `Attachment.places`.
-    """
-
-    addresses: Addresses
-    on_gpu: NDArray[np.bool_]
-    workers: Executor | None = field(default=None, kw_only=True)
-
-    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
-        count = memory.size_bytes // grant.block_bytes
-        slots = Spans.of(self.addresses[first : first + count], grant.block_bytes)
-        source, target = (memory, slots) if grant.is_fill else (slots, memory)
-
-        def copy(start: int, size_bytes: int) -> int:
-            deadline.left_s()
-            stop = start + size_bytes
-            source.window(start, stop).copy_to(target.window(start, stop))
-            return size_bytes
-
-        # Several threads copy, because one core reaches only a fraction of the memory's bandwidth.
-        parts = range(0, memory.size_bytes, _PART_BYTES)
-        if fault := move_in_parts(parts, copy, self.workers, lanes_per_shard(), deadline)[1]:
-            raise fault
-        return count
 
 
 @dataclass(slots=True, eq=False)
@@ -82,7 +45,7 @@ class _Import:
 
 
 class Attachment:
-    """One client's mappings of one server's segments. It can outlive a control connection.
+    """The `DataPath` through one server's mapped segments. It can outlive a control connection.
 
     Any thread may call, and `_changed` guards the state. A segment is mapped when it is first
     needed. It is unmapped once it is retired and no transfer holds it, and then the server is told.
@@ -92,20 +55,20 @@ class Attachment:
     way, and unmaps everything. No mapping is ever removed while a transfer holds it.
     """
 
+    lease_bytes = sys.maxsize  # Any lease that a server grants is copied long before it expires.
+
     def __init__(
         self,
         ticket: messages.AttachTicket,
         deadline: Deadline,
         recorder: StatsRecorder,
         on_lost: Callable[[], None],
-        workers: Executor,
     ) -> None:
         """Redeem the ticket, or raise `Unmappable` if the server's socket is out of reach."""
         self.closing = False
         self._suspended = False
         self._recorder = recorder
         self._on_lost = on_lost
-        self._workers = workers
         self._changed = threading.Condition()
         self._imports: dict[int, _Import] = {}
         self._offered: set[int] = set()
@@ -115,8 +78,14 @@ class Attachment:
         self._watcher = threading.Thread(target=self._watch, name="gpucache-notices", daemon=True)
         self._watcher.start()
 
+    def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
+        with contextlib.ExitStack() as ending:
+            places = ending.enter_context(self._places(grant, memory.device, deadline))
+            count = ending.enter_context(memory.copying(grant, places, deadline))
+            return Copy(count, ending.pop_all())
+
     @contextlib.contextmanager
-    def places(self, grant: Grant, device: Device | None, deadline: Deadline) -> Iterator[Places]:
+    def _places(self, grant: Grant, device: Device | None, deadline: Deadline) -> Iterator[Places]:
         """Hold a grant's segments, mapped so that `device`, or else the CPU, can reach them."""
         ids = sorted(set(grant.segments.tolist()))
         with self._held(ids, device, deadline) as held:
@@ -124,7 +93,9 @@ class Attachment:
             _, base, size, on_gpu = columns.take(columns[0].searchsorted(grant.segments), axis=1)
             if grant.offsets.min() < 0 or (size - grant.offsets).min() < grant.block_bytes:
                 raise Fault(Cause.CORRUPT, "the server named a place outside its segment")
-            yield Places(base + grant.offsets, on_gpu != 0, workers=self._workers)
+            yield Places(base + grant.offsets, on_gpu != 0)
+        counter = "shared_bytes_written" if grant.is_fill else "shared_bytes_read"
+        self._recorder.add(**{counter: len(grant.positions) * grant.block_bytes})
 
     def warm(self, device: Device) -> None:
         """From now on, map and pin the tenant's segments in the background, ahead of their use."""
@@ -163,7 +134,6 @@ class Attachment:
             self._watcher.join(timeout_s)
 
     def abandon(self) -> None:
-        """In a forked child, close the inherited FD without disturbing the parent's attachment."""
         self._socket.close()
 
     @contextlib.contextmanager

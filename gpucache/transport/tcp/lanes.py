@@ -1,11 +1,10 @@
 """The client's lanes to one shard, which are the data path over TCP.
 
-A transfer runs on the caller's thread and on threads of the lane pool.
+A transfer runs on the caller's thread and on threads of the client's pool.
 """
 
 import contextlib
 import math
-import os
 import socket
 import threading
 import time
@@ -17,17 +16,16 @@ from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport.control.connection import dial
 from gpucache.transport.control.requests import Requests
-from gpucache.transport.data_path import Grant
+from gpucache.transport.data_path import Copy, Grant, Memory
+from gpucache.transport.parts import lanes_per_shard, move_in_parts
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
-from gpucache.transport.tcp.parts import move_in_parts
 from gpucache.transport.wire import messages, records
 from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import TAG_BYTES, Answer, Op
 
-_MAX_LANES_PER_SHARD = 8
 MAX_IDLE_LANES = 128  # This counts the lanes to all shards together.
-_SHARDS_AT_FULL_SPEED = 4  # The pool has threads for all the lanes of this many shards.
+_LEASE_BYTES = 1 << 30  # This much can cross a slow network before the lease expires.
 # A lane moves one part of a lease at a time and idles for a round trip between parts, so large
 # parts are faster. But a part that times out is lost whole, so it is at most what a lane has
 # lately moved in `_PART_S`.
@@ -40,10 +38,6 @@ LEAST_STEP_BYTES = 1 << 20  # This stays in a core's cache between the cipher an
 MOST_STEP_BYTES = 32 << 20
 
 
-def lanes_per_shard() -> int:
-    return min(_MAX_LANES_PER_SHARD, max(2, len(os.sched_getaffinity(0))))
-
-
 class LanePool:
     """The threads, buffers and idle lanes that a client's `Lanes` to all shards share.
 
@@ -52,10 +46,9 @@ class LanePool:
     a socket from being shut down while its FD is closed and reused.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads: ThreadPool) -> None:
         self.per_shard = lanes_per_shard()
-        workers = _SHARDS_AT_FULL_SPEED * (self.per_shard - 1)
-        self.workers = ThreadPool(workers, "gpucache-lane")
+        self.threads = threads
         self.lock = threading.Lock()
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
         self.sizer = StepSizer(LEAST_STEP_BYTES, MOST_STEP_BYTES)
@@ -63,7 +56,7 @@ class LanePool:
 
 
 class Lanes:
-    """The lanes of one control connection, opened when needed and then reused. Any thread calls.
+    """The `DataPath` of one control connection's lanes, which are reused. Any thread may call.
 
     A lane that fails is closed. `move` then counts the fault and returns the blocks that were good
     before it. A part that times out after half the timeout also ends the control connection.
@@ -85,7 +78,24 @@ class Lanes:
         self._lane_bytes_per_s: float = _FIRST_BYTES_PER_S
         self._part_s = min(_PART_S, timeout_s / _PARTS_IN_A_TIMEOUT)
 
+    @property
+    def closing(self) -> bool:
+        return self._control.lost is not None
+
+    @property
+    def lease_bytes(self) -> int:
+        return _LEASE_BYTES
+
+    def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
+        """The blocks have moved when this returns."""
+
+        def move(first: int, spans: Spans) -> int:
+            return self.move(grant, first, spans, deadline)
+
+        return Copy(memory.stream(grant, move, deadline))
+
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+        """Do what a `Stream` does."""
         size = grant.block_bytes
         most_bytes = min(int(self._lane_bytes_per_s * self._part_s), _MOST_PART_BYTES)
         share_bytes = -(-len(grant.positions) // self._count) * size
@@ -100,7 +110,7 @@ class Lanes:
             return count
 
         parts = range(0, memory.size_bytes // size, max(1, part_bytes // size))
-        good, fault = move_in_parts(parts, move_part, self._pool.workers, self._count, deadline)
+        good, fault = move_in_parts(parts, move_part, self._pool.threads, self._count)
         if fault:
             self._recorder.fault(fault)
         return good
@@ -114,8 +124,10 @@ class Lanes:
             while self._idle:
                 self._close_idle(self._idle[-1])
 
+    def join(self, timeout_s: float) -> None:
+        """A lane in use is closed by its own transfer, so there is nothing to wait for."""
+
     def abandon(self) -> None:
-        """In a forked child, close the inherited FDs without disturbing the parent's lanes."""
         for sock in self._sockets:
             sock.close()
 

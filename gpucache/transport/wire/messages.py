@@ -59,6 +59,7 @@ class Get(Message, frozen=True):
     follows: Number = 0
     epoch: Number = 0
     wait_ms: Wait = 0
+    provisional: bool = False  # The client asks again for the rest, so the first miss ends it.
 
 
 class ReservePut(Message, frozen=True):
@@ -71,6 +72,7 @@ class ReservePut(Message, frozen=True):
     follows: Number = 0
     wait_ms: Wait = 0
     epoch: Number = 0
+    most_blocks: Number = 0  # If not 0, the keys end before a missing one past this many.
 
 
 class Commit(Message, frozen=True):
@@ -193,6 +195,7 @@ class Welcome(Message, frozen=True):
     lease_ttl_ms: Number
     retention_ms: Number = 0  # how long a numbered mutation is remembered
     shard: str = ""  # the server's name in its fleet, or empty
+    limits_fills: bool = False  # whether the server heeds `most_blocks`
 
 
 class Found(Message, frozen=True):
@@ -200,6 +203,7 @@ class Found(Message, frozen=True):
 
     present: Numbers  # one bit for each key, the lowest bit first
     cause: Cause | None = None
+    cold: Numbers = b""  # likewise for those that need the cold tier; empty if none does
 
 
 class Granted(Message, frozen=True):

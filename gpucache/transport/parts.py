@@ -1,21 +1,22 @@
 """Moves one transfer in parts at the same time, on the caller's thread and on pool threads."""
 
-import contextlib
+import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 
-from gpucache.base.deadline import Deadline
-from gpucache.base.threads import hand_over
+from gpucache.base.threads import ThreadPool
 from gpucache.errors import Fault
+
+_MAX_LANES_PER_SHARD = 8
+
+
+def lanes_per_shard() -> int:
+    """How many lanes a shard gets, which is also how many threads share a copy in host memory."""
+    return min(_MAX_LANES_PER_SHARD, max(2, len(os.sched_getaffinity(0))))
 
 
 def move_in_parts(
-    parts: range,
-    move: Callable[[int, int], int],
-    workers: Executor | None,
-    threads: int,
-    deadline: Deadline,
+    parts: range, move: Callable[[int, int], int], pool: ThreadPool, threads: int
 ) -> tuple[int, Fault | None]:
     """Return how many blocks from the first are good, and the first fault if there was one.
 
@@ -37,21 +38,10 @@ def move_in_parts(
                 moved[start] = move(start, count)
             except Fault as fault:
                 faults.append(fault.without_traceback())
-            if moved[start] < count:
-                todo.clear()
+            finally:
+                if moved[start] < count:
+                    todo.clear()
 
-    futures: list[Future[None]] = []
-    try:
-        # The caller works alone if the pool is closed, Python is exiting or no thread can start.
-        with contextlib.suppress(RuntimeError):
-            while workers and len(futures) + 1 < min(threads, len(parts)):
-                futures.append(hand_over(workers, work))
-        work()
-    finally:
-        todo.clear()
-        deadline.scheduler.wait_all(future for future in futures if not future.cancel())
-    for future in futures:
-        if not future.cancelled():
-            future.result()
+    pool.run([work] * min(threads, len(parts)))
     ends = (start + good for start, good in moved.items() if good < parts.step)
     return next(ends, parts.stop), faults[0] if faults else None

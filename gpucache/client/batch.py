@@ -1,0 +1,185 @@
+"""Runs several loads, or several saves, as one get or put.
+
+The transfers' keys are laid end to end, so a shard gets one request for all of them. A get or put
+gives one prefix. The transfers that lie wholly within it are complete, and each of the others then
+runs again by itself, so that one transfer's miss, fault or cancel costs the others only time.
+"""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpucache.base.deadline import Deadline
+from gpucache.client.page_memory import PageMemory
+from gpucache.client.pages.interface import Pages
+from gpucache.client.transfer import TransferState
+from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
+from gpucache.errors import Fault
+from gpucache.memory.spans import Addresses
+from gpucache.routing.executor import Executor
+from gpucache.routing.plan import Call
+from gpucache.routing.sharded_client import ShardedClient
+
+
+@dataclass(frozen=True, slots=True)
+class Ends:
+    """The two ends of all the transfers of one `PagedKV`."""
+
+    shards: ShardedClient
+    contract: EngineBlockContract
+    pages: Pages
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    """A transfer's place in its batch. Its blocks from `skipped` on are at `start` to `stop`."""
+
+    state: TransferState
+    start: int
+    stop: int
+    skipped: int
+
+
+class Batch:
+    """Transfers in one direction that were queued together, with one mark and one deadline.
+
+    One thread at a time calls `begin` and then `run`, or else `drop`. After either of those two,
+    each transfer is finished, unless it is in one of the batches that `run` returns.
+
+    With `is_alone`, the batch has one transfer, whose result is final. A load then also waits for
+    the cold tier, and reports its layers if `by_layer`.
+    """
+
+    def __init__(
+        self,
+        ends: Ends,
+        states: list[TransferState],
+        deadline: Deadline,
+        *,
+        is_load: bool,
+        is_alone: bool,
+        by_layer: bool = False,
+    ) -> None:
+        self.states = states
+        self.deadline = deadline.cancellable()
+        self.is_load = is_load
+        self.size_bytes = sum(len(each.page_ids) for each in states) * ends.contract.block_bytes
+        self._ends = ends
+        self.is_alone = is_alone
+        self._by_layer = by_layer
+        self._members: list[_Member] = []
+        self._executor: Executor | None = None
+        self._lock = threading.Lock()
+        self._stops = self._blocks_left = np.zeros(0, np.int64)  # for each member
+
+    @property
+    def is_over(self) -> bool:
+        return all(state.done for state in self.states)
+
+    def begin(self) -> None:
+        """Take the transfers that have not been cancelled, and send their first requests."""
+        states = [each for each in self.states if each.start(self.deadline)]
+        if not states:
+            return
+        ends, members = self._ends, list(_laid_out(states, is_load=self.is_load))
+        self._members = members
+        keys = b"".join([each.state.keys[each.skipped * KEY_BYTES :] for each in members])
+        page_ids = np.concatenate([each.state.page_ids[each.skipped :] for each in members])
+        is_provisional = self.is_load and not self.is_alone
+        if is_provisional:
+            self._stops = np.array([each.stop for each in members])
+            self._blocks_left = np.array([each.stop - each.start for each in members])
+        memory = PageMemory(
+            ends.pages,
+            page_ids,
+            states[0].mark,
+            ends.shards,
+            on_layers=states[0].layers_arrived if self._by_layer else None,
+            on_blocks=self._loaded if self.is_load and not self._by_layer else None,
+        )
+        # A caller that waits for layers wants the reply soonest. Other spins only take the GIL.
+        spin = self._by_layer and ends.pages.device is not None
+        call = Call(ends.contract, not self.is_load, memory, self.deadline, spin, is_provisional)
+        self._executor = ends.shards.transfer(call, keys)
+        self._executor.ask_early()
+
+    def run(self) -> list["Batch"]:
+        """Move the blocks, and return a batch for each transfer that is to run again."""
+        try:
+            if not self._members:
+                self.begin()
+            return self._conclude(self._executor.run()) if self._executor else []
+        except BaseException as error:  # noqa: BLE001 - `Transfer.result` raises it
+            self._finish_all(error)
+            return []
+        finally:
+            self._close()
+
+    def drop(self, why: Fault | None) -> None:
+        """Finish each transfer with no blocks, and count `why` for it."""
+        for state in self.states:
+            if why and not state.done:
+                self._ends.shards.recorder.fault(why)
+        self._finish_all(0)
+        self._close()
+
+    def _finish_all(self, outcome: int | BaseException) -> None:
+        for state in self.states:
+            state.finish(outcome)
+
+    def _close(self) -> None:
+        executor, self._executor = self._executor, None  # It refers to this batch.
+        if executor is not None:
+            executor.close()
+
+    def _loaded(self, positions: Addresses) -> None:
+        if len(self._members) == 1:
+            return
+        counts = np.bincount(self._stops.searchsorted(positions, "right"), None, len(self._stops))
+        with self._lock:
+            self._blocks_left -= counts
+            # The last ones end with the batch, so that the client's stats include their blocks.
+            complete = (counts > 0) & (self._blocks_left == 0) & self._blocks_left.any()
+        for index in np.flatnonzero(complete).tolist():
+            state = self._members[index].state
+            state.finish(len(state.page_ids))
+
+    def _conclude(self, count: int) -> list["Batch"]:
+        is_final = self.is_alone or (not self.is_load and len(self._members) == 1)
+        is_final = is_final or self.deadline.scheduler.now() >= self.deadline.at
+        again = []
+        for member in self._members:
+            state, blocks = member.state, len(member.state.page_ids)
+            good = min(blocks, member.skipped + count - member.start)
+            good = good if count >= member.start else 0
+            if state.done or good == blocks or is_final or not state.pause():
+                state.finish(good)
+            else:
+                # Only the transfer in which the prefix ended is known to lack a block.
+                terms = {"is_load": self.is_load, "is_alone": count >= member.start}
+                again.append(Batch(self._ends, [state], self.deadline, **terms))
+        return again
+
+
+def _laid_out(states: list[TransferState], *, is_load: bool) -> Iterator[_Member]:
+    """Put short loads first. Of saves, leave out each head that an earlier one has too.
+
+    Every block then follows the blocks before it in its chain, which is all that a server needs to
+    evict tails first.
+    """
+    position, before = 0, b""
+    for state in sorted(states, key=lambda each: len(each.keys) if is_load else each.keys):
+        skipped = 0 if is_load else _common_blocks(before, state.keys)
+        start, position = position, position + len(state.page_ids) - skipped
+        yield _Member(state, start, position, skipped)
+        before = state.keys
+
+
+def _common_blocks(one: bytes, other: bytes) -> int:
+    if not one or one[:KEY_BYTES] != other[:KEY_BYTES]:
+        return 0
+    words = min(len(one), len(other)) // 8
+    equal = np.frombuffer(one, np.uint64, words) == np.frombuffer(other, np.uint64, words)
+    return prefix_length(equal) * 8 // KEY_BYTES

@@ -1,0 +1,135 @@
+"""An engine's pages as the caller's end of a transfer, on the threads that run that transfer.
+
+Blocks that are mapped are copied straight between their segments and the pages. Those that travel
+by lane pass through bounce buffers.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gpucache.base.deadline import Deadline
+from gpucache.client.pages.interface import BOUNCE_BYTES, PageCopy, Pages
+from gpucache.client.transfer import Mark
+from gpucache.cuda.device import Device
+from gpucache.memory.spans import Addresses, Spans
+from gpucache.routing.sharded_client import ShardedClient
+from gpucache.transport.data_path import Grant, Places, Stream
+from gpucache.transport.parts import lanes_per_shard, move_in_parts
+
+# A batch's load is queued in slices with this much host memory each, which take about 6 ms over
+# PCIe. Its transfers can end after any slice, and another load can come in between two.
+SLICE_BYTES = 256 << 20
+
+
+class PageMemory:
+    """The `Memory` of one `Batch`. Several threads may copy at once, each for its own grant.
+
+    No copy begins before the engine's marked work is done. After a copy has failed, its pages may
+    hold anything, and neither callback has heard that they are loaded.
+
+    A load may have one of two callbacks. `on_layers` is that of `PageCopy`, and speaks for the
+    whole load. `on_blocks` gets the positions of blocks whose pages are complete.
+    """
+
+    def __init__(
+        self,
+        pages: Pages,
+        page_ids: Addresses,
+        mark: Mark,
+        shards: ShardedClient,
+        *,
+        on_layers: Callable[[int, list[int]], None] | None = None,
+        on_blocks: Callable[[Addresses], None] | None = None,
+    ) -> None:
+        self._pages = pages
+        self._page_ids = page_ids
+        self._mark = mark
+        self._shards = shards
+        self._on_layers = on_layers
+        self._on_blocks = on_blocks
+        self._awaited = np.ones(len(page_ids), np.bool_)  # the blocks with no copy queued yet
+
+    @property
+    def device(self) -> Device | None:
+        return self._pages.device
+
+    def end_at(self, position: int) -> None:
+        self._awaited[position:] = False
+
+    @contextlib.contextmanager
+    def copying(self, grant: Grant, places: Places, deadline: Deadline) -> Iterator[int]:
+        self._mark.wait(deadline)
+        with contextlib.ExitStack() as copies:
+            earlier = None
+            for chosen in self._slices(grant, places):
+                part = Places(places.addresses[chosen], places.on_gpu[chosen])
+                latest = copies.enter_context(contextlib.ExitStack())
+                latest.enter_context(self._copying(grant, grant.positions[chosen], part, deadline))
+                if earlier is not None:
+                    earlier.close()
+                earlier = latest
+            yield len(grant.positions)
+
+    def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
+        """Move the blocks in parallel parts, so that the lanes never wait for a copy."""
+        self._mark.wait(deadline)
+        size, is_load = grant.block_bytes, not grant.is_fill
+
+        def copy(address: int, first: int, count: int) -> None:
+            places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
+            positions = grant.positions[first : first + count]
+            with self._pages.copying(
+                PageCopy(places, self._page_ids[positions], is_load, deadline)
+            ):
+                pass
+            if self._on_blocks:
+                self._on_blocks(positions)
+
+        def move_part(first: int, count: int) -> int:
+            with self._pages.bounce(max(size, BOUNCE_BYTES), deadline, to_pages=is_load) as address:
+                if not is_load:
+                    copy(address, first, count)
+                moved = move(first, Spans.at(address, count * size))
+                if is_load and moved:
+                    copy(address, first, moved)
+                return moved
+
+        parts = range(0, len(grant.positions), max(1, BOUNCE_BYTES // size))
+        # Two parts are copied while the others travel.
+        good, fault = move_in_parts(parts, move_part, self._shards.pool, lanes_per_shard() + 2)
+        if fault:
+            self._shards.recorder.fault(fault)
+        self._awaited[grant.positions[:good]] = False
+        return good
+
+    def _slices(self, grant: Grant, places: Places) -> list[slice]:
+        count, step = len(grant.positions), max(1, SLICE_BYTES // grant.block_bytes)
+        if self._on_blocks is None or count <= step:
+            return [slice(None)]
+        starts = np.flatnonzero(~places.on_gpu)[step::step].tolist()
+        return [slice(*each) for each in itertools.pairwise([0, *starts, count])]
+
+    @contextlib.contextmanager
+    def _copying(
+        self, grant: Grant, positions: Addresses, places: Places, deadline: Deadline
+    ) -> Iterator[None]:
+        # A layer's events follow all that was queued before them, so only the last copy has any.
+        on_layers = self._on_layers if self._on_layers and self._is_last(positions) else None
+        job = PageCopy(places, self._page_ids[positions], not grant.is_fill, deadline, on_layers)
+        try:
+            with self._pages.copying(job):
+                self._awaited[positions] = False
+                yield
+        except BaseException:
+            self._awaited[positions] = True  # Another source may yet be asked for them.
+            raise
+        if self._on_blocks:
+            self._on_blocks(positions)
+
+    def _is_last(self, positions: Addresses) -> bool:
+        others = self._awaited.copy()
+        others[positions] = False
+        return not others.any()

@@ -1,0 +1,64 @@
+"""Decides where a get or put goes, and how large its leases are. No I/O. Any thread."""
+
+from dataclasses import dataclass
+
+from gpucache.base.deadline import Deadline
+from gpucache.contract import EngineBlockContract
+from gpucache.routing.owners import Owners
+from gpucache.transport.data_path import Memory
+from gpucache.transport.wire.messages import MAX_KEYS
+
+# These size the fills on the shared path. No copy overlaps the first fill's reservation or the last
+# fill's commit, so both fills are short. The first lasts just long enough to overlap the second's
+# request. The last is committed soon after the one before it, while the server is still awake.
+_FIRST_FILL_BYTES = 128 << 20
+_FILL_BYTES = 256 << 20
+_LAST_FILL_BYTES = 48 << 20
+# One lease of the server's largest size may take all of a client's credit. A call holds at most
+# this share of that size, which leaves the rest to short calls.
+CALL_CREDIT_SHARE = 0.75
+_LEASES_AT_ONCE = 3
+
+Branch = tuple[Owners, ...]
+"""Sources to try in order. Each is asked for the keys after those that the ones before it gave."""
+
+
+@dataclass(slots=True)
+class Call:
+    """What all the parts of one get or put have in common."""
+
+    contract: EngineBlockContract
+    is_fill: bool
+    memory: Memory
+    deadline: Deadline
+    spin: bool = False  # whether the caller polls briefly for a reply before it sleeps
+    is_provisional: bool = False  # whether the caller asks again for what a get does not give
+    start: int = 0  # the number of the caller's keys before these, which are done already
+    is_final: bool = True  # whether a miss ends the call
+
+
+def plan(call: Call, owners: Owners, local: Owners | None) -> list[Branch]:
+    """Return the branches of a call. They run at the same time, and the longest prefix counts."""
+    if local is None:
+        return [(owners,)]
+    if call.is_fill:
+        return [(local,), (owners,)]
+    # The keys after a miss in a provisional get may be another chain's, and stored locally.
+    return [(local,)] if call.is_provisional else [(local, owners)]
+
+
+def lease_blocks(
+    call: Call, keys: int, done: int, *, server_bytes: int, path_bytes: int, is_shared: bool
+) -> int:
+    """How many blocks the next lease may hold, when `done` of a shard's `keys` are covered.
+
+    `server_bytes` and `path_bytes` are the largest leases that the server and the data path allow.
+    """
+    size, most_bytes = call.contract.block_bytes, server_bytes
+    if keys * size > server_bytes * CALL_CREDIT_SHARE:
+        most_bytes = int(server_bytes * CALL_CREDIT_SHARE) // _LEASES_AT_ONCE
+    if is_shared and call.is_fill:
+        before_last = (keys - done) * size - _LAST_FILL_BYTES
+        wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
+        most_bytes = min(most_bytes, wanted if done else _FIRST_FILL_BYTES)
+    return max(1, min(min(most_bytes, path_bytes) // size, MAX_KEYS))
