@@ -179,7 +179,7 @@ def test_a_layer_of_a_lease_in_the_gpu_tier_waits_for_the_lease_from_host_memory
     size, deadline = contract.block_bytes, Deadline.after(60)
     layers, blocks = usual_layers(machine, contract, 5), machine.random(5, size, dtype=torch.uint8)
     with server.connect() as client, machine.register(client.cache(contract), layers) as registered:
-        pages, events_of_layers = registered._pages, []
+        pages, events_of_layers = registered._ends.pages, []
         with pages.bounce(4 * size, deadline, to_pages=True) as pinned:
             view_at(pinned, 4 * size)[:] = raw(blocks[:4])
             head = Places(pinned + size * np.arange(4), np.zeros(4, np.bool_))

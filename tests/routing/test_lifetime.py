@@ -140,7 +140,7 @@ def test_a_client_collected_under_one_of_its_own_locks_does_not_deadlock(server,
         feed(reader, data)
 
     monkeypatch.setattr(frames.FrameReader, "feed", collect_and_feed)
-    shards.contains_async([CONTRACT], KEYS[0])
+    shards.locate_async([CONTRACT], KEYS[0], bytes)
     eventually(lambda: client_threads() <= threads)
 
 
@@ -160,15 +160,15 @@ assert cache.get(keys) == blocks and not client.stats.faults
 
 
 def test_a_get_that_is_overtaken_by_close_warns_of_nothing(server, monkeypatch, caplog):
-    client, places = server.connect(data_path="shared", timeout=30), Attachment.places
+    client, start = server.connect(data_path="shared", timeout=30), Attachment.start
     cache = client.cache(CONTRACT)
     assert cache.put(KEYS, BLOCKS) == len(KEYS)
 
     def close_first(*arguments):
         client.close()
-        return places(*arguments)
+        return start(*arguments)
 
-    monkeypatch.setattr(Attachment, "places", close_first)
+    monkeypatch.setattr(Attachment, "start", close_first)
     assert cache.get(KEYS) == []
     assert caplog.messages == []
 

@@ -1,6 +1,6 @@
 """The hooks that vLLM calls, on its scheduler's thread or on a worker's model runner thread.
 
-Loads start between steps, and saves start after the step that computed their blocks. No hook does
+Loads start before a step, and saves start after the step that computed their blocks. No hook does
 anything inside a forward pass, so the engine keeps its full CUDA graphs.
 """
 
@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from gpucache.engines.vllm.scheduler import ConnectorScheduler
+from gpucache.engines.vllm.stats import ConnectorStats
 from gpucache.engines.vllm.support import check_engine
 from gpucache.engines.vllm.worker import ConnectorWorker
 
@@ -38,6 +39,18 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
+
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
+        counts = self._scheduler.take_counts() if self.role is KVConnectorRole.SCHEDULER else None
+        return ConnectorStats(counts) if counts else None
+
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
         return True
@@ -53,6 +66,9 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Any]) -> None:
         self._scheduler.set_workers(list(metadata.values()))
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.on_arrival(request)
 
     def may_load_async(self, request: Any) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer)
@@ -70,11 +86,12 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.on_loads_ended(connector_output.finished_recving or ())
         if report := connector_output.kv_connector_worker_meta:
             self._scheduler.on_report(report)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.forget(request)
+        self._scheduler.on_finished(request)
         return False, None
 
     def has_pending_push_work(self) -> bool:
@@ -102,7 +119,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker.before_step(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads(self._get_connector_metadata())
+        """vLLM calls this after the forward pass, so `handle_preemptions` has started the loads."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """No wait is needed, because vLLM runs a request only after its whole load has ended."""
@@ -111,7 +128,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """Layers are not saved one by one: `wait_for_save` starts the saves of whole blocks."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves(self._get_connector_metadata())
+        self._worker.after_step(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker.ended_loads(finished_req_ids)

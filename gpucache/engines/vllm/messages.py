@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from gpucache import EngineBlockContract
+from gpucache import EngineBlockContract, Source
 
 FIRST_ERA = b""
 """An era is the time from one reset of the engine's cache to the next, and part of every key.
@@ -41,6 +41,8 @@ class Load:
     request_id: str
     runs: list[BlockRun]
     keeps_prefix: bool  # whether the blocks before a missing one are of use
+    source: Source  # the slowest that it reads from
+    size_bytes: int  # how much it reads from that one
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,17 +53,24 @@ class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
     computes: bool  # whether the step runs a forward pass
     reused_page_ids: set[int]  # The step overwrites these pages, so their saves must end first.
     loads: list[Load]
+    earlier_saves: list[BlockRun]  # Earlier steps computed these, so they start before this one.
     saves: list[BlockRun]
+    timed_tokens: int  # the step's tokens if the workers are to time it, or else 0
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """What a worker tells the scheduler when saves have ended or its weights have changed."""
+    """What a worker tells the scheduler when it has measured or ended something."""
 
     saves_ended: int
     outdated_eras: frozenset[bytes | None]  # the eras during which the weights changed
+    load_times: list[tuple[Source, int, float]]  # each with its bytes and its seconds
+    step_times: list[tuple[int, float]]  # each with its tokens and its seconds
 
     def aggregate(self, other: Self) -> "WorkerReport":
         return WorkerReport(
-            self.saves_ended + other.saves_ended, self.outdated_eras | other.outdated_eras
+            self.saves_ended + other.saves_ended,
+            self.outdated_eras | other.outdated_eras,
+            self.load_times + other.load_times,
+            self.step_times + other.step_times,
         )

@@ -6,7 +6,8 @@ plan names the pages that a step reuses instead, and a save that still reads one
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from gpucache import EngineBlockContract, Error, PagedKV, Transfer
-from gpucache.engines.vllm.cache_client import CacheClient
+from gpucache import EngineBlockContract, Error, PagedKV, Source, Transfer
 from gpucache.engines.vllm.contract import contract_of, weights_of
 from gpucache.engines.vllm.messages import (
     FIRST_ERA,
@@ -25,11 +25,17 @@ from gpucache.engines.vllm.messages import (
     StepPlan,
     WorkerReport,
 )
+from gpucache.engines.vllm.options import connect_with, count_error
 from gpucache.engines.vllm.pages import page_views
+from gpucache.engines.vllm.step_timer import StepTimer
 from gpucache.engines.vllm.support import layer_specs
+from gpucache.engines.vllm.wait_budget import WaitBudget
 from gpucache.engines.vllm.weights import watch_weights
 
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
+# New saves are shed while one is this many seconds and steps old. In a longer queue, pages would
+# be reused in the middle of their saves. The steps allow for those still queued on the GPU.
+SAVE_BACKLOG_S, _SAVE_BACKLOG_STEPS = 1.0, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +44,8 @@ class _RunTransfer:
 
     run: BlockRun
     transfer: Transfer | None  # None if it never started
+    queued_at: float = 0.0
+    step: int = 0  # the number of forward passes before it was queued
 
     def done(self) -> bool:
         return self.transfer is None or self.transfer.done()
@@ -60,7 +68,7 @@ class ConnectorWorker:
         weights_of(config)  # An unknown revision must raise before vLLM spends minutes on graphs.
         self._config = config
         self._kv_cache_config = kv_cache_config
-        self._cache = CacheClient(config.kv_transfer_config.kv_connector_extra_config)
+        self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
         self._is_first_replica = config.parallel_config.rank % kv_cache_config.kv_tp_replicas == 0
         self._layers: dict[int, tuple[EngineBlockContract, list[torch.Tensor]]] = {}  # by group
         self._pages: dict[int, PagedKV] = {}
@@ -71,8 +79,15 @@ class ConnectorWorker:
         # A new era is tied to the weights at its first forward pass, so they may change until then.
         self._era_has_weights = True
         self._outdated = False  # whether the weights have changed during this era
-        if config.device_config.device_type == "cuda":
-            self._cache.client.prepare_gpu(torch.cuda.current_device())
+        self._steps = 0
+        self._pages_are_intact = False  # whether they still hold what the last step left in them
+        self._grace = WaitBudget(SAVE_GRACE_S)
+        self._load_times: dict[Source, tuple[int, float]] = {}  # bytes and seconds, to report
+        self._last_load_ends: dict[Source, float] = defaultdict(float)
+        on_gpu = config.device_config.device_type == "cuda"
+        self._timer = StepTimer(on_gpu=on_gpu)
+        if on_gpu:
+            self._client.prepare_gpu(torch.cuda.current_device())
         watch_weights(resolve_obj_by_qualname(config.parallel_config.worker_cls), self)
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
@@ -92,11 +107,12 @@ class ConnectorWorker:
     def open_pages(self) -> None:
         for group, (contract, layers) in self._layers.items():
             if group not in self._pages:
-                blocks = self._cache.client.cache(contract)
+                blocks = self._client.cache(contract)
                 self._pages[group] = blocks.register(layers, page_axis=0)
 
     def close_pages(self) -> None:
         """When this returns, nothing touches the engine's memory."""
+        self._pages_are_intact = False
         while self._pages:
             self._pages.popitem()[1].close()
 
@@ -113,40 +129,37 @@ class ConnectorWorker:
             self._cancel_all()
             self._era, self._era_has_weights, self._outdated = plan.era, False, False
         self._era_has_weights |= plan.computes
+        self._steps += plan.computes
+        self._save(plan.earlier_saves, is_possible=self._pages_are_intact)
+        self._pages_are_intact = True
         if plan.reused_page_ids:
             self._end_saves_of(plan.reused_page_ids)
+        # A load follows the work that is on the stream now, so it need not wait for this step.
+        if plan.loads:
+            self._load(plan.loads)
+        self._timer.begin(plan.timed_tokens)
 
-    def start_loads(self, plan: StepPlan) -> None:
-        for load in plan.loads:
-            runs = [run for run in load.runs if run.group in self._layers]
-            self._loads[load.request_id] = load, [self._start(PagedKV.load, run) for run in runs]
-
-    def start_saves(self, plan: StepPlan) -> None:
-        """A rank that leaves a save to a replica still reports it, as the scheduler counts all."""
-        for run in plan.saves:
-            if self._is_first_replica:
-                self._saves.append(self._start(PagedKV.save, run))
-            else:
-                self._saves.append(_RunTransfer(run, None))
+    def after_step(self, plan: StepPlan) -> None:
+        self._timer.end()
+        self._save(plan.saves)
 
     def ended_loads(self, finished_request_ids: Iterable[str]) -> Any:
         for aborted in self._loads.keys() & finished_request_ids:
             for part in self._loads[aborted][1]:
                 part.cancel()
         results = KVConnectorTransferResults()
-        for request_id, (load, parts) in list(self._loads.items()):
-            if all(part.done() for part in parts):
-                del self._loads[request_id]
-                results.finished_recving.add(request_id)
-                missing = [
-                    page
-                    for each in parts
-                    for page in each.run.page_ids[self._usable_blocks(each) :]
-                ]
-                if load.keeps_prefix:
-                    self._failed_page_ids.update(missing)
-                elif missing:
-                    results.failed_recving.add(request_id)
+        ended = [each for each in self._loads.values() if all(part.done() for part in each[1])]
+        for load, parts in ended:
+            del self._loads[load.request_id]
+            results.finished_recving.add(load.request_id)
+            missing = [
+                page for each in parts for page in each.run.page_ids[self._usable_blocks(each) :]
+            ]
+            if load.keeps_prefix:
+                self._failed_page_ids.update(missing)
+            elif missing:
+                results.failed_recving.add(load.request_id)
+            self._note_time(load, parts, len(missing))
         return results
 
     def take_failed_page_ids(self) -> set[int]:
@@ -161,24 +174,69 @@ class ConnectorWorker:
             else:
                 self._saves.append(save)
         ended = len(saves) - len(self._saves)
-        if not ended and not self._outdated:
+        step_times = self._timer.take()
+        if not (ended or self._outdated or self._load_times or step_times):
             return None
-        return WorkerReport(ended, frozenset([self._era] if self._outdated else []))
+        load_times = [(source, *sums) for source, sums in self._load_times.items()]
+        self._load_times = {}
+        eras = frozenset([self._era] if self._outdated else [])
+        return WorkerReport(ended, eras, load_times, step_times)
 
     def close(self) -> None:
-        self._cache.client.close()
+        self._client.close()
         self._pages.clear()
         self._layers.clear()
 
+    def _load(self, loads: list[Load]) -> None:
+        runs = [[run for run in load.runs if run.group in self._layers] for load in loads]
+        started = iter(self._start(PagedKV.load_batch, [run for each in runs for run in each]))
+        for load, own in zip(loads, runs, strict=True):
+            self._loads[load.request_id] = load, [next(started) for _ in own]
+
+    def _save(self, runs: list[BlockRun], *, is_possible: bool = True) -> None:
+        """A save that is shed or left to a replica is reported too, as the scheduler counts all."""
+        if runs and is_possible and self._is_first_replica and self._has_room_for_saves():
+            self._saves += self._start(PagedKV.save_batch, runs)
+        else:
+            self._saves += [_RunTransfer(run, None) for run in runs]
+
+    def _has_room_for_saves(self) -> bool:
+        oldest = next((save for save in self._saves if not save.done()), None)
+        if (
+            oldest is None
+            or self._steps - oldest.step < _SAVE_BACKLOG_STEPS
+            or time.monotonic() - oldest.queued_at < SAVE_BACKLOG_S
+        ):
+            return True
+        self._client.count_fault("busy", "the engine computes blocks faster than they are saved")
+        return False
+
     def _start(
-        self, move: Callable[[PagedKV, list[bytes], Any], Transfer], run: BlockRun
-    ) -> _RunTransfer:
-        if run.group in self._pages and not self._outdated:
+        self, move: Callable[[PagedKV, Any], list[Transfer]], runs: Sequence[BlockRun]
+    ) -> list[_RunTransfer]:
+        """Starts the runs as one batch for each cache group, and returns them in their order."""
+        transfers: dict[int, Transfer] = {}
+        for group, pages in () if self._outdated else self._pages.items():
+            own = {n: (run.keys, run.page_ids) for n, run in enumerate(runs) if run.group == group}
             try:
-                return _RunTransfer(run, move(self._pages[run.group], run.keys, run.page_ids))
+                transfers.update(zip(own, move(pages, own.values()), strict=True))
             except Error as error:
-                self._cache.count_fault(error)
-        return _RunTransfer(run, None)
+                count_error(self._client, error)
+        now = time.monotonic()
+        return [_RunTransfer(run, transfers.get(n), now, self._steps) for n, run in enumerate(runs)]
+
+    def _note_time(self, load: Load, parts: list[_RunTransfer], missing_blocks: int) -> None:
+        """Charges a load's source for its time, but only once for the time that loads overlap."""
+        timings = [timing for part in parts if part.transfer and (timing := part.transfer.timing())]
+        if not timings:
+            return
+        began_at = max(min(began for began, _ in timings), self._last_load_ends[load.source])
+        ended_at = max(began_at, *(ended for _, ended in timings))
+        self._last_load_ends[load.source] = ended_at
+        share = 1 - missing_blocks / max(1, sum(len(part.run.keys) for part in parts))
+        size_bytes, seconds = self._load_times.get(load.source, (0, 0.0))
+        size_bytes += int(share * load.size_bytes)
+        self._load_times[load.source] = size_bytes, seconds + ended_at - began_at
 
     def _usable_blocks(self, part: _RunTransfer) -> int:
         """How many leading blocks of a finished transfer can be used."""
@@ -186,17 +244,25 @@ class ConnectorWorker:
             try:
                 return part.transfer.result()
             except Error as error:
-                self._cache.count_fault(error)
+                count_error(self._client, error)
         return 0
 
     def _end_saves_of(self, page_ids: set[int]) -> None:
         """Gives the saves that read these pages a moment to finish, and then cancels them."""
-        until = time.monotonic() + SAVE_GRACE_S
-        for save in self._saves:
-            if save.transfer is not None and not page_ids.isdisjoint(save.run.page_ids):
-                with contextlib.suppress(TimeoutError, Error):
-                    save.transfer.result(max(0, until - time.monotonic()))
-                save.cancel()
+        reading = [
+            save.transfer
+            for save in self._saves
+            if save.transfer and not save.done() and not page_ids.isdisjoint(save.run.page_ids)
+        ]
+        if not reading:
+            return
+        began_at = time.monotonic()
+        until = began_at + self._grace.left_s(began_at)
+        for transfer in reading:
+            with contextlib.suppress(TimeoutError, Error):
+                transfer.result(max(0, until - time.monotonic()))
+            transfer.cancel()
+        self._grace.spend(time.monotonic() - began_at)
 
     def _cancel_all(self) -> None:
         for part in [

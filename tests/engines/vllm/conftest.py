@@ -15,9 +15,10 @@ def _no_outside_server(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _lookups_are_never_late(monkeypatch):
-    """On a busy machine, the connector's own limit could turn a hit into a miss."""
+def _nothing_is_late(monkeypatch):
+    """On a busy machine, the connector's own limits could turn a hit into a miss."""
     monkeypatch.setattr("gpucache.engines.vllm.scheduler.LOOKUP_TIMEOUT_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_BACKLOG_S", 3600)
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +40,7 @@ def start(server, request):
 
     def start(*args, server=server, options=(), **arguments):
         found = {"address": server.address, "credentials": str(server.credentials), "timeout": 60}
-        options = {**found, "revision": request.node.name, **dict(options)}
+        options = {**found, "revision": request.node.name, "always_load": True, **dict(options)}
         engine = ToyEngine(*args, options=options, **arguments)
         request.addfinalizer(engine.close)
         return engine

@@ -136,7 +136,7 @@ def test_a_hit_on_pages_that_are_being_saved_does_not_cancel_the_save(start, gat
     for _ in range(2):
         job = engine.add(PROMPT)
         engine.run(until=job.request.is_finished)
-    assert not any(save.transfer._state.deadline.cancelled for save in saves(engine))
+    assert not any(save.transfer._state.cancelled for save in saves(engine))
     assert engine.scheduler.has_requests()
     gate.set()
     engine.run()
@@ -168,9 +168,9 @@ def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
 
     start().generate(PROMPT)
     engine = start()
-    monkeypatch.setattr(gpucache.PagedKV, method, refuse)
+    monkeypatch.setattr(gpucache.PagedKV, f"{method}_batch", refuse)
     assert engine.generate(PROMPT).hit == (0 if method == "load" else 10 * BLOCK)
-    assert engine.ranks[0].connector._worker._cache.client.stats.faults == {"denied": 1}
+    assert engine.ranks[0].connector._worker._client.stats.faults == {"denied": 1}
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -197,4 +197,4 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
     assert engine.holds_nothing()
     assert not engine.scheduler.connector._scheduler._states
     assert any(job.request.num_preemptions for job in jobs)
-    assert engine.ranks[0].connector._worker._cache.client.stats.shared_bytes_read
+    assert engine.ranks[0].connector._worker._client.stats.shared_bytes_read

@@ -1,0 +1,146 @@
+"""Decides how much of a hit pays, from measured rates. The scheduler's thread runs it.
+
+It does no I/O and does not import vLLM.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache import Source
+from gpucache.engines.vllm.groups import Group, longest_hit
+
+Sources = NDArray[np.uint8]  # a `Source` for each key
+BySource = dict[Source, int]  # a number of bytes for each source that has any
+
+# Any load takes about this long, so a shorter one says nothing about its source's rate.
+_LOAD_OVERHEAD_S = 0.005
+# Computing takes the GPU from every other request too, so a load may queue this long for free.
+_FREE_QUEUE_S = 0.25
+_SAMPLES, _SAMPLE_LIFE_S = 16, 5.0
+# A source that does not pay is tried again after ten times its last load's time, within these.
+_LEAST_RETRY_S, _MOST_RETRY_S, _RETRY_FACTOR = _SAMPLE_LIFE_S, 30.0, 10
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """What to load for a request: the blocks up to `tokens`, of the `offered_tokens` stored."""
+
+    tokens: int
+    offered_tokens: int
+    size_bytes: BySource
+
+
+@dataclass(slots=True)
+class _Link:
+    """One source's latest loads, each with its end, seconds and bytes, and what is queued on it."""
+
+    samples: deque[tuple[float, float, int]] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
+    s_per_byte: float = 0.0  # 0 until it has been measured
+    retry_at: float = math.inf
+    queued_bytes: int = 0
+
+
+class Costs:
+    """The measured times of computing and of loading from each source, and the work in hand.
+
+    Only the scheduler's thread calls it. Until both have been measured, every hit is taken. A
+    measurement that is wrong costs time and nothing else, and is replaced within half a minute.
+    """
+
+    def __init__(self) -> None:
+        self._links = {source: _Link() for source in Source if source}
+        self._loading: dict[str, BySource] = {}  # by request
+        # A long step takes less time for each token, so this is by the step's size class.
+        self._s_per_token: dict[int, float] = {}
+        self._step_tokens = 0
+
+    def choose(
+        self, groups: Sequence[Group], sources: Sequence[Sources], local_tokens: int, now: float
+    ) -> Hit:
+        """The whole hit, the part before a slower source, or nothing: whichever is done first."""
+        best = whole = whole_hit(groups, sources, local_tokens)
+        if not self._s_per_token or not whole.size_bytes:
+            return whole
+        best_gain_s = self._gain_s(whole, local_tokens, now)
+        for source in sorted(whole.size_bytes, reverse=True):
+            part = _hit(groups, sources, local_tokens, Source(source - 1))
+            if (gain_s := self._gain_s(part, local_tokens, now)) > best_gain_s:
+                best, best_gain_s = part, gain_s
+        return Hit(best.tokens, whole.tokens, best.size_bytes)
+
+    def will_load(self, request_id: str, size_bytes: BySource) -> None:
+        self._loading[request_id] = size_bytes
+        for source, size in size_bytes.items():
+            self._links[source].queued_bytes += size
+
+    def will_compute(self, tokens: int) -> None:
+        """A request that comes later in the same step would have to wait for these tokens."""
+        self._step_tokens += tokens
+
+    def next_step(self) -> None:
+        self._step_tokens = 0
+
+    def load_ended(self, request_id: str) -> None:
+        for source, size in self._loading.pop(request_id, {}).items():
+            self._links[source].queued_bytes -= size
+
+    def loaded(self, source: Source, size_bytes: int, seconds: float, now: float) -> None:
+        link = self._links[source]
+        while link.samples and link.samples[0][0] <= now - _SAMPLE_LIFE_S:
+            link.samples.popleft()
+        link.samples.append((now, max(0.0, seconds - _LOAD_OVERHEAD_S), size_bytes))
+        samples = list(link.samples)
+        if source is Source.SHARED:  # The first load from a segment also maps and pins it.
+            samples.remove(max(samples, key=lambda each: each[1]))
+        total_bytes = sum(size for _, _, size in samples)
+        link.s_per_byte = sum(took_s for _, took_s, _ in samples) / max(total_bytes, 1)
+        link.retry_at = now + min(max(_RETRY_FACTOR * seconds, _LEAST_RETRY_S), _MOST_RETRY_S)
+
+    def computed(self, tokens: int, seconds: float) -> None:
+        size_class, s_per_token = _size_class(tokens), seconds / tokens
+        before = self._s_per_token.get(size_class, s_per_token)
+        self._s_per_token[size_class] = (before + s_per_token) / 2
+
+    def _gain_s(self, hit: Hit, local_tokens: int, now: float) -> float:
+        """How much sooner the request has these tokens' KV if it loads them."""
+        if not (tokens := hit.tokens - local_tokens):
+            return 0.0
+        nearest = min(self._s_per_token, key=lambda each: abs(each - _size_class(tokens)))
+        s_per_token, load_s = self._s_per_token[nearest], 0.0
+        for source, size in hit.size_bytes.items():
+            link = self._links[source]
+            if link.queued_bytes or now < link.retry_at:
+                queue_s = max(0.0, link.queued_bytes * link.s_per_byte - _FREE_QUEUE_S)
+                load_s += queue_s + size * link.s_per_byte
+        return tokens * s_per_token - max(0.0, load_s - self._step_tokens * s_per_token)
+
+
+def whole_hit(groups: Sequence[Group], sources: Sequence[Sources], local_tokens: int) -> Hit:
+    return _hit(groups, sources, local_tokens, max(Source))
+
+
+def _hit(
+    groups: Sequence[Group], sources: Sequence[Sources], local_tokens: int, slowest: Source
+) -> Hit:
+    """The longest hit that needs no source slower than `slowest`."""
+    tokens, size_bytes = local_tokens, {}
+    if slowest:
+        stored = [(each != 0) & (each <= int(slowest)) for each in sources]
+        tokens = longest_hit(groups, stored, local_tokens)
+    if tokens > local_tokens:
+        sizes = sum(
+            np.bincount(each[group.needed(local_tokens, tokens)], None, len(Source))
+            * group.contracts[0].block_bytes
+            for group, each in zip(groups, sources, strict=True)
+        )
+        size_bytes = {Source(n): size for n, size in enumerate(np.asarray(sizes).tolist()) if size}
+    return Hit(tokens, tokens, size_bytes)
+
+
+def _size_class(tokens: int) -> int:
+    return tokens.bit_length() // 2

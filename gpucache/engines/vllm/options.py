@@ -1,0 +1,30 @@
+"""Reads the user's options. The scheduler's thread and each worker's thread run it."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from gpucache import Client, ConfigError, Error, InvalidArgument, connect
+
+_OWN_OPTIONS = ("revision", "namespace", "always_load")
+
+
+def connect_with(options: Mapping[str, Any]) -> Client:
+    """`options` is `kv_connector_extra_config`. All but the connector's own go to `connect`.
+
+    A wrong option raises. A server that is down does not: its blocks count as missing.
+    """
+    known = [*_OWN_OPTIONS, *inspect.signature(connect).parameters]
+    if unknown := [name for name in options if name not in known]:
+        raise ConfigError(
+            f"kv_connector_extra_config has no option {unknown[0]!r:.60}; "
+            f"it takes {', '.join(known)}"
+        )
+    if not isinstance(always := options.get("always_load", False), bool):
+        raise ConfigError(f"always_load must be true or false, not {always!r:.60}")
+    return connect(**{name: value for name, value in options.items() if name not in _OWN_OPTIONS})
+
+
+def count_error(client: Client, error: Error) -> None:
+    """Counts an error in the client's statistics, because a running engine must not see it."""
+    client.count_fault("invalid" if isinstance(error, InvalidArgument) else "denied", str(error))
