@@ -66,9 +66,9 @@ def test_each_key_of_a_request_is_derived_once_however_long_it_decodes(start, mo
         return usual(contract, hashes, **options)
 
     monkeypatch.setattr(EngineBlockContract, "keys_from_hashes", counting)
-    answer = engine.generate(PROMPT, 8 * BLOCK).tokens
+    chat = engine.generate(PROMPT, 8 * BLOCK).tokens
     assert len(derived) == len(set(derived)) == 18
-    assert start().generate(PROMPT + answer).hit == 18 * BLOCK
+    assert start().generate(chat).hit == 18 * BLOCK
 
 
 def test_blocks_travel_over_tcp_too(start):
