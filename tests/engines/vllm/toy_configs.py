@@ -1,4 +1,4 @@
-"""vLLM's own configs and cache plans for a model of a few layers, in either version."""
+"""vLLM's own configs and cache plans for a model of a few layers, in each version."""
 
 import copy
 import functools
@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import vllm
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1 import kv_cache_interface as specs
@@ -16,7 +17,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 BLOCK = 16
 WINDOW = 40
 CHUNK = 64
-IS_0_32 = hasattr(specs, "FullAttentionSpec")
+VERSION = vllm.__version_tuple__[:2]
+IS_0_32 = VERSION == (0, 32)
 
 
 @functools.cache
@@ -31,7 +33,7 @@ def _plain_config():
         max_num_batched_tokens=512,
     )
     with (
-        # vLLM 0.35 asks for Triton, although no kernel runs here.
+        # From 0.35 on, vLLM asks for Triton, although no kernel runs here.
         mock.patch("vllm.triton_utils.HAS_TRITON", True),
         # vLLM would import itself again in another process to inspect the model's class.
         mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()),
@@ -107,5 +109,8 @@ def cache_plans(config, layers_by_rank):
         from vllm.v1.core import kv_cache_planning as planning
 
         groups = planning.get_global_kv_cache_groups(config, layers_by_rank)
+        if VERSION >= (0, 36):
+            plan, plans = planning.plan_kv_cache(config, layers_by_rank, memory, groups)
+            return plans, plan
         plans = planning.get_kv_cache_configs(config, layers_by_rank, memory, groups)
     return plans, kv_cache_utils.generate_scheduler_kv_cache_config(plans)

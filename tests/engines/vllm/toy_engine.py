@@ -7,28 +7,21 @@ byte that its attention would read, so a wrong block fails the test at once.
 import collections
 import hashlib
 import itertools
-import pickle
 import time
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import toy_configs
+from toy_rank import ToyRank, sent
 from vllm import SamplingParams
-from vllm.distributed.kv_transfer import kv_transfer_state
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
-from vllm.v1.worker.utils import allocate_kv_cache
 
 HANG_LIMIT_S = 120
 _ids = itertools.count()
@@ -55,17 +48,6 @@ class ToyWorker:
     def reload_weights(self): ...
 
     def add_lora(self, lora_request): ...
-
-
-class _Rank:
-    def __init__(self, config, plan, layout, kernel_tokens):
-        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
-        sizes = kernel_tokens and [kernel_tokens] * len(plan.kv_cache_groups)
-        self.tensors = allocate_kv_cache(plan, torch.device("cpu"), KVCacheLayout[layout], sizes)
-        self.groups = {n: i for i, g in enumerate(plan.kv_cache_groups) for n in g.layer_names}
-        kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        self.hooks = ActiveKVConnector(config, self.tensors)
-        kv_transfer_state._KV_CONNECTOR_AGENT = None
 
 
 class ToyEngine:
@@ -107,12 +89,12 @@ class ToyEngine:
         for number, own_plan in enumerate(plans):
             own_config = toy_configs.rank_config(config, number, held[number], backend)
             own_config.kv_transfer_config.kv_connector_extra_config.update(worker_options)
-            self.ranks.append(_Rank(own_config, own_plan, layout, kernel_tokens))
+            self.ranks.append(ToyRank(own_config, own_plan, layout, kernel_tokens))
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             config, plan, StructuredOutputManager(config), block_size=block, hash_block_size=hashed
         )
         self.handshakes = {
-            divmod(n, tp): _sent(rank.connector.get_handshake_metadata())
+            divmod(n, tp): sent(rank.connector.get_handshake_metadata())
             for n, rank in enumerate(self.ranks)
         }
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(self.handshakes)
@@ -151,12 +133,29 @@ class ToyEngine:
                 time.sleep(0.001)
 
     def step(self):
+        tokens = self.launch()
+        while len(self._under_way) >= (self._depth if tokens else 1):
+            self.collect()
+        return tokens
+
+    def launch(self):
+        """Schedule and run a step, but leave its output with the ranks."""
         step = self.scheduler.schedule()
-        step.kv_connector_metadata = _sent(step.kv_connector_metadata)
+        step.kv_connector_metadata = sent(step.kv_connector_metadata)
         self._under_way.append((step, self._execute(step)))
-        while len(self._under_way) >= (self._depth if step.num_scheduled_tokens else 1):
-            self.scheduler.update_from_output(*self._under_way.popleft())
+        self.poll()
         return step.total_num_scheduled_tokens
+
+    def poll(self):
+        for rank in self.ranks:
+            rank.poll()
+
+    def collect(self):
+        """Give the scheduler the output of the oldest step that was launched."""
+        step, outputs = self._under_way.popleft()
+        self.scheduler.update_from_output(
+            step, self._aggregator.aggregate([get() for get in outputs])
+        )
 
     def contracts(self):
         return [each for found in self.handshakes.values() for each in found.contracts.values()]
@@ -170,21 +169,13 @@ class ToyEngine:
             connector.shutdown()
 
     def _execute(self, step):
+        if not step.total_num_scheduled_tokens:
+            return [rank.run_without_forward(step) for rank in self.ranks]
         for rank in self.ranks:
-            rank.hooks.pre_forward(step)
-        ids = list(step.num_scheduled_tokens)
-        sampled = [self._forward(self._jobs[each], step.num_scheduled_tokens[each]) for each in ids]
-        places = {"req_id_to_index": {each: index for index, each in enumerate(ids)}}
-        outputs = [
-            ModelRunnerOutput(
-                req_ids=ids,
-                sampled_token_ids=sampled,
-                kv_connector_output=_sent(rank.hooks.post_forward(step.finished_req_ids)),
-                **(places if toy_configs.IS_0_32 else {}),
-            )
-            for rank in self.ranks
-        ]
-        return self._aggregator.aggregate(outputs)
+            rank.before_forward(step)
+        counts = step.num_scheduled_tokens
+        sampled = [self._forward(self._jobs[each], count) for each, count in counts.items()]
+        return [rank.after_forward(step, sampled) for rank in self.ranks]
 
     def _forward(self, job, count):
         request, cache = job.request, self.scheduler.kv_cache_manager
@@ -223,10 +214,6 @@ def _first_visible(kind, position):
     if kind.endswith("window"):
         return max(0, position - toy_configs.WINDOW + 1)
     return position // toy_configs.CHUNK * toy_configs.CHUNK if kind == "chunk" else 0
-
-
-def _sent(message):
-    return pickle.loads(pickle.dumps(message))
 
 
 def prompt(length, seed=0):
