@@ -28,8 +28,10 @@ echo "installing $(grep -c == "$pins") packages for $engine into $venv" >&2
 install=(.venv/bin/uv pip install --quiet --python "$venv/bin/python" --no-deps)
 "${install[@]}" --requirement "$pins"
 if [[ $engine == vllm ]]; then
-    echo "installing vLLM 0.35 into $venv/0.35" >&2
-    "${install[@]}" --target "$venv/0.35" vllm==0.35.0
+    for version in 0.35 0.36; do
+        echo "installing vLLM $version into $venv/$version" >&2
+        "${install[@]}" --target "$venv/$version" "vllm==$version.0"
+    done
 fi
 
 site_packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }

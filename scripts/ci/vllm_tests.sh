@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Tests the vLLM connector against vLLM itself, on the CPU, in an environment that this makes and
-# reuses. Usage: vllm_tests.sh [0.32|0.35] [arguments of pytest]. By default both versions run.
+# reuses. Usage: vllm_tests.sh [0.32|0.35|0.36] [arguments of pytest]. By default all three run.
 #
-# vLLM 0.35 is built for CUDA only, so its scheduler is tested but no server of it is started.
+# vLLM 0.35 and 0.36 are built for CUDA only, so their schedulers are tested but no server starts.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
-versions=(0.35 0.32)
-if [[ ${1:-} == 0.3[25] ]]; then
+versions=(0.36 0.35 0.32)
+if [[ ${1:-} == 0.3[256] ]]; then
     versions=("$1")
     shift
 fi
@@ -19,10 +19,10 @@ export PATH=$venv/bin:$PATH VLLM_NO_USAGE_STATS=1 VLLM_TARGET_DEVICE=cpu OMP_NUM
 for version in "${versions[@]}"; do
     echo "vLLM $version"
     export VLLM_CACHE_ROOT=$venv/cache/$version # The versions would overwrite each other's files.
-    if [[ $version == 0.35 ]]; then
-        PYTHONPATH=$venv/0.35 python -m pytest tests/engines/vllm \
-            --ignore tests/engines/vllm/test_serving.py "$@"
-    else
+    if [[ $version == 0.32 ]]; then
         python -m pytest tests/engines/vllm "$@"
+    else
+        PYTHONPATH=$venv/$version python -m pytest tests/engines/vllm \
+            --ignore tests/engines/vllm/test_serving.py "$@"
     fi
 done

@@ -51,7 +51,7 @@ def check_engine(config: Any, kv_cache_config: Any) -> None:
     if config.model_config.enable_sleep_mode and not waits_for_saves:
         raise ConfigError(
             "this vLLM could go to sleep in the middle of a save; "
-            "unset VLLM_ENABLE_V1_MULTIPROCESSING, or use vLLM 0.35"
+            "unset VLLM_ENABLE_V1_MULTIPROCESSING, or use vLLM 0.35 or newer"
         )
     is_xxhash = config.cache_config.prefix_caching_hash_algo.startswith("xxhash")
     if is_xxhash and "PYTHONHASHSEED" not in os.environ:
