@@ -27,6 +27,8 @@ def weights_of(config: Any) -> tuple[str, str]:
         name, commit = snapshot["name"].replace("--", "/"), snapshot["commit"]
     if model.model_weights:  # The weights are elsewhere, and `model` names only the config.
         name, commit = model.model_weights, None
+    if config.load_config.load_format == "model_share":
+        commit = None  # The weights are copied from a live engine, which may have updated them.
     revision = config.kv_transfer_config.get_from_extra_config("revision", commit)
     if revision is None:
         raise ConfigError(
@@ -90,11 +92,28 @@ def _engine_identity(config: Any) -> dict[str, str | int | bool]:
         "hash": config.cache_config.prefix_caching_hash_algo,
         "hash_seed": _digest(os.environ.get("PYTHONHASHSEED")),
     }
+    if settings := _upstream_settings(config):
+        identity["upstream"] = _digest(settings)
     if config.load_config.load_format == "dummy":
         identity["dummy_weights_seed"] = str(model.seed)
     if draft is not None:
         identity["draft"] = f"{draft.method} {draft.model} {draft.revision}"
     return identity
+
+
+def _upstream_settings(config: Any) -> dict[str, object]:
+    """The settings in use that change a layer's input, and so its KV, without changing its spec.
+
+    One pipeline stage cannot see from its own layers in what precision another keeps its KV.
+    """
+    cache, media = config.cache_config, config.model_config.multimodal_config
+    settings = {
+        "unquantized_layers": sorted(cache.kv_cache_dtype_skip_layers),
+        "window_dtype": getattr(cache, "sliding_window_cache_dtype", None),  # new in vLLM 0.36
+        "encoder_dtype": media and media.mm_encoder_attn_dtype,
+        "video_pruning": media and media.video_pruning_rate and media.video_pruning_method,
+    }
+    return {name: value for name, value in settings.items() if value}
 
 
 def _backends(config: Any, specs: Mapping[str, Any]) -> str:
