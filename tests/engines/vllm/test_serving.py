@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 
 import pytest
@@ -188,6 +189,22 @@ class TestSlidingWindows:
         assert engine.post("/reset_prefix_cache?reset_external=true") == {"success": True}
         _, own = computed_then_reused(engine, cache, prompt(1), blocks=3 * 4)
         assert ask(engine, prompt(1)) == own
+
+
+class TestTwoRanks:
+    """Tensor parallelism, with each rank in a process of its own."""
+
+    def test_fresh_processes_give_the_tokens_and_logprobs_of_vllms_own_cache(
+        self, cache, hub_cache
+    ):
+        flags = [*FLAGS, "--tensor-parallel-size=2"]
+        with Vllm(cache, hub_cache, flags) as first:
+            _, own = computed_then_reused(first, cache, prompt(0), blocks=2 * 4)
+        assert len(status(cache)["contracts"]) == 2
+        with Vllm(cache, hub_cache, flags) as second:
+            assert ask(second, prompt(0)) == own
+            assert loaded_tokens(second) == WHOLE
+            assert len(set(re.findall(r"Worker_TP\d pid=(\d+)", second.log()))) == 2
 
 
 def stored_contract(cache):
