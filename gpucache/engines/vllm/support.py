@@ -45,6 +45,13 @@ def check_engine(config: Any, kv_cache_config: Any) -> None:
             "under external_launcher each rank has a scheduler, and their lookups could disagree; "
             "use another --distributed-executor-backend"
         )
+    drafts_in_a_pipeline = config.speculative_config and parallel.pipeline_parallel_size > 1
+    if drafts_in_a_pipeline and not getattr(config, "use_v2_model_runner", True):
+        # That runner leaves `wait_for_save` until after the draft, which only the last stage makes.
+        raise ConfigError(
+            "with speculative decoding, vLLM's V1 model runner would save only the last pipeline "
+            "stage's KV; drop --pipeline-parallel-size, or use vLLM 0.35 or newer"
+        )
     waits_for_saves = envs.VLLM_ENABLE_V1_MULTIPROCESSING or hasattr(
         KVConnectorBase_V1, "unregister_kv_caches"
     )

@@ -3,6 +3,7 @@
 import pytest
 from toy_configs import BLOCK, IS_0_32
 from toy_engine import ToyWorker, prompt
+from vllm.config import SpeculativeConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -70,6 +71,14 @@ def test_an_engine_that_could_sleep_during_a_save_is_refused(start, monkeypatch)
             start(changes={"model_config.enable_sleep_mode": True})
     else:
         assert start(changes={"model_config.enable_sleep_mode": True}).generate(PROMPT).hit == 0
+
+
+@pytest.mark.skipif(not IS_0_32, reason="only vLLM 0.32 has the V1 model runner")
+def test_a_pipeline_whose_first_stage_would_never_save_is_refused(start, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    draft = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
+    with pytest.raises(gpucache.ConfigError, match="only the last pipeline stage"):
+        start(pp=2, changes={"speculative_config": draft})
 
 
 def test_pages_are_let_go_for_sleep_and_work_again_after_it(start):
