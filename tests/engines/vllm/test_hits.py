@@ -226,7 +226,7 @@ def test_mla_is_stored_once_and_loaded_by_every_rank(start):
     engine = start(("mla", "mla"), tp=4)
     engine.generate(PROMPT)
     (contract,) = set(engine.contracts())
-    written = [r.connector._worker._cache.client.stats.shared_bytes_written for r in engine.ranks]
+    written = [r.connector._worker._client.stats.shared_bytes_written for r in engine.ranks]
     assert written == [10 * contract.block_bytes, 0, 0, 0]
     assert start(("mla", "mla"), tp=4).generate(PROMPT).hit == 10 * BLOCK
 

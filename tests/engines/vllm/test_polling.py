@@ -7,7 +7,6 @@ from toy_configs import BLOCK, IS_0_32
 from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
-from gpucache.engines.vllm import GpucacheConnector
 from tests.support.servers import eventually
 
 pytestmark = pytest.mark.skipif(IS_0_32, reason="vLLM 0.32 does not poll")
@@ -16,7 +15,6 @@ PROMPT = prompt(10 * BLOCK + 5)
 
 @pytest.fixture(autouse=True)
 def _polling(monkeypatch):
-    monkeypatch.setattr(GpucacheConnector, "supports_transfer_polling", True)
     # vLLM stops polling a second after a step's start, which a busy machine could exceed.
     monkeypatch.setattr("vllm.v1.worker.gpu.kv_connector._POLL_ACTIVE_WINDOW_S", math.inf)
 

@@ -1,0 +1,155 @@
+"""What the connector costs the engine, counted in steps, batches and keys."""
+
+import pytest
+from toy_configs import BLOCK
+from toy_engine import prompt
+from vllm.v1.request import RequestStatus
+
+import gpucache
+from gpucache.engines.vllm import GpucacheConnector, scheduler
+from gpucache.engines.vllm.costs import Costs
+
+PROMPT = prompt(10 * BLOCK + 5)
+
+
+@pytest.fixture
+def _patient(monkeypatch):
+    """A busy machine answers a lookup later than a step would wait for it."""
+    monkeypatch.setattr(scheduler, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(scheduler, "_LOOKUP_LIFE_S", 3600)
+
+
+def spy(monkeypatch, owner, name):
+    """Returns the list that gets the first argument of each call, unless that is empty."""
+    calls, real = [], getattr(owner, name)
+
+    def spying(self, first, *others):
+        calls.extend([list(first)] if first else [])
+        return real(self, first, *others)
+
+    monkeypatch.setattr(owner, name, spying)
+    return calls
+
+
+@pytest.mark.usefixtures("_patient")
+def test_a_request_is_looked_up_once_at_its_arrival_and_a_miss_costs_no_step(start, monkeypatch):
+    engine, lookups = start(), spy(monkeypatch, gpucache.Client, "locate_async")
+    engine.add(PROMPT)
+    assert len(lookups) == 1
+    assert engine.step() == len(PROMPT)
+    assert len(lookups) == 1
+
+
+def test_a_request_that_queued_for_long_hits_what_was_saved_meanwhile(start, monkeypatch):
+    engine = start()
+    job = engine.add(PROMPT)
+    engine.scheduler.connector._scheduler._states[job.request.request_id].lookup.answers[0].result()
+    start().generate(PROMPT)
+    monkeypatch.setattr(scheduler, "_LOOKUP_LIFE_S", 0)
+    engine.run()
+    assert job.hit == 10 * BLOCK
+
+
+@pytest.mark.usefixtures("_patient")
+def test_a_steps_saves_are_one_batch_and_so_are_its_loads(start, monkeypatch):
+    saves = spy(monkeypatch, gpucache.PagedKV, "save_batch")
+    loads = spy(monkeypatch, gpucache.PagedKV, "load_batch")
+    for engine in (start(), start()):
+        jobs = [engine.add(prompt(3 * BLOCK + 1, seed)) for seed in range(8)]
+        engine.run()
+    assert (len(saves[0]), [len(batch) for batch in loads]) == (8, [8])
+    assert [job.hit for job in jobs] == [3 * BLOCK] * 8
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("layers", [("full",), ("full", "window")], ids=str)
+def test_generated_blocks_are_saved_several_at_a_time_and_the_last_at_the_end(
+    start, monkeypatch, layers, overlap
+):
+    saves = spy(monkeypatch, gpucache.PagedKV, "save_batch")
+    job = start(layers, overlap=overlap).generate(PROMPT, 20 * BLOCK)
+    whole_chains = [len(keys) for batch in saves for keys, _ in batch if len(keys) > 1]
+    assert sorted(set(whole_chains)) == [10, 26, 30]
+    assert start(layers).generate(job.tokens).hit == 30 * BLOCK
+
+
+def test_an_engine_that_may_never_step_again_saves_each_block_at_once(start, monkeypatch):
+    monkeypatch.setattr(scheduler.envs, "VLLM_ENABLE_V1_MULTIPROCESSING", False, raising=False)
+    engine = start()
+    job = engine.add(PROMPT, 3 * BLOCK)
+    engine.run(until=job.request.is_finished)
+    engine.close()
+    assert start().generate(job.tokens).hit == 13 * BLOCK
+
+
+@pytest.mark.parametrize("event", ["sleep", "reset", "reuse"])
+def test_last_blocks_are_not_saved_from_pages_that_changed_after_their_request(start, gate, event):
+    engine = start(pages=34)
+    job = engine.add(PROMPT, 3 * BLOCK)
+    engine.run(until=lambda: job.request.num_output_tokens == 2 * BLOCK)
+    engine.run(until=lambda: not engine.scheduler.connector.has_pending_push_work())
+    engine.scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
+    worker = engine.ranks[0].connector
+    if event == "reuse":
+        gate.clear()
+        other = engine.add(prompt(30 * BLOCK, 1))
+        engine.run(until=other.request.is_finished)
+        gate.set()
+    else:
+        if event == "reset":
+            assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        else:
+            worker.unregister_kv_caches()
+            worker.restore_kv_caches()
+        for tensor in engine.ranks[0].tensors.values():
+            tensor.zero_()
+    engine.run()
+    assert start().generate(job.tokens).hit == 10 * BLOCK
+    if event == "reset":
+        assert engine.generate(job.tokens).hit == 0
+
+
+def test_an_engine_that_is_far_ahead_of_its_saves_sheds_new_ones(start, gate, monkeypatch):
+    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_BACKLOG_S", 0)
+    engine, prompts = start(), [prompt(2 * BLOCK + 1, seed) for seed in range(6)]
+    gate.clear()
+    for tokens in prompts:
+        engine.run(until=engine.add(tokens).request.is_finished)
+    gate.set()
+    engine.run()
+    assert engine.ranks[0].connector._worker._client.stats.faults == {"busy": 2}
+    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_BACKLOG_S", 3600)
+    assert [start().generate(tokens).hit for tokens in prompts] == [2 * BLOCK] * 4 + [0] * 2
+
+
+@pytest.mark.parametrize(("always_load", "hit"), [(False, 0), (True, 10 * BLOCK)])
+def test_a_hit_on_a_link_that_was_slow_is_declined_and_counted(
+    start, monkeypatch, always_load, hit
+):
+    def slowly(costs, source, size_bytes, seconds, now):
+        measured.append((source, size_bytes))
+        loaded(costs, source, size_bytes, seconds + 1000, now)
+
+    measured, loaded, logged = [], Costs.loaded, GpucacheConnector.build_kv_connector_stats()
+    monkeypatch.setattr(Costs, "loaded", slowly)
+    for seed in (1, 2):
+        start().generate(prompt(len(PROMPT), seed))
+    engine = start(options={"always_load": always_load, "data_path": "tcp"})
+    assert engine.generate(PROMPT).hit == 0
+    assert engine.generate(prompt(len(PROMPT), 1)).hit == 10 * BLOCK
+    assert measured == [(gpucache.Source.TCP, 10 * engine.contracts()[0].block_bytes)]
+    take = engine.scheduler.connector.get_kv_connector_stats
+
+    def take_and_log():
+        if stats := take():
+            logged.aggregate(GpucacheConnector.build_kv_connector_stats(stats.data))
+        return stats
+
+    monkeypatch.setattr(engine.scheduler.connector, "get_kv_connector_stats", take_and_log)
+    assert engine.generate(prompt(len(PROMPT), 2)).hit == hit
+    assert logged.reduce() == ({} if hit else {"declined_hits": 1, "declined_tokens": 10 * BLOCK})
+
+
+def test_always_load_must_be_a_boolean(start):
+    with pytest.raises(gpucache.ConfigError, match="always_load must be true or false"):
+        start(options={"always_load": "false"})
