@@ -1,6 +1,7 @@
 """One client's calls, and the check of every byte that they return. The main thread runs it."""
 
 import hashlib
+import itertools
 import random
 import time
 from collections.abc import Callable
@@ -81,8 +82,8 @@ class Workload:
             self.invalidate()
         elif rng.random() < 0.2:
             self.look_up(keys)
-        elif rng.choice((self.get, self.get_into, self.load))(keys) < len(keys):
-            rng.choice((self.put, self.save))(keys)
+        elif rng.choice((self.get, self.get_into, self.load, self.load_batch))(keys) < len(keys):
+            rng.choice((self.put, self.save, self.save_batch))(keys)
 
     def reaches_every_shard(self) -> bool:
         """Puts and gets random keys, which are routed one by one and so spread over the shards."""
@@ -126,12 +127,42 @@ class Workload:
         finally:
             self._kv[:, :, ids] = _POISON
 
-    def save(self, keys: list[bytes]) -> int:
+    def load_batch(self, keys: list[bytes]) -> int:
+        """Loads pieces of the chain as one batch, and returns how many blocks they got in all."""
         ids = self._clean_pages(len(keys))
-        for key, id_ in zip(keys, ids, strict=True):
-            self._kv[:, :, id_] = self._block(key).reshape(_LAYERS, 2, -1)
+        pieces = self._pieces(keys, ids)
+        with self._timed("load"):
+            transfers = self._pages.load_batch(pieces)
+            if self._rng.random() < 0.2:
+                time.sleep(self._rng.random() / 200)
+                self._rng.choice(transfers).cancel()
+            counts = [transfer.result() for transfer in transfers]
+        try:
+            return sum(
+                self._check("load", own, [self._kv[:, :, id_].ravel() for id_ in pages[:count]])
+                for (own, pages), count in zip(pieces, counts, strict=True)
+            )
+        finally:
+            self._kv[:, :, ids] = _POISON
+
+    def save(self, keys: list[bytes]) -> int:
+        ids = self._filled_pages(keys)
         with self._timed("save"):
             stored = self._pages.save(keys, ids).result()
+        self._kv[:, :, ids] = _POISON
+        return stored
+
+    def save_batch(self, keys: list[bytes]) -> int:
+        """Saves pieces of the chain as one batch. It may cancel one, and overwrite its pages."""
+        ids = self._filled_pages(keys)
+        pieces = self._pieces(keys, ids)
+        with self._timed("save"):
+            transfers = self._pages.save_batch(pieces)
+            if self._rng.random() < 0.2:
+                time.sleep(self._rng.random() / 200)
+                transfers[index := self._rng.randrange(len(pieces))].cancel()
+                self._kv[:, :, pieces[index][1]] = _POISON
+            stored = sum(transfer.result() for transfer in transfers)
         self._kv[:, :, ids] = _POISON
         return stored
 
@@ -167,6 +198,16 @@ class Workload:
 
     def _block(self, key: bytes) -> Bytes:
         return block_of(self._tenant, key, self._shape.block_bytes)
+
+    def _pieces(self, keys: list[bytes], ids: list[int]) -> list[tuple[list[bytes], list[int]]]:
+        cuts = sorted({0, len(keys), *self._rng.choices(range(len(keys)), k=3)})
+        return [(keys[start:stop], ids[start:stop]) for start, stop in itertools.pairwise(cuts)]
+
+    def _filled_pages(self, keys: list[bytes]) -> list[int]:
+        ids = self._clean_pages(len(keys))
+        for key, id_ in zip(keys, ids, strict=True):
+            self._kv[:, :, id_] = self._block(key).reshape(_LAYERS, 2, -1)
+        return ids
 
     def _clean_pages(self, count: int) -> list[int]:
         _check_poison(self._kv)
