@@ -103,7 +103,7 @@ def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
         real(shard, taken_on, *numbers)
 
 
-@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=135)
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=175)
 def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
