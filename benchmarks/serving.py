@@ -66,6 +66,7 @@ def _measure(options: argparse.Namespace) -> results.Run:
         weight_bytes=options.weights_gib and int(options.weights_gib * GIB),
         side_by_side=options.side_by_side,
         timeout_s=options.timeout,
+        wait_for=options.wait_for,
     )
     options.out.parent.mkdir(parents=True, exist_ok=True)
     coordinator = Coordinator(
@@ -137,6 +138,12 @@ def _parser() -> argparse.ArgumentParser:
         default=1800,
         metavar="SECONDS",
         help="an engine that reports nothing for this long has failed (default: 1800)",
+    )
+    add(
+        "--wait-for",
+        type=Path,
+        metavar="FILE",
+        help="start the engines beside other work, and measure nothing until FILE exists",
     )
     add(
         "--engine-args",

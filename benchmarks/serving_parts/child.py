@@ -2,10 +2,10 @@
 
     child -> Model          coordinator -> Start
     child -> Ready          coordinator -> Measure
-    child -> Repeat ...
-    child -> Done           the coordinator closes the pipe, and the child ends
+    child -> Figures        coordinator -> Measure, and so on
 
-The child may send `Failed` in place of any message of its own.
+The child is idle between two orders, and ends when the coordinator closes the pipe.
+It may send `Failed` in place of any message of its own.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import os
 import random
 import tempfile
 import traceback
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -52,18 +53,9 @@ class Ready:
 
 @dataclass(frozen=True, slots=True)
 class Measure:
-    repeats: int
+    """Asks for one more repeat of a row."""
 
-
-@dataclass(frozen=True, slots=True)
-class Repeat:
     row: str
-    figures: Figures
-
-
-@dataclass(frozen=True, slots=True)
-class Done:
-    """The engine is idle again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,14 +101,17 @@ async def _serve(
         gc.freeze()  # as vLLM's API server does, or a collection would pause every stream
         pipe.send(Ready(engine.block_tokens, findings))
 
+        await _follow_orders(pipe, engine)
+
+
+async def _follow_orders(pipe: Connection, engine: Engine) -> None:
+    begun: dict[str, AsyncIterator[Figures]] = {}
+    while True:
         order: Measure = await asyncio.to_thread(pipe.recv)
-        for name in start.rows:
+        if order.row not in begun:
             await engine.forget()
-            async with contextlib.aclosing(ROWS[name].repeats(engine, random.Random(name))) as more:
-                for _ in range(order.repeats):
-                    pipe.send(Repeat(name, await anext(more)))
-        pipe.send(Done())
-        await asyncio.to_thread(pipe.recv)
+            begun[order.row] = ROWS[order.row].repeats(engine, random.Random(order.row))
+        pipe.send(await anext(begun[order.row]))
 
 
 async def _warm_up(engine: Engine) -> None:

@@ -2,13 +2,15 @@
 
 import contextlib
 import datetime
+import functools
 import importlib.metadata
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import child
 from .caches import CACHES
@@ -33,11 +35,13 @@ class Request:
     weight_bytes: int | None
     side_by_side: int
     timeout_s: float
+    wait_for: Path | None
 
 
 class Coordinator:
     """Makes one run. While an engine measures, no other engine starts, works or stops.
 
+    Engines that run side by side take turns at every repeat, so a drift of the machine meets all.
     An engine that fails is recorded and ended, and the others go on. `save` is called after every
     change to the results. No child outlives `run`, however that ends.
     """
@@ -100,45 +104,61 @@ class Coordinator:
     def _run_group(self, run: Run, group: list[str]) -> None:
         self._await_gpu_memory(run.sizes, group)
         self._say(f"starting {', '.join(group)}")
+        rows = {
+            name: [row for row in self._request.rows_by_cache[name] if row in run.rows]
+            for name in group
+        }
         for name in group:
-            rows = [row for row in self._request.rows_by_cache[name] if row in run.rows]
-            self._children[name].send(child.Start(run.sizes, rows))
-        for step in (self._await_ready, self._measure):
-            for name in group:
-                if run.columns[name].error is None:
-                    with self._recording_failure(run, name):
-                        step(run, name)
+            self._children[name].send(child.Start(run.sizes, rows[name]))
+        self._take_turns(run, group, self._await_ready)
+        self._await_file()
+        for row in run.rows:
+            names = [name for name in group if row in rows[name]]
+            for _ in range(run.repeats):
+                self._take_turns(run, names, functools.partial(self._measure, row))
+        for name in group:
+            run.columns[name].is_complete = run.columns[name].error is None
+        self._save(run)
         for name in group:
             self._children[name].ask_to_stop()
         for name in group:
             self._children[name].close(wait=True)
 
-    def _await_ready(self, run: Run, name: str) -> None:
+    def _take_turns(self, run: Run, names: list[str], step: Callable[[str, Column], None]) -> None:
+        """Takes one step with each of these engines that has not failed."""
+        for name in names:
+            column = run.columns[name]
+            if column.error is not None:
+                continue
+            try:
+                step(name, column)
+            except ChildFailed as why:
+                column.error = f"{why}; see {self._log_path.name}"
+                self._say(f"{name} failed: {why}")
+                self._children[name].close()
+            self._save(run)
+
+    def _await_ready(self, name: str, column: Column) -> None:
         ready: child.Ready = self._children[name].receive(self._request.timeout_s)
-        column = run.columns[name]
         column.block_tokens, column.findings = ready.block_tokens, ready.findings
         self._say(f"{name} is ready", *column.failed_checks())
 
-    def _measure(self, run: Run, name: str) -> None:
-        process, column = self._children[name], run.columns[name]
-        process.send(child.Measure(run.repeats))
-        while isinstance(repeat := process.receive(self._request.timeout_s), child.Repeat):
-            repeats = column.repeats.setdefault(repeat.row, [])
-            repeats.append(repeat.figures)
-            self._save(run)
-            if len(repeats) == run.repeats:
-                self._say(f"{name} has measured {repeat.row}")
-        column.is_complete = True
+    def _measure(self, row: str, name: str, column: Column) -> None:
+        figures = self._ask(name, child.Measure(row))
+        column.repeats.setdefault(row, []).append(figures)
+        self._say(f"{name} has measured {row}, repeat {len(column.repeats[row])}")
 
-    @contextlib.contextmanager
-    def _recording_failure(self, run: Run, name: str) -> Iterator[None]:
-        try:
-            yield
-        except ChildFailed as why:
-            run.columns[name].error = f"{why}; see {self._log_path.name}"
-            self._say(f"{name} failed: {why}")
-            self._children[name].close()
-        self._save(run)
+    def _ask(self, name: str, order: object) -> Any:
+        self._children[name].send(order)
+        return self._children[name].receive(self._request.timeout_s)
+
+    def _await_file(self) -> None:
+        path, timeout_s = self._request.wait_for, self._request.timeout_s
+        give_up_at = time.monotonic() + timeout_s
+        while path and not path.exists():
+            if time.monotonic() > give_up_at:
+                raise Refusal(f"{path} did not appear in {timeout_s:g} s; raise --timeout")
+            time.sleep(0.1)
 
     def _await_gpu_memory(self, sizes: Sizes, group: list[str]) -> None:
         """The driver frees a process's memory some time after the process has ended."""

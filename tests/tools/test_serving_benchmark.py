@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import importlib.util
+import itertools
 import json
 import random
 import sys
@@ -233,15 +234,14 @@ def bench(monkeypatch, tmp_path):
     class ScriptedChild:
         def __init__(self, name, *_):
             self._name, self._outbox = name, [LLAMA]
+            self._rates = itertools.cycle([30.0, 10.0, 12.5])
 
         def send(self, order):
             state.events.append((self._name, type(order).__name__))
             if isinstance(order, child.Start):
-                self._rows, self._outbox = order.rows, [child.Ready(BLOCK, [])]
+                self._outbox = [child.Ready(BLOCK, [])]
             else:
-                rates = [30.0, 10.0, 12.5][: order.repeats]
-                repeats = [(row, {"requests_per_s": each}) for row in self._rows for each in rates]
-                self._outbox = [*(child.Repeat(*each) for each in repeats), child.Done()]
+                self._outbox = [{"requests_per_s": next(self._rates)}]
 
         def receive(self, timeout_s):
             message = self._outbox.pop(0)
@@ -268,15 +268,27 @@ def bench(monkeypatch, tmp_path):
 
 
 class TestTheCommand:
-    def test_nothing_starts_stops_or_measures_while_an_engine_measures(self, bench):
-        assert bench.run("--caches none shared tcp --rows chats-long --repeats 1") == 0
+    def test_engines_take_turns_and_nothing_starts_or_stops_while_one_measures(self, bench):
+        assert bench.run("--caches none shared simple --rows chats-long --repeats 2") == 0
         events = [" ".join(each) for each in bench.events]
         assert ", ".join(events[3:-3]) == (
             "none Start, shared Start, none Ready, shared Ready, "
-            "none Measure, none Repeat, none Done, shared Measure, shared Repeat, shared Done, "
-            "none stop, shared stop, none close, shared close, "
-            "tcp Start, tcp Ready, tcp Measure, tcp Repeat, tcp Done, tcp stop, tcp close"
+            + "none Measure, none dict, shared Measure, shared dict, " * 2
+            + "none stop, shared stop, none close, shared close, simple Start, simple Ready, "
+            + "simple Measure, simple dict, " * 2
+            + "simple stop, simple close"
         )
+
+    def test_the_engines_start_at_once_and_measure_only_when_the_file_is_there(
+        self, bench, monkeypatch
+    ):
+        def sleep(_):
+            bench.events.append(("file", "appears"))
+            Path("quiet").touch()
+
+        monkeypatch.setattr(coordinator, "time", types.SimpleNamespace(sleep=sleep, monotonic=int))
+        assert bench.run("--caches none --rows chats-long --wait-for quiet") == 0
+        assert bench.events[2:5] == [("none", "Ready"), ("file", "appears"), ("none", "Measure")]
 
     def test_the_table_has_each_figures_median_and_range_and_the_setting(self, bench, capsys):
         assert bench.run("--caches none resident --rows chats-* --skip resident:*-long") == 0
@@ -302,12 +314,12 @@ class TestTheCommand:
         assert json.loads(Path("out.json").read_text())["runs"][0]["columns"]["shared"]["repeats"]
 
     def test_a_run_that_is_cut_keeps_its_figures_and_ends_every_engine(self, bench):
-        bench.faults["none", "Done"] = KeyboardInterrupt()
+        bench.faults["tcp", "dict"] = KeyboardInterrupt()
         with pytest.raises(KeyboardInterrupt):
             bench.run("--caches none tcp --rows chats-long")
         assert sorted(bench.events[-2:]) == [("none", "close"), ("tcp", "close")]
         assert bench.run("--merge out.json", "merged.json") == 1
-        assert "| 12.5 (10.0 to 30.0) |  |" in Path("merged.md").read_text()
+        assert "| 30.0 |  |" in Path("merged.md").read_text()
 
     def test_runs_merge_into_one_table_only_if_their_sizes_agree(self, bench, monkeypatch, capsys):
         bench.run("--caches none --rows chats-long", "a.json")
