@@ -13,6 +13,7 @@ class Cache:
     connector: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # its kv_connector_extra_config
     environment: Mapping[str, str] = field(default_factory=dict)
+    link_bytes_per_s: float | None = None  # holds the TCP link to its server to this rate
     has_gpu_tier: bool = False
     is_resident: bool = False  # vLLM's own cache gets the GPU tier's memory, and is not emptied
     needs_gpu: bool = False
@@ -21,6 +22,10 @@ class Cache:
     @property
     def has_server(self) -> bool:
         return self.connector == "GpucacheConnector"
+
+    @property
+    def has_link(self) -> bool:
+        return self.options.get("data_path") == "tcp"
 
 
 CACHES = {
@@ -47,6 +52,9 @@ CACHES = {
     # With "shared" in place of "auto", a fall back to TCP is an error and not a slow figure.
     "shared": Cache("gpucache, shared path", "GpucacheConnector", {"data_path": "shared"}),
     "tcp": Cache("gpucache, TCP", "GpucacheConnector", {"data_path": "tcp"}),
+    "tcp-slow": Cache(
+        "gpucache, TCP at 1 GB/s", "GpucacheConnector", {"data_path": "tcp"}, link_bytes_per_s=1e9
+    ),
     "gpu-tier": Cache(
         "gpucache, GPU tier",
         "GpucacheConnector",

@@ -1,8 +1,8 @@
 """The process that runs one cache's engine, and what it and the coordinator tell each other.
 
     child -> Model          coordinator -> Start
-    child -> Ready          coordinator -> Measure
-    child -> Figures        coordinator -> Measure, and so on
+    child -> Ready          coordinator -> an order: MeasureLink or Measure
+    child -> its result     coordinator -> the next order, and so on
 
 The child is idle between two orders, and ends when the coordinator closes the pipe.
 It may send `Failed` in place of any message of its own.
@@ -52,8 +52,13 @@ class Ready:
 
 
 @dataclass(frozen=True, slots=True)
+class MeasureLink:
+    """Asks for the `Rates` of the link to the server. It comes before any row."""
+
+
+@dataclass(frozen=True, slots=True)
 class Measure:
-    """Asks for one more repeat of a row."""
+    """Asks for the `Figures` of one more repeat of a row."""
 
     row: str
 
@@ -85,7 +90,7 @@ async def _serve(
     sizes, server = start.sizes, None
     with contextlib.ExitStack() as stack:
         if cache.has_server:
-            server = Server(sizes.host_bytes, sizes.gpu_tier_bytes if cache.has_gpu_tier else 0)
+            server = Server(cache, sizes)
             stack.callback(server.close)
         engine = await Engine.start(model_arguments, cache, model, sizes, server)
         stack.callback(engine.close)
@@ -107,11 +112,15 @@ async def _serve(
 async def _follow_orders(pipe: Connection, engine: Engine) -> None:
     begun: dict[str, AsyncIterator[Figures]] = {}
     while True:
-        order: Measure = await asyncio.to_thread(pipe.recv)
-        if order.row not in begun:
-            await engine.forget()
-            begun[order.row] = ROWS[order.row].repeats(engine, random.Random(order.row))
-        pipe.send(await anext(begun[order.row]))
+        match await asyncio.to_thread(pipe.recv):
+            case MeasureLink():
+                assert engine.server and engine.server.link
+                pipe.send(engine.server.link.measure())
+            case Measure(row):
+                if row not in begun:
+                    await engine.forget()
+                    begun[row] = ROWS[row].repeats(engine, random.Random(row))
+                pipe.send(await anext(begun[row]))
 
 
 async def _warm_up(engine: Engine) -> None:

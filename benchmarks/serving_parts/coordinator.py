@@ -112,6 +112,7 @@ class Coordinator:
             self._children[name].send(child.Start(run.sizes, rows[name]))
         self._take_turns(run, group, self._await_ready)
         self._await_file()
+        self._take_turns(run, group, self._measure_link)
         for row in run.rows:
             names = [name for name in group if row in rows[name]]
             for _ in range(run.repeats):
@@ -142,6 +143,10 @@ class Coordinator:
         ready: child.Ready = self._children[name].receive(self._request.timeout_s)
         column.block_tokens, column.findings = ready.block_tokens, ready.findings
         self._say(f"{name} is ready", *column.failed_checks())
+
+    def _measure_link(self, name: str, column: Column) -> None:
+        if self._caches[name].has_link:
+            column.link = self._ask(name, child.MeasureLink())
 
     def _measure(self, row: str, name: str, column: Column) -> None:
         figures = self._ask(name, child.Measure(row))

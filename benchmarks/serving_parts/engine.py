@@ -18,8 +18,6 @@ _QUIET_S = 0.03
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    prompt_tokens: int
-    cached_tokens: int  # as vLLM planned it, before any load
     tokens: list[int]
     logprobs: list[float]
     first_token_s: float
@@ -112,8 +110,7 @@ class Engine:
                 last = now
                 if logprobs:
                     values.append(part.logprobs[index][token].logprob)
-        cached_tokens = output.num_cached_tokens or 0
-        return Answer(len(prompt), cached_tokens, tokens, values, waits_s[0], waits_s[1:])
+        return Answer(tokens, values, waits_s[0], waits_s[1:])
 
     async def settle(self) -> None:
         """Returns once the engine is idle. It keeps stepping while a save is under way."""

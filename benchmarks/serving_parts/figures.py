@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from .engine import Answer, Engine
+from .link import Link
 
 Figures = dict[str, float]
 
@@ -38,19 +39,49 @@ async def measure(
     return figures, answers
 
 
-def server_shares(engine: Engine, answers: list[Answer]) -> Figures:
-    """What a gpucache server saw since the last call, in which time the engine gave `answers`."""
-    if engine.server is None:
-        return {}
-    traffic, size, shares = engine.server.take_traffic(), engine.block_tokens, {}
-    new_blocks = sum(
-        (each.prompt_tokens + len(each.tokens) - 1) // size - each.cached_tokens // size
-        for each in answers
-    )
-    if new_bytes := new_blocks * size * engine.model.kv_bytes_per_token:
-        shares["saved_percent"] = 100 * traffic.saved_bytes / new_bytes
-    if engine.cache.has_gpu_tier and traffic.hit_blocks:
-        shares["gpu_tier_percent"] = 100 * traffic.gpu_tier_hit_blocks / traffic.hit_blocks
+class Tally:
+    """Measures one set of conversations, turn after turn, and adds what a gpucache server kept.
+
+    A turn's saves are set against the blocks that the server lacked. The blocks that were computed
+    would be the wrong measure, since a connector may decline a hit and compute what is stored.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._stored_bytes = 0.0
+
+    async def measure(
+        self, prompts: Sequence[list[int]], new_tokens: int, at_once: int
+    ) -> tuple[Figures, list[Answer]]:
+        """As `measure`. The prompts continue those of the last call."""
+        engine, started = self._engine, time.perf_counter()
+        figures, answers = await measure(engine, prompts, new_tokens, at_once)
+        if engine.server is None:
+            return figures, answers
+        traffic, size = engine.server.take_traffic(), engine.block_tokens
+        if link := engine.server.link:
+            figures |= _link_shares(link, traffic.saved_bytes, time.perf_counter() - started)
+        blocks = sum((len(prompt) + new_tokens - 1) // size for prompt in prompts)
+        lacked_bytes = blocks * size * engine.model.kv_bytes_per_token - self._stored_bytes
+        self._stored_bytes += traffic.saved_bytes
+        if lacked_bytes > 0:
+            figures["saved_percent"] = 100 * traffic.saved_bytes / lacked_bytes
+        if engine.cache.has_gpu_tier and traffic.hit_blocks:
+            figures["gpu_tier_percent"] = 100 * traffic.gpu_tier_hit_blocks / traffic.hit_blocks
+        return figures, answers
+
+
+def _link_shares(link: Link, kept_bytes: float, took_s: float) -> Figures:
+    """`took_s` runs from the first request to the end of the last save."""
+    assert link.rates is not None
+    shares = {
+        "kept_gb_per_s": kept_bytes / took_s / 1e9,
+        "link_kept_percent": 100 * kept_bytes / took_s / link.rates.up_bytes_per_s,
+    }
+    if carried := link.take_carried():
+        shares["link_up_percent"] = 100 * carried.up_bytes / took_s / link.rates.up_bytes_per_s
+        down_bytes_per_s = carried.down_bytes / took_s
+        shares["link_down_percent"] = 100 * down_bytes_per_s / link.rates.down_bytes_per_s
     return shares
 
 

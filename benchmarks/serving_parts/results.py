@@ -8,6 +8,7 @@ import msgspec
 
 from .check import Finding
 from .figures import Figures
+from .link import Rates
 from .machine import Machine
 from .model import Model
 from .sizes import Refusal, Sizes
@@ -20,6 +21,7 @@ class Column:
     title: str
     settings: dict[str, Any]
     block_tokens: int | None = None
+    link: Rates | None = None
     findings: list[Finding] = field(default_factory=list)
     repeats: dict[str, list[Figures]] = field(default_factory=dict)  # by row
     error: str | None = None

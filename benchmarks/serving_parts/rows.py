@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from .engine import Engine
-from .figures import Figures, measure, server_shares
+from .figures import Figures, Tally
 from .sizes import Sizes
+
+_OF_SAVES = ("saved_percent", "kept_gb_per_s", "link_kept_percent", "link_up_percent")
+_OF_LOADS = ("hit_percent", "gpu_tier_percent")
 
 
 class Row(Protocol):
@@ -41,25 +44,23 @@ class FirstToken:
         return f"First token, {self.tokens >> 10}K cached"
 
     async def repeats(self, engine: Engine, draw: random.Random) -> AsyncIterator[Figures]:
-        prompt = engine.random_tokens(draw, self.tokens)
+        prompt, tally = engine.random_tokens(draw, self.tokens), Tally(engine)
 
         async def ask_again() -> Figures:
             if not engine.cache.is_resident:
                 await engine.forget()
-            return (await measure(engine, [prompt], 1, 1))[0]
+            return (await tally.measure([prompt], 1, 1))[0]
 
-        _, answers = await measure(engine, [prompt], 1, 1)
+        opening, _ = await tally.measure([prompt], 1, 1)
+        saves = {name: value for name, value in opening.items() if name in _OF_SAVES}
         if engine.cache.connector:
             await ask_again()  # A first load may pay for what later ones do not, such as promotion.
-        opening_shares = server_shares(engine, answers)
-        opening_shares.pop("gpu_tier_percent", None)
         while True:
             tries = [await ask_again() for _ in range(self.tries)]
             yield {
                 "first_token_ms": statistics.median(each["first_token_p50_ms"] for each in tries),
-                "hit_percent": min(each["hit_percent"] for each in tries),
-                **opening_shares,
-                **server_shares(engine, []),
+                **{name: min(e[name] for e in tries) for name in _OF_LOADS if name in tries[0]},
+                **saves,
             }
 
 
@@ -90,9 +91,9 @@ class Chats:
         count, at_once = map(engine.sizes.scaled, (self.count, self.at_once))
         while True:
             chats = [engine.random_tokens(draw, self.opening_tokens) for _ in range(count)]
+            tally = Tally(engine)
             for turn in range(1 + self.turns):
-                figures, answers = await measure(engine, chats, self.new_tokens, at_once)
-                figures |= server_shares(engine, answers)
+                figures, answers = await tally.measure(chats, self.new_tokens, at_once)
                 if turn:
                     yield figures
                 for chat, answer in zip(chats, answers, strict=True):
@@ -123,8 +124,8 @@ class NoHits:
         count, at_once = map(engine.sizes.scaled, (self.count, self.at_once))
         while True:
             prompts = [engine.random_tokens(draw, self.prompt_tokens) for _ in range(count)]
-            figures, answers = await measure(engine, prompts, self.new_tokens, at_once)
-            yield figures | server_shares(engine, answers)
+            figures, _ = await Tally(engine).measure(prompts, self.new_tokens, at_once)
+            yield figures
 
 
 ROWS: dict[str, Row] = {

@@ -11,6 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpucache.testing import EmbeddedServer
 
+from .caches import Cache
+from .link import Link
+from .sizes import Sizes
+
 _METRICS_AGE_S = 0.25  # the server answers with the same metrics for this long
 
 
@@ -29,14 +33,17 @@ class Server:
     It ends with `close`, or with the process that made it.
     """
 
-    def __init__(self, host_bytes: int, gpu_bytes: int) -> None:
+    def __init__(self, cache: Cache, sizes: Sizes) -> None:
+        gpu_bytes = sizes.gpu_tier_bytes if cache.has_gpu_tier else 0
         self._metrics_port = free_port()
         config = f'metrics = "127.0.0.1:{self._metrics_port}"'
-        self._server = EmbeddedServer(host_bytes, gpu_bytes, config=config)
+        self._server = EmbeddedServer(sizes.host_bytes, gpu_bytes, config=config)
+        port = int(self._server.address.rpartition(":")[2])
+        self.link = Link(port, cache.link_bytes_per_s) if cache.has_link else None
         self._stale_until = 0.0
         self._totals = collections.Counter()
         self.options = {
-            "address": self._server.address,
+            "address": (self.link or self._server).address,
             "credentials": str(self._server.credentials),
         }
 
@@ -48,9 +55,10 @@ class Server:
                 return
 
     def take_traffic(self) -> Traffic:
-        """The traffic since the last call. It waits until no block is moving between tiers."""
+        """The traffic since the last call. It waits for saves, and for moves between tiers."""
         last, totals = self._totals, self._figures()
-        while totals["gpucache_moved_blocks_total"] != last["gpucache_moved_blocks_total"]:
+        moved, filling = "gpucache_moved_blocks_total", ("gpucache_memory_bytes", "filling")
+        while totals[moved] != last[moved] or totals[filling]:
             last, totals = totals, self._figures()
         added, self._totals = totals - self._totals, totals
         return Traffic(
@@ -60,10 +68,12 @@ class Server:
         )
 
     def close(self) -> None:
+        if self.link:
+            self.link.close()
         self._server.close()
 
     def _figures(self) -> collections.Counter:
-        """Each metric's sum under its name, and each tier's part under (name, tier)."""
+        """Each metric's sum under its name, and its parts under (name, a label's value)."""
         time.sleep(max(0, self._stale_until - time.monotonic()))
         with closing(http.client.HTTPConnection("127.0.0.1", self._metrics_port)) as connection:
             connection.request("GET", "/metrics")
@@ -73,5 +83,6 @@ class Server:
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 figures[sample.name] += sample.value
-                figures[sample.name, sample.labels.get("tier")] += sample.value
+                for value in sample.labels.values():
+                    figures[sample.name, value] += sample.value
         return figures

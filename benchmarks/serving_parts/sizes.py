@@ -55,7 +55,7 @@ def check_machine(caches: Mapping[str, Cache], machine: Machine) -> None:
     if machine.gpu is None and (names := [n for n, cache in caches.items() if cache.needs_gpu]):
         raise Refusal(
             f"nvidia-smi finds no GPU, which these caches need: {', '.join(names)}; with vLLM's "
-            "build for CPUs, give --caches none shared tcp resident"
+            "build for CPUs, give --caches none shared tcp tcp-slow resident"
         )
 
 

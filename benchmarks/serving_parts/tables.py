@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from .figures import Figures
+from .link import Rates
 from .results import Column, Run
 from .sizes import GIB
 
@@ -16,8 +17,14 @@ TABLES = {
     "Gap between output tokens": {"gap_p50_ms": "median, ms", "gap_p99_ms": "99th percentile, ms"},
     "Hits and saves": {
         "hit_percent": "% of prompt tokens not computed",
-        "saved_percent": "% of new blocks saved",
+        "saved_percent": "% saved of the blocks that the server lacked",
         "gpu_tier_percent": "% of loaded blocks from the GPU tier",
+    },
+    "Use of the link": {
+        "kept_gb_per_s": "GB/s of blocks that were kept",
+        "link_kept_percent": "% of the way up that carried blocks that were kept",
+        "link_up_percent": "% of the way up that carried anything",
+        "link_down_percent": "% of the way down that carried anything",
     },
 }
 
@@ -33,6 +40,8 @@ def render(runs: list[Run]) -> str:
     for heading, units in TABLES.items():
         if text := table(rows, columns, units):
             parts += [f"### {heading}", text]
+    if links := [f"- {text}: {_rates(each.link)}" for text, each in columns if each.link]:
+        parts += ["### The link's rate, by plain sockets", "\n".join(links)]
     if checks := [f"- {text}: {said}" for text, each in columns if (said := _checks(each))]:
         parts += ["### Checks", "\n".join(checks)]
     return "\n\n".join(parts) + "\n"
@@ -73,6 +82,11 @@ def _cell(repeats: list[Figures], figure: str, with_spread: bool) -> str:
 def _number(value: float) -> str:
     """At least three significant digits, from 1 upwards."""
     return f"{value:,.{2 if 0 < value < 9.995 else 1 if 0 < value < 99.95 else 0}f}"
+
+
+def _rates(link: Rates) -> str:
+    up, down = (_number(each / 1e9) for each in (link.up_bytes_per_s, link.down_bytes_per_s))
+    return f"{up} GB/s up to the server, and {down} GB/s down"
 
 
 def _checks(column: Column) -> str:

@@ -7,6 +7,7 @@ import importlib.util
 import itertools
 import json
 import random
+import socket
 import sys
 import types
 from pathlib import Path
@@ -19,19 +20,22 @@ from tests.support.blocks import contract_of
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import serving
-from serving_parts import child, coordinator
+from serving_parts import child, coordinator, figures
 from serving_parts.caches import CACHES, transfer_config
 from serving_parts.check import Finding, Verdict, check_loads
 from serving_parts.engine import Answer, Engine
+from serving_parts.link import Carried, Link, Rates
 from serving_parts.machine import Gpu, Machine
 from serving_parts.model import Model
 from serving_parts.process import ChildFailed
 from serving_parts.rows import ROWS
 from serving_parts.server import Server, Traffic
+from serving_parts.shaper import Pace
 from serving_parts.sizes import GIB, Refusal, Sizes, derive, groups
 
 BLOCK = 64
 LLAMA = Model("llama", True, "bfloat16", 128256, 131072, 128 << 10, 15 * GIB, 1, "0.35.0", "2.11")
+BLOCK_BYTES = BLOCK * LLAMA.kv_bytes_per_token
 H100 = Machine(Gpu("H100", "GPU-0", "580", 80 * GIB, 79 * GIB), "Xeon", 16, 120 * GIB, "boot")
 DEFAULTS = {name: cache for name, cache in CACHES.items() if cache.is_default}
 
@@ -43,7 +47,7 @@ class ToyEngine:
     """
 
     random_tokens = Engine.random_tokens
-    block_tokens, model = BLOCK, LLAMA
+    block_tokens, model, link = BLOCK, LLAMA, None
 
     def __init__(self, cache="shared", load=lambda saved, page: saved, kv_tokens=8192):
         self.cache, self.sizes = CACHES[cache], Sizes.of(LLAMA, kv_tokens, GIB)
@@ -73,7 +77,7 @@ class ToyEngine:
             kv = hash((kv, self._pages[key]))
         self._computed += len(tokens) - cached
         gaps_s = [0.001 * n for n in range(1, new_tokens)]
-        return Answer(len(prompt), cached, [7] * new_tokens, [self.logprob(kv)], 0.25, gaps_s)
+        return Answer([7] * new_tokens, [self.logprob(kv)], 0.25, gaps_s)
 
     def logprob(self, kv):
         return kv
@@ -86,7 +90,7 @@ class ToyEngine:
     def _save(self, key):
         if self.cache.connector and key not in self._saved:
             self._saved[key] = self._pages[key]
-            self._saved_bytes += BLOCK * LLAMA.kv_bytes_per_token
+            self._saved_bytes += BLOCK_BYTES
 
     def take_traffic(self):
         saved_bytes, self._saved_bytes = self._saved_bytes, 0
@@ -167,9 +171,9 @@ class TestTheRows:
 
     def test_prompts_that_never_come_back_are_all_saved_and_never_hit(self):
         engine = ToyEngine()
-        for figures in repeats_of("no-hits-decode", engine, 2):
-            assert (figures["hit_percent"], figures["saved_percent"]) == (0, 100)
-            assert (figures["gap_p50_ms"], figures["gap_p99_ms"]) == (128, 253)
+        for each in repeats_of("no-hits-decode", engine, 2):
+            assert (each["hit_percent"], each["saved_percent"]) == (0, 100)
+            assert (each["gap_p50_ms"], each["gap_p99_ms"]) == (128, 253)
         assert (len(engine.requests), engine.most_running) == (2 * 16, 8)
 
     def test_chats_hit_from_their_first_timed_turn_and_never_outgrow_their_sizes(self):
@@ -179,6 +183,29 @@ class TestTheRows:
         assert repeats[3]["hit_percent"] == repeats[0]["hit_percent"]
         assert {each["saved_percent"] for each in repeats} == {100}
         assert max(map(len, engine.requests)) + row.new_tokens == row.request_tokens
+
+    def test_a_declined_hit_is_no_lost_save(self):
+        engine = ToyEngine()
+        engine._find = lambda key: None
+        for each in repeats_of("chats-short", engine, 3):
+            assert (each["hit_percent"], each["saved_percent"]) == (0, 100)
+
+    def test_a_block_that_was_dropped_counts_as_lacking_in_the_next_turn(self):
+        engine = ToyEngine()
+        engine.take_traffic = iter([Traffic(n * BLOCK_BYTES, 0, 0) for n in (0, 51)]).__next__
+        (turn,) = repeats_of("chats-short", engine, 1)
+        assert turn["saved_percent"] == 100 * 51 / (12 * 17)
+
+    def test_the_links_shares_are_of_its_measured_rate(self, monkeypatch):
+        engine = ToyEngine("tcp-slow")
+        kept_bytes = 16 * 5 * BLOCK_BYTES
+        carried = Carried(3 * kept_bytes // 2, kept_bytes)
+        rates = Rates(2 * kept_bytes, 10 * kept_bytes)
+        engine.link = types.SimpleNamespace(rates=rates, take_carried=lambda: carried)
+        clock = types.SimpleNamespace(perf_counter=lambda: len(engine.requests) / 16)
+        monkeypatch.setattr(figures, "time", clock)
+        (repeat,) = repeats_of("no-hits-decode", engine, 1)
+        assert [repeat[f"link_{each}_percent"] for each in ("kept", "up", "down")] == [50, 75, 10]
 
     def test_every_cache_gets_the_same_prompts(self):
         engines = [ToyEngine("none"), ToyEngine("tcp")]
@@ -192,8 +219,8 @@ class TestTheSizes:
         sizes = derive(LLAMA, H100, DEFAULTS)
         assert (sizes.kv_bytes, sizes.host_bytes) == (16 * GIB, 40 * GIB)
         assert sizes.own_cache_bytes(CACHES["resident"]) == 48 * GIB
-        pairs = [["none", "offloading"], ["simple", "shared"]]
-        assert groups(DEFAULTS, sizes, H100, 8) == [*pairs, ["tcp"], ["gpu-tier"], ["resident"]]
+        pairs = [["none", "offloading"], ["simple", "shared"], ["tcp", "tcp-slow"]]
+        assert groups(DEFAULTS, sizes, H100, 8) == [*pairs, ["gpu-tier"], ["resident"]]
 
     def test_chats_outgrow_vllms_own_cache_and_fit_in_the_others(self):
         sizes = derive(LLAMA, H100, DEFAULTS)
@@ -240,6 +267,8 @@ def bench(monkeypatch, tmp_path):
             state.events.append((self._name, type(order).__name__))
             if isinstance(order, child.Start):
                 self._outbox = [child.Ready(BLOCK, [])]
+            elif isinstance(order, child.MeasureLink):
+                self._outbox = [Rates(0.98e9, 0.97e9)]
             else:
                 self._outbox = [{"requests_per_s": next(self._rates)}]
 
@@ -298,6 +327,11 @@ class TestTheCommand:
         assert "7,000 tokens, 12 at once (requests/s) | 12.5 (10.0 to 30.0) |  |" in text
         assert all(each in text for each in ("H100", "vLLM 0.35.0", "llama", "16 GiB", "40 GiB"))
 
+    def test_a_link_is_measured_before_any_row_and_its_rate_is_shown(self, bench):
+        assert bench.run("--caches none tcp-slow --rows chats-long") == 0
+        assert bench.events[6:8] == [("tcp-slow", "MeasureLink"), ("tcp-slow", "Rates")]
+        assert "1 GB/s: 0.98 GB/s up to the server, and 0.97 GB/s" in Path("out.md").read_text()
+
     def test_a_control_that_goes_unnoticed_fails_the_run_and_marks_its_column(self, bench, capsys):
         unnoticed = Finding("control", Verdict.EQUAL, expected=Verdict.DIFFERS)
         bench.faults["shared", "Ready"] = child.Ready(BLOCK, [unnoticed])
@@ -350,12 +384,45 @@ def test_a_real_child_without_vllm_says_so(tmp_path, capsys):
     assert "No module named 'vllm'" in capsys.readouterr().err
 
 
-def test_a_real_servers_traffic_is_counted_at_once_and_only_once():
+@pytest.mark.parametrize("cache", ["shared", "tcp", "tcp-slow"])
+def test_a_real_servers_traffic_is_counted_at_once_and_only_once(cache):
     contract, keys = contract_of(), [bytes([n]) * 32 for n in range(3)]
-    with contextlib.closing(Server(8 << 20, 0)) as server:
+    sizes = dataclasses.replace(Sizes.of(LLAMA, 2048, GIB), host_bytes=8 << 20)
+    with contextlib.closing(Server(CACHES[cache], sizes)) as server:
         server.await_memory()
-        with gpucache.connect(**server.options, timeout=60) as client:
+        with gpucache.connect(**server.options, **CACHES[cache].options, timeout=60) as client:
             client.cache(contract).put(keys, [bytes(contract.block_bytes)] * 3)
             client.cache(contract).get(keys[:2])
         assert server.take_traffic() == Traffic(3 * contract.block_bytes, 2, 0)
         assert server.take_traffic() == Traffic(0, 0, 0)
+        if cache == "tcp-slow":
+            carried = server.link.take_carried()
+            assert carried.up_bytes > 3 * contract.block_bytes
+            assert carried.down_bytes > 2 * contract.block_bytes
+
+
+class TestTheLink:
+    def test_pieces_cross_one_after_another_and_idle_time_is_not_saved_up(self):
+        pace = Pace(1000)
+        first, second, later = [pace.book(500, now) for now in (10, 10, 60)]
+        assert [first, second, later] == pytest.approx([10.5, 11, 60.5], abs=0.003)
+        assert pace.carried_bytes == 1500
+
+    def test_a_shaped_link_gives_no_more_than_its_rate_and_its_probe_is_not_counted(self):
+        with contextlib.closing(Link(server_port=0, bytes_per_s=1e8)) as link:
+            rates = link.measure(16 << 20)
+            assert max(rates.up_bytes_per_s, rates.down_bytes_per_s) < 1.02e8
+            assert link.take_carried() == Carried(0, 0)
+
+    def test_the_end_of_a_stream_crosses_and_the_answer_still_comes_back(self):
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            link = stack.enter_context(contextlib.closing(Link(listener.getsockname()[1], 1e9)))
+            near = stack.enter_context(socket.create_connection(link.address.split(":")))
+            near.sendall(b"question")
+            near.shutdown(socket.SHUT_WR)
+            with listener.accept()[0] as far:
+                assert far.recv(100, socket.MSG_WAITALL) == b"question"
+                far.sendall(b"answer")
+            assert near.recv(100, socket.MSG_WAITALL) == b"answer"
+            assert link.take_carried() == Carried(8, 6)
