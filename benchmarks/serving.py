@@ -1,6 +1,7 @@
 """Real vLLM with one KV cache or another: first tokens, chats, and the cost when nothing hits.
 
     python benchmarks/serving.py OUT.json [--model NAME] [--caches NAME ...] [--rows PATTERN ...]
+    python benchmarks/serving.py OUT.json --shape small --rows long-decodes
     python benchmarks/serving.py OUT.json --merge FIRST.json SECOND.json
 
 Run it in an environment that has vLLM and gpucache. Without --model it serves random weights in
@@ -22,7 +23,7 @@ from serving_parts import results, tables
 from serving_parts.caches import CACHES
 from serving_parts.coordinator import Coordinator, Request
 from serving_parts.machine import find_machine
-from serving_parts.model import ModelChoice
+from serving_parts.model import SHAPES, ModelChoice
 from serving_parts.rows import ROWS
 from serving_parts.sizes import GIB, Refusal
 
@@ -52,7 +53,9 @@ def _measure(options: argparse.Namespace) -> results.Run:
     row_names = _matching(options.rows)
     skipped = [(cache, _matching([pattern])) for cache, pattern in options.skip]
     request = Request(
-        model=ModelChoice(options.model, options.random_weights, options.engine_args),
+        model=ModelChoice(
+            options.model, SHAPES[options.shape], options.random_weights, options.engine_args
+        ),
         rows_by_cache={
             cache: [
                 row
@@ -97,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("out", type=_json_path, metavar="OUT.json")
     add("--merge", nargs="+", type=Path, metavar="FILE", help="join results instead of measuring")
-    add("--model", metavar="NAME", help="a hub name or a directory, as for `vllm serve`")
+    model = parser.add_mutually_exclusive_group().add_argument
+    model("--model", metavar="NAME", help="a hub name or a directory, as for `vllm serve`")
+    model("--shape", choices=SHAPES, default="8b", help="of a random model (default: 8b)")
     add("--random-weights", action="store_true", help="take only the shape of --model")
     add(
         "--caches",
@@ -122,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_positive,
         metavar="N",
         help="the room of vLLM's own cache, from which all other sizes follow "
-        "(default: 131072, or as many as fit this machine)",
+        "(default: 128K, or 1152K for the small shape, or as many as fit this machine)",
     )
     add("--weights-gib", type=_positive, metavar="N", help="where the estimate fails or is wrong")
     add(

@@ -77,13 +77,21 @@ class Coordinator:
             model, *_ = [each.receive(request.timeout_s) for each in self._children.values()]
         except ChildFailed as why:
             raise Refusal(f"cannot read the model with vLLM: {why}; see {self._log_path}") from None
-        sizes = derive(model, self._machine, self._caches, request.kv_tokens, request.weight_bytes)
+        sizes = derive(
+            model,
+            self._machine,
+            self._caches,
+            request.kv_tokens,
+            request.weight_bytes,
+            request.model.shape.kv_tokens,
+        )
         asked = [name for name in ROWS if any(name in r for r in request.rows_by_cache.values())]
-        fitting = [name for name in asked if ROWS[name].request_tokens <= sizes.request_tokens]
+        fitting = [name for name in asked if ROWS[name].fits(sizes)]
         if not fitting:
             raise Refusal(
-                f"no chosen row fits in requests of {sizes.request_tokens} tokens; choose other "
-                "rows, or raise --kv-tokens if the model's context allows it"
+                f"no chosen row fits in requests of {sizes.request_tokens} tokens and a room of "
+                f"{sizes.kv_tokens}; choose other rows, give --shape small, or raise --kv-tokens "
+                "if the model's context allows it"
             )
         return Run(
             started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),

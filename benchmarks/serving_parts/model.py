@@ -7,16 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_LLAMA_3_8B = {
+_LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "dtype": "bfloat16",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
@@ -24,10 +18,49 @@ _LLAMA_3_8B = {
 
 
 @dataclass(frozen=True, slots=True)
+class Shape:
+    """A Llama that needs no download, because its weights are random."""
+
+    title: str
+    kv_tokens: int  # the room of vLLM's own cache, where the machine has it
+    config: Mapping[str, int]
+
+
+SHAPES = {
+    "8b": Shape(
+        "Llama-3-8B's shape",
+        128 << 10,
+        {
+            "num_hidden_layers": 32,
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "vocab_size": 128256,
+        },
+    ),
+    # At 12 KiB of KV a token, 32 requests of 35K tokens fit beside a second engine.
+    "small": Shape(
+        "A Llama of 0.6B parameters",
+        1152 << 10,
+        {
+            "num_hidden_layers": 24,
+            "hidden_size": 896,
+            "intermediate_size": 4864,
+            "num_attention_heads": 14,
+            "num_key_value_heads": 2,
+            "vocab_size": 128256,
+        },
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
 class ModelChoice:
-    """What the user asked for. With no name, the model is random and has Llama-3-8B's shape."""
+    """What the user asked for. With no name, the model is random and has the given shape."""
 
     name: str | None
+    shape: Shape
     random_weights: bool
     engine_args: Mapping[str, Any]
 
@@ -38,7 +71,7 @@ class ModelChoice:
     def arguments(self, scratch: Path) -> dict[str, Any]:
         """The engine arguments that select this model."""
         if self.name is None:
-            (scratch / "config.json").write_text(json.dumps(_LLAMA_3_8B))
+            (scratch / "config.json").write_text(json.dumps({**_LLAMA, **self.shape.config}))
         random = {"load_format": "dummy", "skip_tokenizer_init": True} if self.is_random else {}
         return {"model": self.name or str(scratch), **random, **self.engine_args}
 
@@ -66,7 +99,7 @@ def describe(choice: ModelChoice, scratch: Path) -> Model:
     item_bytes = 1 if arguments.kv_cache_dtype.startswith("fp8") else config.dtype.itemsize
     layer_bytes = vectors * config.get_head_size() * item_bytes
     return Model(
-        name=choice.name or "Llama-3-8B's shape",
+        name=choice.name or choice.shape.title,
         is_random=choice.is_random,
         dtype=str(config.dtype).removeprefix("torch."),
         vocabulary=config.get_vocab_size(),

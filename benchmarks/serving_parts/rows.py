@@ -1,7 +1,7 @@
 """The kinds of work that are measured. A child's event loop.
 
-Counts of requests are those for the full sizes, and scale with the room of vLLM's own cache. Every
-cache gets the same prompts, and no two rows or repeats share one.
+Most counts of requests are those for the full sizes, and scale with the room of vLLM's own cache.
+Every cache gets the same prompts, and no two rows or repeats share one.
 """
 
 import random
@@ -14,14 +14,13 @@ from .engine import Engine
 from .figures import Figures, Tally
 from .sizes import Sizes
 
+_SPARE_TOKENS = 256  # for the unused end of a request's last block
 _OF_SAVES = ("saved_percent", "kept_gb_per_s", "link_kept_percent", "link_up_percent")
 _OF_LOADS = ("hit_percent", "gpu_tier_percent")
 
 
 class Row(Protocol):
-    @property
-    def request_tokens(self) -> int:
-        """The most tokens in one of its requests, with the output."""
+    def fits(self, sizes: Sizes) -> bool: ...
 
     def title(self, sizes: Sizes) -> str: ...
 
@@ -36,9 +35,9 @@ class FirstToken:
     tokens: int
     tries: int
 
-    @property
-    def request_tokens(self) -> int:
-        return self.tokens + 16  # the check asks for a few tokens after a prompt of this length
+    def fits(self, sizes: Sizes) -> bool:
+        # The check asks for a few tokens after a prompt of this length.
+        return self.tokens + 16 <= sizes.request_tokens
 
     def title(self, sizes: Sizes) -> str:
         return f"First token, {self.tokens >> 10}K cached"
@@ -81,14 +80,22 @@ class Chats:
 
     @property
     def request_tokens(self) -> int:
+        """The most tokens in one of its requests, with the output."""
         turn_tokens = self.question_tokens + self.new_tokens
         return self.opening_tokens + self.new_tokens + self.turns * turn_tokens
 
+    def fits(self, sizes: Sizes) -> bool:
+        return self.request_tokens <= sizes.request_tokens
+
+    def counts(self, sizes: Sizes) -> tuple[int, int]:
+        """How many conversations there are, and how many run at once."""
+        return sizes.scaled(self.count), sizes.scaled(self.at_once)
+
     def title(self, sizes: Sizes) -> str:
-        return f"{self.name}: {self.opening_tokens:,} tokens, {sizes.scaled(self.at_once)} at once"
+        return f"{self.name}: {self.opening_tokens:,} tokens, {self.counts(sizes)[1]} at once"
 
     async def repeats(self, engine: Engine, draw: random.Random) -> AsyncIterator[Figures]:
-        count, at_once = map(engine.sizes.scaled, (self.count, self.at_once))
+        count, at_once = self.counts(engine.sizes)
         while True:
             chats = [engine.random_tokens(draw, self.opening_tokens) for _ in range(count)]
             tally = Tally(engine)
@@ -101,6 +108,21 @@ class Chats:
 
 
 @dataclass(frozen=True, slots=True)
+class LongDecodes(Chats):
+    """Conversations that all stay in vLLM's own cache, so that a connector can only cost.
+
+    They show any work that grows with the length of a chain. Their count does not scale.
+    """
+
+    def fits(self, sizes: Sizes) -> bool:
+        has_room = self.count * (self.request_tokens + _SPARE_TOKENS) <= sizes.kv_tokens
+        return has_room and self.request_tokens <= sizes.request_tokens
+
+    def counts(self, sizes: Sizes) -> tuple[int, int]:
+        return self.count, self.at_once
+
+
+@dataclass(frozen=True, slots=True)
 class NoHits:
     """Prompts that never come back, so that a cache can only cost. A repeat is `count` of them."""
 
@@ -110,9 +132,8 @@ class NoHits:
     new_tokens: int
     at_once: int
 
-    @property
-    def request_tokens(self) -> int:
-        return self.prompt_tokens + self.new_tokens
+    def fits(self, sizes: Sizes) -> bool:
+        return self.prompt_tokens + self.new_tokens <= sizes.request_tokens
 
     def title(self, sizes: Sizes) -> str:
         return (
@@ -139,5 +160,8 @@ ROWS: dict[str, Row] = {
     ),
     "no-hits-decode": NoHits(
         "No hits, decode-heavy", count=256, prompt_tokens=128, new_tokens=256, at_once=128
+    ),
+    "long-decodes": LongDecodes(
+        "Long decodes", count=32, opening_tokens=32 << 10, at_once=32, new_tokens=512
     ),
 }

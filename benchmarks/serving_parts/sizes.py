@@ -10,7 +10,7 @@ from .model import Model
 GIB = 1 << 30
 FULL_KV_TOKENS = 128 << 10  # the rows are written for this room, and shrink or grow with it
 _LEAST_KV_TOKENS = 2 << 10
-_LONGEST_REQUEST_TOKENS = 33 << 10
+_LONGEST_REQUEST_TOKENS = 35 << 10
 # An engine takes these besides its weights and its KV: activations, graphs, contexts and Python.
 _GPU_OVERHEAD_BYTES = 4 * GIB
 _HOST_OVERHEAD_BYTES = 5 * GIB
@@ -65,8 +65,9 @@ def derive(
     caches: Mapping[str, Cache],
     kv_tokens: int | None = None,
     weight_bytes: int | None = None,
+    most_kv_tokens: int = FULL_KV_TOKENS,
 ) -> Sizes:
-    """The sizes for `kv_tokens`, or else the largest, up to the full ones, where all caches fit."""
+    """The sizes for `kv_tokens`, or else for the most tokens with which all caches fit."""
     if model.gpus > 1:
         raise Refusal("this benchmark runs on one GPU; take the parallel sizes out")
     if not (weight_bytes := weight_bytes or model.weight_bytes):
@@ -75,7 +76,7 @@ def derive(
         raise Refusal(f"the model's context must have at least {_LEAST_KV_TOKENS} tokens")
     if kv_tokens is not None and kv_tokens < _LEAST_KV_TOKENS:
         raise Refusal(f"--kv-tokens must be at least {_LEAST_KV_TOKENS}")
-    for tokens in [kv_tokens] if kv_tokens else range(FULL_KV_TOKENS, 0, -_LEAST_KV_TOKENS):
+    for tokens in [kv_tokens] if kv_tokens else range(most_kv_tokens, 0, -_LEAST_KV_TOKENS):
         sizes = Sizes.of(model, tokens, weight_bytes)
         shortages = {name: _shortage(sizes, [cache], machine) for name, cache in caches.items()}
         if not any(shortages.values()):

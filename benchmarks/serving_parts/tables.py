@@ -110,7 +110,8 @@ def _setting(runs: list[Run]) -> Iterator[str]:
     yield "A figure is the median of its repeats, followed by the least and the greatest."
     if too_long := list(dict.fromkeys(name for run in runs for name in run.rows_too_long)):
         names = ", ".join(too_long)
-        yield f"Left out, as a request has at most {sizes.request_tokens:,} tokens: {names}."
+        most = f"{sizes.request_tokens:,} tokens"
+        yield f"Left out, for lack of room or as a request has at most {most}: {names}."
     if len({run.machine.boot_id for run in runs}) > 1:
         yield "The runs were made on different machines, so compare figures only within a run."
     yield ""

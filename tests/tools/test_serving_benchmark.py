@@ -26,7 +26,7 @@ from serving_parts.check import Finding, Verdict, check_loads
 from serving_parts.engine import Answer, Engine
 from serving_parts.link import Carried, Link, Rates
 from serving_parts.machine import Gpu, Machine
-from serving_parts.model import Model
+from serving_parts.model import SHAPES, Model
 from serving_parts.process import ChildFailed
 from serving_parts.rows import ROWS
 from serving_parts.server import Server, Traffic
@@ -207,6 +207,13 @@ class TestTheRows:
         (repeat,) = repeats_of("no-hits-decode", engine, 1)
         assert [repeat[f"link_{each}_percent"] for each in ("kept", "up", "down")] == [50, 75, 10]
 
+    def test_long_decodes_run_all_at_once_behind_prompts_that_vllm_still_holds(self):
+        engine = ToyEngine(kv_tokens=SHAPES["small"].kv_tokens)
+        (turn,) = repeats_of("long-decodes", engine, 1)
+        assert (engine.most_running, turn["saved_percent"]) == (32, 100)
+        assert turn["hit_percent"] > 99
+        assert min(map(len, engine.requests)) == 32 << 10
+
     def test_every_cache_gets_the_same_prompts(self):
         engines = [ToyEngine("none"), ToyEngine("tcp")]
         for engine in engines:
@@ -228,6 +235,14 @@ class TestTheSizes:
             assert row.count * row.opening_tokens * LLAMA.kv_bytes_per_token > sizes.kv_bytes
             most_bytes = row.count * row.request_tokens * LLAMA.kv_bytes_per_token
             assert most_bytes <= min(sizes.host_bytes, sizes.gpu_tier_bytes)
+
+    def test_long_decodes_fit_the_small_shape_beside_a_second_engine_and_not_the_large_one(self):
+        model = dataclasses.replace(LLAMA, kv_bytes_per_token=12 << 10, weight_bytes=2 * GIB)
+        caches = {name: CACHES[name] for name in ("shared", "tcp")}
+        sizes = derive(model, H100, caches, most_kv_tokens=SHAPES["small"].kv_tokens)
+        assert ROWS["long-decodes"].fits(sizes)
+        assert groups(caches, sizes, H100, 2) == [["shared", "tcp"]]
+        assert not ROWS["long-decodes"].fits(derive(LLAMA, H100, caches))
 
     def test_a_smaller_card_gets_the_most_that_fits_every_chosen_cache(self):
         small = dataclasses.replace(H100, gpu=dataclasses.replace(H100.gpu, free_bytes=25 * GIB))
@@ -370,7 +385,7 @@ class TestTheCommand:
 
     def test_rows_that_are_too_long_for_the_sizes_are_named(self, bench):
         assert bench.run("--caches none --kv-tokens 16384") == 0
-        assert "at most 12,288 tokens: first-token-32k." in Path("out.md").read_text()
+        assert "at most 12,288 tokens: first-token-32k, long-decodes." in Path("out.md").read_text()
 
     def test_earlier_results_are_never_overwritten_by_a_run(self, bench):
         Path("out.json").write_text("earlier")
