@@ -19,7 +19,7 @@ import signal
 import sys
 from pathlib import Path
 
-from serving_parts import results, tables
+from serving_parts import gil, results, tables
 from serving_parts.caches import CACHES
 from serving_parts.coordinator import Coordinator, Request
 from serving_parts.machine import find_machine
@@ -51,6 +51,11 @@ def _measure(options: argparse.Namespace) -> results.Run:
     if options.out.exists():
         raise Refusal(f"{options.out} exists; name another file, and join the two with --merge")
     row_names = _matching(options.rows)
+    sampled_rows = _matching(options.gil)
+    if unmeasured := [row for row in sampled_rows if row not in row_names]:
+        raise Refusal(f"--gil names {unmeasured[0]}, so --rows must name it too")
+    if sampled_rows:
+        gil.check_py_spy()
     skipped = [(cache, _matching([pattern])) for cache, pattern in options.skip]
     request = Request(
         model=ModelChoice(
@@ -64,6 +69,7 @@ def _measure(options: argparse.Namespace) -> results.Run:
             ]
             for cache in options.caches
         },
+        sampled_rows=sampled_rows,
         repeats=options.repeats,
         kv_tokens=options.kv_tokens,
         weight_bytes=options.weights_gib and int(options.weights_gib * GIB),
@@ -120,6 +126,13 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="CACHE:PATTERN",
         help="leave rows out for one cache, as in 'resident:no-hits-*'",
+    )
+    add(
+        "--gil",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="after the timed rows, run these again under py-spy for gpucache's share of the GIL",
     )
     add("--repeats", type=_positive, default=3, metavar="N", help="of each row (default: 3)")
     add(

@@ -8,8 +8,8 @@ for each cache. The first child describes the `model`; from that and the `machin
 every size, and which engines fit side by side. Each child then starts its cache's `server`, if it
 has one, and its `engine`, runs the `check` of answers after a load, and waits for its turn to
 measure the rows, whose answers `figures` sums up. A server by TCP lies behind a `link`, which the
-`shaper` can hold to a rate. `worker` runs inside vLLM's worker process, and `process` is the
-coordinator's hold on a child.
+`shaper` can hold to a rate. `gil` samples the engine's process.
+`worker` runs inside vLLM's worker process, and `process` is the coordinator's hold on a child.
 
 The coordinator gathers what the children report into `results`, which `tables` shows as Markdown.
 """

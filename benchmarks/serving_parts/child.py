@@ -1,7 +1,7 @@
 """The process that runs one cache's engine, and what it and the coordinator tell each other.
 
     child -> Model          coordinator -> Start
-    child -> Ready          coordinator -> an order: MeasureLink or Measure
+    child -> Ready          coordinator -> an order: MeasureLink, Measure or Sample
     child -> its result     coordinator -> the next order, and so on
 
 The child is idle between two orders, and ends when the coordinator closes the pipe.
@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from . import gil
 from .caches import CACHES, Cache
 from .check import Finding, check_loads
 from .engine import Engine
@@ -29,6 +30,7 @@ from .rows import ROWS, FirstToken
 from .server import Server
 from .sizes import Sizes
 
+_SAMPLED_REPEATS = 2  # with one more, the chats would begin anew
 _ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order of nvidia-smi
     "VLLM_NO_USAGE_STATS": "1",
@@ -59,6 +61,13 @@ class MeasureLink:
 @dataclass(frozen=True, slots=True)
 class Measure:
     """Asks for the `Figures` of one more repeat of a row."""
+
+    row: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Asks for a `Profile` of a row. The row is run anew, and its figures are not used."""
 
     row: str
 
@@ -121,6 +130,20 @@ async def _follow_orders(pipe: Connection, engine: Engine) -> None:
                     await engine.forget()
                     begun[row] = ROWS[row].repeats(engine, random.Random(row))
                 pipe.send(await anext(begun[row]))
+            case Sample(row):
+                pipe.send(await _sample(engine, row))
+
+
+async def _sample(engine: Engine, row: str) -> gil.Profile:
+    repeats = ROWS[row].repeats(engine, random.Random(f"sampled {row}"))
+
+    async def work() -> None:
+        for _ in range(_SAMPLED_REPEATS):
+            await anext(repeats)
+
+    await engine.forget()
+    await anext(repeats)  # The first repeat includes the row's opening, which is not timed either.
+    return await gil.sample(await engine.process_id(), work)
 
 
 async def _warm_up(engine: Engine) -> None:

@@ -30,6 +30,7 @@ class Request:
 
     model: ModelChoice
     rows_by_cache: dict[str, list[str]]
+    sampled_rows: list[str]
     repeats: int
     kv_tokens: int | None
     weight_bytes: int | None
@@ -125,6 +126,9 @@ class Coordinator:
             names = [name for name in group if row in rows[name]]
             for _ in range(run.repeats):
                 self._take_turns(run, names, functools.partial(self._measure, row))
+        for row in self._request.sampled_rows:
+            names = [name for name in group if row in rows[name] and self._caches[name].has_server]
+            self._take_turns(run, names, functools.partial(self._sample, row))
         for name in group:
             run.columns[name].is_complete = run.columns[name].error is None
         self._save(run)
@@ -160,6 +164,10 @@ class Coordinator:
         figures = self._ask(name, child.Measure(row))
         column.repeats.setdefault(row, []).append(figures)
         self._say(f"{name} has measured {row}, repeat {len(column.repeats[row])}")
+
+    def _sample(self, row: str, name: str, column: Column) -> None:
+        column.profiles[row] = self._ask(name, child.Sample(row))
+        self._say(f"{name} has been sampled in {row}")
 
     def _ask(self, name: str, order: object) -> Any:
         self._children[name].send(order)

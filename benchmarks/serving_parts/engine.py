@@ -133,6 +133,15 @@ class Engine:
         """How many tokens have gone through the model so far."""
         return await self._call("tokens_computed")
 
+    async def process_id(self) -> int:
+        """The process that runs both vLLM's scheduler and its worker."""
+        if self._llm.vllm_config.parallel_config.distributed_executor_backend != "uni":
+            raise RuntimeError(
+                "vLLM's scheduler and worker are two processes; with its build for CPUs, set "
+                "VLLM_ENABLE_V1_MULTIPROCESSING=0"
+            )
+        return await self._call("process_id")
+
     async def negate_embeddings(self) -> None:
         await self._call("negate_embeddings")
 

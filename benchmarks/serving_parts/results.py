@@ -8,6 +8,7 @@ import msgspec
 
 from .check import Finding
 from .figures import Figures
+from .gil import Profile
 from .link import Rates
 from .machine import Machine
 from .model import Model
@@ -24,6 +25,7 @@ class Column:
     link: Rates | None = None
     findings: list[Finding] = field(default_factory=list)
     repeats: dict[str, list[Figures]] = field(default_factory=dict)  # by row
+    profiles: dict[str, Profile] = field(default_factory=dict)  # by row
     error: str | None = None
     is_complete: bool = False
 

@@ -4,10 +4,12 @@ import statistics
 from collections.abc import Iterator
 
 from .figures import Figures
+from .gil import Profile
 from .link import Rates
 from .results import Column, Run
 from .sizes import GIB
 
+_TOP_FRAMES = 15
 TABLES = {
     "Speed": {"first_token_ms": "ms", "requests_per_s": "requests/s"},
     "First token under load": {
@@ -42,6 +44,9 @@ def render(runs: list[Run]) -> str:
             parts += [f"### {heading}", text]
     if links := [f"- {text}: {_rates(each.link)}" for text, each in columns if each.link]:
         parts += ["### The link's rate, by plain sockets", "\n".join(links)]
+    for text, column in columns:
+        for row, profile in column.profiles.items():
+            parts += [f"### The engine's GIL: {text}; {rows[row]}", *_profile(profile)]
     if checks := [f"- {text}: {said}" for text, each in columns if (said := _checks(each))]:
         parts += ["### Checks", "\n".join(checks)]
     return "\n\n".join(parts) + "\n"
@@ -61,7 +66,10 @@ def table(
         for figure, unit in units.items()
         if any(cells := [_cell(c.repeats.get(row, []), figure, with_spread) for _, c in columns])
     ]
-    header = ["Work", *(text for text, _ in columns)]
+    return _markdown(["Work", *(text for text, _ in columns)], lines)
+
+
+def _markdown(header: list[str], lines: list[list[str]]) -> str:
     whole = [header, ["---"] * len(header), *lines] if lines else []
     return "\n".join(f"| {' | '.join(line)} |" for line in whole)
 
@@ -87,6 +95,20 @@ def _number(value: float) -> str:
 def _rates(link: Rates) -> str:
     up, down = (_number(each / 1e9) for each in (link.up_bytes_per_s, link.down_bytes_per_s))
     return f"{up} GB/s up to the server, and {down} GB/s down"
+
+
+def _profile(profile: Profile) -> Iterator[str]:
+    def percent(count: int) -> str:
+        return _number(100 * count / max(1, profile.samples))
+
+    yield (
+        f"gpucache held it in {percent(profile.our_samples)}% of the {profile.samples:,} samples "
+        f"in which it was held. {profile.failed_samples:,} more samples could not be read."
+    )
+    for title, counts in [("Outermost", profile.by_entry), ("Innermost", profile.by_frame)]:
+        top = list(counts.items())[:_TOP_FRAMES]
+        if lines := [[f"`{frame}`", percent(count)] for frame, count in top]:
+            yield _markdown([f"{title} frame of gpucache", "% of samples"], lines)
 
 
 def _checks(column: Column) -> str:

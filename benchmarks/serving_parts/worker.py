@@ -1,5 +1,6 @@
 """What the benchmark does inside vLLM's worker, between two steps. The worker's thread."""
 
+import os
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ class BenchmarkWorker:
             return execute(step)
 
         self.execute_model = count_and_execute
+
+    def process_id(self) -> int:
+        return os.getpid()
 
     def steps_taken(self) -> int:
         return self._steps

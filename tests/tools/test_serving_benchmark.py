@@ -7,7 +7,9 @@ import importlib.util
 import itertools
 import json
 import random
+import shutil
 import socket
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -20,7 +22,7 @@ from tests.support.blocks import contract_of
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import serving
-from serving_parts import child, coordinator, figures
+from serving_parts import child, coordinator, figures, gil
 from serving_parts.caches import CACHES, transfer_config
 from serving_parts.check import Finding, Verdict, check_loads
 from serving_parts.engine import Answer, Engine
@@ -282,6 +284,8 @@ def bench(monkeypatch, tmp_path):
             state.events.append((self._name, type(order).__name__))
             if isinstance(order, child.Start):
                 self._outbox = [child.Ready(BLOCK, [])]
+            elif isinstance(order, child.Sample):
+                self._outbox = [gil.Profile(200, 3, {"a.py: hook": 50}, {"b.py: copy": 50})]
             elif isinstance(order, child.MeasureLink):
                 self._outbox = [Rates(0.98e9, 0.97e9)]
             else:
@@ -346,6 +350,21 @@ class TestTheCommand:
         assert bench.run("--caches none tcp-slow --rows chats-long") == 0
         assert bench.events[6:8] == [("tcp-slow", "MeasureLink"), ("tcp-slow", "Rates")]
         assert "1 GB/s: 0.98 GB/s up to the server, and 0.97 GB/s" in Path("out.md").read_text()
+
+    def test_only_gpucache_is_sampled_and_only_after_every_timed_row(self, bench, monkeypatch):
+        monkeypatch.setattr(gil, "check_py_spy", lambda: None)
+        assert bench.run("--caches shared none --rows chats-* no-hits-* --gil chats-short") == 0
+        orders = [each for each in bench.events if each[1] in ("Measure", "Sample")]
+        assert orders[-2:] == [("none", "Measure"), ("shared", "Sample")]
+        assert bench.run("--merge out.json", "merged.json") == 0
+        text = Path("merged.md").read_text()
+        assert "in 25.0% of the 200 samples" in text
+        assert "| `b.py: copy` | 25.0 |" in text
+
+    def test_sampling_without_py_spy_is_refused_before_any_start(self, bench, monkeypatch, capsys):
+        monkeypatch.setenv("PATH", "")
+        assert (bench.run("--gil chats-short"), bench.events) == (2, [])
+        assert "pip install py-spy" in capsys.readouterr().err
 
     def test_a_control_that_goes_unnoticed_fails_the_run_and_marks_its_column(self, bench, capsys):
         unnoticed = Finding("control", Verdict.EQUAL, expected=Verdict.DIFFERS)
@@ -414,6 +433,32 @@ def test_a_real_servers_traffic_is_counted_at_once_and_only_once(cache):
             carried = server.link.take_carried()
             assert carried.up_bytes > 3 * contract.block_bytes
             assert carried.down_bytes > 2 * contract.block_bytes
+
+
+class TestTheGil:
+    def test_a_sample_is_ours_if_any_of_its_frames_is_in_the_package(self):
+        ours = Path(gpucache.__file__).parent
+        lines = [
+            f"step (/vllm/core.py);hook ({ours}/a.py);copy ({ours}/b/c.py);pack (/lib/x.py) 3\n",
+            f"step (/vllm/core.py);hook ({ours}/a.py) 4\n",
+            f"step (/vllm/core.py);count ({ours}-checkout/benchmarks/worker.py) 10\n",
+            " 1\n",
+        ]
+        frames = {"a.py: hook": 4, "b/c.py: copy": 3}
+        assert gil.parse(lines, 2) == gil.Profile(18, 2, {"a.py: hook": 7}, frames)
+
+    @pytest.mark.skipif(not shutil.which("py-spy"), reason="py-spy is not on PATH")
+    def test_py_spy_finds_gpucache_in_a_process_that_does_little_else(self):
+        program = "from gpucache.base.sizes import parse_size as p\nprint()\nwhile 1: p('1GiB')"
+        command = [sys.executable, "-uc", program]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as busy:
+            try:
+                busy.stdout.readline()
+                profile = asyncio.run(gil.sample(busy.pid, lambda: asyncio.sleep(1)))
+            finally:
+                busy.kill()
+        assert next(iter(profile.by_entry)) == "base/sizes.py: parse_size"
+        assert profile.our_samples > profile.samples / 2
 
 
 class TestTheLink:
