@@ -24,6 +24,10 @@ class Cache:
         return self.connector == "GpucacheConnector"
 
     @property
+    def has_lmcache_server(self) -> bool:
+        return self.connector == "LMCacheMPConnector"
+
+    @property
     def has_link(self) -> bool:
         return self.options.get("data_path") == "tcp"
 
@@ -49,6 +53,15 @@ CACHES = {
         environment={"THP_MEM_ALLOC_ENABLE": "1"},  # huge pages, which our server asks for too
         needs_gpu=True,
     ),
+    # By default LMCache too saves prompts alone, and it reports its use to its makers.
+    "lmcache": Cache(
+        "LMCache",
+        "LMCacheMPConnector",
+        {"lmcache.mp.save_decode_cache": True, "lmcache.mp.eager_prefetch": True},
+        # Importing it starts CUDA, which a forked engine could not use.
+        {"LMCACHE_TRACK_USAGE": "false", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
+        is_default=False,
+    ),
     # With "shared" in place of "auto", a fall back to TCP is an error and not a slow figure.
     "shared": Cache("gpucache, shared path", "GpucacheConnector", {"data_path": "shared"}),
     "tcp": Cache("gpucache, TCP", "GpucacheConnector", {"data_path": "tcp"}),
@@ -66,9 +79,15 @@ CACHES = {
 }
 
 
-def transfer_config(cache: Cache, host_bytes: int, server: Mapping[str, str]) -> dict[str, Any]:
-    """The value of `--kv-transfer-config`. `server` holds our server's address and credentials."""
+def transfer_config(cache: Cache, host_bytes: int, server: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of `--kv-transfer-config`. `server` holds the options that name its server."""
     config = {"kv_connector": cache.connector, "kv_role": "kv_both"}
+    if cache.has_lmcache_server:
+        return config | {
+            # Without this path vLLM falls back to an older connector of its own.
+            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+            "kv_connector_extra_config": {**server, **cache.options},
+        }
     if not cache.has_server:
         return config | {
             "kv_connector_extra_config": {"cpu_bytes_to_use": host_bytes, **cache.options}

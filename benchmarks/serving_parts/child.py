@@ -15,16 +15,18 @@ import os
 import random
 import tempfile
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from . import gil
 from .caches import CACHES, Cache
 from .check import Finding, check_loads
 from .engine import Engine
 from .figures import Figures, measure
+from .lmcache_server import LmcacheServer
 from .model import Model, ModelChoice, describe
 from .rows import ROWS, FirstToken
 from .server import Server
@@ -97,11 +99,15 @@ async def _serve(
     pipe: Connection, start: Start, cache: Cache, model: Model, model_arguments: dict
 ) -> None:
     sizes, server = start.sizes, None
+    options: Mapping[str, Any] = {}
     with contextlib.ExitStack() as stack:
         if cache.has_server:
             server = Server(cache, sizes)
-            stack.callback(server.close)
-        engine = await Engine.start(model_arguments, cache, model, sizes, server)
+            options = stack.enter_context(contextlib.closing(server)).options
+        elif cache.has_lmcache_server:
+            peer = LmcacheServer(sizes.host_bytes)
+            options = stack.enter_context(contextlib.closing(peer)).options
+        engine = await Engine.start(model_arguments, cache, model, sizes, server, options)
         stack.callback(engine.close)
         if server:
             server.await_memory()

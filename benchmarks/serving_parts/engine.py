@@ -50,6 +50,7 @@ class Engine:
         model: Model,
         sizes: Sizes,
         server: Server | None,
+        server_options: Mapping[str, Any],
     ) -> Self:
         from vllm import AsyncEngineArgs
         from vllm.config import KVTransferConfig
@@ -68,7 +69,7 @@ class Engine:
             "worker_extension_cls": f"{__package__}.worker.BenchmarkWorker",
         }
         if cache.connector:
-            config = transfer_config(cache, sizes.host_bytes, server.options if server else {})
+            config = transfer_config(cache, sizes.host_bytes, server_options)
             arguments["kv_transfer_config"] = KVTransferConfig(**config)
         engine = cls(
             AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)), cache, model, sizes, server

@@ -27,6 +27,7 @@ from serving_parts.caches import CACHES, transfer_config
 from serving_parts.check import Finding, Verdict, check_loads
 from serving_parts.engine import Answer, Engine
 from serving_parts.link import Carried, Link, Rates
+from serving_parts.lmcache_server import LmcacheServer
 from serving_parts.machine import Gpu, Machine
 from serving_parts.model import SHAPES, Model
 from serving_parts.process import ChildFailed
@@ -433,6 +434,14 @@ def test_a_real_servers_traffic_is_counted_at_once_and_only_once(cache):
             carried = server.link.take_carried()
             assert carried.up_bytes > 3 * contract.block_bytes
             assert carried.down_bytes > 2 * contract.block_bytes
+
+
+def test_lmcache_is_not_measured_without_its_kernels(monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text("class version: cuda = '13.0'")
+    (tmp_path / "lmcache.py").write_text("raise ImportError('undefined symbol: c10')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(RuntimeError, match=r"kernels do not load .*undefined symbol: c10"):
+        LmcacheServer(GIB)
 
 
 class TestTheGil:
