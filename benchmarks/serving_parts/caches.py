@@ -1,8 +1,8 @@
 """The caches that are compared, and what each one needs. Plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,10 @@ class Cache:
     @property
     def has_link(self) -> bool:
         return self.options.get("data_path") == "tcp"
+
+    def always_loading(self) -> Self:
+        """For the check alone. It has no slow link, on which a load may run out of time."""
+        return replace(self, options={**self.options, "always_load": True}, link_bytes_per_s=None)
 
 
 CACHES = {

@@ -45,6 +45,7 @@ _ENVIRONMENT = {
 class Start:
     sizes: Sizes
     rows: list[str]
+    always_load: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,9 @@ def main(pipe: Connection, name: str, choice: ModelChoice, scratch: Path) -> Non
     try:
         # vLLM is imported here, while the machine has nothing to measure.
         pipe.send(model := describe(choice, scratch))
-        asyncio.run(_serve(pipe, pipe.recv(), cache, model, choice.arguments(scratch)))
+        start: Start = pipe.recv()
+        cache = cache.always_loading() if start.always_load else cache
+        asyncio.run(_serve(pipe, start, cache, model, choice.arguments(scratch)))
     except (EOFError, BrokenPipeError):
         pass  # The coordinator has no more use for this child.
     except Exception as error:  # noqa: BLE001 - the coordinator records it and goes on

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +63,20 @@ class Coordinator:
         self._log_path.write_bytes(b"")
         with contextlib.ExitStack() as stack:
             for name in self._caches:
-                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                process = ChildProcess(name, self._request.model, scratch, self._log_path)
-                self._children[name] = stack.enter_context(contextlib.closing(process))
+                self._spawn(stack, name)
             run = self._plan()
             self._save(run)
             for group in groups(self._caches, run.sizes, self._machine, self._request.side_by_side):
                 self._run_group(run, group)
+            declined = [name for name, column in run.columns.items() if column.unloaded_checks()]
+            ours = [name for name in declined if self._caches[name].has_server]
+            self._take_turns(run, ours, functools.partial(self._check_again, stack, run))
         return run
+
+    def _spawn(self, stack: contextlib.ExitStack, name: str) -> None:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        process = ChildProcess(name, self._request.model, scratch, self._log_path)
+        self._children[name] = stack.enter_context(contextlib.closing(process))
 
     def _plan(self) -> Run:
         request = self._request
@@ -113,10 +119,7 @@ class Coordinator:
     def _run_group(self, run: Run, group: list[str]) -> None:
         self._await_gpu_memory(run.sizes, group)
         self._say(f"starting {', '.join(group)}")
-        rows = {
-            name: [row for row in self._request.rows_by_cache[name] if row in run.rows]
-            for name in group
-        }
+        rows = {name: self._rows(run, name) for name in group}
         for name in group:
             self._children[name].send(child.Start(run.sizes, rows[name]))
         self._take_turns(run, group, self._await_ready)
@@ -130,12 +133,32 @@ class Coordinator:
             names = [name for name in group if row in rows[name] and self._caches[name].has_server]
             self._take_turns(run, names, functools.partial(self._sample, row))
         for name in group:
-            run.columns[name].is_complete = run.columns[name].error is None
+            run.columns[name].is_complete = True
         self._save(run)
         for name in group:
             self._children[name].ask_to_stop()
         for name in group:
             self._children[name].close(wait=True)
+
+    def _rows(self, run: Run, name: str) -> list[str]:
+        return [row for row in self._request.rows_by_cache[name] if row in run.rows]
+
+    def _check_again(
+        self, stack: contextlib.ExitStack, run: Run, name: str, column: Column
+    ) -> None:
+        """gpucache declines a hit that it computes faster, and then the check has seen no load.
+
+        `always_load` holds for an engine's whole life, so it needs one that measures nothing.
+        """
+        self._say(f"starting {name} with always_load, for the check")
+        self._spawn(stack, name)
+        self._children[name].receive(self._request.timeout_s)  # This is the model again.
+        self._await_gpu_memory(run.sizes, [name])
+        ready = self._ask(name, child.Start(run.sizes, self._rows(run, name), always_load=True))
+        self._children[name].close(wait=True)
+        unloaded = column.unloaded_checks()
+        column.findings = [each for each in column.findings if each not in unloaded]
+        column.findings += [replace(e, name=f"{e.name} with always_load") for e in ready.findings]
 
     def _take_turns(self, run: Run, names: list[str], step: Callable[[str, Column], None]) -> None:
         """Takes one step with each of these engines that has not failed."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from .check import Finding
+from .check import Finding, Verdict
 from .figures import Figures
 from .gil import Profile
 from .link import Rates
@@ -32,8 +32,12 @@ class Column:
     def failed_checks(self) -> list[str]:
         return [f"{each.name}: {each.verdict}" for each in self.findings if not each.passed]
 
+    def unloaded_checks(self) -> list[Finding]:
+        return [each for each in self.findings if each.verdict is Verdict.NOT_LOADED]
+
     def failures(self) -> list[str]:
-        unfinished = [] if self.is_complete else [self.error or "the run ended before its last row"]
+        is_whole = self.is_complete and self.error is None
+        unfinished = [] if is_whole else [self.error or "the run ended before its last row"]
         return self.failed_checks() + unfinished
 
 

@@ -265,6 +265,12 @@ class TestTheSizes:
         with pytest.raises(Refusal, match=words):
             derive(dataclasses.replace(LLAMA, **change), H100, DEFAULTS, kv_tokens)
 
+    def test_only_the_checks_engine_always_loads(self):
+        caches = CACHES["tcp-slow"], CACHES["tcp-slow"].always_loading()
+        timed, checked = (transfer_config(c, GIB, {})["kv_connector_extra_config"] for c in caches)
+        assert "always_load" not in timed
+        assert checked == timed | {"always_load": True}
+
     def test_vllms_offloaders_are_given_the_hosts_share(self):
         for name in ("offloading", "simple"):
             options = transfer_config(CACHES[name], 40 * GIB, {})["kv_connector_extra_config"]
@@ -283,6 +289,8 @@ def bench(monkeypatch, tmp_path):
 
         def send(self, order):
             state.events.append((self._name, type(order).__name__))
+            if isinstance(order, child.Start) and order.always_load:
+                self._name += " with always_load"
             if isinstance(order, child.Start):
                 self._outbox = [child.Ready(BLOCK, [])]
             elif isinstance(order, child.Sample):
@@ -374,6 +382,27 @@ class TestTheCommand:
         assert f"FAILED: shared: control: {Verdict.EQUAL}" in capsys.readouterr().err
         assert "| No cache | gpucache, shared path (**FAILED**) |" in Path("out.md").read_text()
         assert bench.run("--merge out.json", "merged.json") == 1
+
+    @pytest.mark.parametrize(
+        ("cache", "verdicts", "again", "status"),
+        [
+            ("tcp", [Verdict.NOT_LOADED], Verdict.EQUAL, 0),
+            ("tcp", [Verdict.NOT_LOADED], Verdict.DIFFERS, 1),
+            ("tcp", [Verdict.NOT_LOADED], Verdict.NOT_LOADED, 1),
+            ("tcp", [Verdict.NOT_LOADED, Verdict.DIFFERS], Verdict.EQUAL, 1),
+            ("simple", [Verdict.NOT_LOADED], Verdict.EQUAL, 1),
+        ],
+    )
+    def test_a_declined_check_must_pass_in_a_second_engine_with_always_load(
+        self, bench, cache, verdicts, again, status
+    ):
+        def ready(verdicts):
+            return child.Ready(BLOCK, [Finding("check", each, Verdict.EQUAL) for each in verdicts])
+
+        bench.faults[cache, "Ready"] = ready(verdicts)
+        bench.faults[f"{cache} with always_load", "Ready"] = ready([again])
+        assert bench.run(f"--caches {cache} --rows chats-long") == status
+        assert (f"{cache} with always_load", "Measure") not in bench.events
 
     def test_an_engine_that_fails_is_ended_and_the_others_go_on(self, bench, capsys):
         bench.faults["none", "Ready"] = ChildFailed("out of memory")
