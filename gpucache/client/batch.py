@@ -5,6 +5,7 @@ gives one prefix. The transfers that lie wholly within it are complete, and each
 runs again by itself, so that one transfer's miss, fault or cancel costs the others only time.
 """
 
+import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -110,7 +111,13 @@ class Batch:
         try:
             if not self._members:
                 self.begin()
-            return self._conclude(self._executor.run()) if self._executor else []
+            if self._executor is None:
+                return []
+            with contextlib.ExitStack() as using:
+                if device := self._ends.pages.device:
+                    with contextlib.suppress(Fault):  # Each copy then meets the fault itself.
+                        using.enter_context(device.current())
+                return self._conclude(self._executor.run())
         except BaseException as error:  # noqa: BLE001 - `Transfer.result` raises it
             self._finish_all(error)
             return []

@@ -5,6 +5,7 @@ Addresses, streams and events are plain integers.
 
 import contextlib
 import functools
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -19,6 +20,8 @@ from gpucache.errors import InvalidArgument, Unavailable
 
 KERNEL_THREADS = 256
 THREAD_STREAM = 2  # This is CU_STREAM_PER_THREAD, which means a different stream in each thread.
+
+_thread = threading.local()  # Its `device` is that of the innermost `Device.current`.
 
 
 def open_device(ordinal: int) -> "Device":
@@ -93,14 +96,22 @@ class Device:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Use this device on this thread, without spoiling a graph that the engine is capturing."""
+        """Use this device on this thread, without spoiling a graph that the engine is capturing.
+
+        Inside another such block it calls nothing, since each driver call gives up the GIL.
+        """
+        if (outer := getattr(_thread, "device", None)) is self:
+            yield
+            return
         cu = self._cu
         checked(cu.cuCtxPushCurrent, self._context)
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _, mode = cu.cuThreadExchangeStreamCaptureMode(relaxed)
         try:
+            _thread.device = self
             yield
         finally:
+            _thread.device = outer
             if mode is not None:
                 cu.cuThreadExchangeStreamCaptureMode(mode)
             cu.cuCtxPopCurrent()

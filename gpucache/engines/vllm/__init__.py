@@ -8,9 +8,9 @@ client of its own (options.py).
 At start-up, support.py refuses the engines that cannot be served. A worker then views its KV
 tensors as pages (pages.py) and derives a contract for each cache group (contract.py). While the
 engine serves, groups.py says which blocks make a hit, and costs.py how much of it pays, from the
-times of loads and of steps (step_timer.py). wait_budget.py bounds the engine's waits, and stats.py
-carries counts to its log. lora.py and weights.py notice changes of weights that vLLM's block hashes
-do not reflect.
+times of loads and of steps (step_timer.py). held_saves.py gathers saves, wait_budget.py bounds the
+engine's waits, and stats.py carries counts to its log. lora.py and weights.py notice changes of
+weights that vLLM's block hashes do not reflect.
 """
 
 from typing import TYPE_CHECKING

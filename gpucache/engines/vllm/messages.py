@@ -32,6 +32,7 @@ class BlockRun:
     group: int
     keys: list[bytes]
     page_ids: list[int]
+    step: int  # the number of the latest plan when these pages held, or were to hold, these blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +50,12 @@ class Load:
 class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
     """What the scheduler tells every worker in each step."""
 
+    number: int  # It counts from 1.
     era: bytes | None  # None while nothing may be read or written
     computes: bool  # whether the step runs a forward pass
     reused_page_ids: set[int]  # The step overwrites these pages, so their saves must end first.
     loads: list[Load]
-    earlier_saves: list[BlockRun]  # Earlier steps computed these, so they start before this one.
+    earlier_saves: list[BlockRun]  # These start before the step, since it reuses their pages.
     saves: list[BlockRun]
     timed_tokens: int  # the step's tokens if the workers are to time it, or else 0
 

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from vllm import envs
 from gpucache import KEY_BYTES, ConfigError, EngineBlockContract, Error, Source
 from gpucache.engines.vllm.costs import Costs, whole_hit
 from gpucache.engines.vllm.groups import Group
+from gpucache.engines.vllm.held_saves import HeldSaves
 from gpucache.engines.vllm.lora import Adapters
 from gpucache.engines.vllm.messages import (
     FIRST_ERA,
@@ -35,6 +36,7 @@ MAX_EARLY_LOOKUPS = 256  # Requests further back in the queue are looked up at t
 # A save names its whole chain, so generated blocks are saved this many at a time, or as this share
 # of the chain if that is more. The cost for each block then does not grow with the chain.
 _LEAST_SAVED_BLOCKS, _LEAST_SAVED_SHARE = 16, 1 / 64
+_MOST_HELD_TOKENS = 2048  # The saves of a step with this many tokens start right after it.
 _LEAST_TIMED_TOKENS = 32  # A step that has no more of any request is a decode.
 
 _log = logging.getLogger("gpucache")
@@ -58,8 +60,8 @@ class ConnectorScheduler:
         self._hashes_media = config.cache_config.enable_prefix_caching or bool(
             media and media.mm_processor_cache_gb
         )
-        # A request's last blocks can wait for its end if vLLM then keeps their pages for a while,
-        # and steps once more. An engine in the caller's process does not.
+        # Saves can wait if vLLM keeps a finished request's pages for a while, and goes on
+        # stepping. An engine in the caller's process does not.
         self._defers_saves = (
             config.cache_config.enable_prefix_caching and envs.VLLM_ENABLE_V1_MULTIPROCESSING
         )
@@ -76,13 +78,14 @@ class ConnectorScheduler:
         self._states: dict[str, RequestState] = {}
         self._looked_up_early: set[str] = set()
         self._loads: list[Load] = []
-        self._earlier_saves: list[BlockRun] = []
+        self._held = HeldSaves()
+        self._steps = 0
         self._admitted_page_ids: set[int] = set()
         self._awaited_save_reports = 0
 
     @property
     def is_saving(self) -> bool:
-        return self._awaited_save_reports > 0 or bool(self._earlier_saves)
+        return self._awaited_save_reports > 0 or bool(self._held)
 
     def bind(self, kv_cache_manager: Any) -> None:
         self._engine_cache = kv_cache_manager
@@ -154,7 +157,7 @@ class ConnectorScheduler:
         runs = []
         for group, keys, table in zip(self._groups, lookup.keys, tables, strict=True):
             needed = group.needed(state.local_tokens, state.local_tokens + load_tokens)
-            runs.append(BlockRun(group.index, keys[needed], table[needed]))
+            runs.append(BlockRun(group.index, keys[needed], table[needed], self._steps + 1))
         # vLLM can resume in the middle of a load only if it has every block before that.
         keeps_prefix = len(runs) == 1 and not self._groups[0].has_window
         slowest = max(hit.size_bytes.items(), default=(Source.SHARED, 0))
@@ -162,34 +165,23 @@ class ConnectorScheduler:
         self._costs.will_load(request.request_id, hit.size_bytes)
 
     def plan(self, step: Any) -> StepPlan:
-        pool, scheduled = self._engine_cache.block_pool, step.num_scheduled_tokens
+        self._steps += 1
         reused, self._admitted_page_ids = self._admitted_page_ids, set()
         if self.is_saving:
             reused.update(_added_page_ids(step))
-            reused.discard(pool.null_block.block_id)
+            reused.discard(self._engine_cache.block_pool.null_block.block_id)
         else:
             reused.clear()
         loads, self._loads = self._loads, []
-        earlier_saves, self._earlier_saves = self._earlier_saves, []
-        # With so few free pages a preemption may be next, and would lose the unsaved blocks.
-        may_defer = self._defers_saves and pool.get_num_free_blocks() > 2 * len(scheduled)
-        saves: list[BlockRun] = []
-        for request_id, tokens in scheduled.items() if self._writes else ():
-            state = self._states[request_id]
-            request = state.request
-            # A draft token is not known, and may yet be rejected.
-            state.computed_tokens = min(request.num_computed_tokens + tokens, request.num_tokens)
-            if state.computed_tokens >= state.next_block_tokens or not may_defer:
-                is_decode = request.num_computed_tokens >= request.num_prompt_tokens
-                saves += self._saves_for(state, may_defer=may_defer and is_decode)
+        earlier_saves = self._held.take() if self._held.reads(reused) else []
+        scheduled, tokens = step.num_scheduled_tokens, step.total_num_scheduled_tokens
+        saves = self._plan_saves(scheduled) if self._writes else []
         self._awaited_save_reports += (len(earlier_saves) + len(saves)) * self._ranks
         self._costs.next_step()
-        tokens = step.total_num_scheduled_tokens
-        is_timed = (
-            not self._always_load and max(scheduled.values(), default=0) > _LEAST_TIMED_TOKENS
-        )
+        is_prefill = max(scheduled.values(), default=0) > _LEAST_TIMED_TOKENS
+        timed_tokens = tokens if is_prefill and not self._always_load else 0
         return StepPlan(
-            self._era, tokens > 0, reused, loads, earlier_saves, saves, tokens if is_timed else 0
+            self._steps, self._era, tokens > 0, reused, loads, earlier_saves, saves, timed_tokens
         )
 
     def on_loads_ended(self, request_ids: Iterable[str]) -> None:
@@ -211,7 +203,7 @@ class ConnectorScheduler:
         self._looked_up_early.discard(request.request_id)
         self._costs.load_ended(request.request_id)
         if state and state.preemptions == request.num_preemptions:
-            self._earlier_saves += self._saves_for(state, may_defer=False)
+            self._held.add([*self._saves_for(state, may_defer=False)], time.monotonic())
 
     def take_counts(self) -> dict[str, int]:
         counts, self._counts = self._counts, Counter()
@@ -239,7 +231,7 @@ class ConnectorScheduler:
         )
 
     def _start_era(self, era: bytes | None) -> None:
-        self._era, self._earlier_saves = era, []
+        self._era, self._held = era, HeldSaves()
         for state in self._states.values():
             state.lookup, state.keys_by_block_tokens = None, {}
             state.computed_tokens = 0  # What it has computed so far belongs to the old era.
@@ -312,6 +304,23 @@ class ConnectorScheduler:
                     return False
         return True
 
+    def _plan_saves(self, scheduled: Mapping[str, int]) -> list[BlockRun]:
+        """Notes what this step computes, and returns the saves that are to start after it."""
+        # With so few free pages a preemption may be next, and would lose the unsaved blocks.
+        free_pages, now = self._engine_cache.block_pool.get_num_free_blocks(), time.monotonic()
+        may_defer = self._defers_saves and free_pages > 2 * len(scheduled)
+        for request_id, tokens in scheduled.items():
+            state = self._states[request_id]
+            request = state.request
+            # A draft token is not known, and may yet be rejected.
+            state.computed_tokens = min(request.num_computed_tokens + tokens, request.num_tokens)
+            if state.computed_tokens >= state.next_block_tokens or not may_defer:
+                is_decode = request.num_computed_tokens >= request.num_prompt_tokens
+                self._held.add([*self._saves_for(state, may_defer=may_defer and is_decode)], now)
+        is_short = 0 < sum(scheduled.values()) < _MOST_HELD_TOKENS
+        may_hold = may_defer and is_short and not any(each.has_window for each in self._groups)
+        return [] if may_hold and not self._held.is_due(now) else self._held.take()
+
     def _saves_for(self, state: RequestState, *, may_defer: bool) -> Iterator[BlockRun]:
         """The request's blocks that are computed and not saved yet, unless they can wait."""
         request, unit = state.request, self._unit_tokens
@@ -334,7 +343,7 @@ class ConnectorScheduler:
                 table = tables[group.index]
                 worth = group.worth_saving(state.window_saved_tokens, tokens, table, null_id)
                 if run_keys := keys[group.index][worth]:
-                    yield BlockRun(group.index, run_keys, table[worth])
+                    yield BlockRun(group.index, run_keys, table[worth], self._steps)
         state.window_saved_tokens = max(tokens, state.window_saved_tokens)
         if is_due:
             state.saved_tokens = tokens

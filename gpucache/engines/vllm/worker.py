@@ -45,7 +45,7 @@ class _RunTransfer:
     run: BlockRun
     transfer: Transfer | None  # None if it never started
     queued_at: float = 0.0
-    step: int = 0  # the number of forward passes before it was queued
+    passes: int = 0  # the number of forward passes before it was queued
 
     def done(self) -> bool:
         return self.transfer is None or self.transfer.done()
@@ -79,8 +79,8 @@ class ConnectorWorker:
         # A new era is tied to the weights at its first forward pass, so they may change until then.
         self._era_has_weights = True
         self._outdated = False  # whether the weights have changed during this era
-        self._steps = 0
-        self._pages_are_intact = False  # whether they still hold what the last step left in them
+        self._passes = 0
+        self._plan_number = self._closed_after = 0  # What the pages held until that plan is lost.
         self._grace = WaitBudget(SAVE_GRACE_S)
         self._load_times: dict[Source, tuple[int, float]] = {}  # bytes and seconds, to report
         self._last_load_ends: dict[Source, float] = defaultdict(float)
@@ -112,7 +112,7 @@ class ConnectorWorker:
 
     def close_pages(self) -> None:
         """When this returns, nothing touches the engine's memory."""
-        self._pages_are_intact = False
+        self._closed_after = self._plan_number
         while self._pages:
             self._pages.popitem()[1].close()
 
@@ -129,9 +129,9 @@ class ConnectorWorker:
             self._cancel_all()
             self._era, self._era_has_weights, self._outdated = plan.era, False, False
         self._era_has_weights |= plan.computes
-        self._steps += plan.computes
-        self._save(plan.earlier_saves, is_possible=self._pages_are_intact)
-        self._pages_are_intact = True
+        self._passes += plan.computes
+        self._plan_number = plan.number
+        self._save(plan.earlier_saves)
         if plan.reused_page_ids:
             self._end_saves_of(plan.reused_page_ids)
         # A load follows the work that is on the stream now, so it need not wait for this step.
@@ -193,18 +193,19 @@ class ConnectorWorker:
         for load, own in zip(loads, runs, strict=True):
             self._loads[load.request_id] = load, [next(started) for _ in own]
 
-    def _save(self, runs: list[BlockRun], *, is_possible: bool = True) -> None:
+    def _save(self, runs: list[BlockRun]) -> None:
         """A save that is shed or left to a replica is reported too, as the scheduler counts all."""
-        if runs and is_possible and self._is_first_replica and self._has_room_for_saves():
-            self._saves += self._start(PagedKV.save_batch, runs)
-        else:
-            self._saves += [_RunTransfer(run, None) for run in runs]
+        intact = [run for run in runs if run.step > self._closed_after]
+        if intact and self._is_first_replica and self._has_room_for_saves():
+            self._saves += self._start(PagedKV.save_batch, intact)
+            runs = [run for run in runs if run.step <= self._closed_after]
+        self._saves += [_RunTransfer(run, None) for run in runs]
 
     def _has_room_for_saves(self) -> bool:
         oldest = next((save for save in self._saves if not save.done()), None)
         if (
             oldest is None
-            or self._steps - oldest.step < _SAVE_BACKLOG_STEPS
+            or self._passes - oldest.passes < _SAVE_BACKLOG_STEPS
             or time.monotonic() - oldest.queued_at < SAVE_BACKLOG_S
         ):
             return True
@@ -223,7 +224,9 @@ class ConnectorWorker:
             except Error as error:
                 count_error(self._client, error)
         now = time.monotonic()
-        return [_RunTransfer(run, transfers.get(n), now, self._steps) for n, run in enumerate(runs)]
+        return [
+            _RunTransfer(run, transfers.get(n), now, self._passes) for n, run in enumerate(runs)
+        ]
 
     def _note_time(self, load: Load, parts: list[_RunTransfer], missing_blocks: int) -> None:
         """Charges a load's source for its time, but only once for the time that loads overlap."""

@@ -21,6 +21,12 @@ def _nothing_is_late(monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_BACKLOG_S", 3600)
 
 
+@pytest.fixture(autouse=True)
+def _saves_are_not_held(monkeypatch):
+    """Otherwise the machine's speed would decide in which step a save starts."""
+    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 0)
+
+
 @pytest.fixture(scope="session")
 def server():
     with EmbeddedServer("256MiB") as server:

@@ -73,6 +73,35 @@ def test_generated_blocks_are_saved_several_at_a_time_and_the_last_at_the_end(
     assert start(layers).generate(job.tokens).hit == 30 * BLOCK
 
 
+def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
+    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 3600)
+    engine, saves = start(), spy(monkeypatch, gpucache.PagedKV, "save_batch")
+    busy, prompts = engine.add(prompt(2, 9), 400), [prompt(BLOCK + 1, seed) for seed in range(4)]
+    for tokens in prompts:
+        engine.run(until=engine.add(tokens).request.is_finished)
+    assert not saves
+    engine.scheduler.finish_requests(busy.request.request_id, RequestStatus.FINISHED_ABORTED)
+    engine.run()
+    assert len(saves) == 1
+    assert [start().generate(tokens).hit for tokens in prompts] == [BLOCK] * 4
+
+
+@pytest.mark.parametrize("event", ["reuse", "sleep"])
+def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, monkeypatch, event):
+    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
+    monkeypatch.setattr(scheduler, "LOOKUP_WAIT_S", 60)
+    engine = start(pages=34)
+    engine.run(until=engine.add(PROMPT).request.is_finished)
+    if event == "sleep":
+        engine.ranks[0].connector.unregister_kv_caches()
+        engine.ranks[0].connector.restore_kv_caches()
+        for tensor in engine.ranks[0].tensors.values():
+            tensor.zero_()
+    engine.generate(prompt(30 * BLOCK if event == "reuse" else 5, 1), 3)
+    assert start().generate(PROMPT).hit == (10 * BLOCK if event == "reuse" else 0)
+
+
 def test_an_engine_that_may_never_step_again_saves_each_block_at_once(start, monkeypatch):
     monkeypatch.setattr(scheduler.envs, "VLLM_ENABLE_V1_MULTIPROCESSING", False, raising=False)
     engine = start()

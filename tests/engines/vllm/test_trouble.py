@@ -177,6 +177,7 @@ def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
 @pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "narrow window")], ids=str)
 def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, overlap, monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 0)
+    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 3600)
     rng, jobs = random.Random(5), []
     changes = {"scheduler_config.max_num_batched_tokens": 70}
     pages = 20 if layers == ("window",) else 48  # With so few, requests are preempted.
