@@ -141,7 +141,9 @@ class EngineBlockContract:
         digests = []
         for value in listed("hashes", hashes):
             block = seeded.copy()
-            if isinstance(value, int | np.integer):
+            if type(value) is bytes and value:  # Engines' hashes skip the slower checks.
+                block.update(b"b" + value)
+            elif isinstance(value, int | np.integer):
                 block.update(b"i%d" % value)
             elif data := _as_bytes("a block hash", value):
                 block.update(b"b" + data)
