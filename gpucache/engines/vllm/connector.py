@@ -48,7 +48,9 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return ConnectorStats(data or {})
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
-        counts = self._scheduler.take_counts() if self.role is KVConnectorRole.SCHEDULER else None
+        counts = (
+            self._scheduler.loads.take_counts() if self.role is KVConnectorRole.SCHEDULER else None
+        )
         return ConnectorStats(counts) if counts else None
 
     @classmethod
@@ -68,7 +70,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler.set_workers(list(metadata.values()))
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.on_arrival(request)
+        self._scheduler.loads.on_arrival(request)
 
     def may_load_async(self, request: Any) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer)
@@ -76,7 +78,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        tokens = self._scheduler.loads.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -86,7 +88,8 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.on_loads_ended(connector_output.finished_recving or ())
+        for request_id in connector_output.finished_recving or ():
+            self._scheduler.loads.forget(request_id)
         if report := connector_output.kv_connector_worker_meta:
             self._scheduler.on_report(report)
 

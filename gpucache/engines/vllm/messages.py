@@ -32,7 +32,7 @@ class BlockRun:
     group: int
     keys: list[bytes]
     page_ids: list[int]
-    step: int  # the number of the latest plan when these pages held, or were to hold, these blocks
+    step: int = 0  # for a save, the number of the last plan that computed into these pages
 
 
 @dataclass(frozen=True, slots=True)

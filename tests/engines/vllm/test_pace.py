@@ -6,7 +6,7 @@ from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
 import gpucache
-from gpucache.engines.vllm import GpucacheConnector, scheduler
+from gpucache.engines.vllm import GpucacheConnector, loads
 from gpucache.engines.vllm.costs import Costs
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -15,8 +15,8 @@ PROMPT = prompt(10 * BLOCK + 5)
 @pytest.fixture
 def _patient(monkeypatch):
     """A busy machine answers a lookup later than a step would wait for it."""
-    monkeypatch.setattr(scheduler, "LOOKUP_WAIT_S", 60)
-    monkeypatch.setattr(scheduler, "_LOOKUP_LIFE_S", 3600)
+    monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(loads, "_LOOKUP_LIFE_S", 3600)
 
 
 def spy(monkeypatch, owner, name):
@@ -43,9 +43,11 @@ def test_a_request_is_looked_up_once_at_its_arrival_and_a_miss_costs_no_step(sta
 def test_a_request_that_queued_for_long_hits_what_was_saved_meanwhile(start, monkeypatch):
     engine = start()
     job = engine.add(PROMPT)
-    engine.scheduler.connector._scheduler._states[job.request.request_id].lookup.answers[0].result()
+    engine.scheduler.connector._scheduler._requests.states[job.request.request_id].lookup.answers[
+        0
+    ].result()
     start().generate(PROMPT)
-    monkeypatch.setattr(scheduler, "_LOOKUP_LIFE_S", 0)
+    monkeypatch.setattr(loads, "_LOOKUP_LIFE_S", 0)
     engine.run()
     assert job.hit == 10 * BLOCK
 
@@ -53,11 +55,11 @@ def test_a_request_that_queued_for_long_hits_what_was_saved_meanwhile(start, mon
 @pytest.mark.usefixtures("_patient")
 def test_a_steps_saves_are_one_batch_and_so_are_its_loads(start, monkeypatch):
     saves = spy(monkeypatch, gpucache.PagedKV, "save_batch")
-    loads = spy(monkeypatch, gpucache.PagedKV, "load_batch")
+    loaded = spy(monkeypatch, gpucache.PagedKV, "load_batch")
     for engine in (start(), start()):
         jobs = [engine.add(prompt(3 * BLOCK + 1, seed)) for seed in range(8)]
         engine.run()
-    assert (len(saves[0]), [len(batch) for batch in loads]) == (8, [8])
+    assert (len(saves[0]), [len(batch) for batch in loaded]) == (8, [8])
     assert [job.hit for job in jobs] == [3 * BLOCK] * 8
 
 
@@ -74,7 +76,7 @@ def test_generated_blocks_are_saved_several_at_a_time_and_the_last_at_the_end(
 
 
 def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
     engine, saves = start(), spy(monkeypatch, gpucache.PagedKV, "save_batch")
     busy, prompts = engine.add(prompt(2, 9), 400), [prompt(BLOCK + 1, seed) for seed in range(4)]
     for tokens in prompts:
@@ -88,9 +90,9 @@ def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
 
 @pytest.mark.parametrize("event", ["reuse", "sleep"])
 def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, monkeypatch, event):
-    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
     monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
-    monkeypatch.setattr(scheduler, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
     engine = start(pages=34)
     engine.run(until=engine.add(PROMPT).request.is_finished)
     if event == "sleep":
@@ -103,7 +105,7 @@ def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, mo
 
 
 def test_an_engine_that_may_never_step_again_saves_each_block_at_once(start, monkeypatch):
-    monkeypatch.setattr(scheduler.envs, "VLLM_ENABLE_V1_MULTIPROCESSING", False, raising=False)
+    monkeypatch.setattr("vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING", False, raising=False)
     engine = start()
     job = engine.add(PROMPT, 3 * BLOCK)
     engine.run(until=job.request.is_finished)

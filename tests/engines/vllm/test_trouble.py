@@ -12,7 +12,7 @@ from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
 import gpucache
-from gpucache.engines.vllm import scheduler
+from gpucache.engines.vllm import loads
 from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -56,7 +56,7 @@ def test_a_block_that_is_evicted_between_lookup_and_load_is_recomputed(
 def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(
     start, own_server, monkeypatch
 ):
-    monkeypatch.setattr(scheduler, "time", clock := SimpleNamespace())
+    monkeypatch.setattr(loads, "time", clock := SimpleNamespace())
     clock.monotonic = lambda: 0
     start(server=own_server).generate(PROMPT)
     engine = start(server=own_server, options={"timeout": 3600})
@@ -65,7 +65,7 @@ def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(
         engine.step()
         assert short.request.is_finished()
         assert not waiting.computed
-        clock.monotonic = lambda: scheduler.LOOKUP_TIMEOUT_S
+        clock.monotonic = lambda: loads.LOOKUP_TIMEOUT_S
         engine.run(until=waiting.request.is_finished)
     assert waiting.hit == 0
 
@@ -177,7 +177,7 @@ def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
 @pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "narrow window")], ids=str)
 def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, overlap, monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 0)
-    monkeypatch.setattr("gpucache.engines.vllm.held_saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
     rng, jobs = random.Random(5), []
     changes = {"scheduler_config.max_num_batched_tokens": 70}
     pages = 20 if layers == ("window",) else 48  # With so few, requests are preempted.
@@ -196,6 +196,6 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
                 client.cache(contract).invalidate(rng.sample(keys, min(len(keys), 1)))
     engine.run()
     assert engine.holds_nothing()
-    assert not engine.scheduler.connector._scheduler._states
+    assert not engine.scheduler.connector._scheduler._requests.states
     assert any(job.request.num_preemptions for job in jobs)
     assert engine.ranks[0].connector._worker._client.stats.shared_bytes_read

@@ -1,0 +1,157 @@
+"""Looks requests up, and decides what each loads. It runs on the thread of vLLM's scheduler."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpucache import Client, Error, Source
+from gpucache.engines.vllm.costs import Costs, whole_hit
+from gpucache.engines.vllm.messages import BlockRun, Load, WorkerReport
+from gpucache.engines.vllm.options import count_error
+from gpucache.engines.vllm.request_state import Lookup, Requests, RequestState
+from gpucache.engines.vllm.wait_budget import WaitBudget
+
+LOOKUP_TIMEOUT_S = 1.0  # After this a request is computed, whatever the client's timeout is.
+LOOKUP_WAIT_S = 0.005  # A step waits for a lookup until it is this old, rather than skip a request.
+_LOOKUP_LIFE_S = 0.5  # A lookup from a request's arrival is repeated if its turn comes later.
+MAX_EARLY_LOOKUPS = 256  # Requests further back in the queue are looked up at their turn.
+_LEAST_TIMED_TOKENS = 32  # A step that has no more of any request is a decode.
+
+
+class LoadPlanner:
+    """The lookups under way, and the loads for the next step. The scheduler's thread calls it.
+
+    It waits only briefly, and only for a lookup. One that fails or is late counts as a miss.
+    """
+
+    def __init__(self, config: Any, client: Client, requests: Requests) -> None:
+        transfer = config.kv_transfer_config
+        self._reads = transfer.is_kv_consumer
+        self._always_load = transfer.kv_connector_extra_config.get("always_load", False)
+        self._stages = config.parallel_config.pipeline_parallel_size
+        self._client = client
+        self._requests = requests
+        self._costs = Costs()
+        self._counts: Counter[str] = Counter()
+        self._lookup_waits = WaitBudget(4 * LOOKUP_WAIT_S)
+        self._looked_up_early: set[str] = set()
+        self._loads: list[Load] = []
+
+    def on_arrival(self, request: Any) -> None:
+        """Starts the request's lookup, so that its answer is there at the request's turn."""
+        if len(self._looked_up_early) < MAX_EARLY_LOOKUPS:
+            state = self._requests.state_of(request)
+            if tokens := self._loadable_tokens(state):
+                self._looked_up_early.add(request.request_id)
+                state.lookup = self._look_up(state, tokens)
+
+    def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens after `local_tokens` to load, or None while the lookup is open."""
+        state, now = self._requests.state_of(request), time.monotonic()
+        state.local_tokens, state.hit = local_tokens, None
+        if (most_tokens := self._loadable_tokens(state)) <= local_tokens:
+            return 0
+        lookup = state.lookup
+        if lookup is None or (not state.was_considered and now > lookup.asked_at + _LOOKUP_LIFE_S):
+            lookup = state.lookup = self._look_up(state, most_tokens)
+        state.was_considered = True
+        try:
+            if lookup is None or not self._is_answered(lookup):
+                return None if lookup and now < lookup.asked_at + LOOKUP_TIMEOUT_S else 0
+            sources = [np.frombuffer(answer.result(), np.uint8) for answer in lookup.answers]
+        except Error as error:
+            count_error(self._client, error)
+            return 0
+        if self._always_load:
+            state.hit = whole_hit(self._requests.groups, sources, local_tokens)
+        else:
+            state.hit = self._costs.choose(self._requests.groups, sources, local_tokens, now)
+        return state.hit.tokens - local_tokens
+
+    def admit(self, state: RequestState, tables: Sequence[list[int]], load_tokens: int) -> None:
+        """Queues the request's load, if it has one, into the pages that vLLM gave it."""
+        request, lookup, hit = state.request, state.lookup, state.hit
+        state.admitted, state.lookup, state.hit = True, None, None
+        self._looked_up_early.discard(request.request_id)
+        if hit and hit.tokens < hit.offered_tokens:
+            self._counts.update(declined_hits=1, declined_tokens=hit.offered_tokens - hit.tokens)
+        if not load_tokens:
+            self._costs.will_compute(request.num_tokens - state.held_tokens)
+            return
+        assert lookup is not None
+        assert hit is not None
+        runs = []
+        for group, keys, table in zip(self._requests.groups, lookup.keys, tables, strict=True):
+            needed = group.needed(state.local_tokens, state.local_tokens + load_tokens)
+            runs.append(BlockRun(group.index, keys[needed], table[needed]))
+        # vLLM can resume in the middle of a load only if it has every block before that.
+        keeps_prefix = len(runs) == 1 and not self._requests.groups[0].has_window
+        slowest = max(hit.size_bytes.items(), default=(Source.SHARED, 0))
+        self._loads.append(Load(request.request_id, runs, keeps_prefix, *slowest))
+        self._costs.will_load(request.request_id, hit.size_bytes)
+
+    def plan(self, step: Any) -> tuple[list[Load], int]:
+        """The step's loads, and its tokens if the workers are to time it, or else 0."""
+        loads, self._loads = self._loads, []
+        self._costs.next_step()
+        is_prefill = max(step.num_scheduled_tokens.values(), default=0) > _LEAST_TIMED_TOKENS
+        return loads, step.total_num_scheduled_tokens if is_prefill and not self._always_load else 0
+
+    def on_report(self, report: WorkerReport) -> None:
+        for source, size_bytes, seconds in report.load_times:
+            self._costs.loaded(source, size_bytes, seconds, time.monotonic())
+        for tokens, seconds in report.step_times:
+            self._costs.computed(tokens, seconds * self._stages)
+
+    def forget(self, request_id: str) -> None:
+        """Call this when the request's load has ended, and when the request itself has."""
+        self._looked_up_early.discard(request_id)
+        self._costs.load_ended(request_id)
+
+    def take_counts(self) -> dict[str, int]:
+        counts, self._counts = self._counts, Counter()
+        return dict(counts)
+
+    def _loadable_tokens(self, state: RequestState) -> int:
+        request = state.request
+        may_load = self._reads and not state.admitted and self._requests.is_cacheable(request)
+        if not may_load or _must_recompute(request):
+            return 0
+        # The engine needs the last token's logits, so that token is always computed.
+        return self._requests.whole_block_tokens(request, request.num_tokens - 1)
+
+    def _look_up(self, state: RequestState, tokens: int) -> Lookup | None:
+        """Asks about each key, since a window can hit without its prefix."""
+        keys = self._requests.keys(state, tokens)
+        try:
+            answers = [
+                self._client.locate_async(group.contracts, keys[group.index])
+                for group in self._requests.groups
+            ]
+        except Error as error:
+            count_error(self._client, error)
+            return None
+        return Lookup(keys, answers, time.monotonic())
+
+    def _is_answered(self, lookup: Lookup) -> bool:
+        """Waits a moment for a young lookup. Only the waits that are in vain are rationed."""
+        for answer in lookup.answers:
+            if not answer.done():
+                now = time.monotonic()
+                wait_s = min(lookup.asked_at + LOOKUP_WAIT_S - now, self._lookup_waits.left_s(now))
+                try:
+                    answer.exception(max(0.0, wait_s))
+                except TimeoutError:
+                    self._lookup_waits.spend(max(0.0, wait_s))
+                    return False
+        return True
+
+
+def _must_recompute(request: Any) -> bool:
+    """Whether the request needs its prompt computed again, as for the prompt's logprobs."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
