@@ -23,6 +23,8 @@ from gpucache.routing.executor import Executor
 from gpucache.routing.plan import Call
 from gpucache.routing.sharded_client import ShardedClient
 
+_NONE = np.zeros(0, np.int64)
+
 
 @dataclass(frozen=True, slots=True)
 class Ends:
@@ -55,6 +57,7 @@ class Batch:
 
     def __init__(
         self,
+        owner: object,
         ends: Ends,
         states: list[TransferState],
         deadline: Deadline,
@@ -67,13 +70,14 @@ class Batch:
         self.deadline = deadline.cancellable()
         self.is_load = is_load
         self.size_bytes = sum(len(each.page_ids) for each in states) * ends.contract.block_bytes
+        self._owner = owner  # While this `PagedKV` lives, its client waits for it before it closes.
         self._ends = ends
         self.is_alone = is_alone
         self._by_layer = by_layer
         self._members: list[_Member] = []
         self._executor: Executor | None = None
         self._lock = threading.Lock()
-        self._stops = self._blocks_left = np.zeros(0, np.int64)  # for each member
+        self._stops = self._blocks_left = _NONE  # for each member
 
     @property
     def is_over(self) -> bool:
@@ -89,7 +93,7 @@ class Batch:
         keys = b"".join([each.state.keys[each.skipped * KEY_BYTES :] for each in members])
         page_ids = np.concatenate([each.state.page_ids[each.skipped :] for each in members])
         is_provisional = self.is_load and not self.is_alone
-        if is_provisional:
+        if self.is_load and len(members) > 1:
             self._stops = np.array([each.stop for each in members])
             self._blocks_left = np.array([each.stop - each.start for each in members])
         memory = PageMemory(
@@ -119,22 +123,19 @@ class Batch:
                         using.enter_context(device.current())
                 return self._conclude(self._executor.run())
         except BaseException as error:  # noqa: BLE001 - `Transfer.result` raises it
-            self._finish_all(error)
+            for state in self.states:
+                state.finish(error)
             return []
         finally:
             self._close()
 
     def drop(self, why: Fault | None) -> None:
-        """Finish each transfer with no blocks, and count `why` for it."""
+        """Finish each transfer with the blocks that it has, and count `why` for it."""
         for state in self.states:
             if why and not state.done:
                 self._ends.shards.recorder.fault(why)
-        self._finish_all(0)
+            state.finish(state.good)
         self._close()
-
-    def _finish_all(self, outcome: int | BaseException) -> None:
-        for state in self.states:
-            state.finish(outcome)
 
     def _close(self) -> None:
         executor, self._executor = self._executor, None  # It refers to this batch.
@@ -159,26 +160,26 @@ class Batch:
         again = []
         for member in self._members:
             state, blocks = member.state, len(member.state.page_ids)
-            good = min(blocks, member.skipped + count - member.start)
-            good = good if count >= member.start else 0
-            if state.done or good == blocks or is_final or not state.pause():
-                state.finish(good)
+            if count >= member.start:
+                state.good = max(state.good, min(blocks, member.skipped + count - member.start))
+            if state.done or state.good == blocks or is_final or not state.pause():
+                state.finish(state.good)
             else:
                 # Only the transfer in which the prefix ended is known to lack a block.
                 terms = {"is_load": self.is_load, "is_alone": count >= member.start}
-                again.append(Batch(self._ends, [state], self.deadline, **terms))
+                again.append(Batch(self._owner, self._ends, [state], self.deadline, **terms))
         return again
 
 
 def _laid_out(states: list[TransferState], *, is_load: bool) -> Iterator[_Member]:
-    """Put short loads first. Of saves, leave out each head that an earlier one has too.
+    """Put short loads first, without what they have already.
 
-    Every block then follows the blocks before it in its chain, which is all that a server needs to
-    evict tails first.
+    Of saves, leave out each head that an earlier one has too. Every block then follows the blocks
+    before it in its chain, which is all that a server needs to evict tails first.
     """
     position, before = 0, b""
     for state in sorted(states, key=lambda each: len(each.keys) if is_load else each.keys):
-        skipped = 0 if is_load else _common_blocks(before, state.keys)
+        skipped = state.good if is_load else _common_blocks(before, state.keys)
         start, position = position, position + len(state.page_ids) - skipped
         yield _Member(state, start, position, skipped)
         before = state.keys

@@ -109,16 +109,10 @@ class PagedKV:
             states.append(TransferState(ends.pages, ends.contract.layers, packed, ids, mark))
         if not states:
             return []
-        all_ids = np.concatenate([state.page_ids for state in states]).ravel()
+        all_ids = np.concatenate([state.page_ids for state in states], axis=None)
         self._check(all_ids, distinct=is_load)
         terms = {"is_load": is_load, "is_alone": is_alone, "by_layer": is_load and is_alone}
-        batch = Batch(ends, states, deadline, **terms)
-        try:
-            mark.record(stream)
-        except Fault as fault:
-            batch.drop(fault)
-        else:
-            self._queue.add(batch, all_ids)
+        self._queue.add(Batch(self, ends, states, deadline, **terms), all_ids, stream)
         return [Transfer(state) for state in states]
 
     def _by_block(self, page_ids: Any, blocks: int) -> Addresses:

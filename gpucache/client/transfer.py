@@ -109,6 +109,7 @@ class TransferState:
         self.page_ids = page_ids  # It has a row for each key.
         self.mark = mark
         self.done = self.cancelled = False
+        self.good = 0  # the prefix that its batches so far have loaded or found stored
         self.began_at: float | None = None
         self.ended_at = 0.0
         self.on_dropped: Callable[[], None] | None = None  # called if a cancel finishes it
@@ -183,6 +184,6 @@ class TransferState:
                 self._moving_until.cancel()
                 return
             on_dropped = self.on_dropped
-            self.finish(0)
+            self.finish(self.good)
         if on_dropped:
             on_dropped()

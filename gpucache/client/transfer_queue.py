@@ -11,13 +11,13 @@ A save that has waited so long that it would probably not finish is shed whole, 
 waiting. The link thus stays busy with saves that will be kept.
 """
 
-import contextlib
 import functools
 import itertools
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +32,8 @@ MAX_QUEUED_TRANSFERS = 4096
 LOADS_AT_ONCE = 4
 FAR_LONGER = 8  # A batch passes those that have more than this many times its bytes.
 _SHORT_CREDIT_SHARE = 1 / 32  # Loads this short fit in the credit that longer ones leave.
-_LOOK_AHEAD = 64  # When a batch ends, the search for the next stops after this many misfits.
-_SAVE_MARGIN = 2  # A save needs this many times as long as the last one took, or is shed.
+_LOOK_AHEAD = 64  # The search for a batch that can run stops after this many misfits each way.
+_SAVE_MARGIN = 2  # A save needs this many times as long as the last ones took, or is shed.
 
 
 @dataclass(slots=True, eq=False)
@@ -50,52 +50,53 @@ class _Entry:
 class TransferQueue:
     """The batches that are waiting or running, which it runs on the client's thread pool.
 
-    `_changed` guards all its state. Every batch that is added ends, whatever happens: one that
+    `_lock` guards all its state. Every batch that is added ends, whatever happens: one that
     finds the queue full, or no thread, is dropped and counted as a fault.
     """
 
     def __init__(self, shards: ShardedClient, page_count: int) -> None:
         self._shards = shards
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Unlike a Condition's, its `with` cannot be interrupted.
+        self._entry_left = threading.Condition(self._lock)
         self._closed = False
         self._ages = itertools.count()
-        self._waiting: dict[_Entry, None] = {}  # oldest first, except for those that run again
+        self._waiting: dict[_Entry, None] = {}  # oldest first
         self._running: dict[_Entry, float] = {}  # with the time at which each began
         self._entries_by_age: Counter[int] = Counter()  # Those of one age share a mark.
         self._transfers = 0
-        self._last_save = (0.0, 0)  # its seconds and its bytes
+        self._last_saves = deque([(0.0, 1)] * 2, maxlen=2)  # the seconds and the bytes of each
         # For saves and then for loads, this has the number of entries that name each page.
         self._users = np.zeros((2, page_count), np.int32)
 
-    def add(self, batch: Batch, page_ids: Addresses) -> None:
-        """Queue a batch with these pages. If it can run now, its first requests leave at once."""
-        with self._changed, contextlib.ExitStack() as undo:
-            undo.callback(batch.states[0].mark.discard)
+    def add(self, batch: Batch, page_ids: Addresses, stream: Any) -> None:
+        """Queue a batch with these pages, after the work that is on the engine's stream now."""
+        with self._lock:
             if self._closed:
                 raise InvalidArgument("these pages are closed; register them again")
             if self._transfers + len(batch.states) > MAX_QUEUED_TRANSFERS:
                 batch.drop(Fault(Cause.BUSY, f"{MAX_QUEUED_TRANSFERS} transfers are queued"))
                 return
             entry = _Entry(batch, next(self._ages), page_ids, self._blockers(batch, page_ids))
-            self._enter(entry)
-            undo.pop_all()
-            if self._may_run(entry):
-                try:
-                    # The request leaves from this thread, since another can wait long for the GIL.
+            try:
+                self._enter(entry)
+                # The first request leaves from this thread, as another can wait long for the GIL.
+                if runs_now := self._may_run(entry):
                     self._mark_running(entry)
                     batch.begin()
+                batch.states[0].mark.record(stream)
+                if runs_now:
                     self._shards.pool.start(functools.partial(self._work, entry))
-                except Fault as fault:
-                    self._drop(entry, fault)
-                except BaseException:
-                    self._drop(entry, None)
-                    raise
+            except Fault as fault:
+                self._drop(entry, fault)
+            except BaseException:
+                self._drop(entry, None)
+                raise
 
     def close(self) -> None:
         """Refuse new batches, and wait until the others have ended."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.wait_for(lambda: not self._transfers)
+            self._entry_left.wait_for(lambda: not self._waiting and not self._running)
 
     def _blockers(self, batch: Batch, page_ids: Addresses) -> list[TransferState]:
         if not self._transfers or not self._users[int(not batch.is_load) :, page_ids].any():
@@ -121,6 +122,8 @@ class TransferQueue:
 
     def _leave(self, entry: _Entry) -> None:
         batch = entry.batch
+        if entry not in self._waiting and entry not in self._running:  # `_enter` was interrupted.
+            return
         self._waiting.pop(entry, None)
         self._running.pop(entry, None)
         self._users[int(batch.is_load), entry.page_ids] -= 1
@@ -129,7 +132,7 @@ class TransferQueue:
         if not self._entries_by_age[entry.age]:
             del self._entries_by_age[entry.age]
             batch.states[0].mark.discard()
-        self._changed.notify_all()
+        self._entry_left.notify_all()
 
     def _drop(self, entry: _Entry, why: Fault | None) -> None:
         try:
@@ -138,37 +141,46 @@ class TransferQueue:
             self._leave(entry)
 
     def _mark_running(self, entry: _Entry) -> None:
-        del self._waiting[entry]
         self._running[entry] = time.monotonic()
+        del self._waiting[entry]
 
     def _on_dropped(self) -> None:
-        with self._changed:
+        with self._lock:
             self._advance(takes_one=False)
 
-    def _work(self, entry: _Entry | None) -> None:
+    def _work(self, first: _Entry) -> None:
+        with self._lock:  # An interrupted `add` drops its entry, even if this thread has started.
+            entry = first if first in self._running else None
         while entry is not None:
-            batch, again = entry.batch, []
+            again = []
             try:
-                again = batch.run()
+                again = entry.batch.run()
             finally:
-                with self._changed:
-                    if not batch.is_load:
-                        self._last_save = time.monotonic() - self._running[entry], batch.size_bytes
-                    for each in again:
-                        page_ids = each.states[0].page_ids.ravel()
-                        self._enter(_Entry(each, entry.age, page_ids, [], each.is_alone))
-                    self._leave(entry)
+                with self._lock:
+                    self._end(entry, again)
                     entry = self._advance(takes_one=True)
+
+    def _end(self, entry: _Entry, again: list[Batch]) -> None:
+        batch = entry.batch
+        if not batch.is_load:
+            took_s = time.monotonic() - self._running[entry] - batch.states[0].mark.waited_s
+            self._last_saves.append((took_s, max(batch.size_bytes, 1)))
+        for each in again:
+            self._enter(_Entry(each, entry.age, each.states[0].page_ids.ravel(), [], each.is_alone))
+        if again:
+            self._waiting = dict.fromkeys(sorted(self._waiting, key=lambda other: other.age))
+        self._leave(entry)
 
     def _advance(self, *, takes_one: bool) -> _Entry | None:
         """Start what can run now. With `takes_one`, return the first for this thread to run."""
-        own, looked_at = None, 0
+        own, misfits = None, [0, 0]  # for saves and for loads
         for entry in list(self._waiting):
+            if misfits[entry.batch.is_load] == _LOOK_AHEAD:
+                continue
             if entry.batch.is_over:
                 self._drop(entry, None)
             elif not self._may_run(entry):
-                if (looked_at := looked_at + 1) == _LOOK_AHEAD:
-                    break
+                misfits[entry.batch.is_load] += 1
             elif self._is_too_late(entry):
                 self._drop(entry, Fault(Cause.BUSY, "saves come faster than the link takes them"))
             elif takes_one and own is None:
@@ -216,8 +228,12 @@ class TransferQueue:
         return sum(min(size, most_bytes) for size in sizes if size > short_bytes) <= most_bytes
 
     def _is_too_late(self, entry: _Entry) -> bool:
-        batch, (took_s, size_bytes) = entry.batch, self._last_save
-        needed_s = _SAVE_MARGIN * took_s * min(1, batch.size_bytes / max(size_bytes, 1))
+        batch = entry.batch
+        # One slow save may have met a pause of the server, so the quicker of two is the measure.
+        needed_s = _SAVE_MARGIN * min(
+            took_s * min(1, batch.size_bytes / size_bytes)
+            for took_s, size_bytes in self._last_saves
+        )
         if batch.is_load or batch.deadline.at - time.monotonic() >= needed_s:
             return False
         saves = (other for other in reversed(self._waiting) if not other.batch.is_load)

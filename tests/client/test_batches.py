@@ -106,6 +106,8 @@ def test_a_miss_shortens_only_its_own_load(engine, which, gone):
     expected = [gone if n == which else len(keys) for n, keys in enumerate(engine.chains)]
     assert results(engine.start_loads()) == expected
     assert engine.has_loaded(expected)
+    stats = engine.client.stats
+    assert stats.shared_bytes_read + stats.payload_bytes_received == sum(expected) * BLOCK_BYTES
     assert not engine.client.stats.faults
 
 
@@ -190,6 +192,22 @@ def test_a_wrong_batch_is_refused_whole(engine):
     ]:
         with pytest.raises(gpucache.InvalidArgument, match=why):
             engine.pages.load_batch(loads)
+
+
+@on_cpu
+@by_shared_path
+def test_a_load_keeps_its_prefix_if_running_again_fails(engine, gate, server):
+    engine.save()
+    engine.cache.invalidate(engine.chains[0][3:])
+    gate.pages = {20}
+    [load] = engine.pages.load_batch([(engine.chains[0], range(20, 24))])
+    assert gate.reached.wait(30)
+    with stopped(server):
+        gate.set()
+        eventually(lambda: load._state.good)
+        load.cancel()
+        assert load.result(30) == 3
+    assert engine.has_loaded([3, 0, 0])
 
 
 def test_a_hung_shard_costs_a_batch_only_the_loads_that_need_it(tmp_path):

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 import uuid
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpucache.client.pages.cpu import CpuPages
 from gpucache.client.transfer_queue import LOADS_AT_ONCE
 from tests.support.blocks import chain, contract_of
 from tests.support.module_server import module_server
+from tests.support.servers import eventually
 
 BLOCK_BYTES, PAGES = 64 << 10, 256
 CONTRACT = contract_of(BLOCK_BYTES)
@@ -91,6 +93,57 @@ def test_a_load_does_not_wait_for_a_save_of_its_page_that_was_cancelled_in_the_q
     assert other.result(30) == 2
 
 
+@pytest.mark.parametrize("page", [100, 200], ids=["waiting for it", "unrelated"])
+def test_a_load_that_runs_again_keeps_its_place_before_many_saves(engine, page):
+    save_gate, copying = threading.Event(), CpuPages.copying
+
+    def saves_wait(pages, job):
+        assert job.to_pages or save_gate.wait(30)
+        return copying(pages, job)
+
+    [load] = engine.hold(
+        lambda *request: engine.pages.load_batch([request]),
+        [engine.stored[0], *fresh(1)],
+        [100, 101],
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuPages, "copying", saves_wait)
+        saves = [engine.pages.save(fresh(1), [page]) for _ in range(100)]
+        engine.go.set()
+        assert load.result(30) == 1
+        save_gate.set()
+        assert {save.result(30) for save in saves} == {1}
+
+
+def test_a_transfer_keeps_its_pages_and_their_client_open(engine, server):
+    memory, keys = np.ones((4, BLOCK_BYTES), np.uint8), fresh(2)
+    pages = server.connect(timeout=60).cache(CONTRACT).register([memory], page_axis=0)
+    save, alive = engine.hold(pages.save, keys, [0, 1]), weakref.ref(pages)
+    del pages
+    assert alive()
+    engine.go.set()
+    assert save.result(30) == 2
+    eventually(lambda: not alive())
+
+
+@pytest.mark.parametrize("after", ["_blockers", "_enter", "_may_run", "_mark_running", "start"])
+def test_an_interrupted_load_leaves_nothing_for_close_to_wait_for(engine, after):
+    owner = engine.pages._ends.shards.pool if after == "start" else engine.pages._queue
+    real = getattr(owner, after)
+
+    def interrupted(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    eventually(lambda: not engine.pages._queue._running)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, after, interrupted)
+        engine.pages.load(engine.stored[:1], [100])
+    assert engine.pages.load(engine.stored[:1], [100]).result(30) == 1
+    engine.pages.close()
+    assert engine.client.stats.shared_bytes_read == BLOCK_BYTES
+
+
 def test_loads_that_together_exceed_the_clients_credit_all_hit(start_server, monkeypatch):
     server = start_server(config='[leases]\nclient_bytes = "2MiB"')
     with server.connect(timeout=60) as client:
@@ -103,18 +156,23 @@ def test_loads_that_together_exceed_the_clients_credit_all_hit(start_server, mon
         assert not client.stats.faults
 
 
-@pytest.mark.parametrize(("took_s", "results"), [(25, [0, 0, 2]), (15, [2, 2, 2])])
+@pytest.mark.parametrize(
+    ("took_s", "results"), [((25, 25), [0, 0, 2]), ((15, 15), [2, 2, 2]), ((0, 40), [2, 2, 2])]
+)
 def test_saves_that_would_not_finish_are_shed_whole_but_for_the_newest(
     engine, monkeypatch, took_s, results
 ):
-    clock = SimpleNamespace(monotonic=time.monotonic)
+    clock, chains = SimpleNamespace(monotonic=time.monotonic), [fresh(2) for _ in range(3)]
     monkeypatch.setattr(transfer_queue, "time", clock)
-    slow = engine.hold(engine.pages.save, fresh(2), [40, 41])
-    chains = [fresh(2) for _ in range(3)]
-    waiting = [engine.pages.save(keys, [50, 51]) for keys in chains]
-    clock.monotonic = lambda: time.monotonic() + took_s
-    engine.go.set()
-    assert slow.result(30) == 2
+    for seconds, queued in zip(took_s, ([], chains), strict=True):
+        eventually(lambda: not engine.pages._queue._running)
+        engine.go.clear()
+        clock.monotonic = time.monotonic
+        slow = engine.hold(engine.pages.save, fresh(2), [40, 41])
+        waiting = [engine.pages.save(keys, [50, 51]) for keys in queued]
+        clock.monotonic = lambda seconds=seconds: time.monotonic() + seconds
+        engine.go.set()
+        assert slow.result(30) == 2
     assert [each.result(30) for each in waiting] == results
     assert [engine.cache.lookup(keys) for keys in chains] == results
     assert engine.client.stats.faults.get("busy", 0) == results.count(0)

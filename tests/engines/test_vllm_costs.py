@@ -98,6 +98,22 @@ def test_one_stall_or_many_tiny_loads_do_not_make_the_shared_path_look_slow():
         assert choose(costs, (Source.SHARED, 8192)).tokens
 
 
+@pytest.mark.parametrize("source", [Source.SHARED, Source.TCP])
+def test_the_fixed_time_of_short_loads_does_not_decline_a_long_one(source):
+    costs = measured()
+    for _ in range(16):
+        costs.loaded(source, 16 * CONTRACT.block_bytes, 0.025, now=0)
+    assert choose(costs, (source, 32768)).tokens
+    assert bool(choose(costs, (source, 256)).tokens) == (source is Source.SHARED)
+
+
+def test_a_shared_path_that_stays_slow_is_declined():
+    costs = measured()
+    for _ in range(16):
+        costs.loaded(Source.SHARED, GB, 0.5, now=0)
+    assert not choose(costs, (Source.SHARED, 8192)).tokens
+
+
 def test_waiting_whenever_the_budget_allows_takes_a_hundredth_of_the_time():
     budget, waited_s = WaitBudget(0.05), []
     for step in range(10_001):

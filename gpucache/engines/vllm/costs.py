@@ -17,8 +17,11 @@ from gpucache.engines.vllm.groups import Group, longest_hit
 Sources = NDArray[np.uint8]  # a `Source` for each key
 BySource = dict[Source, int]  # a number of bytes for each source that has any
 
-# Any load takes about this long, so a shorter one says nothing about its source's rate.
-_LOAD_OVERHEAD_S = 0.005
+# A load's time has a fixed part, which says nothing about its source's rate. That part may be as
+# long as the second figure, which matters if short loads are to judge a far longer one.
+_LEAST_OVERHEAD_S, _MOST_OVERHEAD_S, _FAR_LONGER = 0.005, 0.03, 4
+# The shared path is nearly always fast, and starts with the credit of this much loaded at once.
+_SHARED_CREDIT_BYTES = 4 << 30
 # Computing takes the GPU from every other request too, so a load may queue this long for free.
 _FREE_QUEUE_S = 0.25
 _SAMPLES, _SAMPLE_LIFE_S = 16, 5.0
@@ -41,6 +44,8 @@ class _Link:
 
     samples: deque[tuple[float, float, int]] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
     s_per_byte: float = 0.0  # 0 until it has been measured
+    least_s_per_byte: float = 0.0  # for a load that is far longer than `longest_bytes`
+    longest_bytes: int = 0
     retry_at: float = math.inf
     queued_bytes: int = 0
 
@@ -93,12 +98,15 @@ class Costs:
         link = self._links[source]
         while link.samples and link.samples[0][0] <= now - _SAMPLE_LIFE_S:
             link.samples.popleft()
-        link.samples.append((now, max(0.0, seconds - _LOAD_OVERHEAD_S), size_bytes))
-        samples = list(link.samples)
+        link.samples.append((now, seconds, size_bytes))
+        times_s, sizes = sorted(each[1] for each in link.samples), [e[2] for e in link.samples]
+        total_bytes, link.longest_bytes = max(sum(sizes), 1), max(sizes)
         if source is Source.SHARED:  # The first load from a segment also maps and pins it.
-            samples.remove(max(samples, key=lambda each: each[1]))
-        total_bytes = sum(size for _, _, size in samples)
-        link.s_per_byte = sum(took_s for _, took_s, _ in samples) / max(total_bytes, 1)
+            times_s, total_bytes = times_s[:-1], total_bytes + _SHARED_CREDIT_BYTES
+        link.s_per_byte, link.least_s_per_byte = (
+            sum(max(0.0, took_s - overhead_s) for took_s in times_s) / total_bytes
+            for overhead_s in (_LEAST_OVERHEAD_S, _MOST_OVERHEAD_S)
+        )
         link.retry_at = now + min(max(_RETRY_FACTOR * seconds, _LEAST_RETRY_S), _MOST_RETRY_S)
 
     def computed(self, tokens: int, seconds: float) -> None:
@@ -115,8 +123,11 @@ class Costs:
         for source, size in hit.size_bytes.items():
             link = self._links[source]
             if link.queued_bytes or now < link.retry_at:
-                queue_s = max(0.0, link.queued_bytes * link.s_per_byte - _FREE_QUEUE_S)
-                load_s += queue_s + size * link.s_per_byte
+                is_known = size <= _FAR_LONGER * link.longest_bytes
+                s_per_byte = link.s_per_byte if is_known else link.least_s_per_byte
+                load_s += size * s_per_byte + max(
+                    0.0, link.queued_bytes * s_per_byte - _FREE_QUEUE_S
+                )
         return tokens * s_per_token - max(0.0, load_s - self._step_tokens * s_per_token)
 
 

@@ -15,7 +15,7 @@ from gpucache.engines.vllm.request_state import Lookup, Requests, RequestState
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 LOOKUP_TIMEOUT_S = 1.0  # After this a request is computed, whatever the client's timeout is.
-LOOKUP_WAIT_S = 0.005  # A step waits for a lookup until it is this old, rather than skip a request.
+LOOKUP_WAIT_S = 0.005  # A step waits this long in all for new lookups, rather than skip requests.
 _LOOKUP_LIFE_S = 0.5  # A lookup from a request's arrival is repeated if its turn comes later.
 MAX_EARLY_LOOKUPS = 256  # Requests further back in the queue are looked up at their turn.
 _LEAST_TIMED_TOKENS = 32  # A step that has no more of any request is a decode.
@@ -37,6 +37,7 @@ class LoadPlanner:
         self._costs = Costs()
         self._counts: Counter[str] = Counter()
         self._lookup_waits = WaitBudget(4 * LOOKUP_WAIT_S)
+        self._step_waited_s = 0.0
         self._looked_up_early: set[str] = set()
         self._loads: list[Load] = []
 
@@ -52,6 +53,7 @@ class LoadPlanner:
         """How many tokens after `local_tokens` to load, or None while the lookup is open."""
         state, now = self._requests.state_of(request), time.monotonic()
         state.local_tokens, state.hit = local_tokens, None
+        self._requests.check_adapter(request)
         if (most_tokens := self._loadable_tokens(state)) <= local_tokens:
             return 0
         lookup = state.lookup
@@ -89,14 +91,15 @@ class LoadPlanner:
             runs.append(BlockRun(group.index, keys[needed], table[needed]))
         # vLLM can resume in the middle of a load only if it has every block before that.
         keeps_prefix = len(runs) == 1 and not self._requests.groups[0].has_window
-        slowest = max(hit.size_bytes.items(), default=(Source.SHARED, 0))
-        self._loads.append(Load(request.request_id, runs, keeps_prefix, *slowest))
+        slowest, size_bytes = max(hit.size_bytes, default=Source.SHARED), hit.size_bytes.values()
+        self._loads.append(Load(request.request_id, runs, keeps_prefix, slowest, sum(size_bytes)))
         self._costs.will_load(request.request_id, hit.size_bytes)
 
     def plan(self, step: Any) -> tuple[list[Load], int]:
         """The step's loads, and its tokens if the workers are to time it, or else 0."""
         loads, self._loads = self._loads, []
         self._costs.next_step()
+        self._step_waited_s = 0.0
         is_prefill = max(step.num_scheduled_tokens.values(), default=0) > _LEAST_TIMED_TOKENS
         return loads, step.total_num_scheduled_tokens if is_prefill and not self._always_load else 0
 
@@ -137,16 +140,19 @@ class LoadPlanner:
         return Lookup(keys, answers, time.monotonic())
 
     def _is_answered(self, lookup: Lookup) -> bool:
-        """Waits a moment for a young lookup. Only the waits that are in vain are rationed."""
+        """Waits a moment for a young lookup. Waits that are in vain are also rationed over time."""
         for answer in lookup.answers:
             if not answer.done():
                 now = time.monotonic()
-                wait_s = min(lookup.asked_at + LOOKUP_WAIT_S - now, self._lookup_waits.left_s(now))
+                wait_s = LOOKUP_WAIT_S - max(now - lookup.asked_at, self._step_waited_s)
+                wait_s = max(0.0, min(wait_s, self._lookup_waits.left_s(now)))
                 try:
-                    answer.exception(max(0.0, wait_s))
+                    answer.exception(wait_s)
                 except TimeoutError:
-                    self._lookup_waits.spend(max(0.0, wait_s))
+                    self._lookup_waits.spend(wait_s)
                     return False
+                finally:
+                    self._step_waited_s += time.monotonic() - now
         return True
 
 

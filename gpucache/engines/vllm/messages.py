@@ -42,8 +42,8 @@ class Load:
     request_id: str
     runs: list[BlockRun]
     keeps_prefix: bool  # whether the blocks before a missing one are of use
-    source: Source  # the slowest that it reads from
-    size_bytes: int  # how much it reads from that one
+    source: Source  # the slowest that it reads from, which is charged for all of it
+    size_bytes: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,6 +82,10 @@ class Requests:
             )
         return state
 
+    def check_adapter(self, request: Any) -> None:
+        """Notices if the adapter's files have changed since the request arrived."""
+        self._adapters.stamp(request.lora_request)
+
     def is_cacheable(self, request: Any) -> bool:
         """Whether the request may use the cache, which needs hashes that fully identify its KV."""
         return (

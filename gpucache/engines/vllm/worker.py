@@ -159,7 +159,8 @@ class ConnectorWorker:
                 self._failed_page_ids.update(missing)
             elif missing:
                 results.failed_recving.add(load.request_id)
-            self._note_time(load, parts, len(missing))
+            if self._config.parallel_config.rank == 0:  # Other ranks would repeat its figures.
+                self._note_time(load, parts, len(missing))
         return results
 
     def take_failed_page_ids(self) -> set[int]:

@@ -133,6 +133,18 @@ def test_another_salt_or_adapter_misses(start, tmp_path):
         assert [start().generate(PROMPT, **each).hit for each in kinds] == [hit] * len(kinds)
 
 
+def test_an_adapter_that_is_trained_again_while_its_request_queues_misses(start, tmp_path):
+    adapter = adapter_at(tmp_path / "a")
+    start().generate(PROMPT, lora_request=adapter)
+    engine = start()
+    job = engine.add(PROMPT, lora_request=adapter)
+    adapter_at(tmp_path / "a", "second")
+    engine.weights = 1
+    engine.run()
+    assert job.hit == 0
+    assert engine.holds_nothing()
+
+
 def test_an_adapter_that_was_trained_again_under_its_old_name_and_path_misses(start, tmp_path):
     hits = []
     for weights in ("first", "second"):

@@ -1,5 +1,8 @@
 """What the connector costs the engine, counted in steps, batches and keys."""
 
+from concurrent.futures import Future
+from types import SimpleNamespace
+
 import pytest
 from toy_configs import BLOCK
 from toy_engine import prompt
@@ -38,6 +41,24 @@ def test_a_request_is_looked_up_once_at_its_arrival_and_a_miss_costs_no_step(sta
     assert len(lookups) == 1
     assert engine.step() == len(PROMPT)
     assert len(lookups) == 1
+
+
+def test_a_step_waits_for_its_lookups_only_a_moment_in_all(start, monkeypatch):
+    class Slow(Future):
+        def exception(self, timeout):
+            clock.now_s += min(timeout, 0.003)
+            if timeout < 0.003:
+                raise TimeoutError
+            self.set_result(bytes(2))
+
+    engine, clock = start(), SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s)
+    monkeypatch.setattr(loads, "time", clock)
+    monkeypatch.setattr(gpucache.Client, "locate_async", lambda *_: Slow())
+    for seed in range(8):
+        engine.add(prompt(2 * BLOCK + 1, seed))
+    clock.now_s = 10  # Each lookup is now stale, and is made again at its request's turn.
+    assert engine.step() == 2 * BLOCK + 1
+    assert clock.now_s == pytest.approx(10 + loads.LOOKUP_WAIT_S)
 
 
 def test_a_request_that_queued_for_long_hits_what_was_saved_meanwhile(start, monkeypatch):
@@ -164,8 +185,8 @@ def test_a_hit_on_a_link_that_was_slow_is_declined_and_counted(
     measured, loaded, logged = [], Costs.loaded, GpucacheConnector.build_kv_connector_stats()
     monkeypatch.setattr(Costs, "loaded", slowly)
     for seed in (1, 2):
-        start().generate(prompt(len(PROMPT), seed))
-    engine = start(options={"always_load": always_load, "data_path": "tcp"})
+        start(tp=2).generate(prompt(len(PROMPT), seed))
+    engine = start(tp=2, options={"always_load": always_load, "data_path": "tcp"})
     assert engine.generate(PROMPT).hit == 0
     assert engine.generate(prompt(len(PROMPT), 1)).hit == 10 * BLOCK
     assert measured == [(gpucache.Source.TCP, 10 * engine.contracts()[0].block_bytes)]
