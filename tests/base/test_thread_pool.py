@@ -4,7 +4,8 @@ import weakref
 
 import pytest
 
-from gpucache.base.threads import PromptExecutor
+from gpucache.base.threads import MAX_HELPERS, JobQueue, PromptExecutor, ThreadPool
+from gpucache.errors import Fault
 
 
 def test_as_many_jobs_run_at_once_as_there_are_threads_and_the_rest_follow():
@@ -70,3 +71,32 @@ def test_a_job_that_fails_or_is_refused_is_let_go_without_a_collection(monkeypat
         assert job() is None
     finally:
         gc.enable()
+
+
+def test_a_call_with_more_parts_than_there_are_helpers_does_the_rest_itself():
+    pool, together = ThreadPool(), threading.Barrier(MAX_HELPERS + 1, timeout=60)
+
+    def meet():
+        together.wait()
+        return threading.get_ident()
+
+    for _ in range(2):  # The second call needs the helpers that the first gave back.
+        threads = pool.run([meet] * (MAX_HELPERS + 1) + [threading.get_ident] * 3)
+        assert len(set(threads)) == MAX_HELPERS + 1
+        assert threads[-3:] == [threading.get_ident()] * 3
+    pool.close()
+
+
+def test_a_job_queue_runs_its_jobs_in_order_and_refuses_those_past_its_limit():
+    pool, began, go, ended, ran = ThreadPool(), *(threading.Event() for _ in range(3)), []
+    queue = JobQueue(pool, at_once=1, most_queued=2)
+    queue.add(lambda: (began.set(), go.wait(60), ran.append("first")))
+    assert began.wait(60)
+    queue.add(lambda: ran.append("second"))
+    queue.add(ended.set)
+    with pytest.raises(Fault, match="2 calls wait for a thread"):
+        queue.add(lambda: ran.append("refused"))
+    go.set()
+    assert ended.wait(60)
+    assert ran == ["first", "second"]
+    pool.close()

@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 import gpucache
@@ -104,3 +105,16 @@ def test_a_wrong_local_address_is_a_mistake(fleet):
         fleet.connect(local="localhost")
     with pytest.raises(gpucache.ConfigError, match="local is the shard 'a'"):
         fleet.connect(local=fleet.servers["a"].address)
+
+
+def test_a_batch_reads_from_the_fleet_only_what_the_local_server_lacks(fleet, local, new_keys):
+    near, split, far = (new_keys("ab", owners) for owners in ("abab", "aba", "ba"))
+    store(fleet, split + far)
+    store(local, near + split[:1])
+    memory = np.zeros((9, CONTRACT.block_bytes), np.uint8)
+    with fleet.connect(local=local.address) as client:
+        pages = client.cache(CONTRACT).register([memory], page_axis=0)
+        loads = pages.load_batch([(near, range(4)), (split, range(4, 7)), (far, range(7, 9))])
+        assert [load.result() for load in loads] == [4, 3, 2]
+        assert list(map(bytes, memory)) == blocks_for(CONTRACT, near + split + far)
+        eventually(lambda: held_by(local, split + far) == 5)

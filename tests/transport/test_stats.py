@@ -1,5 +1,8 @@
 import uuid
 
+import pytest
+
+import gpucache
 from gpucache.contract import encode
 from gpucache.transport.wire import frames, messages
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -46,3 +49,13 @@ def test_an_rpc_counts_its_two_frames_and_only_once_it_is_complete(server):
         client.cache(CONTRACT).lookup(keys)
         assert traffic() == complete
         assert client.stats.faults == {"unreachable": 1}
+
+
+def test_a_caller_can_count_a_fault_of_a_known_cause(server, caplog):
+    with server.connect() as client:
+        for _ in range(2):
+            client.count_fault("busy", "two\nlines")
+        with pytest.raises(gpucache.InvalidArgument, match="cause must be one of denied"):
+            client.count_fault("tired", "")
+        assert client.stats.faults == {"busy": 2}
+    assert caplog.messages == ["gpucache: two\\nlines; counted as 'busy' in client.stats"]
