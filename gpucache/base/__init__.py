@@ -2,6 +2,7 @@
 
 - Time and threads: `threads` has the `Scheduler`, which the simulation replaces, and the thread
   pool. `deadline` carries one call's time limit and cancellation, by that scheduler's clock.
+  `turns` shares lanes and buffers fairly between calls.
 - What people write: `sizes` reads and prints sizes, `text_files` decodes small files and explains
   their mistakes, and `argtypes` checks the values of flags.
 - The system: `files` replaces a file durably, and `linux` makes the calls that some Pythons lack.
