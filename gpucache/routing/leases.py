@@ -177,7 +177,7 @@ class LeasePipeline:
             len(self._keys) // KEY_BYTES,
             start,
             server_bytes=session.welcome.max_lease_bytes,
-            path_bytes=(session.attachment or session.lanes).lease_bytes,
+            path_bytes=(session.attachment or session.lanes).lease_bytes(is_fill=self._is_fill),
             is_shared=shared,
         )
         # Stored blocks take no room in a fill, so one request can pass a whole stored head.

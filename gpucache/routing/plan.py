@@ -52,7 +52,7 @@ def lease_blocks(
 ) -> int:
     """How many blocks the next lease may hold, when `done` of a shard's `keys` are covered.
 
-    `server_bytes` and `path_bytes` are the largest leases that the server and the data path allow.
+    `server_bytes` is the largest lease that the server allows, and `path_bytes` suits the path.
     """
     size, most_bytes = call.contract.block_bytes, server_bytes
     if keys * size > server_bytes * CALL_CREDIT_SHARE:
@@ -61,4 +61,4 @@ def lease_blocks(
         before_last = (keys - done) * size - _LAST_FILL_BYTES
         wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
         most_bytes = min(most_bytes, wanted if done else _FIRST_FILL_BYTES)
-    return max(1, min(min(most_bytes, path_bytes) // size, MAX_KEYS))
+    return max(1, min(most_bytes // size, -(-path_bytes // size), MAX_KEYS))

@@ -19,8 +19,9 @@ from gpucache.memory.spans import Addresses, Spans
 Stream = Callable[[int, Spans], int]
 """Moves whole blocks of a grant, from the given one on, to or from host memory.
 
-It returns how many of them are good, and has counted the fault if that is not all. Once it returns
-or raises, it does not touch that memory. Several threads may call it at once, for other blocks.
+It returns how many of them are good, and has counted the fault if that is not all. Of a fill that
+fell short, the commit may confirm fewer. Once it returns or raises, it does not touch that memory.
+Several threads may call it at once, for other blocks.
 """
 
 
@@ -86,9 +87,8 @@ class DataPath(Protocol):
     def closing(self) -> bool:
         """Whether the path has ended, or has been told to."""
 
-    @property
-    def lease_bytes(self) -> int:
-        """The most that one lease on this path should hold now."""
+    def lease_bytes(self, *, is_fill: bool) -> int:
+        """What one lease on this path should hold now, before it is rounded up to whole blocks."""
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """Start to move a grant's blocks. If this raises, nothing touches them any more.

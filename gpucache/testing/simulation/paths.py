@@ -32,8 +32,6 @@ class SimulatedLanes:
     hold part of the bytes.
     """
 
-    lease_bytes = sys.maxsize
-
     def __init__(self, connection: Connection, recorder: StatsRecorder) -> None:
         self._connection = connection
         self._shard = connection.shard
@@ -44,6 +42,9 @@ class SimulatedLanes:
     @property
     def closing(self) -> bool:
         return self._connection.lost is not None
+
+    def lease_bytes(self, *, is_fill: bool) -> int:
+        return sys.maxsize
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         def move(first: int, spans: Spans) -> int:
@@ -139,8 +140,6 @@ class SimulatedAttachment:
     after its last copy. If the shard crashes, `on_lost` is called.
     """
 
-    lease_bytes = sys.maxsize
-
     def __init__(
         self,
         shard: SimulatedShard,
@@ -157,6 +156,9 @@ class SimulatedAttachment:
         holder.attached = True
         shard.on_crash.append(lambda: shard.world.clock.after(0.001, self._lost))
         shard.on_segments.append(self._unmap)
+
+    def lease_bytes(self, *, is_fill: bool) -> int:
+        return sys.maxsize
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """The copy can begin late, even after its lease has expired."""

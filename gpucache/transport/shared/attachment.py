@@ -55,8 +55,6 @@ class Attachment:
     way, and unmaps everything. No mapping is ever removed while a transfer holds it.
     """
 
-    lease_bytes = sys.maxsize  # Any lease that a server grants is copied long before it expires.
-
     def __init__(
         self,
         ticket: messages.AttachTicket,
@@ -77,6 +75,9 @@ class Attachment:
         self._socket = _redeem(ticket, deadline)
         self._watcher = threading.Thread(target=self._watch, name="gpucache-notices", daemon=True)
         self._watcher.start()
+
+    def lease_bytes(self, *, is_fill: bool) -> int:
+        return sys.maxsize  # Any lease that a server grants is copied long before it expires.
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         with contextlib.ExitStack() as ending:

@@ -82,8 +82,7 @@ class Lanes:
     def closing(self) -> bool:
         return self._control.lost is not None
 
-    @property
-    def lease_bytes(self) -> int:
+    def lease_bytes(self, *, is_fill: bool) -> int:
         return _LEASE_BYTES
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
