@@ -102,6 +102,9 @@ class LeasePipeline:
                     self._finish(earlier := self._leases[index - 1])
                     if not earlier.committed:
                         self._release(earlier)
+                # By lane the bytes have moved already, and a cancel must not lose them.
+                if self._is_fill and lease.session.attachment is None:
+                    self._finish(lease)
                 if not whole:
                     break
         done = 0

@@ -85,7 +85,7 @@ def a_release_does_not_wait_for_the_servers_copy(real, store, holder, number):
     real(store, holder, number)
 
 
-@plant(6, Credit, "blocks_left", "more than its bound", seed=15)
+@plant(6, Credit, "blocks_left", "more than its bound", seed=179)
 def what_is_held_already_does_not_count(real, credit, limit, block_bytes):
     return real(Credit(), limit, block_bytes)
 
@@ -103,7 +103,7 @@ def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
         real(shard, taken_on, *numbers)
 
 
-@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=175)
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=172)
 def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
@@ -141,7 +141,7 @@ def lost_slots_are_kept(real, store, *args, **options):
     pass
 
 
-@plant(9, MemoryStore, "invalidate", "was invalidated is a hit", seed=25)
+@plant(9, MemoryStore, "invalidate", "was invalidated is a hit", seed=57)
 def an_invalidation_spares_fills_under_way(real, store, *args):
     real(store, *args)
     for lease in store.leases():
