@@ -10,6 +10,11 @@ from gpucache.store.keyspaces import Keyspace
 from gpucache.store.segments import FIRST_GPU, TierId
 from gpucache.store.slots import NAME, NO_ROWS, Names, Rows
 
+# Bytes that cross a lane buy their lease the time that they would take at this rate, so a client
+# that trickles still loses it.
+SLOWEST_BYTES_PER_S = 64 << 10
+LONGEST_LEASE_S = 3600.0  # No client's timeout is longer.
+
 
 @dataclass(slots=True)
 class Credit:
@@ -25,7 +30,7 @@ class Credit:
 
 @dataclass(frozen=True, slots=True)
 class LeaseLimits:
-    """A lease's lifetime and largest size, and the most that a holder and a tenant may hold."""
+    """How long an idle lease lasts, its largest size, and what a holder and a tenant may hold."""
 
     ttl_s: float
     lease_bytes: int
@@ -78,7 +83,11 @@ class Lease:
     is_fill: bool
     shared: bool  # The holder knows where its slots are, and can touch them at any time.
     stamp: int  # This is the stamp of its first key. Each later key's is one less.
+    opened_at: float
     expires_at: float
+    # These are the numbers of the leases before and after it in one transfer, or 0.
+    follows: int = 0
+    followed_by: int = 0
     rows: Rows = field(default_factory=lambda: NO_ROWS)
     progress: NDArray[np.int64] = field(default_factory=lambda: NO_ROWS)
     # A fill has all its keys' names, the position of each row's key, and the names that it must

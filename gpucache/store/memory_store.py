@@ -4,6 +4,7 @@ Nothing here does I/O or reads a clock. A slot is reused only when every transfe
 known to be over.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -18,7 +19,14 @@ from gpucache.store.cleanup import Cleanup, KeySweep, KeyTest
 from gpucache.store.credits import Credits
 from gpucache.store.holders import Holders
 from gpucache.store.keyspaces import Keyspace, Selection, keys_of
-from gpucache.store.leases import CopyState, Holder, Lease, LeaseLimits
+from gpucache.store.leases import (
+    LONGEST_LEASE_S,
+    SLOWEST_BYTES_PER_S,
+    CopyState,
+    Holder,
+    Lease,
+    LeaseLimits,
+)
 from gpucache.store.promotion import Promotions
 from gpucache.store.segments import HOST, TierId, TierSize
 from gpucache.store.slots import Rows
@@ -61,7 +69,7 @@ class MemoryStore:
         self.draining = False
         self._on_promotions = on_promotions
         self._clock = 0
-        self._active: dict[Lease, None] = {}  # in order of expiry
+        self._active: dict[Lease, None] = {}  # oldest first
 
     def leases(self) -> Iterator[Lease]:
         for holder in self.holders:
@@ -191,7 +199,11 @@ class MemoryStore:
         stamp = holder.chain_ends.pop(follows, self._clock)
         # A lease that is not shared is copied by the server, so a stuck client cannot keep it.
         shared &= holder.attached and not self.blocks.tenants[holder.tenant].quarantine_is_full
-        lease = Lease(holder, number, keyspace, is_fill, shared, stamp, now + self.limits.ttl_s)
+        lease = Lease(
+            holder, number, keyspace, is_fill, shared, stamp, now, now + self.limits.ttl_s
+        )
+        if earlier := holder.leases.get(follows):
+            lease.follows, earlier.followed_by = follows, number
         holder.newest_number = number
         holder.leases[number] = lease
         self._active[lease] = None
@@ -268,9 +280,25 @@ class MemoryStore:
         lease.copies += 1
         return lease
 
+    def note_moved(self, lease: Lease, first: int, moved: int) -> None:
+        """A copy under way has moved these whole blocks, and will not touch them again."""
+        lease.progress[first : first + moved] = CopyState.MOVED
+
+    def extend(self, lease: Lease, size_bytes: int, now: float) -> None:
+        """Put off a lease's expiry, because this many of its bytes have just crossed a lane.
+
+        Its neighbours in the transfer gain too: one waits for its commit, and one for its turn.
+        """
+        leases = lease.holder.leases
+        for each in (lease, leases.get(lease.follows), leases.get(lease.followed_by)):
+            if each is not None and each.active:
+                latest = min(now + self.limits.ttl_s, each.opened_at + LONGEST_LEASE_S)
+                earned = each.expires_at + size_bytes / SLOWEST_BYTES_PER_S
+                each.expires_at = max(each.expires_at, min(earned, latest))
+
     def end_copy(self, lease: Lease, first: int, moved: int) -> None:
         """The server's copy has returned, after moving `moved` whole blocks from `first` on."""
-        lease.progress[first : first + moved] = CopyState.MOVED
+        self.note_moved(lease, first, moved)
         lease.copies -= 1
         self._settle(lease)
 
@@ -321,7 +349,9 @@ class MemoryStore:
         self._settle(lease)
 
     def expire(self, now: float) -> None:
-        while (lease := next(iter(self._active), None)) and lease.expires_at <= now:
+        ttl_s = self.limits.ttl_s
+        old = itertools.takewhile(lambda each: each.opened_at + ttl_s <= now, self._active)
+        for lease in [each for each in old if each.expires_at <= now]:
             lease.expired = True
             self._note_quarantine(lease, 1)
             self._settle(lease)
