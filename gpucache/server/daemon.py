@@ -24,7 +24,7 @@ from gpucache.server import systemd
 from gpucache.server.access.reload import AccessReloader
 from gpucache.server.access.sessions import Sessions
 from gpucache.server.cold_tier.tier import ColdTier, memory_needs
-from gpucache.server.connections import lanes, listeners
+from gpucache.server.connections import lane_workers, lanes, listeners
 from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
 from gpucache.server.connections.fairness import TenantFairness
@@ -102,7 +102,7 @@ class Server:
         self._budget = budget = MemoryBudget.plan(
             settings.host_memory,
             settings.gpu_memory * len(devices),
-            lanes.STAGING_BYTES + cold_staging_bytes,
+            lane_workers.STAGING_BYTES + cold_staging_bytes,
             headroom(),
             cold_index_bytes,
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpucache
-from gpucache.server.connections.lanes import STEP_BYTES
+from gpucache.server.connections.lane_workers import STEP_BYTES
 from gpucache.transport.wire.messages import MAX_KEYS
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server

@@ -23,7 +23,7 @@ from gpucache.security import revocations
 from gpucache.server import settings
 from gpucache.server.access import audit
 from gpucache.server.cold_tier import refill, tombstones, writer
-from gpucache.server.connections import lanes as server_lanes
+from gpucache.server.connections import lane_workers
 from gpucache.server.monitoring import http as routes
 from gpucache.server.monitoring import status, tenant_status
 from gpucache.server.timings import DEFAULT_TIMINGS
@@ -46,7 +46,7 @@ def segments_in(room_bytes):
 def test_every_row_has_the_code_s_figure(monkeypatch):
     def with_cores(count):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count))
-        return lanes.lanes_per_shard(), runpy.run_path(server_lanes.__file__)["WORKERS"]
+        return lanes.lanes_per_shard(), runpy.run_path(lane_workers.__file__)["WORKERS"]
 
     least_lanes, least_workers = with_cores(1)
     most_lanes, most_workers = with_cores(1000)

@@ -26,13 +26,13 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.shared import packets
 
 FEW_FILES = 128
-SKIP_AN_HOUR = signal.SIGUSR2
+SKIP_TIME = signal.SIGUSR2
 
 
-def clock_skips_on_signal():
-    """The signal `SKIP_AN_HOUR` then moves the event loop's clock ahead."""
+def clock_skips_on_signal(skip_s=3600):
+    """The signal `SKIP_TIME` then moves the event loop's clock ahead."""
     clock = trio.testing.MockClock(rate=1)
-    signal.signal(SKIP_AN_HOUR, lambda *_: clock.jump(3600))
+    signal.signal(SKIP_TIME, lambda *_: clock.jump(skip_s))
     trio.run = functools.partial(trio.run, clock=clock)
 
 

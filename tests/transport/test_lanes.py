@@ -227,7 +227,7 @@ def test_a_part_at_the_lanes_rate_never_takes_long_enough_to_pass_for_a_hang(tim
 
 
 @pytest.mark.parametrize(
-    ("slow_step", "parts"), [("receive_small", 2), ("receive", 4)], ids=["queue", "lane"]
+    ("slow_step", "parts"), [("receive_small", 2), ("carry", 4)], ids=["queue", "lane"]
 )
 def test_parts_shrink_for_a_slow_lane_and_not_for_a_queue(server, monkeypatch, slow_step, parts):
     (keys, blocks), step = fresh(), getattr(Lane, slow_step)

@@ -23,7 +23,7 @@ from gpucache.membership.snapshot import Member
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import Headroom, headroom
 from gpucache.security.state_directory import State
-from gpucache.server.connections.lanes import STAGING_BYTES
+from gpucache.server.connections.lane_workers import STAGING_BYTES
 from gpucache.testing.embedded import EmbeddedServer
 
 MAX_SHARDS = 64

@@ -7,7 +7,7 @@ from gpucache.cli.doctor.outcome import Failed
 from gpucache.errors import ConfigError
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import headroom
-from gpucache.server.connections.lanes import STAGING_BYTES
+from gpucache.server.connections.lane_workers import STAGING_BYTES
 
 LEAST_FILES = 4096
 

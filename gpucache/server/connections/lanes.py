@@ -1,47 +1,50 @@
-"""The server's end of the lanes.
+"""The server's end of the lanes. Trio thread.
 
-An idle lane waits in trio. A request is admitted there too, and then a worker thread moves its
-payload, so that trio never touches one.
+A lane waits in trio while it is idle, and while its client is slow. A request is admitted there
+too. Its payload moves in turns on worker threads, so that trio never touches one.
 """
 
 import contextlib
 import math
-import os
 import socket
-import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import trio
 
-from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.security.acl import Permission
 from gpucache.server.connections.acceptor import OnAuthenticated
+from gpucache.server.connections.lane_workers import TURN_S, LaneWorkers, Turn
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.leases import Lease
-from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
+from gpucache.transport.tcp.lane_io import Lane
+from gpucache.transport.tcp.payload import Receiver, Sender
 from gpucache.transport.wire import records
 from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import Answer, Op
 
 MAX_LANES_PER_CONNECTION = 16
-WORKERS = min(64, max(16, 4 * len(os.sched_getaffinity(0))))
-# A step is longer than a client's, since the lanes of all clients share one GIL here: steps of
-# 1 MiB made a crowded server 17 to 36% slower. Workers keep their priority, or a busy engine on the
-# same machine would starve them.
-STEP_BYTES = 2 << 20
 _REQUEST_BYTES = records.REQUEST.size + records.TAG_BYTES
-_SCRATCH_BYTES = 2 * STEP_BYTES
-STAGING_BYTES = WORKERS * _SCRATCH_BYTES
+_LOOKS = 4  # A lane's progress is looked at this often in the time for which it may have none.
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What the trio thread last saw of one lane."""
+
+    crossed_bytes: int = 0
+    crossed_at: float = 0.0
+    turn: Turn = Turn.KEPT_UP
 
 
 class LaneServer:
     """Serves all lanes, with a bounded number of workers. Only the trio thread calls it.
 
-    Any error closes its lane. Blocks of a copy that failed do not count as copied, and they stay
-    held until the worker has stopped touching them.
+    Any error closes its lane. Blocks of a turn that failed do not count as copied, and they stay
+    held until the worker has stopped touching them. Bytes that cross a lane extend their lease.
     """
 
     def __init__(
@@ -54,11 +57,8 @@ class LaneServer:
         self._stall_s = stall_s
         self._dispatcher = dispatcher
         self._memory = segment_memory
-        self._budget = budget
-        self._workers = trio.Semaphore(WORKERS)
-        self._threads = trio.CapacityLimiter(WORKERS)  # Segments are made on other threads.
-        self._shares: dict[tuple[str, int], trio.Semaphore] = {}
-        self._idle_scratch: list[Scratch] = []
+        self._look_s = min(stall_s, dispatcher.store.limits.ttl_s) / _LOOKS
+        self._workers = LaneWorkers(dispatcher.security, budget, min(TURN_S, self._look_s))
         self._sockets: dict[Peer, set[socket.socket]] = {}
 
     def close_for(self, peer: Peer) -> None:
@@ -80,14 +80,16 @@ class LaneServer:
         siblings = self._sockets.setdefault(peer, set())
         siblings.add(sock)
         try:
-            lane = Lane(sock, grant.to_client_key, grant.to_server_key)
+            lane, progress = Lane(sock, grant.to_client_key, grant.to_server_key), _Progress()
             while True:
                 record = await _receive(sock, _REQUEST_BYTES, self._stall_s)
-                await self._serve_request(peer, lane, lane.incoming.open_small(record))
+                await self._serve_request(peer, lane, progress, lane.incoming.open_small(record))
         finally:
             siblings.discard(sock)
 
-    async def _serve_request(self, peer: Peer, lane: Lane, request: bytes) -> None:
+    async def _serve_request(
+        self, peer: Peer, lane: Lane, progress: _Progress, request: bytes
+    ) -> None:
         op, number, first, count, record_bytes = records.REQUEST.unpack(request)
         store, is_fill = self._dispatcher.store, op == Op.WRITE
         try:
@@ -107,7 +109,7 @@ class LaneServer:
             raise
         moved = 0
         try:
-            await self._copy(lane, lease, first, count, record_bytes)
+            await self._copy(lane, progress, lease, first, count, record_bytes)
             moved = count
         finally:
             store.end_copy(lease, first, moved)
@@ -116,49 +118,58 @@ class LaneServer:
             record = lane.outgoing.close_small(bytes([Answer.OK]))
             if lane.socket.send(record, socket.MSG_DONTWAIT) < len(record):
                 raise Fault(Cause.TIMEOUT, "a lane's answers are not being read")
+        else:  # The socket holds megabytes, which a slow link takes seconds to carry.
+            while lease.active and progress.crossed_bytes < lane.pumped_bytes:
+                if await self._is_ready(trio.lowlevel.wait_readable, lane):
+                    break
+                self._note_progress(lane, progress, lease)
 
     async def _copy(
-        self, lane: Lane, lease: Lease, first: int, count: int, record_bytes: int
+        self,
+        lane: Lane,
+        progress: _Progress,
+        lease: Lease,
+        first: int,
+        count: int,
+        record_bytes: int,
     ) -> None:
         memory, on_gpu = self._memory.spans(lease.rows[first : first + count], lease.block_bytes)
-        expiry = Deadline(time.monotonic() + lease.expires_at - trio.current_time())
+        payload: Sender | Receiver
+        if lease.is_fill:
+            payload = Receiver(memory, record_bytes, lane.incoming)
+        else:
+            gather = self._memory.copy_by_gpu if on_gpu else None
+            answer = lane.outgoing.close_small(bytes([Answer.OK]))
+            payload = Sender(memory, record_bytes, lane.outgoing, gather, before=answer)
+        wait = trio.lowlevel.wait_readable if lease.is_fill else trio.lowlevel.wait_writable
+        tenant, is_ready = lease.holder.tenant, True
+        progress.crossed_at = trio.current_time()
+        while True:
+            if is_ready:
+                progress.turn = await self._workers.take_turn(tenant, lane, payload, progress.turn)
+            self._note_progress(lane, progress, lease)
+            if payload.is_done:
+                return
+            if isinstance(payload, Receiver):  # A client that runs out of time can commit these.
+                moved = payload.checked_bytes // lease.block_bytes
+                self._dispatcher.store.note_moved(lease, first, moved)
+            if lease.expired or lease.expires_at <= trio.current_time():
+                raise Fault(Cause.TIMEOUT, "a lease expired while its blocks were on a lane")
+            if progress.crossed_at + self._stall_s <= trio.current_time():
+                raise Fault(Cause.TIMEOUT, f"a lane moved nothing for {self._stall_s:g} s")
+            is_ready = progress.turn is Turn.KEPT_UP or await self._is_ready(wait, lane)
 
-        def left_s() -> float:
-            return min(self._stall_s, expiry.left_s())
+    async def _is_ready(self, wait: Callable[[socket.socket], Awaitable[None]], lane: Lane) -> bool:
+        with trio.move_on_after(self._look_s) as scope:
+            await wait(lane.socket)
+        return not scope.cancelled_caught
 
-        def move(scratch: Scratch) -> None:
-            if lease.is_fill:
-                lane.receive(memory, record_bytes, scratch, left_s)
-            else:
-                lane.send_small(bytes([Answer.OK]), left_s)
-                gather = self._memory.copy_by_gpu if on_gpu else None
-                lane.send(memory, record_bytes, scratch, left_s, gather)
-
-        async with self._share(lease.holder.tenant), self._workers:
-            with self._scratch() as scratch:
-                # A cancel waits for the thread, since the blocks must stay held until it ends.
-                await trio.to_thread.run_sync(move, scratch, limiter=self._threads)
-
-    def _share(self, tenant: str) -> trio.Semaphore:
-        """Limits a tenant to half of the workers if there are others, in case its clients stall.
-
-        A reload can add tenants, so the limit is part of the key.
-        """
-        share = WORKERS if self._dispatcher.security.tenant_count == 1 else WORKERS // 2
-        if (tenant, share) not in self._shares:
-            self._shares[tenant, share] = trio.Semaphore(share)
-        return self._shares[tenant, share]
-
-    @contextlib.contextmanager
-    def _scratch(self) -> Iterator[Scratch]:
-        if not self._idle_scratch:
-            self._budget.charge("staging", _SCRATCH_BYTES)
-            self._idle_scratch.append(Scratch(StepSizer(STEP_BYTES, STEP_BYTES)))
-        scratch = self._idle_scratch.pop()
-        try:
-            yield scratch
-        finally:
-            self._idle_scratch.append(scratch)
+    def _note_progress(self, lane: Lane, progress: _Progress, lease: Lease) -> None:
+        queued_bytes = 0 if lease.is_fill else lane.queued_bytes()
+        crossed_bytes, now = lane.pumped_bytes - queued_bytes, trio.current_time()
+        if crossed_bytes > progress.crossed_bytes:
+            self._dispatcher.store.extend(lease, crossed_bytes - progress.crossed_bytes, now)
+            progress.crossed_bytes, progress.crossed_at = crossed_bytes, now
 
 
 async def _let_client_read(sock: socket.socket) -> None:

@@ -19,7 +19,9 @@ from gpucache.transport.control.requests import Requests
 from gpucache.transport.data_path import Copy, Grant, Memory
 from gpucache.transport.parts import lanes_per_shard, move_in_parts
 from gpucache.transport.stats import StatsRecorder
-from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
+from gpucache.transport.tcp.lane_io import Lane
+from gpucache.transport.tcp.payload import Receiver, Sender
+from gpucache.transport.tcp.steps import Scratch, StepSizer
 from gpucache.transport.wire import messages, records
 from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import TAG_BYTES, Answer, Op
@@ -138,12 +140,12 @@ class Lanes:
             began, queued_s = time.monotonic(), 0.0
             lane.send_small(request, deadline.left_s)
             if grant.is_fill:
-                lane.send(part, record_bytes, scratch, deadline.left_s)
+                lane.carry(Sender(part, record_bytes, lane.outgoing), scratch, deadline.left_s)
             if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
                 raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
             if not grant.is_fill:
                 queued_s = time.monotonic() - began
-                lane.receive(part, record_bytes, scratch, deadline.left_s)
+                lane.carry(Receiver(part, record_bytes, lane.incoming), scratch, deadline.left_s)
         if part.size_bytes >= _LEAST_PART_BYTES:
             self._update_rate(part.size_bytes, time.monotonic() - began, queued_s)
         tags = -(-part.size_bytes // record_bytes) * TAG_BYTES

@@ -52,11 +52,23 @@ class _Encrypted:
         cipher = Cipher(algorithms.AES(key), modes.GCM(nonce))
         self._context = cipher.encryptor() if sending else cipher.decryptor()
         self._sending = sending
+        self._key, self._nonce = key, nonce
 
     def update(self, plain: ByteViews, sealed: memoryview) -> None:
         for piece in plain:
             source, target = (piece, sealed) if self._sending else (sealed[: len(piece)], piece)
             sealed = sealed[self._context.update_into(source, target) :]
+
+    def repeat(self, offset: int, plain: memoryview, sealed: memoryview) -> memoryview:
+        """Return what `update` made of the same plain bytes, at this offset in the record.
+
+        GCM encrypts in counter mode, and counts its blocks of 16 bytes from 2.
+        """
+        block, skipped = divmod(offset, 16)
+        counter = self._nonce + (2 + block).to_bytes(4, "big")
+        context = Cipher(algorithms.AES(self._key), modes.CTR(counter)).encryptor()
+        context.update(bytes(skipped))
+        return sealed[: context.update_into(plain, sealed)]
 
     def tag(self) -> bytes:
         self._context.finalize()
@@ -80,12 +92,18 @@ class _Checksummed:
         for piece in plain:
             self._hash.update(piece)
 
+    def repeat(self, offset: int, plain: memoryview, sealed: memoryview) -> memoryview:
+        return plain
+
     def tag(self) -> bytes:
         return self._hash.digest()
 
     def check(self, tag: bytes) -> None:
         if not hmac.compare_digest(self.tag(), tag):
             raise _altered()
+
+
+Record = _Encrypted | _Checksummed
 
 
 class Seal:
@@ -102,7 +120,7 @@ class Seal:
         self._at_once = AESGCM(key) if key else None
         self._count = -1
 
-    def begin(self, *, sending: bool) -> _Encrypted | _Checksummed:
+    def begin(self, *, sending: bool) -> Record:
         """Start the next record, to be processed in steps."""
         nonce = self._next_nonce()
         if self._key:

@@ -20,7 +20,8 @@ from gpucache.memory.headroom import headroom
 from gpucache.memory.spans import Spans
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.access.sessions import Sessions
-from gpucache.server.connections.lanes import STAGING_BYTES, STEP_BYTES, LaneServer
+from gpucache.server.connections.lane_workers import STAGING_BYTES, STEP_BYTES
+from gpucache.server.connections.lanes import LaneServer
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.segments.gpus import tier_sizes
@@ -32,7 +33,9 @@ from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import HOST
 from gpucache.testing.simulation.controls import NoControls
-from gpucache.transport.tcp.lane_io import Lane, Scratch, StepSizer
+from gpucache.transport.tcp.lane_io import Lane
+from gpucache.transport.tcp.payload import Receiver, Sender
+from gpucache.transport.tcp.steps import Scratch, StepSizer
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire import records
 from gpucache.transport.wire.frames import WIRE_VERSION
@@ -85,7 +88,8 @@ class _Link:
                 yield near, far
 
     def send(self, lane: Lane, size_bytes: int, record_bytes: int) -> None:
-        lane.send(Spans.at(_PAYLOAD.ctypes.data, size_bytes), record_bytes, self.scratch, _left_s)
+        source = Spans.at(_PAYLOAD.ctypes.data, size_bytes)
+        lane.carry(Sender(source, record_bytes, lane.outgoing), self.scratch, _left_s)
 
 
 def _left_s() -> float:
@@ -104,7 +108,8 @@ def _of_records(name: str, link: _Link, key: bytes) -> Parser:
             near.sendall(stream)
             near.shutdown(socket.SHUT_WR)
             room = Spans.at(target.ctypes.data, len(target))
-            Lane(far, key, key).receive(room, _RECORD_BYTES, link.scratch, _left_s)
+            lane = Lane(far, key, key)
+            lane.carry(Receiver(room, _RECORD_BYTES, lane.incoming), link.scratch, _left_s)
         assert np.array_equal(target, _PAYLOAD), "a wrong byte was accepted"
 
     def sometimes_whole(rng: random.Random, data: bytes) -> bytes:

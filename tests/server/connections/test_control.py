@@ -163,7 +163,7 @@ def test_the_time_to_authenticate_ends_only_connections_that_have_not(launch):
     idle = server.wire()
     idle.attach()
     idle.put(CONTRACT, KEYS)
-    server.process.send_signal(server_faults.SKIP_AN_HOUR)
+    server.process.send_signal(server_faults.SKIP_TIME)
     for sock in unauthenticated:
         assert until_closed(sock) == b""
     assert idle.get(CONTRACT, KEYS) == blocks_for(CONTRACT, KEYS)
