@@ -5,6 +5,7 @@ by lane pass through bounce buffers.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -22,6 +23,7 @@ from gpucache.transport.parts import lanes_per_shard, move_in_parts
 # A batch's load is queued in slices with this much host memory each, which take about 6 ms over
 # PCIe. Its transfers can end after any slice, and another load can come in between two.
 SLICE_BYTES = 256 << 20
+_LAST_COPY_S = 0.1
 
 
 class PageMemory:
@@ -77,13 +79,13 @@ class PageMemory:
         """Move the blocks in parallel parts, so that the lanes never wait for a copy."""
         self._mark.wait(deadline)
         size, is_load = grant.block_bytes, not grant.is_fill
+        # A slow link uses up all the time, and the blocks that it has brought must still be copied.
+        copy_by = dataclasses.replace(deadline, at=deadline.at + _LAST_COPY_S * is_load)
 
         def copy(address: int, first: int, count: int) -> None:
             places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
             positions = grant.positions[first : first + count]
-            with self._pages.copying(
-                PageCopy(places, self._page_ids[positions], is_load, deadline)
-            ):
+            with self._pages.copying(PageCopy(places, self._page_ids[positions], is_load, copy_by)):
                 pass
             if self._on_blocks:
                 self._on_blocks(positions)
@@ -97,9 +99,9 @@ class PageMemory:
                     copy(address, first, moved)
                 return moved
 
-        parts = range(0, len(grant.positions), max(1, BOUNCE_BYTES // size))
+        total, step, pool = len(grant.positions), max(1, BOUNCE_BYTES // size), self._shards.pool
         # Two parts are copied while the others travel.
-        good, fault = move_in_parts(parts, move_part, self._shards.pool, lanes_per_shard() + 2)
+        good, fault = move_in_parts(total, lambda: step, move_part, pool, lanes_per_shard() + 2)
         if fault:
             self._shards.recorder.fault(fault)
         self._awaited[grant.positions[:good]] = False

@@ -34,8 +34,8 @@ class HostMemory:
             return size_bytes
 
         # Several threads copy, because one core reaches only a fraction of the memory's bandwidth.
-        parts = range(0, own.size_bytes, _PART_BYTES)
-        if fault := move_in_parts(parts, copy, self.pool, lanes_per_shard())[1]:
+        total, threads = own.size_bytes, lanes_per_shard()
+        if fault := move_in_parts(total, lambda: _PART_BYTES, copy, self.pool, threads)[1]:
             raise fault
         return contextlib.nullcontext(len(grant.positions))
 

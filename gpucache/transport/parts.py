@@ -1,7 +1,7 @@
 """Moves one transfer in parts at the same time, on the caller's thread and on pool threads."""
 
 import os
-from collections import deque
+import threading
 from collections.abc import Callable
 
 from gpucache.base.threads import ThreadPool
@@ -16,32 +16,38 @@ def lanes_per_shard() -> int:
 
 
 def move_in_parts(
-    parts: range, move: Callable[[int, int], int], pool: ThreadPool, threads: int
+    total: int,
+    part_size: Callable[[], int],
+    move: Callable[[int, int], int],
+    pool: ThreadPool,
+    threads: int,
 ) -> tuple[int, Fault | None]:
-    """Return how many blocks from the first are good, and the first fault if there was one.
+    """Return how many of `total` blocks are good, from the first, and the first fault if any.
 
-    `parts` has each part's first block. `move` takes that block and a count, and returns how many
-    of them are good. No part begins after one has fallen short, and none is still moving when this
-    returns or raises.
+    Parts are cut in order, each as large as `part_size` then says. `move` takes a part's first
+    block and its count, and returns how many of them are good. No part begins after one has fallen
+    short, and none is still moving when this returns or raises.
     """
-    todo, moved = deque(parts), dict.fromkeys(parts, 0)
+    lock, cut, good_end = threading.Lock(), 0, total
     faults: list[Fault] = []
 
     def work() -> None:
+        nonlocal cut, good_end
         while True:
+            with lock:
+                if cut == total or good_end < total:
+                    return
+                start, count = cut, min(part_size(), total - cut)
+                cut += count
+            good = 0
             try:
-                start = todo.popleft()
-            except IndexError:
-                return
-            count = min(parts.step, parts.stop - start)
-            try:
-                moved[start] = move(start, count)
+                good = move(start, count)
             except Fault as fault:
                 faults.append(fault.without_traceback())
             finally:
-                if moved[start] < count:
-                    todo.clear()
+                if good < count:
+                    with lock:
+                        good_end = min(good_end, start + good)
 
-    pool.run([work] * min(threads, len(parts)))
-    ends = (start + good for start, good in moved.items() if good < parts.step)
-    return next(ends, parts.stop), faults[0] if faults else None
+    pool.run([work] * min(threads, -(-total // part_size())))
+    return good_end, faults[0] if faults else None

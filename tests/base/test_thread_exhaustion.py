@@ -44,7 +44,7 @@ def test_no_part_is_moved_by_a_worker_that_the_caller_does_not_wait_for(last_thr
             work_off_queue()
         return count
 
-    assert move_in_parts(range(3), move, pool, 2) == (3, None)
+    assert move_in_parts(3, lambda: 1, move, pool, 2) == (3, None)
     assert movers == [threading.current_thread()] * 3
 
 

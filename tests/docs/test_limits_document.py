@@ -27,9 +27,9 @@ from gpucache.server.connections import lane_workers
 from gpucache.server.monitoring import http as routes
 from gpucache.server.monitoring import status, tenant_status
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store import promotion, segments
+from gpucache.store import leases, promotion, segments
 from gpucache.transport.control import requests, tls
-from gpucache.transport.tcp import lanes
+from gpucache.transport.tcp import lanes, pace
 from gpucache.vmm import creator
 from tests.store.rig import GIB, KIB, MIB, Rig, keys
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -66,6 +66,11 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"{with_cores(10)[1] // 10} a core, from {least_workers} to {most_workers}; "
             "half for a tenant, if there are several"
         ),
+        "A copy's wait for its client": (
+            f"{lane_workers.PATIENCE_S:g} s for {size(lane_workers.STEP_BYTES)}"
+        ),
+        "The slowest transfer that keeps its lease": f"{size(leases.SLOWEST_BYTES_PER_S)} a second",
+        "A lease whose bytes keep crossing a lane": f"{leases.LONGEST_LEASE_S:,g} s",
         "Reads waiting for promotion to a GPU": promotion._MAX_REQUESTS,
         "One promotion": size(promotion._MAX_MOVE_BYTES),
         "Time for leases to end after SIGTERM": f"{DEFAULT_TIMINGS.stop_grace_s:g} s",
@@ -74,6 +79,13 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         ),
         "Shards connected": connections.MAX_OPEN_SHARDS,
         "Lanes to one shard": f"one a core, from {least_lanes} to {most_lanes}",
+        "One lease by lane; the bytes on their way to or from a shard": (
+            f"what the link carries in {pace._LEASE_S:g} s, rounded up to a block; "
+            f"a lease has at most {size(pace._MOST_LEASE_BYTES)}"
+        ),
+        "One lease by lane before the link has been measured": (
+            f"{size(lanes._FIRST_FILL_BYTES)} to write, {size(lanes._FIRST_PIN_BYTES)} to read"
+        ),
         "Idle lanes": lanes.MAX_IDLE_LANES,
         "Shards under way in one call": fleet.MAX_PARTS_AT_ONCE,
         "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,

@@ -1,26 +1,21 @@
 """Lanes through a network that alters, cuts or delays their records."""
 
-import contextlib
 import signal
 import sys
 import threading
 import traceback
 import uuid
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from gpucache.base.deadline import Deadline
-from gpucache.base.threads import ThreadPool
 from gpucache.errors import Cause, Fault
-from gpucache.memory.spans import Spans
 from gpucache.transport.data_path import Grant
-from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp import lanes as lanes_module
 from gpucache.transport.tcp.lane_io import Lane
-from gpucache.transport.tcp.lanes import LanePool, Lanes
+from gpucache.transport.tcp.lanes import Lanes
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, after, drip, flip, lose, on_lanes, once, swallow
@@ -194,10 +189,12 @@ def test_an_interrupted_call_waits_for_its_pool_threads(server, monkeypatch):
                 signal.pthread_kill(main.ident, signal.SIGINT)
             eventually(caller_is_waiting)
             finished.set()
+        return move_part(*arguments)
 
     with server.connect(data_path="tcp") as client:
         cache = client.cache(CONTRACT)
         cache.put(keys, blocks)
+        cache.get(keys)  # Until the link has been measured, only one of these blocks moves at once.
         monkeypatch.setattr(Lanes, "_move_part", interrupt_the_waiting_caller)
         handler = signal.signal(signal.SIGINT, interrupt)
         try:
@@ -210,49 +207,9 @@ def test_an_interrupted_call_waits_for_its_pool_threads(server, monkeypatch):
         assert list(map(bytes, cache.get(keys))) == blocks
 
 
-def part_sizes(total_mib, timeout_s, bytes_per_s):
-    lanes, sizes = Lanes(None, LanePool(pool := ThreadPool()), timeout_s, StatsRecorder()), []
-    lanes._lane_bytes_per_s = bytes_per_s
-    lanes._move_part = lambda grant, first, part, deadline: sizes.append(part.size_bytes)
-    grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0))
-    with contextlib.closing(pool):
-        assert lanes.move(grant, 0, Spans.at(0, total_mib << 20), Deadline.after(30)) == total_mib
-    return sizes
-
-
-@pytest.mark.parametrize("timeout_s", [0.1, 0.5, 5])
-def test_a_part_at_the_lanes_rate_never_takes_long_enough_to_pass_for_a_hang(timeout_s):
-    bytes_per_s = 100 << 20
-    assert max(part_sizes(1024, timeout_s, bytes_per_s)) / bytes_per_s < timeout_s / 2
-
-
 @pytest.mark.parametrize(
-    ("slow_step", "parts"), [("receive_small", 2), ("carry", 4)], ids=["queue", "lane"]
+    ("total_mib", "parts"), [(2, 1), (8, 2), (32, 4), (128, 8), (1024, 8), (1280, 16)]
 )
-def test_parts_shrink_for_a_slow_lane_and_not_for_a_queue(server, monkeypatch, slow_step, parts):
-    (keys, blocks), step = fresh(), getattr(Lane, slow_step)
-    clock, steps = threading.local(), []
-
-    def slowly(*arguments):
-        clock.now_s = getattr(clock, "now_s", 0) + 5
-        steps.append(slow_step)
-        return step(*arguments)
-
-    monkeypatch.setattr(lanes_module, "lanes_per_shard", lambda: 2)
-    with server.connect(data_path="tcp", timeout=60) as client:
-        cache = client.cache(CONTRACT)
-        assert cache.put(keys, blocks) == COUNT
-        monkeypatch.setattr(
-            lanes_module, "time", SimpleNamespace(monotonic=lambda: getattr(clock, "now_s", 0))
-        )
-        monkeypatch.setattr(Lane, slow_step, slowly)
-        assert len(cache.get(keys)) == COUNT
-        steps.clear()
-        assert len(cache.get(keys)) == COUNT
-        assert len(steps) == parts
-
-
-@pytest.mark.parametrize(("total_mib", "parts"), [(2, 1), (8, 2), (32, 4), (128, 8), (1024, 8)])
-def test_a_short_transfer_takes_fewer_lanes(monkeypatch, total_mib, parts):
-    monkeypatch.setattr(lanes_module, "lanes_per_shard", lambda: 8)
-    assert len(part_sizes(total_mib, timeout_s=30, bytes_per_s=1e9)) == parts
+def test_a_short_transfer_takes_fewer_lanes_and_a_long_one_takes_all_equally(total_mib, parts):
+    grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0))
+    assert lanes_module._part_blocks(grant, 128 << 20, lanes=8) * parts == total_mib

@@ -4,14 +4,16 @@ A transfer runs on the caller's thread and on threads of the client's pool.
 """
 
 import contextlib
+import dataclasses
 import math
 import socket
+import struct
 import threading
-import time
 from collections.abc import Iterator
 
 from gpucache.base.deadline import CANCEL_POLL_S, Deadline
-from gpucache.base.threads import ThreadPool
+from gpucache.base.threads import SYSTEM, ThreadPool
+from gpucache.base.turns import Turns
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
 from gpucache.transport.control.connection import dial
@@ -20,6 +22,7 @@ from gpucache.transport.data_path import Copy, Grant, Memory
 from gpucache.transport.parts import lanes_per_shard, move_in_parts
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp.lane_io import Lane
+from gpucache.transport.tcp.pace import Pace, Part
 from gpucache.transport.tcp.payload import Receiver, Sender
 from gpucache.transport.tcp.steps import Scratch, StepSizer
 from gpucache.transport.wire import messages, records
@@ -27,14 +30,10 @@ from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.records import TAG_BYTES, Answer, Op
 
 MAX_IDLE_LANES = 128  # This counts the lanes to all shards together.
-_LEASE_BYTES = 1 << 30  # This much can cross a slow network before the lease expires.
-# A lane moves one part of a lease at a time and idles for a round trip between parts, so large
-# parts are faster. But a part that times out is lost whole, so it is at most what a lane has
-# lately moved in `_PART_S`.
-_LEAST_PART_BYTES, _MOST_PART_BYTES = 1 << 20, 128 << 20
-_FIRST_BYTES_PER_S = 40 << 20
-_PART_S = 0.4
-_PARTS_IN_A_TIMEOUT = 8  # A part must take far less than the half that counts as a hang.
+# These hold until the link has been measured. A cancel loses a fill, while a pin loses nothing.
+_FIRST_FILL_BYTES, _FIRST_PIN_BYTES = 4 << 20, 32 << 20
+_COMMIT_S, _COMMIT_SHARE = 0.25, 0.1  # A fill leaves the lesser of these to its commit.
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _ADMISSION_BYTES = 2 << 20  # A lane could move this much in the time that a request takes.
 LEAST_STEP_BYTES = 1 << 20  # This stays in a core's cache between the cipher and the socket.
 MOST_STEP_BYTES = 32 << 20
@@ -60,8 +59,10 @@ class LanePool:
 class Lanes:
     """The `DataPath` of one control connection's lanes, which are reused. Any thread may call.
 
+    Calls take turns at the lanes, a part at a time, and each call's earliest blocks go first.
+
     A lane that fails is closed. `move` then counts the fault and returns the blocks that were good
-    before it. A part that times out after half the timeout also ends the control connection.
+    before it. If no lane has moved a byte for half the timeout, the control connection ends too.
     """
 
     def __init__(
@@ -72,20 +73,22 @@ class Lanes:
         self._timeout_s = timeout_s
         self._recorder = recorder
         self._count = pool.per_shard
-        self._permits = threading.Semaphore(self._count)
+        self._turns = Turns(self._count)
         self._lock = pool.lock
         self._idle: list[Lane] = []
         self._sockets: set[socket.socket] = set()
         self._max_record_bytes = records.MAX_RECORD_BYTES
-        self._lane_bytes_per_s: float = _FIRST_BYTES_PER_S
-        self._part_s = min(_PART_S, timeout_s / _PARTS_IN_A_TIMEOUT)
+        self._writing = Pace(timeout_s, _FIRST_FILL_BYTES)
+        self._reading = Pace(timeout_s, _FIRST_PIN_BYTES)
+        self._busy: set[Lane] = set()
+        self._moved_at = 0.0  # when a lane that is no longer busy last moved a byte
 
     @property
     def closing(self) -> bool:
         return self._control.lost is not None
 
     def lease_bytes(self, *, is_fill: bool) -> int:
-        return _LEASE_BYTES
+        return (self._writing if is_fill else self._reading).lease_bytes
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """The blocks have moved when this returns."""
@@ -97,22 +100,30 @@ class Lanes:
 
     def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
         """Do what a `Stream` does."""
-        size = grant.block_bytes
-        most_bytes = min(int(self._lane_bytes_per_s * self._part_s), _MOST_PART_BYTES)
-        share_bytes = -(-len(grant.positions) // self._count) * size
-        # Parts move at the same time, but the server admits them one by one. This size
-        # minimises the time to admit all of them plus the time to move one.
-        worthwhile_bytes = math.isqrt(len(grant.positions) * size * _ADMISSION_BYTES)
-        part_bytes = max(min(max(share_bytes, worthwhile_bytes), most_bytes), _LEAST_PART_BYTES)
+        size, count = grant.block_bytes, memory.size_bytes // grant.block_bytes
+        pace = self._writing if grant.is_fill else self._reading
+        due = self._before_commit(deadline) if grant.is_fill else deadline
+        faults: list[Fault] = []
 
         def move_part(start: int, count: int) -> int:
-            part = memory.window(start * size, (start + count) * size)
-            self._move_part(grant, first + start, part, deadline)
-            return count
+            spans = memory.window(start * size, (start + count) * size)
+            part = Part(pace, spans.size_bytes, due.at)
+            with self._turns.taken(deadline, int(grant.positions[first + start]), part):
+                if faults:  # It was waiting when another part failed.
+                    return 0
+                good, fault = self._move_part(grant, first + start, spans, part, due)
+                if fault:
+                    faults.append(fault)
+                return good
 
-        parts = range(0, memory.size_bytes // size, max(1, part_bytes // size))
-        good, fault = move_in_parts(parts, move_part, self._pool.threads, self._count)
-        if fault:
+        def part_size() -> int:
+            return _part_blocks(grant, pace.part_bytes, self._count)
+
+        # With one thread more than lanes, a lane that falls free goes on with these blocks, and not
+        # with later ones of the same grant.
+        threads = self._count + (count < len(grant.positions))
+        good, fault = move_in_parts(count, part_size, move_part, self._pool.threads, threads)
+        if fault := faults[0] if faults else fault:
             self._recorder.fault(fault)
         return good
 
@@ -132,60 +143,75 @@ class Lanes:
         for sock in self._sockets:
             sock.close()
 
-    def _move_part(self, grant: Grant, first: int, part: Spans, deadline: Deadline) -> None:
-        with self._borrowed(deadline) as (lane, scratch):
-            record_bytes = self._max_record_bytes
-            op, count = Op.WRITE if grant.is_fill else Op.READ, part.size_bytes // grant.block_bytes
-            request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
-            began, queued_s = time.monotonic(), 0.0
-            lane.send_small(request, deadline.left_s)
-            if grant.is_fill:
-                lane.carry(Sender(part, record_bytes, lane.outgoing), scratch, deadline.left_s)
-            if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
-                raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
-            if not grant.is_fill:
-                queued_s = time.monotonic() - began
-                lane.carry(Receiver(part, record_bytes, lane.incoming), scratch, deadline.left_s)
-        if part.size_bytes >= _LEAST_PART_BYTES:
-            self._update_rate(part.size_bytes, time.monotonic() - began, queued_s)
-        tags = -(-part.size_bytes // record_bytes) * TAG_BYTES
+    def _before_commit(self, deadline: Deadline) -> Deadline:
+        left_s = max(deadline.at - SYSTEM.now(), 0)
+        commit_s = min(_COMMIT_S, _COMMIT_SHARE * self._timeout_s, left_s / 2)
+        return dataclasses.replace(deadline, at=deadline.at - commit_s)
+
+    def _move_part(
+        self, grant: Grant, first: int, spans: Spans, part: Part, deadline: Deadline
+    ) -> tuple[int, Fault | None]:
+        """Return how many blocks are good, and the fault if that is not all."""
+        size, count = grant.block_bytes, spans.size_bytes // grant.block_bytes
+        payload: Sender | Receiver | None = None
+        try:
+            with self._borrowed(part, deadline) as (lane, scratch):
+                # Records end where blocks do, unless a block is too large for one.
+                record_bytes = max(1, part.pace.record_bytes // size) * size
+                record_bytes = min(record_bytes, self._max_record_bytes)
+                op = Op.WRITE if grant.is_fill else Op.READ
+                request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
+                lane.send_small(request, deadline.left_s)
+                if grant.is_fill:
+                    payload = Sender(spans, record_bytes, lane.outgoing)
+                    lane.carry(payload, scratch, deadline.left_s)
+                if lane.receive_small(1, deadline.left_s)[0] != Answer.OK:
+                    raise Fault(Cause.LEASE_LOST, "the lease ended before its blocks had moved")
+                if not grant.is_fill:
+                    payload = Receiver(spans, record_bytes, lane.incoming)
+                    lane.carry(payload, scratch, deadline.left_s)
+        except Fault as fault:
+            good = payload.checked_bytes // size if isinstance(payload, Receiver) else 0
+            # The server commits only the blocks that it has checked, so this may claim too many.
+            # But if it has seen no request for a shared lease, it takes the client's word.
+            if grant.is_fill and fault.cause is Cause.TIMEOUT and not len(grant.segments):
+                good = min((part.crossed_bytes or 0) // size, count - 1)
+            return good, fault.without_traceback()
+        tags = -(-spans.size_bytes // record_bytes) * TAG_BYTES
         direction = "sent" if grant.is_fill else "received"
         amounts = {
             "envelope_bytes_sent": len(request) + TAG_BYTES,
             "envelope_bytes_received": 1 + TAG_BYTES,
-            f"payload_bytes_{direction}": part.size_bytes,
+            f"payload_bytes_{direction}": spans.size_bytes,
         }
         amounts[f"envelope_bytes_{direction}"] += tags
         self._recorder.add(**amounts)
-
-    def _update_rate(self, size_bytes: int, took_s: float, queued_s: float) -> None:
-        """Estimate a lane's rate, leaving out the time that the request was queued at the server.
-
-        Smaller parts would only lengthen that queue. However, bytes that were already in the socket
-        make the rest look too fast, so leaving the wait out never raises the estimate above the
-        initial rate.
-        """
-        moving_s = max(took_s - queued_s, size_bytes / _FIRST_BYTES_PER_S)
-        self._lane_bytes_per_s = size_bytes / min(took_s, moving_s)
+        return count, None
 
     @contextlib.contextmanager
-    def _borrowed(self, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
-        deadline.acquire(self._permits)
-        began, pool = time.monotonic(), self._pool
+    def _borrowed(self, part: Part, deadline: Deadline) -> Iterator[tuple[Lane, Scratch]]:
+        deadline.left_s()  # A lane is not worth losing to a part that has no time.
+        pool, before_bytes = self._pool, 0
         with self._lock:
             scratch = pool.scratch.pop() if pool.scratch else None
             if lane := self._idle.pop() if self._idle else None:
                 del pool.idle[lane]
         try:
             scratch, lane = scratch or Scratch(pool.sizer), lane or self._open(deadline)
+            before_bytes = lane.pumped_bytes
+            self._busy.add(lane)
             yield lane, scratch
+            part.crossed_bytes, self._moved_at = part.size_bytes, lane.moved_at
+            self._busy.discard(lane)
             with self._lock:
                 if self._control.lost is None:
                     self._keep(lane)
                     lane = None
         except Fault as fault:
-            # A part this slow means that the shard hangs, so later calls should fail at once.
-            if fault.cause is Cause.TIMEOUT and time.monotonic() - began > self._timeout_s / 2:
+            if lane is not None:
+                part.crossed_bytes = max(lane.pumped_bytes - lane.queued_bytes() - before_bytes, 0)
+            # The shard hangs, so later calls should fail at once.
+            if fault.cause is Cause.TIMEOUT and self._silent_s(part) > self._timeout_s / 2:
                 self._control.end(fault.without_traceback())
             # Lanes close with their control connection, whose cause is then the one to report.
             if fault.cause is Cause.UNREACHABLE and isinstance(why := self._control.lost, Fault):
@@ -193,10 +219,16 @@ class Lanes:
             raise
         finally:
             if lane is not None:
+                self._moved_at = max(self._moved_at, lane.moved_at)
+                self._busy.discard(lane)
                 self._discard(lane.socket)
             if scratch is not None:
                 pool.scratch.append(scratch)
-            self._permits.release()
+
+    def _silent_s(self, part: Part) -> float:
+        """For how much of this part's time no lane has moved a byte."""
+        moments = [lane.moved_at for lane in self._busy.copy()]
+        return SYSTEM.now() - max(part.began_at, self._moved_at, *moments)
 
     def _keep(self, lane: Lane) -> None:
         idle = self._pool.idle
@@ -229,4 +261,18 @@ class Lanes:
     def _discard(self, sock: socket.socket) -> None:
         with self._lock:
             self._sockets.discard(sock)
+        # Otherwise the kernel would go on sending what it holds, ahead of the next transfer.
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         sock.close()
+
+
+def _part_blocks(grant: Grant, most_bytes: int, lanes: int) -> int:
+    size, count = grant.block_bytes, len(grant.positions)
+    most = max(1, most_bytes // size)
+    # The lanes get equal shares, so that none is left to finish the lease alone.
+    share = -(-count // (lanes * -(-count // (lanes * most))))
+    # Parts move at the same time, but the server admits them one by one. This size minimises the
+    # time to admit all of them plus the time to move one.
+    worthwhile_bytes = max(math.isqrt(count * size * _ADMISSION_BYTES), LEAST_STEP_BYTES)
+    return min(max(share, worthwhile_bytes // size), most)

@@ -120,6 +120,22 @@ def test_a_slow_read_keeps_its_lease_and_the_next(server, blocks_a_request):
     assert got + lane.read(3, 1, SMALL.block_bytes) == blocks
 
 
+def test_a_read_keeps_its_lease_while_its_bytes_wait_in_the_server_s_socket(launch):
+    prepare = functools.partial(server_faults.clock_skips_on_signal, 1)
+    server = launch("64MiB", config="leases.seconds = 16", timings=PATIENT, prepare=prepare)
+    wire, keys = server.wire(), chain(SMALL, 23)
+    wire.put(SMALL, keys, blocks := blocks_for(SMALL, keys))
+    wire.pin(SMALL, keys)
+    lane = wire.lane()
+    lane.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
+    assert lane.exchange(lane.request(Op.READ, 2, 22, SMALL.block_bytes)) is Answer.OK
+    got = [
+        lane.receive(SMALL.block_bytes) for _ in zip(range(22), seconds_pass(server), strict=False)
+    ]
+    got += [lane.receive(SMALL.block_bytes) for _ in range(22 - len(got))]
+    assert got + lane.read(2, 1, SMALL.block_bytes, first=22) == blocks
+
+
 def test_a_client_that_trickles_loses_its_lease_and_its_lane(server):
     wire = server.wire()
     wire.reserve(LARGE, chain(LARGE, 1))
