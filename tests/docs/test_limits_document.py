@@ -7,7 +7,7 @@ import runpy
 import pytest
 
 from gpucache import contract
-from gpucache.base import text_files
+from gpucache.base import text_files, threads
 from gpucache.base.sizes import format_size as size
 from gpucache.cli.engine_spike import abi_file
 from gpucache.client import connecting, transfer_queue
@@ -91,6 +91,11 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,
         "Lookups waiting for a thread": lookup.MAX_QUEUED_LOOKUPS,
         "Loads and saves queued on one `PagedKV`": transfer_queue.MAX_QUEUED_TRANSFERS,
+        "Batches under way on one `PagedKV`": (
+            f"{transfer_queue.LOADS_AT_ONCE} of loads and 1 of saves, "
+            f"not counting those over {transfer_queue.FAR_LONGER} times as long"
+        ),
+        "Threads that help with parts of calls": threads.MAX_HELPERS,
         "Mutations in the retry ledger": ledger.MAX_ENTRIES,
         "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
         "Copies to a `local` server that are waiting": backfill.MAX_QUEUED_BACKFILLS,

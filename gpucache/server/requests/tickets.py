@@ -1,7 +1,7 @@
 """One-use tickets, which carry a grant from a TLS connection to another socket. Trio thread."""
 
 import secrets
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -16,21 +16,22 @@ T = TypeVar("T")
 class Tickets(Generic[T]):
     """The tickets that are issued and not yet used. Only the trio thread calls it.
 
-    A ticket that is unknown, used or older than `ttl_s` is denied, and the others stay valid.
+    A ticket that is unknown, used or older than `ttl_s` is denied, and the others stay valid. An
+    owner at its limit loses its oldest, since a cancelled transfer can leave a ticket unused.
     """
 
     def __init__(self, ttl_s: float) -> None:
         self._ttl_s = ttl_s
         self._open: dict[bytes, tuple[float, Hashable, T]] = {}  # in order of expiry
-        self._count_by_owner: Counter[Hashable] = Counter()
+        self._by_owner: dict[Hashable, dict[bytes, None]] = defaultdict(dict)
 
     def issue(self, owner: Hashable, grant: T, now: float) -> bytes:
         self.expire(now)
-        if self._count_by_owner[owner] >= MAX_TICKETS_PER_OWNER:
-            raise Fault(Cause.BUSY, f"this client has {MAX_TICKETS_PER_OWNER} unused tickets")
+        if len(self._by_owner[owner]) >= MAX_TICKETS_PER_OWNER:
+            self._remove(next(iter(self._by_owner[owner])))
         ticket = secrets.token_bytes(TICKET_BYTES)
         self._open[ticket] = (now + self._ttl_s, owner, grant)
-        self._count_by_owner[owner] += 1
+        self._by_owner[owner][ticket] = None
         return ticket
 
     def redeem(self, ticket: bytes, now: float) -> T:
@@ -45,7 +46,7 @@ class Tickets(Generic[T]):
 
     def _remove(self, ticket: bytes) -> T:
         _, owner, grant = self._open.pop(ticket)
-        self._count_by_owner[owner] -= 1
-        if not self._count_by_owner[owner]:
-            del self._count_by_owner[owner]
+        del self._by_owner[owner][ticket]
+        if not self._by_owner[owner]:
+            del self._by_owner[owner]
         return grant

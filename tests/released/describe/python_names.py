@@ -25,6 +25,9 @@ def describe():
     public = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     exported = list(public.values())
     for name, value in public.items():
+        if not callable(value):
+            yield name, f"constant {value!r}"
+            continue
         if not inspect.isclass(value):
             yield from _function(name, value, exported)
             continue

@@ -173,11 +173,10 @@ def test_a_request_that_outlives_its_control_connection_is_not_called_malformed(
     assert not server.errors("connection_invalid")
 
 
-def test_a_client_s_unused_tickets_and_open_lanes_are_bounded(sealed):
+def test_a_client_s_open_lanes_are_bounded_and_its_unused_tickets_block_no_new_one(sealed):
     wire, before = sealed.wire(), sealed.errors("connection_busy")
-    tickets = [wire.ask(m.OpenLane()) for _ in range(MAX_TICKETS_PER_OWNER)]
-    assert refusal(wire.ask(m.OpenLane())) is Cause.BUSY
-    for ticket in tickets[: MAX_LANES_PER_CONNECTION + 1]:
+    tickets = [wire.ask(m.OpenLane()) for _ in range(MAX_TICKETS_PER_OWNER + 8)]
+    for ticket in tickets[-MAX_LANES_PER_CONNECTION - 1 :]:
         wire.lane(ticket)
     eventually(lambda: sealed.errors("connection_busy") == before + 1)
 

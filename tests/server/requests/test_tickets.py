@@ -27,12 +27,10 @@ def test_an_unknown_or_expired_ticket_is_denied():
     assert tickets.redeem(young, TICKET_TTL_S) == "b"
 
 
-def test_unused_tickets_are_bounded_for_each_owner_until_they_are_used_or_expire():
+def test_an_owner_with_too_many_unused_tickets_loses_its_own_oldest():
     tickets = Tickets(TICKET_TTL_S)
-    issued = {tickets.issue("greedy", None, 0) for _ in range(MAX_TICKETS_PER_OWNER)}
-    assert cause_of(tickets.issue, "greedy", None, 0) is Cause.BUSY
-    assert tickets.redeem(tickets.issue("other", "a", 0), 0) == "a"
-    tickets.redeem(issued.pop(), 0)
-    tickets.issue("greedy", None, 0)
-    assert cause_of(tickets.issue, "greedy", None, 0) is Cause.BUSY
-    assert tickets.redeem(tickets.issue("greedy", "b", TICKET_TTL_S), TICKET_TTL_S) == "b"
+    others = tickets.issue("other", "a", 0)
+    oldest, *kept = [tickets.issue("greedy", n, 0) for n in range(MAX_TICKETS_PER_OWNER + 1)]
+    assert cause_of(tickets.redeem, oldest, 0) is Cause.DENIED
+    assert [tickets.redeem(each, 0) for each in kept] == list(range(1, MAX_TICKETS_PER_OWNER + 1))
+    assert tickets.redeem(others, 0) == "a"
