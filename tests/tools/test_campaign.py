@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import gpucache
+from gpucache.errors import Cause, Fault
 from gpucache.measuring.workload import await_memory
 from tests.support.forked import ForkedServer
 
@@ -126,14 +127,14 @@ def test_a_lease_and_a_holder_that_remain_are_leaks(server):
         segments = status["tiers"]["host"]["segments"] + hidden_segments
         return " ".join(judges.held_at_rest(status, segments, clients_are_gone))
 
-    def mover(lease):
+    def locate(positions):
         seen.append(held())
-        return contextlib.nullcontext(0)
+        raise Fault(Cause.CANCELLED, "the test has seen enough")
 
     seen = []
     await_memory(server)
     with shard.relay, server.connect(timeout=60) as client:
-        calls_of(client)._cache._move(bytes([7]) * 32, mover, is_fill=True)
+        calls_of(client)._cache._move(bytes([7]) * 32, locate, is_fill=True)
         for what in ("1 leases", "bytes filling", "tenants' credit"):
             assert what in seen[0]
         processes.until("the release", lambda: not held())

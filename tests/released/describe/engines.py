@@ -69,6 +69,7 @@ def _start_vllm(options):
     config = MagicMock()
     config.kv_transfer_config.kv_connector_extra_config = options
     config.kv_transfer_config.kv_load_failure_policy = "recompute"
+    config.speculative_config = None
     config.parallel_config.prefill_context_parallel_size = 1
     config.model_config.is_diffusion = config.model_config.enable_sleep_mode = False
     config.cache_config.prefix_caching_hash_algo = "sha256"
