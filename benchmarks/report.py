@@ -18,6 +18,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from serving_parts import results as serving_results
 from serving_parts import tables as serving_tables
+from serving_parts.caches import CACHES
 
 from gpucache.base.sizes import format_size
 from gpucache.measuring.rows import OURS
@@ -31,7 +32,6 @@ RACES = {
     "Get over TCP": ["TCP get, beside Mooncake Store", "TCP get"],
     "Put over TCP": ["TCP put, beside Mooncake Store", "TCP put"],
 }
-SERVING_COLUMNS = ["none", "offloading", "simple", "shared", "tcp", "gpu-tier", "resident"]
 
 Rows = dict[str, Any]
 
@@ -64,14 +64,14 @@ def inside_vllm() -> dict[str, str]:
     runs = serving_results.read(DOCS / "serving.json")
     columns = {name: (c.title, c) for run in runs for name, c in run.columns.items()}
     rows, units = runs[0].rows, serving_tables.TABLES
-    every = [columns[name] for name in SERVING_COLUMNS]
+    every = [columns[name] for name in CACHES if name in columns]
     waits = {"first_token_p50_ms": "median first token, ms", "gap_p99_ms": "p99 gap, ms"}
     return {
         "SERVING_SPEED": serving_tables.table(rows, every, units["Speed"]),
         "SERVING_WAITS": serving_tables.table(rows, every, waits),
         "SERVING_HEADLINE": serving_tables.table(
             {name: title.partition(":")[0] for name, title in rows.items()},
-            every[:-1],
+            every,
             units["Speed"],
             with_spread=False,
         ),
