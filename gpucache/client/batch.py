@@ -52,7 +52,8 @@ class Batch:
     each transfer is finished, unless it is in one of the batches that `run` returns.
 
     With `is_alone`, the batch has one transfer, whose result is final. A load then also waits for
-    the cold tier, and reports its layers if `by_layer`.
+    the cold tier. `is_urgent` marks a lone `load` or `save`, whose caller is likely to be waiting:
+    it spins for replies beside a GPU, and a load reports its layers.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Batch:
         *,
         is_load: bool,
         is_alone: bool,
-        by_layer: bool = False,
+        is_urgent: bool = False,
     ) -> None:
         self.states = states
         self.deadline = deadline.cancellable()
@@ -73,7 +74,7 @@ class Batch:
         self._owner = owner  # While this `PagedKV` lives, its client waits for it before it closes.
         self._ends = ends
         self.is_alone = is_alone
-        self._by_layer = by_layer
+        self._is_urgent = is_urgent
         self._members: list[_Member] = []
         self._executor: Executor | None = None
         self._lock = threading.Lock()
@@ -101,11 +102,10 @@ class Batch:
             page_ids,
             states[0].mark,
             ends.shards,
-            on_layers=states[0].layers_arrived if self._by_layer else None,
-            on_blocks=self._loaded if self.is_load and not self._by_layer else None,
+            on_layers=states[0].layers_arrived if self.is_load and self._is_urgent else None,
+            on_blocks=self._loaded if self.is_load and not self._is_urgent else None,
         )
-        # A caller that waits for layers wants the reply soonest. Other spins only take the GIL.
-        spin = self._by_layer and ends.pages.device is not None
+        spin = self._is_urgent and ends.pages.device is not None
         call = Call(ends.contract, not self.is_load, memory, self.deadline, spin, is_provisional)
         self._executor = ends.shards.transfer(call, keys)
         self._executor.ask_early()

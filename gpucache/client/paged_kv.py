@@ -111,7 +111,7 @@ class PagedKV:
             return []
         all_ids = np.concatenate([state.page_ids for state in states], axis=None)
         self._check(all_ids, distinct=is_load)
-        terms = {"is_load": is_load, "is_alone": is_alone, "by_layer": is_load and is_alone}
+        terms = {"is_load": is_load, "is_alone": is_alone, "is_urgent": is_alone}
         self._queue.add(Batch(self, ends, states, deadline, **terms), all_ids, stream)
         return [Transfer(state) for state in states]
 
