@@ -9,6 +9,7 @@ from gpucache.client.client import Client
 from gpucache.routing.owners import OneServer
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
+from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
 from gpucache.testing.simulation.workload import CONTRACTS
@@ -45,3 +46,8 @@ def test_a_slow_local_server_does_not_give_lookup_async_a_second_timeout():
         assert world.clock.time_s - began == pytest.approx(TIMEOUT_S)
 
     simulate(scenario)
+
+
+@pytest.mark.parametrize("seed", [285, 571])
+def test_two_backfills_of_one_chain_are_not_taken_for_a_retried_get(seed):
+    HostSimulation(seed).run()  # It raises an AssertionError that names any broken rule.

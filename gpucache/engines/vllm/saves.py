@@ -34,6 +34,7 @@ class SavePlanner:
         self._defers_saves = (
             config.cache_config.enable_prefix_caching and envs.VLLM_ENABLE_V1_MULTIPROCESSING
         )
+        self._most_step_tokens = config.scheduler_config.max_num_batched_tokens
         self._engine_cache = engine_cache
         self._requests = requests
         self._step = 0
@@ -62,8 +63,11 @@ class SavePlanner:
             if state.computed_tokens >= state.next_block_tokens or not may_defer:
                 is_decode = request.num_computed_tokens >= request.num_prompt_tokens
                 self.hold(state, may_defer=may_defer and is_decode)
+        # The held pages may be among the free ones, and the next step must not need them.
+        spare_tokens = (free_pages - len(self._held_page_ids)) * self._requests.unit_tokens
         may_hold = (
             may_defer
+            and spare_tokens > self._most_step_tokens
             and 0 < sum(scheduled.values()) < _MOST_HELD_TOKENS
             and time.monotonic() < self._held_since + HOLD_S
             and not any(group.has_window for group in self._requests.groups)

@@ -22,15 +22,19 @@ class SendChecker:
         self._world = world
         self._retries = retries
         self._sent: Counter[tuple[object, ...]] = Counter()
+        self._backfills: Counter[object] = Counter()
 
     def sent(self, shard: str, request: messages.Message) -> None:
         world, client_call = self._world, self._world.clock.task.client_call
         if isinstance(request, _ROUTED) and request.epoch:
             owners = set(world.owners(request.epoch, request.keys))
             world.require(owners == {shard}, "a shard was asked for a key that it does not own")
+        if isinstance(request, messages.ReservePut) and not request.epoch and not request.follows:
+            self._backfills[client_call] += 1  # One task makes backfill after backfill.
         if isinstance(request, messages.Get):
             # The leases of one transfer do not overlap, so the first key identifies a Get.
-            self._once((client_call, shard, request.keys[:KEY_BYTES]), "a Get was sent again")
+            get = (client_call, self._backfills[client_call], shard, request.keys[:KEY_BYTES])
+            self._once(get, "a Get was sent again")
         if isinstance(request, messages.Commit | messages.Invalidate):
             if not self._retries:
                 self._once((client_call, shard, request), "a mutation was sent again by default")

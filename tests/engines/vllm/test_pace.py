@@ -114,15 +114,25 @@ def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, mo
     monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
     monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
     monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
-    engine = start(pages=34)
+    long = prompt(30 * BLOCK, 1)
+    start().generate(long)  # A load of it takes all its pages in one step.
+    engine = start(pages=34, changes={"scheduler_config.max_num_batched_tokens": 11 * BLOCK})
     engine.run(until=engine.add(PROMPT).request.is_finished)
+    assert engine.scheduler.connector._scheduler._saves.holds_any
     if event == "sleep":
         engine.ranks[0].connector.unregister_kv_caches()
         engine.ranks[0].connector.restore_kv_caches()
         for tensor in engine.ranks[0].tensors.values():
             tensor.zero_()
-    engine.generate(prompt(30 * BLOCK if event == "reuse" else 5, 1), 3)
+    engine.generate(long if event == "reuse" else long[:5], 3)
     assert start().generate(PROMPT).hit == (10 * BLOCK if event == "reuse" else 0)
+
+
+def test_no_save_is_held_while_the_next_step_could_need_its_pages(start, monkeypatch):
+    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
+    engine, saves = start(pages=40), spy(monkeypatch, gpucache.PagedKV, "save_batch")
+    engine.run(until=engine.add(PROMPT).request.is_finished)
+    assert len(saves) == 1
 
 
 def test_an_engine_that_may_never_step_again_saves_each_block_at_once(start, monkeypatch):

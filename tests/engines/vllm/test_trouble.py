@@ -1,5 +1,6 @@
 """Evictions, outages, preemptions and aborts cost recomputation and nothing else."""
 
+import contextlib
 import os
 import random
 import signal
@@ -199,3 +200,37 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
     assert not engine.scheduler.connector._scheduler._requests.states
     assert any(job.request.num_preemptions for job in jobs)
     assert engine.ranks[0].connector._worker._client.stats.shared_bytes_read
+
+
+@pytest.mark.parametrize(("overlap", "pp"), [(False, 1), (True, 2)])
+def test_held_saves_store_no_wrong_byte_through_aborts_and_sleeps(start, monkeypatch, overlap, pp):
+    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
+    rng, jobs, changes = random.Random(1), [], {"scheduler_config.max_num_batched_tokens": 64}
+    engine = start(pages=34, overlap=overlap, pp=pp, changes=changes)
+    for number in range(300):
+        live, chance = [job for job in jobs if not job.request.is_finished()], rng.random()
+        if chance < 0.25 and len(live) < 6:
+            head = rng.choice(jobs).tokens[: rng.randrange(120)] if jobs else []
+            tail = prompt(rng.randrange(1, 70), number)
+            jobs.append(engine.add(head + tail, rng.choice([1, 2, 5, 20, 60])))
+        elif chance < 0.29 and live:
+            aborted = rng.choice(live).request.request_id
+            engine.scheduler.finish_requests(aborted, RequestStatus.FINISHED_ABORTED)
+        elif chance > 0.985 and not any(is_loading(job) for job in live):
+            sleep(engine)
+        engine.step()
+    engine.run()
+    fresh = start(pp=pp)
+    assert sum(fresh.generate(job.tokens).hit for job in jobs) > BLOCK * len(jobs)
+
+
+def sleep(engine):
+    while engine._under_way:
+        engine.collect()
+    with contextlib.suppress(RuntimeError):  # vLLM refuses while an aborted load has pages.
+        engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+        for rank in engine.ranks:
+            rank.connector.unregister_kv_caches()
+            for tensor in rank.tensors.values():
+                tensor.zero_()
+            rank.connector.restore_kv_caches()
