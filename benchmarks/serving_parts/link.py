@@ -75,16 +75,18 @@ class Link:
     def _start_shaper(self, ports: Sequence[int], bytes_per_s: float) -> list[int]:
         """Returns the shaper's port for each of these."""
         with contextlib.ExitStack() as stack:
-            doors = {port: stack.enter_context(socket.create_server((_HOST, 0))) for port in ports}
-            routes = [f"{door.fileno()}:{port}" for port, door in doors.items()]
+            listeners = {
+                port: stack.enter_context(socket.create_server((_HOST, 0))) for port in ports
+            }
+            routes = [f"{each.fileno()}:{port}" for port, each in listeners.items()]
             self._shaper = subprocess.Popen(
                 [sys.executable, "-I", shaper.__file__, str(bytes_per_s), *routes],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                pass_fds=[door.fileno() for door in doors.values()],
+                pass_fds=[each.fileno() for each in listeners.values()],
             )
-            return [door.getsockname()[1] for door in doors.values()]
+            return [each.getsockname()[1] for each in listeners.values()]
 
 
 def _rate(senders: list[socket.socket], receivers: list[socket.socket], size_bytes: int) -> float:

@@ -38,9 +38,8 @@ class Turns:
     def __init__(self, count: int) -> None:
         self._free = count
         self._lock = threading.Lock()
-        self._waiting: dict[
-            Deadline, list[_Waiter]
-        ] = {}  # The first call is the next to be served.
+        # The first call is the next to be served.
+        self._waiting: dict[Deadline, list[_Waiter]] = {}
 
     @contextlib.contextmanager
     def taken(

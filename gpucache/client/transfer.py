@@ -75,11 +75,10 @@ class Mark:
         self._pages = pages
         self._pause_s = pause_s
         self._event: int | None = None
-        self._is_done = True
+        self._is_done = False
 
     def record(self, stream: Any) -> None:
         self.stream, self._event = self._pages.mark(stream) or (None, None)
-        self._is_done = self._event is None
 
     def wait(self, deadline: Deadline) -> None:
         if not self._is_done and self._event is not None:

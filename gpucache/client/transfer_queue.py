@@ -218,10 +218,8 @@ class TransferQueue:
 
     def _has_credit(self, entry: _Entry, older: list[_Entry]) -> bool:
         credit_bytes = self._shards.credit_bytes()
-        short_bytes, most_bytes = (
-            _SHORT_CREDIT_SHARE * credit_bytes,
-            CALL_CREDIT_SHARE * credit_bytes,
-        )
+        short_bytes = _SHORT_CREDIT_SHARE * credit_bytes
+        most_bytes = CALL_CREDIT_SHARE * credit_bytes
         if entry.batch.size_bytes <= short_bytes:
             return True
         sizes = [each.batch.size_bytes for each in (entry, *older)]
@@ -229,12 +227,14 @@ class TransferQueue:
 
     def _is_too_late(self, entry: _Entry) -> bool:
         batch = entry.batch
+        if batch.is_load:
+            return False
         # One slow save may have met a pause of the server, so the quicker of two is the measure.
         needed_s = _SAVE_MARGIN * min(
             took_s * min(1, batch.size_bytes / size_bytes)
             for took_s, size_bytes in self._last_saves
         )
-        if batch.is_load or batch.deadline.at - time.monotonic() >= needed_s:
+        if batch.deadline.at - time.monotonic() >= needed_s:
             return False
         saves = (other for other in reversed(self._waiting) if not other.batch.is_load)
         return next(saves) is not entry

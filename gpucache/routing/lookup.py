@@ -85,7 +85,8 @@ class Lookup:
         self._found: Sources = np.zeros(len(keys) // KEY_BYTES, np.uint8)
 
     def run(self) -> Sources:
-        return self._block(self._steps(), [])
+        steps = self._steps()
+        return self._block(steps, next(steps, None))
 
     def start(self, threads: JobQueue, convert: Callable[[Sources], T]) -> Future[T]:
         """Begin without waiting. The lookup takes a thread only for a step that must block."""
@@ -139,7 +140,7 @@ class Lookup:
             while wait is not None:
                 if callable(wait):
                     wait()
-                elif wait and (control := wait[-1].control):
+                elif control := wait[-1].control:
                     control.read_inline(wait[-1].answers[-1])  # Listeners read the other replies.
                 wait = next(steps, None)
         return self._found

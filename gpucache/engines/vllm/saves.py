@@ -88,9 +88,8 @@ class SavePlanner:
 
     def _runs_of(self, state: RequestState, *, may_defer: bool) -> Iterator[BlockRun]:
         request, unit = state.request, self._requests.unit_tokens
-        if state.computed_tokens < state.saved_tokens + unit or not self._requests.is_cacheable(
-            request
-        ):
+        has_new_block = state.computed_tokens >= state.saved_tokens + unit
+        if not has_new_block or not self._requests.is_cacheable(request):
             return
         tokens = self._requests.whole_block_tokens(request, state.computed_tokens)
         state.next_block_tokens = tokens + unit

@@ -216,13 +216,15 @@ class Dispatcher:
         contract, keys, permission = _decode(request.contract), request.keys, Permission.READ
         if isinstance(request, m.ReservePut):
             permission = Permission.WRITE
-            find_missing = functools.partial(self.store.missing, holder.tenant, contract)
+            find_missing = functools.cache(
+                lambda: self.store.missing(holder.tenant, contract, request.keys)
+            )
             if 0 < request.most_blocks < len(keys) // KEY_BYTES and not len(keys) % KEY_BYTES:
                 admit(permission, namespaces=[contract.namespace])
-                if len(missing := find_missing(keys)) > request.most_blocks:
+                if len(missing := find_missing()) > request.most_blocks:
                     keys = keys[: missing[request.most_blocks] * KEY_BYTES]
             # Stored blocks do not move. If they counted, no chain could outgrow one second's bytes.
-            admit = functools.partial(admit, find_moving=functools.partial(find_missing, keys))
+            admit = functools.partial(admit, find_moving=find_missing)
         keys, limited = _admitted(admit, permission, [contract], keys, contract.block_bytes)
         return self._leasing.grant(holder, request, contract, keys, limited, now)
 
