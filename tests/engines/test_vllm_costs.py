@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gpucache import EngineBlockContract, Source
-from gpucache.engines.vllm.costs import Costs
-from gpucache.engines.vllm.groups import Group
+from gpucache.engines.vllm.scheduling.costs import Costs
+from gpucache.engines.vllm.scheduling.groups import Group
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 SHAPE = {"layers": 32, "kv_heads": 8, "head_dim": 128, "block_tokens": 16}

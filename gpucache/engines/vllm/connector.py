@@ -13,10 +13,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from gpucache.engines.vllm.scheduler import ConnectorScheduler
+from gpucache.engines.vllm.execution.worker import ConnectorWorker
+from gpucache.engines.vllm.options import check_options
+from gpucache.engines.vllm.scheduling.scheduler import ConnectorScheduler
+from gpucache.engines.vllm.startup.support import check_engine
 from gpucache.engines.vllm.stats import ConnectorStats
-from gpucache.engines.vllm.support import check_engine
-from gpucache.engines.vllm.worker import ConnectorWorker
 
 
 class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -29,6 +30,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        check_options(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config)
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = ConnectorScheduler(vllm_config)

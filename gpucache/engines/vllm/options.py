@@ -9,11 +9,8 @@ from gpucache import Client, ConfigError, Error, InvalidArgument, connect
 _OWN_OPTIONS = ("revision", "namespace", "always_load")
 
 
-def connect_with(options: Mapping[str, Any]) -> Client:
-    """`options` is `kv_connector_extra_config`. All but the connector's own go to `connect`.
-
-    A wrong option raises. A server that is down does not: its blocks count as missing.
-    """
+def check_options(options: Mapping[str, Any]) -> None:
+    """`options` is `kv_connector_extra_config`."""
     known = [*_OWN_OPTIONS, *inspect.signature(connect).parameters]
     if unknown := [name for name in options if name not in known]:
         raise ConfigError(
@@ -22,6 +19,10 @@ def connect_with(options: Mapping[str, Any]) -> Client:
         )
     if not isinstance(always := options.get("always_load", False), bool):
         raise ConfigError(f"always_load must be true or false, not {always!r:.60}")
+
+
+def connect_with(options: Mapping[str, Any]) -> Client:
+    """All options but the connector's own go to `connect`. A server that is down raises nothing."""
     return connect(**{name: value for name, value in options.items() if name not in _OWN_OPTIONS})
 
 

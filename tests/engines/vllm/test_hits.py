@@ -97,7 +97,7 @@ def test_a_chats_next_turn_hits_the_answer_too(start, overlap):
 
 @pytest.mark.parametrize("layers", MODELS, ids="+".join)
 def test_every_chunk_of_a_prefill_is_saved(start, layers, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 30)
     start(layers, changes={"scheduler_config.max_num_batched_tokens": 23}).generate(PROMPT)
     engine = start(layers)
     assert [engine.generate(PROMPT[: n * BLOCK + 1]).hit for n in (4, 10)] == [64, 160]

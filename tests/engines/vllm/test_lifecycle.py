@@ -8,7 +8,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.worker.gpu_worker import Worker
 
 import gpucache
-from gpucache.engines.vllm.weights import _WATCHED_METHODS
+from gpucache.engines.vllm.identity.weights import _WATCHED_METHODS
 from gpucache.testing import EmbeddedServer
 
 PROMPT, OTHER = prompt(10 * BLOCK + 5), prompt(10 * BLOCK + 5, 1)

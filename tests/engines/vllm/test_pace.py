@@ -9,8 +9,9 @@ from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
 import gpucache
-from gpucache.engines.vllm import GpucacheConnector, loads
-from gpucache.engines.vllm.costs import Costs
+from gpucache.engines.vllm import GpucacheConnector
+from gpucache.engines.vllm.scheduling import loads
+from gpucache.engines.vllm.scheduling.costs import Costs
 
 PROMPT = prompt(10 * BLOCK + 5)
 
@@ -97,7 +98,7 @@ def test_generated_blocks_are_saved_several_at_a_time_and_the_last_at_the_end(
 
 
 def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
     engine, saves = start(), spy(monkeypatch, gpucache.PagedKV, "save_batch")
     busy, prompts = engine.add(prompt(2, 9), 400), [prompt(BLOCK + 1, seed) for seed in range(4)]
     for tokens in prompts:
@@ -111,8 +112,8 @@ def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
 
 @pytest.mark.parametrize("event", ["reuse", "sleep"])
 def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, monkeypatch, event):
-    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
-    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 30)
     monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
     long = prompt(30 * BLOCK, 1)
     start().generate(long)  # A load of it takes all its pages in one step.
@@ -129,7 +130,7 @@ def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, mo
 
 
 def test_no_save_is_held_while_the_next_step_could_need_its_pages(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
     engine, saves = start(pages=40), spy(monkeypatch, gpucache.PagedKV, "save_batch")
     engine.run(until=engine.add(PROMPT).request.is_finished)
     assert len(saves) == 1
@@ -172,7 +173,7 @@ def test_last_blocks_are_not_saved_from_pages_that_changed_after_their_request(s
 
 
 def test_an_engine_that_is_far_ahead_of_its_saves_sheds_new_ones(start, gate, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_BACKLOG_S", 0)
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_BACKLOG_S", 0)
     engine, prompts = start(), [prompt(2 * BLOCK + 1, seed) for seed in range(6)]
     gate.clear()
     for tokens in prompts:
@@ -180,7 +181,7 @@ def test_an_engine_that_is_far_ahead_of_its_saves_sheds_new_ones(start, gate, mo
     gate.set()
     engine.run()
     assert engine.ranks[0].connector._worker._client.stats.faults == {"busy": 2}
-    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_BACKLOG_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_BACKLOG_S", 3600)
     assert [start().generate(tokens).hit for tokens in prompts] == [2 * BLOCK] * 4 + [0] * 2
 
 

@@ -13,7 +13,7 @@ from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
 import gpucache
-from gpucache.engines.vllm import loads
+from gpucache.engines.vllm.scheduling import loads
 from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -151,7 +151,7 @@ def saves(engine):
 
 
 def test_a_preempted_request_loads_what_it_had_computed(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 30)
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 30)
     engine = start(pages=34)
     jobs = [engine.add(prompt(10 * BLOCK, seed), 20 * BLOCK) for seed in range(2)]
     engine.run()
@@ -177,8 +177,8 @@ def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "narrow window")], ids=str)
 def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, overlap, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.worker.SAVE_GRACE_S", 0)
-    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 0)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
     rng, jobs = random.Random(5), []
     changes = {"scheduler_config.max_num_batched_tokens": 70}
     pages = 20 if layers == ("window",) else 48  # With so few, requests are preempted.
@@ -204,7 +204,7 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
 
 @pytest.mark.parametrize(("overlap", "pp"), [(False, 1), (True, 2)])
 def test_held_saves_store_no_wrong_byte_through_aborts_and_sleeps(start, monkeypatch, overlap, pp):
-    monkeypatch.setattr("gpucache.engines.vllm.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
     rng, jobs, changes = random.Random(1), [], {"scheduler_config.max_num_batched_tokens": 64}
     engine = start(pages=34, overlap=overlap, pp=pp, changes=changes)
     for number in range(300):

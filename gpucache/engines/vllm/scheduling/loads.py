@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpucache import Client, Error, Source
-from gpucache.engines.vllm.costs import Costs, whole_hit
 from gpucache.engines.vllm.messages import BlockRun, Load, WorkerReport
 from gpucache.engines.vllm.options import count_error
-from gpucache.engines.vllm.request_state import Lookup, Requests, RequestState
+from gpucache.engines.vllm.scheduling.costs import Costs, whole_hit
+from gpucache.engines.vllm.scheduling.request_state import Lookup, Requests, RequestState
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 LOOKUP_TIMEOUT_S = 1.0  # After this a request is computed, whatever the client's timeout is.

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpucache import KEY_BYTES, ConfigError, EngineBlockContract
-from gpucache.engines.vllm.groups import Group
-from gpucache.engines.vllm.loads import LoadPlanner
 from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
-from gpucache.engines.vllm.request_state import Requests
-from gpucache.engines.vllm.saves import SavePlanner
-from gpucache.engines.vllm.support import check_manager
+from gpucache.engines.vllm.scheduling.groups import Group
+from gpucache.engines.vllm.scheduling.loads import LoadPlanner
+from gpucache.engines.vllm.scheduling.request_state import Requests
+from gpucache.engines.vllm.scheduling.saves import SavePlanner
+from gpucache.engines.vllm.startup.support import check_manager
 
 _log = logging.getLogger("gpucache")
 

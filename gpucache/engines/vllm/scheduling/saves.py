@@ -11,7 +11,7 @@ from typing import Any
 from vllm import envs
 
 from gpucache.engines.vllm.messages import BlockRun
-from gpucache.engines.vllm.request_state import Requests, RequestState
+from gpucache.engines.vllm.scheduling.request_state import Requests, RequestState
 
 HOLD_S = 0.1
 # A save names its whole chain, so generated blocks are saved this many at a time, or as this share

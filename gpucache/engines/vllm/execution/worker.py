@@ -16,7 +16,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from gpucache import EngineBlockContract, Error, PagedKV, Source, Transfer
-from gpucache.engines.vllm.contract import contract_of, weights_of
+from gpucache.engines.vllm.execution.step_timer import StepTimer
+from gpucache.engines.vllm.identity.contract import contract_of, weights_of
+from gpucache.engines.vllm.identity.weights import watch_weights
 from gpucache.engines.vllm.messages import (
     FIRST_ERA,
     BlockRun,
@@ -27,10 +29,8 @@ from gpucache.engines.vllm.messages import (
 )
 from gpucache.engines.vllm.options import connect_with, count_error
 from gpucache.engines.vllm.pages import page_views
-from gpucache.engines.vllm.step_timer import StepTimer
-from gpucache.engines.vllm.support import layer_specs
+from gpucache.engines.vllm.startup.support import layer_specs
 from gpucache.engines.vllm.wait_budget import WaitBudget
-from gpucache.engines.vllm.weights import watch_weights
 
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
 # New saves are shed while one is this many seconds and steps old. In a longer queue, pages would

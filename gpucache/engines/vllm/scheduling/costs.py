@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache import Source
-from gpucache.engines.vllm.groups import Group, longest_hit
+from gpucache.engines.vllm.scheduling.groups import Group, longest_hit
 
 Sources = NDArray[np.uint8]  # a `Source` for each key
 BySource = dict[Source, int]  # a number of bytes for each source that has any

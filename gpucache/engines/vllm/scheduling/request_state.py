@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpucache.engines.vllm.costs import Hit
-from gpucache.engines.vllm.groups import Group
-from gpucache.engines.vllm.lora import Adapters
+from gpucache.engines.vllm.identity.lora import Adapters
 from gpucache.engines.vllm.messages import FIRST_ERA
+from gpucache.engines.vllm.scheduling.costs import Hit
+from gpucache.engines.vllm.scheduling.groups import Group
 
 
 @dataclass(frozen=True, slots=True)

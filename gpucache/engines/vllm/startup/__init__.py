@@ -1,0 +1,1 @@
+"""What each vLLM process checks before it serves. support.py refuses what cannot be served."""
