@@ -1,10 +1,10 @@
 """The hooks that vLLM calls, on its scheduler's thread or on a worker's model runner thread.
 
-Loads start before a step, and saves start after the step that computed their blocks. No hook does
-anything inside a forward pass, so the engine keeps its full CUDA graphs.
+Loads and saves start before a step. No hook does anything inside a forward pass, so the engine
+keeps its full CUDA graphs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -14,10 +14,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from gpucache.engines.vllm.execution.worker import ConnectorWorker
+from gpucache.engines.vllm.identity.media import mark_chosen_ids
 from gpucache.engines.vllm.options import check_options
 from gpucache.engines.vllm.scheduling.scheduler import ConnectorScheduler
+from gpucache.engines.vllm.startup.caches import check_caches
 from gpucache.engines.vllm.startup.support import check_engine
 from gpucache.engines.vllm.stats import ConnectorStats
+
+# vLLM's front end makes no connector, but it imports this module to check its config.
+mark_chosen_ids()
 
 
 class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -32,8 +37,9 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         check_options(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config)
+        check_caches(vllm_config, kv_cache_config)
         if role is KVConnectorRole.SCHEDULER:
-            self._scheduler = ConnectorScheduler(vllm_config)
+            self._scheduler = ConnectorScheduler(vllm_config, kv_cache_config)
         else:
             self._worker = ConnectorWorker(vllm_config, kv_cache_config)
 
@@ -72,7 +78,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler.set_workers(list(metadata.values()))
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.loads.on_arrival(request)
+        self._scheduler.on_arrival(request)
 
     def may_load_async(self, request: Any) -> bool:
         return bool(self._kv_transfer_config.is_kv_consumer)
@@ -80,7 +86,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.loads.tokens_to_load(request, num_computed_tokens)
+        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -101,10 +107,19 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def has_pending_push_work(self) -> bool:
         """While this is true vLLM keeps stepping, and does not go to sleep."""
-        return self._scheduler.is_saving
+        return not self._scheduler.saves.queue.is_empty
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.saves.will_free_pages()
+
+    def take_events(self) -> Iterable[Any]:
+        """This is the one hook that vLLM calls each time that it has taken a step's output."""
+        self._scheduler.on_accepted()
+        return ()
 
     def reset_cache(self) -> bool:
-        return self._scheduler.reset()
+        self._scheduler.reset()
+        return True
 
     # vLLM's workers call the following hooks.
 
@@ -130,10 +145,10 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """No wait is needed, because vLLM runs a request only after its whole load has ended."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """Layers are not saved one by one: `wait_for_save` starts the saves of whole blocks."""
+        """No layer is saved by itself: `handle_preemptions` starts the saves of whole blocks."""
 
     def wait_for_save(self) -> None:
-        self._worker.after_step(self._get_connector_metadata())
+        self._worker.after_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker.ended_loads(finished_req_ids)

@@ -11,18 +11,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from gpucache import EngineBlockContract, Source
 
-FIRST_ERA = b""
-"""An era is the time from one reset of the engine's cache to the next, and part of every key.
-
-All engines share the first era. Each later era is random, so only one engine can hit its blocks.
-"""
-
 
 @dataclass(frozen=True, slots=True)
 class Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """A worker's contracts, sent at start-up, since only a worker knows its layers' byte order."""
 
     contracts: dict[int, EngineBlockContract]  # by cache group
+    released_contracts: dict[int, EngineBlockContract]  # those of them that may be read too
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +27,7 @@ class BlockRun:
     group: int
     keys: list[bytes]
     page_ids: list[int]
-    step: int = 0  # for a save, the number of the last plan that computed into these pages
+    is_released: bool = False  # whether the keys are of the first release's contract
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +42,24 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
+class Save:
+    """Blocks that a step has computed, and whose output vLLM has accepted."""
+
+    number: int  # Every worker reports this when the save has ended.
+    run: BlockRun
+    step: int  # the number of the latest plan at the time when the pages were known to be right
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
-    """What the scheduler tells every worker in each step."""
+    """What the scheduler tells every worker in each step. All of it starts before the step."""
 
     number: int  # It counts from 1.
-    era: bytes | None  # None while nothing may be read or written
+    weights: bytes | None  # their name, or None while nothing may be read or written
     computes: bool  # whether the step runs a forward pass
-    reused_page_ids: set[int]  # The step overwrites these pages, so their saves must end first.
+    needed_page_ids: set[int]  # The engine needs these pages, so their saves must end now.
     loads: list[Load]
-    earlier_saves: list[BlockRun]  # These start before the step, since it reuses their pages.
-    saves: list[BlockRun]
+    saves: list[Save]
     timed_tokens: int  # the step's tokens if the workers are to time it, or else 0
 
 
@@ -64,15 +67,15 @@ class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
 class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """What a worker tells the scheduler when it has measured or ended something."""
 
-    saves_ended: int
-    outdated_eras: frozenset[bytes | None]  # the eras during which the weights changed
+    ended_saves: list[int]
+    outdated_weights: frozenset[bytes | None]  # the names that an update has made wrong
     load_times: list[tuple[Source, int, float]]  # each with its bytes and its seconds
     step_times: list[tuple[int, float]]  # each with its tokens and its seconds
 
     def aggregate(self, other: Self) -> "WorkerReport":
         return WorkerReport(
-            self.saves_ended + other.saves_ended,
-            self.outdated_eras | other.outdated_eras,
+            self.ended_saves + other.ended_saves,
+            self.outdated_weights | other.outdated_weights,
             self.load_times + other.load_times,
             self.step_times + other.step_times,
         )

@@ -6,7 +6,8 @@ from typing import Any
 
 from gpucache import Client, ConfigError, Error, InvalidArgument, connect
 
-_OWN_OPTIONS = ("revision", "namespace", "always_load")
+_SWITCHES = ("always_load", "trust_media_uuids")
+_OWN_OPTIONS = ("revision", "namespace", *_SWITCHES)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -17,8 +18,9 @@ def check_options(options: Mapping[str, Any]) -> None:
             f"kv_connector_extra_config has no option {unknown[0]!r:.60}; "
             f"it takes {', '.join(known)}"
         )
-    if not isinstance(always := options.get("always_load", False), bool):
-        raise ConfigError(f"always_load must be true or false, not {always!r:.60}")
+    for name in _SWITCHES:
+        if not isinstance(value := options.get(name, False), bool):
+            raise ConfigError(f"{name} must be true or false, not {value!r:.60}")
 
 
 def connect_with(options: Mapping[str, Any]) -> Client:

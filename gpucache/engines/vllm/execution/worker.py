@@ -1,11 +1,12 @@
 """Runs the scheduler's plans in a worker. It runs on the model runner's thread.
 
-A save does not hold its pages, so it can neither starve the engine nor make a reset fail. The
-plan names the pages that a step reuses instead, and a save that still reads one is cancelled.
+A save must not starve the engine. The plan names the pages that the engine needs, and a save that
+still reads one is cancelled.
 """
 
 import contextlib
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,25 +18,29 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from gpucache import EngineBlockContract, Error, PagedKV, Source, Transfer
 from gpucache.engines.vllm.execution.step_timer import StepTimer
-from gpucache.engines.vllm.identity.contract import contract_of, weights_of
-from gpucache.engines.vllm.identity.weights import watch_weights
+from gpucache.engines.vllm.execution.updates import watch_updates
+from gpucache.engines.vllm.identity.contract import contract_of
+from gpucache.engines.vllm.identity.released import released_contract
 from gpucache.engines.vllm.messages import (
-    FIRST_ERA,
     BlockRun,
     Handshake,
     Load,
+    Save,
     StepPlan,
     WorkerReport,
 )
 from gpucache.engines.vllm.options import connect_with, count_error
 from gpucache.engines.vllm.pages import page_views
-from gpucache.engines.vllm.startup.support import layer_specs
+from gpucache.engines.vllm.startup.caches import layer_specs
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
 # New saves are shed while one is this many seconds and steps old. In a longer queue, pages would
 # be reused in the middle of their saves. The steps allow for those still queued on the GPU.
 SAVE_BACKLOG_S, _SAVE_BACKLOG_STEPS = 1.0, 4
+RESET_GRACE_S = 1.0  # the longest that a reset waits for the saves that hold pages
+
+connector_workers: "weakref.WeakSet[ConnectorWorker]" = weakref.WeakSet()  # those in this process
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,25 +65,24 @@ class ConnectorWorker:
 
     `GpucacheConnector` calls it on the model runner's thread, and the client's threads do the
     copying. A transfer that fails raises nothing: a load reports its missing pages, which vLLM
-    recomputes, and a save reports that it has ended. After a change of weights, no transfer starts
-    and no loaded block is used until the scheduler's plan has another era.
+    recomputes, and a save reports that it has ended. After an update of weights, no transfer
+    starts and no loaded block is used until the weights have been named again.
     """
 
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
-        weights_of(config)  # An unknown revision must raise before vLLM spends minutes on graphs.
-        self._config = config
+        self.config = config
         self._kv_cache_config = kv_cache_config
         self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
         self._is_first_replica = config.parallel_config.rank % kv_cache_config.kv_tp_replicas == 0
         self._layers: dict[int, tuple[EngineBlockContract, list[torch.Tensor]]] = {}  # by group
-        self._pages: dict[int, PagedKV] = {}
+        self._released_contracts: dict[int, EngineBlockContract] = {}
+        self._pages: dict[tuple[int, bool], PagedKV] = {}  # by group, and whether they are released
         self._loads: dict[str, tuple[Load, list[_RunTransfer]]] = {}
-        self._saves: list[_RunTransfer] = []
+        self._saves: dict[int, _RunTransfer] = {}  # by number
         self._failed_page_ids: set[int] = set()
-        self._era: bytes | None = FIRST_ERA
-        # A new era is tied to the weights at its first forward pass, so they may change until then.
-        self._era_has_weights = True
-        self._outdated = False  # whether the weights have changed during this era
+        self._weights: bytes | None = None
+        self._outdated = False  # whether the weights were updated since they were named
+        self._replaced_adapter_ids: set[int] = set()
         self._passes = 0
         self._plan_number = self._closed_after = 0  # What the pages held until that plan is lost.
         self._grace = WaitBudget(SAVE_GRACE_S)
@@ -88,7 +92,8 @@ class ConnectorWorker:
         self._timer = StepTimer(on_gpu=on_gpu)
         if on_gpu:
             self._client.prepare_gpu(torch.cuda.current_device())
-        watch_weights(resolve_obj_by_qualname(config.parallel_config.worker_cls), self)
+        watch_updates(resolve_obj_by_qualname(config.parallel_config.worker_cls), self)
+        connector_workers.add(self)
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         self.close_pages()
@@ -100,15 +105,21 @@ class ConnectorWorker:
                 views = page_views(
                     [kv_caches[name] for name in specs], [s.num_states for s in specs.values()]
                 )
-                contract = contract_of(self._config, index, specs, views, kv_config.kv_tp_replicas)
+                contract = contract_of(self.config, index, specs, views, kv_config.kv_tp_replicas)
                 self._layers[index] = contract, views.layers
+                # The first release refused the models whose pages vLLM zeroes.
+                released = released_contract(self.config, contract)
+                if released and not kv_config.needs_kv_cache_zeroing:
+                    self._released_contracts[index] = released
         self.open_pages()
 
     def open_pages(self) -> None:
         for group, (contract, layers) in self._layers.items():
-            if group not in self._pages:
-                blocks = self._client.cache(contract)
-                self._pages[group] = blocks.register(layers, page_axis=0)
+            contracts = {False: contract, True: self._released_contracts.get(group)}
+            for is_released, each in contracts.items():
+                if each and (group, is_released) not in self._pages:
+                    pages = self._client.cache(each).register(layers, page_axis=0)
+                    self._pages[group, is_released] = pages
 
     def close_pages(self) -> None:
         """When this returns, nothing touches the engine's memory."""
@@ -117,31 +128,50 @@ class ConnectorWorker:
             self._pages.popitem()[1].close()
 
     def handshake(self) -> Handshake:
-        return Handshake({group: contract for group, (contract, _) in self._layers.items()})
+        contracts = {group: contract for group, (contract, _) in self._layers.items()}
+        return Handshake(contracts, self._released_contracts)
 
-    def before_weights_change(self) -> None:
-        if self._era_has_weights:
-            self._outdated = True
-            self._cancel_all()
+    def before_update(self, adapter_id: int | None) -> None:
+        self._outdated = True
+        if adapter_id is not None:
+            self._replaced_adapter_ids.add(adapter_id)
+
+    def take_updates(self) -> set[int]:
+        """Call this when the weights are named. Returns the ids of the replaced adapters."""
+        replaced, self._replaced_adapter_ids, self._outdated = (
+            self._replaced_adapter_ids,
+            set(),
+            False,
+        )
+        return replaced
 
     def before_step(self, plan: StepPlan) -> None:
-        if plan.era != self._era:
-            self._cancel_all()
-            self._era, self._era_has_weights, self._outdated = plan.era, False, False
-        self._era_has_weights |= plan.computes
+        if plan.weights != self._weights:
+            self._cancel_loads()
+            self._weights = plan.weights
         self._passes += plan.computes
         self._plan_number = plan.number
-        self._save(plan.earlier_saves)
-        if plan.reused_page_ids:
-            self._end_saves_of(plan.reused_page_ids)
+        self.save(plan.saves)
+        if plan.needed_page_ids:
+            self._end_saves_of(plan.needed_page_ids)
         # A load follows the work that is on the stream now, so it need not wait for this step.
         if plan.loads:
             self._load(plan.loads)
         self._timer.begin(plan.timed_tokens)
 
-    def after_step(self, plan: StepPlan) -> None:
+    def after_step(self) -> None:
         self._timer.end()
-        self._save(plan.saves)
+
+    def save(self, saves: list[Save]) -> None:
+        """A save that is shed or left to a replica is reported too, as the scheduler awaits all."""
+        self._saves.update((each.number, _RunTransfer(each.run, None)) for each in saves)
+        intact = [each for each in saves if each.step > self._closed_after]
+        if intact and self._is_first_replica and self._has_room_for_saves():
+            started = self._start(PagedKV.save_batch, [each.run for each in intact])
+            self._saves.update(zip((each.number for each in intact), started, strict=True))
+
+    def end_saves(self) -> None:
+        _end([each.transfer for each in self._saves.values() if each.transfer], RESET_GRACE_S)
 
     def ended_loads(self, finished_request_ids: Iterable[str]) -> Any:
         for aborted in self._loads.keys() & finished_request_ids:
@@ -159,7 +189,7 @@ class ConnectorWorker:
                 self._failed_page_ids.update(missing)
             elif missing:
                 results.failed_recving.add(load.request_id)
-            if self._config.parallel_config.rank == 0:  # Other ranks would repeat its figures.
+            if self.config.parallel_config.rank == 0:  # Other ranks would repeat its figures.
                 self._note_time(load, parts, len(missing))
         return results
 
@@ -168,20 +198,16 @@ class ConnectorWorker:
         return failed
 
     def report(self) -> WorkerReport | None:
-        saves, self._saves = self._saves, []
-        for save in saves:
-            if save.done():
-                self._usable_blocks(save)
-            else:
-                self._saves.append(save)
-        ended = len(saves) - len(self._saves)
+        ended = [number for number, save in self._saves.items() if save.done()]
+        for number in ended:
+            self._usable_blocks(self._saves.pop(number))
         step_times = self._timer.take()
         if not (ended or self._outdated or self._load_times or step_times):
             return None
         load_times = [(source, *sums) for source, sums in self._load_times.items()]
         self._load_times = {}
-        eras = frozenset([self._era] if self._outdated else [])
-        return WorkerReport(ended, eras, load_times, step_times)
+        outdated = frozenset([self._weights] if self._outdated else [])
+        return WorkerReport(ended, outdated, load_times, step_times)
 
     def close(self) -> None:
         self._client.close()
@@ -194,16 +220,8 @@ class ConnectorWorker:
         for load, own in zip(loads, runs, strict=True):
             self._loads[load.request_id] = load, [next(started) for _ in own]
 
-    def _save(self, runs: list[BlockRun]) -> None:
-        """A save that is shed or left to a replica is reported too, as the scheduler counts all."""
-        intact = [run for run in runs if run.step > self._closed_after]
-        if intact and self._is_first_replica and self._has_room_for_saves():
-            self._saves += self._start(PagedKV.save_batch, intact)
-            runs = [run for run in runs if run.step <= self._closed_after]
-        self._saves += [_RunTransfer(run, None) for run in runs]
-
     def _has_room_for_saves(self) -> bool:
-        oldest = next((save for save in self._saves if not save.done()), None)
+        oldest = next((save for save in self._saves.values() if not save.done()), None)
         if (
             oldest is None
             or self._passes - oldest.passes < _SAVE_BACKLOG_STEPS
@@ -218,10 +236,14 @@ class ConnectorWorker:
     ) -> list[_RunTransfer]:
         """Starts the runs as one batch for each cache group, and returns them in their order."""
         transfers: dict[int, Transfer] = {}
-        for group, pages in () if self._outdated else self._pages.items():
-            own = {n: (run.keys, run.page_ids) for n, run in enumerate(runs) if run.group == group}
+        for place, pages in () if self._outdated else self._pages.items():
+            own = {
+                n: (run.keys, run.page_ids)
+                for n, run in enumerate(runs)
+                if (run.group, run.is_released) == place
+            }
             try:
-                transfers.update(zip(own, move(pages, own.values()), strict=True))
+                transfers.update(zip(own, move(pages, own.values()) if own else (), strict=True))
             except Error as error:
                 count_error(self._client, error)
         now = time.monotonic()
@@ -255,22 +277,24 @@ class ConnectorWorker:
         """Gives the saves that read these pages a moment to finish, and then cancels them."""
         reading = [
             save.transfer
-            for save in self._saves
+            for save in self._saves.values()
             if save.transfer and not save.done() and not page_ids.isdisjoint(save.run.page_ids)
         ]
         if not reading:
             return
         began_at = time.monotonic()
-        until = began_at + self._grace.left_s(began_at)
-        for transfer in reading:
-            with contextlib.suppress(TimeoutError, Error):
-                transfer.result(max(0, until - time.monotonic()))
-            transfer.cancel()
+        _end(reading, self._grace.left_s(began_at))
         self._grace.spend(time.monotonic() - began_at)
 
-    def _cancel_all(self) -> None:
-        for part in [
-            *self._saves,
-            *(each for _, parts in self._loads.values() for each in parts),
-        ]:
-            part.cancel()
+    def _cancel_loads(self) -> None:
+        for _, parts in self._loads.values():
+            for part in parts:
+                part.cancel()
+
+
+def _end(transfers: Iterable[Transfer], wait_s: float) -> None:
+    until = time.monotonic() + wait_s
+    for transfer in transfers:
+        with contextlib.suppress(TimeoutError, Error):
+            transfer.result(max(0, until - time.monotonic()))
+        transfer.cancel()

@@ -1,42 +1,25 @@
-"""Derives a rank's contract for each cache group from vLLM's config. A worker runs it at start."""
+"""Derives a rank's contract for each cache group from vLLM's config. A worker runs it at start.
+
+A contract names neither the model nor its weights. The weights' name is part of every key instead,
+so an engine keeps its contracts and its registered pages when its weights change.
+"""
 
 import hashlib
 import json
 import os
 import platform
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import vllm
 
-from gpucache import ConfigError, EngineBlockContract
+from gpucache import EngineBlockContract
 from gpucache.engines.vllm.pages import PageViews
+from gpucache.engines.vllm.startup.caches import holds_state
 
-# Offline, vLLM swaps a hub name for the path of its snapshot.
-_SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
+_NO_REVISION = "by content"
 _MEDIA_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
-
-
-def weights_of(config: Any) -> tuple[str, str]:
-    """The model's name, and the revision of its weights."""
-    model = config.model_config
-    name, commit = model.model, getattr(model.revision, "resolved", None)
-    if snapshot := _SNAPSHOT.search(name):
-        name, commit = snapshot["name"].replace("--", "/"), snapshot["commit"]
-    if model.model_weights:  # The weights are elsewhere, and `model` names only the config.
-        name, commit = model.model_weights, None
-    if config.load_config.load_format == "model_share":
-        commit = None  # The weights are copied from a live engine, which may have updated them.
-    revision = config.kv_transfer_config.get_from_extra_config("revision", commit)
-    if revision is None:
-        raise ConfigError(
-            f"cannot tell which weights {name!r:.200} has; add "
-            '"kv_connector_extra_config": {"revision": "NAME"} to --kv-transfer-config, '
-            "with a new name whenever the weights change"
-        )
-    return name, revision
 
 
 def contract_of(
@@ -46,15 +29,15 @@ def contract_of(
     parallel, model, first = config.parallel_config, config.model_config, next(iter(specs.values()))
     stage, tp_rank = divmod(parallel.rank, parallel.tensor_parallel_size)
     cp_size = parallel.decode_context_parallel_size if first.dcp_sharded else 1
-    name, revision = weights_of(config)
+    options, is_state = config.kv_transfer_config.kv_connector_extra_config, holds_state(first)
     kv_dtype = config.cache_config.cache_dtype
     return EngineBlockContract(
-        model=name,
-        revision=revision,
+        model=model.architecture,
+        revision=options.get("revision", _NO_REVISION),
         dtype=model.dtype if kv_dtype == "auto" else kv_dtype,
         layers=len(specs),
-        kv_heads=first.num_kv_heads,
-        head_dim=first.head_size,
+        kv_heads=1 if is_state else first.num_kv_heads,
+        head_dim=1 if is_state else first.head_size,
         block_tokens=first.block_size * cp_size,
         layer_bytes=views.layer_bytes,
         tp_rank=tp_rank // replicas,
@@ -63,12 +46,12 @@ def contract_of(
         pp_size=parallel.pipeline_parallel_size,
         cp_rank=tp_rank % cp_size,
         cp_size=cp_size,
-        namespace=config.kv_transfer_config.get_from_extra_config("namespace", "default"),
+        namespace=options.get("namespace", "default"),
         extra={
             "engine": f"vllm {vllm.__version__}",
             "group": group,
             "spec": type(first).__name__,
-            "layer_specs": _digest([(name, repr(spec)) for name, spec in specs.items()]),
+            "layer_specs": digest([(name, repr(spec)) for name, spec in specs.items()]),
             "byte_order": views.byte_order,
             "attention": _backends(config, specs),
             "device": _device_kind(views.layers[0].device),
@@ -86,14 +69,14 @@ def _engine_identity(config: Any) -> dict[str, str | int | bool]:
     identity = {
         "model_dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization or "none",
-        "config": _digest([hf_config, getattr(model, "quantization_config", None), media]),
+        "config": digest([hf_config, getattr(model, "quantization_config", None), media]),
         "max_model_len": model.max_model_len,  # LongRoPE picks its frequencies by this length.
         # Engines that hash differently miss anyway. These fields let `gpucache status` say why.
         "hash": config.cache_config.prefix_caching_hash_algo,
-        "hash_seed": _digest(os.environ.get("PYTHONHASHSEED")),
+        "hash_seed": digest(os.environ.get("PYTHONHASHSEED")),
     }
     if settings := _upstream_settings(config):
-        identity["upstream"] = _digest(settings)
+        identity["upstream"] = digest(settings)
     if config.load_config.load_format == "dummy":
         identity["dummy_weights_seed"] = str(model.seed)
     if draft is not None:
@@ -129,7 +112,7 @@ def _device_kind(device: torch.device) -> str:
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}{amx}"
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     text = json.dumps(value, sort_keys=True, default=_plain)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 

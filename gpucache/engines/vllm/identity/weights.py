@@ -1,49 +1,120 @@
-"""Notices changes of weights, which vLLM does not tell a connector. A worker's thread runs it."""
+"""Names the weights that one of vLLM's workers holds. The model runner's thread runs it."""
 
-import functools
+import hashlib
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
-# Each method of vLLM's worker maps to a test of whether a call's arguments change the weights.
-_WATCHED_METHODS: dict[str, Callable[..., bool]] = {
-    **dict.fromkeys(
-        ["reload_weights", "reset_weights", "update_weights", "finish_weight_update"],
-        lambda *_, **__: True,
-    ),
-    "add_lora": lambda _, lora_request: lora_request.load_inplace,
-}
+import torch
+from vllm.distributed import get_dp_group
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.parameter import SharedWeightParameter
 
+from gpucache.engines.vllm.identity.files import checkpoint_stamp
+from gpucache.engines.weights import name_weights
 
-class Watcher(Protocol):
-    def before_weights_change(self) -> None: ...
-
-
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
-
-
-def watch_weights(worker_class: type, watcher: Watcher) -> None:
-    """Tells `watcher` before each change of weights in this process, for as long as it lives.
-
-    vLLM calls its workers' methods by name, so wrappers on their class see every call.
-    """
-    _wrap_once(worker_class)
-    _watchers.add(watcher)
+Tensors = Iterator[tuple[str, torch.Tensor]]
+_PROBE_ROWS = 256
+# A packed weight cannot be written to, so its name holds for as long as its function lives.
+_packed_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def _wrap_once(worker_class: type) -> None:
-    for name, changes in _WATCHED_METHODS.items():
-        if method := getattr(worker_class, name, None):
-            setattr(worker_class, name, _announced(method, changes))
+@dataclass(frozen=True, slots=True)
+class RankWeights:
+    """What a worker can say of the weights that decide its engine's KV."""
+
+    name: str  # of those that it can read at any time
+    why_partial: str | None = None  # why those are not all
+    rest: str | None = None  # identifies the others as they were loaded; known only at the start
 
 
-def _announced(method: Callable[..., Any], changes: Callable[..., bool]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def announce_and_call(*args: Any, **kwargs: Any) -> Any:
-        if changes(*args, **kwargs):
-            for watcher in _watchers:
-                watcher.before_weights_change()
-        return method(*args, **kwargs)
+def weights_of(worker: Any, *, at_start: bool) -> RankWeights:
+    """Raises ValueError in the middle of an update that has taken tensors away."""
+    config, parallel = worker.vllm_config, worker.vllm_config.parallel_config
+    modules = [*worker.get_model().named_modules()]
+    if (draft := worker.get_draft_model()) is not None:
+        modules += draft.named_modules(prefix="draft")
+    if unreadable := _why_unreadable(config, modules):
+        name = "" if _is_prefetched(config) else _name(modules)
+        return RankWeights(name, unreadable, checkpoint_stamp(config) if at_start else None)
+    experts = [each for each in modules if isinstance(each[1], RoutedExperts)]
+    if not experts or not (parallel.enable_eplb or parallel.data_parallel_size > 1):
+        return RankWeights(_name(modules))
+    name = _name([each for each in modules if not isinstance(each[1], RoutedExperts)])
+    why = "vLLM moves experts, or keeps them in other data-parallel engines"
+    return RankWeights(name, why, _all_experts(parallel, _name(experts)) if at_start else None)
 
-    return announce_and_call
+
+def _all_experts(parallel: Any, own_name: str) -> str:
+    """Data-parallel engines start together. Later, a collective call could wait for ever."""
+    names = [own_name] * parallel.data_parallel_size
+    if len(names) > 1:
+        torch.distributed.all_gather_object(names, own_name, get_dp_group().cpu_group)
+    return " ".join(names)
+
+
+def _why_unreadable(config: Any, modules: list[tuple[str, Any]]) -> str | None:
+    if _is_prefetched(config):
+        return "vLLM keeps layers off the GPU between their turns"
+    if config.parallel_config.enable_elastic_ep:
+        return "experts lie in other engines, which come and go"
+    for name, module in modules:
+        if isinstance(module, LinearBase | RoutedExperts) and not _is_packed(module):
+            # Scales and biases are far smaller than the matrix, even at one bit for each weight.
+            size_bytes = sum(each.nbytes for _, each in _tensors(module.named_modules()))
+            if 8 * size_bytes < _least_weights(module):
+                return f"the kernel of {name} keeps its weights to itself"
+    return None
+
+
+def _is_prefetched(config: Any) -> bool:
+    return bool(config.offload_config.prefetch.offload_group_size)
+
+
+def _least_weights(module: Any) -> int:
+    if isinstance(module, LinearBase):
+        return int(module.input_size * module.output_size // module.tp_size)
+    shape = module.moe_config
+    matrix = shape.hidden_dim * shape.intermediate_size_per_partition
+    return int(2 * shape.num_local_experts * matrix)
+
+
+def _name(modules: list[tuple[str, Any]]) -> str:
+    packed = [_packed_name(module) for _, module in modules if _is_packed(module)]
+    return hashlib.sha256("".join([name_weights(_tensors(modules)), *packed]).encode()).hexdigest()
+
+
+def _tensors(modules: Iterable[tuple[str, Any]]) -> Tensors:
+    """What a checkpoint would hold. Other buffers are scratch, or follow from the config."""
+    seen = set()
+    for path, module in modules:
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or name in module._non_persistent_buffers_set or id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            # With LoRA enabled, vLLM wraps each layer that an adapter could change.
+            label = f"{path.replace('.base_layer', '')}.{name}"
+            if isinstance(tensor, SharedWeightParameter):
+                yield from ((f"{label}.{n}", part) for n, part in tensor.partitions.items())
+            else:
+                yield label, tensor
+
+
+def _is_packed(module: Any) -> bool:
+    """Whether vLLM gave the layer's weight to a CPU kernel, and kept only a function."""
+    return "cpu_linear" in vars(module) and not module.weight.numel()
+
+
+def _packed_name(module: Any) -> str:
+    """Reads the weight back exactly, as its product with the identity matrix."""
+    if (multiply := module.cpu_linear) not in _packed_names:
+        width = getattr(module, "input_size_per_partition", module.input_size)
+        names = []
+        for first in range(0, width, _PROBE_ROWS):
+            rows = torch.arange(first, min(first + _PROBE_ROWS, width))
+            identity = torch.nn.functional.one_hot(rows, width).to(module.weight.dtype)
+            names.append(name_weights([("", multiply(identity, module.weight, None))]))
+        _packed_names[multiply] = "".join(names)
+    return _packed_names[multiply]

@@ -1,4 +1,4 @@
-"""Decides which blocks of vLLM's cache groups make a hit, and which are worth saving.
+"""The kinds of cache group in vLLM, and which of their blocks make a hit.
 
 The scheduler's thread runs it. It does no I/O and does not import vLLM.
 """
@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from gpucache import EngineBlockContract
 
 StoredFlags = NDArray[np.bool_]  # for each key, whether its block is stored
-_LONGER_THAN_ANY_WINDOW_TOKENS = 1 << 40
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Layers that share a block table: those with full attention, or those with one window."""
+    """Layers that share a block table."""
 
     index: int
     contracts: Sequence[EngineBlockContract]  # one for each rank with bytes of its own
@@ -28,10 +27,6 @@ class Group:
     @property
     def block_tokens(self) -> int:
         return self.contracts[0].block_tokens
-
-    @property
-    def has_window(self) -> bool:
-        return self.skipped_tokens(_LONGER_THAN_ANY_WINDOW_TOKENS) > 0
 
     def extend_keys(
         self, keys: list[bytes], prefix: bytes, hashes: Sequence[bytes], tokens: int
@@ -47,34 +42,54 @@ class Group:
         first = max(local_tokens, self.skipped_tokens(tokens))
         return slice(first // self.block_tokens, -(-tokens // self.block_tokens))
 
-    def worth_saving(
-        self, saved_tokens: int, tokens: int, page_ids: Sequence[int], null_id: int
-    ) -> slice:
-        """The blocks to save: the whole chain under full attention, and the new ones of a window.
+    def most_tokens(self, stored: StoredFlags, local_tokens: int, tokens: int) -> int:
+        """`tokens` if this group can continue after them, or else a bound on where it can."""
+        needed = self.needed(local_tokens, tokens)
+        if stored[needed].all():
+            return tokens
+        # Any hit that ends between this gap and `tokens` would need the gap too.
+        return int(needed.start + stored[needed].argmin()) * self.block_tokens
 
-        The server needs the whole chain to evict its tail first. A window's older pages are left
-        out because vLLM reuses them next, which would cancel the save.
-        """
-        start = stop = tokens // self.block_tokens
-        if not self.has_window:
-            return slice(0, stop)
-        while start > saved_tokens // self.block_tokens and page_ids[start - 1] != null_id:
-            start -= 1
-        return slice(start, stop)
+
+class FullGroup(Group):
+    """Full attention, which needs every block. A sparse-attention indexer belongs here too."""
+
+
+class WindowGroup(Group):
+    """A sliding window or chunked attention, which needs only the blocks that it still sees."""
+
+
+class StateGroup(Group):
+    """Recurrent state. A block is the state after its last token, and no other block is needed."""
+
+    def most_tokens(self, stored: StoredFlags, local_tokens: int, tokens: int) -> int:
+        found = np.flatnonzero(stored[: tokens // self.block_tokens])
+        return int(found[-1] + 1) * self.block_tokens if len(found) else 0
+
+
+KINDS_BY_MANAGER: dict[str, type[Group]] = {
+    "FullAttentionManager": FullGroup,
+    "SlidingWindowManager": WindowGroup,
+    "ChunkedLocalAttentionManager": WindowGroup,
+    "MambaManager": StateGroup,
+}
 
 
 def longest_hit(groups: Sequence[Group], stored: Sequence[StoredFlags], local_tokens: int) -> int:
     """The longest prefix, in tokens, for which every group has the blocks that it needs."""
     unit = math.lcm(*(group.block_tokens for group in groups))
-    tokens = len(stored[0]) * groups[0].block_tokens
+    tokens = len(stored[0]) * groups[0].block_tokens // unit * unit
     while tokens > local_tokens:
         before = tokens
         for group, flags in zip(groups, stored, strict=True):
-            needed = group.needed(local_tokens, tokens)
-            if not flags[needed].all():
-                # Any hit that ends between this gap and `tokens` would need the gap too.
-                gap = needed.start + int(flags[needed].argmin())
-                tokens = gap * group.block_tokens // unit * unit
+            if tokens > local_tokens:
+                tokens = group.most_tokens(flags, local_tokens, tokens) // unit * unit
         if tokens == before:
             return tokens
     return local_tokens
+
+
+def fork_tokens(groups: Sequence[Group], stored: Sequence[StoredFlags], local_tokens: int) -> int:
+    """How far the request agrees with earlier ones, which only full attention's blocks show."""
+    full = [each for each in groups if isinstance(each, FullGroup)]
+    return longest_hit(full, [stored[each.index] for each in full], local_tokens) if full else 0

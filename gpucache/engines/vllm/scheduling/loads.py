@@ -10,8 +10,10 @@ import numpy as np
 from gpucache import Client, Error, Source
 from gpucache.engines.vllm.messages import BlockRun, Load, WorkerReport
 from gpucache.engines.vllm.options import count_error
-from gpucache.engines.vllm.scheduling.costs import Costs, whole_hit
-from gpucache.engines.vllm.scheduling.request_state import Lookup, Requests, RequestState
+from gpucache.engines.vllm.scheduling.costs import Costs, Hit, whole_hit
+from gpucache.engines.vllm.scheduling.fallback import Fallback
+from gpucache.engines.vllm.scheduling.groups import FullGroup, fork_tokens
+from gpucache.engines.vllm.scheduling.request_state import Lookup, Query, Requests, RequestState
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 LOOKUP_TIMEOUT_S = 1.0  # After this a request is computed, whatever the client's timeout is.
@@ -34,6 +36,7 @@ class LoadPlanner:
         self._stages = config.parallel_config.pipeline_parallel_size
         self._client = client
         self._requests = requests
+        self.fallback = Fallback()
         self._costs = Costs()
         self._counts: Counter[str] = Counter()
         self._lookup_waits = WaitBudget(4 * LOOKUP_WAIT_S)
@@ -52,8 +55,8 @@ class LoadPlanner:
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens after `local_tokens` to load, or None while the lookup is open."""
         state, now = self._requests.state_of(request), time.monotonic()
-        state.local_tokens, state.hit = local_tokens, None
-        self._requests.check_adapter(request)
+        state.local_tokens, state.choice = local_tokens, None
+        self._requests.check_adapter(state)
         if (most_tokens := self._loadable_tokens(state)) <= local_tokens:
             return 0
         lookup = state.lookup
@@ -63,34 +66,31 @@ class LoadPlanner:
         try:
             if lookup is None or not self._is_answered(lookup):
                 return None if lookup and now < lookup.asked_at + LOOKUP_TIMEOUT_S else 0
-            sources = [np.frombuffer(answer.result(), np.uint8) for answer in lookup.answers]
+            choices = [(query, self._choose(state, query, now)) for query in lookup.queries]
         except Error as error:
             count_error(self._client, error)
             return 0
-        if self._always_load:
-            state.hit = whole_hit(self._requests.groups, sources, local_tokens)
-        else:
-            state.hit = self._costs.choose(self._requests.groups, sources, local_tokens, now)
-        return state.hit.tokens - local_tokens
+        state.choice = max(choices, key=lambda each: (each[1].tokens, each[1].offered_tokens))
+        return state.choice[1].tokens - local_tokens
 
     def admit(self, state: RequestState, tables: Sequence[list[int]], load_tokens: int) -> None:
         """Queues the request's load, if it has one, into the pages that vLLM gave it."""
-        request, lookup, hit = state.request, state.lookup, state.hit
-        state.admitted, state.lookup, state.hit = True, None, None
+        request, (query, hit) = state.request, state.choice or (None, None)
+        state.admitted, state.lookup, state.choice = True, None, None
         self._looked_up_early.discard(request.request_id)
         if hit and hit.tokens < hit.offered_tokens:
             self._counts.update(declined_hits=1, declined_tokens=hit.offered_tokens - hit.tokens)
         if not load_tokens:
             self._costs.will_compute(request.num_tokens - state.held_tokens)
             return
-        assert lookup is not None
+        assert query is not None
         assert hit is not None
         runs = []
-        for group, keys, table in zip(self._requests.groups, lookup.keys, tables, strict=True):
+        for group, keys, table in zip(self._requests.groups, query.keys, tables, strict=True):
             needed = group.needed(state.local_tokens, state.local_tokens + load_tokens)
-            runs.append(BlockRun(group.index, keys[needed], table[needed]))
+            runs.append(BlockRun(group.index, keys[needed], table[needed], query.is_released))
         # vLLM can resume in the middle of a load only if it has every block before that.
-        keeps_prefix = len(runs) == 1 and not self._requests.groups[0].has_window
+        keeps_prefix = len(runs) == 1 and isinstance(self._requests.groups[0], FullGroup)
         slowest, size_bytes = max(hit.size_bytes, default=Source.SHARED), hit.size_bytes.values()
         self._loads.append(Load(request.request_id, runs, keeps_prefix, slowest, sum(size_bytes)))
         self._costs.will_load(request.request_id, hit.size_bytes)
@@ -124,24 +124,49 @@ class LoadPlanner:
         if not may_load or _must_recompute(request):
             return 0
         # The engine needs the last token's logits, so that token is always computed.
-        return self._requests.whole_block_tokens(request, request.num_tokens - 1)
+        return self._requests.whole_block_tokens(state, request.num_tokens - 1)
+
+    def _choose(self, state: RequestState, query: Query, now: float) -> Hit:
+        groups, local_tokens = self._requests.groups, state.local_tokens
+        sources = [np.frombuffer(answer.result(), np.uint8) for answer in query.answers]
+        if self._always_load:
+            hit = whole_hit(groups, sources, local_tokens)
+        else:
+            hit = self._costs.choose(groups, sources, local_tokens, now)
+        if query.is_released:
+            if hit.offered_tokens > local_tokens:
+                self.fallback.found_blocks()
+        elif len(groups) > 1:
+            fork = fork_tokens(groups, [each != 0 for each in sources], local_tokens)
+            if fork > hit.offered_tokens:
+                request, state.fork_tokens = state.request, fork
+                # vLLM ends a chunk there, and offers the recurrent state.
+                request.shared_prefix_boundary = max(fork, request.shared_prefix_boundary)
+        return hit
 
     def _look_up(self, state: RequestState, tokens: int) -> Lookup | None:
-        """Asks about each key, since a window can hit without its prefix."""
-        keys = self._requests.keys(state, tokens)
         try:
-            answers = [
-                self._client.locate_async(group.contracts, keys[group.index])
-                for group in self._requests.groups
-            ]
+            queries = [self._query(state, tokens, is_released=False)]
+            if self.fallback.should_ask(state.request, self._requests.weights):
+                queries.append(self._query(state, tokens, is_released=True))
         except Error as error:
             count_error(self._client, error)
             return None
-        return Lookup(keys, answers, time.monotonic())
+        return Lookup(queries, time.monotonic())
+
+    def _query(self, state: RequestState, tokens: int, *, is_released: bool) -> Query:
+        """Asks about each key, since a window or a state can hit without its prefix."""
+        released = self.fallback.groups if is_released else ()
+        keys = self._requests.keys(state, tokens, released)
+        answers = [
+            self._client.locate_async(group.contracts, keys[group.index])
+            for group in released or self._requests.groups
+        ]
+        return Query(keys, answers, is_released)
 
     def _is_answered(self, lookup: Lookup) -> bool:
         """Waits a moment for a young lookup. Waits that are in vain are also rationed over time."""
-        for answer in lookup.answers:
+        for answer in (each for query in lookup.queries for each in query.answers):
             if not answer.done():
                 now = time.monotonic()
                 wait_s = LOOKUP_WAIT_S - max(now - lookup.asked_at, self._step_waited_s)

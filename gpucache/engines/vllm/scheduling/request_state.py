@@ -1,22 +1,34 @@
 """What the connector knows of each request, and its keys. The scheduler's thread uses it."""
 
 import math
+import sys
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpucache.engines.vllm.identity.lora import Adapters
-from gpucache.engines.vllm.messages import FIRST_ERA
+from gpucache.engines.vllm.identity.media import first_chosen_id
 from gpucache.engines.vllm.scheduling.costs import Hit
 from gpucache.engines.vllm.scheduling.groups import Group
+
+Keys = list[list[bytes]]  # by group
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """A request's keys under one set of contracts, with the answer for each cache group."""
+
+    keys: Keys
+    answers: list[Future[bytes]]
+    is_released: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Lookup:
-    """One request's lookup, with an answer for each cache group."""
+    """One request's lookup: under today's contracts, and perhaps under the released ones."""
 
-    keys: list[list[bytes]]  # by group
-    answers: list[Future[bytes]]
+    queries: list[Query]
     asked_at: float
 
 
@@ -27,18 +39,16 @@ class RequestState:
     request: Any
     preemptions: int
     adapter_stamp: bytes
+    most_tokens: int  # From here on, vLLM's hashes do not identify the KV.
     lookup: Lookup | None = None
     was_considered: bool = False  # whether vLLM has asked what it could load
     local_tokens: int = 0
-    hit: Hit | None = None
+    choice: tuple[Query, Hit] | None = None
+    fork_tokens: int = 0  # where it leaves earlier requests, if no window or state is stored there
     admitted: bool = False  # Once this is set, a failed load is recomputed and not retried.
-    computed_tokens: int = 0  # the known tokens whose KV the steps planned so far compute
-    next_block_tokens: int = 0  # Below this, a step completes no block.
-    # Groups with a window have been saved up to the first of these, and the others to the second.
-    window_saved_tokens: int = 0
-    saved_tokens: int = 0
-    # These are the keys derived so far in this era. Groups of one block size share them.
-    keys_by_block_tokens: dict[int, list[bytes]] = field(default_factory=dict)
+    has_old_kv: bool = False  # whether some of its KV may be of earlier weights
+    # These are the keys derived so far for these weights. Groups of one block size share them.
+    keys: dict[tuple[int, bool], list[bytes]] = field(default_factory=dict)
 
     @property
     def held_tokens(self) -> int:
@@ -47,66 +57,70 @@ class RequestState:
 
 
 class Requests:
-    """The state of every unfinished request, with the groups and the era that its keys depend on.
+    """The state of every unfinished request, with the groups and weights that its keys depend on.
 
-    Only the scheduler's thread calls it. While the era is None, no request is cacheable.
+    Only the scheduler's thread calls it. While the weights have no name, no request is cacheable.
     """
 
     def __init__(self, config: Any) -> None:
         media = config.model_config.multimodal_config
         # With both of its own caches off, vLLM numbers images instead of hashing them.
-        self._hashes_media = config.cache_config.enable_prefix_caching or bool(
+        hashes_media = config.cache_config.enable_prefix_caching or (
             media and media.mm_processor_cache_gb
         )
-        self._adapters = Adapters()
+        options = config.kv_transfer_config.kv_connector_extra_config
+        self._trusts_media_ids = hashes_media and options.get("trust_media_uuids", False)
+        self.adapters = Adapters()
         self.states: dict[str, RequestState] = {}
         self.groups: list[Group] = []
         self.unit_tokens = 1  # This many tokens fill whole blocks in every group.
-        self.era: bytes | None = FIRST_ERA
+        self.weights: bytes | None = None
 
     def set_groups(self, groups: list[Group]) -> None:
         self.groups, self.unit_tokens = groups, math.lcm(*(each.block_tokens for each in groups))
 
-    def start_era(self, era: bytes | None) -> None:
-        self.era = era
+    def set_weights(self, name: bytes | None) -> None:
+        self.weights = name
         for state in self.states.values():
-            state.lookup, state.keys_by_block_tokens = None, {}
-            state.computed_tokens = 0  # What it has computed so far belongs to the old era.
+            state.lookup, state.keys, state.has_old_kv = None, {}, state.admitted
 
     def state_of(self, request: Any) -> RequestState:
         state = self.states.get(request.request_id)
         if state is None or state.preemptions != request.num_preemptions:
-            stamp = self._adapters.stamp(request.lora_request)
+            chosen_at = None if self._trusts_media_ids else first_chosen_id(request)
             state = self.states[request.request_id] = RequestState(
-                request, request.num_preemptions, stamp
+                request,
+                request.num_preemptions,
+                self.adapters.stamp(request.lora_request),
+                sys.maxsize if chosen_at is None else chosen_at,
             )
         return state
 
-    def check_adapter(self, request: Any) -> None:
-        """Notices if the adapter's files have changed since the request arrived."""
-        self._adapters.stamp(request.lora_request)
+    def check_adapter(self, state: RequestState) -> None:
+        """Notices if the request's adapter may have changed since the request arrived."""
+        if (stamp := self.adapters.stamp(state.request.lora_request)) != state.adapter_stamp:
+            state.adapter_stamp, state.lookup, state.keys = stamp, None, {}
 
     def is_cacheable(self, request: Any) -> bool:
         """Whether the request may use the cache, which needs hashes that fully identify its KV."""
         return (
-            bool(self.groups)
-            and self.era is not None
+            self.weights is not None
             and not request.resumable  # A streaming session rewrites its last token in place.
-            and (self._hashes_media or not request.mm_features)
-            and not self._adapters.was_replaced(request.lora_request)
+            and not self.adapters.was_replaced(request.lora_request)
         )
 
-    def whole_block_tokens(self, request: Any, tokens: int) -> int:
+    def whole_block_tokens(self, state: RequestState, tokens: int) -> int:
         """How many of the first `tokens` are hashed and fill whole blocks in every group."""
-        hashed = len(request.block_hashes) * self.groups[0].hash_tokens
-        return int(min(tokens, hashed) // self.unit_tokens * self.unit_tokens)
+        hashed = len(state.request.block_hashes) * self.groups[0].hash_tokens
+        return int(min(tokens, hashed, state.most_tokens) // self.unit_tokens * self.unit_tokens)
 
-    def keys(self, state: RequestState, tokens: int) -> list[list[bytes]]:
-        assert self.era is not None
-        prefix, hashes = self.era + state.adapter_stamp, state.request.block_hashes
+    def keys(self, state: RequestState, tokens: int, released: Sequence[Group] = ()) -> Keys:
+        """The keys of the first `tokens`, under the `released` groups' contracts if given."""
+        assert self.weights is not None
+        prefix = state.adapter_stamp if released else self.weights + state.adapter_stamp
         by_group = []
-        for group in self.groups:
-            keys = state.keys_by_block_tokens.setdefault(group.block_tokens, [])
-            group.extend_keys(keys, prefix, hashes, tokens)
+        for group in released or self.groups:
+            keys = state.keys.setdefault((group.block_tokens, bool(released)), [])
+            group.extend_keys(keys, prefix, state.request.block_hashes, tokens)
             by_group.append(keys[: tokens // group.block_tokens])
         return by_group

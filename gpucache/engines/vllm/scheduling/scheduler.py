@@ -1,120 +1,192 @@
 """Makes each step's plan for the workers. It runs on the thread of vLLM's scheduler."""
 
 import logging
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpucache import KEY_BYTES, ConfigError, EngineBlockContract
+from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
-from gpucache.engines.vllm.scheduling.groups import Group
+from gpucache.engines.vllm.scheduling.engine_core import intercept
+from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group
 from gpucache.engines.vllm.scheduling.loads import LoadPlanner
+from gpucache.engines.vllm.scheduling.naming import WeightsNamer
 from gpucache.engines.vllm.scheduling.request_state import Requests
 from gpucache.engines.vllm.scheduling.saves import SavePlanner
-from gpucache.engines.vllm.startup.support import check_manager
+from gpucache.engines.vllm.startup.caches import cannot_store
 
 _log = logging.getLogger("gpucache")
 
 
 class ConnectorScheduler:
-    """The connector's state in vLLM's scheduler: the era, the reused pages and the saves in flight.
+    """The connector's state in vLLM's scheduler: which weights the KV is of, and the reused pages.
 
     `GpucacheConnector` calls it on the scheduler's thread, `bind` first. It waits for the server in
-    the first `set_workers`. After a change of weights or a failed reset, it plans no load or save
-    until a reset succeeds.
+    the first `set_workers`, and for the workers whenever they name the weights. While the weights
+    have no name, it plans no load or save.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, kv_cache_config: Any) -> None:
         self._config = config
+        self._kv_cache_config = kv_cache_config
+        self._namer = WeightsNamer(config)
+        self._core = self._namer.core
+        self._is_in_callers_process = bool(self._core and self._core.is_in_callers_process)
         self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
         self._requests = Requests(config)
         self.loads = LoadPlanner(config, self._client, self._requests)
-        self._ranks = self._steps = 0
+        self._steps = 0
         self._admitted_page_ids: set[int] = set()
-        self._awaited_save_reports = 0
-
-    @property
-    def is_saving(self) -> bool:
-        return self._awaited_save_reports > 0 or self._saves.holds_any
+        # These say whether vLLM's pages hold any KV, and any that is of earlier weights.
+        self._engine_has_kv = self._engine_has_old_kv = False
 
     def bind(self, kv_cache_manager: Any) -> None:
         self._engine_cache = kv_cache_manager
-        self._saves = SavePlanner(self._config, kv_cache_manager, self._requests)
+        self.saves = SavePlanner(
+            self._config,
+            self._kv_cache_config,
+            kv_cache_manager,
+            self._requests,
+            keeps_stepping=not self._is_in_callers_process,
+        )
+        intercept(kv_cache_manager, "reset_prefix_cache", self._reset_engine_cache)
         for manager in kv_cache_manager.coordinator.single_type_managers:
-            check_manager(manager)
+            if type(manager).__name__ not in KINDS_BY_MANAGER:
+                raise cannot_store(f"a cache under {type(manager).__name__}")
 
     def set_workers(self, workers: Sequence[Handshake]) -> None:
-        """Takes the workers' contracts. vLLM sends them at start-up and again after each sleep."""
-        is_start, self._ranks, groups = not self._ranks, len(workers), []
-        hash_tokens = self._engine_cache.block_pool.hash_block_size
-        for index, manager in enumerate(self._engine_cache.coordinator.single_type_managers):
-            found = (each.contracts[index] for each in workers if index in each.contracts)
-            contracts = list(dict.fromkeys(found))
-            _check_ranks_agree(contracts, manager.block_size)
-            groups.append(Group(index, contracts, hash_tokens, manager.get_num_skipped_tokens))
-            if is_start:  # A denied namespace must stop the start, since later it is only a miss.
-                self._client.lookup_async(contracts, [bytes(KEY_BYTES)]).result()
-        self._requests.set_groups(groups)
+        """Takes the workers' contracts. vLLM sends them again after each sleep, unchanged."""
+        if self._requests.groups:
+            return
+        if not all(isinstance(each, Handshake) for each in workers):
+            raise ConfigError(
+                "this vLLM lets only one of a MultiConnector's connectors exchange a handshake; "
+                "drop the other, or use vLLM 0.35 or newer"
+            )
+        self.saves.queue.ranks = len(workers)
+        self._requests.set_groups(self._groups([each.contracts for each in workers]))
+        for group in self._requests.groups:
+            # A denied namespace must stop the start, since later it is only a miss.
+            self._client.lookup_async(group.contracts, [bytes(KEY_BYTES)]).result()
+        self._name_weights(at_start=True)
+        if all(each.released_contracts.keys() == each.contracts.keys() for each in workers):
+            self.loads.fallback.groups = self._groups([w.released_contracts for w in workers])
+            self.loads.fallback.weights = self._requests.weights
+
+    def on_arrival(self, request: Any) -> None:
+        if not self._namer.is_in_doubt:  # The engine may be asleep, so they cannot be named yet.
+            self.loads.on_arrival(request)
+
+    def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
+        if self._namer.is_in_doubt:
+            self._name_weights()
+        return self.loads.tokens_to_load(request, local_tokens)
 
     def admit(self, request: Any, blocks: Any, load_tokens: int) -> None:
         """Notes the pages that vLLM gave a request, and queues its load for the next plan."""
         state, tables = self._requests.state_of(request), blocks.get_block_ids()
         for group, table in zip(self._requests.groups, tables, strict=False):
             self._admitted_page_ids.update(table[state.held_tokens // group.block_tokens :])
+        self._engine_has_kv = True
+        state.has_old_kv |= self._engine_has_old_kv and state.local_tokens > 0
         self.loads.admit(state, tables, load_tokens)
 
     def plan(self, step: Any) -> StepPlan:
+        computes = step.total_num_scheduled_tokens > 0
+        if computes and self._namer.is_in_doubt:
+            self._name_weights()
         self._steps += 1
         reused, self._admitted_page_ids = self._admitted_page_ids, set()
-        if self.is_saving:
+        if self.saves.queue.is_empty:
+            reused.clear()
+        else:
             reused.update(_added_page_ids(step))
             reused.discard(self._engine_cache.block_pool.null_block.block_id)
-        else:
-            reused.clear()
         loads, timed_tokens = self.loads.plan(step)
-        before, after = self._saves.plan(self._steps, step.num_scheduled_tokens, reused)
-        self._awaited_save_reports += (len(before) + len(after)) * self._ranks
-        era, computes = self._requests.era, step.total_num_scheduled_tokens > 0
-        return StepPlan(self._steps, era, computes, reused, loads, before, after, timed_tokens)
+        saves, withheld = self.saves.plan(self._steps, step, reused)
+        weights, needed = self._requests.weights, reused | withheld
+        return StepPlan(self._steps, weights, computes, needed, loads, saves, timed_tokens)
+
+    def on_accepted(self) -> None:
+        """Call this each time that vLLM has taken a step's output."""
+        self.saves.on_accepted()
+        is_idle = not self._requests.states
+        if self._is_in_callers_process and is_idle and self.saves.queue.has_gathered:
+            assert self._core is not None
+            # The program may never step the engine again.
+            self._core.call_workers(calls.start_saves, self.saves.queue.take())
 
     def on_report(self, report: WorkerReport) -> None:
-        self._awaited_save_reports -= report.saves_ended
+        self.saves.queue.on_ended(report.ended_saves)
         self.loads.on_report(report)
-        if self._requests.era is not None and self._requests.era in report.outdated_eras:
-            self._disable("vLLM's weights changed")
+        if self._requests.weights is not None and self._requests.weights in report.outdated_weights:
+            self._set_weights(None)
+            self._namer.note_update()
 
     def on_finished(self, request: Any) -> None:
-        """Queues a save of the request's last blocks. vLLM frees its pages after this call."""
-        state = self._requests.states.pop(request.request_id, None)
+        self.saves.on_finished(request)
+        self._requests.states.pop(request.request_id, None)
         self.loads.forget(request.request_id)
-        if state and state.preemptions == request.num_preemptions:
-            self._saves.hold(state, may_defer=False)
 
-    def reset(self) -> bool:
-        """Starts a private era if vLLM has emptied its own cache. Returns whether it has."""
-        pool = self._engine_cache.block_pool
-        if pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:  # The null block is never free.
-            self._disable("vLLM could not reset its own cache, which still holds old KV")
-            return False
-        self._start_era(os.urandom(16))
-        _log.warning("gpucache: vLLM reset its cache, so from now on it hits only what it saves")
-        return True
+    def reset(self) -> None:
+        """vLLM calls this after a reset of its own cache, if the caller asked for it."""
+        if not self._core:  # Only then does the name not follow from the weights.
+            self._name_weights()
 
     def close(self) -> None:
         self._client.close()
 
-    def _disable(self, why: str) -> None:
-        self._start_era(None)
-        _log.warning(
-            "gpucache: %s; nothing is loaded or saved until "
-            "reset_prefix_cache(reset_connector=True) succeeds",
-            why,
-        )
+    def _groups(self, by_rank: Sequence[Mapping[int, EngineBlockContract]]) -> list[Group]:
+        groups, hash_tokens = [], self._engine_cache.block_pool.hash_block_size
+        for index, manager in enumerate(self._engine_cache.coordinator.single_type_managers):
+            contracts = list(dict.fromkeys(each[index] for each in by_rank if index in each))
+            _check_ranks_agree(contracts, manager.block_size)
+            kind = KINDS_BY_MANAGER[type(manager).__name__]
+            groups.append(kind(index, contracts, hash_tokens, manager.get_num_skipped_tokens))
+        return groups
 
-    def _start_era(self, era: bytes | None) -> None:
-        self._requests.start_era(era)
-        self._saves.take()  # These have the old era's keys.
+    def _reset_engine_cache(self, usual: Callable[[], bool]) -> bool:
+        """A program resets vLLM's cache after it has written to the weights."""
+        self.saves.release_resume_points()
+        if self._core and self.saves.holds_pages:  # A held page would make the reset fail.
+            self._core.call_workers(calls.end_saves, self.saves.queue.take())
+            self.saves.queue.forget_sent()
+        if is_empty := usual():
+            self._engine_has_kv = self._engine_has_old_kv = False
+        if self._core and self._core.is_paused:
+            self._namer.is_in_doubt = True
+        elif self._core:
+            self._name_weights(is_early=True)
+        return is_empty
+
+    def _name_weights(self, *, at_start: bool = False, is_early: bool = False) -> None:
+        """`is_early` says that no request is waiting for the name."""
+        name, replaced_adapter_ids = self._namer.name(at_start=at_start)
+        self._requests.adapters.after_update(replaced_adapter_ids)
+        if name != self._requests.weights:
+            self._set_weights(name)
+        # While vLLM's cache is empty, a program with the tensors may write to them with no reset.
+        if self._is_in_callers_process and (at_start or is_early):
+            self._namer.is_in_doubt = True
+
+    def _set_weights(self, name: bytes | None) -> None:
+        self._requests.set_weights(name)
+        self.saves.release_resume_points()
+        self.saves.queue.drop_gathered()
+        self._engine_has_old_kv = self._engine_has_kv
+        if name is None:
+            _log.warning(
+                "gpucache: vLLM's weights changed, and nothing is cached until they are named"
+            )
+        elif self._engine_has_old_kv:
+            _log.warning(
+                "gpucache: vLLM's weights changed to %s, but its own cache has KV of the old ones; "
+                "requests that use that are not saved until reset_prefix_cache() succeeds",
+                name.hex(),
+            )
+        else:
+            _log.info("gpucache: vLLM's weights are %s", name.hex())
 
 
 def _added_page_ids(step: Any) -> Iterable[int]:

@@ -8,30 +8,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from gpucache import ConfigError
 
-# Classes are matched by exact name, because a subclass, as for attention sinks, has other rules.
-_SPECS = {
-    "AttentionSpec",
-    "ChunkedLocalAttentionSpec",
-    "FullAttentionSpec",
-    "MLAAttentionSpec",
-    "SlidingWindowMLASpec",
-    "SlidingWindowSpec",
-}
-_MANAGERS = {"ChunkedLocalAttentionManager", "FullAttentionManager", "SlidingWindowManager"}
-
-
-def layer_specs(group: Any) -> dict[str, Any]:
-    """The cache spec of each of a group's layers."""
-    if hasattr(group, "kv_cache_specs"):
-        return dict(group.kv_cache_specs)
-    # vLLM 0.32 has one spec for the group, and that spec may hold one for each layer.
-    spec = group.kv_cache_spec
-    return dict(getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec))
-
 
 def check_engine(config: Any, kv_cache_config: Any) -> None:
-    if cache := _unknown_cache(config, kv_cache_config):
-        raise _cannot_store(cache)
+    model = config.model_config
+    pools_all = model.runner_type == "pooling" and not model.is_prefix_caching_supported
+    if model.is_diffusion or pools_all:
+        raise ConfigError("gpucache cannot store the KV of a model that is not causal")
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
         raise ConfigError(
@@ -66,33 +48,3 @@ def check_engine(config: Any, kv_cache_config: Any) -> None:
             "vLLM seeds xxhash at random, so no other process could hit; give every engine the "
             "same PYTHONHASHSEED, or use --prefix-caching-hash-algo sha256"
         )
-
-
-def check_manager(manager: object) -> None:
-    if (name := type(manager).__name__) not in _MANAGERS:
-        raise _cannot_store(f"a cache under {name}")
-
-
-def _unknown_cache(config: Any, kv_cache_config: Any) -> str | None:
-    groups = kv_cache_config.kv_cache_groups
-    specs = [spec for group in groups for spec in layer_specs(group).values()]
-    if unknown := {type(spec).__name__ for spec in specs} - _SPECS:
-        return f"a cache of {' or '.join(sorted(unknown))}"
-    if not groups:
-        return "a model with no KV cache"
-    if len(kv_cache_config.prefix_cacheable_group_ids) < len(groups):
-        return "a cache that vLLM keeps out of prefix caching"
-    if any(group.host_resident for group in groups):
-        return "a cache that vLLM keeps in host memory (HiSparse)"
-    if kv_cache_config.needs_kv_cache_zeroing:
-        # vLLM zeroes a reused page before it lets a connector stop the save that is reading it.
-        return "a cache whose layers differ in precision"
-    model = config.model_config
-    pools_all = model.runner_type == "pooling" and not model.is_prefix_caching_supported
-    if model.is_diffusion or pools_all or any(getattr(s, "non_causal", False) for s in specs):
-        return "the KV of a model that is not causal, or that pools every token"
-    return None
-
-
-def _cannot_store(what: str) -> ConfigError:
-    return ConfigError(f"gpucache cannot store {what}; run this model without the connector")
