@@ -2,7 +2,7 @@
 # Tests the vLLM connector against vLLM itself, on the CPU, in an environment that this makes and
 # reuses. Usage: vllm_tests.sh [0.32|0.35|0.36] [arguments of pytest]. By default all three run.
 #
-# vLLM 0.35 and 0.36 are built for CUDA only, so their schedulers are tested but no server starts.
+# vLLM 0.35 and 0.36 are built for CUDA only, so their schedulers are tested but no engine starts.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
@@ -23,6 +23,6 @@ for version in "${versions[@]}"; do
         python -m pytest tests/engines/vllm "$@"
     else
         PYTHONPATH=$venv/$version python -m pytest tests/engines/vllm \
-            --ignore tests/engines/vllm/test_serving.py "$@"
+            --ignore tests/engines/vllm/real "$@"
     fi
 done

@@ -1,58 +1,48 @@
-"""vLLM's real API server on loopback, serving the tiny model with the manual's flag."""
+"""vLLM's real API server on loopback, started from a command line with the manual's flag.
+
+Unlike an `Engine`, it shares no imports with another process, and nothing in it is replaced.
+"""
 
 import contextlib
 import http.client
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
-from pathlib import Path
 
-import tiny_model
+from engine import ARGUMENTS, Answer, manuals_flag
+from processes import ENVIRONMENT, HANG_LIMIT_S
 
 # `vllm serve` runs this module, but itself fails in a build whose package has another name.
 SERVE = "vllm.entrypoints.launchers.api_server.entry"
-HANG_LIMIT_S = 600
-MANUAL = Path(__file__).parents[3] / "docs/vllm.md"
-ENVIRONMENT = {
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
+_ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # This adds the routes that reset the cache.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise the CPU build overrides the executor.
-    "TORCHDYNAMO_DISABLE": "1",  # Even an eager engine would compile some of its functions.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
-    tokens: list[int]
-    logprobs: list[float]
-    cached_tokens: int
-
-
-class Vllm:
+class ApiServer:
     """Serves from the start of its `with` block, and ends with all its processes at the end."""
 
-    def __init__(self, cache, hub_cache, flags):
+    def __init__(self, model, cache, environment):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
-        flag = re.search(r"(--kv-transfer-config) '([^']+)'", MANUAL.read_text()).groups()
-        command = [sys.executable, "-m", SERVE, "--model", tiny_model.NAME]
+        flags = [
+            f"--{name}" if value is True else f"--{name}={value}"
+            for name, value in ARGUMENTS.items()
+        ]
+        command = [sys.executable, "-m", SERVE, "--model", model]
         command += ["--host", "127.0.0.1", "--port", str(self._port), "--served-model-name", "base"]
-        command += ["--enable-prompt-tokens-details", *flag, *flags]
+        command += ["--enable-prompt-tokens-details", *manuals_flag(), *flags]
         environment = {
             **os.environ,
             **ENVIRONMENT,
-            "HF_HUB_CACHE": str(hub_cache),
+            **_ENVIRONMENT,
+            **environment,
             "GPUCACHE_ADDRESS": cache.address,
             "GPUCACHE_CREDENTIALS": str(cache.credentials),
         }
@@ -69,7 +59,7 @@ class Vllm:
             time.sleep(0.2)
         raise RuntimeError(f"vLLM did not start:\n{self.log()[-8000:]}")
 
-    def stream(self, prompt, new_tokens, **fields):
+    def stream(self, prompt, new_tokens):
         """The events of a greedy completion, as they come."""
         body = {
             "model": "base",
@@ -82,15 +72,14 @@ class Vllm:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        with self._request("POST", "/v1/completions", body | fields) as reply:
+        with self._request("POST", "/v1/completions", body) as reply:
             yield from (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
 
     def post(self, path, body=None):
         with self._request("POST", path, body) as reply:
             return json.loads(reply.read() or "null")
 
-    def reset_own_cache(self):
-        """Empty vLLM's own prefix cache, and leave the connector alone."""
+    def reset_prefix_cache(self):
         if self.post("/reset_prefix_cache") != {"success": True}:
             raise RuntimeError("vLLM did not reset its prefix cache")
 
