@@ -19,12 +19,13 @@ def _nothing_is_late(monkeypatch):
     """On a busy machine, the connector's own limits could turn a hit into a miss."""
     monkeypatch.setattr("gpucache.engines.vllm.scheduling.loads.LOOKUP_TIMEOUT_S", 3600)
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_BACKLOG_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.MOST_WITHHELD_S", 3600)
 
 
 @pytest.fixture(autouse=True)
-def _saves_are_not_held(monkeypatch):
+def _saves_are_not_gathered(monkeypatch):
     """Otherwise the machine's speed would decide in which step a save starts."""
-    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 0)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 0)
 
 
 @pytest.fixture(scope="session")

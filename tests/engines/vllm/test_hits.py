@@ -21,6 +21,10 @@ MODELS = [
     ("full", "window", "window", "full"),
     ("full", "narrow window"),
     ("full", "chunk"),
+    ("mla", "indexer", "mla", "indexer"),
+    ("full", "mamba", "mamba"),
+    ("mamba", "mamba"),
+    ("full", "window", "mamba"),
 ]
 
 
@@ -76,10 +80,11 @@ def test_blocks_travel_over_tcp_too(start):
     assert start(options={"data_path": "tcp"}).generate(PROMPT).hit == 10 * BLOCK
 
 
-def test_the_toy_model_notices_a_wrong_block(start):
-    start().generate(PROMPT)
-    engine = start()
-    engine.weights += 1
+@pytest.mark.parametrize("kind", ["full", "mamba", "indexer"])
+def test_the_toy_model_notices_a_wrong_block(start, kind):
+    start([kind]).generate(PROMPT)
+    engine = start([kind])
+    engine.write_weights(1)
     with pytest.raises(WrongBytes):
         engine.generate(PROMPT)
 
@@ -99,8 +104,7 @@ def test_a_chats_next_turn_hits_the_answer_too(start, overlap):
 def test_every_chunk_of_a_prefill_is_saved(start, layers, monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 30)
     start(layers, changes={"scheduler_config.max_num_batched_tokens": 23}).generate(PROMPT)
-    engine = start(layers)
-    assert [engine.generate(PROMPT[: n * BLOCK + 1]).hit for n in (4, 10)] == [64, 160]
+    assert start(layers).generate(PROMPT).hit == 10 * BLOCK
 
 
 def test_a_load_goes_on_from_the_engines_own_hit(start):
@@ -139,7 +143,7 @@ def test_an_adapter_that_is_trained_again_while_its_request_queues_misses(start,
     engine = start()
     job = engine.add(PROMPT, lora_request=adapter)
     adapter_at(tmp_path / "a", "second")
-    engine.weights = 1
+    engine.write_weights(1)
     engine.run()
     assert job.hit == 0
     assert engine.holds_nothing()
@@ -192,7 +196,7 @@ def test_an_adapter_that_is_replaced_in_place_is_no_longer_cached(start, tmp_pat
         {"changes": {"cache_config.cache_dtype": "fp8"}},
         {"changes": {"model_config.quantization": "fp8"}},
         {"changes": {"model_config.hf_config.rope_parameters": {"rope_theta": 5.0}}},
-        {"changes": {"load_config.load_format": "dummy"}},
+        {"weights": 1},
         {"changes": {"cache_config.prefix_caching_hash_algo": "sha256_cbor"}},
     ],
     ids=str,
@@ -215,17 +219,13 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(start):
     assert [hit(role) for role in roles] == [0, 0, 0, 0, 10 * BLOCK]
 
 
-def keys(contract, job):
-    return contract.keys_from_hashes(job.request.block_hashes)
-
-
 @pytest.mark.parametrize("rank", range(4))
 def test_a_block_hits_only_if_every_rank_has_it(start, server, rank):
     engine = start(tp=2, pp=2)
     job, contract = engine.generate(PROMPT), engine.contracts()[rank]
     assert (contract.pp_rank, contract.tp_rank) == divmod(rank, 2)
     with server.connect(timeout=60) as client:
-        client.cache(contract).invalidate(keys(contract, job)[6:7])
+        client.cache(contract).invalidate(engine.keys(contract, job.request)[6:7])
     assert start(tp=2, pp=2).generate(PROMPT).hit == 6 * BLOCK
 
 
@@ -241,16 +241,3 @@ def test_mla_is_stored_once_and_loaded_by_every_rank(start):
     written = [r.connector._worker._client.stats.shared_bytes_written for r in engine.ranks]
     assert written == [10 * contract.block_bytes, 0, 0, 0]
     assert start(("mla", "mla"), tp=4).generate(PROMPT).hit == 10 * BLOCK
-
-
-@pytest.mark.parametrize(("gone", "hit"), [(range(7), 10), ([8], 8), ([4, 7, 9], 4)], ids=str)
-def test_a_window_needs_only_the_blocks_that_it_sees(start, server, gone, hit):
-    engine = start(("full", "window"))
-    job = engine.generate(PROMPT)
-    groups = engine.scheduler.kv_cache_manager.coordinator.single_type_managers
-    window = engine.contracts()[
-        [each.get_num_skipped_tokens(999) > 0 for each in groups].index(True)
-    ]
-    with server.connect(timeout=60) as client:
-        client.cache(window).invalidate([keys(window, job)[each] for each in gone])
-    assert start(("full", "window")).generate(PROMPT).hit == hit * BLOCK

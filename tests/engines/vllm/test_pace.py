@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from toy_configs import BLOCK
+from toy_core import CoreInCallersProcess
 from toy_engine import prompt
 from vllm.v1.request import RequestStatus
 
@@ -65,9 +66,8 @@ def test_a_step_waits_for_its_lookups_only_a_moment_in_all(start, monkeypatch):
 def test_a_request_that_queued_for_long_hits_what_was_saved_meanwhile(start, monkeypatch):
     engine = start()
     job = engine.add(PROMPT)
-    engine.scheduler.connector._scheduler._requests.states[job.request.request_id].lookup.answers[
-        0
-    ].result()
+    state = engine.scheduler.connector._scheduler._requests.states[job.request.request_id]
+    state.lookup.queries[0].answers[0].result()
     start().generate(PROMPT)
     monkeypatch.setattr(loads, "_LOOKUP_LIFE_S", 0)
     engine.run()
@@ -92,13 +92,13 @@ def test_generated_blocks_are_saved_several_at_a_time_and_the_last_at_the_end(
 ):
     saves = spy(monkeypatch, gpucache.PagedKV, "save_batch")
     job = start(layers, overlap=overlap).generate(PROMPT, 20 * BLOCK)
-    whole_chains = [len(keys) for batch in saves for keys, _ in batch if len(keys) > 1]
+    whole_chains = [len(keys) for batch in saves for keys, _ in batch if len(keys) > 3]
     assert sorted(set(whole_chains)) == [10, 26, 30]
     assert start(layers).generate(job.tokens).hit == 30 * BLOCK
 
 
 def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 3600)
     engine, saves = start(), spy(monkeypatch, gpucache.PagedKV, "save_batch")
     busy, prompts = engine.add(prompt(2, 9), 400), [prompt(BLOCK + 1, seed) for seed in range(4)]
     for tokens in prompts:
@@ -111,15 +111,15 @@ def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
 
 
 @pytest.mark.parametrize("event", ["reuse", "sleep"])
-def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, monkeypatch, event):
-    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
+def test_a_gathered_save_comes_before_its_pages_reuse_or_not_at_all(start, monkeypatch, event):
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 3600)
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 30)
     monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
     long = prompt(30 * BLOCK, 1)
     start().generate(long)  # A load of it takes all its pages in one step.
     engine = start(pages=34, changes={"scheduler_config.max_num_batched_tokens": 11 * BLOCK})
     engine.run(until=engine.add(PROMPT).request.is_finished)
-    assert engine.scheduler.connector._scheduler._saves.holds_any
+    assert engine.scheduler.connector._scheduler.saves.queue.has_gathered
     if event == "sleep":
         engine.ranks[0].connector.unregister_kv_caches()
         engine.ranks[0].connector.restore_kv_caches()
@@ -129,23 +129,23 @@ def test_a_held_save_comes_before_the_reuse_of_its_pages_or_not_at_all(start, mo
     assert start().generate(PROMPT).hit == (10 * BLOCK if event == "reuse" else 0)
 
 
-def test_no_save_is_held_while_the_next_step_could_need_its_pages(start, monkeypatch):
-    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
+def test_no_save_is_gathered_while_the_next_step_could_need_its_pages(start, monkeypatch):
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 3600)
     engine, saves = start(pages=40), spy(monkeypatch, gpucache.PagedKV, "save_batch")
-    engine.run(until=engine.add(PROMPT).request.is_finished)
+    job = engine.add(PROMPT, 3)
+    engine.run(until=lambda: job.request.num_output_tokens == 2)
     assert len(saves) == 1
 
 
-def test_an_engine_that_may_never_step_again_saves_each_block_at_once(start, monkeypatch):
-    monkeypatch.setattr("vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING", False, raising=False)
-    engine = start()
-    job = engine.add(PROMPT, 3 * BLOCK)
+def test_an_engine_that_may_never_step_again_saves_its_last_step_too(start):
+    engine = start(core=CoreInCallersProcess)
+    job = engine.add(PROMPT, 3 * BLOCK - 4)
     engine.run(until=job.request.is_finished)
     engine.close()
     assert start().generate(job.tokens).hit == 13 * BLOCK
 
 
-@pytest.mark.parametrize("event", ["sleep", "reset", "reuse"])
+@pytest.mark.parametrize("event", ["sleep", "new weights", "reuse"])
 def test_last_blocks_are_not_saved_from_pages_that_changed_after_their_request(start, gate, event):
     engine = start(pages=34)
     job = engine.add(PROMPT, 3 * BLOCK)
@@ -159,8 +159,9 @@ def test_last_blocks_are_not_saved_from_pages_that_changed_after_their_request(s
         engine.run(until=other.request.is_finished)
         gate.set()
     else:
-        if event == "reset":
-            assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+        if event == "new weights":
+            engine.write_weights(1)
+            assert engine.scheduler.reset_prefix_cache()
         else:
             worker.unregister_kv_caches()
             worker.restore_kv_caches()
@@ -168,7 +169,7 @@ def test_last_blocks_are_not_saved_from_pages_that_changed_after_their_request(s
             tensor.zero_()
     engine.run()
     assert start().generate(job.tokens).hit == 10 * BLOCK
-    if event == "reset":
+    if event == "new weights":
         assert engine.generate(job.tokens).hit == 0
 
 

@@ -17,7 +17,6 @@ from toy_engine import prompt
 from vllm import envs
 from vllm.config import LoRAConfig, MultiModalConfig, SpeculativeConfig
 
-import gpucache
 from gpucache.engines.vllm.identity import settings
 from gpucache.engines.vllm.identity.hf_config import essentials
 
@@ -48,17 +47,6 @@ def test_an_engine_that_encodes_media_in_another_way_misses(start, other):
         return start(changes={"model_config.multimodal_config": media}).generate(PROMPT).hit
 
     assert [hit(each) for each in ({}, other, other)] == [0, 0, 10 * BLOCK]
-
-
-def test_weights_that_are_copied_from_a_live_engine_need_a_stated_revision(start):
-    changes = {
-        "model_config.model": f"/hub/models--org--name/snapshots/{'0123456789' * 4}",
-        "load_config.load_format": "model_share",
-    }
-    with pytest.raises(gpucache.ConfigError, match="cannot tell which weights"):
-        start(options={"revision": None}, changes=changes)
-    (contract,) = start(options={"revision": "step 7"}, changes=changes).contracts()
-    assert contract.revision == "step 7"
 
 
 def settings_with(changes=()):

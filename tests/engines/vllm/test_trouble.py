@@ -17,6 +17,7 @@ from gpucache.engines.vllm.scheduling import loads
 from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
+CROWDED = [("full",), ("window",), ("full", "narrow window"), ("full", "mamba"), ("mla", "indexer")]
 
 
 def look_up(engine, job):
@@ -31,7 +32,14 @@ def is_loading(job):
 
 @pytest.mark.parametrize(
     ("layers", "gone", "hit"),
-    [(("full",), 8, 8), (("full",), 0, 0), (("window",), 8, 0), (("full", "window"), 8, 0)],
+    [
+        (("full",), 8, 8),
+        (("full",), 0, 0),
+        (("window",), 8, 0),
+        (("full", "window"), 8, 0),
+        (("full", "mamba"), 9, 0),
+        (("mla", "indexer"), 8, 8),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("tp", [1, 2])
@@ -43,9 +51,7 @@ def test_a_block_that_is_evicted_between_lookup_and_load_is_recomputed(
     job, contract = engine.add(PROMPT, 3), engine.contracts()[-1]
     look_up(engine, job)
     with server.connect(timeout=60) as client:
-        client.cache(contract).invalidate(
-            [contract.keys_from_hashes(job.request.block_hashes)[gone]]
-        )
+        client.cache(contract).invalidate([engine.keys(contract, job.request)[gone]])
     engine.step()
     assert is_loading(job)
     engine.run()
@@ -147,7 +153,7 @@ def test_a_hit_on_pages_that_are_being_saved_does_not_cancel_the_save(start, gat
 def saves(engine):
     found = engine.ranks[0].connector._worker._saves
     assert found
-    return found
+    return found.values()
 
 
 def test_a_preempted_request_loads_what_it_had_computed(start, monkeypatch):
@@ -175,10 +181,10 @@ def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "narrow window")], ids=str)
+@pytest.mark.parametrize("layers", CROWDED, ids="+".join)
 def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, overlap, monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 0)
-    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 3600)
     rng, jobs = random.Random(5), []
     changes = {"scheduler_config.max_num_batched_tokens": 70}
     pages = 20 if layers == ("window",) else 48  # With so few, requests are preempted.
@@ -193,7 +199,7 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
             if rng.random() < 0.15:
                 engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
             if rng.random() < 0.3:
-                keys = contract.keys_from_hashes(request.block_hashes)
+                keys = engine.keys(contract, request)
                 client.cache(contract).invalidate(rng.sample(keys, min(len(keys), 1)))
     engine.run()
     assert engine.holds_nothing()
@@ -202,11 +208,16 @@ def test_a_crowd_in_a_small_cache_reads_no_wrong_byte(start, server, layers, ove
     assert engine.ranks[0].connector._worker._client.stats.shared_bytes_read
 
 
-@pytest.mark.parametrize(("overlap", "pp"), [(False, 1), (True, 2)])
-def test_held_saves_store_no_wrong_byte_through_aborts_and_sleeps(start, monkeypatch, overlap, pp):
-    monkeypatch.setattr("gpucache.engines.vllm.scheduling.saves.HOLD_S", 3600)
+@pytest.mark.parametrize(
+    ("overlap", "pp", "layers"),
+    [(False, 1, ("full",)), (True, 2, ("full", "full")), (True, 1, ("full", "window", "mamba"))],
+)
+def test_gathered_saves_store_no_wrong_byte_through_aborts_and_sleeps(
+    start, monkeypatch, overlap, pp, layers
+):
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 3600)
     rng, jobs, changes = random.Random(1), [], {"scheduler_config.max_num_batched_tokens": 64}
-    engine = start(pages=34, overlap=overlap, pp=pp, changes=changes)
+    engine = start(layers, pages=34 * len(set(layers)), overlap=overlap, pp=pp, changes=changes)
     for number in range(300):
         live, chance = [job for job in jobs if not job.request.is_finished()], rng.random()
         if chance < 0.25 and len(live) < 6:
@@ -220,7 +231,8 @@ def test_held_saves_store_no_wrong_byte_through_aborts_and_sleeps(start, monkeyp
             sleep(engine)
         engine.step()
     engine.run()
-    fresh = start(pp=pp)
+    assert engine.holds_nothing()
+    fresh = start(layers, pp=pp)
     assert sum(fresh.generate(job.tokens).hit for job in jobs) > BLOCK * len(jobs)
 
 
@@ -234,3 +246,33 @@ def sleep(engine):
             for tensor in rank.tensors.values():
                 tensor.zero_()
             rank.connector.restore_kv_caches()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("layers", [("full",), ("window",), ("full", "mamba")], ids="+".join)
+@pytest.mark.parametrize("recovery", ["abort", "recompute"])
+def test_a_step_that_vllm_discards_is_not_saved(start, layers, overlap, recovery):
+    """vLLM recovers in these ways when it finds that an expert's rank failed during a step."""
+    changes = {"scheduler_config.max_num_batched_tokens": 6 * BLOCK}
+    engine = start(layers, overlap=overlap, changes=changes)
+    job, scheduler = engine.add(PROMPT, 3), engine.scheduler
+    engine.run(until=lambda: job.computed)
+    while engine._under_way:
+        engine.collect()
+    engine.write_weights(1)  # The next forward passes write other bytes.
+    engine.checks_bytes = False
+    for _ in range(1 + overlap):
+        engine.launch()
+    assert max(job.computed) >= 10 * BLOCK - 1
+    for rank in engine.ranks:
+        rank.connector._worker.end_saves()
+    if recovery == "abort":
+        scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    else:
+        scheduler._preempt_request(scheduler.running.pop(), 0)
+        job.request.num_in_flight_tokens = job.request.num_stale_output_tokens = 0
+        scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    engine._under_way.clear()
+    engine.step()
+    engine.close()
+    assert start(layers).generate(PROMPT).hit == (0 if "mamba" in layers else 6 * BLOCK)

@@ -52,6 +52,7 @@ def engine_config(options, changes):
         kv_connector_extra_config={k: v for k, v in options.items() if v is not None},
     )
     config.cache_config.block_size = BLOCK
+    config.cache_config.mamba_block_size = BLOCK
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
     for path, value in changes.items():
         *parents, name = path.split(".")
@@ -73,8 +74,14 @@ def layer(kind):
     """What an attention layer of this kind tells the engine of its cache."""
     shape = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 8, "dtype": torch.bfloat16}
     if kind == "mamba":
-        spec = specs.MambaSpec(block_size=512, shapes=((4, 4),), dtypes=(torch.float32,))
-        return _managed(spec, managers.MambaManager)
+        shape = {"block_size": BLOCK, "shapes": ((8,),), "dtypes": (torch.float32,)}
+        mode = {"mamba_cache_mode": "align"} if IS_0_32 else {}
+        spec = specs.MambaSpec(**shape, **mode, page_size_padded=BLOCK * 64)
+        return _managed(spec, managers.MambaManager, enable_prefix_caching=True)
+    if kind == "indexer":
+        shape |= {"num_kv_heads": 1, "head_size": 12, "dtype": torch.uint8, "max_tp_shards": 1}
+        spec = specs.MLAAttentionSpec(**shape, cache_role=specs.SparseCacheRole.INDEXER)
+        return _managed(spec, managers.FullAttentionManager)
     if kind == "mla":
         spec = specs.MLAAttentionSpec(**shape | {"num_kv_heads": 1}, max_tp_shards=1)
         return _managed(spec, managers.FullAttentionManager)

@@ -13,15 +13,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import toy_configs
+from toy_core import CoreProcess
 from toy_rank import ToyRank, sent
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager
 
 HANG_LIMIT_S = 120
 _ids = itertools.count()
@@ -42,14 +40,6 @@ class Job:
         return self.computed[0]
 
 
-class ToyWorker:
-    """Stands in for the methods of vLLM's worker that change weights."""
-
-    def reload_weights(self): ...
-
-    def add_lora(self, lora_request): ...
-
-
 class ToyEngine:
     def __init__(
         self,
@@ -65,18 +55,21 @@ class ToyEngine:
         backend="TOY",
         overlap=False,
         changes=(),
+        weights=0,
+        core=CoreProcess,
     ):
         changes = {
             "cache_config.num_gpu_blocks_override": pages,
             "cache_config.kv_cache_layout": layout,
             "parallel_config.tensor_parallel_size": tp,
             "parallel_config.pipeline_parallel_size": pp,
-            "parallel_config.worker_cls": "toy_engine.ToyWorker",
+            "parallel_config.worker_cls": "toy_rank.ToyWorker",
             "scheduler_config.async_scheduling": overlap,
             **dict(changes),
         }
+        if "mamba" in layers and toy_configs.IS_0_32:
+            changes["cache_config.mamba_cache_mode"] = "align"
         config = toy_configs.engine_config(options, changes)
-        self.weights = 0
         self._kinds = {f"model.layers.{i}.attn": kind for i, kind in enumerate(layers)}
         stages = np.array_split(list(self._kinds), pp)
         held = [{str(n): toy_configs.layer(self._kinds[n]) for n in stage} for stage in stages]
@@ -89,10 +82,9 @@ class ToyEngine:
         for number, own_plan in enumerate(plans):
             own_config = toy_configs.rank_config(config, number, held[number], backend)
             own_config.kv_transfer_config.kv_connector_extra_config.update(worker_options)
-            self.ranks.append(ToyRank(own_config, own_plan, layout, kernel_tokens))
-        self.scheduler = (AsyncScheduler if overlap else Scheduler)(
-            config, plan, StructuredOutputManager(config), block_size=block, hash_block_size=hashed
-        )
+            self.ranks.append(ToyRank(own_config, own_plan, layout, kernel_tokens, weights))
+        self.core = core(config, plan, self.ranks, block_size=block, hash_block_size=hashed)
+        self.scheduler = self.core.scheduler
         self.handshakes = {
             divmod(n, tp): sent(rank.connector.get_handshake_metadata())
             for n, rank in enumerate(self.ranks)
@@ -102,7 +94,13 @@ class ToyEngine:
         hash_function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
         kv_cache_utils.init_none_hash(hash_function)
         self._hasher = kv_cache_utils.get_request_block_hasher(hashed, hash_function)
+        self.checks_bytes = True
         self._jobs, self._under_way, self._depth = {}, collections.deque(), 1 + overlap
+
+    def write_weights(self, weights):
+        """Changes them as a program with the tensors does, so that nobody is told."""
+        for rank in self.ranks:
+            rank.worker.model.weight.fill_(weights)
 
     def add(self, prompt, new_tokens=1, sampling=(), **request_fields):
         params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **dict(sampling))
@@ -160,6 +158,10 @@ class ToyEngine:
     def contracts(self):
         return [each for found in self.handshakes.values() for each in found.contracts.values()]
 
+    def keys(self, contract, request):
+        weights = self.scheduler.connector._scheduler._requests.weights
+        return contract.keys_from_hashes(weights + each for each in request.block_hashes)
+
     def holds_nothing(self):
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.get_num_free_blocks() == pool.num_gpu_blocks - 1 and not self.scheduler.requests
@@ -183,7 +185,8 @@ class ToyEngine:
         start, tables = stop - count, cache.get_block_ids(request.request_id)
         job.computed += range(start, stop)
         adapter = request.lora_request and request.lora_request.lora_name
-        running, chain = hashlib.sha256(f"{self.weights} {adapter}".encode()), []
+        weights = [int(rank.worker.model.weight) for rank in self.ranks]
+        running, chain = hashlib.sha256(f"{weights} {adapter}".encode()), []
         for token in job.tokens[:stop]:
             running.update(b"%d," % token)
             chain.append(running.digest())
@@ -192,22 +195,36 @@ class ToyEngine:
             for name, tensor in rank.tensors.items():
                 group, kind = rank.groups[name], self._kinds[name]
                 size = cache.coordinator.single_type_managers[group].block_size
+                if kind == "mamba":
+                    was_right = _advance_state(tensor, tables[group], size, hashes ^ number, start)
+                    if self.checks_bytes and not was_right:
+                        raise WrongBytes(f"{request.request_id} read a wrong state in {name}")
+                    continue
                 first = _first_visible(kind, start)
                 positions = np.arange(first, stop)
                 slots = np.array(tables[group])[positions // size] * size + positions % size
                 kv = tensor.view(torch.uint8).numpy().swapaxes(1, 2)
                 pages, rows = divmod(slots, kv.shape[1])
-                tag = 16 * list(self._kinds).index(name) + (0 if kind == "mla" else 2 * number)
+                is_shared = kind in ("mla", "indexer")
+                tag = 16 * list(self._kinds).index(name) + (0 if is_shared else 2 * number)
                 heads = (tag + np.arange(kv.shape[2], dtype=np.uint8))[:, None]
                 right = hashes[first:, None, : kv.shape[3]] ^ heads
                 new = positions >= start
                 kv[pages[new], rows[new]] = right[new]
-                if not np.array_equal(kv[pages, rows], right):
+                if self.checks_bytes and not np.array_equal(kv[pages, rows], right):
                     raise WrongBytes(f"{request.request_id} read wrong KV in {name}")
         if stop < request.num_tokens:
             return []
         job.tokens[stop : stop + 1] = [int.from_bytes(chain[-1][:4]) % 1000]
         return [job.tokens[stop]]
+
+
+def _advance_state(tensor, table, size, hashes, start):
+    """The state after a token is that token's hash, and lies in the page of that token's block."""
+    states = tensor.view(torch.uint8).numpy()[:, 0, 0]
+    was_right = not start or (states[table[(start - 1) // size], :32] == hashes[start - 1]).all()
+    states[table[(len(hashes) - 1) // size], :32] = hashes[-1]
+    return was_right
 
 
 def _first_visible(kind, position):

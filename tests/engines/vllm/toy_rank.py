@@ -13,10 +13,30 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 
+class ToyWorker:
+    """Stands in for vLLM's worker. The model's one weight decides all of the toy's KV."""
+
+    def __init__(self, config, weights):
+        self.vllm_config, self.model = config, torch.nn.Module()
+        self.model.register_buffer("weight", torch.tensor(weights))
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
+
+    def reload_weights(self, weights):
+        self.model.weight.fill_(weights)
+
+    def add_lora(self, lora_request): ...
+
+
 class ToyRank:
     """A worker's KV tensors and its connector. `hooks` is vLLM's own caller of the connector."""
 
-    def __init__(self, config, plan, layout, kernel_tokens):
+    def __init__(self, config, plan, layout, kernel_tokens, weights):
+        self.worker = ToyWorker(config, weights)
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
         sizes = kernel_tokens and [kernel_tokens] * len(plan.kv_cache_groups)
         self.tensors = allocate_kv_cache(plan, torch.device("cpu"), KVCacheLayout[layout], sizes)
@@ -30,12 +50,12 @@ class ToyRank:
 
     def run_without_forward(self, step):
         """Returns a function that gives the step's output."""
-        self._handle_preemptions(step)
+        self._prepare(step)
         output = sent(self.hooks.no_forward(step))
         return lambda: output
 
     def before_forward(self, step):
-        self._handle_preemptions(step)
+        self._prepare(step)
         self.hooks.pre_forward(step)
 
     def after_forward(self, step, sampled):
@@ -64,9 +84,11 @@ class ToyRank:
         if not IS_0_32 and self.hooks.next_poll_time() is not None:
             self.hooks.poll()
 
-    def _handle_preemptions(self, step):
+    def _prepare(self, step):
         if VERSION >= (0, 36):  # In earlier versions, `pre_forward` does it.
             self.hooks.handle_preemptions(step)
+        for tensor in self.tensors.values():
+            tensor.view(torch.uint8)[step.new_block_ids_to_zero or []] = 0
 
 
 def sent(message):

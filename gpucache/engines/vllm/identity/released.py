@@ -5,11 +5,12 @@ known to be right: for a commit on a model hub. Nothing here may change.
 """
 
 import dataclasses
+import hashlib
+import json
 import os
 from typing import Any
 
 from gpucache import EngineBlockContract
-from gpucache.engines.vllm.identity.contract import digest
 from gpucache.engines.vllm.identity.files import hub_commit
 
 _KEPT = (
@@ -44,11 +45,20 @@ def released_contract(config: Any, contract: EngineBlockContract) -> EngineBlock
         **{field: contract.extra[field] for field in _KEPT},
         "model_dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization or "none",
-        "config": digest([hf_config, getattr(model, "quantization_config", None), media]),
+        "config": _digest([hf_config, getattr(model, "quantization_config", None), media]),
         "max_model_len": model.max_model_len,
         "hash": config.cache_config.prefix_caching_hash_algo,
-        "hash_seed": digest(os.environ.get("PYTHONHASHSEED")),
+        "hash_seed": _digest(os.environ.get("PYTHONHASHSEED")),
     }
     if draft is not None:
         extra["draft"] = f"{draft.method} {draft.model} {draft.revision}"
     return dataclasses.replace(contract, model=name, revision=commit, extra=extra)
+
+
+def _digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, default=_plain)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _plain(value: Any) -> object:
+    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)

@@ -143,7 +143,7 @@ def settings_of(config: Any) -> dict[str, str | int | bool]:
     model = config.model_config
     settings = {
         "model_dtype": str(model.dtype).removeprefix("torch."),
-        "model_config": _digest(essentials(model.hf_config)),
+        "model_config": digest(essentials(model.hf_config)),
         **_code(model),
         **_length(model),
         **_in_use(config, _GENERAL, _GENERAL_VARIABLES),
@@ -154,7 +154,7 @@ def settings_of(config: Any) -> dict[str, str | int | bool]:
         **_platform_options(config.additional_config),
         # Engines that hash differently miss anyway. These fields let `gpucache status` say why.
         "hash": config.cache_config.prefix_caching_hash_algo,
-        "hash_seed": _digest(os.environ.get("PYTHONHASHSEED")),
+        "hash_seed": digest(os.environ.get("PYTHONHASHSEED")),
     }
     return {name: _field(value) for name, value in settings.items()}
 
@@ -194,7 +194,7 @@ def _code(model: Any) -> dict[str, object]:
         # The results of a config's and a tokenizer's code are already in the identity and the keys.
         others = ("__init__", "configuration", "tokenization")
         if code := {each.read_text() for each in files if not each.name.startswith(others)}:
-            found["remote_code"] = _digest(code)
+            found["remote_code"] = digest(code)
     return found
 
 
@@ -236,10 +236,10 @@ def _media(config: Any) -> dict[str, object]:
     if media.video_pruning_rate:
         found |= _in_use(config, _VIDEO_PRUNING)
     if scales := media.mm_encoder_fp8_scale_path:
-        found["mm_encoder_fp8_scales"] = _digest(json.loads(Path(scales).read_bytes()))
+        found["mm_encoder_fp8_scales"] = digest(json.loads(Path(scales).read_bytes()))
     for name in _PROCESSOR_FILES:
         if content := get_hf_file_to_dict(name, model.model, model.revision):
-            found[name.removesuffix(".json")] = _digest(without_names(content))
+            found[name.removesuffix(".json")] = digest(without_names(content))
     return found
 
 
@@ -251,7 +251,7 @@ def _draft(config: Any) -> dict[str, object]:
     if model := draft.draft_model_config:
         # vLLM raises this length to the target's --max-model-len.
         fields = _without(essentials(model.hf_config), "max_position_embeddings")
-        found["config"] = _digest([fields, str(model.dtype), model.quantization])
+        found["config"] = digest([fields, str(model.dtype), model.quantization])
         found |= _length(model)
     if draft.use_multi_module_mtp():  # Each speculative token then has a layer of its own.
         found["tokens"] = draft.num_speculative_tokens
@@ -279,10 +279,10 @@ def _field(value: object) -> str | int | bool:
     if isinstance(value, str | int):
         return value
     text = _text(value)
-    return text if len(text) <= _LONGEST_PLAIN_TEXT else _digest(value)
+    return text if len(text) <= _LONGEST_PLAIN_TEXT else digest(value)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(_text(value).encode()).hexdigest()[:32]
 
 
