@@ -171,7 +171,7 @@ class ConnectorWorker:
             self._saves.update(zip((each.number for each in intact), started, strict=True))
 
     def end_saves(self) -> None:
-        _end([each.transfer for each in self._saves.values() if each.transfer], RESET_GRACE_S)
+        self._end_saves(list(self._saves), RESET_GRACE_S)
 
     def ended_loads(self, finished_request_ids: Iterable[str]) -> Any:
         for aborted in self._loads.keys() & finished_request_ids:
@@ -276,25 +276,28 @@ class ConnectorWorker:
     def _end_saves_of(self, page_ids: set[int]) -> None:
         """Gives the saves that read these pages a moment to finish, and then cancels them."""
         reading = [
-            save.transfer
-            for save in self._saves.values()
-            if save.transfer and not save.done() and not page_ids.isdisjoint(save.run.page_ids)
+            number
+            for number, save in self._saves.items()
+            if not save.done() and not page_ids.isdisjoint(save.run.page_ids)
         ]
         if not reading:
             return
         began_at = time.monotonic()
-        _end(reading, self._grace.left_s(began_at))
+        self._end_saves(reading, self._grace.left_s(began_at))
         self._grace.spend(time.monotonic() - began_at)
+
+    def _end_saves(self, numbers: list[int], wait_s: float) -> None:
+        """A cancelled save counts as ended at once, since it stores nothing that it reads later."""
+        until = time.monotonic() + wait_s
+        for number in numbers:
+            if transfer := (save := self._saves[number]).transfer:
+                with contextlib.suppress(TimeoutError, Error):
+                    transfer.result(max(0, until - time.monotonic()))
+                if not transfer.done():
+                    transfer.cancel()
+                    self._saves[number] = _RunTransfer(save.run, None)
 
     def _cancel_loads(self) -> None:
         for _, parts in self._loads.values():
             for part in parts:
                 part.cancel()
-
-
-def _end(transfers: Iterable[Transfer], wait_s: float) -> None:
-    until = time.monotonic() + wait_s
-    for transfer in transfers:
-        with contextlib.suppress(TimeoutError, Error):
-            transfer.result(max(0, until - time.monotonic()))
-        transfer.cancel()

@@ -76,7 +76,7 @@ class ResumePoints:
 
     def on_answered(self, tokens: int, next_tokens: int) -> None:
         """The answer may end before `next_tokens`, so the pages for `tokens` stay until then."""
-        if tokens <= self._prefill_tokens:
+        if tokens < self._prefill_tokens:
             return
         tables = self._engine_cache.get_block_ids(self._request.request_id)
         leaving = {
@@ -89,8 +89,8 @@ class ResumePoints:
         self._hold_for_answer(leaving)
 
     def on_finished(self, tokens: int) -> None:
-        # In a prefill, only a state that vLLM offers is known to be that of a block's end.
-        in_answer = tokens > self._prefill_tokens
+        # Inside a prefill, only a state that vLLM offers is known to be that of a block's end.
+        in_answer = tokens >= self._prefill_tokens
         self._hold([g for g in self._groups if in_answer or isinstance(g, WindowGroup)], tokens)
 
     def take(self, accepted_tokens: int) -> Iterator[Pages]:
