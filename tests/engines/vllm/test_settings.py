@@ -237,3 +237,13 @@ def test_a_checkpoints_own_code_counts_by_its_content(tmp_path, monkeypatch):
             return settings_with({f"model_config.{k}": v for k, v in changes.items()})
 
     assert engine("a", "SIZE = 1") == engine("b", "SIZE = 1") != engine("c", "SIZE = 2")
+
+
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_splitting_an_image_between_steps_counts_where_its_tokens_attend_both_ways(both_ways):
+    split = {
+        "model_config.multimodal_config": MultiModalConfig(),
+        "model_config.model_arch_config.is_mm_prefix_lm": both_ways,
+    }
+    whole = split | {"scheduler_config.disable_chunked_mm_input": True}
+    assert differing(split, whole) == ({"disable_chunked_mm_input"} if both_ways else set())

@@ -235,6 +235,8 @@ def _media(config: Any) -> dict[str, object]:
     found = _in_use(config, _MEDIA, _MEDIA_VARIABLES)
     if media.video_pruning_rate:
         found |= _in_use(config, _VIDEO_PRUNING)
+    if model.is_mm_prefix_lm:  # A token then sees the rest of its image only within one step.
+        found["disable_chunked_mm_input"] = config.scheduler_config.disable_chunked_mm_input
     if scales := media.mm_encoder_fp8_scale_path:
         found["mm_encoder_fp8_scales"] = digest(json.loads(Path(scales).read_bytes()))
     for name in _PROCESSOR_FILES:
