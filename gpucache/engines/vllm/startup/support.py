@@ -1,25 +1,30 @@
-"""Refuses the engines that the connector cannot serve. Each vLLM process runs it at start-up."""
+"""Refuses the engines that the connector cannot serve. Each vLLM process runs it at start-up.
+
+A guard reads vLLM's fields with no default, so that it raises if a later vLLM drops one.
+"""
 
 import os
 from typing import Any
 
+import vllm
 from vllm import envs
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from gpucache import ConfigError
+from gpucache.engines.vllm.startup.causality import check_causal
+from gpucache.engines.vllm.startup.failure_policy import check_failure_policy
 
 
-def check_engine(config: Any, kv_cache_config: Any) -> None:
-    model = config.model_config
-    pools_all = model.runner_type == "pooling" and not model.is_prefix_caching_supported
-    if model.is_diffusion or pools_all:
-        raise ConfigError("gpucache cannot store the KV of a model that is not causal")
-    transfer, parallel = config.kv_transfer_config, config.parallel_config
-    if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
-        raise ConfigError(
-            "vLLM would fail a request whose blocks were evicted before they loaded; add "
-            '"kv_load_failure_policy": "recompute" to --kv-transfer-config'
-        )
+def check_engine(config: Any) -> None:
+    """The connector calls this from its `__init__`."""
+    check_causal(config)
+    check_failure_policy(config.kv_transfer_config)
+    _check_parallelism(config.parallel_config)
+    _check_hash(config.cache_config)
+    if vllm.__version_tuple__[:2] < (0, 35):
+        _check_saves_can_end(config)
+
+
+def _check_parallelism(parallel: Any) -> None:
     if parallel.prefill_context_parallel_size > 1:
         raise ConfigError("gpucache does not support --prefill-context-parallel-size; drop it")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
@@ -27,24 +32,27 @@ def check_engine(config: Any, kv_cache_config: Any) -> None:
             "under external_launcher each rank has a scheduler, and their lookups could disagree; "
             "use another --distributed-executor-backend"
         )
-    drafts_in_a_pipeline = config.speculative_config and parallel.pipeline_parallel_size > 1
-    if drafts_in_a_pipeline and not getattr(config, "use_v2_model_runner", True):
+
+
+def _check_hash(cache: Any) -> None:
+    if cache.prefix_caching_hash_algo.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
+        raise ConfigError(
+            "vLLM seeds xxhash at random, so no other process could hit; give every engine the "
+            "same PYTHONHASHSEED, or use --prefix-caching-hash-algo sha256"
+        )
+
+
+def _check_saves_can_end(config: Any) -> None:
+    """vLLM 0.32 has a second model runner, and does not tell a connector before it sleeps."""
+    is_pipeline = config.parallel_config.pipeline_parallel_size > 1
+    if config.speculative_config and is_pipeline and not config.use_v2_model_runner:
         # That runner leaves `wait_for_save` until after the draft, which only the last stage makes.
         raise ConfigError(
             "with speculative decoding, vLLM's V1 model runner would save only the last pipeline "
             "stage's KV; drop --pipeline-parallel-size, or use vLLM 0.35 or newer"
         )
-    waits_for_saves = envs.VLLM_ENABLE_V1_MULTIPROCESSING or hasattr(
-        KVConnectorBase_V1, "unregister_kv_caches"
-    )
-    if config.model_config.enable_sleep_mode and not waits_for_saves:
+    if config.model_config.enable_sleep_mode and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
         raise ConfigError(
             "this vLLM could go to sleep in the middle of a save; "
             "unset VLLM_ENABLE_V1_MULTIPROCESSING, or use vLLM 0.35 or newer"
-        )
-    is_xxhash = config.cache_config.prefix_caching_hash_algo.startswith("xxhash")
-    if is_xxhash and "PYTHONHASHSEED" not in os.environ:
-        raise ConfigError(
-            "vLLM seeds xxhash at random, so no other process could hit; give every engine the "
-            "same PYTHONHASHSEED, or use --prefix-caching-hash-algo sha256"
         )
