@@ -18,6 +18,7 @@ from gpucache.engines.vllm.identity.media import mark_chosen_ids
 from gpucache.engines.vllm.options import check_options
 from gpucache.engines.vllm.scheduling.scheduler import ConnectorScheduler
 from gpucache.engines.vllm.startup.caches import check_caches
+from gpucache.engines.vllm.startup.cautions import warn_of_side_effects
 from gpucache.engines.vllm.startup.support import check_engine
 from gpucache.engines.vllm.stats import ConnectorStats
 
@@ -36,9 +37,10 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         check_options(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        check_engine(vllm_config, kv_cache_config)
+        check_engine(vllm_config)
         check_caches(vllm_config, kv_cache_config)
         if role is KVConnectorRole.SCHEDULER:
+            warn_of_side_effects(vllm_config)
             self._scheduler = ConnectorScheduler(vllm_config, kv_cache_config)
         else:
             self._worker = ConnectorWorker(vllm_config, kv_cache_config)

@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from gpucache import EngineBlockContract, Source
+from gpucache.engines.vllm.startup.one_cache import CacheMarker
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
     contracts: dict[int, EngineBlockContract]  # by cache group
     released_contracts: dict[int, EngineBlockContract]  # those of them that may be read too
+    marker: CacheMarker | None  # only in the first handshake
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,10 @@
 """Start-up and sleep."""
 
 import pytest
-from toy_configs import BLOCK, IS_0_32
+from toy_configs import BLOCK
 from toy_core import CoreInCallersProcess, NoCore
 from toy_engine import prompt
-from vllm.config import SpeculativeConfig
+from vllm.v1.core.sched.interface import PauseState
 
 import gpucache
 from gpucache.testing import EmbeddedServer
@@ -47,21 +47,19 @@ def test_a_namespace_that_the_acl_denies_is_refused_at_start(start):
         start(server=server, options={"namespace": "theirs"})
 
 
-def test_an_engine_that_could_sleep_during_a_save_is_refused(start, monkeypatch):
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    if IS_0_32:
-        with pytest.raises(gpucache.ConfigError, match="sleep"):
-            start(changes={"model_config.enable_sleep_mode": True})
-    else:
-        assert start(changes={"model_config.enable_sleep_mode": True}).generate(PROMPT).hit == 0
-
-
-@pytest.mark.skipif(not IS_0_32, reason="only vLLM 0.32 has the V1 model runner")
-def test_a_pipeline_whose_first_stage_would_never_save_is_refused(start, monkeypatch):
-    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
-    draft = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
-    with pytest.raises(gpucache.ConfigError, match="only the last pipeline stage"):
-        start(pp=2, changes={"speculative_config": draft})
+def test_no_save_is_under_way_when_an_engine_goes_to_sleep(start, gate, monkeypatch):
+    """vLLM 0.32 tells a worker's connector nothing, but it pauses and resets its cache first."""
+    monkeypatch.setattr("gpucache.engines.vllm.execution.worker.RESET_GRACE_S", 0)
+    engine = start(core=CoreInCallersProcess)
+    gate.clear()
+    engine.run(until=engine.add(PROMPT).request.is_finished)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    assert engine.core.reset_prefix_cache(reset_running_requests=True)
+    for tensor in engine.ranks[0].tensors.values():
+        tensor.zero_()
+    gate.set()
+    engine.close()
+    assert start().generate(PROMPT).hit == 0
 
 
 def test_pages_are_let_go_for_sleep_and_work_again_after_it(start):

@@ -32,13 +32,14 @@ from gpucache.engines.vllm.messages import (
 from gpucache.engines.vllm.options import connect_with, count_error
 from gpucache.engines.vllm.pages import page_views
 from gpucache.engines.vllm.startup.caches import layer_specs
+from gpucache.engines.vllm.startup.one_cache import describe_cache
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
 # New saves are shed while one is this many seconds and steps old. In a longer queue, pages would
 # be reused in the middle of their saves. The steps allow for those still queued on the GPU.
 SAVE_BACKLOG_S, _SAVE_BACKLOG_STEPS = 1.0, 4
-RESET_GRACE_S = 1.0  # the longest that a reset waits for the saves that hold pages
+RESET_GRACE_S = 1.0  # the longest that a reset waits for the saves under way
 
 connector_workers: "weakref.WeakSet[ConnectorWorker]" = weakref.WeakSet()  # those in this process
 
@@ -83,6 +84,7 @@ class ConnectorWorker:
         self._weights: bytes | None = None
         self._outdated = False  # whether the weights were updated since they were named
         self._replaced_adapter_ids: set[int] = set()
+        self._has_greeted = False
         self._passes = 0
         self._plan_number = self._closed_after = 0  # What the pages held until that plan is lost.
         self._grace = WaitBudget(SAVE_GRACE_S)
@@ -129,7 +131,9 @@ class ConnectorWorker:
 
     def handshake(self) -> Handshake:
         contracts = {group: contract for group, (contract, _) in self._layers.items()}
-        return Handshake(contracts, self._released_contracts)
+        marker = None if self._has_greeted else describe_cache(self._client, self.config)
+        self._has_greeted = True
+        return Handshake(contracts, self._released_contracts, marker)
 
     def before_update(self, adapter_id: int | None) -> None:
         self._outdated = True

@@ -1,5 +1,11 @@
 """The connector's part in vLLM's scheduler, whose thread runs all of it.
 
-scheduler.py makes each step's plan. request_state.py derives each request's keys, and loads.py and
-saves.py fill in the plan. groups.py says which blocks make a hit, and costs.py how much of it pays.
+scheduler.py makes each step's plan. request_state.py derives each request's keys from the name of
+the weights, which naming.py takes from the workers through engine_core.py.
+
+loads.py looks requests up, also among the first release's blocks (fallback.py). groups.py says
+which blocks make a hit, and costs.py how much of it pays.
+
+saves.py turns accepted steps into saves, with the windows and states that resume_points.py chooses.
+save_queue.py keeps each save, and any pages that it holds, until every worker has reported it.
 """

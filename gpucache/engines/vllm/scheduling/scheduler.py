@@ -15,6 +15,7 @@ from gpucache.engines.vllm.scheduling.naming import WeightsNamer
 from gpucache.engines.vllm.scheduling.request_state import Requests
 from gpucache.engines.vllm.scheduling.saves import SavePlanner
 from gpucache.engines.vllm.startup.caches import cannot_store
+from gpucache.engines.vllm.startup.one_cache import check_one_cache
 
 _log = logging.getLogger("gpucache")
 
@@ -64,6 +65,7 @@ class ConnectorScheduler:
                 "this vLLM lets only one of a MultiConnector's connectors exchange a handshake; "
                 "drop the other, or use vLLM 0.35 or newer"
             )
+        check_one_cache(self._client, [each.marker for each in workers])
         self.saves.queue.ranks = len(workers)
         self._requests.set_groups(self._groups([each.contracts for each in workers]))
         for group in self._requests.groups:
@@ -149,12 +151,14 @@ class ConnectorScheduler:
     def _reset_engine_cache(self, usual: Callable[[], bool]) -> bool:
         """A program resets vLLM's cache after it has written to the weights."""
         self.saves.release_resume_points()
-        if self._core and self.saves.holds_pages:  # A held page would make the reset fail.
+        is_paused = self._core and self._core.is_paused
+        # A held page would make the reset fail, and a pause may be the start of a sleep.
+        if self._core and (self.saves.holds_pages or (is_paused and not self.saves.queue.is_empty)):
             self._core.call_workers(calls.end_saves, self.saves.queue.take())
             self.saves.queue.forget_sent()
         if is_empty := usual():
             self._engine_has_kv = self._engine_has_old_kv = False
-        if self._core and self._core.is_paused:
+        if is_paused:
             self._namer.is_in_doubt = True
         elif self._core:
             self._name_weights(is_early=True)

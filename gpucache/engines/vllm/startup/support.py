@@ -6,9 +6,6 @@ A guard reads vLLM's fields with no default, so that it raises if a later vLLM d
 import os
 from typing import Any
 
-import vllm
-from vllm import envs
-
 from gpucache import ConfigError
 from gpucache.engines.vllm.startup.causality import check_causal
 from gpucache.engines.vllm.startup.failure_policy import check_failure_policy
@@ -20,8 +17,6 @@ def check_engine(config: Any) -> None:
     check_failure_policy(config.kv_transfer_config)
     _check_parallelism(config.parallel_config)
     _check_hash(config.cache_config)
-    if vllm.__version_tuple__[:2] < (0, 35):
-        _check_saves_can_end(config)
 
 
 def _check_parallelism(parallel: Any) -> None:
@@ -39,20 +34,4 @@ def _check_hash(cache: Any) -> None:
         raise ConfigError(
             "vLLM seeds xxhash at random, so no other process could hit; give every engine the "
             "same PYTHONHASHSEED, or use --prefix-caching-hash-algo sha256"
-        )
-
-
-def _check_saves_can_end(config: Any) -> None:
-    """vLLM 0.32 has a second model runner, and does not tell a connector before it sleeps."""
-    is_pipeline = config.parallel_config.pipeline_parallel_size > 1
-    if config.speculative_config and is_pipeline and not config.use_v2_model_runner:
-        # That runner leaves `wait_for_save` until after the draft, which only the last stage makes.
-        raise ConfigError(
-            "with speculative decoding, vLLM's V1 model runner would save only the last pipeline "
-            "stage's KV; drop --pipeline-parallel-size, or use vLLM 0.35 or newer"
-        )
-    if config.model_config.enable_sleep_mode and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
-        raise ConfigError(
-            "this vLLM could go to sleep in the middle of a save; "
-            "unset VLLM_ENABLE_V1_MULTIPROCESSING, or use vLLM 0.35 or newer"
         )
