@@ -45,6 +45,20 @@ class Answer:
     cached_tokens: int  # from vLLM's own cache and from the connector
     loaded_tokens: int = field(default=0, compare=False)  # from the connector
 
+    def is_near(self, other, rounding):
+        """Whether the answers differ only as logprobs that are off by `rounding` would make them.
+
+        Rounding can choose between two tokens of nearly equal logprobs. What follows them says
+        nothing, so it is not compared.
+        """
+        pairs = zip(self.tokens, self.logprobs, other.tokens, other.logprobs, strict=True)
+        for token, logprob, other_token, other_logprob in pairs:
+            if not abs(logprob - other_logprob) <= rounding:
+                return False
+            if token != other_token:
+                return rounding > 0
+        return True
+
 
 def prompt(seed, length=4 * BLOCK + 5):
     """Tokens that every tiny model has, and that are special in none."""
@@ -131,6 +145,10 @@ class Engine:
     def in_core(self, function):
         """Returns `function(engine_core)`, which runs in the scheduler's process."""
         return self._run("in_core", function)
+
+    def block_tokens(self):
+        """vLLM enlarges the blocks of a model with recurrent state."""
+        return self.in_core(lambda core: core.scheduler.block_size)
 
     def metric(self, name):
         return self._run("metric", name)

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import cpu_stand_ins
 from processes import ON_GPU
 from vllm import LLM, SamplingParams, envs
 from vllm.config import KVTransferConfig
@@ -39,6 +40,8 @@ llm = None
 def start(transfer_config, arguments):
     global llm
     _prepare()
+    if not (ON_GPU or transfer_config):
+        cpu_stand_ins.keep_own_cache_for_mla()
     config = transfer_config and KVTransferConfig(**transfer_config)
     llm = LLM(**arguments, kv_transfer_config=config)
 
@@ -118,6 +121,9 @@ EngineCore.run_for_test = _run_for_test
 # vLLM would import itself again to inspect a model's class, and in each process that it starts.
 registry._run_in_subprocess = lambda function: function()
 envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
-for _name in [] if ON_GPU else _IMPORTS_FOR_THE_CPU:
-    importlib.import_module(_name)
+if not ON_GPU:
+    for _name in _IMPORTS_FOR_THE_CPU:
+        importlib.import_module(_name)
+    cpu_stand_ins.import_models_without_torchvision()
+    cpu_stand_ins.add_mamba2_checkpoints()
 gc.freeze()

@@ -26,6 +26,8 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork.
+    "NUMBA_NUM_THREADS": "1",  # Otherwise the search for ngrams raises OpenMP's number again.
+    "NUMBA_DISABLE_JIT": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "TORCHDYNAMO_DISABLE": "1",  # Even an eager engine would compile some of its functions.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
