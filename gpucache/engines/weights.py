@@ -30,8 +30,9 @@ def name_weights(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     labelled = []
     for name, tensor in sorted(_plain_tensors(tensors), key=lambda item: item[0]):
         # Reading in the order of memory needs no copy of a transposed tensor.
-        axes = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-        axes = [*range(tensor.ndim)] if tensor.is_contiguous() else axes
+        axes = [*range(tensor.ndim)]
+        if not tensor.is_contiguous():
+            axes.sort(key=tensor.stride().__getitem__, reverse=True)
         data = tensor.permute(axes).contiguous().view(-1).view(torch.uint8)
         sums.setdefault(data.device, []).extend(_row_sums(data))
         label = repr((name, str(tensor.dtype), tuple(tensor.shape), axes))
@@ -64,7 +65,7 @@ def _row_sums(data: torch.Tensor) -> Iterator[torch.Tensor]:
     low, high = _multipliers(data.device)
     on_cpu = data.device.type == "cpu"
     piece_bytes = _CPU_PIECE_BYTES * torch.get_num_threads() if on_cpu else _GPU_PIECE_BYTES
-    for piece in data.split(piece_bytes):
+    for piece in torch.split(data, piece_bytes):
         if len(piece) % _ROW_BYTES or piece.storage_offset() % 8 or piece.data_ptr() % 8:
             piece = torch.cat([piece, piece.new_zeros(-len(piece) % _ROW_BYTES)])
         words = piece.view(torch.int64).view(-1, _ROW_WORDS)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 from gpucache.cli.main import main
 from gpucache.testing import EmbeddedServer
 from tests.released.engine import BLOCKS, Engine
+from tests.released.history import extract
 from tests.support.servers import eventually
 
 HERE = Path(__file__).parent
@@ -35,20 +35,6 @@ class ReleasedEngine:
         answer = self._process.stdout.readline()
         assert answer, f"the released client failed in {call}; its traceback is on stderr"
         return json.loads(answer)
-
-
-def extract(commit, folder):
-    """A source archive or a shallow clone lacks the commit. CI must have it."""
-    why = "git is not installed"
-    if shutil.which("git"):
-        command = ["git", "-C", HERE.parents[1], "archive", commit, "gpucache"]
-        archive = subprocess.run(command, capture_output=True)
-        if not archive.returncode:
-            subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-            return
-        why = archive.stderr.decode().strip()
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-    give_up(f"the released client is taken from git's history, which must reach {commit}: {why}")
 
 
 @pytest.fixture(scope="module", params=COMMITS)
