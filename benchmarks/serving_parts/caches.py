@@ -100,5 +100,5 @@ def transfer_config(cache: Cache, host_bytes: int, server: Mapping[str, Any]) ->
         "kv_connector_module_path": "gpucache.engines.vllm",
         "kv_load_failure_policy": "recompute",
         # The server is new and empty, so any name will do for the weights.
-        "kv_connector_extra_config": {"revision": "benchmark", **server, **cache.options},
+        "kv_connector_extra_config": {**server, **cache.options},
     }

@@ -76,10 +76,10 @@ async def _control(engine: Engine, draw: random.Random, is_altered: bool) -> Ver
     for salt, alters in [("loaded", is_altered), ("reference", False)]:
         await engine.ask(prompt[:-size], 1, salt=salt)
         if alters:
-            await engine.negate_embeddings()
+            engine.negate_embeddings()
         await engine.ask(prompt, 1, salt=salt)
         if alters:
-            await engine.negate_embeddings()
+            engine.negate_embeddings()
         await engine.settle()
     return await _compare(engine, prompt, "reference", "loaded")
 
@@ -100,6 +100,6 @@ async def _compare(engine: Engine, prompt: list[int], own_salt: str, load_salt: 
 
 
 async def _outcome(engine: Engine, prompt: list[int], salt: str) -> _Outcome:
-    before = await engine.computed_tokens()
+    before = engine.computed_tokens()
     answer = await engine.ask(prompt, _NEW_TOKENS, logprobs=True, salt=salt)
-    return _Outcome(answer.tokens, answer.logprobs, await engine.computed_tokens() - before)
+    return _Outcome(answer.tokens, answer.logprobs, engine.computed_tokens() - before)

@@ -54,6 +54,7 @@ class Ready:
 
     block_tokens: int
     findings: list[Finding]
+    reset_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,12 +118,12 @@ async def _serve(
         await _warm_up(engine)
         lengths = [row.tokens for row in map(ROWS.get, start.rows) if isinstance(row, FirstToken)]
         findings = await check_loads(engine, lengths) if cache.connector else []
-        await engine.settle()
+        reset_s = await engine.time_reset()
         if server:
             server.take_traffic()  # No row is credited with what came before it.
         gc.collect()
         gc.freeze()  # as vLLM's API server does, or a collection would pause every stream
-        pipe.send(Ready(engine.block_tokens, findings))
+        pipe.send(Ready(engine.block_tokens, findings, reset_s))
 
         await _follow_orders(pipe, engine)
 
@@ -152,7 +153,7 @@ async def _sample(engine: Engine, row: str) -> gil.Profile:
 
     await engine.forget()
     await anext(repeats)  # The first repeat includes the row's opening, which is not timed either.
-    return await gil.sample(await engine.process_id(), work)
+    return await gil.sample(engine.process_id(), work)
 
 
 async def _warm_up(engine: Engine) -> None:

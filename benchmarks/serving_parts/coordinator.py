@@ -177,7 +177,10 @@ class Coordinator:
     def _await_ready(self, name: str, column: Column) -> None:
         ready: child.Ready = self._children[name].receive(self._request.timeout_s)
         column.block_tokens, column.findings = ready.block_tokens, ready.findings
-        self._say(f"{name} is ready", *column.failed_checks())
+        column.reset_s = ready.reset_s
+        self._say(
+            f"{name} is ready, and a reset takes it {ready.reset_s:.3f} s", *column.failed_checks()
+        )
 
     def _measure_link(self, name: str, column: Column) -> None:
         if self._caches[name].has_link:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from .caches import Cache, transfer_config
 from .model import Model
 from .server import Server
 from .sizes import Sizes
+from .worker import COMPUTED_TOKENS, NEGATES, STEPS, open_board
 
 _QUIET_S = 0.03
 
@@ -40,6 +42,7 @@ class Engine:
         self.server = server
         self.block_tokens: int = llm.vllm_config.cache_config.block_size
         self._llm = llm
+        self._board, self._process_id = memoryview(b""), 0  # `start` sets these.
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -76,7 +79,9 @@ class Engine:
         )
         if model.is_random:
             await engine._call("randomise_weights")
-        await engine._call("start_counting")
+        with tempfile.NamedTemporaryFile() as file:
+            engine._board = open_board(file.name)
+            engine._process_id = await engine._call("start_counting", file.name)
         return engine
 
     def random_tokens(self, draw: random.Random, count: int) -> list[int]:
@@ -117,10 +122,10 @@ class Engine:
         """Returns once the engine is idle. It keeps stepping while a save is under way."""
         # Some connectors start a request's last save only in the next step that computes.
         await self.ask([self.model.vocabulary // 2], 2)
-        before, steps = None, await self._call("steps_taken")
+        before, steps = None, self._board[STEPS]
         while steps != before:
             await asyncio.sleep(_QUIET_S)
-            before, steps = steps, await self._call("steps_taken")
+            before, steps = steps, self._board[STEPS]
 
     async def forget(self, *, zero_pages: bool = False) -> None:
         """Empties vLLM's own cache, and leaves the connector's as it is."""
@@ -130,24 +135,32 @@ class Engine:
         if zero_pages:
             await self._call("zero_pages")
 
-    async def computed_tokens(self) -> int:
+    def computed_tokens(self) -> int:
         """How many tokens have gone through the model so far."""
-        return await self._call("tokens_computed")
+        return self._board[COMPUTED_TOKENS]
 
-    async def process_id(self) -> int:
+    def process_id(self) -> int:
         """The process that runs both vLLM's scheduler and its worker."""
         if self._llm.vllm_config.parallel_config.distributed_executor_backend != "uni":
             raise RuntimeError(
                 "vLLM's scheduler and worker are two processes; with its build for CPUs, set "
                 "VLLM_ENABLE_V1_MULTIPROCESSING=0"
             )
-        return await self._call("process_id")
+        return self._process_id
 
-    async def negate_embeddings(self) -> None:
-        await self._call("negate_embeddings")
+    def negate_embeddings(self) -> None:
+        """From the next step on, until a second call. No connector hears of it."""
+        self._board[NEGATES] ^= 1
+
+    async def time_reset(self) -> float:
+        """The seconds that a reset takes, in which our connector names the weights."""
+        await self.settle()
+        started = time.perf_counter()
+        await self._llm.reset_prefix_cache()
+        return time.perf_counter() - started
 
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _call(self, method: str) -> Any:
-        return (await self._llm.collective_rpc(method))[0]
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        return (await self._llm.collective_rpc(method, args=arguments))[0]

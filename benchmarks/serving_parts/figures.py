@@ -21,11 +21,11 @@ async def measure(
         async with slots:
             return await engine.ask(prompt, new_tokens)
 
-    computed_before = await engine.computed_tokens()
+    computed_before = engine.computed_tokens()
     started = time.perf_counter()
     answers = await asyncio.gather(*map(ask, prompts))
     took_s = time.perf_counter() - started
-    computed_tokens = await engine.computed_tokens() - computed_before
+    computed_tokens = engine.computed_tokens() - computed_before
     await engine.settle()
 
     # Every output token but a request's last goes through the model too.

@@ -26,6 +26,7 @@ class Column:
     findings: list[Finding] = field(default_factory=list)
     repeats: dict[str, list[Figures]] = field(default_factory=dict)  # by row
     profiles: dict[str, Profile] = field(default_factory=dict)  # by row
+    reset_s: float | None = None  # For our connector, most of this is naming the weights.
     error: str | None = None
     is_complete: bool = False
 

@@ -1,9 +1,18 @@
 """What the benchmark does inside vLLM's worker, between two steps. The worker's thread."""
 
+import mmap
 import os
 from typing import Any
 
-import torch
+# The worker and `Engine` share these numbers in a file. A call to a worker could change the
+# weights, so the connector would name them again after each one, inside the time that is measured.
+STEPS, COMPUTED_TOKENS, NEGATES = BOARD = range(3)
+
+
+def open_board(path: str) -> memoryview:
+    with open(path, "r+b") as file:
+        file.truncate(8 * len(BOARD))
+        return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
 
 class BenchmarkWorker:
@@ -11,6 +20,8 @@ class BenchmarkWorker:
 
     def randomise_weights(self) -> None:
         """vLLM's dummy weights are so close to zero that an answer hardly depends on the KV."""
+        import torch
+
         torch.manual_seed(0)
         for name, weight in self.get_model().named_parameters():
             if not weight.is_floating_point() or weight.element_size() < 2:
@@ -20,28 +31,26 @@ class BenchmarkWorker:
             else:
                 weight.data.fill_(0 if name.endswith("bias") else 1)
 
-    def start_counting(self) -> None:
-        """vLLM counts a token as cached even if its load fails, so the steps are counted here."""
-        self._steps = self._computed_tokens = 0
-        execute = self.execute_model
+    def start_counting(self, board_path: str) -> int:
+        """vLLM counts a token as cached even if its load fails, so the steps are counted here.
+
+        Returns the process's id.
+        """
+        board, execute, is_negated = open_board(board_path), self.execute_model, False
 
         def count_and_execute(step: Any) -> Any:
-            self._steps += 1
-            self._computed_tokens += step.total_num_scheduled_tokens
+            nonlocal is_negated
+            if board[NEGATES] != is_negated:
+                is_negated = not is_negated
+                self._negate_embeddings()
+            board[STEPS] += 1
+            board[COMPUTED_TOKENS] += step.total_num_scheduled_tokens
             return execute(step)
 
         self.execute_model = count_and_execute
-
-    def process_id(self) -> int:
         return os.getpid()
 
-    def steps_taken(self) -> int:
-        return self._steps
-
-    def tokens_computed(self) -> int:
-        return self._computed_tokens
-
-    def negate_embeddings(self) -> None:
+    def _negate_embeddings(self) -> None:
         """Tokens get wrong KV until a second call, which restores every bit of the weights."""
         from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -50,12 +59,11 @@ class BenchmarkWorker:
 
     def zero_pages(self) -> None:
         """A freed page keeps its KV, so a load that copied nothing could otherwise look right."""
-        self._synchronize()
+        import torch
+
+        synchronize = torch.get_device_module(self.device).synchronize
+        synchronize()
         with torch.inference_mode():
             for layer in self.model_runner.kv_caches:
                 layer.zero_()
-        self._synchronize()
-
-    def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        synchronize()

@@ -107,10 +107,10 @@ class ToyEngine:
         if zero_pages:
             self._pages.clear()
 
-    async def computed_tokens(self):
+    def computed_tokens(self):
         return self._computed
 
-    async def negate_embeddings(self):
+    def negate_embeddings(self):
         self._sign *= -1
 
 
@@ -292,7 +292,7 @@ def bench(monkeypatch, tmp_path):
             if isinstance(order, child.Start) and order.always_load:
                 self._name += " with always_load"
             if isinstance(order, child.Start):
-                self._outbox = [child.Ready(BLOCK, [])]
+                self._outbox = [child.Ready(BLOCK, [], 0.1)]
             elif isinstance(order, child.Sample):
                 self._outbox = [gil.Profile(200, 3, {"a.py: hook": 50}, {"b.py: copy": 50})]
             elif isinstance(order, child.MeasureLink):
@@ -377,7 +377,7 @@ class TestTheCommand:
 
     def test_a_control_that_goes_unnoticed_fails_the_run_and_marks_its_column(self, bench, capsys):
         unnoticed = Finding("control", Verdict.EQUAL, expected=Verdict.DIFFERS)
-        bench.faults["shared", "Ready"] = child.Ready(BLOCK, [unnoticed])
+        bench.faults["shared", "Ready"] = child.Ready(BLOCK, [unnoticed], 0.1)
         assert bench.run("--caches none shared --rows chats-long") == 1
         assert f"FAILED: shared: control: {Verdict.EQUAL}" in capsys.readouterr().err
         assert "| No cache | gpucache, shared path (**FAILED**) |" in Path("out.md").read_text()
@@ -397,7 +397,9 @@ class TestTheCommand:
         self, bench, cache, verdicts, again, status
     ):
         def ready(verdicts):
-            return child.Ready(BLOCK, [Finding("check", each, Verdict.EQUAL) for each in verdicts])
+            return child.Ready(
+                BLOCK, [Finding("check", each, Verdict.EQUAL) for each in verdicts], 0.1
+            )
 
         bench.faults[cache, "Ready"] = ready(verdicts)
         bench.faults[f"{cache} with always_load", "Ready"] = ready([again])
