@@ -1,15 +1,21 @@
 """What hits and what misses, in vLLM's real scheduler."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from toy_configs import BLOCK
 from toy_engine import WrongBytes, prompt
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import PlaceholderRange
+from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
+from vllm.multimodal.processing.inputs import ProcessorInputs
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from gpucache import EngineBlockContract
+from gpucache.engines.vllm.identity.media import first_chosen_id
 from tests.support import vllm_pages
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -241,3 +247,27 @@ def test_mla_is_stored_once_and_loaded_by_every_rank(start):
     written = [r.connector._worker._client.stats.shared_bytes_written for r in engine.ranks]
     assert written == [10 * contract.block_bytes, 0, 0, 0]
     assert start(("mla", "mla"), tp=4).generate(PROMPT).hit == 10 * BLOCK
+
+
+def media_hash(uuid, options):
+    """What vLLM's front end makes of one image."""
+    items = MultiModalDataItems(image=ImageProcessorItems([Image.new("RGB", (2, 2))]))
+    inputs = ProcessorInputs([], items, {"image": [uuid]}, options)
+    return inputs.get_mm_hashes("model", "sha256")["image"][0]
+
+
+@pytest.mark.parametrize("options", [{}, {"size": 2}], ids=["plain", "processor options"])
+@pytest.mark.parametrize("uuid", ["photo", "ab" * 32, "content:" + "ab" * 32])
+def test_no_callers_uuid_passes_for_a_hash_of_the_content(start, uuid, options):
+    start()  # vLLM imports the connector's module.
+
+    def first_chosen(*hashes):
+        features = [
+            SimpleNamespace(mm_hash=each, mm_position=PlaceholderRange(10 * n, 5))
+            for n, each in enumerate(hashes)
+        ]
+        return first_chosen_id(SimpleNamespace(mm_features=features))
+
+    hashed, chosen = media_hash(None, options), media_hash(uuid, options)
+    assert first_chosen(hashed, hashed) is None
+    assert first_chosen(hashed, chosen, hashed, chosen) == 10

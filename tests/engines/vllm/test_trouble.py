@@ -1,15 +1,24 @@
 """Evictions, outages, preemptions and aborts cost recomputation and nothing else."""
 
 import contextlib
+import dataclasses
 import os
 import random
 import signal
 import time
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
+import toy_configs
 from toy_configs import BLOCK
 from toy_engine import prompt
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    SupportsHMA,
+)
 from vllm.v1.request import RequestStatus
 
 import gpucache
@@ -276,3 +285,55 @@ def test_a_step_that_vllm_discards_is_not_saved(start, layers, overlap, recovery
     engine.step()
     engine.close()
     assert start(layers).generate(PROMPT).hit == (0 if "mamba" in layers else 6 * BLOCK)
+
+
+class FailingConnector(KVConnectorBase_V1, SupportsHMA):
+    """Claims four blocks of a request at once, and says after the step that they did not load."""
+
+    claimed: ClassVar[list[int]] = []
+    has_claimed = False
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 0 if self.has_claimed else 4 * BLOCK, False
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        if num_external_tokens:
+            self.has_claimed, self.claimed[:] = True, blocks.get_block_ids()[0][:4]
+
+    def get_block_ids_with_load_errors(self):
+        failed, self.claimed[:] = set(self.claimed), []
+        return failed
+
+    def build_connector_meta(self, scheduler_output):
+        return KVConnectorMetadata()
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, None
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = lambda *_, **__: None
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_after_another_connectors_failed_load_is_not_saved(start, monkeypatch, overlap):
+    def beside_it(*arguments):
+        config = usual(*arguments)
+        ours = dataclasses.asdict(config.kv_transfer_config)
+        del ours["engine_id"]
+        theirs = ours | {"kv_connector": "FailingConnector", "kv_connector_module_path": __name__}
+        config.kv_transfer_config = KVTransferConfig(
+            kv_connector="MultiConnector",
+            kv_role="kv_both",
+            kv_load_failure_policy="recompute",
+            kv_connector_extra_config={"connectors": [theirs, ours]},
+        )
+        return config
+
+    usual = toy_configs.engine_config
+    with monkeypatch.context() as patch:
+        patch.setattr(toy_configs, "engine_config", beside_it)
+        engine = start(overlap=overlap)
+    engine.checks_bytes = False
+    job = engine.add(PROMPT, 3)
+    engine.run()
+    assert (job.hit, min(job.computed)) == (4 * BLOCK, 0)
+    assert start().generate(PROMPT).hit == 10 * BLOCK
