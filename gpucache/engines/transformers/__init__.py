@@ -1,8 +1,20 @@
 """A prefix cache around the `generate` method of a transformers model.
 
-prefix_cache.py restores a prompt's stored prefix before `generate` and saves the new blocks after
-it. model.py inspects the model: it refuses one whose KV cannot be restored, derives the contract,
-and notices when the weights change.
+A model's cache has up to three parts. Full attention keeps every token's KV, and that is stored
+block by block. A sliding window keeps only the last tokens' KV, and a recurrent layer keeps one
+state. Those two are stored only at checkpoints: block boundaries where a later prompt is likely to
+resume.
+
+| File | Job |
+|---|---|
+| prefix_cache.py | Restores before `generate`, and saves after it. |
+| arguments.py | Decides whether a call can use the cache. |
+| checkpoints.py | Stops the prefill, and watches the answer, to take checkpoints. |
+| blocks.py | Finds, loads and saves the three parts. |
+| layout.py | Says which tensors of a transformers cache belong to which part. |
+| model.py, probe.py | Refuse a model by what it is made of, and by how it behaves. |
+| weights.py, identity.py | Name the weights and the config, and notice when they change. |
+| released.py | Gives the contract under which the released adapter stored its blocks. |
 """
 
 from typing import TYPE_CHECKING

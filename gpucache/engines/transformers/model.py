@@ -1,175 +1,131 @@
-"""Inspects a transformers model's KV, weights and adapters. The caller's thread runs it."""
+"""Runs a transformers model, and refuses one by what it is made of. The caller's thread runs it."""
 
-import hashlib
 import inspect
-import json
-import os
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+import re
+import sys
 from typing import Any
 
 import torch
-import transformers
-from huggingface_hub import constants as hub
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers import DynamicCache, cache_utils
 
-from gpucache import EngineBlockContract, InvalidArgument
+from gpucache import InvalidArgument
 
-# Every other field is hashed, because one field too many costs a miss and one too few a wrong hit.
-_HARMLESS_FIELDS = {"_name_or_path", "architectures", "eos_token_id", "use_cache"}
-_SAMPLES_PER_TENSOR = 64
-_PROBE_TOKENS = 2
+CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
 
 
-@dataclass(frozen=True, slots=True)
-class KvShape:
-    """The shape, type and place of a model's KV, apart from the number of tokens."""
-
-    heads_and_widths: tuple[tuple[tuple[int, int], ...], ...]  # for each layer, of K and of V
-    dtype: torch.dtype
-    device: torch.device
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside the wrappers of `torch.compile` and PEFT."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def cache_keyword(model: Any) -> str:
-    """What this version of transformers calls the cache argument."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
+    """What this model, in this version of transformers, calls the cache argument."""
+    return next((each for each in CACHE_KEYWORDS if takes(model, each)), CACHE_KEYWORDS[-1])
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(unwrapped(model).forward).parameters
+
+
+def is_multimodal(model: Any) -> bool:
+    modalities = unwrapped(model).input_modalities
+    names = {modalities} if isinstance(modalities, str) else set(modalities)
+    return names != {"text"} or model.config.get_text_config(decoder=True) is not model.config
+
+
+def positions(model: Any, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The `position_ids` argument that `generate` makes for a prompt when it has no cache.
+
+    Given a cache, models such as Qwen-VL would add the offset that the last call's image left.
+    """
+    if not takes(model, "position_ids"):
+        return {}
+    known = {"attention_mask": torch.ones_like(tokens)}
+    return {"position_ids": unwrapped(model)._prepare_position_ids_for_generation(tokens, known)}
+
+
+@torch.no_grad()
+def prefill(
+    model: Any, kv: Any, tokens: torch.Tensor, start: int, *, logits: bool = True, **arguments: Any
+) -> Any:
+    """Adds the tokens from `start` on to a cache that holds those before.
+
+    Returns their logits. Without `logits`, the model computes as few of them as it can.
+    """
+    inputs = unwrapped(model).prepare_inputs_for_generation(
+        tokens,
+        next_sequence_length=tokens.shape[1] - start,
+        is_first_iteration=True,
+        use_cache=True,
+        **{cache_keyword(model): kv, **positions(model, tokens), **arguments},
+    )
+    if takes(model, "logits_to_keep"):
+        inputs["logits_to_keep"] = 0 if logits else 1
+    return model(**inputs, return_dict=True).logits
+
+
+def refusal(model: Any, reason: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"cannot restore the KV of {type(model).__name__}: {reason}; use its own generate"
+    )
 
 
 def check_model(model: Any) -> None:
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
         raise InvalidArgument(f"expected a model that can generate, not {type(model).__name__}")
     if reason := _why_unsupported(model):
-        raise InvalidArgument(
-            f"cannot restore the KV of {type(model).__name__}: {reason}; use its own generate"
-        )
+        raise refusal(model, reason)
 
 
 def _why_unsupported(model: Any) -> str | None:
-    config = model.config
-    if config.is_encoder_decoder:
+    inner = unwrapped(model)
+    if inner.config.is_encoder_decoder:
         return "it is an encoder-decoder model"
-    if config.get_text_config(decoder=True) is not config:
-        return "it is a multimodal model"
-    if getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache():
-        return "it keeps a recurrent state (as Mamba does) or a cache class of its own"
-    # GPT-NeoX is causal although `is_decoder` is false, so that field counts only in models like
-    # BERT, which can be encoders or decoders and have `add_cross_attention`.
-    encodes = hasattr(config, "add_cross_attention") and not getattr(config, "is_decoder", True)
-    if encodes or not getattr(config, "is_causal", True):
-        return "its attention is not causal"
-    if other := {type(layer) for layer in DynamicCache(config=config).layers} - {DynamicLayer}:
-        names = ", ".join(sorted(kind.__name__ for kind in other))
-        return f"its cache has {names}, and only full attention keeps every token's KV"
-    for module in model.modules():
-        rope = str(getattr(module, "rope_type", ""))
-        if "dynamic" in rope or "longrope" in rope:
-            return f"under {rope} RoPE, a token's KV depends on the length of the whole sequence"
     devices = sorted({str(weight.device) for weight in model.parameters()})
-    if len(devices) != 1 or model.device.type not in ("cpu", "cuda"):
+    if len(devices) != 1 or inner.device.type not in ("cpu", "cuda"):
         return f"its weights are on {' and '.join(devices)}, not on the CPU or one NVIDIA GPU"
+    if any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()):
+        return "its PEFT adapter adds tokens of its own to the prompt"
+    if not inner._supports_default_dynamic_cache():
+        return "it has a cache class of its own"
+    kv = DynamicCache(config=inner.config)
+    for kind in {type(layer) for layer in kv.layers}:
+        if kind.__module__ != cache_utils.__name__:
+            return f"its cache has layers of its own, {kind.__name__}"
+    # The encoders of images and sound are not causal, and a text prompt does not run them.
+    modules = list(inner.get_decoder().modules())
+    # A model whose layers lack this field is judged by the probe alone.
+    flags = [each.is_causal for each in modules if hasattr(each, "is_causal")]
+    if flags and not any(flags):
+        return "its attention is not causal"
+    if any(kv.is_sliding) and not _masks_a_window(modules):
+        return "its config has a window that its attention ignores within a prompt"
+    return _why_rope_is_unsupported(inner.config.get_text_config(decoder=True), modules)
+
+
+def _masks_a_window(modules: list[Any]) -> bool:
+    """Whether the layers' code has a mask for windows or chunks. The probe is too short to tell.
+
+    The cache obeys a config's window even if the model does not, and KV then depends on where one
+    call ended and the next began.
+    """
+    sources = {sys.modules[type(each).__module__] for each in modules}
+    return any(re.search("(sliding|chunked).*mask", name) for e in sources for name in vars(e))
+
+
+def _why_rope_is_unsupported(config: Any, modules: list[Any]) -> str | None:
+    """Only long sequences show this, so the probe cannot. The layers and the config both tell."""
+    kinds = rope_types(config) | {str(getattr(each, "rope_type", "")) for each in modules}
+    if any("dynamic" in kind or "longrope" in kind for kind in kinds):
+        return "under dynamic RoPE or LongRoPE, a token's KV depends on the sequence's length"
+    if not any(kinds) and any("original_inv_freq" in each._buffers for each in modules):
+        return "it may rescale its RoPE, and neither its layers nor its config say how"
     return None
 
 
-def probe(model: Any) -> KvShape:
-    """Measures the KV of two tokens, because configs state a head's width in too many ways."""
-    kv = DynamicCache(config=model.config)
-    tokens = torch.zeros((1, _PROBE_TOKENS), dtype=torch.long, device=model.device)
-    with torch.no_grad():
-        model(input_ids=tokens, use_cache=True, **{cache_keyword(model): kv})
-    layers = [(layer.keys, layer.values) for layer in kv.layers]
-    tensors = [tensor for layer in layers for tensor in layer]
-    if not tensors or not all(
-        tensor is not None
-        and tensor.ndim == 4
-        and tensor.shape[::2] == (1, _PROBE_TOKENS)
-        and tensor.dtype == tensors[0].dtype
-        for tensor in tensors
-    ):
-        raise InvalidArgument(
-            f"cannot restore the KV of {type(model).__name__}: it does not keep one K and one V "
-            "of one dtype for each token in each layer; use its own generate"
-        )
-    shapes = tuple(tuple((each.shape[1], each.shape[3]) for each in layer) for layer in layers)
-    return KvShape(shapes, tensors[0].dtype, tensors[0].device)
-
-
-def contract_of(
-    model: Any, shape: KvShape, revision: str | None, block_tokens: int, namespace: str
-) -> EngineBlockContract:
-    config = {k: v for k, v in model.config.to_dict().items() if k not in _HARMLESS_FIELDS}
-    layers = shape.heads_and_widths
-    heads, width = first = layers[0][0]
-    layer_bytes = None
-    if any(layer != (first, first) for layer in layers):
-        item_bytes = block_tokens * shape.dtype.itemsize
-        layer_bytes = [item_bytes * sum(h * w for h, w in layer) for layer in layers]
-    return EngineBlockContract(
-        model=model.config.name_or_path or model.config.model_type,
-        revision=_hub_commit(model.config) if revision is None else revision,
-        dtype=str(shape.dtype),
-        layers=len(layers),
-        kv_heads=heads,
-        head_dim=width,
-        block_tokens=block_tokens,
-        layer_bytes=layer_bytes,
-        namespace=namespace,
-        extra={
-            "engine": f"transformers {transformers.__version__}",
-            "config": hashlib.sha256(
-                json.dumps(config, sort_keys=True, default=str).encode()
-            ).hexdigest(),
-            "weights_sample": _sample_digest(model.parameters()),
-        },
-    )
-
-
-def _hub_commit(config: Any) -> str:
-    name = config.name_or_path
-    if name and not os.path.exists(name):
-        if commit := getattr(config, "_commit_hash", None):
-            return str(commit)
-        # Newer versions do not record the commit, but it is certain if only one was downloaded.
-        repository = Path(hub.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-        if len(snapshots := list(repository.glob("snapshots/*"))) == 1:
-            return snapshots[0].name
-    raise InvalidArgument(
-        f"cannot tell which weights {name or config.model_type!r} has; pass revision=, "
-        "and a new one whenever the weights change"
-    )
-
-
-def weights_stamp(model: Any) -> tuple[str, list[tuple[int, int]]]:
-    """A value that changes when the weights are moved, cast, trained, merged or loaded anew."""
-    weights = list(model.parameters())
-    # A tensor's version misses writes through `.data`, as in a merge, so a sample is hashed too.
-    versions = [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights]
-    return _sample_digest(weights), versions
-
-
-def _sample_digest(weights: Iterable[torch.Tensor]) -> str:
-    """Tells apart weights that wrongly share a revision, as after fine-tuning or a merge."""
-    samples = defaultdict(list)
-    for weight in weights:
-        # A quantiser's own tensor class may not allow slicing; the config's hash covers it.
-        if type(data := weight.data) is torch.Tensor:
-            # An odd step keeps the samples from all falling in one column.
-            step = data.numel() // _SAMPLES_PER_TENSOR | 1
-            samples[data.dtype, data.device].append(data.flatten()[::step])
-    digest = hashlib.sha256()
-    for alike in samples.values():
-        digest.update(torch.cat(alike).view(torch.uint8).cpu().numpy().data)
-    return digest.hexdigest()
-
-
-def active_adapters(model: Any) -> list[str]:
-    """The PEFT adapters that take part in a forward pass."""
-    names: set[str] = set()
-    for module in model.modules():
-        if hasattr(type(module), "adapter_layer_names"):
-            names.update(getattr(module, "merged_adapters", ()))
-            if not module.disable_adapters:
-                names.update(module.active_adapters)
-    return sorted(names)
+def rope_types(config: Any) -> set[str]:
+    """A config has one set of rotary parameters, one for each kind of layer, or none."""
+    parameters = vars(config).get("rope_parameters") or {}
+    sets = [each for each in (parameters, *parameters.values()) if isinstance(each, dict)]
+    return {each["rope_type"] for each in sets if "rope_type" in each}

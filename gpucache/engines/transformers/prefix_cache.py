@@ -3,57 +3,35 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationConfig
-from transformers.cache_utils import DynamicLayer
+from transformers import DynamicCache, LogitsProcessorList
 
-from gpucache import KEY_BYTES, Client, Error, InvalidArgument, PagedKV
-from gpucache.engines.transformers import model as inspection
+from gpucache import KEY_BYTES, Client, Error, InvalidArgument
+from gpucache.engines.transformers import arguments as calls
+from gpucache.engines.transformers import model as models
+from gpucache.engines.transformers.blocks import Contracts, Found, StoredCache, contracts_of
+from gpucache.engines.transformers.checkpoints import Recorder, is_worth_resuming
+from gpucache.engines.transformers.identity import config_name, config_stamp
+from gpucache.engines.transformers.probe import probe
+from gpucache.engines.transformers.released import has_hub_weights, released_contract
+from gpucache.engines.transformers.weights import Weights
 
 _log = logging.getLogger("gpucache")
-
-# These arguments are known to leave the KV a function of the tokens alone.
-_KNOWN_ARGUMENTS = {
-    "assistant_model",
-    "assistant_tokenizer",
-    "attention_mask",
-    "generation_config",
-    "logits_processor",
-    "logits_to_keep",
-    "negative_prompt_attention_mask",
-    "negative_prompt_ids",
-    "prefix_allowed_tokens_fn",
-    "stopping_criteria",
-    "streamer",
-    "synced_gpus",
-    "tokenizer",
-    *vars(GenerationConfig()),
-}
-# With any of these settings, `generate` does more than continue from one sequence's KV.
-_UNCACHED_SETTINGS = (
-    "assistant_early_exit",
-    "assistant_model",
-    "dola_layers",
-    "output_attentions",
-    "output_hidden_states",
-    "penalty_alpha",
-    "prefill_chunk_size",
-    "prompt_lookup_num_tokens",
-    "token_healing",
-    "use_mtp",
-)
 
 
 class PrefixCache:
     """Generates from the longest stored prefix of a prompt, and stores what it computes.
 
-    `revision` names the weights; it is needed unless their hub commit is known. A model whose KV
-    cannot be restored is refused here. `restored_tokens` counts the tokens not computed again.
+    Models with equal weights and settings share blocks, unless they are given different revisions.
+    A model whose KV cannot be restored is refused here. `restored_tokens` counts the tokens not
+    computed again, and `contract` is that of the weights as they were last named.
+
     Like the model's own `generate`, it is for one thread at a time. After trouble with the server
-    it computes what it could not restore, and the next call tries the server again.
+    it computes what it could not restore, and the next call tries the server again. If naming the
+    weights fails, the next call names them again before it touches a block.
     """
 
     def __init__(
@@ -65,21 +43,48 @@ class PrefixCache:
         block_tokens: int = 16,
         namespace: str = "default",
     ) -> None:
-        inspection.check_model(model)
+        self._client = client
         self._model = model
-        self._cache_keyword = inspection.cache_keyword(model)
-        self._shape = inspection.probe(model)
-        self._stamp = inspection.weights_stamp(self._model)
+        self._revision = revision
+        self._block_tokens = block_tokens
+        self._namespace = namespace
         self._logged: set[str] = set()
-        self.contract = inspection.contract_of(
-            model, self._shape, revision, block_tokens, namespace
-        )
         self.restored_tokens = 0
-        self._blocks = client.cache(self.contract)
+        self.name_weights()
         # Bad credentials and a lack of room for staging must raise here, or they are only misses.
-        if self._shape.device.type == "cuda":
-            client.prepare_gpu(self._shape.device.index)
-        self._blocks.lookup([bytes(KEY_BYTES)])
+        if self._layout.device.type == "cuda":
+            client.prepare_gpu(self._layout.device.index)
+        client.cache(self.contract).lookup([bytes(KEY_BYTES)])
+
+    def name_weights(self) -> None:
+        """Checks the model and reads all its weights again.
+
+        `generate` does so by itself when it notices a change. Call this after a write that torch
+        does not count and that leaves most of a tensor as it was, such as `weight.data[7] = row`.
+        """
+        self._stamp: object = None
+        self._adapter: tuple[object, str] = (None, "")
+        model = self._model
+        models.check_model(model)
+        self._cache_keyword = models.cache_keyword(model)
+        self._layout = layout = probe(model, self._block_tokens)
+        weights = Weights(model)
+        stamp, name = (weights.stamp(), config_stamp(model.config)), weights.name()
+        contracts = contracts_of(
+            layout,
+            self._block_tokens,
+            model=model.config.model_type or type(model).__name__,
+            revision=name if self._revision is None else self._revision,
+            dtype=str(layout.dtype),
+            namespace=self._namespace,
+            extra={"engine": "transformers", "weights": name, "config": config_name(model)},
+        )
+        self._stored = StoredCache(self._client, layout, contracts)
+        self.contract = self._stored.contract
+        self._released, self._has_hub_weights = None, False
+        if old := released_contract(model, layout, self.contract, self._revision):
+            self._released = StoredCache(self._client, layout, Contracts(old, {}, None))
+        self._stamp = stamp
 
     def generate(
         self,
@@ -91,151 +96,105 @@ class PrefixCache:
     ) -> Any:
         """Takes and returns what the model's `generate` does.
 
-        Only calls with an equal `salt` share blocks. `adapter` names the weights of the active
-        PEFT adapter. Batches, padding and beams run as usual, with nothing restored or stored.
-        Trouble with the server costs only recomputation.
+        Only calls with an equal `salt` share blocks, and likewise an equal `adapter`, which is an
+        optional label for the active PEFT adapter. Media, batches, padding and beams run as usual,
+        with nothing restored or stored. Trouble with the server costs only recomputation.
         """
-        kv = self._take_cache(arguments)
-        self._check_call(input_ids, arguments)
+        model, size = self._model, self.contract.block_tokens
+        if calls.has_media(model, arguments):
+            return self._generate_uncached("inputs other than text", input_ids, None, arguments)
+        kv = calls.take_cache(model, arguments)
+        calls.check_call(model, input_ids, arguments)
         assert input_ids is not None
-        adapter = self._adapter_identity(adapter)
-        if reason := self._why_uncached(input_ids, arguments):
-            self._log_once(reason, f"generating without the cache because of {reason}")
-            given = {} if kv is None else {self._cache_keyword: kv}
-            return self._model.generate(input_ids=input_ids, **given, **arguments)
+        weights = Weights(model)
+        if adapter and not weights.adapters:
+            raise InvalidArgument(
+                f"adapter={adapter!r:.60} was given, but no PEFT adapter is active"
+            )
+        if reason := weights.why_uncached or calls.why_uncached(model, input_ids, arguments):
+            return self._generate_uncached(reason, input_ids, kv, arguments)
+        if (weights.stamp(), config_stamp(model.config)) != self._stamp:
+            self.name_weights()
+        adapter = self._name_adapter(weights, adapter)
 
-        if kv is None:
-            kv = DynamicCache(config=self._model.config)
+        kv = DynamicCache(config=model.config) if kv is None else kv
+        if not kv.layers:  # A cache that was made without a config has no layers yet.
+            vars(kv).update(vars(DynamicCache(config=model.config)))
         # The last token is always computed: its logits are not in the cache.
         keys = self.contract.keys(input_ids[0, :-1], salt, adapter=adapter)
+        shared = restored = 0
         with self._missing_on_error():
-            self._restore(keys, kv)
+            found = self._stored.find(keys)
+            shared = found.shared
+            if self._released and not adapter and found.resumable < len(keys):
+                restored = self._restore_released(self._released, input_ids, salt, found, kv)
+            if not restored and is_worth_resuming(self._layout, input_ids, found.resumable * size):
+                restored = self._stored.load(keys, found, kv)
+        self.restored_tokens += restored * size
 
-        if arguments.get("attention_mask") is None:
-            arguments["attention_mask"] = torch.ones_like(input_ids)
-        if self._setting("cache_implementation", arguments):
-            # The setting is "dynamic" here, and `generate` refuses it together with a cache object.
-            arguments["cache_implementation"] = None
-        output = self._model.generate(input_ids=input_ids, **{self._cache_keyword: kv}, **arguments)
-
-        tokens = getattr(output, "sequences", output)[0, : kv.get_seq_length()]
+        recorder = Recorder(model, self._layout, self._stored, kv, input_ids)
+        if self._layout.needs_checkpoints:
+            recorder.prefill(restored, stops=(shared, len(keys)))
+            processors = [*(arguments.get("logits_processor") or ()), recorder]
+            arguments["logits_processor"] = LogitsProcessorList(processors)
+        output = self._generate_from(kv, input_ids, arguments)
+        if weights.were_written():
+            self._log_once("written", "the weights changed during a call, so it saves nothing")
+            return output
+        # The last token has not been through the model. Phi-3 may drop a cache even earlier.
+        tokens = getattr(output, "sequences", output)[0, :-1][: self._layout.tokens_in(kv)]
         with self._missing_on_error():
-            self._save(self.contract.keys(tokens, salt, adapter=adapter), kv)
+            keys = self.contract.keys(tokens, salt, adapter=adapter)
+            self._stored.save(keys, kv, recorder.checkpoints(len(keys)))
         return output
 
-    def _restore(self, keys: list[bytes], kv: Any) -> None:
-        if not (stored := self._blocks.lookup(keys)):
-            return
-        shape, block_tokens = self._shape, self.contract.block_tokens
-        layers = [
-            [
-                torch.empty(
-                    (1, heads, stored * block_tokens, width), dtype=shape.dtype, device=shape.device
-                )
-                for heads, width in layer
-            ]
-            for layer in shape.heads_and_widths
-        ]
-        with self._as_pages(layers, stored) as pages:
-            tokens = block_tokens * pages.load(keys[:stored], range(stored)).result()
-        if not tokens:
-            return
-        for index, (k, v) in enumerate(layers):
-            # An empty update sets the layer up. An update with the tokens would copy them.
-            kv.update(k[:, :, :0], v[:, :, :0], index)
-            kv.layers[index].keys, kv.layers[index].values = k[:, :, :tokens], v[:, :, :tokens]
-        self.restored_tokens += tokens
-
-    def _save(self, keys: list[bytes], kv: Any) -> None:
-        if keys:
-            layers = [(layer.keys, layer.values) for layer in kv.layers]
-            with self._as_pages(layers, len(keys)) as pages:
-                pages.save(keys, range(len(keys))).result()
-
-    def _as_pages(self, layers: Sequence[Sequence[torch.Tensor]], blocks: int) -> PagedKV:
-        """Registers each [1, heads, tokens, width] as a view [heads, blocks, tokens, width]."""
-        tokens = blocks * self.contract.block_tokens
-        views = [
-            [each[0, :, :tokens].view(each.shape[1], blocks, -1, each.shape[3]) for each in layer]
-            for layer in layers
-        ]
-        return self._blocks.register(views, page_axis=1)
-
-    def _take_cache(self, arguments: dict[str, Any]) -> Any:
-        """The caller's own cache object, if there is one, under either of its names."""
-        given = [arguments.pop(name, None) for name in ("cache", "past_key_values")]
-        kv = next((each for each in given if each is not None), None)
-        kind = self._setting("cache_implementation", arguments)
-        if kind not in (None, "dynamic"):
-            refused = f"cache_implementation={kind!r}"
-        elif kv is None:
+    def _name_adapter(self, weights: Weights, label: str | None) -> str | None:
+        if not weights.adapters:
             return None
-        elif type(kv) is not DynamicCache:
-            refused = f"a {type(kv).__name__}"
-        elif kv.offloading or any(type(layer) is not DynamicLayer for layer in kv.layers):
-            refused = "a DynamicCache that offloads or slides"
-        elif kv.get_seq_length():
-            refused = "a cache that already holds KV"
-        else:
-            return kv
-        raise InvalidArgument(f"cannot restore into {refused}; pass an empty DynamicCache, or none")
+        if not isinstance(label, str | None):
+            raise InvalidArgument(f"adapter must be text, not {type(label).__name__}")
+        if (stamp := weights.adapter_stamp()) != self._adapter[0]:
+            self._adapter = (stamp, weights.adapter_name())
+        return json.dumps([self._adapter[1], label or None])
 
-    def _check_call(self, input_ids: object, arguments: dict[str, Any]) -> None:
-        given = {name for name, value in arguments.items() if value is not None}
-        if unknown := sorted(given - _KNOWN_ARGUMENTS):
-            raise InvalidArgument(
-                f"{', '.join(unknown)} may change the KV, but blocks are named by tokens alone; "
-                "use the model's own generate"
-            )
-        if not (isinstance(input_ids, torch.Tensor) and input_ids.ndim == 2 and input_ids.numel()):
-            raise InvalidArgument("input_ids must be a tensor of the shape [batch, tokens]")
-        if self._model.training:
-            raise InvalidArgument("the model is in training mode; call model.eval()")
-        if inspection.weights_stamp(self._model) != self._stamp:
-            raise InvalidArgument(
-                "the model's weights changed or moved; make a new PrefixCache with their revision"
-            )
+    def _restore_released(
+        self,
+        released: StoredCache,
+        input_ids: torch.Tensor,
+        salt: bytes | str,
+        todays: Found,
+        kv: Any,
+    ) -> int:
+        """Restores the released adapter's blocks, if it stored more of the prompt than this one."""
+        keys = released.contract.keys(input_ids[0, :-1], salt)
+        if (found := released.find(keys)).resumable <= todays.resumable:
+            return 0
+        # Reading the model's files takes a while, so it waits until there are blocks to gain.
+        if not (self._has_hub_weights or has_hub_weights(self._model, self._revision)):
+            self._released = None
+            return 0
+        self._has_hub_weights = True
+        return released.load(keys, found, kv)
 
-    def _adapter_identity(self, named: str | None) -> str | None:
-        active = inspection.active_adapters(self._model)
-        if active and not (named and isinstance(named, str)):
-            raise InvalidArgument(
-                f"the PEFT adapter {active[0]!r} is active; pass adapter= with its name and version"
-            )
-        if named and not active:
-            raise InvalidArgument(f"adapter={named!r:.60} was given, but no PEFT adapter is active")
-        return json.dumps([named, active]) if active else None
+    def _generate_from(self, kv: Any, input_ids: torch.Tensor, arguments: dict[str, Any]) -> Any:
+        model = self._model
+        if models.is_multimodal(model):
+            arguments |= models.positions(model, input_ids)
+        if arguments.get("attention_mask") is None:
+            arguments["attention_mask"] = torch.ones_like(input_ids)
+        if calls.setting(model, "cache_implementation", arguments):
+            # The setting is "dynamic" here, and `generate` refuses it together with a cache object.
+            arguments["cache_implementation"] = None
+        return model.generate(input_ids=input_ids, **{self._cache_keyword: kv}, **arguments)
 
-    def _why_uncached(self, input_ids: torch.Tensor, arguments: dict[str, Any]) -> str | None:
-        if len(input_ids) > 1:
-            return "a batch of prompts"
-        for name in ("num_beams", "num_return_sequences"):
-            if (self._setting(name, arguments) or 1) > 1:
-                return name
-        for name in _UNCACHED_SETTINGS:
-            if self._setting(name, arguments):
-                return name
-        if self._setting("use_cache", arguments) is False:
-            return "use_cache=False"
-        if torch.is_autocast_enabled(self._shape.device.type):
-            return "autocast"
-        return "padding" if self._is_padded(input_ids, arguments) else None
-
-    def _is_padded(self, input_ids: torch.Tensor, arguments: dict[str, Any]) -> bool:
-        if (mask := arguments.get("attention_mask")) is not None:
-            return mask.shape != input_ids.shape or not bool((mask == 1).all())
-        # Given no mask, `generate` masks the pad token, unless that also ends a sequence.
-        pad, ends = (self._setting(name, arguments) for name in ("pad_token_id", "eos_token_id"))
-        if pad is None or (ends is not None and int(pad) in torch.as_tensor(ends)):
-            return False
-        return int(pad) in input_ids
-
-    def _setting(self, name: str, arguments: dict[str, Any]) -> Any:
-        if name in arguments:
-            return arguments[name]
-        configs = (arguments.get("generation_config"), self._model.generation_config)
-        values = (getattr(config, name, None) for config in configs)
-        return next((value for value in values if value is not None), None)
+    def _generate_uncached(
+        self, reason: str, input_ids: torch.Tensor | None, kv: Any, arguments: dict[str, Any]
+    ) -> Any:
+        self._log_once(reason, f"generating without the cache because of {reason}")
+        given = {"input_ids": input_ids, self._cache_keyword: kv}
+        return self._model.generate(
+            **{k: v for k, v in given.items() if v is not None}, **arguments
+        )
 
     @contextlib.contextmanager
     def _missing_on_error(self) -> Iterator[None]:

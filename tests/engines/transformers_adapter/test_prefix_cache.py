@@ -1,44 +1,15 @@
-"""PrefixCache around tiny models of random weights, and around one real model."""
+"""PrefixCache around models with full attention: tiny ones of random weights, and a real one."""
 
 import copy
-import functools
 
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import gpucache
 from gpucache.engines.transformers import PrefixCache
-from gpucache.engines.transformers.model import cache_keyword
-from gpucache.testing import EmbeddedServer
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GREEDY = {"do_sample": False, "max_new_tokens": 8}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-TINY = {
-    "vocab_size": 200,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.2,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
-LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 16, "v_head_dim": 8}
-
-
-def tiny(kind="llama", seed=0, **overrides):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **{**TINY, **overrides})
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
-def prompt(length, rows=1):
-    return torch.randint(5, 200, (rows, length), generator=torch.Generator().manual_seed(1))
+from tests.engines.transformers_adapter.tiny import GREEDY, LATENT, SMOL, go_on, prompt, run, tiny
 
 
 def chat(tokenizer, *turns):
@@ -47,27 +18,10 @@ def chat(tokenizer, *turns):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 
 
-def run(prefixes, tokens, **arguments):
-    """The output, and how many tokens were restored for it."""
-    before = prefixes.restored_tokens
-    output = prefixes.generate(tokens, **{**GREEDY, **arguments})
-    return output, prefixes.restored_tokens - before
-
-
 def in_place(model, tokens, kv, kept):
     kv = copy.deepcopy(kv)
     kv.crop(kept - kv.get_seq_length())
-    mask = torch.ones_like(tokens)
-    return model.generate(tokens, attention_mask=mask, **{cache_keyword(model): kv}, **GREEDY)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    """On a busy machine, torch's threads spend their time waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+    return go_on(model, tokens, kv)
 
 
 @pytest.fixture(scope="module")
@@ -79,29 +33,7 @@ def smol():
         pytest.skip(f"{SMOL} is not on disk; `gpucache demo` downloads it")
 
 
-@pytest.fixture(scope="module")
-def server():
-    with EmbeddedServer("256MiB") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with server.connect(timeout=60) as client:
-        yield client
-
-
-@pytest.fixture
-def revision(request):
-    """Keeps each test's blocks apart in the shared server."""
-    return request.node.name
-
-
-@pytest.fixture
-def wrap(client, revision):
-    return functools.partial(PrefixCache, client, revision=revision)
-
-
+@pytest.mark.release
 def test_real_weights_go_on_as_in_place_unless_the_blocks_are_altered(client, wrap, smol):
     model, tokenizer = smol
     tokens = chat(tokenizer, "My cat is called Biscuit. What is my cat called?")["input_ids"]
@@ -153,18 +85,6 @@ def test_a_real_models_answer_is_restored_after_it_went_through_the_chat_templat
     assert prefixes.restored_tokens > asked
 
 
-def test_the_revision_is_the_hub_commit_or_must_be_stated(client, smol, tmp_path):
-    revision = PrefixCache(client, smol[0]).contract.revision
-    assert transformers.utils.cached_file(SMOL, "config.json", local_files_only=True).endswith(
-        f"/{revision}/config.json"
-    )
-    tiny().save_pretrained(tmp_path)
-    for model in (tiny(), AutoModelForCausalLM.from_pretrained(tmp_path)):
-        with pytest.raises(gpucache.InvalidArgument, match="pass revision="):
-            PrefixCache(client, model)
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("kind", "dtype", "overrides"),
     [
@@ -200,7 +120,6 @@ def test_only_whole_blocks_are_restored_and_one_token_is_left_to_compute(wrap):
         assert torch.equal(output.sequences, model.generate(tokens[:, :length], **GREEDY))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("left", [0, 2])
 def test_blocks_lost_between_lookup_and_load_are_recomputed(wrap, monkeypatch, device, left):
     prefixes = wrap(tiny().to(device))
@@ -216,49 +135,6 @@ def test_blocks_lost_between_lookup_and_load_are_recomputed(wrap, monkeypatch, d
     output, restored = run(prefixes, tokens)
     assert restored == 16 * left
     assert torch.equal(output, expected)
-
-
-def test_whatever_changes_the_kv_misses(wrap):
-    def restored(model, salt=b"", **options):
-        return run(wrap(model, **options), prompt(40), salt=salt)[1]
-
-    quantised = tiny()
-    quantised.config.quantization_config = {"quant_method": "gptq", "bits": 4}
-    assert [restored(tiny()), restored(tiny())] == [0, 32]
-    assert restored(tiny(), salt="another user") == 0
-    assert restored(tiny(), revision="2") == 0
-    assert restored(tiny(seed=1)) == 0
-    assert restored(tiny().bfloat16()) == 0
-    assert restored(tiny(rope_parameters={"rope_type": "default", "rope_theta": 99.0})) == 0
-    assert restored(quantised) == 0
-
-
-def test_a_peft_adapter_must_be_named_and_has_its_own_blocks(wrap):
-    peft = pytest.importorskip("peft")
-    lora = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(tiny(), lora).eval()
-    prefixes, tokens = wrap(model), prompt(40)
-    with pytest.raises(gpucache.InvalidArgument, match="adapter 'default' is active"):
-        run(prefixes, tokens)
-    assert [run(prefixes, tokens, adapter=name)[1] for name in "aab"] == [0, 32, 0]
-    assert torch.equal(run(prefixes, tokens, adapter="a")[0], model.generate(tokens, **GREEDY))
-    with model.disable_adapter():
-        assert run(prefixes, tokens)[1] == 0
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.half(),
-        lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
-        lambda model: model.model.layers[0].self_attn.k_proj.weight.data.add_(0.1),
-    ],
-)
-def test_weights_that_change_under_it_are_refused(wrap, change):
-    prefixes = wrap(model := tiny())
-    change(model)
-    with pytest.raises(gpucache.InvalidArgument, match="weights changed"):
-        run(prefixes, prompt(40))
 
 
 @pytest.mark.parametrize(
@@ -293,6 +169,7 @@ def test_inputs_and_caches_that_it_cannot_restore_are_refused_by_name(wrap):
         "position_ids": {"position_ids": torch.arange(20)[None] + 5},
         "StaticCache": {"past_key_values": transformers.StaticCache(model.config, 64)},
         "quantized": {"cache_implementation": "quantized"},
+        "another model": {"cache": DynamicCache(config=tiny("mistral").config)},
         "already holds": {"cache": used},
         "no PEFT adapter": {"adapter": "a"},
         "salt": {"salt": 7},
@@ -305,37 +182,6 @@ def test_inputs_and_caches_that_it_cannot_restore_are_refused_by_name(wrap):
     model.train()
     with pytest.raises(gpucache.InvalidArgument, match="training"):
         run(prefixes, prompt(20))
-
-
-@pytest.mark.parametrize(
-    ("name", "build"),
-    [
-        ("SlidingWindow", lambda: tiny("mistral", sliding_window=8)),
-        ("Mamba", lambda: tiny("mamba")),
-        ("dynamic RoPE", lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0})),
-        ("not causal", lambda: tiny("bert")),
-        ("meta", lambda: tiny().to("meta")),
-        ("not str", lambda: SMOL),
-        (
-            "encoder-decoder",
-            lambda: transformers.T5ForConditionalGeneration(
-                transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1)
-            ),
-        ),
-        (
-            "multimodal",
-            lambda: transformers.LlavaForConditionalGeneration(
-                transformers.LlavaConfig(
-                    text_config={"model_type": "llama", **TINY},
-                    vision_config={"hidden_size": 24, "num_hidden_layers": 1},
-                )
-            ),
-        ),
-    ],
-)
-def test_models_that_it_cannot_restore_are_refused_by_name(client, wrap, name, build):
-    with pytest.raises(gpucache.InvalidArgument, match=name):
-        wrap(build())
 
 
 @pytest.mark.parametrize("gone", ["server", "client"])
