@@ -129,6 +129,13 @@ def test_a_wrong_model_or_length_gets_one_line(steps_in_this_process, flags, wor
     assert line.isprintable()
 
 
+def test_a_model_with_a_sliding_window_gets_one_line(steps_in_this_process, monkeypatch):
+    from tests.engines.transformers_adapter.tiny import tiny
+
+    monkeypatch.setattr("gpucache.measuring.models.load_model", lambda _: tiny("mistral"))
+    assert "needs full attention" in refusal("--model", "random:tiny", "--tokens", "64")
+
+
 def test_a_failure_in_an_engine_process_is_one_line_and_nothing_else(quick_server, capfd):
     assert main(["demo", "--model", "no-such/model\x1b[2J"]) == 1
     [line] = capfd.readouterr().err.splitlines()

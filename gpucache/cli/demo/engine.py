@@ -66,14 +66,24 @@ def _warm_engine(
             if plan.device == "cuda":
                 client.prepare_gpu()  # Segments are then pinned while the model loads.
             model = models.load_model(plan)
-            # The server lives for this run alone, so any revision is unambiguous.
-            prefixes = PrefixCache(client, model, revision="demo", block_tokens=BLOCK_TOKENS)
+            prefixes = PrefixCache(client, model, block_tokens=BLOCK_TOKENS)
+            _check_full_attention(plan, model)
             _warm_up(plan, client, prefixes)
             yield model, prefixes
     except torch.cuda.OutOfMemoryError:
         raise gpucache.Unavailable(
             "the GPU is out of memory; give fewer --tokens or a smaller --model"
         ) from None
+
+
+def _check_full_attention(plan: ModelPlan, model: Any) -> None:
+    """The demo compares the KV of the whole prompt, which windows and states do not keep."""
+    layers = transformers.DynamicCache(config=model.config).layers
+    if any(type(layer) is not transformers.DynamicLayer for layer in layers):
+        raise gpucache.InvalidArgument(
+            f"the demo needs full attention in every layer, and {plan.model} has other layers; "
+            "give another --model"
+        )
 
 
 def _warm_up(plan: ModelPlan, client: gpucache.Client, prefixes: PrefixCache) -> None:
