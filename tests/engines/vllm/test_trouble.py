@@ -315,6 +315,9 @@ class FailingConnector(KVConnectorBase_V1, SupportsHMA):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_step_after_another_connectors_failed_load_is_not_saved(start, monkeypatch, overlap):
+    if overlap and toy_configs.VERSION == (0, 35):
+        pytest.skip("vLLM 0.35 never resumes such a request, with or without our connector")
+
     def beside_it(*arguments):
         config = usual(*arguments)
         ours = dataclasses.asdict(config.kv_transfer_config)
