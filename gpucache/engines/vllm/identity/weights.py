@@ -90,7 +90,11 @@ def _tensors(modules: Iterable[tuple[str, Any]]) -> Tensors:
     """What a checkpoint would hold. Other buffers are scratch, or follow from the config."""
     seen = set()
     for path, module in modules:
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        tensors = module._parameters | module._buffers
+        # A layer that fuses two others has a plain tensor, of which their parameters are views.
+        if isinstance(fused := vars(module).get("weight"), torch.Tensor):
+            tensors["weight"] = fused
+        for name, tensor in tensors.items():
             if tensor is None or name in module._non_persistent_buffers_set or id(tensor) in seen:
                 continue
             seen.add(id(tensor))
