@@ -66,6 +66,7 @@ class Batch:
         is_load: bool,
         is_alone: bool,
         is_urgent: bool = False,
+        may_shed: bool = True,
     ) -> None:
         self.states = states
         self.deadline = deadline.cancellable()
@@ -74,6 +75,7 @@ class Batch:
         self._owner = owner  # While this `PagedKV` lives, its client waits for it before it closes.
         self._ends = ends
         self.is_alone = is_alone
+        self.may_shed = may_shed
         self._is_urgent = is_urgent
         self._members: list[_Member] = []
         self._executor: Executor | None = None
@@ -167,6 +169,7 @@ class Batch:
             else:
                 # Only the transfer in which the prefix ended is known to lack a block.
                 terms = {"is_load": self.is_load, "is_alone": count >= member.start}
+                terms["may_shed"] = self.may_shed
                 again.append(Batch(self._owner, self._ends, [state], self.deadline, **terms))
         return again
 

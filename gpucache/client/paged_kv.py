@@ -79,9 +79,15 @@ class PagedKV:
         """
         return self._start(_pairs("loads", loads), stream, is_load=True, is_alone=False)
 
-    def save_batch(self, saves: Requests, *, stream: Any = None) -> list[Transfer]:
-        """Do `save` for each pair of keys and page ids, at about the cost of one."""
-        return self._start(_pairs("saves", saves), stream, is_load=False, is_alone=False)
+    def save_batch(
+        self, saves: Requests, *, stream: Any = None, may_shed: bool = True
+    ) -> list[Transfer]:
+        """Do `save` for each pair of keys and page ids, at about the cost of one.
+
+        Without `may_shed`, they run for their whole timeout however many saves wait behind them.
+        """
+        pairs = _pairs("saves", saves)
+        return self._start(pairs, stream, is_load=False, is_alone=False, may_shed=may_shed)
 
     def close(self) -> None:
         """Wait for the transfers, and release the tensors."""
@@ -97,7 +103,13 @@ class PagedKV:
         self.close()
 
     def _start(
-        self, requests: Requests, stream: Any, *, is_load: bool, is_alone: bool
+        self,
+        requests: Requests,
+        stream: Any,
+        *,
+        is_load: bool,
+        is_alone: bool,
+        may_shed: bool = True,
     ) -> list[Transfer]:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
@@ -112,7 +124,9 @@ class PagedKV:
         all_ids = np.concatenate([state.page_ids for state in states], axis=None)
         self._check(all_ids, distinct=is_load)
         terms = {"is_load": is_load, "is_alone": is_alone, "is_urgent": is_alone}
-        self._queue.add(Batch(self, ends, states, deadline, **terms), all_ids, stream)
+        self._queue.add(
+            Batch(self, ends, states, deadline, may_shed=may_shed, **terms), all_ids, stream
+        )
         return [Transfer(state) for state in states]
 
     def _by_block(self, page_ids: Any, blocks: int) -> Addresses:

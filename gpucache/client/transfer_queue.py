@@ -8,7 +8,7 @@ A batch waits only for older ones, whose deadlines come first, and only for thes
 - It is a load, and their leases and its own could exceed the client's credit.
 
 A save that has waited so long that it would probably not finish is shed whole, if a newer one is
-waiting. The link thus stays busy with saves that will be kept.
+waiting and its caller allows that. The link thus stays busy with saves that will be kept.
 """
 
 import functools
@@ -227,7 +227,7 @@ class TransferQueue:
 
     def _is_too_late(self, entry: _Entry) -> bool:
         batch = entry.batch
-        if batch.is_load:
+        if batch.is_load or not batch.may_shed:
             return False
         # One slow save may have met a pause of the server, so the quicker of two is the measure.
         needed_s = _SAVE_MARGIN * min(

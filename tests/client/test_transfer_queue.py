@@ -157,10 +157,16 @@ def test_loads_that_together_exceed_the_clients_credit_all_hit(start_server, mon
 
 
 @pytest.mark.parametrize(
-    ("took_s", "results"), [((25, 25), [0, 0, 2]), ((15, 15), [2, 2, 2]), ((0, 40), [2, 2, 2])]
+    ("took_s", "may_shed", "results"),
+    [
+        ((25, 25), True, [0, 0, 2]),
+        ((25, 25), False, [2, 2, 2]),
+        ((15, 15), True, [2, 2, 2]),
+        ((0, 40), True, [2, 2, 2]),
+    ],
 )
 def test_saves_that_would_not_finish_are_shed_whole_but_for_the_newest(
-    engine, monkeypatch, took_s, results
+    engine, monkeypatch, took_s, may_shed, results
 ):
     clock, chains = SimpleNamespace(monotonic=time.monotonic), [fresh(2) for _ in range(3)]
     monkeypatch.setattr(transfer_queue, "time", clock)
@@ -169,7 +175,9 @@ def test_saves_that_would_not_finish_are_shed_whole_but_for_the_newest(
         engine.go.clear()
         clock.monotonic = time.monotonic
         slow = engine.hold(engine.pages.save, fresh(2), [40, 41])
-        waiting = [engine.pages.save(keys, [50, 51]) for keys in queued]
+        waiting = [
+            engine.pages.save_batch([(keys, [50, 51])], may_shed=may_shed)[0] for keys in queued
+        ]
         clock.monotonic = lambda seconds=seconds: time.monotonic() + seconds
         engine.go.set()
         assert slow.result(30) == 2

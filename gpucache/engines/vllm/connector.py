@@ -103,9 +103,8 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if report := connector_output.kv_connector_worker_meta:
             self._scheduler.on_report(report)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.on_finished(request)
-        return False, None
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        return False, self._scheduler.on_finished(request)
 
     def has_pending_push_work(self) -> bool:
         """While this is true vLLM keeps stepping, and does not go to sleep."""

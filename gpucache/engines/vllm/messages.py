@@ -50,6 +50,7 @@ class Save:
     number: int  # Every worker reports this when the save has ended.
     run: BlockRun
     step: int  # the number of the latest plan at the time when the pages were known to be right
+    is_hand_over: bool  # A decode engine waits for it, so it is never shed.
 
 
 @dataclass(frozen=True, slots=True)

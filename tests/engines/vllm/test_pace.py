@@ -28,9 +28,9 @@ def spy(monkeypatch, owner, name):
     """Returns the list that gets the first argument of each call, unless that is empty."""
     calls, real = [], getattr(owner, name)
 
-    def spying(self, first, *others):
+    def spying(self, first, *others, **options):
         calls.extend([list(first)] if first else [])
-        return real(self, first, *others)
+        return real(self, first, *others, **options)
 
     monkeypatch.setattr(owner, name, spying)
     return calls

@@ -33,6 +33,7 @@ class WrongBytes(AssertionError):
 class Job:
     request: Request
     tokens: list[int]
+    parameters: dict | None = None  # the `kv_transfer_params` of its answer
     computed: list[int] = field(default_factory=list)  # positions, in the order of computing
 
     @property
@@ -151,9 +152,10 @@ class ToyEngine:
     def collect(self):
         """Give the scheduler the output of the oldest step that was launched."""
         step, outputs = self._under_way.popleft()
-        self.scheduler.update_from_output(
-            step, self._aggregator.aggregate([get() for get in outputs])
-        )
+        output = self._aggregator.aggregate([get() for get in outputs])
+        for answers in self.scheduler.update_from_output(step, output).values():
+            for each in answers.outputs:
+                self._jobs[each.request_id].parameters = each.kv_transfer_params
 
     def contracts(self):
         return [each for found in self.handshakes.values() for each in found.contracts.values()]

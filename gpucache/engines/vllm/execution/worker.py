@@ -170,9 +170,12 @@ class ConnectorWorker:
         """A save that is shed or left to a replica is reported too, as the scheduler awaits all."""
         self._saves.update((each.number, _RunTransfer(each.run, None)) for each in saves)
         intact = [each for each in saves if each.step > self._closed_after]
-        if intact and self._is_first_replica and self._has_room_for_saves():
-            started = self._start(PagedKV.save_batch, [each.run for each in intact])
-            self._saves.update(zip((each.number for each in intact), started, strict=True))
+        for may_shed in (False, True) if self._is_first_replica else ():
+            alike = [each for each in intact if each.is_hand_over != may_shed]
+            if alike and (not may_shed or self._has_room_for_saves()):
+                move = PagedKV.save_batch if may_shed else _save_unshed
+                started = self._start(move, [each.run for each in alike])
+                self._saves.update(zip((each.number for each in alike), started, strict=True))
 
     def end_saves(self) -> None:
         self._end_saves(list(self._saves), RESET_GRACE_S)
@@ -305,3 +308,7 @@ class ConnectorWorker:
         for _, parts in self._loads.values():
             for part in parts:
                 part.cancel()
+
+
+def _save_unshed(pages: PagedKV, saves: Any) -> list[Transfer]:
+    return pages.save_batch(saves, may_shed=False)

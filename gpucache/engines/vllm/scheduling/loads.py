@@ -13,6 +13,7 @@ from gpucache.engines.vllm.options import count_error
 from gpucache.engines.vllm.scheduling.costs import Costs, Hit, whole_hit
 from gpucache.engines.vllm.scheduling.fallback import Fallback
 from gpucache.engines.vllm.scheduling.groups import FullGroup, fork_tokens
+from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.request_state import Lookup, Query, Requests, RequestState
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
@@ -29,13 +30,16 @@ class LoadPlanner:
     It waits only briefly, and only for a lookup. One that fails or is late counts as a miss.
     """
 
-    def __init__(self, config: Any, client: Client, requests: Requests) -> None:
+    def __init__(
+        self, config: Any, client: Client, requests: Requests, hand_overs: HandOvers
+    ) -> None:
         transfer = config.kv_transfer_config
         self._reads = transfer.is_kv_consumer
         self._always_load = transfer.kv_connector_extra_config.get("always_load", False)
         self._stages = config.parallel_config.pipeline_parallel_size
         self._client = client
         self._requests = requests
+        self._hand_overs = hand_overs
         self.fallback = Fallback()
         self._costs = Costs()
         self._counts: Counter[str] = Counter()
@@ -53,7 +57,7 @@ class LoadPlanner:
                 state.lookup = self._look_up(state, tokens)
 
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
-        """How many tokens after `local_tokens` to load, or None while the lookup is open."""
+        """How many tokens after `local_tokens` to load, or None while that is not known."""
         state, now = self._requests.state_of(request), time.monotonic()
         state.local_tokens, state.choice = local_tokens, None
         self._requests.check_adapter(state)
@@ -71,13 +75,24 @@ class LoadPlanner:
             count_error(self._client, error)
             return 0
         state.choice = max(choices, key=lambda each: (each[1].tokens, each[1].offered_tokens))
-        return state.choice[1].tokens - local_tokens
+        tokens, awaited = state.choice[1].tokens, state.hand_over
+        is_short = awaited and tokens < min(awaited.tokens, most_tokens)
+        if awaited and is_short and (pause_s := self._hand_overs.pause_s(awaited, now)):
+            if now >= lookup.asked_at + pause_s:
+                state.lookup = self._look_up(state, most_tokens)
+            state.choice = None
+            return None
+        return tokens - local_tokens
 
     def admit(self, state: RequestState, tables: Sequence[list[int]], load_tokens: int) -> None:
         """Queues the request's load, if it has one, into the pages that vLLM gave it."""
         request, (query, hit) = state.request, state.choice or (None, None)
+        loadable_tokens = self._loadable_tokens(state) if state.hand_over else 0
         state.admitted, state.lookup, state.choice = True, None, None
         self._looked_up_early.discard(request.request_id)
+        if hit and state.hand_over:
+            missing = min(state.hand_over.tokens, loadable_tokens) - hit.tokens
+            self._counts.update(hand_overs=1, hand_over_missing_tokens=max(0, missing))
         if hit and hit.tokens < hit.offered_tokens:
             self._counts.update(declined_hits=1, declined_tokens=hit.offered_tokens - hit.tokens)
         if not load_tokens:
@@ -129,7 +144,7 @@ class LoadPlanner:
     def _choose(self, state: RequestState, query: Query, now: float) -> Hit:
         groups, local_tokens = self._requests.groups, state.local_tokens
         sources = [np.frombuffer(answer.result(), np.uint8) for answer in query.answers]
-        if self._always_load:
+        if self._always_load or state.hand_over:
             hit = whole_hit(groups, sources, local_tokens)
         else:
             hit = self._costs.choose(groups, sources, local_tokens, now)

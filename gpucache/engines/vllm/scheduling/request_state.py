@@ -11,6 +11,7 @@ from gpucache.engines.vllm.identity.lora import Adapters
 from gpucache.engines.vllm.identity.media import first_chosen_id
 from gpucache.engines.vllm.scheduling.costs import Hit
 from gpucache.engines.vllm.scheduling.groups import Group
+from gpucache.engines.vllm.scheduling.hand_over import Awaited, awaited_by
 
 Keys = list[list[bytes]]  # by group
 
@@ -40,6 +41,7 @@ class RequestState:
     preemptions: int
     adapter_stamp: bytes
     most_tokens: int  # From here on, vLLM's hashes do not identify the KV.
+    hand_over: Awaited | None  # what a prefill engine is storing for it
     lookup: Lookup | None = None
     was_considered: bool = False  # whether vLLM has asked what it could load
     local_tokens: int = 0
@@ -93,6 +95,7 @@ class Requests:
                 request.num_preemptions,
                 self.adapters.stamp(request.lora_request),
                 sys.maxsize if chosen_at is None else chosen_at,
+                None if request.num_preemptions else awaited_by(request),
             )
         return state
 

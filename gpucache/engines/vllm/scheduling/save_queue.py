@@ -81,12 +81,13 @@ class SaveQueue:
     def is_due(self) -> bool:
         return self.has_gathered and time.monotonic() >= self._gathered[0].added_at + GATHER_S
 
-    def add(self, run: BlockRun, *, holds_pages: bool) -> None:
+    def add(self, run: BlockRun, *, holds_pages: bool, is_hand_over: bool) -> None:
+        holds_pages |= is_hand_over
         if holds_pages:
             self._holds.hold(run.page_ids)
         else:
             self.gathered_page_ids.update(run.page_ids)
-        save = Save(next(self._numbers), run, self.step)
+        save = Save(next(self._numbers), run, self.step, is_hand_over)
         self._gathered.append(_Entry(save, run.page_ids if holds_pages else (), time.monotonic()))
 
     def take(self) -> list[Save]:
@@ -111,6 +112,13 @@ class SaveQueue:
         """Call this when every worker has ended them, but has had no step to report that in."""
         while self._sent:
             self._release(self._sent.popitem()[1])
+
+    def withheld_page_ids(self) -> set[int]:
+        """The pages that would be free if the saves that may be ended for them were."""
+        entries = (
+            each for each in (*self._gathered, *self._sent.values()) if each.save.is_hand_over
+        )
+        return self._holds.withheld().difference(*(each.held_page_ids for each in entries))
 
     def held_before(self, moment: float) -> set[int]:
         """The pages that are held by saves which were planned before `moment`, and were sent."""

@@ -13,6 +13,7 @@ import vllm
 
 from gpucache.engines.vllm.messages import BlockRun, Save
 from gpucache.engines.vllm.scheduling.groups import FullGroup
+from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.request_state import Requests, RequestState
 from gpucache.engines.vllm.scheduling.resume_points import ResumePoints
 from gpucache.engines.vllm.scheduling.save_queue import PageHolds, SaveQueue
@@ -31,6 +32,7 @@ class _Progress:
     state: RequestState
     first_tokens: int  # It came with these. They count once a step of its own has been accepted.
     resume_points: ResumePoints | None
+    is_hand_over: bool
     planned_tokens: int = 0
     next_block_tokens: int = 0  # Below this, a step completes no block.
     saved_tokens: int = 0  # under full attention
@@ -49,6 +51,7 @@ class SavePlanner:
         kv_cache_config: Any,
         engine_cache: Any,
         requests: Requests,
+        hand_overs: HandOvers,
         *,
         keeps_stepping: bool,
     ) -> None:
@@ -65,6 +68,7 @@ class SavePlanner:
         self._lookahead_tokens = 0 if is_old else config.num_hash_lookahead_tokens
         self._engine_cache = engine_cache
         self._requests = requests
+        self._hand_overs = hand_overs
         self._holds = PageHolds(engine_cache.block_pool)
         self.queue = SaveQueue(self._holds)
         self._progress: dict[str, _Progress] = {}
@@ -115,16 +119,22 @@ class SavePlanner:
             if not (has_news or (points and points.is_waiting)):
                 del self._awaited[request_id]
 
-    def on_finished(self, request: Any) -> None:
-        """Queues the request's last blocks. vLLM frees its pages after this call."""
-        progress = self._progress.get(request.request_id)
+    def on_finished(self, request: Any) -> dict[str, Any] | None:
+        """Queues the request's last blocks, and returns the parameters of any hand-over.
+
+        vLLM frees the request's pages after this call.
+        """
+        progress, parameters = self._progress.get(request.request_id), None
         if progress and progress.state.preemptions == request.num_preemptions:
             self._collect(progress, is_finished=True)
+            if progress.is_hand_over:
+                parameters = self._hand_overs.parameters(progress.saved_tokens)
         self._forget(request.request_id)
+        return parameters
 
     def will_free_pages(self) -> bool:
         """vLLM asks this before it preempts. If true, it tries again after the next plan."""
-        self._engine_is_blocked = bool(self._holds and self._holds.withheld())
+        self._engine_is_blocked = bool(self._holds and self.queue.withheld_page_ids())
         return self._engine_is_blocked
 
     def release_resume_points(self) -> None:
@@ -158,7 +168,9 @@ class SavePlanner:
         state, progress = self._requests.states[request_id], self._progress.get(request_id)
         if progress is None or progress.state is not state:
             self._forget(request_id)
-            progress = _Progress(state, state.request.num_computed_tokens, self._points_of(state))
+            request, points = state.request, self._points_of(state)
+            is_hand_over = self._hand_overs.gives(request)
+            progress = _Progress(state, request.num_computed_tokens, points, is_hand_over)
             self._progress[request_id] = progress
         return progress
 
@@ -198,38 +210,40 @@ class SavePlanner:
                 points.on_finished(tokens)
             elif has_new_block:
                 points.on_answered(tokens, tokens + unit)
-            self._queue_points(state, points, tokens)
+            self._queue_points(progress, points, tokens)
 
     def _queue_chains(self, progress: _Progress, tokens: int) -> None:
         """The server needs the whole chain, to evict its tail first and to get back a lost head."""
         new_tokens = tokens - max(progress.saved_tokens, progress.first_tokens)
-        self._is_urgent |= new_tokens >= _MOST_GATHERED_TOKENS
+        self._is_urgent |= new_tokens >= _MOST_GATHERED_TOKENS or progress.is_hand_over
         progress.saved_tokens, keys = tokens, self._requests.keys(progress.state, tokens)
         tables = self._engine_cache.get_block_ids(progress.state.request.request_id)
         for group in self._requests.groups:
             if isinstance(group, FullGroup):
                 own = keys[group.index]
                 run = BlockRun(group.index, own, tables[group.index][: len(own)])
-                self.queue.add(run, holds_pages=self._holds_chains)
+                self.queue.add(
+                    run, holds_pages=self._holds_chains, is_hand_over=progress.is_hand_over
+                )
 
-    def _queue_points(self, state: RequestState, points: ResumePoints, tokens: int) -> None:
+    def _queue_points(self, progress: _Progress, points: ResumePoints, tokens: int) -> None:
         for pages in points.take(tokens):
-            keys = self._requests.keys(state, pages.tokens)[pages.group.index]
+            keys = self._requests.keys(progress.state, pages.tokens)[pages.group.index]
             run = BlockRun(pages.group.index, keys[-len(pages.page_ids) :], pages.page_ids)
-            self.queue.add(run, holds_pages=True)
+            self.queue.add(run, holds_pages=True, is_hand_over=progress.is_hand_over)
             self._holds.release(pages.page_ids)
 
     def _needed_page_ids(self, free_pages: int) -> set[int]:
         if self._engine_is_blocked:
             self.release_resume_points()
-            return self._holds.withheld()
+            return self.queue.withheld_page_ids()
         if not (old := self.queue.held_before(time.monotonic() - MOST_WITHHELD_S)):
             return set()
         states = self._requests.states.values()
         waiting = (s.request for s in states if s.request.request_id not in self._progress)
         tokens = max((request.num_tokens for request in waiting), default=0)
         pages = sum(math.ceil(tokens / group.block_tokens) for group in self._requests.groups)
-        return old & self._holds.withheld() if pages > free_pages else set()
+        return old & self.queue.withheld_page_ids() if pages > free_pages else set()
 
     def _forget(self, request_id: str) -> None:
         self._awaited.pop(request_id, None)

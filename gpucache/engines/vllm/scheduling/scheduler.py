@@ -10,6 +10,7 @@ from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
 from gpucache.engines.vllm.scheduling.engine_core import intercept
 from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group
+from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.loads import LoadPlanner
 from gpucache.engines.vllm.scheduling.naming import WeightsNamer
 from gpucache.engines.vllm.scheduling.request_state import Requests
@@ -36,7 +37,8 @@ class ConnectorScheduler:
         self._is_in_callers_process = bool(self._core and self._core.is_in_callers_process)
         self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
         self._requests = Requests(config)
-        self.loads = LoadPlanner(config, self._client, self._requests)
+        self._hand_overs = HandOvers(config.kv_transfer_config, self._client)
+        self.loads = LoadPlanner(config, self._client, self._requests, self._hand_overs)
         self._steps = 0
         self._admitted_page_ids: set[int] = set()
         # These say whether vLLM's pages hold any KV, and any that is of earlier weights.
@@ -49,6 +51,7 @@ class ConnectorScheduler:
             self._kv_cache_config,
             kv_cache_manager,
             self._requests,
+            self._hand_overs,
             keeps_stepping=not self._is_in_callers_process,
         )
         intercept(kv_cache_manager, "reset_prefix_cache", self._reset_engine_cache)
@@ -126,10 +129,12 @@ class ConnectorScheduler:
             self._set_weights(None)
             self._namer.note_update()
 
-    def on_finished(self, request: Any) -> None:
-        self.saves.on_finished(request)
+    def on_finished(self, request: Any) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of the request's answer."""
+        parameters = self.saves.on_finished(request)
         self._requests.states.pop(request.request_id, None)
         self.loads.forget(request.request_id)
+        return parameters
 
     def reset(self) -> None:
         """vLLM calls this after a reset of its own cache, if the caller asked for it."""

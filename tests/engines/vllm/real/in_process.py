@@ -102,13 +102,13 @@ def _record_saves(path):
     """Every worker appends a line for each save that it starts."""
     start_transfers = PagedKV._start
 
-    def recording(pages, requests, stream, *, is_load, is_alone):
+    def recording(pages, requests, stream, *, is_load, **terms):
         requests = [(list(keys), page_ids) for keys, page_ids in requests]
         if not is_load:
             keys = [key.hex() for each, _ in requests for key in each]
             with path.open("a") as record:
                 record.write(json.dumps([encode(pages._ends.contract).hex(), keys]) + "\n")
-        return start_transfers(pages, requests, stream, is_load=is_load, is_alone=is_alone)
+        return start_transfers(pages, requests, stream, is_load=is_load, **terms)
 
     PagedKV._start = recording
 
