@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests the SGLang backend against SGLang itself, on the CPU, in an environment that this makes and
 # reuses. SGLang compiles its page hashing, so it needs a C++ compiler and OpenSSL's headers.
-# Arguments go to pytest.
+# Arguments go to pytest; `-m release` runs the tests that each start engines of their own.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 

@@ -1,15 +1,9 @@
 import contextlib
 
+import on_cpu  # noqa: F401  (It must come before any import of SGLang.)
 import pytest
-import torch
 
 from gpucache.testing import EmbeddedServer
-
-# SGLang imports torchvision, which describes these two operators as it loads. They come from its
-# compiled part, which does not load beside torch's CPU build. Nothing here calls them.
-if torch.version.cuda is None:
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +73,30 @@ def attach(options):
 
     with contextlib.ExitStack() as backends:
         yield make
+
+
+@pytest.fixture(scope="session")
+def engine_options(server):
+    return {
+        "backend_name": "gpucache",
+        "module_path": "gpucache.engines.sglang",
+        "class_name": "GpucacheStorage",
+        "interface_v1": 1,
+        "prefetch_threshold": 16,
+        "address": server.address,
+        "credentials": str(server.credentials),
+        "timeout": 60,
+        "hicache_storage_pass_prefix_keys": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def start_engine(engine_options, tmp_path_factory):
+    """Starts SGLang's whole server. A test that uses it must replace the fixture `context`."""
+    from engines import Engine
+
+    def start(model, *flags, attached=True, **options):
+        log_path = tmp_path_factory.mktemp("engine") / "log"
+        return Engine(model, engine_options | options if attached else None, log_path, *flags)
+
+    return start
