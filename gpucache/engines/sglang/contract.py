@@ -1,13 +1,15 @@
-"""Derives the contract of a host pool, or refuses the pool. SGLang's scheduler thread runs it."""
+"""Derives the contract of a host pool, or refuses the pool. Any of SGLang's threads runs it."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
-from sglang.srt.runtime_context import get_serving, published_quantization
+from sglang.srt.runtime_context import published_quantization
 
 from gpucache import ConfigError, EngineBlockContract
 
+_NO_REVISION = "named by content"
 _POOL_NAMES = ("kv", "swa", "indexer", "mamba", "draft")
 # Classes are matched by exact name, because a subclass may keep state outside its parent's pages.
 _SPLIT_OVER_RANKS = ("MHATokenToKVPoolHost", "AsymmetricMHATokenToKVPoolHost", "MambaPoolHost")
@@ -21,8 +23,11 @@ _ATTRIBUTES = (
 )
 
 
-def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
-    """A block is one page, stored as one layer, as few layouts keep a layer's bytes together."""
+def contract_for(config: Any, name: str, pool: Any, model: str | None) -> EngineBlockContract:
+    """A block is one page, stored as one layer, as few layouts keep a layer's bytes together.
+
+    The contract does not yet say which weights made the pages; `with_weights` adds that.
+    """
     kind = type(pool).__name__
     if name not in _POOL_NAMES or kind not in _POOL_CLASSES:
         raise _refusal(name, kind, "this kind of pool is not supported")
@@ -36,14 +41,14 @@ def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
     except (ValueError, NotImplementedError, AttributeError) as why:
         raise _refusal(name, kind, f"it gives no zero-copy pages ({why})") from None
     # The pool shows every FP8 type as uint8, so the dtype comes from the end of the model's name.
-    model, _, dtype = (config.model_name or "").rpartition("-dtype_")
-    if not model:
+    served_name, _, dtype = (config.model_name or "").rpartition("-dtype_")
+    if not served_name:
         raise ConfigError("SGLang gave no model name and KV dtype; set --served-model-name")
     attributes = {each: getattr(pool, each, None) for each in _ATTRIBUTES}
     stored_once = config.is_rank_replicated and kind not in _SPLIT_OVER_RANKS
     return EngineBlockContract(
-        model=model,
-        revision=config.extra_config["revision"],
+        model=model or served_name,
+        revision=config.extra_config.get("revision") or _NO_REVISION,
         namespace=config.extra_config.get("namespace", "default"),
         dtype=dtype,
         layers=1,
@@ -60,12 +65,15 @@ def contract_for(config: Any, name: str, pool: Any) -> EngineBlockContract:
         extra={
             "engine": "sglang",
             "quantization": published_quantization() or "none",
-            "weight_version": str(get_serving().weight_version),
             "pool": name,
             "pool_class": kind,
             **{each: str(value) for each, value in attributes.items() if value is not None},
         },
     )
+
+
+def with_weights(contract: EngineBlockContract, weights: str) -> EngineBlockContract:
+    return dataclasses.replace(contract, extra={**contract.extra, "weights": weights})
 
 
 def _refusal(name: str, kind: str, why: str) -> ConfigError:

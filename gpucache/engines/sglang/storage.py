@@ -14,10 +14,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransferResult
-from sglang.srt.runtime_context import get_serving
 
-from gpucache import KEY_BYTES, ConfigError, Error, InvalidArgument, connect
-from gpucache.engines.sglang.contract import contract_for
+from gpucache import (
+    KEY_BYTES,
+    Client,
+    ConfigError,
+    EngineBlockContract,
+    Error,
+    InvalidArgument,
+    connect,
+)
+from gpucache.engines.sglang.contract import contract_for, with_weights
+from gpucache.engines.sglang.eviction import HeadRefresher
+from gpucache.engines.sglang.identity import Use, find_identity
 from gpucache.engines.sglang.pool import EarlierHashes, StoredPool
 
 _log = logging.getLogger("gpucache")
@@ -25,14 +34,21 @@ _T = TypeVar("_T")
 _KV = "kv"
 _MIN_PAGE_TOKENS = 16
 _CONNECT_OPTIONS = tuple(inspect.signature(connect).parameters)
+_MOVES = {  # by the use, and by whether the pool holds windows
+    ("load", False): StoredPool.load_after_head,
+    ("save", False): StoredPool.save_after_head,
+    ("load", True): StoredPool.load,
+    ("save", True): StoredPool.save,
+}
 
 
 class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
-    """The class that SGLang's extra config names. It holds one client and the registered pools.
+    """The class that SGLang's extra config names. It holds the clients and the registered pools.
 
     SGLang's prefetch and backup threads call it at once. A `gpucache.Error` is raised while SGLang
-    starts, and after that it is logged, counted and reported as a miss. After `clear` or a change
-    of weights, every call misses until SGLang attaches a new backend.
+    starts, and after that it is logged, counted and reported as a miss. Each call uses the blocks
+    of the weights that the engine has at that moment. After `clear`, every call misses until SGLang
+    attaches a new backend.
     """
 
     # Under MLA, SGLang lets one rank write. This flag makes every rank write its own draft pool.
@@ -42,13 +58,15 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         options = storage_config.extra_config or {}
         _check_options(options)
         self._config = storage_config
-        self._pools: dict[str, StoredPool] = {}
-        self._weight_version = get_serving().weight_version
+        self._identity = find_identity(options.get("revision"))
+        self._registered: dict[str, tuple[EngineBlockContract, Any]] = {}
+        self._pools: dict[str, tuple[str, StoredPool]] = {}  # each with the name of its weights
         self._stopped = False
         self._error_counts: Counter[str] = Counter()
         self._lock = threading.Lock()
         given = {name: options[name] for name in _CONNECT_OPTIONS if name in options}
         self._client = connect(**given)
+        self._refreshing = _direct_clients(self._client, given)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
@@ -61,10 +79,12 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         name = str(host_pool_name)
-        cache = self._client.cache(contract_for(self._config, name, host_pool))
+        contract = contract_for(self._config, name, host_pool, self._identity.model)
         # A denied namespace must stop the start, since later it is only a miss.
-        cache.lookup([bytes(KEY_BYTES)])
-        self._pools[name] = StoredPool(cache, host_pool)
+        self._client.cache(contract).lookup([bytes(KEY_BYTES)])
+        with self._lock:
+            self._registered[name] = contract, host_pool
+            self._pools.pop(name, None)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -88,25 +108,30 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_get_v1(
         self, keys: Sequence[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
-        return self._move(StoredPool.load, _KV, keys, host_indices, extra_info)
+        return self._move("load", _KV, keys, host_indices, extra_info)
 
     def batch_set_v1(
         self, keys: Sequence[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
-        return self._move(StoredPool.save, _KV, keys, host_indices, extra_info)
+        return self._move("save", _KV, keys, host_indices, extra_info)
 
     def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return self._move_each(StoredPool.load, transfers, extra_info)
+        return self._move_each("load", transfers, extra_info)
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return self._move_each(StoredPool.save, transfers, extra_info)
+        return self._move_each("save", transfers, extra_info)
 
     def clear(self) -> None:
         """Stops using the stored blocks. They are not deleted, because other engines share them."""
-        self._stop("cleared its storage")
+        self._stopped = True
+        _log.warning(
+            "SGLang cleared its storage, so gpucache neither loads nor saves for it; attach the "
+            "backend again"
+        )
 
     def close(self) -> None:
-        self._client.close()
+        for client in {self._client, *self._refreshing}:
+            client.close()
         if self._error_counts:
             _log.warning("mistakes that SGLang saw as misses: %s", dict(self._error_counts))
 
@@ -116,39 +141,41 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
     get = set = batch_get = batch_set = _copying_interface
 
     def _contains(self, name: str, keys: Sequence[str], extra_info: Any) -> list[bool]:
-        before = _before(extra_info)
-        return self._or_miss(name, lambda pool: pool.contains(keys, before), [False] * len(keys))
+        before, miss = _before(extra_info), [False] * len(keys)
+        return self._or_miss("lookup", name, lambda pool: pool.contains(keys, before), miss)
 
-    def _move_each(
-        self, move: Callable[..., int], transfers: Any, extra_info: Any
-    ) -> dict[str, list[bool]]:
+    def _move_each(self, use: Use, transfers: Any, extra_info: Any) -> dict[str, list[bool]]:
         moved: dict[str, list[bool]] = {}
         for each in transfers:  # One pool may appear in several transfers.
-            flags = self._move(move, each.name, each.keys or (), each.host_indices, extra_info)
+            is_window = each.hit_policy == PoolHitPolicy.TRAILING_PAGES
+            keys, indices = each.keys or (), each.host_indices
+            flags = self._move(use, each.name, keys, indices, extra_info, is_window=is_window)
             moved.setdefault(each.name, []).extend(flags)
         return moved
 
     def _move(
         self,
-        move: Callable[..., int],
+        use: Use,
         name: str,
         keys: Sequence[str],
         host_indices: Any,
         extra_info: Any,
+        *,
+        is_window: bool = False,
     ) -> list[bool]:
         before, indices = _before(extra_info), () if host_indices is None else host_indices
-        count = self._or_miss(name, lambda pool: move(pool, keys, before, indices), 0)
+        move = _MOVES[use, is_window]
+        count = self._or_miss(use, name, lambda pool: move(pool, keys, before, indices), 0)
+        if is_window and count:
+            # A window or a state needs none of the earlier ones, but all the KV up to its end.
+            self._or_miss("lookup", _KV, lambda pool: pool.refresh([*(before or ()), *keys]), None)
         return [place < count for place in range(len(keys))]
 
-    def _or_miss(self, name: str, call: Callable[[StoredPool], _T], miss: _T) -> _T:
-        if get_serving().weight_version != self._weight_version:
-            self._stop("has new weights")
-        if self._stopped:
+    def _or_miss(self, use: Use, name: str, call: Callable[[StoredPool], _T], miss: _T) -> _T:
+        if self._stopped or not (weights := self._identity.weights(use)):
             return miss
         try:
-            if name not in self._pools:
-                raise InvalidArgument(f"SGLang never registered its {str(name)!r} pool")
-            return call(self._pools[name])
+            result = call(self._pool(name, weights))
         except Error as error:
             kind = type(error).__name__
             with self._lock:
@@ -156,15 +183,28 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
                 if self._error_counts[kind] == 1:
                     _log.error("%s (SGLang sees a miss; each %s is counted)", error, kind)
             return miss
+        # The weights may have changed during the call, and then what it loaded is of the old ones.
+        return result if self._identity.weights("lookup") == weights else miss
 
-    def _stop(self, why: str) -> None:
-        if not self._stopped:
-            self._stopped = True
-            _log.warning(
-                "SGLang %s, so gpucache neither loads nor saves for it; attach the backend "
-                "again, with a new revision if the weights changed",
-                why,
-            )
+    def _pool(self, name: str, weights: str) -> StoredPool:
+        with self._lock:
+            if name not in self._registered:
+                raise InvalidArgument(f"SGLang never registered its {str(name)!r} pool")
+            if name not in self._pools or self._pools[name][0] != weights:
+                unnamed, host_pool = self._registered[name]
+                contract = with_weights(unnamed, weights)
+                cache = self._client.cache(contract)
+                refresher = HeadRefresher(self._refreshing, contract)
+                self._pools[name] = weights, StoredPool(cache, host_pool, refresher)
+            return self._pools[name][1]
+
+
+def _direct_clients(client: Client, given: Mapping[str, Any]) -> list[Client]:
+    """A client for each place that a put reaches. They move no pages, so they map no memory."""
+    if not given.get("local"):
+        return [client]
+    alone: dict[str, Any] = {**given, "local": None, "data_path": "tcp"}
+    return [connect(**alone), connect(**alone | {"address": given["local"]})]
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
@@ -173,11 +213,6 @@ def _check_options(options: Mapping[str, Any]) -> None:
     for name in options:
         if name not in ours and (meant := difflib.get_close_matches(name.lower(), ours, 1, 0.8)):
             raise ConfigError(f"the extra config has {name!r}; did you mean {meant[0]!r}?")
-    if not options.get("revision"):
-        raise ConfigError(
-            'SGLang does not say which weights it runs; add "revision" to '
-            "--hicache-storage-backend-extra-config, and change it whenever they change"
-        )
     if not options.get("interface_v1"):
         raise ConfigError('add "interface_v1": 1 to --hicache-storage-backend-extra-config')
 

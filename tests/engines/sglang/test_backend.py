@@ -243,4 +243,5 @@ def test_the_documented_config_loads_the_backend(attach, options):
     documented = json.loads(re.search(r"'(\{.*?\})'", page, re.DOTALL)[1])
     for name in set(options) - {"address", "credentials", "timeout"}:
         del options[name]
-    save(attach(pool := pools.mha(), documented), pool)
+    # There is no model in this process to name.
+    save(attach(pool := pools.mha(), documented | {"revision": "documented"}), pool)
