@@ -63,6 +63,13 @@ class BlockCache:
         """
         return self._move_buffers(keys, buffers, is_fill=False)
 
+    def touch(self, keys: Iterable[bytes]) -> None:
+        """Count as a use of the blocks that are in memory, so that the first key is evicted last.
+
+        It moves no bytes. Call it for a chain's head after putting or getting a later part alone.
+        """
+        self._resources.shards().touch(self.contract, pack_keys(keys))
+
     def invalidate(self, keys: Iterable[bytes]) -> int:
         """Remove the blocks, and return how many of the keys their owners confirmed as gone."""
         return self._resources.shards().invalidate(self.contract, pack_keys(keys))

@@ -28,6 +28,7 @@ from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
 
 T = TypeVar("T")
+_Tell = Callable[[ShardPart, EngineBlockContract, Deadline], int]  # It counts the confirmed keys.
 # Of the local server and the fleet, the one that is asked first gets this share of the timeout.
 _FIRST_SHARE = 0.6
 
@@ -89,20 +90,11 @@ class ShardedClient:
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
         """Return how many keys were confirmed by their owner, and by the local server if any."""
-        everywhere = np.ones(len(keys) // KEY_BYTES, np.bool_)
-        # The fleet comes first, or a backfill could copy a block to the local server again.
-        for source, deadline in zip(reversed(self._sources), self._source_deadlines(), strict=True):
-            confirmed = np.zeros_like(everywhere)
-            source.await_refresh(deadline)
-            with contextlib.closing(source.part_groups(keys)) as part_groups:
-                for parts in part_groups:
-                    jobs = [
-                        functools.partial(_invalidate, part, contract, deadline) for part in parts
-                    ]
-                    for part, count in zip(parts, self.pool.run(jobs), strict=True):
-                        confirmed[part.first(count)] = True
-            everywhere &= confirmed
-        return int(everywhere.sum())
+        return self._tell_everywhere(_invalidate, contract, keys)
+
+    def touch(self, contract: EngineBlockContract, keys: bytes) -> None:
+        """Record a use of the chain with its keys' owners, and with the local server if any."""
+        self._tell_everywhere(_touch, contract, keys)
 
     def operate(self, request: messages.Message, expects: type[T]) -> T:
         """Send an operator's request to the one server, or raise `Unavailable`."""
@@ -155,6 +147,21 @@ class ShardedClient:
             source.close()
         self.pool.close()
 
+    def _tell_everywhere(self, tell: _Tell, contract: EngineBlockContract, keys: bytes) -> int:
+        """Return how many keys every source confirmed."""
+        everywhere = np.ones(len(keys) // KEY_BYTES, np.bool_)
+        # The fleet comes first, or a backfill could copy a block to the local server again.
+        for source, deadline in zip(reversed(self._sources), self._source_deadlines(), strict=True):
+            confirmed = np.zeros_like(everywhere)
+            source.await_refresh(deadline)
+            with contextlib.closing(source.part_groups(keys)) as part_groups:
+                for parts in part_groups:
+                    jobs = [functools.partial(tell, part, contract, deadline) for part in parts]
+                    for part, count in zip(parts, self.pool.run(jobs), strict=True):
+                        confirmed[part.first(count)] = True
+            everywhere &= confirmed
+        return int(everywhere.sum())
+
     def _source_deadlines(self) -> list[Deadline]:
         """Give the first of two sources an earlier deadline, so that its hang leaves some time."""
         deadline = self.deadline()
@@ -189,6 +196,18 @@ def _invalidate(part: ShardPart, contract: EngineBlockContract, deadline: Deadli
             if reply.cause is not None:
                 raise Fault(reply.cause, "the server invalidated fewer keys than asked")
     return confirmed
+
+
+def _touch(part: ShardPart, contract: EngineBlockContract, deadline: Deadline) -> int:
+    with counted(part.on_fault):
+        # A later request is a later use, so the chain's head goes last.
+        for batch in reversed(list(batches(part.keys, messages.MAX_KEYS))):
+            request = messages.Lookup([encode(contract)], batch, part.epoch, touch=True)
+            reply = deadline.wait(part.shard.session(deadline).control.ask(request, messages.Found))
+            if reply.cause is not None:
+                raise Fault(reply.cause, "the server took fewer keys than were touched")
+        return part.size
+    return 0
 
 
 def _after_fork() -> None:

@@ -140,6 +140,11 @@ class MemoryStore:
         self._touch(self._clock, self.blocks.index.find(keyspace.names(keys)))
         return self._clock
 
+    def touch(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
+        """Like `use`, for a contract that may have no blocks. It counts no hit or miss."""
+        if (keyspace := self.blocks.keyspaces.find(tenant, contract)) is not None:
+            self.use(keyspace, keys)
+
     def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
         """Drop the blocks, and void fills of them that are under way."""
         keyspace = self.blocks.keyspaces.use(tenant, contract)

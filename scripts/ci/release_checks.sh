@@ -38,6 +38,9 @@ finish
 start "long tests" python3 scripts/run.py test --quiet -m release "${pytest_flags[@]}"
 finish
 
+start "SGLang variants" scripts/ci/sglang_tests.sh --quiet -m release "${pytest_flags[@]}"
+finish
+
 if (($# == 0)); then
     profile=cpu
     nvidia-smi > /dev/null 2>&1 && profile=gpu

@@ -8,6 +8,7 @@ import pytest
 
 import gpucache
 from gpucache.server.connections.lane_workers import STEP_BYTES
+from gpucache.testing import EmbeddedServer
 from gpucache.transport.wire.messages import MAX_KEYS
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.module_server import module_server
@@ -207,3 +208,25 @@ def test_a_wrong_buffer_is_one_clear_error(cache, buffers, words):
 def test_wrong_keys_are_one_clear_error(cache, call, keys):
     with pytest.raises(gpucache.InvalidArgument, match="key"):
         getattr(cache, call)(keys)
+
+
+@pytest.mark.parametrize("touches", [False, True])
+def test_a_touched_head_outlasts_a_tail_that_was_put_later(touches):
+    with EmbeddedServer("16MiB") as small, small.connect(timeout=60) as client:
+        cache, keys, blocks = fresh(client, 64 << 10, 160)
+        assert cache.put(keys[:80], blocks[:80]) + cache.put(keys[80:], blocks[80:]) == 160
+        before, tenant = client.stats.shared_bytes_written, status(small)["tenants"]
+        cache.touch(keys[:80] if touches else [])
+        assert (client.stats.shared_bytes_written, client.stats.faults) == (before, {})
+        assert status(small)["tenants"] == tenant
+        _, others, more = fresh(client, 64 << 10, 150)
+        assert cache.put(others, more) == 150
+        stored = cache.contains(keys)
+    assert (all(stored[:80]), all(stored[80:])) == (touches, not touches)
+
+
+def test_a_touch_of_more_keys_than_a_request_holds_stores_nothing(client):
+    contract = contract_of(1)
+    cache, keys = client.cache(contract), chain(contract, MAX_KEYS + 1, uuid.uuid4())
+    cache.touch(keys)
+    assert (cache.lookup(keys), client.stats.faults) == (0, {})

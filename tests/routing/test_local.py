@@ -118,3 +118,12 @@ def test_a_batch_reads_from_the_fleet_only_what_the_local_server_lacks(fleet, lo
         assert [load.result() for load in loads] == [4, 3, 2]
         assert list(map(bytes, memory)) == blocks_for(CONTRACT, near + split + far)
         eventually(lambda: held_by(local, split + far) == 5)
+
+
+def test_a_touch_reaches_the_local_server_and_each_keys_owner(fleet, local, keys, sent):
+    with fleet.connect(local=local.address) as client:
+        client.cache(CONTRACT).touch(keys)
+        assert not client.stats.faults
+    told = sent.to(m.Lookup)
+    assert local.address in told
+    assert len(told) == len(set(told)) == 3

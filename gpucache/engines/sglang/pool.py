@@ -1,6 +1,9 @@
-"""Moves a host pool's pages in place. SGLang's prefetch and backup threads run it."""
+"""Moves a host pool's pages in place. SGLang's prefetch and backup threads run it.
 
-import contextlib
+The server evicts what was used longest ago, and SGLang moves a chain in batches from its head. So
+the head is touched after each batch, which makes it outlast the tail.
+"""
+
 import ctypes
 import itertools
 from collections.abc import Iterable, Sequence
@@ -8,8 +11,7 @@ from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 
-from gpucache import BlockCache, InvalidArgument, PermissionDenied
-from gpucache.engines.sglang.eviction import HeadRefresher, is_placeholder
+from gpucache import BlockCache, InvalidArgument
 from gpucache.engines.sglang.keys import candidate_keys
 
 EarlierHashes = Sequence[str] | None  # those of the chain before a batch, if SGLang passes them
@@ -27,10 +29,9 @@ class StoredPool:
     any memory is touched.
     """
 
-    def __init__(self, cache: BlockCache, pool: Any, refresher: HeadRefresher) -> None:
+    def __init__(self, cache: BlockCache, pool: Any) -> None:
         self._cache = cache
         self._pool = pool
-        self._refresher = refresher
         # SGLang looks a chain up whole but loads it in batches, which may not say where they begin.
         self._stored_under: dict[str, bytes] = {}
         # These are the chains whose latest batch was full, so that the next may continue them.
@@ -63,7 +64,7 @@ class StoredPool:
             loaded += keys[:filled]
             untried = (len(choices) if filled else untried) - 1
         self._remember(zip(hashes, loaded, strict=False))
-        return self._without_placeholders(loaded, pages)
+        return len(loaded)
 
     def save(self, hashes: Sequence[str], before: EarlierHashes, host_indices: Any) -> int:
         """Returns how many pages, from the first, are now stored."""
@@ -96,21 +97,12 @@ class StoredPool:
     def refresh(self, chain: Sequence[str]) -> None:
         """Makes these pages, which begin a chain, outlast every block that was used before."""
         usual = self._cache.contract.keys_from_hashes(chain)
-        self._refresher.refresh(list(map(self._stored_under.get, chain, usual)))
+        self._cache.touch(map(self._stored_under.get, chain, usual))
 
     def _remember(self, keys: Iterable[tuple[str, bytes]]) -> None:
         if len(self._stored_under) > _MAX_REMEMBERED_KEYS:
             self._stored_under.clear()
         self._stored_under.update(keys)
-
-    def _without_placeholders(self, loaded: list[bytes], pages: list[list[Any]]) -> int:
-        """Ends a load at its first placeholder, and frees their keys for SGLang's next save."""
-        places = [place for place in range(len(loaded)) if is_placeholder(pages[place])]
-        if not places:
-            return len(loaded)
-        with contextlib.suppress(PermissionDenied):
-            self._cache.invalidate([loaded[place] for place in places])
-        return places[0]
 
     def _pages(self, host_indices: Any, count: int) -> list[list[Any]]:
         """Each page as pieces of the pool's own memory."""

@@ -17,7 +17,6 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, 
 
 from gpucache import (
     KEY_BYTES,
-    Client,
     ConfigError,
     EngineBlockContract,
     Error,
@@ -25,7 +24,6 @@ from gpucache import (
     connect,
 )
 from gpucache.engines.sglang.contract import contract_for, with_weights
-from gpucache.engines.sglang.eviction import HeadRefresher
 from gpucache.engines.sglang.identity import Use, find_identity
 from gpucache.engines.sglang.pool import EarlierHashes, StoredPool
 
@@ -43,7 +41,7 @@ _MOVES = {  # by the use, and by whether the pool holds windows
 
 
 class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
-    """The class that SGLang's extra config names. It holds the clients and the registered pools.
+    """The class that SGLang's extra config names. It holds the client and the registered pools.
 
     SGLang's prefetch and backup threads call it at once. A `gpucache.Error` is raised while SGLang
     starts, and after that it is logged, counted and reported as a miss. Each call uses the blocks
@@ -64,9 +62,9 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         self._stopped = False
         self._error_counts: Counter[str] = Counter()
         self._lock = threading.Lock()
-        given = {name: options[name] for name in _CONNECT_OPTIONS if name in options}
-        self._client = connect(**given)
-        self._refreshing = _direct_clients(self._client, given)
+        self._client = connect(
+            **{name: options[name] for name in _CONNECT_OPTIONS if name in options}
+        )
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
@@ -130,8 +128,7 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         )
 
     def close(self) -> None:
-        for client in {self._client, *self._refreshing}:
-            client.close()
+        self._client.close()
         if self._error_counts:
             _log.warning("mistakes that SGLang saw as misses: %s", dict(self._error_counts))
 
@@ -192,19 +189,9 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
                 raise InvalidArgument(f"SGLang never registered its {str(name)!r} pool")
             if name not in self._pools or self._pools[name][0] != weights:
                 unnamed, host_pool = self._registered[name]
-                contract = with_weights(unnamed, weights)
-                cache = self._client.cache(contract)
-                refresher = HeadRefresher(self._refreshing, contract)
-                self._pools[name] = weights, StoredPool(cache, host_pool, refresher)
+                cache = self._client.cache(with_weights(unnamed, weights))
+                self._pools[name] = weights, StoredPool(cache, host_pool)
             return self._pools[name][1]
-
-
-def _direct_clients(client: Client, given: Mapping[str, Any]) -> list[Client]:
-    """A client for each place that a put reaches. They move no pages, so they map no memory."""
-    if not given.get("local"):
-        return [client]
-    alone: dict[str, Any] = {**given, "local": None, "data_path": "tcp"}
-    return [connect(**alone), connect(**alone | {"address": given["local"]})]
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

@@ -194,6 +194,10 @@ class Dispatcher:
         contracts = [_decode(each) for each in request.contracts]
         keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
         self._ownership.check_epoch(request.epoch)
+        if request.touch:
+            for contract in contracts:
+                self.store.touch(holder.tenant, contract, keys)
+            return m.Found(b"", limited)
         cold = b""
         if self._cold is None:
             found = self.store.contains(holder.tenant, contracts, keys)

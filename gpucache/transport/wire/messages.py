@@ -47,6 +47,7 @@ class Lookup(Message, frozen=True):
     epoch: Number = 0  # the epoch that routed the keys; 0 from a client that knows no fleet
     wait_ms: Wait = 0  # the `wait_ms` of the Get that may follow
     refill: bool = False
+    touch: bool = False  # It only records a use of the chain, and finds nothing.
 
 
 class Get(Message, frozen=True):

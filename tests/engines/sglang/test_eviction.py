@@ -1,7 +1,6 @@
 """SGLang moves a chain in batches, and its tail must still be evicted before its head."""
 
 import hashlib
-import shutil
 
 import pools
 import pytest
@@ -10,7 +9,6 @@ from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE as BATCH
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo as Info
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
-import gpucache
 from gpucache.testing import EmbeddedServer
 
 LENGTH = 3 * BATCH  # The small server holds about 680 pages, which is less than two chains.
@@ -94,39 +92,3 @@ def test_refreshing_moves_no_bytes_and_stores_no_absent_head(attach, pool):
         )
     assert backend.batch_exists(hashes, Info([])) == 0
     assert backend._client.stats.payload_bytes_sent == 4 * len(read(pool, [0])[0])
-
-
-def test_a_head_that_only_the_fleet_has_is_not_stored_locally(
-    attach, server, start_server, pool, tmp_path
-):
-    # With the same certificates, one client can reach both servers.
-    shutil.copytree(server.state_dir, tmp_path / "local", ignore=shutil.ignore_patterns("*.sock"))
-    near, hashes = start_server(state_dir=tmp_path / "local"), chain("a", 4)
-    assert all(attach(pool).batch_set_v1(hashes[:2], indices(pool, [0, 1]), Info([])))
-    backend = attach(pool, {"local": near.address})
-    assert all(backend.batch_set_v1(hashes[2:], indices(pool, [2, 3]), Info(hashes[:2])))
-    local = attach(pool, where(near))
-    assert local.batch_exists(hashes[2:], Info(hashes[:2])) == 2
-    assert local.batch_exists(hashes, Info([])) == 0
-
-
-def test_a_head_that_goes_while_it_is_refreshed_misses_and_is_saved_again(
-    attach, pool, monkeypatch
-):
-    backend, target, hashes = attach(pool), pools.mha(dim=64), chain("a", 4)
-    assert all(backend.batch_set_v1(hashes[:3], indices(pool, range(3)), Info([])))
-    put = gpucache.BlockCache.put
-
-    def evict_and_put(cache, keys, blocks):
-        monkeypatch.setattr(gpucache.BlockCache, "put", put)
-        assert cache.invalidate(keys[1:2]) == 1
-        return put(cache, keys, blocks)
-
-    monkeypatch.setattr(gpucache.BlockCache, "put", evict_and_put)
-    assert backend.batch_set_v1(hashes[3:], indices(pool, [3]), Info(hashes[:3])) == [True]
-    reader, pages = attach(target), indices(pool, range(4))
-    assert reader.batch_exists(hashes, Info([])) == 4
-    assert reader.batch_get_v1(hashes, pages, Info([])) == [True, False, False, False]
-    assert all(backend.batch_set_v1(hashes, pages, Info([])))
-    assert all(reader.batch_get_v1(hashes, pages, Info([])))
-    assert read(target, range(4)) == read(pool, range(4))
