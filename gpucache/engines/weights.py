@@ -33,7 +33,7 @@ def name_weights(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
         axes = [*range(tensor.ndim)]
         if not tensor.is_contiguous():
             axes.sort(key=tensor.stride().__getitem__, reverse=True)
-        data = tensor.permute(axes).contiguous().view(-1).view(torch.uint8)
+        data = tensor.permute(axes).contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
         sums.setdefault(data.device, []).extend(_row_sums(data))
         label = repr((name, str(tensor.dtype), tuple(tensor.shape), axes))
         labelled.append((label, data.device, -(-len(data) // _ROW_BYTES)))

@@ -65,6 +65,11 @@ def test_names_shapes_and_dtypes_count_and_so_does_a_transposition():
     assert len(names) == len(others) + 1
 
 
+def test_a_single_value_has_one_name_whatever_its_strides():
+    forms = torch.ones(1), torch.ones(1, 2)[:, 0], torch.tensor(1.0).expand(1)
+    assert len({name_weights([("w", each)]) for each in forms}) == 1
+
+
 def test_a_tensor_that_wraps_others_is_named_by_them():
     from torch.testing._internal.two_tensor import TwoTensor
 

@@ -99,7 +99,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.finished_recving or ():
-            self._scheduler.loads.forget(request_id)
+            self._scheduler.loads.on_loaded(request_id)
         if report := connector_output.kv_connector_worker_meta:
             self._scheduler.on_report(report)
 

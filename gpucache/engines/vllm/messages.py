@@ -47,7 +47,7 @@ class Load:
 class Save:
     """Blocks that a step has computed, and whose output vLLM has accepted."""
 
-    number: int  # Every worker reports this when the save has ended.
+    number: int  # It counts from 1. Every worker reports it when the save has ended.
     run: BlockRun
     step: int  # the number of the latest plan at the time when the pages were known to be right
     is_hand_over: bool  # A decode engine waits for it, so it is never shed.
@@ -63,6 +63,9 @@ class StepPlan(KVConnectorMetadata):  # type: ignore[misc]
     needed_page_ids: set[int]  # The engine needs these pages, so their saves must end now.
     loads: list[Load]
     saves: list[Save]
+    # A fault can make vLLM drop a plan. With these, a worker can report what it never got.
+    last_save: int  # the number of the latest save that this plan or an earlier one had
+    plans_by_load: dict[str, int]  # for the loads under way, if vLLM recovers from such faults
     timed_tokens: int  # the step's tokens if the workers are to time it, or else 0
 
 

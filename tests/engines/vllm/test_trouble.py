@@ -1,7 +1,6 @@
 """Evictions, outages, preemptions and aborts cost recomputation and nothing else."""
 
 import contextlib
-import dataclasses
 import os
 import random
 import signal
@@ -13,7 +12,6 @@ import pytest
 import toy_configs
 from toy_configs import BLOCK
 from toy_engine import prompt
-from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -26,6 +24,7 @@ from gpucache.engines.vllm.scheduling import loads
 from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
+ONLY_LOADS = {"kv_transfer_config.kv_role": "kv_consumer"}
 CROWDED = [("full",), ("window",), ("full", "narrow window"), ("full", "mamba"), ("mla", "indexer")]
 
 
@@ -314,29 +313,54 @@ class FailingConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_step_after_another_connectors_failed_load_is_not_saved(start, monkeypatch, overlap):
+def test_a_step_after_another_connectors_failed_load_is_not_saved(start, overlap):
     if overlap and toy_configs.VERSION == (0, 35):
         pytest.skip("vLLM 0.35 never resumes such a request, with or without our connector")
 
-    def beside_it(*arguments):
-        config = usual(*arguments)
-        ours = dataclasses.asdict(config.kv_transfer_config)
-        del ours["engine_id"]
-        theirs = ours | {"kv_connector": "FailingConnector", "kv_connector_module_path": __name__}
-        config.kv_transfer_config = KVTransferConfig(
-            kv_connector="MultiConnector",
-            kv_role="kv_both",
-            kv_load_failure_policy="recompute",
-            kv_connector_extra_config={"connectors": [theirs, ours]},
-        )
-        return config
-
-    usual = toy_configs.engine_config
-    with monkeypatch.context() as patch:
-        patch.setattr(toy_configs, "engine_config", beside_it)
-        engine = start(overlap=overlap)
+    engine = start(overlap=overlap, beside=FailingConnector)
     engine.checks_bytes = False
     job = engine.add(PROMPT, 3)
     engine.run()
     assert (job.hit, min(job.computed)) == (4 * BLOCK, 0)
     assert start().generate(PROMPT).hit == 10 * BLOCK
+
+
+class StaleConnector(FailingConnector):
+    """Claims four blocks of every request at once, and leaves in their pages whatever is there."""
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 4 * BLOCK if self.has_claimed and not num_computed_tokens else 0, False
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        self.has_claimed = True
+
+    def reset_cache(self):
+        self.has_claimed = False
+
+
+def test_what_another_connector_kept_of_the_old_weights_is_not_saved_as_new(start):
+    engine = start(beside=StaleConnector)
+    engine.generate(PROMPT)
+    engine.write_weights(1)
+    engine.checks_bytes = False
+    assert engine.core.reset_prefix_cache()
+    assert [engine.generate(PROMPT).hit for _ in range(2)] == [4 * BLOCK, 10 * BLOCK]
+    assert start(weights=1, changes=ONLY_LOADS).generate(PROMPT).hit == 0
+    assert engine.core.reset_prefix_cache(reset_connector=True)
+    engine.generate(engine.generate(PROMPT).tokens + prompt(2 * BLOCK, 1))
+    assert start(weights=1).generate(PROMPT).hit == 10 * BLOCK
+
+
+@pytest.mark.parametrize("layers", [("full",), ("full", "mamba")], ids="+".join)
+def test_the_transfers_of_a_plan_that_never_reaches_the_workers_end(start, layers, monkeypatch):
+    monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
+    start(layers, tp=2).generate(PROMPT)
+    engine = start(layers, tp=2, changes={"parallel_config.enable_fault_tolerance": True})
+    engine.run(until=engine.add(prompt(4 * BLOCK, 1)).request.is_finished)
+    job = engine.add(PROMPT)
+    dropped = engine.scheduler.schedule().kv_connector_metadata
+    assert dropped.loads
+    assert dropped.saves
+    engine.run()
+    assert job.hit == 0
+    assert engine.holds_nothing()

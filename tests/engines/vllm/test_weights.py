@@ -1,18 +1,22 @@
 """Weights name themselves: at the start, and after resets, updates and sleep."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from toy_configs import BLOCK
+from toy_configs import BLOCK, engine_config
 from toy_core import CoreInCallersProcess, NoCore
 from toy_engine import prompt
+from toy_rank import ToyWorker
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.worker.gpu_worker import Worker
 
+from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.execution.updates import _UPDATES
-from gpucache.engines.vllm.scheduling import fallback
+from gpucache.engines.vllm.identity.weights import weights_of
+from gpucache.engines.vllm.scheduling import fallback, naming
 
 PROMPT, OTHER = prompt(10 * BLOCK + 5), prompt(10 * BLOCK + 5, 1)
 WHOLE = 10 * BLOCK
@@ -119,6 +123,34 @@ def test_after_an_update_with_no_reset_only_kv_of_the_new_weights_is_saved(start
     assert hits(start(weights=1), OTHER, stale.tokens) == [WHOLE, 0]
 
 
+def test_a_hit_on_a_part_of_a_block_of_the_old_weights_is_not_saved(start):
+    layers, changes = ("full", "mamba"), {"cache_config.prefix_match_unit": BLOCK // 4}
+    engine = start(layers, changes=changes)
+    engine.checks_bytes = False
+    engine.generate(PROMPT[:13])
+    engine.core.collective_rpc("reload_weights", args=(1,))
+    assert hits(engine, PROMPT) == [12]
+    assert hits(start(layers, changes=changes, weights=1), PROMPT) == [0]
+
+
+def test_vllms_own_questions_to_its_workers_are_no_update(start):
+    engine = start()
+    engine.core.collective_rpc("check_health")
+    engine.generate(PROMPT)
+    assert namings(engine) == 1
+
+
+def test_weights_that_could_not_be_read_are_tried_again_after_a_while(start, monkeypatch):
+    start().generate(PROMPT)
+    engine, clock = start(changes=NO_PREFIX_CACHE), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(naming, "time", clock)
+    with mock.patch.object(calls, "weights_of", side_effect=torch.OutOfMemoryError):
+        assert engine.core.reset_prefix_cache()
+    assert hits(engine, PROMPT) == [0]
+    clock.monotonic = lambda: naming._RETRY_S
+    assert hits(engine, PROMPT) == [WHOLE]
+
+
 def test_a_write_that_is_undone_before_the_engine_hears_of_it_saves_nothing_wrong(start):
     engine = start()
     engine.ranks[0].worker.reload_weights(1)
@@ -183,6 +215,21 @@ def test_weights_that_vllm_hides_go_by_their_files_until_they_may_have_changed(s
     assert hits(engine, PROMPT) == [WHOLE]
     engine.core.collective_rpc(lambda _: None)
     assert hits(engine, PROMPT, PROMPT) == [0, WHOLE]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kernel_config.moe_backend": "deep_gemm_mega_moe"},
+        {"parallel_config.data_parallel_size": 2},
+    ],
+    ids=str,
+)
+def test_experts_that_are_not_vllms_usual_ones_count_as_hidden(changes, monkeypatch):
+    config = engine_config({}, changes)
+    assert not weights_of(ToyWorker(config, 0), at_start=True).why_partial
+    monkeypatch.setattr(type(config.model_config), "is_moe", True)
+    assert "experts" in weights_of(ToyWorker(config, 0), at_start=True).why_partial
 
 
 def test_a_scheduler_without_a_core_goes_by_its_revision_and_by_nothing_after_a_reset(start):

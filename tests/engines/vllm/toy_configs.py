@@ -1,6 +1,7 @@
 """vLLM's own configs and cache plans for a model of a few layers, in each version."""
 
 import copy
+import dataclasses
 import functools
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,6 +61,18 @@ def engine_config(options, changes):
         assert hasattr(owner, name), path
         setattr(owner, name, value)
     return config
+
+
+def under_multi_connector(config, **other):
+    """Puts another connector, given by the fields in which its settings differ, before ours."""
+    ours = dataclasses.asdict(config.kv_transfer_config)
+    del ours["engine_id"]
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector="MultiConnector",
+        kv_role="kv_both",
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={"connectors": [ours | other, ours]},
+    )
 
 
 def rank_config(config, rank, layer_names, backend):

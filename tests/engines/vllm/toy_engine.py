@@ -58,6 +58,7 @@ class ToyEngine:
         changes=(),
         weights=0,
         core=CoreProcess,
+        beside=None,
     ):
         changes = {
             "cache_config.num_gpu_blocks_override": pages,
@@ -71,6 +72,10 @@ class ToyEngine:
         if "mamba" in layers and toy_configs.IS_0_32:
             changes["cache_config.mamba_cache_mode"] = "align"
         config = toy_configs.engine_config(options, changes)
+        if beside:
+            toy_configs.under_multi_connector(
+                config, kv_connector=beside.__name__, kv_connector_module_path=beside.__module__
+            )
         self._kinds = {f"model.layers.{i}.attn": kind for i, kind in enumerate(layers)}
         stages = np.array_split(list(self._kinds), pp)
         held = [{str(n): toy_configs.layer(self._kinds[n]) for n in stage} for stage in stages]

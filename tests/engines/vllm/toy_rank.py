@@ -31,6 +31,8 @@ class ToyWorker:
 
     def add_lora(self, lora_request): ...
 
+    def check_health(self): ...
+
 
 class ToyRank:
     """A worker's KV tensors and its connector. `hooks` is vLLM's own caller of the connector."""

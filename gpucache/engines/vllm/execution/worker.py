@@ -81,10 +81,12 @@ class ConnectorWorker:
         self._loads: dict[str, tuple[Load, list[_RunTransfer]]] = {}
         self._saves: dict[int, _RunTransfer] = {}  # by number
         self._failed_page_ids: set[int] = set()
+        self._dropped_loads: set[str] = set()
         self._weights: bytes | None = None
         self._outdated = False  # whether the weights were updated since they were named
         self._replaced_adapter_ids: set[int] = set()
         self._has_greeted = False
+        self._last_save = 0
         self._passes = 0
         self._plan_number = self._closed_after = 0  # What the pages held until that plan is lost.
         self._grace = WaitBudget(SAVE_GRACE_S)
@@ -154,8 +156,11 @@ class ConnectorWorker:
             self._cancel_loads()
             self._weights = plan.weights
         self._passes += plan.computes
+        if plan.number > self._plan_number + 1:
+            self._fail_dropped(plan)
         self._plan_number = plan.number
         self.save(plan.saves)
+        self._last_save = plan.last_save
         if plan.needed_page_ids:
             self._end_saves_of(plan.needed_page_ids)
         # A load follows the work that is on the stream now, so it need not wait for this step.
@@ -169,6 +174,7 @@ class ConnectorWorker:
     def save(self, saves: list[Save]) -> None:
         """A save that is shed or left to a replica is reported too, as the scheduler awaits all."""
         self._saves.update((each.number, _RunTransfer(each.run, None)) for each in saves)
+        self._last_save = max([self._last_save, *(each.number for each in saves)])
         intact = [each for each in saves if each.step > self._closed_after]
         for may_shed in (False, True) if self._is_first_replica else ():
             alike = [each for each in intact if each.is_hand_over != may_shed]
@@ -184,7 +190,8 @@ class ConnectorWorker:
         for aborted in self._loads.keys() & finished_request_ids:
             for part in self._loads[aborted][1]:
                 part.cancel()
-        results = KVConnectorTransferResults()
+        dropped, self._dropped_loads = self._dropped_loads, set()
+        results = KVConnectorTransferResults(finished_recving=dropped, failed_recving=set(dropped))
         ended = [each for each in self._loads.values() if all(part.done() for part in each[1])]
         for load, parts in ended:
             del self._loads[load.request_id]
@@ -220,6 +227,15 @@ class ConnectorWorker:
         self._client.close()
         self._pages.clear()
         self._layers.clear()
+
+    def _fail_dropped(self, plan: StepPlan) -> None:
+        """Has the transfers of the plans that never came reported as ended, with nothing moved."""
+        nothing = _RunTransfer(BlockRun(0, [], []), None)
+        numbers = range(self._last_save + 1, plan.last_save - len(plan.saves) + 1)
+        self._saves.update(dict.fromkeys(numbers, nothing))
+        for request_id, number in plan.plans_by_load.items():
+            if self._plan_number < number < plan.number:
+                self._dropped_loads.add(request_id)
 
     def _load(self, loads: list[Load]) -> None:
         runs = [[run for run in load.runs if run.group in self._layers] for load in loads]

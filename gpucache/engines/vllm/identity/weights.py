@@ -28,6 +28,11 @@ class RankWeights:
     name: str  # of those that it can read at any time
     why_partial: str | None = None  # why those are not all
     rest: str | None = None  # identifies the others as they were loaded; known only at the start
+    own_experts: str = ""  # It differs between data-parallel engines, so it only shows a change.
+
+    @property
+    def readable(self) -> tuple[str, str]:
+        return self.name, self.own_experts
 
 
 def weights_of(worker: Any, *, at_start: bool) -> RankWeights:
@@ -38,21 +43,30 @@ def weights_of(worker: Any, *, at_start: bool) -> RankWeights:
         modules += draft.named_modules(prefix="draft")
     if unreadable := _why_unreadable(config, modules):
         name = "" if _is_prefetched(config) else _name(modules)
-        return RankWeights(name, unreadable, checkpoint_stamp(config) if at_start else None)
+        stamp = checkpoint_stamp(config) if at_start else None
+        # Data-parallel engines hold different experts, and must still agree on the name.
+        if parallel.data_parallel_size > 1:
+            return RankWeights("", unreadable, stamp, name)
+        return RankWeights(name, unreadable, stamp)
     experts = [each for each in modules if isinstance(each[1], RoutedExperts)]
     if not experts or not (parallel.enable_eplb or parallel.data_parallel_size > 1):
         return RankWeights(_name(modules))
-    name = _name([each for each in modules if not isinstance(each[1], RoutedExperts)])
+    name = own_experts = ""
+    try:
+        name = _name([each for each in modules if not isinstance(each[1], RoutedExperts)])
+        own_experts = _name(experts) if at_start or not parallel.enable_eplb else ""
+    finally:  # The other engines wait for this one, even if it has failed.
+        rest = _all_experts(parallel, own_experts) if at_start else None
     why = "vLLM moves experts, or keeps them in other data-parallel engines"
-    return RankWeights(name, why, _all_experts(parallel, _name(experts)) if at_start else None)
+    return RankWeights(name, why, rest, "" if parallel.enable_eplb else own_experts)
 
 
-def _all_experts(parallel: Any, own_name: str) -> str:
+def _all_experts(parallel: Any, own_name: str) -> str | None:
     """Data-parallel engines start together. Later, a collective call could wait for ever."""
     names = [own_name] * parallel.data_parallel_size
     if len(names) > 1:
         torch.distributed.all_gather_object(names, own_name, get_dp_group().cpu_group)
-    return " ".join(names)
+    return " ".join(names) if all(names) else None
 
 
 def _why_unreadable(config: Any, modules: list[tuple[str, Any]]) -> str | None:
@@ -60,6 +74,12 @@ def _why_unreadable(config: Any, modules: list[tuple[str, Any]]) -> str | None:
         return "vLLM keeps layers off the GPU between their turns"
     if config.parallel_config.enable_elastic_ep:
         return "experts lie in other engines, which come and go"
+    if config.model_config.is_moe:
+        if "mega" in config.kernel_config.moe_backend:
+            return "a MegaMoE kernel keeps its experts to itself"
+        has_usual_experts = any(isinstance(module, RoutedExperts) for _, module in modules)
+        if config.parallel_config.data_parallel_size > 1 and not has_usual_experts:
+            return "experts of the model's own kind lie in other data-parallel engines"
     for name, module in modules:
         if isinstance(module, LinearBase | RoutedExperts) and not _is_packed(module):
             # Scales and biases are far smaller than the matrix, even at one bit for each weight.

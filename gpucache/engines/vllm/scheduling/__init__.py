@@ -1,7 +1,8 @@
 """The connector's part in vLLM's scheduler, whose thread runs all of it.
 
 scheduler.py makes each step's plan. request_state.py derives each request's keys from the name of
-the weights, which naming.py takes from the workers through engine_core.py.
+the weights, which naming.py takes from the workers through engine_core.py. old_kv.py knows
+which requests build on what earlier weights computed.
 
 loads.py looks requests up, also among the first release's blocks (fallback.py). groups.py says
 which blocks make a hit, and costs.py how much of it pays.

@@ -47,6 +47,9 @@ class EngineCore:
         executor = self._core.model_executor
         return list(executor.collective_rpc(function, args=(self._options, *arguments)))
 
+    def reset_encoder_cache(self) -> None:
+        self._core.reset_encoder_cache()
+
     def intercept(self, name: str, handler: Callable[..., Any]) -> None:
         intercept(self._ref(), name, handler)
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpucache import Client, connect
-from gpucache.engines.vllm.startup.failure_policy import outermost_transfer_config
 
 _TOKENS = "gpucache_tokens"
 # The pause between two lookups is this share of the wait so far, and at least the first figure.
@@ -33,13 +32,13 @@ def awaited_by(request: Any) -> Awaited | None:
 
 
 class HandOvers:
-    """Both ends' rules. Only the scheduler's thread calls it, and first inside the constructors.
+    """Both ends' rules. Only the scheduler's thread calls it.
 
     A decode that gives up loads what is there by then, and computes the rest.
     """
 
-    def __init__(self, transfer: Any, client: Client) -> None:
-        self._is_alone = outermost_transfer_config() in (None, transfer)
+    def __init__(self, transfer: Any, client: Client, *, has_other_connectors: bool) -> None:
+        self._is_alone = not has_other_connectors
         # Beside other connectors, the mark is for one of them, unless this one only saves.
         self._gives = transfer.is_kv_producer and (self._is_alone or not transfer.is_kv_consumer)
         usual_s = inspect.signature(connect).parameters["timeout"].default

@@ -47,6 +47,7 @@ class LoadPlanner:
         self._step_waited_s = 0.0
         self._looked_up_early: set[str] = set()
         self._loads: list[Load] = []
+        self.plans_by_load: dict[str, int] = {}  # the number of the plan of each load under way
 
     def on_arrival(self, request: Any) -> None:
         """Starts the request's lookup, so that its answer is there at the request's turn."""
@@ -59,7 +60,7 @@ class LoadPlanner:
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens after `local_tokens` to load, or None while that is not known."""
         state, now = self._requests.state_of(request), time.monotonic()
-        state.local_tokens, state.choice = local_tokens, None
+        state.local_tokens, state.loaded_head_tokens, state.choice = local_tokens, 0, None
         self._requests.check_adapter(state)
         if (most_tokens := self._loadable_tokens(state)) <= local_tokens:
             return 0
@@ -100,6 +101,7 @@ class LoadPlanner:
             return
         assert query is not None
         assert hit is not None
+        state.loaded_head_tokens = 0 if state.local_tokens else load_tokens
         runs = []
         for group, keys, table in zip(self._requests.groups, query.keys, tables, strict=True):
             needed = group.needed(state.local_tokens, state.local_tokens + load_tokens)
@@ -110,9 +112,10 @@ class LoadPlanner:
         self._loads.append(Load(request.request_id, runs, keeps_prefix, slowest, sum(size_bytes)))
         self._costs.will_load(request.request_id, hit.size_bytes)
 
-    def plan(self, step: Any) -> tuple[list[Load], int]:
+    def plan(self, number: int, step: Any) -> tuple[list[Load], int]:
         """The step's loads, and its tokens if the workers are to time it, or else 0."""
         loads, self._loads = self._loads, []
+        self.plans_by_load.update((load.request_id, number) for load in loads)
         self._costs.next_step()
         self._step_waited_s = 0.0
         is_prefill = max(step.num_scheduled_tokens.values(), default=0) > _LEAST_TIMED_TOKENS
@@ -124,8 +127,12 @@ class LoadPlanner:
         for tokens, seconds in report.step_times:
             self._costs.computed(tokens, seconds * self._stages)
 
+    def on_loaded(self, request_id: str) -> None:
+        self.plans_by_load.pop(request_id, None)
+        self.forget(request_id)
+
     def forget(self, request_id: str) -> None:
-        """Call this when the request's load has ended, and when the request itself has."""
+        """Call this when the request has ended. Its load may not have."""
         self._looked_up_early.discard(request_id)
         self._costs.load_ended(request_id)
 

@@ -48,6 +48,7 @@ class RequestState:
     choice: tuple[Query, Hit] | None = None
     fork_tokens: int = 0  # where it leaves earlier requests, if no window or state is stored there
     admitted: bool = False  # Once this is set, a failed load is recomputed and not retried.
+    loaded_head_tokens: int = 0  # how many of its first tokens all come from this connector
     has_old_kv: bool = False  # whether some of its KV may be of earlier weights
     # These are the keys derived so far for these weights. Groups of one block size share them.
     keys: dict[tuple[int, bool], list[bytes]] = field(default_factory=dict)

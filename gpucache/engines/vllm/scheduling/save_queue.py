@@ -4,7 +4,6 @@ A batch of saves costs the engine about the same whatever its size, and nobody w
 a busy engine gathers its saves for a moment, and sends those of several steps together.
 """
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -65,7 +64,7 @@ class SaveQueue:
         self.step = 0  # the number of the latest plan
         self.gathered_page_ids: set[int] = set()  # without those that are held
         self._holds = holds
-        self._numbers = itertools.count()
+        self._added = 0
         self._gathered: list[_Entry] = []
         self._sent: dict[int, _Entry] = {}
 
@@ -78,6 +77,11 @@ class SaveQueue:
         return bool(self._gathered)
 
     @property
+    def last_sent(self) -> int:
+        """The number of the latest save that is no longer gathered."""
+        return self._added - len(self._gathered)
+
+    @property
     def is_due(self) -> bool:
         return self.has_gathered and time.monotonic() >= self._gathered[0].added_at + GATHER_S
 
@@ -87,7 +91,8 @@ class SaveQueue:
             self._holds.hold(run.page_ids)
         else:
             self.gathered_page_ids.update(run.page_ids)
-        save = Save(next(self._numbers), run, self.step, is_hand_over)
+        self._added += 1
+        save = Save(self._added, run, self.step, is_hand_over)
         self._gathered.append(_Entry(save, run.page_ids if holds_pages else (), time.monotonic()))
 
     def take(self) -> list[Save]:

@@ -14,6 +14,7 @@ import vllm
 from gpucache.engines.vllm.messages import BlockRun, Save
 from gpucache.engines.vllm.scheduling.groups import FullGroup
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
+from gpucache.engines.vllm.scheduling.old_kv import OldKv
 from gpucache.engines.vllm.scheduling.request_state import Requests, RequestState
 from gpucache.engines.vllm.scheduling.resume_points import ResumePoints
 from gpucache.engines.vllm.scheduling.save_queue import PageHolds, SaveQueue
@@ -52,6 +53,7 @@ class SavePlanner:
         engine_cache: Any,
         requests: Requests,
         hand_overs: HandOvers,
+        old_kv: OldKv,
         *,
         keeps_stepping: bool,
     ) -> None:
@@ -69,6 +71,7 @@ class SavePlanner:
         self._engine_cache = engine_cache
         self._requests = requests
         self._hand_overs = hand_overs
+        self._old_kv = old_kv
         self._holds = PageHolds(engine_cache.block_pool)
         self.queue = SaveQueue(self._holds)
         self._progress: dict[str, _Progress] = {}
@@ -169,6 +172,7 @@ class SavePlanner:
         if progress is None or progress.state is not state:
             self._forget(request_id)
             request, points = state.request, self._points_of(state)
+            state.has_old_kv |= self._old_kv.is_under(state)
             is_hand_over = self._hand_overs.gives(request)
             progress = _Progress(state, request.num_computed_tokens, points, is_hand_over)
             self._progress[request_id] = progress

@@ -13,16 +13,18 @@ from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.loads import LoadPlanner
 from gpucache.engines.vllm.scheduling.naming import WeightsNamer
+from gpucache.engines.vllm.scheduling.old_kv import OldKv
 from gpucache.engines.vllm.scheduling.request_state import Requests
 from gpucache.engines.vllm.scheduling.saves import SavePlanner
 from gpucache.engines.vllm.startup.caches import cannot_store
+from gpucache.engines.vllm.startup.failure_policy import is_beside_others
 from gpucache.engines.vllm.startup.one_cache import check_one_cache
 
 _log = logging.getLogger("gpucache")
 
 
 class ConnectorScheduler:
-    """The connector's state in vLLM's scheduler: which weights the KV is of, and the reused pages.
+    """The connector's state in vLLM's scheduler: the weights' name, and the reused pages.
 
     `GpucacheConnector` calls it on the scheduler's thread, `bind` first. It waits for the server in
     the first `set_workers`, and for the workers whenever they name the weights. While the weights
@@ -37,12 +39,13 @@ class ConnectorScheduler:
         self._is_in_callers_process = bool(self._core and self._core.is_in_callers_process)
         self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
         self._requests = Requests(config)
-        self._hand_overs = HandOvers(config.kv_transfer_config, self._client)
+        transfer = config.kv_transfer_config
+        has_others = is_beside_others(transfer)
+        self._hand_overs = HandOvers(transfer, self._client, has_other_connectors=has_others)
+        self._old_kv = OldKv(has_other_connectors=has_others)
         self.loads = LoadPlanner(config, self._client, self._requests, self._hand_overs)
         self._steps = 0
         self._admitted_page_ids: set[int] = set()
-        # These say whether vLLM's pages hold any KV, and any that is of earlier weights.
-        self._engine_has_kv = self._engine_has_old_kv = False
 
     def bind(self, kv_cache_manager: Any) -> None:
         self._engine_cache = kv_cache_manager
@@ -52,6 +55,7 @@ class ConnectorScheduler:
             kv_cache_manager,
             self._requests,
             self._hand_overs,
+            self._old_kv,
             keeps_stepping=not self._is_in_callers_process,
         )
         intercept(kv_cache_manager, "reset_prefix_cache", self._reset_engine_cache)
@@ -93,8 +97,7 @@ class ConnectorScheduler:
         state, tables = self._requests.state_of(request), blocks.get_block_ids()
         for group, table in zip(self._requests.groups, tables, strict=False):
             self._admitted_page_ids.update(table[state.held_tokens // group.block_tokens :])
-        self._engine_has_kv = True
-        state.has_old_kv |= self._engine_has_old_kv and state.local_tokens > 0
+        self._old_kv.on_admitted(state)
         self.loads.admit(state, tables, load_tokens)
 
     def plan(self, step: Any) -> StepPlan:
@@ -108,10 +111,20 @@ class ConnectorScheduler:
         else:
             reused.update(_added_page_ids(step))
             reused.discard(self._engine_cache.block_pool.null_block.block_id)
-        loads, timed_tokens = self.loads.plan(step)
+        loads, timed_tokens = self.loads.plan(self._steps, step)
         saves, withheld = self.saves.plan(self._steps, step, reused)
-        weights, needed = self._requests.weights, reused | withheld
-        return StepPlan(self._steps, weights, computes, needed, loads, saves, timed_tokens)
+        may_drop_plans = self._config.parallel_config.enable_fault_tolerance
+        return StepPlan(
+            self._steps,
+            self._requests.weights,
+            computes,
+            reused | withheld,
+            loads,
+            saves,
+            self.saves.queue.last_sent,
+            dict(self.loads.plans_by_load) if may_drop_plans else {},
+            timed_tokens,
+        )
 
     def on_accepted(self) -> None:
         """Call this each time that vLLM has taken a step's output."""
@@ -138,6 +151,7 @@ class ConnectorScheduler:
 
     def reset(self) -> None:
         """vLLM calls this after a reset of its own cache, if the caller asked for it."""
+        self._old_kv.on_connectors_reset()
         if not self._core:  # Only then does the name not follow from the weights.
             self._name_weights()
 
@@ -162,9 +176,9 @@ class ConnectorScheduler:
             self._core.call_workers(calls.end_saves, self.saves.queue.take())
             self.saves.queue.forget_sent()
         if is_empty := usual():
-            self._engine_has_kv = self._engine_has_old_kv = False
+            self._old_kv.on_pages_emptied()
         if is_paused:
-            self._namer.is_in_doubt = True
+            self._namer.doubt()
         elif self._core:
             self._name_weights(is_early=True)
         return is_empty
@@ -175,23 +189,26 @@ class ConnectorScheduler:
         self._requests.adapters.after_update(replaced_adapter_ids)
         if name != self._requests.weights:
             self._set_weights(name)
+        # A reset of the prefix cache leaves the images' embeddings, which the old weights made.
+        if self._core and self._old_kv.take_old_embeddings():
+            self._core.reset_encoder_cache()
         # While vLLM's cache is empty, a program with the tensors may write to them with no reset.
         if self._is_in_callers_process and (at_start or is_early):
-            self._namer.is_in_doubt = True
+            self._namer.doubt()
 
     def _set_weights(self, name: bytes | None) -> None:
         self._requests.set_weights(name)
         self.saves.release_resume_points()
         self.saves.queue.drop_gathered()
-        self._engine_has_old_kv = self._engine_has_kv
+        self._old_kv.on_new_weights()
         if name is None:
             _log.warning(
                 "gpucache: vLLM's weights changed, and nothing is cached until they are named"
             )
-        elif self._engine_has_old_kv:
+        elif self._old_kv.pages_have_old:
             _log.warning(
-                "gpucache: vLLM's weights changed to %s, but its own cache has KV of the old ones; "
-                "requests that use that are not saved until reset_prefix_cache() succeeds",
+                "gpucache: vLLM's weights changed to %s, but it has KV of the old ones; requests "
+                "that use that are not saved until reset_prefix_cache(reset_connector=True)",
                 name.hex(),
             )
         else:

@@ -10,7 +10,7 @@ from gpucache import ConfigError
 
 def check_failure_policy(transfer: Any) -> None:
     """`transfer` is the connector's own `kv_transfer_config`. Call this from its `__init__`."""
-    obeyed = outermost_transfer_config() or transfer
+    obeyed = _outermost_transfer_config() or transfer
     if transfer.is_kv_consumer and obeyed.kv_load_failure_policy != "recompute":
         where = "--kv-transfer-config"
         if obeyed is not transfer:
@@ -21,7 +21,12 @@ def check_failure_policy(transfer: Any) -> None:
         )
 
 
-def outermost_transfer_config() -> Any:
+def is_beside_others(transfer: Any) -> bool:
+    """Whether the connector is a `MultiConnector`'s child. Call this from its `__init__`."""
+    return (_outermost_transfer_config() or transfer) is not transfer
+
+
+def _outermost_transfer_config() -> Any:
     """The settings of the outermost connector that is being made, which are those that vLLM obeys.
 
     `MultiConnector` gives its children nothing that leads to it, so only the call stack tells.

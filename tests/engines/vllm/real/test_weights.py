@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from engine import BLOCK, Refused, prompt
+from test_media import ARGUMENTS, show
 from tiny_model import write_to_hub_cache
 
 from tests.released.history import extract
@@ -139,3 +140,22 @@ def test_a_model_that_reads_its_prompt_both_ways_is_refused(start_engine, tmp_pa
     arguments = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 96}
     with pytest.raises(Refused, match="not causal"):
         start_engine(tmp_path, **arguments)
+
+
+def test_an_images_embedding_by_the_old_weights_is_not_used_for_the_new(start_engine, models):
+    def train(engine):
+        def write(model):
+            for name, weight in model.named_parameters():
+                if "projector" in name and "bias" in name:
+                    weight.data.add_(1)
+
+        engine.apply_model(write)
+        assert engine.call("reset_prefix_cache")
+
+    with start_engine(models("llava"), None, **ARGUMENTS) as alone:
+        train(alone)
+        right = show(alone.generate, "trained", "cat")
+    engine = start_engine(models("llava"), **ARGUMENTS)
+    old = show(engine.generate, "trained", "cat")
+    train(engine)
+    assert show(engine.generate, "trained", "cat") == right != old
