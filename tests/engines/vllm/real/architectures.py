@@ -48,6 +48,7 @@ ARCHITECTURES = {
         "layer_types": ["conv", "conv", "full_attention"],
         "conv_dim": WIDTH,
         "block_dim": WIDTH,
+        "tie_word_embeddings": True,
     },
     "nemotron_h": {
         "architecture": "NemotronHForCausalLM",

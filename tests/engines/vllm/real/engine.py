@@ -118,8 +118,17 @@ class Engine:
 
         The connector's saves have ended when this returns.
         """
-        request = {"prompt_token_ids": request, **fields}
-        return Answer(*self._run("generate", request, new_tokens, {"lora_request": lora_request}))
+        requests, options = (
+            [{"prompt_token_ids": request, **fields}],
+            {"lora_request": lora_request},
+        )
+        (answer,), loaded_tokens = self._run("generate", requests, new_tokens, options)
+        return Answer(*answer, loaded_tokens)
+
+    def generate_together(self, prompts, new_tokens=NEW_TOKENS):
+        """vLLM counts loaded tokens only in sum, so these answers have none."""
+        requests = [{"prompt_token_ids": tokens} for tokens in prompts]
+        return [Answer(*each) for each in self._run("generate", requests, new_tokens, {})[0]]
 
     def ask(self, *arguments, **keywords):
         """Does `generate` without the help of vLLM's own cache."""

@@ -6,10 +6,12 @@ Nothing that is imported here may start CUDA, because a fork could not use the G
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import pkgutil
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cloudpickle
@@ -46,22 +48,25 @@ def start(transfer_config, arguments):
     llm = LLM(**arguments, kv_transfer_config=config)
 
 
-def generate(prompt, new_tokens, options):
+def generate(prompts, new_tokens, options):
+    """Returns the fields of each prompt's `Answer`, and the tokens that were loaded for all."""
     before = _loaded_tokens()
     sampling = SamplingParams(
         max_tokens=new_tokens, temperature=0, ignore_eos=True, detokenize=False, logprobs=0
     )
-    (output,) = llm.generate([prompt], sampling, use_tqdm=False, **options)
+    answers = []
+    for output in llm.generate(prompts, sampling, use_tqdm=False, **options):
+        (completion,) = output.outputs
+        tokens = list(completion.token_ids)
+        values = [of[token].logprob for of, token in zip(completion.logprobs, tokens, strict=True)]
+        answers.append((tokens, values, output.num_cached_tokens))
     settle()
-    (completion,) = output.outputs
-    tokens = list(completion.token_ids)
-    values = [each[token].logprob for each, token in zip(completion.logprobs, tokens, strict=True)]
-    return tokens, values, output.num_cached_tokens, _loaded_tokens() - before
+    return answers, _loaded_tokens() - before
 
 
 def settle():
     """Returns once the engine has no work left, so that every save has ended."""
-    while in_core(lambda core: core.scheduler.has_requests()):
+    while in_core(lambda core: bool(core.scheduler.has_requests() or core.batch_queue)):
         if _has_core_process():
             time.sleep(0.005)
         else:
@@ -113,17 +118,30 @@ def _record_saves(path):
     PagedKV._start = recording
 
 
+def _inspect(function):
+    """Importing a model's class can start CUDA, which a process that is yet to fork must not."""
+    if not (ON_GPU and _has_core_process()):
+        return function()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return cloudpickle.loads(pool.submit(_run_pickled, cloudpickle.dumps(function)).result())
+
+
+def _run_pickled(function, *arguments):
+    return cloudpickle.dumps(cloudpickle.loads(function)(*arguments))
+
+
 def _run_for_test(core, function):
-    return cloudpickle.dumps(cloudpickle.loads(function)(core))
+    return _run_pickled(function, core)
 
 
 EngineCore.run_for_test = _run_for_test
 # vLLM would import itself again to inspect a model's class, and in each process that it starts.
-registry._run_in_subprocess = lambda function: function()
+registry._run_in_subprocess = _inspect
 envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
 if not ON_GPU:
     for _name in _IMPORTS_FOR_THE_CPU:
         importlib.import_module(_name)
     cpu_stand_ins.import_models_without_torchvision()
     cpu_stand_ins.add_mamba2_checkpoints()
+    importlib.import_module("cpu_sparse_attention").install()
 gc.freeze()

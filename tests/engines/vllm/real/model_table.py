@@ -34,11 +34,9 @@ _DELTA_NET = {"dtype": "bfloat16", "additional_config": {"gdn_prefill_backend": 
 _SPARSE = {
     "arguments": {"block_size": 64, "environment": {"VLLM_DEEP_GEMM_WARMUP": "skip"}},
     "has_indexer": True,
-    "needs_gpu": "vLLM has no sparse attention for CPUs",
     "gpu_kernels": ("third_party/deep_gemm",),
 }
-# On a GPU, the scheduler's own process would need a fork after CUDA has started.
-_PROCESSES = {"core_process": not ON_GPU}
+_PROCESSES = {"core_process": True}
 
 ROWS = {
     "Llama": Row("llama"),

@@ -7,7 +7,7 @@ from altering import zeroed
 from engine import BLOCK, prompt
 from processes import ON_GPU
 
-ARGUMENTS = {"enable_sleep_mode": ON_GPU, "core_process": not ON_GPU}
+ARGUMENTS = {"enable_sleep_mode": ON_GPU, "core_process": True}
 ARCHITECTURES = ["llama", pytest.param("lfm2", marks=pytest.mark.release)]
 
 
