@@ -20,9 +20,12 @@ for version in "${versions[@]}"; do
     echo "vLLM $version"
     export VLLM_CACHE_ROOT=$venv/cache/$version # The versions would overwrite each other's files.
     if [[ $version == 0.32 ]]; then
-        python -m pytest tests/engines/vllm "$@"
+        # Status 5 says that the arguments chose no test, which may hold for one of the folders.
+        toy=0 real=0
+        python -m pytest tests/engines/vllm "$@" || toy=$?
+        python -m pytest tests/engines/vllm/real "$@" || real=$?
+        [[ "$toy $real" =~ ^(0 [05]|5 0)$ ]] || exit 1
     else
-        PYTHONPATH=$venv/$version python -m pytest tests/engines/vllm \
-            --ignore tests/engines/vllm/real "$@"
+        PYTHONPATH=$venv/$version python -m pytest tests/engines/vllm "$@"
     fi
 done
