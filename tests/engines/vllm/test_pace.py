@@ -179,6 +179,7 @@ def test_an_engine_that_is_far_ahead_of_its_saves_sheds_new_ones(start, gate, mo
     gate.clear()
     for tokens in prompts:
         engine.run(until=engine.add(tokens).request.is_finished)
+    engine.step()  # It brings the last prompt's save.
     gate.set()
     engine.run()
     assert engine.ranks[0].connector._worker._client.stats.faults == {"busy": 2}

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cloudpickle
-import cpu_stand_ins
+from cpu_stand_ins import models as cpu_models
 from processes import ON_GPU
 from vllm import LLM, SamplingParams, envs
 from vllm.config import KVTransferConfig
@@ -43,7 +43,7 @@ def start(transfer_config, arguments):
     global llm
     _prepare()
     if not (ON_GPU or transfer_config):
-        cpu_stand_ins.keep_own_cache_for_mla()
+        cpu_models.keep_own_cache_for_mla()
     config = transfer_config and KVTransferConfig(**transfer_config)
     llm = LLM(**arguments, kv_transfer_config=config)
 
@@ -141,7 +141,7 @@ envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
 if not ON_GPU:
     for _name in _IMPORTS_FOR_THE_CPU:
         importlib.import_module(_name)
-    cpu_stand_ins.import_models_without_torchvision()
-    cpu_stand_ins.add_mamba2_checkpoints()
-    importlib.import_module("cpu_sparse_attention").install()
+    cpu_models.import_models_without_torchvision()
+    cpu_models.add_mamba2_checkpoints()
+    importlib.import_module("cpu_stand_ins.sparse_attention").install()
 gc.freeze()
