@@ -10,12 +10,14 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
 
 import msgspec
 import trio
 
 from gpucache.base.sizes import format_size
 from gpucache.membership.ownership_table import SlotChange
+from gpucache.membership.snapshot import Snapshot
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_bytes
 from gpucache.security.hot_security import HotSecurity
@@ -42,6 +44,7 @@ from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.segments.suspension import Suspension
 from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal
+from gpucache.server.snapshot_reader import SnapshotReader
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
@@ -119,6 +122,7 @@ class Server:
             self._store, self._memory, budget, self._errors, self._segments_changed
         )
         self._cgroup_limit_bytes = cgroup_limit_bytes()
+        self._snapshots = SnapshotReader(self._progress.notify)
         self._membership = None
         if settings.name is not None and settings.membership is not None:
             self._membership = Membership(
@@ -228,6 +232,9 @@ class Server:
 
     def revoke(self, revocations: bytes) -> None:
         self._access.revoke(revocations)
+
+    def read_snapshot(self, text: bytes) -> Future[Snapshot]:
+        return self._snapshots.read(text)
 
     def _open_endpoints(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
         if self._settings.metrics is None:

@@ -4,12 +4,14 @@ import pytest
 
 from gpucache.contract import encode
 from gpucache.errors import Cause
+from gpucache.membership.snapshot_text import to_text
 from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Answer, Op
 from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
-from tests.support.servers import eventually
+from tests.support.members import snapshot_of
+from tests.support.servers import eventually, status
 from tests.support.wire import dial, refusal, until_closed
 
 CONTRACT = contract_of()
@@ -49,6 +51,21 @@ def test_stuck_transfers_do_not_keep_the_server_from_stopping_cleanly(launch):
     assert server.process.stdout.read() == ""
     assert "Traceback" not in server.log.read_text()
     assert not (server.state_dir / "socket" / "shared.sock").exists()
+
+
+@pytest.mark.parametrize("operation", [m.Publish, lambda text: m.Fence("a", text)])
+def test_a_shard_answers_while_it_builds_the_owner_table_of_an_operators_snapshot(
+    launch, tmp_path, operation
+):
+    config = f'name = "a"\nmembership = "{tmp_path}/fleet.toml"'
+    server = launch(config=config, prepare=server_faults.owner_tables_wait_for_a_signal)
+    wire, text = server.wire(), to_text(snapshot_of(1, "ab"))
+    waiting = wire.send(operation(text))
+    assert wire.ask(m.ReadSnapshot()) == m.Published(b"")
+    server.process.send_signal(server_faults.FINISH_TABLES)
+    assert wire.next_frame().request_id == waiting
+    assert status(server)["membership"]["epoch"] == 1
+    assert refusal(wire.ask(operation(b"\xff"))) is Cause.INVALID
 
 
 def test_a_segment_that_cannot_be_made_is_counted_and_the_server_carries_on(launch):

@@ -8,11 +8,13 @@ import functools
 import os
 import resource
 import signal
+import threading
 import time
 
 import trio
 import trio.testing
 
+from gpucache.membership import ownership_table
 from gpucache.memory import mappings
 from gpucache.server import settings
 from gpucache.server.access import identity
@@ -26,7 +28,7 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.shared import packets
 
 FEW_FILES = 128
-SKIP_TIME = signal.SIGUSR2
+SKIP_TIME = FINISH_TABLES = signal.SIGUSR2
 
 
 def clock_skips_on_signal(skip_s=3600):
@@ -34,6 +36,14 @@ def clock_skips_on_signal(skip_s=3600):
     clock = trio.testing.MockClock(rate=1)
     signal.signal(SKIP_TIME, lambda *_: clock.jump(skip_s))
     trio.run = functools.partial(trio.run, clock=clock)
+
+
+def owner_tables_wait_for_a_signal():
+    """No owner table is finished before the signal `FINISH_TABLES`."""
+    allowed, draws = threading.Event(), ownership_table._greatest_draws
+    signal.signal(FINISH_TABLES, lambda *_: allowed.set())
+    ownership_table._table.cache_clear()
+    ownership_table._greatest_draws = lambda members: allowed.wait() and draws(members)
 
 
 def few_files():

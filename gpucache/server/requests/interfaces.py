@@ -4,6 +4,7 @@ The dispatcher is given these, so that it imports nothing that does I/O.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from gpucache.cold.catalog import TombstoneRecord
 from gpucache.contract import EngineBlockContract
 from gpucache.errors import Cause
+from gpucache.membership.snapshot import Snapshot
 from gpucache.security.acl import AclEntry
 from gpucache.store.leases import Holder, Lease
 from gpucache.transport.wire import messages as m
@@ -38,6 +40,9 @@ class ServerControls(Protocol):
 
     def revoke(self, revocations: bytes) -> None:
         """Adds these revocations. They are durable and in force when this returns."""
+
+    def read_snapshot(self, text: bytes) -> Future[Snapshot]:
+        """Starts to parse a snapshot and to build its owner table. Its end counts as progress."""
 
 
 class RefillingGet(Protocol):

@@ -1,9 +1,11 @@
 """Performs an operator's calls, once they are admitted. No I/O. Trio thread."""
 
 import functools
+import math
+from collections.abc import Callable
 
 from gpucache.errors import Cause, Fault
-from gpucache.membership.snapshot_text import from_text
+from gpucache.membership.snapshot import Snapshot
 from gpucache.server.requests.interfaces import ColdBlocks, ServerControls
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply, when_durable
@@ -34,15 +36,17 @@ class Operations:
     def perform(self, request: m.Operation, now: float) -> m.Reply | PendingReply:
         if isinstance(request, m.Flush):
             return self._flush(request, now)
+        if isinstance(request, m.Publish):
+            return self._with_snapshot(request.snapshot, self._ownership.publish, now)
+        if isinstance(request, m.Fence) and request.current:
+            fence = functools.partial(self._ownership.fence, request.name)
+            return self._with_snapshot(request.current, fence, now)
         if isinstance(request, m.Drain):
             self._store.draining = request.draining
         elif isinstance(request, m.Suspend | m.Resume):
             self._controls.begin_suspension(request)
         elif isinstance(request, m.Fence):
-            current = from_text(request.current, "the snapshot") if request.current else None
-            self._ownership.fence(request.name, current)
-        elif isinstance(request, m.Publish):
-            self._ownership.publish(from_text(request.snapshot, "the snapshot"))
+            self._ownership.fence(request.name, None)
         elif isinstance(request, m.Revoke):
             self._controls.revoke(request.revocations)
         elif isinstance(request, m.CutOff):
@@ -53,6 +57,20 @@ class Operations:
                 )
             self._store.cut_off(holder, now)
         return self._controls.report()
+
+    def _with_snapshot(
+        self, text: bytes, apply: Callable[[Snapshot], None], now: float
+    ) -> m.Reply | PendingReply:
+        """The shard serves its present epoch until the snapshot has been read."""
+        snapshot = self._controls.read_snapshot(text)
+
+        def attempt(now: float, may_wait: bool) -> m.Reply | None:
+            if not snapshot.done():
+                return None
+            apply(snapshot.result())
+            return self._controls.report()
+
+        return PendingReply(math.inf, attempt).advance(now, may_wait=True)
 
     def _flush(self, request: m.Flush, now: float) -> m.Reply | PendingReply:
         names = (request.tenant, request.namespace, request.model)

@@ -1,4 +1,4 @@
-"""Replies that must wait, for memory or for the cold tier. No I/O. Trio thread."""
+"""Replies that must wait, for memory, the cold tier or a snapshot. No I/O. Trio thread."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

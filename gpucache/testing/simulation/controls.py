@@ -1,5 +1,9 @@
 """Lets a dispatcher run with no server around it."""
 
+from concurrent.futures import Future
+
+from gpucache.membership.snapshot import Snapshot
+from gpucache.membership.snapshot_text import from_text
 from gpucache.transport.wire import messages as m
 
 
@@ -14,3 +18,8 @@ class NoControls:
 
     def revoke(self, revocations: bytes) -> None:
         pass
+
+    def read_snapshot(self, text: bytes) -> Future[Snapshot]:
+        snapshot: Future[Snapshot] = Future()
+        snapshot.set_result(from_text(text, "the snapshot"))
+        return snapshot
