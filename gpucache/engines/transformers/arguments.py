@@ -76,7 +76,8 @@ def take_cache(model: Any, arguments: dict[str, Any]) -> Any:
     given = [arguments.pop(name, None) for name in CACHE_KEYWORDS]
     kv = next((each for each in given if each is not None), None)
     kind = setting(model, "cache_implementation", arguments)
-    if kind not in (None, "dynamic"):
+    # `generate` ignores "hybrid", which older checkpoints of models with windows ask for.
+    if kind not in (None, "dynamic", "hybrid"):
         refused = f"cache_implementation={kind!r}"
     elif kv is None:
         return None

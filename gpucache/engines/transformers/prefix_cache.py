@@ -183,7 +183,7 @@ class PrefixCache:
         if arguments.get("attention_mask") is None:
             arguments["attention_mask"] = torch.ones_like(input_ids)
         if calls.setting(model, "cache_implementation", arguments):
-            # The setting is "dynamic" here, and `generate` refuses it together with a cache object.
+            # The setting means a dynamic cache here, and `generate` refuses it beside an object.
             arguments["cache_implementation"] = None
         return model.generate(input_ids=input_ids, **{self._cache_keyword: kv}, **arguments)
 

@@ -225,3 +225,13 @@ def test_a_call_with_an_image_is_not_cached_and_leaves_no_trace_in_the_next(wrap
     output, count = run(prefixes, tokens, **text)
     assert count == 32
     assert torch.equal(logits(output), logits(expected))
+
+
+def test_the_hybrid_cache_that_gemmas_checkpoints_ask_for_is_the_dynamic_one(wrap):
+    model = tiny("gemma3_text")
+    model.generation_config.cache_implementation = "hybrid"
+    prefixes = wrap(model)
+    assert restored(prefixes) == 0
+    output, count = run(prefixes, prompt(40))
+    assert count == 32
+    assert torch.equal(output, model.generate(prompt(40), **GREEDY))
