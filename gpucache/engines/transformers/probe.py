@@ -83,7 +83,9 @@ def _with_token_types(
         # Type 1 is media, which is never cached. Type 0 is text, and must mean the same as none.
         yield untyped, run(other_tokens, 0)
     else:
-        yield from ((run(tokens, kind), run(other_tokens, kind)) for kind in (0, 1))
+        # A type that the model cannot embed raises, and on a GPU it ends the CUDA context.
+        kinds = (0,) if getattr(model.config, "type_vocab_size", None) == 1 else (0, 1)
+        yield from ((run(tokens, kind), run(other_tokens, kind)) for kind in kinds)
 
 
 def _resumes(

@@ -67,6 +67,11 @@ def test_hrm_text_is_taken_when_it_is_not_a_prefix_lm(wrap):
     assert [restored(prefixes), restored(prefixes)] == [0, 32]
 
 
+def test_a_decoder_with_one_token_type_is_not_tried_with_another(wrap):
+    prefixes = wrap(tiny("roberta", is_decoder=True, pad_token_id=1, type_vocab_size=1))
+    assert [restored(prefixes), restored(prefixes)] == [0, 32]
+
+
 def test_rope_that_neither_layers_nor_config_describe_is_refused(wrap):
     model = without("rope_type", tiny(rope_parameters=dict(DYNAMIC)))
     del model.config.rope_parameters["rope_type"]
