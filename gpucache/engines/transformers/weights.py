@@ -49,12 +49,18 @@ class Weights:
         self._adapter_paths: list[str] = []
         self._layer_settings: list[object] = []
         self._merged: list[tuple[str, str]] = []
+        self._peft_configs: list[dict[str, Any]] = []
         self.adapters: list[str] = []
         self.why_uncached: str | None = None
         self._walk(unwrapped(model), "", self._own)
         self._own_parts, self._adapted_parts = _parts(self._own), _parts(self._adapted)
         self._versions = _versions(self._own_parts + self._adapted_parts)
-        self._configs = [vars(model.peft_config[each]) for each in self.adapters]
+        self._configs = [
+            vars(each[name])
+            for name in self.adapters
+            for each in self._peft_configs
+            if name in each
+        ]
         if any(each.get("alora_invocation_tokens") for each in self._configs):
             self.why_uncached = "an adapter that later tokens switch on"
 
@@ -107,6 +113,9 @@ class Weights:
         for tensors in (module._parameters, module._buffers):
             if tensors:
                 into += [(path + k, v) for k, v in tensors.items() if v is not None]
+        # PEFT leaves its configs on the module that it adapts, which may be a part of the model.
+        if configs := vars(module).get("peft_config"):
+            self._peft_configs.append(configs)
         is_peft = isinstance(module, self._peft_layers)
         containers = self._note_adapters(module, path) if is_peft else ()
         for name, child in module._modules.items():

@@ -213,3 +213,14 @@ def test_adapters_that_make_kv_depend_on_more_than_the_prefix_are_not_cached(wra
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(gpucache.InvalidArgument, match="adds tokens"):
         wrap(peft.get_peft_model(tiny(), config))
+
+
+def test_an_adapter_on_a_part_of_the_model_is_named_with_its_settings(wrap, peft):
+    def build(**settings):
+        model = tiny()
+        config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False, **settings)
+        peft.inject_adapter_in_model(config, model.model)
+        return wrap(model.eval())
+
+    models = [wrap(tiny()), build(), build(), build(lora_alpha=3)]
+    assert [restored(each) for each in models] == [0, 0, 32, 0]
