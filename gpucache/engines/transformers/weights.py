@@ -113,6 +113,8 @@ class Weights:
         for tensors in (module._parameters, module._buffers):
             if tensors:
                 into += [(path + k, v) for k, v in tensors.items() if v is not None]
+        if module.training and _heeds_training_mode(module):
+            self.why_uncached = "a layer in training mode; call model.eval()"
         # PEFT leaves its configs on the module that it adapts, which may be a part of the model.
         if configs := vars(module).get("peft_config"):
             self._peft_configs.append(configs)
@@ -161,6 +163,15 @@ def _peft_layer_classes() -> tuple[type, ...]:
         importlib.import_module("peft.tuners.tuners_utils").BaseTunerLayer,
         importlib.import_module("peft.utils.other").AuxiliaryTrainingWrapper,
     )
+
+
+def _heeds_training_mode(module: Any) -> bool:
+    """A new adapter or embedding starts in that mode, where it differs only if it has dropout."""
+    if type(module).__module__.startswith("transformers"):
+        return True
+    fields = [v for k, v in vars(module).items() if k == "p" or "dropout" in k]
+    rates = (e for each in fields for e in (each.values() if isinstance(each, dict) else [each]))
+    return any(isinstance(each, int | float) and each > 0 for each in rates)
 
 
 def _as_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:

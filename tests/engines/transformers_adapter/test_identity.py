@@ -224,3 +224,26 @@ def test_an_adapter_on_a_part_of_the_model_is_named_with_its_settings(wrap, peft
 
     models = [wrap(tiny()), build(), build(), build(lora_alpha=3)]
     assert [restored(each) for each in models] == [0, 0, 32, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        ("LoraConfig", {}, 32),
+        ("LoraConfig", {"lora_dropout": 0.5}, 0),
+        ("LoHaConfig", {"rank_dropout": 0.5}, 0),
+    ],
+)
+def test_a_new_adapter_is_not_cached_while_its_dropout_is_on(wrap, peft, kind, settings, expected):
+    prefixes = wrap(model := tiny())
+    peft.inject_adapter_in_model(getattr(peft, kind)(target_modules=["k_proj"], **settings), model)
+    assert [restored(prefixes), restored(prefixes)] == [0, expected]
+    model.eval()
+    assert restored(prefixes) == expected
+
+
+def test_a_model_with_a_layer_in_training_mode_saves_nothing(wrap):
+    model = tiny(attention_dropout=0.5)
+    model.model.layers[0].train()
+    restored(wrap(model))
+    assert restored(wrap(tiny())) == 0
