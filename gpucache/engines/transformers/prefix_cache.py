@@ -69,7 +69,7 @@ class PrefixCache:
         self._cache_keyword = models.cache_keyword(model)
         self._layout = layout = probe(model, self._block_tokens)
         weights = Weights(model)
-        stamp, name = (weights.stamp(), config_stamp(model.config)), weights.name()
+        stamp, name = self._stamp_of(weights), weights.name()
         contracts = contracts_of(
             layout,
             self._block_tokens,
@@ -113,9 +113,10 @@ class PrefixCache:
             )
         if reason := weights.why_uncached or calls.why_uncached(model, input_ids, arguments):
             return self._generate_uncached(reason, input_ids, kv, arguments)
-        if (weights.stamp(), config_stamp(model.config)) != self._stamp:
+        if self._stamp_of(weights) != self._stamp:
             self.name_weights()
-        adapter = self._name_adapter(weights, adapter)
+        stamp, adapter_stamp = self._stamp, weights.adapter_stamp()
+        adapter = self._name_adapter(weights, adapter_stamp, adapter)
 
         kv = DynamicCache(config=model.config) if kv is None else kv
         if not kv.layers:  # A cache that was made without a config has no layers yet.
@@ -138,8 +139,9 @@ class PrefixCache:
             processors = [*(arguments.get("logits_processor") or ()), recorder]
             arguments["logits_processor"] = LogitsProcessorList(processors)
         output = self._generate_from(kv, input_ids, arguments)
-        if weights.were_written():
-            self._log_once("written", "the weights changed during a call, so it saves nothing")
+        weights = Weights(model)
+        if self._stamp_of(weights) != stamp or weights.adapter_stamp() != adapter_stamp:
+            self._log_once("written", "the model changed during a call, so it saves nothing")
             return output
         # The last token has not been through the model. Phi-3 may drop a cache even earlier.
         tokens = getattr(output, "sequences", output)[0, :-1][: self._layout.tokens_in(kv)]
@@ -148,12 +150,15 @@ class PrefixCache:
             self._stored.save(keys, kv, recorder.checkpoints(len(keys)))
         return output
 
-    def _name_adapter(self, weights: Weights, label: str | None) -> str | None:
+    def _stamp_of(self, weights: Weights) -> object:
+        return weights.stamp(), config_stamp(self._model.config)
+
+    def _name_adapter(self, weights: Weights, stamp: object, label: str | None) -> str | None:
         if not weights.adapters:
             return None
         if not isinstance(label, str | None):
             raise InvalidArgument(f"adapter must be text, not {type(label).__name__}")
-        if (stamp := weights.adapter_stamp()) != self._adapter[0]:
+        if stamp != self._adapter[0]:
             self._adapter = (stamp, weights.adapter_name())
         return json.dumps([self._adapter[1], label or None])
 

@@ -54,7 +54,6 @@ class Weights:
         self.why_uncached: str | None = None
         self._walk(unwrapped(model), "", self._own)
         self._own_parts, self._adapted_parts = _parts(self._own), _parts(self._adapted)
-        self._versions = _versions(self._own_parts + self._adapted_parts)
         self._configs = [
             vars(each[name])
             for name in self.adapters
@@ -74,10 +73,6 @@ class Weights:
 
     def adapter_stamp(self) -> object:
         return self._layer_settings, repr(self._configs), _stamp(self._adapted_parts)
-
-    def were_written(self) -> bool:
-        """Whether torch has counted a write since this object was made."""
-        return _versions(self._own_parts + self._adapted_parts) != self._versions
 
     def name(self) -> str:
         """Covers every byte of the parameters, the buffers and whatever else the model saves."""
@@ -198,10 +193,6 @@ def _parts(tensors: Named) -> Named:
     return parts
 
 
-def _versions(parts: Named) -> list[int]:
-    return [0 if each.is_inference() else each._version for _, each in parts]
-
-
 @torch.no_grad()
 def _stamp(parts: Named) -> object:
     samples = defaultdict(list)
@@ -213,7 +204,8 @@ def _stamp(parts: Named) -> object:
     for alike in samples.values():
         digest.update(torch.cat(alike).view(torch.uint8).cpu().numpy().data)
     addresses = [(name, each.data_ptr()) for name, each in parts]
-    return addresses, _versions(parts), digest.digest()
+    versions = [0 if each.is_inference() else each._version for _, each in parts]
+    return addresses, versions, digest.digest()
 
 
 def _sample(data: torch.Tensor) -> torch.Tensor:

@@ -140,14 +140,25 @@ def test_a_write_that_cannot_be_noticed_is_named_when_the_caller_says_so(wrap):
         assert restored(prefixes) == expected
 
 
-def test_nothing_is_saved_from_a_call_during_which_the_weights_change(wrap):
-    prefixes = wrap(model := tiny())
-
-    def write(_, scores):
-        write_one_value(model)
+def run_during(prefixes, change):
+    def process(_, scores):
+        change()
         return scores
 
-    run(prefixes, prompt(40), logits_processor=[write])
+    run(prefixes, prompt(40), logits_processor=[process])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        write_one_value,
+        lambda model: k_weight(model).data.add_(0.1),
+        lambda model: model.load_state_dict(tiny(seed=1).state_dict(), assign=True),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+    ],
+)
+def test_nothing_is_saved_from_a_call_during_which_the_model_changes(wrap, change):
+    run_during(wrap(model := tiny()), lambda: change(model))
     assert restored(wrap(tiny())) == 0
 
 
@@ -194,6 +205,11 @@ def test_adapters_that_are_not_in_use_do_not_count(wrap, peft, adapted):
         assert restored(prefixes) == 32
     model.set_adapter("second")
     assert restored(prefixes) == 0
+
+
+def test_nothing_is_saved_from_a_call_during_which_an_adapter_is_switched_off(wrap, adapted):
+    run_during(wrap(model := adapted()), model.base_model.disable_adapter_layers)
+    assert restored(wrap(adapted())) == 0
 
 
 def test_a_merge_is_noticed_and_so_is_a_call_that_will_undo_it(wrap, adapted):
