@@ -20,6 +20,7 @@ from gpucache.engines.sglang.ranks import RankNames
 from gpucache.engines.sglang.tensors import name_rank, why_hidden
 
 _log = logging.getLogger("gpucache")
+_AFTER_DIRECT_WRITES = (io_struct.FlushCacheReqInput, io_struct.UpdateWeightVersionReqInput)
 # Every other request to SGLang's weight updater counts as an update, so a new kind is covered too.
 _READ_ONLY = (
     io_struct.GetWeightsByNameReqInput,
@@ -93,7 +94,7 @@ class SchedulerWatch:
         )
         if io_struct.UpdateWeightFromDiskReqInput not in owned:
             raise ConfigError("gpucache cannot see this SGLang's weight updates; use SGLang 1.0.1")
-        self._watched = (io_struct.FlushCacheReqInput, *(x for x in owned if x not in _READ_ONLY))
+        self._watched = (*_AFTER_DIRECT_WRITES, *(x for x in owned if x not in _READ_ONLY))
         # Reading these now makes a field that has gone stop the start, and not a later update.
         _ = scheduler.weight_updater._session, io_struct.FlushCacheReqInput().pp_probe
         self._was_released = self._is_released()

@@ -247,6 +247,15 @@ class TestOneEngine:
         engine.flush()
         assert engine.hits(longer) == HIT
 
+    def test_a_new_version_announces_a_direct_write(self, engine, tokens):
+        engine.flush()
+        engine.inside(write_directly)
+        engine.post("update_weight_version", new_version="written")
+        engine.ask(tokens)
+        engine.inside(write_directly)
+        engine.flush()
+        assert engine.hits(tokens) == 0
+
     def test_equal_weights_go_on_sharing(self, engine, models, tokens):
         engine.ask(tokens)
         engine.update(models / "a", weight_version="2")
