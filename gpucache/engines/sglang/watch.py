@@ -11,7 +11,7 @@ from typing import Any
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.managers import io_struct
-from sglang.srt.runtime_context import get_disagg, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
 from gpucache import ConfigError
 from gpucache.engines.sglang.model import check_causal, describe_config, describe_settings
@@ -64,11 +64,12 @@ class SchedulerWatch:
         self._forward_count = scheduler.forward_ct
         if self._forward_count and not trusts_cache:
             self.names.note_unnamed()
-        self._own_name = self._name()
+        is_running = hasattr(scheduler, "_request_dispatcher")
+        self._own_name = None if is_running and self._is_unreadable() else self._name()
         self._name_of_lost: str | None = None
         self._was_released = self._saw_embeddings = False
         self._offloads = get_disagg().disaggregation_decode_enable_offload_kvcache
-        if hasattr(scheduler, "_request_dispatcher"):
+        if is_running:
             self._wrap()
         else:
             self._wrap_when_built()
@@ -143,13 +144,11 @@ class SchedulerWatch:
 
     def _name_again(self) -> str | None:
         try:
-            updater = self._scheduler.weight_updater
             was_released, self._was_released = self._was_released, self._is_released()
-            # Released memory cannot be read, and an update in many parts is named once, at its end.
-            if self._was_released or updater._session is not None:
+            if self._is_unreadable():
                 return None
             before, self._own_name = self._own_name, self._name()
-            if was_released and updater.memory_saver_adapter.enabled and self._own_name != before:
+            if was_released and self._were_discarded(before):
                 # The weights were discarded. Engines that go on to write different ones directly
                 # must not meet under the name of blank memory.
                 self._name_of_lost = self._own_name
@@ -157,6 +156,17 @@ class SchedulerWatch:
             _log.exception("gpucache could not name SGLang's weights, and misses until a flush")
             return None
         return None if self._own_name == self._name_of_lost else self._own_name
+
+    def _is_unreadable(self) -> bool:
+        """Reading released memory is fatal, and an update in many parts is named at its end."""
+        return self._is_released() or self._scheduler.weight_updater._session is not None
+
+    def _were_discarded(self, name_before: str | None) -> bool:
+        if not self._scheduler.weight_updater.memory_saver_adapter.enabled:
+            return False
+        if name_before is None:
+            return not get_exec().features.enable_weights_cpu_backup
+        return self._own_name != name_before
 
     def _is_released(self) -> bool:
         return GPU_MEMORY_TYPE_WEIGHTS in self._scheduler.weight_updater.offload_tags

@@ -1,6 +1,8 @@
 """Engines with several ranks, adapters, drafts or hidden weights. Each test starts its own."""
 
+import ctypes
 import json
+import mmap
 from unittest.mock import Mock, patch
 
 import pytest
@@ -186,6 +188,35 @@ def test_a_backend_attached_after_an_update_saves_no_old_kv(
         assert engine.hits(tokens) == 0
         engine.flush()
         assert engine.hits(tokens + tokens) == HIT
+
+
+def unmap_on_release(scheduler):
+    """A CPU has no memory saver. As with the real one, reading a released weight is fatal."""
+    weight = scheduler.tp_worker.model_runner.model.lm_head.weight
+    memory = torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype)
+    weight.data = memory.view_as(weight).copy_(weight.data)
+
+    def protect(access):
+        place = ctypes.c_void_p(weight.data_ptr()), weight.nbytes
+        return lambda tag: tag == "weights" and ctypes.CDLL(None).mprotect(*place, access)
+
+    scheduler.weight_updater.memory_saver_adapter = Mock(
+        enabled=True, pause=protect(0), resume=protect(mmap.PROT_READ | mmap.PROT_WRITE)
+    )
+
+
+@pytest.mark.parametrize(("flags", "hit"), [(["--enable-weights-cpu-backup"], HIT), ([], 0)])
+def test_a_backend_attached_while_the_weights_are_released_does_not_read_them(
+    start_engine, engine_options, tmp_path, tokens, flags, hit
+):
+    with start_engine(write_model(tmp_path / "model"), *flags, attached=False) as engine:
+        engine.inside(unmap_on_release)
+        engine.post("release_memory_occupation")
+        engine.attach(engine_options)
+        engine.post("resume_memory_occupation")
+        engine.ask(tokens)
+        engine.flush()
+        assert engine.hits(tokens) == hit
 
 
 def test_hidden_weights_need_a_revision_and_are_private_after_an_update(
