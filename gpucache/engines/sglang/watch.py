@@ -11,7 +11,7 @@ from typing import Any
 
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.managers import io_struct
-from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_serving
 
 from gpucache import ConfigError
 from gpucache.engines.sglang.model import check_causal, describe_config, describe_settings
@@ -57,6 +57,10 @@ class SchedulerWatch:
         self._description = " ".join([describe_settings(), *configs])
         self.architecture: str = type(target.model).__name__
         self.why_hidden = why_hidden(self._runners)
+        if self.why_hidden:
+            # Under one revision, only these labels may tell two sets of hidden weights apart.
+            serving = get_serving()
+            self._description += repr((serving.served_model_name, serving.weight_version))
         self._private_mark = ""
         world = get_parallel().world_group
         store = world.cpu_group.get_group_store()

@@ -219,6 +219,14 @@ def test_a_backend_attached_while_the_weights_are_released_does_not_read_them(
         assert engine.hits(tokens) == hit
 
 
+def test_hidden_weights_are_told_apart_by_version_and_served_name(start_engine, tmp_path, tokens):
+    model, flags = write_model(tmp_path / "model"), ["--kt-weight-path", tmp_path]
+    for name, version, hit in [("a", 1, 0), ("a", 2, 0), ("b", 1, 0), ("a", 1, HIT)]:
+        labels = ["--served-model-name", name, "--weight-version", version]
+        with start_engine(model, *flags, *labels, revision="1") as engine:
+            assert engine.hits(tokens) == hit
+
+
 def test_hidden_weights_need_a_revision_and_are_private_after_an_update(
     start_engine, tmp_path, tokens
 ):
