@@ -11,7 +11,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_memory
 
 from gpucache.engines.weights import name_weights
 
@@ -34,6 +34,7 @@ def why_hidden(runners: Sequence[Any]) -> str | None:
         "--offload-group-size": offload.offload_group_size > 0,
         "--ple-offload-embedding": offload.ple_offload_embedding,
         "--engram-config": offload.engram_config,
+        "--enable-hi-engram": get_memory().enable_hi_engram,
     }
     for flag, value in settings.items():
         if value:

@@ -120,7 +120,12 @@ def test_a_setting_that_is_gone_stops_the_start(monkeypatch):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"kt_weight_path": "/experts"}, {"enable_paged_experts": True}, {"offload_group_size": 2}],
+    [
+        {"kt_weight_path": "/experts"},
+        {"enable_paged_experts": True},
+        {"offload_group_size": 2},
+        {"enable_hi_engram": True},
+    ],
     ids=str,
 )
 def test_a_setting_that_keeps_weights_outside_the_model_is_noticed(context, setting):
