@@ -40,6 +40,7 @@ SETTINGS = {
     "exec.moe": (
         *("enable_w4a4_mxfp4_megamoe", "flashinfer_mxfp4_moe_precision"),
         *("kt_method", "kt_max_deferred_experts_per_token"),
+        *("deepep_dispatcher_output_dtype", "flashinfer_a2a_dispatch_type"),
     ),
     "exec.comm": ("enable_quant_communications",),
     # An engine that promises repeatable bits must not load the pages of one that does not.
@@ -55,7 +56,18 @@ SETTINGS = {
 }
 _VARIABLES = (
     *("SGLANG_USE_HND_KVCACHE", "SGLANG_AITER_KV_CACHE_LAYOUT", "SGLANG_ROPE_CACHE_FP32"),
-    "SGLANG_ENABLE_MTP_BOUNDARY_KV_FIX",
+    *("SGLANG_ENABLE_MTP_BOUNDARY_KV_FIX", "SGLANG_SPEC_SKIP_ZERO_STEP_DRAFT_EXTEND"),
+    # These decide which tokens attention skips.
+    "SGLANG_SKIP_SOFTMAX_PREFILL_THRESHOLD_SCALE_FACTOR",
+    "SGLANG_SKIP_SOFTMAX_DECODE_THRESHOLD_SCALE_FACTOR",
+    *("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", "SGLANG_MINICPM_DENSE_AS_SPARSE"),
+    # These quantise activations, and leave the weights as they are.
+    *("SGLANG_MOE_NVFP4_DISPATCH", "SGLANG_ENABLE_DP_GATHER_FP8", "SGLANG_DEEPEP_BF16_DISPATCH"),
+    *("SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION", "SGLANG_FLASHINFER_CUTEDSL_NVFP4_W4A16"),
+    *("SGLANG_USE_AITER_FP8_PER_TOKEN", "SGLANG_HUMMING_INPUT_QUANT_CONFIG"),
+    # These are for benchmarks, and store KV that the model would not compute for its tokens.
+    *("SGLANG_SIMULATE_UNIFORM_EXPERTS", "SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS"),
+    "SGLANG_SIMULATE_ACC_LEN",
 )
 _NOT_ABOUT_KV = (
     *("_name_or_path", "name_or_path", "_commit_hash", "transformers_version", "context_len"),

@@ -95,6 +95,7 @@ def test_the_context_length_counts_where_it_may_scale_the_rotation(config_of):
         {"speculative_algorithm": "EAGLE"},
         {"mm_process_config": {"image": {"max_pixels": 64}}},
         {"trust_mm_content_hashes": True},
+        {"deepep_dispatcher_output_dtype": "nvfp4"},
     ],
     ids=str,
 )
@@ -106,9 +107,20 @@ def test_a_setting_that_changes_kv_counts(context, setting):
     assert model.describe_settings() != before
 
 
-def test_a_variable_that_rearranges_pages_counts():
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("SGLANG_USE_HND_KVCACHE", True),
+        ("SGLANG_SKIP_SOFTMAX_PREFILL_THRESHOLD_SCALE_FACTOR", 100.0),
+        ("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", 1 << 16),
+        ("SGLANG_MOE_NVFP4_DISPATCH", True),
+        ("SGLANG_SIMULATE_UNIFORM_EXPERTS", True),
+        ("SGLANG_SIMULATE_ACC_LEN", 3.0),
+    ],
+)
+def test_a_variable_that_changes_or_rearranges_pages_counts(name, value):
     before = model.describe_settings()
-    with envs.SGLANG_USE_HND_KVCACHE.override(True):
+    with getattr(envs, name).override(value):
         assert model.describe_settings() != before
 
 
