@@ -19,7 +19,10 @@ _Named = Iterator[tuple[str, torch.Tensor]]
 # Outside its parameters a model keeps repacked weights, but also scratch space and tables whose
 # size follows the context length. Only the attribute's name tells them apart.
 _WEIGHT = re.compile(r"weight|scale|bias|zeros|precision_config|(^|_)w\d*(_|$)")
-_SCRATCH = re.compile(r"workspace|scratch|cos_sin|(cos|sin)_cache|inv_freq|freqs_cis|_loader")
+_SCRATCH = re.compile(
+    r"workspace|scratch|cos_sin|(cos|sin)_cache|inv_freq|freqs_cis|_loader"
+    r"|^(gate_up|down)_lora_[ab]_weights$"  # These hold whichever adapters ran last.
+)
 _MAX_DEPTH = 4  # A kernel's wrapper holds a storage object, which holds the tensor.
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 

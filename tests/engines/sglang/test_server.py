@@ -319,6 +319,7 @@ class TestOneEngine:
             ("self_attn.attn.k_scale", 0.5, True),
             ("self_attn.w_kc", torch.ones(2), True),
             ("mlp.down_proj.quant_method.w2_packed", SimpleNamespace(data=torch.ones(2)), True),
+            ("mlp.gate_up_lora_a_weights", torch.ones(2), False),
             ("mlp.down_proj.workspace", torch.ones(2), False),
             ("self_attn.rotary_emb.cos_sin_cache", torch.ones(2), False),
         ],
