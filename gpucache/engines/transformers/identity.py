@@ -1,5 +1,6 @@
 """Says what decides a model's KV besides its weights and tokens. The caller's thread runs it."""
 
+import copy
 import dataclasses
 import hashlib
 import inspect
@@ -7,9 +8,10 @@ import json
 import sys
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 
-from gpucache.engines.transformers.model import rope_types, unwrapped
+from gpucache.engines.transformers.model import rope_types, unwrapped, unwrapped_path
 
 # Any other field counts, because one field too many costs a miss and one too few a wrong hit.
 _HARMLESS_FIELDS = {
@@ -35,6 +37,7 @@ _HARMLESS_FIELDS = {
 }
 # Dropout is off outside training.
 _HARMLESS_ENDINGS = ("_dropout", "_pdrop")
+_HARMLESS_IN_LAYERS = {"gradient_checkpointing", "name_or_path", "padding_idx", "training"}
 
 
 def config_name(model: Any) -> str:
@@ -47,6 +50,23 @@ def config_name(model: Any) -> str:
     return digest_of(facts)
 
 
+def departures_from_config(model: Any) -> dict[str, object]:
+    """The settings in which the layers differ from those that the config would make now.
+
+    Layers copy many fields when they are made, so a later change to either side leaves the config
+    describing another model. Only differences count, since each version has its own attributes.
+    """
+    inner = unwrapped(model)
+    actual = _layer_settings(inner)
+    try:
+        with torch.device("meta"):
+            described = _layer_settings(type(inner)(copy.deepcopy(inner.config)))
+    except Exception:  # noqa: BLE001
+        # A class of the caller's may need more than a config. Then every setting counts.
+        return actual
+    return {name: value for name, value in actual.items() if described.get(name, value) != value}
+
+
 def config_stamp(config: Any) -> str:
     """Changes when a field is assigned. It is quick enough to take for each call."""
     fields = vars(config).items()
@@ -55,6 +75,24 @@ def config_stamp(config: Any) -> str:
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(_as_json(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _layer_settings(model: Any) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    # A wrapped layer comes after its wrapper, and takes its place.
+    for name, layer in model.named_modules():
+        path = unwrapped_path(f"{name}.")
+        settings[path] = type(layer).__name__
+        for field, value in vars(layer).items():
+            if not field.startswith("_") and field not in _HARMLESS_IN_LAYERS and _is_plain(value):
+                settings[path + field] = _as_json(value)
+    return settings
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)
 
 
 def _deciding_fields(config: Any) -> dict[str, Any]:

@@ -19,6 +19,11 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def unwrapped_path(path: str) -> str:
+    """PEFT and `torch.compile` put names of their own into the path of a module that they wrap."""
+    return re.sub(r"\b(base_layer|original_module|token_adapter|_orig_mod)\.", "", path)
+
+
 def cache_keyword(model: Any) -> str:
     """What this model, in this version of transformers, calls the cache argument."""
     return next((each for each in CACHE_KEYWORDS if takes(model, each)), CACHE_KEYWORDS[-1])

@@ -14,7 +14,12 @@ from gpucache.engines.transformers import arguments as calls
 from gpucache.engines.transformers import model as models
 from gpucache.engines.transformers.blocks import Contracts, Found, StoredCache, contracts_of
 from gpucache.engines.transformers.checkpoints import Recorder, is_worth_resuming
-from gpucache.engines.transformers.identity import config_name, config_stamp
+from gpucache.engines.transformers.identity import (
+    config_name,
+    config_stamp,
+    departures_from_config,
+    digest_of,
+)
 from gpucache.engines.transformers.probe import probe
 from gpucache.engines.transformers.released import has_hub_weights, released_contract
 from gpucache.engines.transformers.weights import Weights
@@ -70,6 +75,9 @@ class PrefixCache:
         self._layout = layout = probe(model, self._block_tokens)
         weights = Weights(model)
         stamp, name = self._stamp_of(weights), weights.name()
+        extra = {"engine": "transformers", "weights": name, "config": config_name(model)}
+        if departures := departures_from_config(model):
+            extra["layers"] = digest_of(departures)
         contracts = contracts_of(
             layout,
             self._block_tokens,
@@ -77,12 +85,13 @@ class PrefixCache:
             revision=name if self._revision is None else self._revision,
             dtype=str(layout.dtype),
             namespace=self._namespace,
-            extra={"engine": "transformers", "weights": name, "config": config_name(model)},
+            extra=extra,
         )
         self._stored = StoredCache(self._client, layout, contracts)
         self.contract = self._stored.contract
         self._released, self._has_hub_weights = None, False
-        if old := released_contract(model, layout, self.contract, self._revision):
+        old = released_contract(model, layout, self.contract, self._revision)
+        if old and not departures:
             self._released = StoredCache(self._client, layout, Contracts(old, {}, None))
         self._stamp = stamp
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,13 +11,11 @@ from typing import Any
 import torch
 
 from gpucache.engines.transformers.identity import digest_of
-from gpucache.engines.transformers.model import is_multimodal, refusal, unwrapped
+from gpucache.engines.transformers.model import is_multimodal, refusal, unwrapped, unwrapped_path
 from gpucache.engines.weights import name_weights
 
 _SAMPLES_PER_TENSOR = 64
 _PLAIN = (torch.nn.Parameter, torch.Tensor)
-# PEFT and `torch.compile` put these into the path of a module that they wrap.
-_WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter|_orig_mod)\.")
 _HARMLESS_PEFT_FIELDS = {
     "auto_mapping",
     "base_model_name_or_path",
@@ -98,7 +95,7 @@ class Weights:
         return all(each is not tensor for each in unwrapped(self._model).get_decoder().buffers())
 
     def _name(self, values: Iterable[tuple[str, Any]]) -> str:
-        renamed = ((_WRAPPERS.sub("", name), value) for name, value in values)
+        renamed = ((unwrapped_path(name), value) for name, value in values)
         try:
             return name_weights(each for item in renamed for each in _as_tensors(*item))
         except ValueError as error:

@@ -50,6 +50,26 @@ def test_whatever_changes_the_kv_misses(wrap):
         assert restored(wrap(model)) == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [("mixtral", "num_experts_per_tok", 1), ("llama", "hidden_act", "relu")],
+)
+def test_a_field_set_after_the_layers_copied_it_does_not_name_their_kv(wrap, kind, field, value):
+    prefixes = wrap(model := tiny(kind))
+    setattr(model.config, field, value)
+    assert [restored(prefixes), restored(prefixes)] == [0, 32]
+    assert restored(wrap(tiny(kind, **{field: value}))) == 0
+
+
+@pytest.mark.parametrize("can_be_built", [True, False])
+def test_a_setting_that_was_changed_in_a_layer_misses(wrap, monkeypatch, can_be_built):
+    model, changed = tiny(), tiny()
+    changed.model.layers[0].self_attn.scaling = 1.0
+    if not can_be_built:
+        monkeypatch.setattr(type(model), "__init__", None)
+    assert [restored(wrap(each)) for each in (model, model, changed)] == [0, 32, 0]
+
+
 def test_the_attention_kernel_counts_only_where_one_could_ignore_a_cap(wrap, monkeypatch):
     def ignore_the_cap(*arguments, softcap=None, **options):
         return sdpa_attention_forward(*arguments, **options)

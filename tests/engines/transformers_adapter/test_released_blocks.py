@@ -76,6 +76,14 @@ def test_a_change_that_its_contract_missed_is_a_miss(client, released, download,
     assert restored(PrefixCache(client, changed, revision=revision)) == 0
 
 
+def test_its_blocks_are_not_read_for_a_layer_with_another_setting(
+    client, released, download, revision
+):
+    restored(released(client, model := download(tiny())(), revision=revision))
+    model.model.layers[0].self_attn.scaling = 1.0
+    assert restored(PrefixCache(client, model, revision=revision)) == 0
+
+
 def test_its_blocks_of_a_model_at_a_path_are_not_read(client, released, revision, tmp_path):
     tiny().save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
