@@ -41,8 +41,8 @@ class SchedulerWatch:
     """Names one rank's weights at the start, and again after each flush, update or resume.
 
     The scheduler thread calls it, and other threads read `names`. The constructor
-    raises for a model that cannot be cached, or a scheduler that lacks what it reads. A later
-    failure to name the weights is logged, and leaves them without a name until the next try.
+    raises for a model that cannot be cached, or a scheduler that lacks what it reads. Once the
+    engine runs, a failure to name the weights is logged, and they have no name until the next try.
 
     `trusts_cache` says that the KV which a running scheduler already holds is of its weights.
     """
@@ -68,16 +68,18 @@ class SchedulerWatch:
         self._forward_count = scheduler.forward_ct
         if self._forward_count and not trusts_cache:
             self.names.note_unnamed()
-        is_running = hasattr(scheduler, "_request_dispatcher")
-        self._own_name = None if is_running and self._is_unreadable() else self._name()
+        self._own_name: str | None = None
         self._name_of_lost: str | None = None
         self._was_released = self._saw_embeddings = False
         self._offloads = get_disagg().disaggregation_decode_enable_offload_kvcache
-        if is_running:
+        if hasattr(scheduler, "_request_dispatcher"):
+            # If a full GPU failed this attach on one rank, it would miss rounds that others count.
             self._wrap()
+            self.names.publish(self._name_again())
         else:
+            self._own_name = self._name()
             self._wrap_when_built()
-        self.names.publish(self._own_name)
+            self.names.publish(self._own_name)
 
     def _wrap_when_built(self) -> None:
         """A backend that is named at the launch is made before the dispatcher and the cache."""

@@ -227,6 +227,28 @@ def test_hidden_weights_are_told_apart_by_version_and_served_name(start_engine, 
             assert engine.hits(tokens) == hit
 
 
+def fail_naming_once(_scheduler):
+    from gpucache.engines.sglang import tensors, watch
+
+    def fail(_runners):
+        watch.name_rank = tensors.name_rank
+        raise torch.OutOfMemoryError
+
+    watch.name_rank = fail
+
+
+def test_a_backend_attached_on_a_full_gpu_names_the_weights_at_the_next_flush(
+    start_engine, engine_options, tmp_path, tokens
+):
+    with start_engine(write_model(tmp_path / "model"), attached=False) as engine:
+        engine.inside(fail_naming_once)
+        engine.attach(engine_options)
+        engine.flush()
+        engine.ask(tokens)
+        engine.flush()
+        assert engine.hits(tokens) == HIT
+
+
 def test_hidden_weights_need_a_revision_and_are_private_after_an_update(
     start_engine, tmp_path, tokens
 ):
