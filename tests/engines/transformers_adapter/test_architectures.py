@@ -116,10 +116,8 @@ def test_a_fork_behind_a_system_prompt_hits_once_it_has_been_seen(wrap, device, 
     output, count = run(wrap(model), prompts[2], **LOGITS)
     assert count == 48
     expected = kept_in_place(model, prompts[2], [48] if plain else [48, 80])
-    if plain:  # These blocks were computed in one pass with the rest of the first prompt.
-        torch.testing.assert_close(logits(output), expected, atol=1e-4, rtol=1e-4)
-    else:
-        assert_same(logits(output), expected)
+    # Full attention's blocks come from one pass over the first prompt, which rounds in its own way.
+    torch.testing.assert_close(logits(output), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.release
