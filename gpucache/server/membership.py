@@ -14,7 +14,7 @@ from gpucache.membership.ownership_table import SlotChange
 from gpucache.membership.snapshot import Snapshot
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.signal import Signal
+from gpucache.server.signal import Signal, from_any_thread
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire.status import MembershipStatus
 
@@ -72,13 +72,7 @@ class Membership:
             self.ownership.adopt(current)
 
     async def follow(self) -> None:
-        token = trio.lowlevel.current_trio_token()
-
-        def on_read(outcome: Snapshot | Error) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._take_reading, outcome)
-
-        self._follower = Follower(self._directory, on_read)
+        self._follower = Follower(self._directory, from_any_thread(self._take_reading))
         with contextlib.closing(self._follower):
             while True:
                 notified = self._changed.next

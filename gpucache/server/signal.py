@@ -1,6 +1,12 @@
 """Wakes the tasks that wait for something to change. Trio thread."""
 
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
 import trio
+
+T = TypeVar("T")
 
 
 class Signal:
@@ -16,3 +22,14 @@ class Signal:
     def notify(self) -> None:
         current, self.next = self.next, trio.Event()
         current.set()
+
+
+def from_any_thread(callback: Callable[[T], None]) -> Callable[[T], None]:
+    """Returns a function that has `callback` run soon on the trio thread, unless that has ended."""
+    token = trio.lowlevel.current_trio_token()
+
+    def call_soon(argument: T) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(callback, argument)
+
+    return call_soon

@@ -1,14 +1,12 @@
 """Reads the snapshots that operators send, away from the trio thread."""
 
-import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-
-import trio
 
 from gpucache.membership.ownership_table import owner_table
 from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text
+from gpucache.server.signal import from_any_thread
 
 
 class SnapshotReader:
@@ -23,14 +21,8 @@ class SnapshotReader:
         self._thread = ThreadPoolExecutor(1, "gpucache-snapshot")
 
     def read(self, text: bytes) -> Future[Snapshot]:
-        token = trio.lowlevel.current_trio_token()
-
-        def notify(_: object) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._on_read)
-
         snapshot = self._thread.submit(_read, text)
-        snapshot.add_done_callback(notify)
+        snapshot.add_done_callback(from_any_thread(lambda _: self._on_read()))
         return snapshot
 
 
