@@ -90,8 +90,9 @@ class PrefixCache:
         self._stored = StoredCache(self._client, layout, contracts)
         self.contract = self._stored.contract
         self._released, self._has_hub_weights = None, False
-        old = released_contract(model, layout, self.contract, self._revision)
-        if old and not departures:
+        if not departures and (
+            old := released_contract(model, layout, self.contract, self._revision)
+        ):
             self._released = StoredCache(self._client, layout, Contracts(old, {}, None))
         self._stamp = stamp
 
