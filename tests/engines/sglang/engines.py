@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from unittest.mock import Mock
 
 import on_cpu
 import requests
@@ -22,6 +23,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401  (Each fork would import it.)
 from sglang.srt.server_args import prepare_server_args
 
+from gpucache.engines.sglang import tensors, watch
 from tests.support.servers import eventually
 
 PAGE, WAIT_S = 16, 240
@@ -155,6 +157,10 @@ class Engine:
         with contextlib.suppress(requests.RequestException):
             return self._http.get(f"{self._url}/model_info", timeout=5).ok
         return False
+
+
+def fail_naming(_, on):
+    watch.name_rank = Mock(side_effect=torch.OutOfMemoryError) if on else tensors.name_rank
 
 
 def _has_written(scheduler):

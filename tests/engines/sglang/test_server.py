@@ -11,12 +11,12 @@ from unittest.mock import Mock, patch
 import pytest
 import safetensors.torch
 import torch
-from engines import HIT, WAIT_S, prompt, write_model
+from engines import HIT, WAIT_S, fail_naming, prompt, write_model
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.utils import MultiprocessingSerializer
 
 import gpucache
-from gpucache.engines.sglang import tensors, watch
+from gpucache.engines.sglang import tensors
 from gpucache.engines.sglang.model import check_causal
 from tests.support.servers import eventually
 
@@ -139,10 +139,6 @@ def is_held(scheduler):
 
 def let_calls_go(scheduler):
     scheduler.gate.wait()
-
-
-def fail_naming(_, on):
-    watch.name_rank = Mock(side_effect=torch.OutOfMemoryError) if on else tensors.name_rank
 
 
 def discard_on_release(scheduler, on):

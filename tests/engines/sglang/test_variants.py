@@ -8,7 +8,7 @@ from unittest.mock import Mock, patch
 import pytest
 import safetensors.torch
 import torch
-from engines import HIT, prompt, write_model
+from engines import HIT, fail_naming, prompt, write_model
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 
 pytestmark = pytest.mark.release
@@ -227,22 +227,13 @@ def test_hidden_weights_are_told_apart_by_version_and_served_name(start_engine, 
             assert engine.hits(tokens) == hit
 
 
-def fail_naming_once(_scheduler):
-    from gpucache.engines.sglang import tensors, watch
-
-    def fail(_runners):
-        watch.name_rank = tensors.name_rank
-        raise torch.OutOfMemoryError
-
-    watch.name_rank = fail
-
-
 def test_a_backend_attached_on_a_full_gpu_names_the_weights_at_the_next_flush(
     start_engine, engine_options, tmp_path, tokens
 ):
     with start_engine(write_model(tmp_path / "model"), attached=False) as engine:
-        engine.inside(fail_naming_once)
+        engine.inside(fail_naming, True)
         engine.attach(engine_options)
+        engine.inside(fail_naming, False)
         engine.flush()
         engine.ask(tokens)
         engine.flush()

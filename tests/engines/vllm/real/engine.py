@@ -69,6 +69,13 @@ def manuals_flag():
     return re.search(r"(--kv-transfer-config) '([^']+)'", MANUAL.read_text()).groups()
 
 
+def transfer_config(cache, options=()):
+    """The manual's flag, for an engine that takes every hit from `cache`."""
+    found = {"address": cache.address, "credentials": str(cache.credentials), "timeout": 60}
+    extra = {**found, "always_load": True, **dict(options)}
+    return json.loads(manuals_flag()[1]) | {"kv_connector_extra_config": extra}
+
+
 class Engine:
     """vLLM's `LLM` class, connected to `cache`, which is an `EmbeddedServer`.
 
@@ -90,13 +97,7 @@ class Engine:
         **arguments,
     ):
         self._record = tempfile.NamedTemporaryFile()  # noqa: SIM115 - lives as long as this object
-        config = None
-        if cache:
-            found = {"address": cache.address, "credentials": str(cache.credentials), "timeout": 60}
-            config = json.loads(manuals_flag()[1]) | {
-                "kv_connector_extra_config": {**found, "always_load": True, **dict(options)},
-                **dict(transfer),
-            }
+        config = transfer_config(cache, options) | dict(transfer) if cache else None
         self._process = Process(
             {
                 "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(core_process)),

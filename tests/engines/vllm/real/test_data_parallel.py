@@ -1,10 +1,9 @@
 """Two data-parallel engines, each with half of the experts, name their weights together."""
 
 import asyncio
-import json
 
 import pytest
-from engine import ARGUMENTS, BLOCK, manuals_flag, prompt
+from engine import ARGUMENTS, BLOCK, prompt, transfer_config
 from processes import ON_GPU, Process
 
 pytestmark = [pytest.mark.release, pytest.mark.skipif(ON_GPU, reason="it would need two GPUs")]
@@ -61,9 +60,6 @@ def cached_tokens(model, transfer):
 
 
 def test_each_hits_what_the_other_saved_also_after_a_reset(models, cache):
-    found = {"address": cache.address, "credentials": str(cache.credentials), "timeout": 60}
-    transfer = json.loads(manuals_flag()[1])
-    transfer["kv_connector_extra_config"] = found | {"always_load": True}
     with Process({"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as process:
-        hits = process.run(cached_tokens, str(models("qwen3_moe")), transfer)
+        hits = process.run(cached_tokens, str(models("qwen3_moe")), transfer_config(cache))
     assert hits == [0, 4 * BLOCK, 4 * BLOCK, 4 * BLOCK]
