@@ -46,7 +46,8 @@ def test_a_decode_that_is_asked_before_the_saves_have_ended_waits_for_them(
     gate.set()
     producer.run()
     consumer.run()
-    assert job.hit == (length - 1) // BLOCK * BLOCK
+    loaded = min(20 * BLOCK, length - 1)
+    assert job.hit == (loaded if layers == ("full",) else loaded // BLOCK * BLOCK)
     assert producer.holds_nothing()
 
 

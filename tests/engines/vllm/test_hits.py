@@ -95,9 +95,20 @@ def test_the_toy_model_notices_a_wrong_block(start, kind):
         engine.generate(PROMPT)
 
 
-def test_a_fully_cached_prompt_computes_its_last_block(start):
-    start().generate(PROMPT)
-    assert start().generate(PROMPT[: 10 * BLOCK]).hit == 9 * BLOCK
+@pytest.mark.parametrize(
+    ("layers", "computed"),
+    [(("full",), 1), (("mla", "indexer"), 1), (("full", "window"), BLOCK), (("mamba",), BLOCK)],
+    ids=str,
+)
+def test_a_fully_cached_prompt_computes_one_token_under_full_attention(start, layers, computed):
+    first, second = (start(layers).generate(PROMPT[: 10 * BLOCK], 3) for _ in range(2))
+    assert second.hit == 10 * BLOCK - computed
+    assert second.tokens == first.tokens
+
+
+def test_the_last_tokens_block_is_not_loaded_by_itself(start):
+    engine = start()
+    assert [engine.generate(PROMPT[: 10 * BLOCK]).hit for _ in range(2)] == [0, 9 * BLOCK]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

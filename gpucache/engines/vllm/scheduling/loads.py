@@ -36,6 +36,7 @@ class LoadPlanner:
         transfer = config.kv_transfer_config
         self._reads = transfer.is_kv_consumer
         self._always_load = transfer.kv_connector_extra_config.get("always_load", False)
+        self._has_draft = config.speculative_config is not None
         self._stages = config.parallel_config.pipeline_parallel_size
         self._client = client
         self._requests = requests
@@ -62,7 +63,11 @@ class LoadPlanner:
         state, now = self._requests.state_of(request), time.monotonic()
         state.local_tokens, state.loaded_head_tokens, state.choice = local_tokens, 0, None
         self._requests.check_adapter(state)
-        if (most_tokens := self._loadable_tokens(state)) <= local_tokens:
+        most_tokens = self._loadable_tokens(state)
+        # The block of the last token is worth loading only together with others.
+        if most_tokens <= local_tokens or (
+            request.num_tokens - local_tokens <= self._requests.unit_tokens
+        ):
             return 0
         lookup = state.lookup
         if lookup is None or (not state.was_considered and now > lookup.asked_at + _LOOKUP_LIFE_S):
@@ -145,8 +150,11 @@ class LoadPlanner:
         may_load = self._reads and not state.admitted and self._requests.is_cacheable(request)
         if not may_load or _must_recompute(request):
             return 0
-        # The engine needs the last token's logits, so that token is always computed.
-        return self._requests.whole_block_tokens(state, request.num_tokens - 1)
+        # vLLM computes the last token for its logits, even after loading it. Only full attention
+        # can step back by one token, and a draft model's KV depends on the token that follows.
+        is_full = all(isinstance(each, FullGroup) for each in self._requests.groups)
+        steps_back = is_full and not self._has_draft
+        return self._requests.whole_block_tokens(state, request.num_tokens - (not steps_back))
 
     def _choose(self, state: RequestState, query: Query, now: float) -> Hit:
         groups, local_tokens = self._requests.groups, state.local_tokens
