@@ -104,6 +104,7 @@ class Batch:
             page_ids,
             states[0].mark,
             ends.shards,
+            is_background=not self._is_urgent,
             on_layers=states[0].layers_arrived if self.is_load and self._is_urgent else None,
             on_blocks=self._loaded if self.is_load and not self._is_urgent else None,
         )

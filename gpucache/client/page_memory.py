@@ -43,9 +43,11 @@ class PageMemory:
         mark: Mark,
         shards: ShardedClient,
         *,
+        is_background: bool,
         on_layers: Callable[[int, list[int]], None] | None = None,
         on_blocks: Callable[[Addresses], None] | None = None,
     ) -> None:
+        self.is_background = is_background
         self._pages = pages
         self._page_ids = page_ids
         self._mark = mark
@@ -85,7 +87,8 @@ class PageMemory:
         def copy(address: int, first: int, count: int) -> None:
             places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
             positions = grant.positions[first : first + count]
-            with self._pages.copying(PageCopy(places, self._page_ids[positions], is_load, copy_by)):
+            job, device = PageCopy(places, self._page_ids[positions], is_load, copy_by), self.device
+            with device.current() if device else contextlib.nullcontext(), self._pages.copying(job):
                 pass
             if self._on_blocks:
                 self._on_blocks(positions)

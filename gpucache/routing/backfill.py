@@ -77,6 +77,7 @@ class _FleetBlocks:
     keys: bytes
     pool: ThreadPool
     device: None = None
+    is_background: bool = True
 
     def copying(
         self, grant: Grant, places: Places, deadline: Deadline

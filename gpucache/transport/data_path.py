@@ -68,6 +68,10 @@ class Memory(Protocol):
     def device(self) -> Device | None:
         """The GPU that must be able to reach a grant's `Places`, or None for the CPU."""
 
+    @property
+    def is_background(self) -> bool:
+        """Whether the process computes meanwhile, so that few calls matter more than the rate."""
+
     def copying(
         self, grant: Grant, places: Places, deadline: Deadline
     ) -> AbstractContextManager[int]:

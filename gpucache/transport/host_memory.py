@@ -20,6 +20,7 @@ class HostMemory:
     locate: Callable[[Addresses], Spans]  # gives the memory of the blocks at these positions
     pool: ThreadPool
     device: None = None
+    is_background: bool = False
 
     def copying(
         self, grant: Grant, places: Places, deadline: Deadline

@@ -9,6 +9,8 @@ import pytest
 import gpucache
 from gpucache.client import page_memory
 from gpucache.client.pages.cpu import CpuPages
+from gpucache.transport.tcp import payload
+from gpucache.transport.tcp.steps import StepSizer
 from tests.support.blocks import chain, contract_of
 from tests.support.machines import raw
 from tests.support.members import Members, keys_owned, stopped
@@ -87,6 +89,23 @@ def test_each_transfer_of_a_batch_gets_its_own_blocks(engine, monkeypatch):
     assert results(engine.start_loads()) == [4, 2, 3]
     assert engine.has_loaded([4, 2, 3])
     assert not engine.client.stats.faults
+
+
+@on_cpu
+@pytest.mark.parametrize("data_path", ["tcp"])
+def test_a_batch_crosses_a_lane_in_one_step_a_record(engine, monkeypatch):
+    def counting(*arguments, **options):
+        steps = lay_out(*arguments, **options)
+        counts.append(len(steps))
+        return steps
+
+    counts, lay_out = [], payload.lay_out
+    monkeypatch.setattr(payload, "lay_out", counting)
+    monkeypatch.setattr(StepSizer, "step_bytes", BLOCK_BYTES // 64)
+    assert engine.save() == results(engine.start_loads()) == [4, 2, 3]
+    assert set(counts) == {1}
+    assert engine.pages.load(engine.chains[0], range(20, 24)).result() == 4
+    assert max(counts) > 1
 
 
 @on_cpu

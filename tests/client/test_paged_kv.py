@@ -174,32 +174,36 @@ def test_a_layer_is_in_place_once_the_stream_has_waited_for_it(machine, engine):
 
 
 @on_gpus
-def test_a_layer_of_a_lease_in_the_gpu_tier_waits_for_the_lease_from_host_memory(machine, server):
+@pytest.mark.parametrize("count", [4, 9], ids=["in one slot", "in two slots"])
+def test_a_layer_of_a_lease_in_the_gpu_tier_waits_for_the_lease_from_host_memory(
+    machine, server, count
+):
     contract = contract_for(layers=4, kv_heads=8, head_dim=128, block_tokens=256)
     size, deadline = contract.block_bytes, Deadline.after(60)
-    layers, blocks = usual_layers(machine, contract, 5), machine.random(5, size, dtype=torch.uint8)
+    layers = usual_layers(machine, contract, count + 1)
+    blocks = machine.random(count + 1, size, dtype=torch.uint8)
     with server.connect() as client, machine.register(client.cache(contract), layers) as registered:
         pages, events_of_layers = registered._ends.pages, []
-        with pages.bounce(4 * size, deadline, to_pages=True) as pinned:
-            view_at(pinned, 4 * size)[:] = raw(blocks[:4])
-            head = Places(pinned + size * np.arange(4), np.zeros(4, np.bool_))
-            tail = Places(np.array([blocks[4].data_ptr()]), np.ones(1, np.bool_))
-            ids = np.arange(5).reshape(5, 1)
+        with pages.bounce(count * size, deadline, to_pages=True) as pinned:
+            view_at(pinned, count * size)[:] = raw(blocks[:count])
+            head = Places(pinned + size * np.arange(count), np.zeros(count, np.bool_))
+            tail = Places(np.array([blocks[count].data_ptr()]), np.ones(1, np.bool_))
+            ids = np.arange(count + 1).reshape(-1, 1)
             machine.synchronize()
 
             def on_layers(_, events):
                 events_of_layers.append(events)
 
             with (
-                pages.copying(PageCopy(head, ids[:4], True, deadline)),
-                pages.copying(PageCopy(tail, ids[4:], True, deadline, on_layers)),
+                pages.copying(PageCopy(head, ids[:count], True, deadline)),
+                pages.copying(PageCopy(tail, ids[count:], True, deadline, on_layers)),
             ):
                 pages.order(None, events_of_layers[0])
                 machine.synchronize()
-                first_layers = [block_at(layers[:1], [page]) for page in range(5)]
+                first_layers = [block_at(layers[:1], [page]) for page in range(count + 1)]
         pages.discard([event for events in events_of_layers for event in events])
     right = [found == raw(blocks[page, : size // 4]) for page, found in enumerate(first_layers)]
-    assert right == [True] * 5
+    assert right == [True] * (count + 1)
 
 
 def test_a_load_into_a_page_that_is_being_saved_waits_for_the_save(engine):

@@ -12,6 +12,9 @@ A copy is divided three times:
   next band, so the first layers arrive first.
 - A chunk is as many blocks as one ring slot holds a band of. It takes one launch of the kernel, and
   one DMA for each stretch of blocks that lie end to end.
+
+Each driver call makes the engine wait for the GIL. So a copy that fits in one slot, as a lane's
+does, runs wholly on that slot's stream, and needs no events between streams.
 """
 
 import contextlib
@@ -65,6 +68,7 @@ class _Table:
     on_host: int
     events: list[int]  # There is one for each stream.
     pending: list[int] = field(default_factory=list)  # These events end the round that uses it.
+    is_on_ring: bool = False  # whether that round has work on a slot's stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +81,8 @@ class _Round:
     page_ids_at: int
     pages_per_block: int
     to_pages: bool
+    stream: int  # for the table, and for the blocks that the kernel reaches directly
+    slots: Iterator[_Slot]
 
 
 class GpuCopier:
@@ -175,13 +181,17 @@ class GpuCopier:
         self, job: PageCopy, chosen: slice, table: _Table, bands: list[Band], block_bytes: int
     ) -> list[int]:
         """Queue a round's copies, and return the events that happen once they are done."""
-        device, blocks = self.device, self._upload(job, chosen, table)
+        device, on_gpu = self.device, job.places.on_gpu[chosen]
+        fits = len(on_gpu) * block_bytes <= RING_SLOT_BYTES and not (job.on_layers or on_gpu.any())
+        blocks = self._upload(job, chosen, table, next(self._ring) if fits else None)
         on_host = blocks.addresses[blocks.on_gpu :]
         stretches = list(stretches_of(on_host, block_bytes)) if len(on_host) else []
         # A layer's events stand for the load's earlier leases too, which may still be in the ring.
-        ring_is_busy = any(len(each.pending) > 1 for each in self._tables)
-        streams = self._streams if stretches or ring_is_busy else [self._main]
-        if stretches:
+        table.is_on_ring = bool(stretches) or any(
+            each.pending and each.is_on_ring for each in self._tables
+        )
+        streams = self._streams if table.is_on_ring and not fits else [blocks.stream]
+        if stretches and not fits:
             device.record(table.events[0], self._main)
             for stream in streams[1:]:
                 device.order_after(stream, table.events[0])
@@ -217,7 +227,8 @@ class GpuCopier:
             for stream in self._streams:
                 self.device.synchronize(stream)
 
-    def _upload(self, job: PageCopy, chosen: slice, table: _Table) -> _Round:
+    def _upload(self, job: PageCopy, chosen: slice, table: _Table, only: _Slot | None) -> _Round:
+        stream, slots = (only.stream, itertools.repeat(only)) if only else (self._main, self._ring)
         addresses, page_ids = job.places.addresses[chosen], job.page_ids[chosen]
         on_gpu = int(np.count_nonzero(job.places.on_gpu[chosen]))
         if on_gpu < len(addresses):
@@ -227,9 +238,9 @@ class GpuCopier:
         count, entries = len(addresses), len(addresses) + page_ids.size
         words = np.frombuffer(view_at(table.on_host, 8 * entries), np.int64)
         words[:count], words[count:] = addresses, page_ids.ravel()
-        self.device.copy(table.on_device, table.on_host, 8 * entries, self._main)
+        self.device.copy(table.on_device, table.on_host, 8 * entries, stream)
         tables = (table.on_device, table.on_device + 8 * count)
-        return _Round(addresses, on_gpu, *tables, page_ids.shape[1], job.to_pages)
+        return _Round(addresses, on_gpu, *tables, page_ids.shape[1], job.to_pages, stream, slots)
 
     def _through_ring(
         self,
@@ -243,7 +254,7 @@ class GpuCopier:
         pitch = -(-width // 16) * 16
         for chunk in _chunks(stretches, RING_SLOT_BYTES // pitch):
             deadline.left_s()
-            slot, first, count = next(self._ring), chunk[0][0], chunk[-1][1] - chunk[0][0]
+            slot, first, count = next(blocks.slots), chunk[0][0], chunk[-1][1] - chunk[0][0]
             if not blocks.to_pages:
                 self._launch(blocks, band, blocks.on_gpu + first, count, staged=(slot, pitch))
             for start, stop in chunk:
@@ -264,7 +275,7 @@ class GpuCopier:
         staged: tuple[_Slot, int] | None = None,
     ) -> None:
         """Queue the kernel for one band of `count` blocks. `staged` is their slot and pitch."""
-        where, stream = (blocks.addresses_at + 8 * first, 0, 0), self._main
+        where, stream = (blocks.addresses_at + 8 * first, 0, 0), blocks.stream
         if staged is not None:
             slot, pitch = staged
             where, stream = (0, slot.address - band.start, pitch), slot.stream

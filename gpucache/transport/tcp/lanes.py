@@ -94,11 +94,19 @@ class Lanes:
         """The blocks have moved when this returns."""
 
         def move(first: int, spans: Spans) -> int:
-            return self.move(grant, first, spans, deadline)
+            return self.move(grant, first, spans, deadline, is_background=memory.is_background)
 
         return Copy(memory.stream(grant, move, deadline))
 
-    def move(self, grant: Grant, first: int, memory: Spans, deadline: Deadline) -> int:
+    def move(
+        self,
+        grant: Grant,
+        first: int,
+        memory: Spans,
+        deadline: Deadline,
+        *,
+        is_background: bool = False,
+    ) -> int:
         """Do what a `Stream` does."""
         size, count = grant.block_bytes, memory.size_bytes // grant.block_bytes
         pace = self._writing if grant.is_fill else self._reading
@@ -111,7 +119,7 @@ class Lanes:
             with self._turns.taken(deadline, int(grant.positions[first + start]), part):
                 if faults:  # It was waiting when another part failed.
                     return 0
-                good, fault = self._move_part(grant, first + start, spans, part, due)
+                good, fault = self._move_part(grant, first + start, spans, part, due, is_background)
                 if fault:
                     faults.append(fault)
                 return good
@@ -149,13 +157,20 @@ class Lanes:
         return dataclasses.replace(deadline, at=deadline.at - commit_s)
 
     def _move_part(
-        self, grant: Grant, first: int, spans: Spans, part: Part, deadline: Deadline
+        self,
+        grant: Grant,
+        first: int,
+        spans: Spans,
+        part: Part,
+        deadline: Deadline,
+        is_background: bool,
     ) -> tuple[int, Fault | None]:
         """Return how many blocks are good, and the fault if that is not all."""
         size, count = grant.block_bytes, spans.size_bytes // grant.block_bytes
         payload: Sender | Receiver | None = None
         try:
             with self._borrowed(part, deadline) as (lane, scratch):
+                scratch.takes_longest_steps = is_background
                 # Records end where blocks do, unless a block is too large for one.
                 record_bytes = max(1, part.pace.record_bytes // size) * size
                 record_bytes = min(record_bytes, self._max_record_bytes)

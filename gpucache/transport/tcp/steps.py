@@ -65,9 +65,16 @@ class Scratch:
 
     def __init__(self, sizer: StepSizer) -> None:
         self.sizer = sizer
+        # A thread that calls torch gives the GIL up so often that a lane never waits for it. Each
+        # of the lane's calls then makes that thread wait instead, which the sizer cannot see.
+        self.takes_longest_steps = False
         memory = np.empty(2 * sizer.most_bytes, np.uint8)
         self.plain, self.sealed = memory.data[: sizer.most_bytes], memory.data[sizer.most_bytes :]
         self._address = memory.ctypes.data
+
+    @property
+    def step_bytes(self) -> int:
+        return self.sizer.most_bytes if self.takes_longest_steps else self.sizer.step_bytes
 
     def spans(self, size_bytes: int) -> Spans:
         """The first `size_bytes` of `plain`."""
@@ -88,7 +95,7 @@ def lay_out(
         wire = [scratch.sealed[: stop - start]] if encrypts else list(plain)
         return Step(start, stop, plain, wire, start == first and stop - start >= _TIMED_FROM_BYTES)
 
-    step_bytes = scratch.sizer.step_bytes
+    step_bytes = scratch.step_bytes
     return [step(at, min(at + step_bytes, end)) for at in range(first, end, step_bytes)]
 
 

@@ -8,7 +8,7 @@ import pytest
 from toy_configs import BLOCK
 from toy_engine import prompt
 
-from gpucache.engines.vllm.scheduling import loads
+from gpucache.engines.vllm.scheduling import loads, lookups
 from gpucache.engines.vllm.scheduling.costs import Costs, Hit
 
 PROMPT = prompt(20 * BLOCK + 5)
@@ -79,6 +79,7 @@ def test_a_hand_over_is_not_declined(start, monkeypatch):
 def test_a_decode_waits_no_longer_than_the_timeout_and_takes_what_is_there(start, monkeypatch):
     start().generate(PROMPT[: 4 * BLOCK + 1])
     monkeypatch.setattr(loads, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(lookups, "time", clock)
     engine, counts = start(options={"timeout": 30}), []
     job = engine.add(PROMPT, sampling=with_parameters({"gpucache_tokens": 20 * BLOCK}))
     state = engine.scheduler.connector._scheduler._requests.states[job.request.request_id]

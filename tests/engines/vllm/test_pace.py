@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 
 import gpucache
 from gpucache.engines.vllm import GpucacheConnector
-from gpucache.engines.vllm.scheduling import loads
+from gpucache.engines.vllm.scheduling import loads, lookups
 from gpucache.engines.vllm.scheduling.costs import Costs
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -20,7 +20,7 @@ PROMPT = prompt(10 * BLOCK + 5)
 @pytest.fixture
 def _patient(monkeypatch):
     """A busy machine answers a lookup later than a step would wait for it."""
-    monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", 60)
     monkeypatch.setattr(loads, "_LOOKUP_LIFE_S", 3600)
 
 
@@ -38,11 +38,44 @@ def spy(monkeypatch, owner, name):
 
 @pytest.mark.usefixtures("_patient")
 def test_a_request_is_looked_up_once_at_its_arrival_and_a_miss_costs_no_step(start, monkeypatch):
-    engine, lookups = start(), spy(monkeypatch, gpucache.Client, "locate_async")
+    engine, asked = start(), spy(monkeypatch, gpucache.Client, "locate_async")
     engine.add(PROMPT)
-    assert len(lookups) == 1
+    assert len(asked) == 1
     assert engine.step() == len(PROMPT)
-    assert len(lookups) == 1
+    assert len(asked) == 1
+
+
+@pytest.mark.usefixtures("_patient")
+@pytest.mark.parametrize("layers", [("full",), ("full", "narrow window")], ids="+".join)
+def test_a_steps_later_arrivals_share_a_lookup_and_each_gets_its_own_answer(
+    start, monkeypatch, layers
+):
+    stored_blocks, first = [4, 0, 6, 2, 0, 8], start(layers)
+    prompts = [prompt((5 + seed) * BLOCK + 1, seed) for seed in range(6)]
+    for tokens, blocks in zip(prompts, stored_blocks, strict=True):
+        first.generate(tokens[: blocks * BLOCK + 1])
+    engine, asked = start(layers), spy(monkeypatch, gpucache.Client, "locate_async")
+    jobs = [engine.add(each) for each in prompts]
+    aborted = engine.add(PROMPT).request.request_id
+    engine.scheduler.finish_requests(aborted, RequestStatus.FINISHED_ABORTED)
+    engine.run()
+    assert [each.hit for each in jobs] == [each * BLOCK for each in stored_blocks]
+    assert len(asked) == 2 * len(layers)
+
+
+@pytest.mark.usefixtures("_patient")
+@pytest.mark.parametrize(("data_path", "count"), [("shared", 2), ("tcp", 4)])
+def test_arrivals_are_looked_up_singly_after_a_hit_that_a_server_could_fetch_early(
+    start, monkeypatch, data_path, count
+):
+    start().generate(PROMPT)
+    engine = start(options={"data_path": data_path})
+    assert engine.generate(PROMPT).hit
+    asked = spy(monkeypatch, gpucache.Client, "locate_async")
+    for seed in range(1, 5):
+        engine.add(prompt(2 * BLOCK, seed))
+    engine.run()
+    assert len(asked) == count
 
 
 def test_a_step_waits_for_its_lookups_only_a_moment_in_all(start, monkeypatch):
@@ -55,12 +88,13 @@ def test_a_step_waits_for_its_lookups_only_a_moment_in_all(start, monkeypatch):
 
     engine, clock = start(), SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s)
     monkeypatch.setattr(loads, "time", clock)
+    monkeypatch.setattr(lookups, "time", clock)
     monkeypatch.setattr(gpucache.Client, "locate_async", lambda *_: Slow())
     for seed in range(8):
         engine.add(prompt(2 * BLOCK + 1, seed))
     clock.now_s = 10  # Each lookup is now stale, and is made again at its request's turn.
     assert engine.step() == 2 * BLOCK + 1
-    assert clock.now_s == pytest.approx(10 + loads.LOOKUP_WAIT_S)
+    assert clock.now_s == pytest.approx(10 + lookups.LOOKUP_WAIT_S)
 
 
 def test_a_request_that_queued_for_long_hits_what_was_saved_meanwhile(start, monkeypatch):
@@ -114,7 +148,7 @@ def test_a_busy_engine_gathers_the_saves_of_several_steps(start, monkeypatch):
 def test_a_gathered_save_comes_before_its_pages_reuse_or_not_at_all(start, monkeypatch, event):
     monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 3600)
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_GRACE_S", 30)
-    monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", 60)
     long = prompt(30 * BLOCK, 1)
     start().generate(long)  # A load of it takes all its pages in one step.
     engine = start(pages=34, changes={"scheduler_config.max_num_batched_tokens": 11 * BLOCK})

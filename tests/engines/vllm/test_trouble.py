@@ -20,7 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import RequestStatus
 
 import gpucache
-from gpucache.engines.vllm.scheduling import loads
+from gpucache.engines.vllm.scheduling import loads, lookups
 from tests.support.members import stopped
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -72,6 +72,7 @@ def test_the_scheduler_goes_on_while_a_lookup_hangs_and_then_gives_it_up(
     start, own_server, monkeypatch
 ):
     monkeypatch.setattr(loads, "time", clock := SimpleNamespace())
+    monkeypatch.setattr(lookups, "time", clock)
     clock.monotonic = lambda: 0
     start(server=own_server).generate(PROMPT)
     engine = start(server=own_server, options={"timeout": 3600})
@@ -353,7 +354,7 @@ def test_what_another_connector_kept_of_the_old_weights_is_not_saved_as_new(star
 
 @pytest.mark.parametrize("layers", [("full",), ("full", "mamba")], ids="+".join)
 def test_the_transfers_of_a_plan_that_never_reaches_the_workers_end(start, layers, monkeypatch):
-    monkeypatch.setattr(loads, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", 60)
     start(layers, tp=2).generate(PROMPT)
     engine = start(layers, tp=2, changes={"parallel_config.enable_fault_tolerance": True})
     engine.run(until=engine.add(prompt(4 * BLOCK, 1)).request.is_finished)

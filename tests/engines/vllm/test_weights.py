@@ -313,7 +313,7 @@ class TestTheFirstReleasesBlocks:
         assert not handshake.released_contracts
 
     def test_a_prompt_with_media_does_not_look_for_them(self, start_hub):
-        asking = start_hub().scheduler.connector._scheduler.loads.fallback
+        asking = start_hub().scheduler.connector._scheduler.loads.lookups.fallback
         text = SimpleNamespace(mm_features=[], prompt_embeds=None)
         others = {"mm_features": ["image"]}, {"prompt_embeds": torch.ones(1)}
         requests = [text, *(SimpleNamespace(**vars(text) | each) for each in others)]

@@ -4,8 +4,8 @@ scheduler.py makes each step's plan. request_state.py derives each request's key
 the weights, which naming.py takes from the workers through engine_core.py. old_kv.py knows
 which requests build on what earlier weights computed.
 
-loads.py looks requests up, also among the first release's blocks (fallback.py). groups.py says
-which blocks make a hit, and costs.py how much of it pays.
+lookups.py looks requests up, also among the first release's blocks (fallback.py), and loads.py
+decides what each loads. groups.py says which blocks make a hit, and costs.py how much of it pays.
 
 saves.py turns accepted steps into saves, with the windows and states that resume_points.py chooses.
 save_queue.py keeps each save, and any pages that it holds, until every worker has reported it.

@@ -1,4 +1,4 @@
-"""Looks requests up, and decides what each loads. It runs on the thread of vLLM's scheduler."""
+"""Decides what each request loads. It runs on the thread of vLLM's scheduler."""
 
 import time
 from collections import Counter
@@ -11,21 +11,18 @@ from gpucache import Client, Error, Source
 from gpucache.engines.vllm.messages import BlockRun, Load, WorkerReport
 from gpucache.engines.vllm.options import count_error
 from gpucache.engines.vllm.scheduling.costs import Costs, Hit, whole_hit
-from gpucache.engines.vllm.scheduling.fallback import Fallback
 from gpucache.engines.vllm.scheduling.groups import FullGroup, fork_tokens
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
-from gpucache.engines.vllm.scheduling.request_state import Lookup, Query, Requests, RequestState
-from gpucache.engines.vllm.wait_budget import WaitBudget
+from gpucache.engines.vllm.scheduling.lookups import Lookups
+from gpucache.engines.vllm.scheduling.request_state import Query, Requests, RequestState
 
 LOOKUP_TIMEOUT_S = 1.0  # After this a request is computed, whatever the client's timeout is.
-LOOKUP_WAIT_S = 0.005  # A step waits this long in all for new lookups, rather than skip requests.
 _LOOKUP_LIFE_S = 0.5  # A lookup from a request's arrival is repeated if its turn comes later.
-MAX_EARLY_LOOKUPS = 256  # Requests further back in the queue are looked up at their turn.
 _LEAST_TIMED_TOKENS = 32  # A step that has no more of any request is a decode.
 
 
 class LoadPlanner:
-    """The lookups under way, and the loads for the next step. The scheduler's thread calls it.
+    """The loads for the next step, and what earlier ones cost. The scheduler's thread calls it.
 
     It waits only briefly, and only for a lookup. One that fails or is late counts as a miss.
     """
@@ -41,22 +38,11 @@ class LoadPlanner:
         self._client = client
         self._requests = requests
         self._hand_overs = hand_overs
-        self.fallback = Fallback()
+        self.lookups = Lookups(client, requests, self._loadable_tokens)
         self._costs = Costs()
         self._counts: Counter[str] = Counter()
-        self._lookup_waits = WaitBudget(4 * LOOKUP_WAIT_S)
-        self._step_waited_s = 0.0
-        self._looked_up_early: set[str] = set()
         self._loads: list[Load] = []
         self.plans_by_load: dict[str, int] = {}  # the number of the plan of each load under way
-
-    def on_arrival(self, request: Any) -> None:
-        """Starts the request's lookup, so that its answer is there at the request's turn."""
-        if len(self._looked_up_early) < MAX_EARLY_LOOKUPS:
-            state = self._requests.state_of(request)
-            if tokens := self._loadable_tokens(state):
-                self._looked_up_early.add(request.request_id)
-                state.lookup = self._look_up(state, tokens)
 
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens after `local_tokens` to load, or None while that is not known."""
@@ -69,12 +55,13 @@ class LoadPlanner:
             request.num_tokens - local_tokens <= self._requests.unit_tokens
         ):
             return 0
+        self.lookups.ask_gathered()
         lookup = state.lookup
         if lookup is None or (not state.was_considered and now > lookup.asked_at + _LOOKUP_LIFE_S):
-            lookup = state.lookup = self._look_up(state, most_tokens)
-        state.was_considered = True
+            self.lookups.ask([state])
+        lookup, state.was_considered = state.lookup, True
         try:
-            if lookup is None or not self._is_answered(lookup):
+            if lookup is None or not self.lookups.is_answered(lookup):
                 return None if lookup and now < lookup.asked_at + LOOKUP_TIMEOUT_S else 0
             choices = [(query, self._choose(state, query, now)) for query in lookup.queries]
         except Error as error:
@@ -85,7 +72,7 @@ class LoadPlanner:
         is_short = awaited and tokens < min(awaited.tokens, most_tokens)
         if awaited and is_short and (pause_s := self._hand_overs.pause_s(awaited, now)):
             if now >= lookup.asked_at + pause_s:
-                state.lookup = self._look_up(state, most_tokens)
+                self.lookups.ask([state])
             state.choice = None
             return None
         return tokens - local_tokens
@@ -95,7 +82,7 @@ class LoadPlanner:
         request, (query, hit) = state.request, state.choice or (None, None)
         loadable_tokens = self._loadable_tokens(state) if state.hand_over else 0
         state.admitted, state.lookup, state.choice = True, None, None
-        self._looked_up_early.discard(request.request_id)
+        self.lookups.forget(request.request_id)
         if hit and state.hand_over:
             missing = min(state.hand_over.tokens, loadable_tokens) - hit.tokens
             self._counts.update(hand_overs=1, hand_over_missing_tokens=max(0, missing))
@@ -122,7 +109,7 @@ class LoadPlanner:
         loads, self._loads = self._loads, []
         self.plans_by_load.update((load.request_id, number) for load in loads)
         self._costs.next_step()
-        self._step_waited_s = 0.0
+        self.lookups.next_step()
         is_prefill = max(step.num_scheduled_tokens.values(), default=0) > _LEAST_TIMED_TOKENS
         return loads, step.total_num_scheduled_tokens if is_prefill and not self._always_load else 0
 
@@ -138,7 +125,7 @@ class LoadPlanner:
 
     def forget(self, request_id: str) -> None:
         """Call this when the request has ended. Its load may not have."""
-        self._looked_up_early.discard(request_id)
+        self.lookups.forget(request_id)
         self._costs.load_ended(request_id)
 
     def take_counts(self) -> dict[str, int]:
@@ -158,14 +145,16 @@ class LoadPlanner:
 
     def _choose(self, state: RequestState, query: Query, now: float) -> Hit:
         groups, local_tokens = self._requests.groups, state.local_tokens
-        sources = [np.frombuffer(answer.result(), np.uint8) for answer in query.answers]
+        if not any(map(any, found := self.lookups.read(query))):
+            return Hit(local_tokens, local_tokens, {})
+        sources = [np.frombuffer(each, np.uint8) for each in found]
         if self._always_load or state.hand_over:
             hit = whole_hit(groups, sources, local_tokens)
         else:
             hit = self._costs.choose(groups, sources, local_tokens, now)
         if query.is_released:
             if hit.offered_tokens > local_tokens:
-                self.fallback.found_blocks()
+                self.lookups.fallback.found_blocks()
         elif len(groups) > 1:
             fork = fork_tokens(groups, [each != 0 for each in sources], local_tokens)
             if fork > hit.offered_tokens:
@@ -173,42 +162,6 @@ class LoadPlanner:
                 # vLLM ends a chunk there, and offers the recurrent state.
                 request.shared_prefix_boundary = max(fork, request.shared_prefix_boundary)
         return hit
-
-    def _look_up(self, state: RequestState, tokens: int) -> Lookup | None:
-        try:
-            queries = [self._query(state, tokens, is_released=False)]
-            if self.fallback.should_ask(state.request, self._requests.weights):
-                queries.append(self._query(state, tokens, is_released=True))
-        except Error as error:
-            count_error(self._client, error)
-            return None
-        return Lookup(queries, time.monotonic())
-
-    def _query(self, state: RequestState, tokens: int, *, is_released: bool) -> Query:
-        """Asks about each key, since a window or a state can hit without its prefix."""
-        released = self.fallback.groups if is_released else ()
-        keys = self._requests.keys(state, tokens, released)
-        answers = [
-            self._client.locate_async(group.contracts, keys[group.index])
-            for group in released or self._requests.groups
-        ]
-        return Query(keys, answers, is_released)
-
-    def _is_answered(self, lookup: Lookup) -> bool:
-        """Waits a moment for a young lookup. Waits that are in vain are also rationed over time."""
-        for answer in (each for query in lookup.queries for each in query.answers):
-            if not answer.done():
-                now = time.monotonic()
-                wait_s = LOOKUP_WAIT_S - max(now - lookup.asked_at, self._step_waited_s)
-                wait_s = max(0.0, min(wait_s, self._lookup_waits.left_s(now)))
-                try:
-                    answer.exception(wait_s)
-                except TimeoutError:
-                    self._lookup_waits.spend(wait_s)
-                    return False
-                finally:
-                    self._step_waited_s += time.monotonic() - now
-        return True
 
 
 def _must_recompute(request: Any) -> bool:

@@ -21,7 +21,8 @@ class Query:
     """A request's keys under one set of contracts, with the answer for each cache group."""
 
     keys: Keys
-    answers: list[Future[bytes]]
+    answers: list[Future[bytes]]  # Other requests may share them.
+    starts: list[int]  # where this request's part of each answer begins
     is_released: bool
 
 

@@ -80,12 +80,13 @@ class ConnectorScheduler:
             self._client.lookup_async(group.contracts, [bytes(KEY_BYTES)]).result()
         self._name_weights(at_start=True)
         if all(each.released_contracts.keys() == each.contracts.keys() for each in workers):
-            self.loads.fallback.groups = self._groups([w.released_contracts for w in workers])
-            self.loads.fallback.weights = self._requests.weights
+            fallback = self.loads.lookups.fallback
+            fallback.groups = self._groups([each.released_contracts for each in workers])
+            fallback.weights = self._requests.weights
 
     def on_arrival(self, request: Any) -> None:
         if not self._namer.is_in_doubt:  # The engine may be asleep, so they cannot be named yet.
-            self.loads.on_arrival(request)
+            self.loads.lookups.on_arrival(self._requests.state_of(request))
 
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         if self._namer.is_in_doubt:
