@@ -69,8 +69,9 @@ class Coordinator:
             for group in groups(self._caches, run.sizes, self._machine, self._request.side_by_side):
                 self._run_group(run, group)
             declined = [name for name, column in run.columns.items() if column.unloaded_checks()]
-            ours = [name for name in declined if self._caches[name].has_server]
-            self._take_turns(run, ours, functools.partial(self._check_again, stack, run))
+            ours = {name: self._caches[name] for name in declined if self._caches[name].has_server}
+            for group in groups(ours, run.sizes, self._machine, self._request.side_by_side):
+                self._check_again(stack, run, group)
         return run
 
     def _spawn(self, stack: contextlib.ExitStack, name: str) -> None:
@@ -143,18 +144,26 @@ class Coordinator:
     def _rows(self, run: Run, name: str) -> list[str]:
         return [row for row in self._request.rows_by_cache[name] if row in run.rows]
 
-    def _check_again(
-        self, stack: contextlib.ExitStack, run: Run, name: str, column: Column
-    ) -> None:
+    def _check_again(self, stack: contextlib.ExitStack, run: Run, group: list[str]) -> None:
         """gpucache declines a hit that it computes faster, and then the check has seen no load.
 
         `always_load` holds for an engine's whole life, so it needs one that measures nothing.
         """
-        self._say(f"starting {name} with always_load, for the check")
-        self._spawn(stack, name)
-        self._children[name].receive(self._request.timeout_s)  # This is the model again.
-        self._await_gpu_memory(run.sizes, [name])
-        ready = self._ask(name, child.Start(run.sizes, self._rows(run, name), always_load=True))
+
+        def start(name: str, _: Column) -> None:
+            self._children[name].receive(self._request.timeout_s)  # This is the model again.
+            rows = self._rows(run, name)
+            self._children[name].send(child.Start(run.sizes, rows, always_load=True))
+
+        self._say(f"starting {', '.join(group)} with always_load, for the check")
+        for name in group:
+            self._spawn(stack, name)
+        self._await_gpu_memory(run.sizes, group)
+        self._take_turns(run, group, start)
+        self._take_turns(run, group, self._replace_unloaded_checks)
+
+    def _replace_unloaded_checks(self, name: str, column: Column) -> None:
+        ready: child.Ready = self._children[name].receive(self._request.timeout_s)
         self._children[name].close(wait=True)
         unloaded = column.unloaded_checks()
         column.findings = [each for each in column.findings if each not in unloaded]

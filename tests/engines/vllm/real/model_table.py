@@ -15,6 +15,7 @@ class Row:
     draft: str | None = None  # the method of speculative decoding
     in_ci: bool = False
     is_recurrent: bool = False
+    has_windows: bool = False
     hits_at_forks: bool = True
     has_indexer: bool = False
     needs_gpu: str | None = None  # why the CPU cannot run it
@@ -40,7 +41,7 @@ _PROCESSES = {"core_process": True}
 
 ROWS = {
     "Llama": Row("llama"),
-    "Gemma3-windows": Row("gemma3", _PROCESSES, in_ci=True),
+    "Gemma3-windows": Row("gemma3", _PROCESSES, in_ci=True, has_windows=True),
     "LFM2-convolutions": Row("lfm2", is_recurrent=True),
     "NemotronH-Mamba": Row("nemotron_h", in_ci=True, is_recurrent=True),
     "Granite-Mamba": Row("granite_hybrid", _PROCESSES, is_recurrent=True),

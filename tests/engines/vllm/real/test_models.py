@@ -154,6 +154,17 @@ def test_a_fresh_process_hits_and_answers_as_vllms_own_cache_does(run, conversat
         assert len(conversation.last) - got.loaded_tokens == TAIL
 
 
+def test_a_prompt_of_whole_blocks_is_loaded_whole_and_answered_as_by_a_decode(run):
+    if run.row.is_recurrent or run.row.has_windows or run.row.draft:
+        pytest.skip("vLLM cannot step back by one token here")
+    chat = run.conversations["next-turn"]  # Its answer's last token follows a whole block.
+    got, own = run.fresh.ask(chat.last[:-TAIL], 1), chat.own_answers[0]
+    assert got.loaded_tokens == len(chat.last) - TAIL
+    assert got.is_near(
+        Answer(own.tokens[-1:], own.logprobs[-1:], 0), 1e-4 if run.is_float32 else 0.15
+    )
+
+
 def test_an_engine_that_loads_and_saves_answers_as_vllms_own_cache_does(run, conversation):
     for got, own in zip(conversation.earlier_answers, conversation.own_answers, strict=False):
         assert got.is_near(own, 1e-4 if run.is_float32 else 0.15), (got, own)
