@@ -15,7 +15,14 @@ from transformers import DynamicCache
 
 from gpucache import InvalidArgument
 from gpucache.engines.transformers.layout import Layout, fields_of, is_data
-from gpucache.engines.transformers.model import is_multimodal, prefill, refusal, takes, unwrapped
+from gpucache.engines.transformers.model import (
+    cache_keyword,
+    is_multimodal,
+    prefill,
+    refusal,
+    takes,
+    unwrapped,
+)
 
 _HEAD_TOKENS = 4
 # Rounding may move the logits by this share of what other tokens move them by. In 16 bits, a deep
@@ -62,6 +69,9 @@ def _probe(model: Any, block_tokens: int) -> Layout:
         raise refusal(model, str(error)) from None
     if _has_states_in_modules(inner):
         raise refusal(model, "it keeps a recurrent state outside its cache")
+    if not layout.series and _tokens_computed(model, short, tokens) != head:
+        why = "this version of transformers computes a cache's tokens again, and 5.27 does not"
+        raise refusal(model, why)
     for by_token in (False, True) if layout.states else (False,):
         layout = dataclasses.replace(layout, resumes_by_token=by_token)
         if _resumes(model, layout, short, tokens, logits, allowed):
@@ -108,6 +118,27 @@ def _resumes(
     # A model that ignores its recurrent state can come this close after so few tokens.
     recurrent = any(each.place.field == "recurrent_states" for each in layout.states)
     return not (recurrent and torch.equal(resume("recurrent_states"), resumed))
+
+
+class _Embedded(Exception):
+    """It ends `generate` before anything is computed, and carries the number of tokens."""
+
+
+def _tokens_computed(model: Any, kv: Any, tokens: torch.Tensor) -> int:
+    """How many of `tokens` `generate` computes. A cache of states may not tell its length."""
+
+    def stop(_: Any, inputs: tuple[torch.Tensor]) -> None:
+        raise _Embedded(inputs[0].shape[1])
+
+    arguments = {cache_keyword(model): kv, "attention_mask": torch.ones_like(tokens)}
+    with unwrapped(model).get_input_embeddings().register_forward_pre_hook(stop):
+        try:
+            model.generate(
+                input_ids=tokens, max_new_tokens=1, cache_implementation=None, **arguments
+            )
+        except _Embedded as embedded:
+            return int(embedded.args[0])
+    raise ValueError("its generate embeds no token")
 
 
 def _has_states_in_modules(model: Any) -> bool:

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import DynamicCache
 
 import gpucache
+from gpucache.engines.transformers.model import cache_keyword
 from tests.engines.transformers_adapter.tiny import (
     GREEDY,
     IMAGE,
@@ -26,12 +29,15 @@ KINDS = [
     *("jamba", "mamba", "deepseek_v32", "glm_moe_dsa", "deepseek_v4", "gemma3", "llava", "qwen3_5"),
 ]
 WITHOUT_CHECKPOINTS = {"deepseek_v32", "glm_moe_dsa", "llava"}
+IS_OLD = Version(transformers.__version__) < Version("5.27")
 LOGITS = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 3}
 
 
 def kinds(usual):
     """Every architecture, with all but `usual` left to the checks before a release."""
     marks = {kind: [] if kind in usual else [pytest.mark.release] for kind in KINDS}
+    for kind in ("mamba", "mamba2", "deepseek_v4"):
+        marks[kind].append(pytest.mark.skipif(IS_OLD, reason="this transformers cannot resume it"))
     return pytest.mark.parametrize("kind", [pytest.param(e, marks=marks[e]) for e in KINDS])
 
 
@@ -198,6 +204,20 @@ def test_mamba_1_prefills_anew_rather_than_take_a_long_prompt_a_token_at_a_time(
     assert count == 0
     assert torch.equal(output, model.generate(tokens, **GREEDY))
     assert restored(prefixes, tokens) == 96
+
+
+def test_a_generate_that_computes_the_caches_tokens_again_is_refused(wrap, monkeypatch):
+    """transformers 5.17 does so for a model of recurrent state alone, and its answer is wrong."""
+    model = tiny("mamba2")
+    generate = model.generate
+
+    def forgetting(**arguments):
+        vars(arguments[cache_keyword(model)]).update(vars(DynamicCache(config=model.config)))
+        return generate(**arguments)
+
+    monkeypatch.setattr(model, "generate", forgetting)
+    with pytest.raises(gpucache.InvalidArgument, match="computes a cache's tokens again"):
+        wrap(model)
 
 
 def test_a_cache_that_the_model_drops_midway_is_not_saved_beyond_that(wrap):
