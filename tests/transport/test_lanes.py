@@ -92,10 +92,10 @@ def give_lanes_a_short_timeout(monkeypatch):
     so a slow machine cannot fail them."""
     move = Lanes.move
 
-    def move_briefly(lanes, grant, first, memory, deadline):
+    def move_briefly(lanes, grant, first, memory, deadline, is_background):
         assert deadline.left_s() <= lanes._timeout_s == 30
         with mock.patch.object(lanes, "_timeout_s", 0.1):
-            return move(lanes, grant, first, memory, Deadline.after(0.1))
+            return move(lanes, grant, first, memory, Deadline.after(0.1), is_background)
 
     monkeypatch.setattr(Lanes, "move", move_briefly)
 

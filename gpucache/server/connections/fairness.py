@@ -1,4 +1,4 @@
-"""Shares the trio thread between tenants. Trio thread.
+"""Shares the trio thread between tenants, and lane workers between clients. Trio thread.
 
 Trio runs every ready connection once before it looks at its sockets again, so a tenant with many
 busy connections would put a whole round of them ahead of each request of another's. Here a tenant
@@ -6,7 +6,9 @@ that takes more than the average of the thread has its requests let in one at a 
 at the sockets between them. The thread never idles while a request waits.
 """
 
-from collections import defaultdict
+import contextlib
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator, Hashable
 
 import trio
 
@@ -39,3 +41,45 @@ class TenantFairness:
             self._total_s, self._halve_at = sum(self._used_s.values()), now + _HALF_LIFE_S
         self._used_s[tenant] = self._used_s.get(tenant, 0) + now - began_at
         self._total_s += now - began_at
+
+
+class FairSemaphore:
+    """Places that go to the waiting client that holds the fewest. Only the trio thread calls it.
+
+    In order of arrival, a client would get as many places as it has lanes at work. One that has
+    been slow uses fewer lanes, and so would stay slow. A cancelled wait leaves nothing taken.
+    """
+
+    def __init__(self, places: int) -> None:
+        self._free = places
+        self._held: Counter[Hashable] = Counter()
+        self._waiting: dict[Hashable, deque[trio.Event]] = {}  # The one served last is last.
+
+    @contextlib.asynccontextmanager
+    async def held_by(self, client: Hashable) -> AsyncIterator[None]:
+        self._waiting.setdefault(client, deque()).append(granted := trio.Event())
+        try:
+            self._hand_out()
+            await granted.wait()
+            yield
+        finally:
+            if granted.is_set():
+                self._free += 1
+                self._held[client] -= 1
+                if not self._held[client]:
+                    del self._held[client]
+                self._hand_out()
+            else:
+                self._waiting[client].remove(granted)
+                if not self._waiting[client]:
+                    del self._waiting[client]
+
+    def _hand_out(self) -> None:
+        while self._free and self._waiting:
+            client = min(self._waiting, key=self._held.__getitem__)
+            events = self._waiting.pop(client)
+            events.popleft().set()
+            if events:
+                self._waiting[client] = events
+            self._free -= 1
+            self._held[client] += 1

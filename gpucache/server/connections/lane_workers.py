@@ -7,13 +7,14 @@ worker only moments, and whoever comes next gets one soon.
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from enum import Enum, auto
 
 import trio
 
 from gpucache.memory.budget import MemoryBudget
 from gpucache.security.hot_security import HotSecurity
+from gpucache.server.connections.fairness import FairSemaphore
 from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.tcp.payload import Receiver, Sender
 from gpucache.transport.tcp.steps import Scratch, StepSizer
@@ -42,8 +43,9 @@ class Turn(Enum):
 class LaneWorkers:
     """A bounded number of workers, each with one scratch. Only the trio thread calls it.
 
-    If there are several tenants, each may have half of the workers. Its slow lanes may have half of
-    what it may. A turn that fails or is cancelled gives its worker back once the thread has ended.
+    If there are several tenants, each may have half of the workers. Its clients share them equally,
+    and its slow lanes may have half of them. A turn that fails or is cancelled gives its worker
+    back once the thread has ended.
     """
 
     def __init__(self, security: HotSecurity, budget: MemoryBudget, turn_s: float) -> None:
@@ -52,16 +54,20 @@ class LaneWorkers:
         self._turn_s = turn_s
         self._workers = trio.Semaphore(WORKERS)
         self._threads = trio.CapacityLimiter(WORKERS)  # Segments are made on other threads.
-        self._shares: dict[tuple[str, int], tuple[trio.Semaphore, trio.Semaphore]] = {}
+        self._shares: dict[tuple[str, int], tuple[FairSemaphore, trio.Semaphore]] = {}
         self._idle_scratch: list[Scratch] = []
 
     async def take_turn(
-        self, tenant: str, lane: Lane, payload: Sender | Receiver, last: Turn
+        self, tenant: str, client: Hashable, lane: Lane, payload: Sender | Receiver, last: Turn
     ) -> Turn:
         """Move some of the payload, or all of it. `last` is how the lane's last turn went."""
         share, slow_share = self._shares_of(tenant)
         is_slow = last is Turn.SLOW
-        async with slow_share if is_slow else contextlib.nullcontext(), share, self._workers:
+        async with (
+            slow_share if is_slow else contextlib.nullcontext(),
+            share.held_by(client),
+            self._workers,
+        ):
             is_hurried = is_slow and slow_share.statistics().tasks_waiting
             patience_s = min(_HURRIED_PATIENCE_S if is_hurried else PATIENCE_S, self._turn_s)
             with self._scratch() as scratch:
@@ -88,11 +94,11 @@ class LaneWorkers:
             return Turn.KEPT_UP
         return Turn.SLOW if lane.pumped_bytes - before_bytes < STEP_BYTES else Turn.WAITED
 
-    def _shares_of(self, tenant: str) -> tuple[trio.Semaphore, trio.Semaphore]:
+    def _shares_of(self, tenant: str) -> tuple[FairSemaphore, trio.Semaphore]:
         """A reload can add tenants, so the share is part of the key."""
         share = WORKERS if self._security.tenant_count == 1 else WORKERS // 2
         if (tenant, share) not in self._shares:
-            self._shares[tenant, share] = trio.Semaphore(share), trio.Semaphore(share // 2)
+            self._shares[tenant, share] = FairSemaphore(share), trio.Semaphore(share // 2)
         return self._shares[tenant, share]
 
     @contextlib.contextmanager

@@ -146,7 +146,9 @@ class LaneServer:
         progress.crossed_at = trio.current_time()
         while True:
             if is_ready:
-                progress.turn = await self._workers.take_turn(tenant, lane, payload, progress.turn)
+                progress.turn = await self._workers.take_turn(
+                    tenant, lease.holder, lane, payload, progress.turn
+                )
             self._note_progress(lane, progress, lease)
             if payload.is_done:
                 return

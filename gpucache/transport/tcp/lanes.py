@@ -94,7 +94,7 @@ class Lanes:
         """The blocks have moved when this returns."""
 
         def move(first: int, spans: Spans) -> int:
-            return self.move(grant, first, spans, deadline, is_background=memory.is_background)
+            return self.move(grant, first, spans, deadline, memory.is_background)
 
         return Copy(memory.stream(grant, move, deadline))
 
@@ -104,7 +104,6 @@ class Lanes:
         first: int,
         memory: Spans,
         deadline: Deadline,
-        *,
         is_background: bool = False,
     ) -> int:
         """Do what a `Stream` does."""

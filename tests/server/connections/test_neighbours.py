@@ -1,14 +1,17 @@
 """What one tenant can and cannot cost another."""
 
+import contextlib
 import re
+from collections import Counter
 
 import pytest
 import trio
+import trio.testing
 
 import gpucache
 from gpucache.errors import Cause
 from gpucache.server import settings
-from gpucache.server.connections.fairness import TenantFairness
+from gpucache.server.connections.fairness import FairSemaphore, TenantFairness
 from gpucache.server.quotas import quotas_of
 from gpucache.store.tenants import Quota
 from gpucache.transport.wire import messages as m
@@ -91,6 +94,30 @@ def test_a_light_tenant_waits_for_one_request_of_a_heavy_one_with_many_connectio
 
     trio.run(main)
     assert max(waited) == 1
+
+
+def test_clients_get_equal_shares_of_the_workers_however_many_lanes_each_uses():
+    places, turns = FairSemaphore(6), Counter()
+
+    async def lane(client):
+        while True:
+            async with places.held_by(client):
+                await trio.sleep(1)
+                turns[client] += 1
+
+    async def main():
+        with trio.move_on_after(100):
+            async with trio.open_nursery() as lanes:
+                for client in "a" * 16 + "b" * 8 + "c" * 3:
+                    lanes.start_soon(lane, client)
+        # The cancelled lanes have left every place free, and one client may have them all.
+        with trio.fail_after(1):
+            async with contextlib.AsyncExitStack() as held:
+                for _ in range(6):
+                    await held.enter_async_context(places.held_by("a"))
+
+    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    assert turns == pytest.approx(dict.fromkeys("abc", 200), abs=10)
 
 
 @pytest.fixture
