@@ -69,7 +69,6 @@ ON_THE_GPU = [
 OVER_TCP = [
     *_get_and_put("Sealed {}", "TCP {}", "plain sockets"),
     *_get_and_put("Sealed {}", "TCP {}", "Valkey"),
-    *_get_and_put("Sealed {}", "TCP {}, beside Mooncake Store", "Mooncake Store"),
     *_get_and_put("Sealed {}", "TCP {}", "ssl"),
     *_get_and_put("Unsealed {}", "unsealed TCP {}", "plain sockets"),
     *_get_and_put("Sealed {} while the engine runs Python", "busy TCP {}", "idle"),
@@ -77,6 +76,8 @@ OVER_TCP = [
     Comparison("64 clients getting at once", "64 clients at once", BEST),
     Comparison("The slowest of them", "slowest of 64 clients"),
 ]
+
+BESIDE_MOONCAKE = _get_and_put("Sealed {}", "TCP {}, beside Mooncake Store", "Mooncake Store")
 
 WITHOUT_BLOCKS = [
     _as_named("lookup of 512 keys", "Valkey"),

@@ -1,5 +1,5 @@
 """Rewrites the tables and plots of docs/performance.md, and the README's table, from the JSON
-that measure.py wrote and from docs/serving.json, which serving.py wrote.
+that measure.py wrote and from docs/serving*.json, which serving.py wrote.
 
 python benchmarks/report.py [docs/performance.json]
 """
@@ -18,7 +18,6 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from serving_parts import results as serving_results
 from serving_parts import tables as serving_tables
-from serving_parts.caches import CACHES
 
 from gpucache.base.sizes import format_size
 from gpucache.measuring.rows import OURS
@@ -29,8 +28,8 @@ PATHS += ["shared get", "shared put", "TCP get", "TCP put"]
 RACES = {
     "Host memory to GPU pages": ["host tier to pages, beside PegaFlow"],
     "GPU pages to host memory": ["pages to host tier, beside PegaFlow"],
-    "Get over TCP": ["TCP get, beside Mooncake Store", "TCP get"],
-    "Put over TCP": ["TCP put, beside Mooncake Store", "TCP put"],
+    "Get over TCP": ["TCP get"],
+    "Put over TCP": ["TCP put"],
 }
 
 Rows = dict[str, Any]
@@ -62,32 +61,43 @@ def line(comparison: Comparison, rows: Rows) -> list[str]:
 
 def inside_vllm() -> dict[str, str]:
     runs = serving_results.read(DOCS / "serving.json")
-    columns = {name: (c.title, c) for run in runs for name, c in run.columns.items()}
-    rows, units = runs[0].rows, serving_tables.TABLES
-    every = [columns[name] for name in CACHES if name in columns]
+    small = serving_results.read(DOCS / "serving-small.json")
+    speed, rows = serving_tables.TABLES["Speed"], runs[0].rows
+    short = {name: title.partition(":")[0] for name, title in rows.items()}
+    chats = {name: title for name, title in short.items() if name.startswith("chats")}
+    under_load = {name: title for name, title in short.items() if not name.startswith("first")}
     waits = {"first_token_p50_ms": "median first token, ms", "gap_p99_ms": "p99 gap, ms"}
+    shares = {"hit_percent": "% hit", "saved_percent": "% saved"}
+
+    def of(*names: str, among: list[Any] = runs) -> list[Any]:
+        found = {name: (c.title, c) for run in among for name, c in run.columns.items()}
+        return [found[name] for name in names]
+
+    peers, table_of = of("none", "offloading", "simple", "shared"), serving_tables.table
     return {
-        "SERVING_SPEED": serving_tables.table(rows, every, units["Speed"]),
-        "SERVING_WAITS": serving_tables.table(rows, every, waits),
-        "SERVING_HEADLINE": serving_tables.table(
-            {name: title.partition(":")[0] for name, title in rows.items()},
-            every,
-            units["Speed"],
-            with_spread=False,
+        "SERVING_HEADLINE": table_of(short, peers, speed, with_spread=False),
+        "SERVING_SPEED": table_of(rows, peers, speed),
+        "SERVING_WAITS": table_of(under_load, peers, waits, with_spread=False),
+        "SERVING_SMALL": table_of(small[0].rows, of("none", "shared", among=small), speed),
+        "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier"), speed),
+        "SERVING_TCP": table_of(short, of("none", "tcp", "tcp-slow"), speed),
+        "SERVING_TCP_SHARES": table_of(
+            under_load, of("tcp", "tcp-slow"), shares, with_spread=False
         ),
     }
 
 
 def page(text: str, results: dict[str, Any]) -> str:
     """Replaces each part of the page that stands between `<!-- NAME -->` and `<!-- end -->`."""
-    rows, heads = results["rows"], ["Work", OURS, "Beside", "Ratio"]
+    mooncake = json.loads((DOCS / "mooncake.json").read_text())
+    rows, heads = mooncake["rows"] | results["rows"], ["Work", OURS, "Beside", "Ratio"]
     machine = "They ran on an {gpu}, with {cores} cores of {cpu} and Python {python}."
     parts = {
         "machine": machine.format(**results["machine"]),
         **inside_vllm(),
         **{
             name: table(heads, (line(each, rows) for each in getattr(comparisons, name)))
-            for name in ("ON_THE_GPU", "OVER_TCP", "WITHOUT_BLOCKS")
+            for name in ("ON_THE_GPU", "OVER_TCP", "BESIDE_MOONCAKE", "WITHOUT_BLOCKS")
         },
     }
     between = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"

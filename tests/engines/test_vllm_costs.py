@@ -91,6 +91,16 @@ def test_a_slow_source_is_tried_again_by_one_load_and_forgiven_if_it_is_fast():
     assert choose(costs, (Source.TCP, 8192), now=11.2).tokens
 
 
+@pytest.mark.parametrize("head", [0, 4096])
+def test_a_trial_of_a_slow_source_loads_a_quarter_of_a_second_of_a_long_hit(head):
+    costs, runs = measured(SHARED=40, TCP=1), [(Source.SHARED, head), (Source.TCP, 32768)]
+    trial = choose(costs, *runs, now=11)
+    assert trial.size_bytes[Source.TCP] == pytest.approx(GB / 4, rel=0.02)
+    assert (trial.tokens - head, trial.offered_tokens) == (1920, head + 32768)
+    costs.loaded(Source.TCP, trial.size_bytes[Source.TCP], 0.25, now=11.25)
+    assert choose(costs, *runs, now=12).tokens == head
+
+
 def test_one_stall_or_many_tiny_loads_do_not_make_the_shared_path_look_slow():
     costs = measured()
     for seconds in (0.6, *[0.002] * 10):

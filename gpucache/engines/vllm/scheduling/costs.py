@@ -27,6 +27,7 @@ _FREE_QUEUE_S = 0.25
 _SAMPLES, _SAMPLE_LIFE_S = 16, 5.0
 # A source that does not pay is tried again after ten times its last load's time, within these.
 _LEAST_RETRY_S, _MOST_RETRY_S, _RETRY_FACTOR = _SAMPLE_LIFE_S, 30.0, 10
+_TRIAL_S = 0.25  # That trial loads only as much as would take this long at the source's last rate.
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +69,19 @@ class Costs:
         self, groups: Sequence[Group], sources: Sequence[Sources], local_tokens: int, now: float
     ) -> Hit:
         """The whole hit, the part before a slower source, or nothing: whichever is done first."""
-        best = whole = whole_hit(groups, sources, local_tokens)
+        whole = whole_hit(groups, sources, local_tokens)
         if not self._s_per_token or not whole.size_bytes:
             return whole
-        best_gain_s = self._gain_s(whole, local_tokens, now)
-        for source in sorted(whole.size_bytes, reverse=True):
-            part = _hit(groups, sources, local_tokens, Source(source - 1))
-            if (gain_s := self._gain_s(part, local_tokens, now)) > best_gain_s:
-                best, best_gain_s = part, gain_s
+        faster = [Source(each - 1) for each in sorted(whole.size_bytes, reverse=True)]
+        hits = [whole, *(_hit(groups, sources, local_tokens, each) for each in faster)]
+        best, paying = (
+            max(hits, key=lambda hit: self._gain_s(hit, local_tokens, moment))
+            for moment in (now, -math.inf)  # At the second, no source is due for a trial.
+        )
+        if paying.tokens < best.tokens:
+            trial = self._trial(groups, sources, local_tokens, paying.tokens)
+            # A window or a state may be stored only at the end of the whole hit.
+            best = trial if paying.tokens < trial.tokens < best.tokens else best
         return Hit(best.tokens, whole.tokens, best.size_bytes)
 
     def will_load(self, request_id: str, size_bytes: BySource) -> None:
@@ -113,6 +119,18 @@ class Costs:
         size_class, s_per_token = _size_class(tokens), seconds / tokens
         before = self._s_per_token.get(size_class, s_per_token)
         self._s_per_token[size_class] = (before + s_per_token) / 2
+
+    def _trial(
+        self, groups: Sequence[Group], sources: Sequence[Sources], local_tokens: int, tokens: int
+    ) -> Hit:
+        """The hit that goes beyond `tokens` by a trial's time."""
+        s_per_byte = np.array([0.0, *(link.s_per_byte for link in self._links.values())])
+        kept = []
+        for group, own in zip(groups, sources, strict=True):
+            times_s = s_per_byte[own] * group.contracts[0].block_bytes
+            times_s[: tokens // group.block_tokens] = 0
+            kept.append(own * (times_s.cumsum() - times_s < _TRIAL_S / len(groups)))
+        return whole_hit(groups, kept, local_tokens)
 
     def _gain_s(self, hit: Hit, local_tokens: int, now: float) -> float:
         """How much sooner the request has these tokens' KV if it loads them."""
