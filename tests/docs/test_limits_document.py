@@ -102,7 +102,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Pinned buffers between lanes and a GPU": (
             f"{bounce.MAX_BOUNCE_BUFFERS} each way, of {pages.BOUNCE_BYTES >> 20} MiB or one block"
         ),
-        "A lane's buffer while the engine keeps the GIL busy": (
+        "A lane's buffer in a batch, or while the engine keeps the GIL busy": (
             f"{lanes.MOST_STEP_BYTES >> 20} MiB"
         ),
         "`timeout`": f"{connecting._MAX_TIMEOUT_S:,} s",

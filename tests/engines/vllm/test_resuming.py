@@ -33,6 +33,27 @@ def test_only_the_ends_of_a_prompt_and_of_its_answer_are_stored(
     assert engine.holds_nothing()
 
 
+def test_gemmas_layers_at_50k_tokens_store_little_more_than_the_next_turn_needs(
+    start, own_server, monkeypatch
+):
+    monkeypatch.setattr("toy_configs.WINDOW", 1024)
+    changes = {
+        "model_config.max_model_len": 51_200,
+        "scheduler_config.max_num_batched_tokens": 8192,
+    }
+    terms = {"server": own_server, "pages": 12_000, "changes": changes}
+    first, second = (start((*["window"] * 5, "full"), **terms) for _ in range(2))
+    turn = first.generate(prompt(50_000), BLOCK + 1)
+    with own_server.connect(timeout=60) as client:
+        stored = sum(
+            sum(client.cache(each).contains(first.keys(each, turn.request)))
+            for each in first.contracts()
+        )
+    needed = (50_016 + 5 * 1024) // BLOCK
+    assert needed <= stored <= 1.01 * needed
+    assert second.generate(turn.tokens + prompt(9, 1)).hit == 50_016
+
+
 @hybrids
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_chats_next_turn_hits_wherever_the_answer_ends(start, layers, overlap):
