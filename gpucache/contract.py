@@ -213,6 +213,12 @@ def pack_keys(keys: Iterable[bytes]) -> bytes:
     raise InvalidArgument(f"each key must be {KEY_BYTES} bytes; make keys with contract.keys()")
 
 
+def select_keys(keys: bytes, which: Any) -> bytes:
+    """Returns the packed keys that a NumPy index or mask selects."""
+    selected: bytes = np.frombuffer(keys, f"V{KEY_BYTES}")[which].tobytes()
+    return selected
+
+
 def prefix_length(flags: NDArray[np.bool_]) -> int:
     """Returns how many blocks come before the first that is missing."""
     return len(flags) if flags.all() else int(flags.argmin())

@@ -56,6 +56,10 @@ class Deadline:
         now = self.scheduler.now()
         return replace(self, at=now + part * (self.at - now))
 
+    def by(self, at: float) -> "Deadline":
+        """Returns a deadline that is no later than `at`, which is cancelled with this one."""
+        return replace(self, at=min(self.at, at))
+
     def wait(self, future: Future[T]) -> T:
         """Returns the future's result. A timeout raises a `Fault`, and leaves the future alone."""
         while True:

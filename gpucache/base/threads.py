@@ -61,13 +61,14 @@ class ThreadPool:
     `start` raises a Fault and its job never runs, while `run` does the jobs on the caller's thread.
     """
 
-    def __init__(self, scheduler: Scheduler = SYSTEM) -> None:
+    def __init__(self, scheduler: Scheduler = SYSTEM, helpers: int = MAX_HELPERS) -> None:
         self._scheduler = scheduler
+        self._most_helpers = helpers
         self.after_fork()
 
     def after_fork(self) -> None:
         self._workers = self._scheduler.workers(_MAX_THREADS, "gpucache-worker")
-        self._helpers = threading.Semaphore(MAX_HELPERS)
+        self._helpers = threading.Semaphore(self._most_helpers)
 
     def start(self, job: Callable[[], T]) -> Future[T]:
         """Begins a job on another thread. The caller must bound how many it has under way."""

@@ -81,6 +81,7 @@ class BlockCache:
         found from the shape. Where the shape is ambiguous, `page_axis` names it.
         """
         layout = Layout.of(self.contract, kv_tensors, page_axis)
+        self._resources.shards().register(self.contract)
         return PagedKV(self._client, self._resources, self.contract, layout)
 
     def _move_buffers(self, keys: Iterable[bytes], buffers: Iterable[Any], *, is_fill: bool) -> int:

@@ -16,6 +16,7 @@ from gpucache.membership.opening import open_directory
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.ledger import Ledger
+from gpucache.routing.local import LocalServer
 from gpucache.routing.owners import OneServer
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
@@ -44,14 +45,18 @@ def connect(
     to what the local server left in its state directory. `timeout` bounds each call, in seconds.
     Renewed credentials are picked up by the next connection.
 
-    `local` is the "host:port" of a server on this machine that takes the same credentials. It is
-    read first, filled from the fleet's hits, and written and invalidated beside the fleet.
+    `local` is the "host:port" of a server on this machine that takes the same credentials, and for
+    a fleet it defaults to `GPUCACHE_LOCAL`. A member of the fleet stores what this client puts, and
+    fetches what it gets. Any other server is read first, filled from the fleet's hits, and written
+    and invalidated beside the fleet.
 
     `retry_mutations` sends a commit or an invalidation again when its connection breaks. The
     servers must remember requests for longer than `timeout`, so that it applies once.
 
     A server that is down is no error: calls miss until it is up.
     """
+    if local is None and (where := find_address(address)) and names_directory(where):
+        local = _given("local", None)
     return Client(open_shards(address, credentials, timeout, data_path, local, retry_mutations))
 
 
@@ -84,9 +89,12 @@ def open_shards(
     pool = ThreadPool()
     network = Sockets(tls, timeout_s, recorder, pool)
     context = ClientContext(network, timeout_s, data_path, recorder, pool, ledger)
-    local_server = OneServer(locate_local, context) if locate_local else None
-    if local_server and data_path == "shared":  # Only the local server must offer the shared path.
-        context = dataclasses.replace(context, data_path="auto")
+    local_server = LocalServer(locate_local, context) if locate_local else None
+    if local_server and data_path != "tcp":
+        # Only the local server must offer the shared path, and beside a member no other is mapped.
+        context = dataclasses.replace(
+            context, data_path="auto", may_attach=local_server.is_outsider
+        )
     if isinstance(target, ShardDirectory):
         fleet = Fleet(functools.partial(Follower, target), context, ConnectionPool(context))
         return ShardedClient(fleet, context, local_server)

@@ -45,6 +45,8 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     flushed: bool = False
     deleting: bool = False  # Its deletion has begun, so it serves nothing.
     number: int = 0
+    indexed: int = 0  # how many of its blocks the index has
+    coverage: int | None = None  # which of the shard's sets of slots chose those; None for all
 
     @property
     def fresh_at(self) -> float:
@@ -56,7 +58,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
 
     @property
     def catalog_bytes(self) -> int:
-        return self.blocks * ENTRY_BYTES + len(self.after) * AFTER_BYTES + OBJECT_BYTES
+        return self.indexed * ENTRY_BYTES + len(self.after) * AFTER_BYTES + OBJECT_BYTES
 
     @classmethod
     def of(
@@ -83,6 +85,7 @@ class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
     body: Tombstone
     written_at: float | None  # None until it is durable
     number: int = 0
+    is_hearsay: bool = False  # Another shard is writing it, and it has not been listed yet.
 
     @property
     def fingerprints(self) -> Fingerprints:
@@ -94,6 +97,8 @@ class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
 
 class Catalog:
     """The packs and tombstones that this shard knows, and an index of their blocks.
+
+    A member of a fleet indexes only the blocks of its own slots, and those that it wrote.
 
     The server's cold tier uses it on the trio thread. It can lag behind the store, and two blocks
     can share a fingerprint, so `locate` only suggests a pack: the manifest decides. A tombstone
@@ -137,8 +142,13 @@ class Catalog:
         return self.index.scattered or len(self.index) > 1.125 * (self.blocks + self._dead_blocks)
 
     def add_pack(self, pack: Pack, fingerprints: Fingerprints) -> None:
-        if self.packs.setdefault(pack.name, pack) is pack:
-            self.blocks += pack.blocks
+        """Index these of the pack's blocks. They replace those of an earlier `coverage`."""
+        if (known := self.packs.setdefault(pack.name, pack)) is not pack:
+            if known.coverage is not None and known.coverage != pack.coverage:
+                self._reindex(known, fingerprints, pack.coverage)
+        else:
+            pack.indexed = len(fingerprints)
+            self.blocks += pack.indexed
             self._packs_bytes += pack.catalog_bytes
             if self._manifests_bytes + len(pack.manifest) > MANIFESTS_BYTES:
                 pack.manifest = b""
@@ -147,7 +157,9 @@ class Catalog:
             self._enter(pack, fingerprints)
 
     def add_tombstone(self, tombstone: TombstoneRecord) -> None:
-        if self.tombstones.setdefault(tombstone.name, tombstone) is tombstone:
+        known = self.tombstones.setdefault(tombstone.name, tombstone)
+        known.is_hearsay &= tombstone.is_hearsay
+        if known is tombstone:
             self._dead_blocks += len(tombstone.fingerprints)
             self._enter(tombstone, tombstone.fingerprints)
             if tombstone.body.scope:
@@ -160,7 +172,7 @@ class Catalog:
         if self._by_number.pop(record.number, None) is None:
             return False
         if isinstance(record, Pack):
-            self.blocks -= self.packs.pop(record.name).blocks
+            self.blocks -= self.packs.pop(record.name).indexed
             self._packs_bytes -= record.catalog_bytes
             self._manifests_bytes -= len(record.manifest)
         else:
@@ -202,6 +214,13 @@ class Catalog:
         flushed = Counter({pack: pack.blocks for pack in in_reach if tombstone.flushes(pack)})
         copies = self._matches(np.unique(tombstone.fingerprints))[0]
         return Counter(pack for _, pack in copies if tombstone.name not in pack.after) | flushed
+
+    def _reindex(self, pack: Pack, fingerprints: Fingerprints, coverage: int | None) -> None:
+        self.blocks += len(fingerprints) - pack.indexed
+        self._packs_bytes += (len(fingerprints) - pack.indexed) * ENTRY_BYTES
+        pack.indexed, pack.coverage = len(fingerprints), coverage
+        del self._by_number[pack.number]
+        self._enter(pack, fingerprints)
 
     def _enter(self, record: Pack | TombstoneRecord, fingerprints: Fingerprints) -> None:
         record.number = next(self._numbers)

@@ -85,10 +85,15 @@ class Tombstone(msgspec.Struct, frozen=True):
     # An invalidation lists its blocks. The stored format calls this field "marks".
     fingerprints: bytes = msgspec.field(default=b"", name="marks")
     scope: bytes = b""  # A flush names its scope.
+    slots: bytes = b""  # the slots of an invalidation's keys, as u16; empty if they are not known
 
     def __post_init__(self) -> None:
-        if len(self.fingerprints) % 8 or len(self.scope) not in (0, ID_BYTES):
-            raise ValueError("a fingerprint or the scope is cut short")
+        if (
+            len(self.fingerprints) % 8
+            or len(self.slots) % 2
+            or len(self.scope) not in (0, ID_BYTES)
+        ):
+            raise ValueError("a fingerprint, a slot or the scope is cut short")
 
 
 class Renewal(msgspec.Struct, frozen=True):

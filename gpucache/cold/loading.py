@@ -9,8 +9,9 @@ from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import Fingerprinter, Fingerprints, Manifest
 from gpucache.cold.keyring import Keyring
 from gpucache.cold.stores.interface import Listing
-from gpucache.contract import EngineBlockContract, decode
+from gpucache.contract import EngineBlockContract, decode, select_keys
 from gpucache.errors import InvalidArgument
+from gpucache.membership.ownership_table import SlotMask, slots_of
 
 
 def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[str]]:
@@ -35,8 +36,14 @@ class PackReader:
         self.tenants: frozenset[str] = frozenset()
 
     def read(
-        self, keyring: Keyring, name: str, data: bytes, written_at: float
+        self,
+        keyring: Keyring,
+        name: str,
+        data: bytes,
+        written_at: float,
+        kept: SlotMask | None = None,
     ) -> tuple[Pack, Fingerprints]:
+        """Returns the record, and the fingerprints of its blocks, or of those in `kept` slots."""
         header, manifest = fmt.unseal(keyring, name, data, Manifest)
         tenant, contract = manifest.tenant, _decoded(manifest.contract)
         if not (
@@ -46,7 +53,12 @@ class PackReader:
                 Trouble.OTHER_IDENTITY, f"pack {name} is of an unknown tenant or contract"
             )
         pack = Pack.of(header, manifest, data, self.scopes(tenant, contract), written_at)
-        return pack, Fingerprinter(keyring, tenant, manifest.contract).fingerprints(manifest.keys)
+        keys = (
+            manifest.keys
+            if kept is None
+            else select_keys(manifest.keys, kept[slots_of(manifest.keys)])
+        )
+        return pack, Fingerprinter(keyring, tenant, manifest.contract).fingerprints(keys)
 
 
 @functools.lru_cache(maxsize=256)

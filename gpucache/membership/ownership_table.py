@@ -1,7 +1,8 @@
-"""Which shard owns a key. No I/O. Any thread.
+"""Which shard owns a key, and which stands by for it. No I/O. Any thread.
 
 A key's route falls in one of `SLOTS` slots, and weighted rendezvous hashing gives each slot an
-owner. The arithmetic is all in integers, so that a client in another language gets the same table.
+owner. The next shard in that order is its standby, and the two are the slot's keepers. The
+arithmetic is all in integers, so that a client in another language gets the same table.
 `docs/protocol.md` specifies it.
 """
 
@@ -9,6 +10,7 @@ import functools
 import hashlib
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +32,14 @@ SlotMask = NDArray[np.bool_]  # a flag for each slot
 class SlotChange:
     """The slots that one shard loses and gains with a new snapshot.
 
-    After a missed epoch any shard may have owned any slot, so a slot that is kept is in both masks.
+    After a missed epoch any shard may have owned any slot, so one that it owns still is in both.
     """
 
     snapshot: Snapshot
     lost: SlotMask
     gained: SlotMask
+    kept: SlotMask  # those that it owns now, and for a member also those that it stands by for
+    continues: bool  # If not, the shard drops everything.
 
 
 def slots_of(keys: bytes) -> NDArray[np.intp]:
@@ -49,7 +53,21 @@ def owner_table(snapshot: Snapshot) -> OwnerTable:
 
     A large fleet's table is slow to make, so the latest tables are cached.
     """
+    table: OwnerTable = keeper_table(snapshot)[0]
+    return table
+
+
+def keeper_table(snapshot: Snapshot) -> OwnerTable:
+    """Two rows: each slot's owner, and its standby. A fleet's only shard is both."""
     return _table(tuple((member.name, member.weight) for member in snapshot.shards))
+
+
+def slots_kept(snapshot: Snapshot, name: str) -> SlotMask:
+    """The slots that the shard owns or stands by for."""
+    is_named = np.array([member.name == name for member in snapshot.shards])
+    owned, stood_by = is_named[keeper_table(snapshot)]
+    kept: SlotMask = owned | stood_by
+    return kept
 
 
 def slots_owned(snapshot: Snapshot, name: str) -> SlotMask:
@@ -75,24 +93,35 @@ def _table(members: tuple[tuple[str, int], ...]) -> OwnerTable:
     by_weight = defaultdict(list)
     for place, (name, weight) in enumerate(members):
         by_weight[weight].append((place, name))
-    # Among equal weights the greatest draw wins, so only that one needs its logarithm.
+    # Among equal weights the greater draw wins, so only the best two need their logarithms.
     candidates = ((weight, *_greatest_draws(members)) for weight, members in by_weight.items())
-    weight, best_draws, owners = next(candidates)
+    weight, best_draws, keepers = next(candidates)
     if len(by_weight) > 1:
         best_costs = _costs(best_draws, weight)
+        if len(by_weight[weight]) == 1:
+            best_costs[1] = np.iinfo(np.int64).max
         for weight, draws, places in candidates:
-            costs = _costs(draws, weight)
-            wins = (costs < best_costs) | ((costs == best_costs) & (draws > best_draws))
-            for best, new in ((best_costs, costs), (best_draws, draws), (owners, places)):
-                np.copyto(best, new, where=wins)
-    owners.flags.writeable = False
-    return owners
+            for rank in range(min(2, len(by_weight[weight]))):
+                costs = _costs(draws[rank], weight)
+                wins = (costs < best_costs) | ((costs == best_costs) & (draws[rank] > best_draws))
+                for best, new in ((best_costs, costs), (best_draws, draws[rank])):
+                    _insert(best, new, wins)
+                _insert(keepers, places[rank], wins)
+    keepers.flags.writeable = False
+    return keepers
+
+
+def _insert(best: NDArray[Any], new: NDArray[Any], wins: NDArray[np.bool_]) -> None:
+    """Put `new` in its rank among the two rows of `best`. `wins` says which of them it beats."""
+    np.copyto(best[1], new, where=wins[1])
+    np.copyto(best[1], best[0], where=wins[0])
+    np.copyto(best[0], new, where=wins[0])
 
 
 def _greatest_draws(members: list[tuple[int, str]]) -> tuple[NDArray[np.uint64], OwnerTable]:
-    """For each slot, return the greatest draw among these members and the position of its shard."""
+    """For each slot, return the two greatest draws of these members and their shards' positions."""
     steps = np.arange(1, SLOTS + 1, dtype=np.uint64) * _GOLDEN
-    best, owners = np.zeros(SLOTS, np.uint64), np.full(SLOTS, members[0][0], np.uint16)
+    best, keepers = np.zeros((2, SLOTS), np.uint64), np.full((2, SLOTS), members[0][0], np.uint16)
     for place, name in members:
         # SplitMix64, seeded by the name: its nth output is the shard's draw for slot n.
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
@@ -102,9 +131,13 @@ def _greatest_draws(members: list[tuple[int, str]]) -> tuple[NDArray[np.uint64],
         draws ^= draws >> np.uint64(27)
         draws *= np.uint64(0x94D049BB133111EB)
         draws ^= draws >> np.uint64(31)
-        owners[draws > best] = place
-        np.maximum(best, draws, out=best)
-    return best, owners
+        placed = (draws > best[1]).nonzero()[0]
+        draws, first = draws[placed], best[0, placed]
+        is_first = draws > first
+        best[0, placed], best[1, placed] = np.maximum(draws, first), np.minimum(draws, first)
+        keepers[1, placed] = np.where(is_first, keepers[0, placed], place)
+        keepers[0, placed[is_first]] = place
+    return best, keepers
 
 
 def _costs(draws: NDArray[np.uint64], weight: int) -> NDArray[np.int64]:

@@ -45,6 +45,7 @@ class MemoryBudget:
         staging_bytes: int,
         headroom: Headroom,
         other_index_bytes: int = 0,
+        other_bytes_per_host_block: int = 0,
     ) -> "MemoryBudget":
         """Set the limits, or raise `ConfigError` if they do not fit in the headroom.
 
@@ -55,7 +56,7 @@ class MemoryBudget:
             share = (headroom.size_bytes - staging_bytes - other_index_bytes) // _DEFAULT_DIVISOR
             host_bytes = max(1, min(share, _MAX_DEFAULT_BYTES) >> 20) << 20
         index_bytes = (max_blocks(host_bytes) + max_blocks(gpu_bytes)) * INDEX_BYTES_PER_BLOCK
-        index_bytes += other_index_bytes
+        index_bytes += other_index_bytes + max_blocks(host_bytes) * other_bytes_per_host_block
         if host_bytes + index_bytes + staging_bytes > headroom.size_bytes:
             raise ConfigError(
                 f"host memory of {format_size(host_bytes)} does not fit: with up to "

@@ -1,19 +1,21 @@
 """Decides which shards a call goes to, and what happens when one fails. The package is private.
 
-`sharded_client.py` is the entry. Each call follows the same three steps.
+`sharded_client.py` is the entry. `owners.py` defines the interface to a client's shards, and
+implements it for one server. `fleet.py` implements it for a fleet, with one epoch's table from
+`routes.py` and a bounded pool from `connections.py`. `shard_connection.py` dials and redials a
+shard in the background, and `breaker.py` decides whether a caller waits for that.
 
-- Its keys are split by owner. `owners.py` defines that interface, and implements it for one server.
-  `fleet.py` implements it for a fleet, with one epoch's table from `routes.py` and a bounded pool
-  from `connections.py`.
-- Each shard's part needs a connection. `shard_connection.py` dials and redials in the background,
-  and `breaker.py` decides whether a caller waits for that.
-- The parts run at the same time, on the client's thread pool where they must block.
+`lookup.py` is a lookup. A get or a put is a `Call` of `plan.py`, with sources to ask in order.
+`executor.py` runs those and joins their parts into one prefix. `leases.py` runs one shard's part,
+and hands each lease to a data path. A source is one of these:
 
-`lookup.py` is a lookup. For a get or a put, `plan.py` says which sources to ask, such as a local
-server before the fleet, and `executor.py` runs that plan and joins the parts into one prefix.
-`leases.py` runs one shard's part, and hands each lease to a data path. `backfill.py` copies the
-fleet's hits to the local server. Commits and invalidations go through `mutation.py`, which retries
-those that `ledger.py` has numbered.
+- One server.
+- A fleet, through `locator.py`. It has `search.py` ask the keys' owners where the blocks are, and
+  `placement.py` choose the holders of new ones.
+- A local server, in `local.py`. A member searches and fetches for its clients, with this same code.
+
+Commits and invalidations go through `mutation.py`, which retries those that `ledger.py` has
+numbered.
 
 A shard's failure is counted and gives a shorter prefix. Only a mistake, an `Error`, reaches the
 caller. Sockets are reached through the context's `Network`, and time and threads through its

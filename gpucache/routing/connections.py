@@ -61,6 +61,16 @@ class ConnectionPool:
                     self._retire(address)
             self._tripped = {key: b for key, b in self._tripped.items() if key in self._members}
 
+    def drop(self, address: Address) -> None:
+        """Close a shard's connection unless it is in use, so that it is dialled only if needed."""
+        with self._lock:
+            if address in self._open and address not in self._users:
+                self._retire(address)
+
+    def by_address(self) -> dict[Address, ShardConnection]:
+        with self._lock:
+            return dict(self._open)
+
     def shards(self) -> list[ShardConnection]:
         with self._lock:
             return list(self._open.values())

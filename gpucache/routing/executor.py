@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -24,20 +23,11 @@ class Executor:
     One thread at a time may call it. The keys are routed by the first `ask_early` or `run`, so a
     transfer that waited in a queue uses the epoch of that moment. Branches fail independently.
 
-    If a source after a branch's first gave blocks, `close` passes the prefix's keys to `backfill`.
     """
 
-    def __init__(
-        self,
-        branches: list[Branch],
-        call: Call,
-        keys: bytes,
-        pool: ThreadPool,
-        backfill: Callable[[bytes], None] | None = None,
-    ) -> None:
+    def __init__(self, branches: list[Branch], call: Call, keys: bytes, pool: ThreadPool) -> None:
         self._branches = [_BranchRun(branch, call, keys, pool) for branch in branches]
         self._pool = pool
-        self._backfill = backfill
 
     def ask_early(self) -> None:
         """Send the first requests now, if that needs no waiting. Any failure is left for `run`."""
@@ -55,9 +45,6 @@ class Executor:
         """Release the remaining leases. `run` leaves that out, so that its result comes sooner."""
         for branch in self._branches:
             branch.close()
-            keys, branch.to_backfill = branch.to_backfill, b""
-            if keys and self._backfill:
-                self._backfill(keys)
 
 
 class _BranchRun:
@@ -68,7 +55,6 @@ class _BranchRun:
     """
 
     def __init__(self, sources: Branch, call: Call, keys: bytes, pool: ThreadPool) -> None:
-        self.to_backfill = b""
         self._sources = sources
         self._whole_call, self._all_keys = call, keys
         self._pool = pool
@@ -77,7 +63,7 @@ class _BranchRun:
         self._turn_to(0, 0)
 
     def ask_early(self) -> None:
-        if not self._source.refreshing:
+        if not self._source.searches:
             self._next_group()
 
     def run(self) -> int:
@@ -85,12 +71,11 @@ class _BranchRun:
         for index in range(1, len(self._sources)):
             if done * KEY_BYTES == len(self._all_keys):
                 break
-            self.close()
-            self._turn_to(index, done)
-            if more := self._run_source():
-                done += more
-                # The head is included, so that the first source evicts the chain's tail first.
-                self.to_backfill = self._all_keys[: done * KEY_BYTES]
+            if self._sources[index].takes_over(after := self._call.fell_short, done):
+                self.close()
+                self._turn_to(index, done)
+                self._call.after = after
+                done += self._run_source()
         return done
 
     def close(self) -> None:
@@ -108,7 +93,6 @@ class _BranchRun:
 
     def _run_source(self) -> int:
         if self._part_groups is None:
-            self._source.await_refresh(self._call.deadline)
             self._next_group()
         count, is_fill = len(self._keys) // KEY_BYTES, self._call.is_fill
         if self._pipelines and self._pipelines[0].part.positions is None:
@@ -130,7 +114,7 @@ class _BranchRun:
 
     def _next_group(self, end: int | None = None) -> None:
         self._close_pipelines()
-        self._part_groups = self._part_groups or self._source.part_groups(self._keys)
+        self._part_groups = self._part_groups or self._source.parts(self._call, self._keys)
         parts: list[ShardPart] = next(self._part_groups, [])
         self._pipelines = [
             LeasePipeline(part, self._call)

@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gpucache.base.deadline import Deadline
+from gpucache.contract import KEY_BYTES, select_keys
 from gpucache.errors import Cause, Error, Fault, Unavailable
 from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text
-from gpucache.memory.spans import Addresses
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.owners import PartGroups, ShardPart, counted
-from gpucache.routing.routes import Routes
+from gpucache.routing.routes import Routes, Share
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
@@ -43,6 +46,8 @@ class Fleet:
     """
 
     def __init__(self, follow: StartFollower, context: ClientContext, pool: ConnectionPool) -> None:
+        self.pool = context.pool
+        self.has_members = False  # whether any shard has been seen to be one
         self._follow = follow
         self._context = context
         self._pool = pool
@@ -63,23 +68,75 @@ class Fleet:
     def size(self) -> int:
         return len(self._routes.addresses) if self._routes else 0
 
-    @property
-    def refreshing(self) -> bool:
-        return self._refresh is not None
+    def adopt(self, snapshot: Snapshot) -> None:
+        """Route by this snapshot from now on, unless a newer one is known."""
+        if snapshot.epoch > self.epoch:
+            routes = Routes(snapshot)
+            with self._lock:
+                if snapshot.epoch > self.epoch:
+                    self._pool.keep_only(routes.addresses)
+                    self._routes = routes
+
+    def lists(self, name: str) -> bool:
+        return self._routes is not None and name in self._routes.places
 
     def await_refresh(self, deadline: Deadline) -> None:
+        """If a shard has refused the epoch, wait a while for the newer snapshot that it has."""
         if refresh := self._refresh:
             with contextlib.suppress(Fault):
                 deadline.share(_REFRESH_SHARE).wait(refresh)
 
-    def part_groups(self, keys: bytes) -> PartGroups:
-        return self._part_groups(lambda routes: routes.split(keys))
+    def routes(self) -> Routes | None:
+        """The newest routes. Before the first snapshot there are none, which counts as a fault."""
+        self._ensure_follower()
+        if self._routes is None:
+            why = Fault(Cause.UNREACHABLE, "the fleet's snapshot is not known")
+            self._context.recorder.fault(why)
+        return self._routes
+
+    def may_hold(self, routes: Routes) -> NDArray[np.bool_]:
+        """For each shard, whether new blocks may go there, as far as this client knows."""
+        shards = self._pool.by_address()
+        return np.array(
+            [
+                shard is None or (not shard.is_down and (shard.is_member or not shard.welcome))
+                for shard in map(shards.get, routes.addresses)
+            ]
+        )
+
+    def part_groups(self, routes: Routes, keys: bytes, shares: Iterable[Share]) -> PartGroups:
+        """Yield a part for each share of the keys, grouped as in `all_shards`."""
+        group_size = max(1, min(MAX_PARTS_AT_ONCE, self._pool.capacity // 2))
+        parts: list[ShardPart] = []
+        held: list[Address] = []
+        try:
+            for place, positions in shares:
+                if len(parts) == group_size:
+                    yield parts
+                    self._pool.let_go(held)
+                    parts, held = [], []
+                try:
+                    shard = self._pool.hold(routes.addresses[place])
+                except Fault as fault:
+                    self._context.recorder.fault(fault)
+                    continue
+                held.append(routes.addresses[place])
+                on_fault = functools.partial(self._on_fault, shard, routes.epoch)
+                has_all = len(positions) * KEY_BYTES == len(keys)
+                own, at = (keys, None) if has_all else (select_keys(keys, positions), positions)
+                parts.append(ShardPart(shard, routes.epoch, own, at, on_fault, place))
+            if parts:
+                yield parts
+        finally:
+            self._pool.let_go(held)
 
     def all_shards(self) -> PartGroups:
-        return self._part_groups(lambda routes: ((each, b"", None) for each in routes.addresses))
+        if routes := self.routes():
+            shares = ((place, np.arange(0)) for place in range(len(routes.addresses)))
+            yield from self.part_groups(routes, b"", shares)
 
-    def connect(self, deadline: Deadline) -> None:
-        """Wait for the first snapshot, and connect to the first group of shards.
+    def connect(self, deadline: Deadline, *, dials: bool = True) -> None:
+        """Wait for the first snapshot, and if it `dials`, connect to the first group of shards.
 
         A directory or a shard that is down is no error. A missing or invalid snapshot is one.
         """
@@ -88,6 +145,8 @@ class Fleet:
             first = deadline.wait(self._first_read)
             if isinstance(first, Error) and not isinstance(first, Unavailable):
                 raise first
+        if not dials:
+            return
         with contextlib.closing(self.all_shards()) as part_groups:
             parts = next(part_groups, [])
             for part in parts:
@@ -95,6 +154,7 @@ class Fleet:
             for part in parts:
                 with counted(part.on_fault):
                     part.shard.session(deadline)
+                    self.has_members |= part.shard.is_member
 
     def open_shards(self) -> list[ShardConnection]:
         return self._pool.shards()
@@ -115,52 +175,13 @@ class Fleet:
                 self._follower = self._follower or self._follow(self._on_read)
         return self._follower
 
-    def _part_groups(
-        self, split: Callable[[Routes], Iterable[tuple[Address, bytes, Addresses | None]]]
-    ) -> PartGroups:
-        self._ensure_follower()
-        if (routes := self._routes) is None:
-            self._context.recorder.fault(
-                Fault(Cause.UNREACHABLE, "the fleet's snapshot is not known")
-            )
-            return
-        group_size = max(1, min(MAX_PARTS_AT_ONCE, self._pool.capacity // 2))
-        parts: list[ShardPart] = []
-        held: list[Address] = []
-        try:
-            for address, keys, positions in split(routes):
-                if len(parts) == group_size:
-                    yield parts
-                    self._pool.let_go(held)
-                    parts, held = [], []
-                try:
-                    shard = self._pool.hold(address)
-                except Fault as fault:
-                    self._context.recorder.fault(fault)
-                    continue
-                held.append(address)
-                on_fault = functools.partial(self._on_fault, shard, routes.epoch)
-                parts.append(ShardPart(shard, routes.epoch, keys, positions, on_fault))
-            if parts:
-                yield parts
-        finally:
-            self._pool.let_go(held)
-
     def _on_read(self, outcome: Snapshot | Error) -> None:
         if isinstance(outcome, Snapshot):
-            self._adopt(outcome)
+            self.adopt(outcome)
         elif self._first_read.done() or isinstance(outcome, Unavailable):
             self._context.recorder.log_once("directory", f"{outcome}; routing as before meanwhile")
         if not self._first_read.done():
             self._first_read.set_result(outcome)
-
-    def _adopt(self, snapshot: Snapshot) -> None:
-        if snapshot.epoch > self.epoch:
-            routes = Routes(snapshot)
-            with self._lock:
-                if snapshot.epoch > self.epoch:
-                    self._pool.keep_only(routes.addresses)
-                    self._routes = routes
 
     def _on_fault(self, shard: ShardConnection, epoch: int, fault: Fault) -> None:
         shard.count(fault)
@@ -181,7 +202,7 @@ class Fleet:
         deadline = self._context.deadline().share(_REFRESH_SHARE)
         try:
             with contextlib.suppress(Fault, Error):
-                self._adopt(from_text(deadline.wait(answer).snapshot, source))
+                self.adopt(from_text(deadline.wait(answer).snapshot, source))
         finally:
             with self._lock:
                 refresh, self._refresh = self._refresh, None

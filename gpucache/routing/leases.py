@@ -81,9 +81,9 @@ class LeasePipeline:
         """
         with self._first_fault_counted():
             for lease in self._leases[:1]:
-                count = self._reply(lease, deadline).count
-                lease.ended = not count
-                return self.part.position(count) if count < lease.count else None
+                reply = self._reply(lease, deadline)
+                count, lease.ended = reply.count, not reply.count
+                return None if reply.more or count >= lease.count else self.part.position(count)
         return self.part.position(0)
 
     def stop_at(self, position: int) -> bool:
@@ -112,7 +112,10 @@ class LeasePipeline:
             for lease in self._leases:
                 good = lease.good
                 if lease.committed:
-                    good = lease.committed.result(self._deadline, spin=self._call.spin).count
+                    reply = lease.committed.result(self._deadline, spin=self._call.spin)
+                    good = reply.count
+                    if reply.cause is not None:
+                        self._count(Fault(reply.cause, "the blocks' owner has not heard of them"))
                 done += min(good, lease.count)
                 if good < lease.count:
                     break
@@ -137,7 +140,8 @@ class LeasePipeline:
         session, reply, call = lease.session, self._reply(lease, self._deadline), self._call
         grant = self._grant(lease, reply)
         lease.is_all_new = len(grant.positions) == reply.count
-        if len(grant.positions) == lease.most_blocks and self._is_fill and reply.cause is None:
+        is_capped = self._is_fill and len(grant.positions) == lease.most_blocks
+        if (is_capped or (reply.more and reply.count)) and reply.cause is None:
             lease.count = reply.count
         elif reply.count < lease.count and call.is_final and not self._is_fill:
             call.memory.end_at(call.start + self.part.position(lease.start + reply.count))
@@ -151,7 +155,8 @@ class LeasePipeline:
         if not lease.ended:
             lease.copy = session.start(grant, call.memory, self._deadline)
         whole = lease.copy is None or lease.copy.count == len(grant.positions)
-        self._faulted |= not whole
+        if not whole and not self._faulted:  # The data path has counted the fault.
+            self._faulted, call.fell_short = True, Cause.UNREACHABLE
         if more and whole and lease is self._leases[-1]:
             self._ask(session)
         return whole
@@ -193,7 +198,11 @@ class LeasePipeline:
             wait_ms = messages.wait_within(left_s)
             if self._is_fill:
                 return messages.ReservePut(*common, wait_ms, epoch, most_blocks=blocks)
-            return messages.Get(*common, epoch, wait_ms, provisional=self._call.is_provisional)
+            if tenant := self._call.tenant:
+                return messages.Fetch(*common, epoch, wait_ms, held=True, tenant=tenant)
+            # A Get that was routed by an epoch goes to a shard that is known to have the blocks.
+            terms = (self._call.is_provisional, epoch > 0, self.part.in_parts)
+            return messages.Get(*common, epoch, wait_ms, *terms)
 
         taken = self._shard.take_lease(session, request)
         self._leases.append(_Lease(session, start, len(keys) // KEY_BYTES, *taken, blocks))
@@ -221,6 +230,9 @@ class LeasePipeline:
     def _commit(self, lease: _Lease, count: int) -> None:
         generation = lease.session.welcome.generation
         request = functools.partial(messages.Commit, generation, lease.number, count)
+        if self._shard.is_member:
+            wait_ms = messages.wait_within(self._deadline.at - self._deadline.scheduler.now())
+            request = functools.partial(request, wait_ms=wait_ms)
         lease.committed = Mutation(self._shard, lease.session, request)
 
     def _release(self, lease: _Lease) -> None:
@@ -237,5 +249,5 @@ class LeasePipeline:
 
     def _count(self, fault: Fault) -> None:
         if not self._faulted:
-            self._faulted = True
+            self._faulted, self._call.fell_short = True, fault.cause
             self.part.on_fault(fault)

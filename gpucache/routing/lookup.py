@@ -1,9 +1,9 @@
-"""One lookup, which asks the local server if there is one, and then the keys' owners."""
+"""One lookup, which asks the local server if there is one, and then the server or the fleet."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,11 +15,16 @@ from numpy.typing import NDArray
 from gpucache.base.deadline import Deadline
 from gpucache.base.threads import JobQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.errors import Error, Fault, without_traceback
-from gpucache.routing.owners import OneServer, Owners, ShardPart, counted
+from gpucache.errors import Cause, Error, Fault, without_traceback
+from gpucache.routing.locator import Locator
+from gpucache.routing.owners import OneServer, ShardPart, batches
+from gpucache.routing.plan import SHARD_TROUBLES
+from gpucache.routing.routes import NOBODY
+from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.messages import Purpose
 
 T = TypeVar("T")
 
@@ -45,7 +50,7 @@ Sources = NDArray[np.uint8]  # a `Source` for each key
 
 @dataclass(slots=True)
 class _Question:
-    """The requests to one shard, or why they could not be sent."""
+    """The requests to one server, or why they could not be sent."""
 
     part: ShardPart
     control: Requests | None = None
@@ -53,8 +58,8 @@ class _Question:
     failure: Exception | None = None
 
 
-# A lookup stops where it has to wait: in a call that blocks, or for the replies to some questions.
-_Wait = Callable[[], object] | list[_Question]
+# A lookup stops where it has to wait: in a call that blocks, or for the replies to a question.
+_Wait = Callable[[], object] | _Question
 _Steps = Generator[_Wait, None, None]
 _OnEnd = Callable[[Exception | None], None]
 
@@ -65,22 +70,24 @@ class Lookup:
     Both follow `_steps`, and differ only in who waits. `run` blocks the caller's thread. After
     `start`, the lookup passes to the threads that read the replies, or to one of the pool's, but
     only one has it at a time. A shard that fails is counted and finds nothing, and the next source
-    is still asked.
+    is still asked. With `first_knows_all`, it is asked only if the first did not answer for a key.
     """
 
     def __init__(
         self,
-        sources: list[tuple[Owners, Deadline]],
+        sources: list[tuple[OneServer | Locator, Deadline]],
         context: ClientContext,
         contracts: Sequence[EngineBlockContract],
         keys: bytes,
+        first_knows_all: bool = False,
     ) -> None:
         self._sources = sources
         self._context = context
         self._prompt_until = sources[-1][1].share(_PROMPT_SHARE).at
-        self._contracts = [encode(contract) for contract in contracts]
+        self._contracts = contracts
         self._step = min(messages.MAX_KEYS, messages.MAX_LOOKUP_PAIRS // len(contracts))
         self._keys = keys
+        self._first_knows_all = first_knows_all
         self._is_async = False
         self._found: Sources = np.zeros(len(keys) // KEY_BYTES, np.uint8)
 
@@ -107,41 +114,33 @@ class Lookup:
         for source, deadline in self._sources:
             if self._found.all():
                 return
-            for _ in range(2):  # A lookup pins nothing, so it is safe to repeat in a new epoch.
-                if source.refreshing:
-                    yield functools.partial(source.await_refresh, deadline)
-                epoch = source.epoch
-                with contextlib.closing(source.part_groups(self._keys)) as part_groups:
-                    for parts in part_groups:
-                        yield from self._ask_group(source, parts, deadline)
-                if not source.refreshing and source.epoch == epoch:
-                    break
-
-    def _ask_group(self, source: Owners, parts: list[ShardPart], deadline: Deadline) -> _Steps:
-        questions = [_Question(part) for part in parts]
-        for question in questions:
+            if isinstance(source, Locator):
+                yield functools.partial(self._search, source, deadline)
+                continue
+            question, is_open = _Question(source.part(self._keys)), False
             self._ask(question, None)
-        unasked = [question for question in questions if question.failure]
-        # A fleet's shards are dialled at their first use. Any other without a connection is down.
-        may_connect = not isinstance(source, OneServer) and not all(
-            each.part.shard.is_down for each in unasked
-        )
-        if unasked and (may_connect or not self._is_async):
-            # Each shard gets a thread, so that one that is slow to connect delays no other.
-            jobs = [functools.partial(self._ask, each, deadline) for each in unasked]
-            yield functools.partial(self._context.pool.run, jobs)
-        yield questions
-        for question in questions:
-            with counted(question.part.on_fault):
-                self._collect(question, deadline)
+            if question.failure and not self._is_async:
+                yield functools.partial(self._ask, question, deadline)
+            yield question
+            try:
+                if cause := self._collect(question, deadline):
+                    is_open = cause is Cause.NOT_OWNER
+                    question.part.on_fault(
+                        Fault(cause, "the server looked up fewer keys than asked")
+                    )
+            except Fault as fault:
+                is_open = fault.cause in SHARD_TROUBLES
+                question.part.on_fault(fault)
+            if self._first_knows_all and not is_open:
+                return
 
     def _block(self, steps: _Steps, wait: _Wait | None) -> Sources:
         with contextlib.closing(steps):
             while wait is not None:
                 if callable(wait):
                     wait()
-                elif control := wait[-1].control:
-                    control.read_inline(wait[-1].answers[-1])  # Listeners read the other replies.
+                elif wait.control:
+                    wait.control.read_inline(wait.answers[-1])
                 wait = next(steps, None)
         return self._found
 
@@ -174,15 +173,26 @@ class Lookup:
         else:
             on_end(None)
 
+    def _search(self, locator: Locator, deadline: Deadline) -> None:
+        purpose = Purpose.PREFETCH if self._is_async else Purpose.LOOKUP
+        wait_ms = messages.wait_within(self._context.timeout_s)
+        if search := locator.search(Query(self._contracts, self._keys, purpose, wait_ms), deadline):
+            sources = np.full(search.holders.shape, Source.TCP, np.uint8)
+            for place in search.mapped:
+                sources[search.holders == place] = Source.SHARED
+            sources[search.is_cold] = Source.COLD
+            slowest = sources.max(axis=0) * (search.holders != NOBODY).all(axis=0)
+            self._found[:] = np.where(self._found, self._found, slowest)
+
     def _ask(self, question: _Question, deadline: Deadline | None) -> None:
         part, wait_ms = question.part, messages.wait_within(self._context.timeout_s)
         # An engine's scheduler asks without waiting, and will load the blocks next.
-        terms = (part.epoch, wait_ms, self._is_async)
+        contracts, terms = list(map(encode, self._contracts)), (0, wait_ms, self._is_async)
         try:
             control = part.shard.session(deadline).control
             question.answers = [
                 control.ask(
-                    messages.Lookup(self._contracts, keys, *terms), messages.Found, self._is_async
+                    messages.Lookup(contracts, keys, *terms), messages.Found, self._is_async
                 )
                 for keys in batches(part.keys, self._step)
             ]
@@ -190,43 +200,33 @@ class Lookup:
         except (Fault, Error) as why:
             question.failure = without_traceback(why)
 
-    def _collect(self, question: _Question, deadline: Deadline) -> None:
+    def _collect(self, question: _Question, deadline: Deadline) -> Cause | None:
+        """Take the answers in, and return the cause if the server gave one."""
         if question.failure:
             raise without_traceback(question.failure)
         part = question.part
         for start, answer in zip(range(0, part.size, self._step), question.answers, strict=True):
             reply, count = deadline.wait(answer), min(self._step, part.size - start)
-            sources = _bits(reply.present, count)
+            sources = messages.unpack_bits(reply.present, count)
             sources *= np.uint8(Source.SHARED if part.shard.attached else Source.TCP)
-            if reply.cold:
-                sources[(sources != 0) & (_bits(reply.cold, count) != 0)] = Source.COLD
-            chosen = slice(start, start + count)
-            at = chosen if part.positions is None else part.positions[chosen]
+            for bits, source in ((reply.remote, Source.TCP), (reply.cold, Source.COLD)):
+                if bits:
+                    sources[(sources != 0) & (messages.unpack_bits(bits, count) != 0)] = source
+            at = slice(start, start + count)
             self._found[at] = np.where(self._found[at], self._found[at], sources)
             if reply.cause is not None:
-                raise Fault(reply.cause, "the server looked up fewer keys than asked")
+                return reply.cause
+        return None
 
 
-def _bits(packed: bytes, count: int) -> NDArray[np.uint8]:
-    # NumPy pads a short reply with zeros, unless it is empty.
-    return np.unpackbits(np.frombuffer(packed or b"\0", np.uint8), count=count, bitorder="little")
-
-
-def _when_answered(questions: list[_Question], then: Callable[[], None]) -> None:
+def _when_answered(question: _Question, then: Callable[[], None]) -> None:
     """Call `then` once, as soon as every request that was sent is answered or has failed."""
-    answers = [answer for each in questions for answer in each.answers]
-    pending = threading.Semaphore(len(answers))
+    pending = threading.Semaphore(len(question.answers))
 
     def one_done(_: object = None) -> None:
         if not pending.acquire(blocking=False):
             then()
 
-    for answer in answers:
+    for answer in question.answers:
         answer.add_done_callback(one_done)
     one_done()
-
-
-def batches(keys: bytes, count: int) -> Iterator[bytes]:
-    """Cut packed keys into pieces of at most `count` keys."""
-    step = count * KEY_BYTES
-    return (keys[start : start + step] for start in range(0, len(keys), step))

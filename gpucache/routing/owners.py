@@ -1,13 +1,15 @@
-"""The interface that splits a call's keys among shards, and its form for one server. Any thread."""
+"""The interface to a client's shards, a call's part for one, and the form for one server."""
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES
-from gpucache.errors import ConfigError, Fault
+from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Addresses
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.transport.addresses import Address
@@ -15,13 +17,19 @@ from gpucache.transport.addresses import Address
 
 @dataclass(slots=True)
 class ShardPart:
-    """The keys of a call that one shard owns, and the epoch by which they were routed."""
+    """The keys of a call that go to one shard, and the epoch by which they were routed."""
 
     shard: ShardConnection
     epoch: int
     keys: bytes
     positions: Addresses | None  # the keys' rising indices in the call; None if it has them all
     on_fault: Callable[[Fault], None]
+    place: int = 0  # the shard's position in that epoch's snapshot
+    in_parts: bool = False  # The shard is a local member, which fetches what it lacks.
+
+    @property
+    def all_positions(self) -> Addresses:
+        return np.arange(self.size) if self.positions is None else self.positions
 
     @property
     def size(self) -> int:
@@ -54,22 +62,12 @@ class Owners(Protocol):
     @property
     def size(self) -> int: ...
 
-    @property
-    def refreshing(self) -> bool:
-        """Whether a shard has refused the epoch, and is being asked for the newer snapshot."""
-
-    def await_refresh(self, deadline: Deadline) -> None:
-        """Wait for that snapshot, if one is expected, for a share of the time that is left."""
-
-    def part_groups(self, keys: bytes) -> PartGroups:
-        """Yield the keys' parts in order of their first key, in groups of bounded size.
+    def all_shards(self) -> PartGroups:
+        """Yield a part with no keys for each shard, in groups of bounded size.
 
         A group's shards stay open until the next group is taken or the generator is closed. A shard
         that cannot be opened is counted as a fault and left out.
         """
-
-    def all_shards(self) -> PartGroups:
-        """Yield a part with no keys for each shard, grouped as in `part_groups`."""
 
     def connect(self, deadline: Deadline) -> None:
         """Make the first connections. An `Error` is raised, and a Fault is only counted."""
@@ -82,12 +80,12 @@ class Owners(Protocol):
 
 
 class OneServer:
-    """The `Owners` of a single server, which owns every key. Any thread may call.
+    """The `Owners` and the `PartSource` of a single server. Any thread may call.
 
     It has no epochs. Its one `ShardConnection` reconnects by itself after a failure.
     """
 
-    epoch, size, refreshing = 0, 1, False
+    epoch, size, searches = 0, 1, False
 
     def __init__(self, locate: Callable[[], Address], context: ClientContext) -> None:
         self._shard = ShardConnection(locate, context)
@@ -95,19 +93,10 @@ class OneServer:
     def part(self, keys: bytes) -> ShardPart:
         return ShardPart(self._shard, 0, keys, None, self._shard.count)
 
-    def check_in_no_fleet(self) -> None:
-        """Refuse a fleet's shard as the local server, since it accepts only its own keys."""
-        with contextlib.suppress(Fault):
-            if name := self._shard.session(None).welcome.shard:
-                raise ConfigError(
-                    f"local is the shard {name!r:.70} of a fleet; leave it out, since a shard on "
-                    "this machine is mapped anyway, or give a server that has no membership"
-                )
+    def takes_over(self, after: Cause | None, done: int) -> bool:
+        return True
 
-    def await_refresh(self, deadline: Deadline) -> None:
-        pass
-
-    def part_groups(self, keys: bytes) -> PartGroups:
+    def parts(self, call: object, keys: bytes) -> PartGroups:
         if keys:
             yield [self.part(keys)]
 
@@ -127,6 +116,12 @@ class OneServer:
 
     def after_fork(self) -> None:
         self._shard.after_fork()
+
+
+def batches(keys: bytes, count: int) -> Iterator[bytes]:
+    """Cut packed keys into pieces of at most `count` keys."""
+    step = count * KEY_BYTES
+    return (keys[start : start + step] for start in range(0, len(keys), step))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
-"""Decides where a get or put goes, and how large its leases are. No I/O. Any thread."""
+"""Describes a get or put and its sources, and sizes its leases. No I/O. Any thread."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from gpucache.base.deadline import Deadline
 from gpucache.contract import EngineBlockContract
-from gpucache.routing.owners import Owners
+from gpucache.errors import Cause
+from gpucache.routing.owners import PartGroups
 from gpucache.transport.data_path import Memory
 from gpucache.transport.wire.messages import MAX_KEYS
 
@@ -19,8 +21,18 @@ _LAST_FILL_BYTES = 48 << 20
 CALL_CREDIT_SHARE = 0.75
 _LEASES_AT_ONCE = 3
 
-Branch = tuple[Owners, ...]
-"""Sources to try in order. Each is asked for the keys after those that the ones before it gave."""
+# After these, another shard may do what one did not. A limit or a cancel would hold there too.
+SHARD_TROUBLES = frozenset(
+    {
+        Cause.UNREACHABLE,
+        Cause.TIMEOUT,
+        Cause.DRAINING,
+        Cause.CUT_OFF,
+        Cause.NOT_OWNER,
+        Cause.STALE_EPOCH,
+        Cause.SHARD_BEHIND,
+    }
+)
 
 
 @dataclass(slots=True)
@@ -35,16 +47,42 @@ class Call:
     is_provisional: bool = False  # whether the caller asks again for what a get does not give
     start: int = 0  # the number of the caller's keys before these, which are done already
     is_final: bool = True  # whether a miss ends the call
+    tenant: str = ""  # A member fetches for this tenant.
+    after: Cause | None = None  # why the source before this one gave less, if a fault was why
+    fell_short: Cause | None = None  # likewise for this one, once it has run
 
 
-def plan(call: Call, owners: Owners, local: Owners | None) -> list[Branch]:
-    """Return the branches of a call. They run at the same time, and the longest prefix counts."""
-    if local is None:
-        return [(owners,)]
-    if call.is_fill:
-        return [(local,), (owners,)]
-    # The keys after a miss in a provisional get may be another chain's, and stored locally.
-    return [(local,)] if call.is_provisional else [(local, owners)]
+class PartSource(Protocol):
+    """Somewhere to read or store blocks: one server, or a fleet."""
+
+    @property
+    def searches(self) -> bool:
+        """Whether `parts` waits for servers."""
+
+    def takes_over(self, after: Cause | None, done: int) -> bool:
+        """Whether to ask this source, when those before it gave `done` blocks and ended so."""
+
+    def parts(self, call: Call, keys: bytes) -> PartGroups:
+        """Yield the keys' parts in order of their first key, grouped as by `Owners.all_shards`."""
+
+
+Branch = tuple[PartSource, ...]
+"""Sources to try in order. Each is asked for the keys after those that the ones before it gave."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """A `PartSource` that is asked only if the one before it fell short for one of `causes`."""
+
+    source: PartSource
+    causes: frozenset[Cause] = SHARD_TROUBLES
+    searches = True
+
+    def takes_over(self, after: Cause | None, done: int) -> bool:
+        return after in self.causes
+
+    def parts(self, call: Call, keys: bytes) -> PartGroups:
+        return self.source.parts(call, keys)
 
 
 def lease_blocks(

@@ -40,6 +40,8 @@ class ClientContext:
     pool: ThreadPool
     ledger: Ledger | None = None  # None unless mutations are retried
     scheduler: Scheduler = SYSTEM
+    may_attach: Callable[[], bool] = lambda: True  # asked at each new connection
+    hello: Callable[[bytes], messages.Hello] = messages.Hello  # makes it from the client's id
 
     def deadline(self) -> Deadline:
         return Deadline.after(self.timeout_s, self.scheduler)
@@ -70,6 +72,8 @@ class ShardConnection:
     def _reset(self, breaker: Breaker) -> None:
         self.breaker = breaker
         self.is_dialing = False
+        self.welcome: messages.Welcome | None = None  # of the latest session
+        self.is_member = False
         self.refusal: Cause | None = None  # the last lease's refusal, if it is likely to last
         self._lock = threading.RLock()
         self._wakeup: Future[None] = Future()  # Setting this ends the dialer's pause.
@@ -237,6 +241,8 @@ class ShardConnection:
             with self._lock:
                 if self._session and self._session.welcome.generation != session.welcome.generation:
                     self._unreleased.clear()
+                self.is_member = messages.LOCATIONS in session.welcome.features
+                self.welcome = session.welcome
                 self._session, closed, self.refusal = session, self._closed, None
                 self.breaker.succeeded(self._now())
                 # The attachment's callback may have fired before `_session` was this session.
@@ -284,13 +290,13 @@ class ShardConnection:
         deadline = context.deadline()
         control = context.network.control(self._locate(), _weakly(self.dial))
         try:
-            welcome = deadline.wait(control.ask(messages.Hello(self._client_id), messages.Welcome))
+            welcome = deadline.wait(control.ask(context.hello(self._client_id), messages.Welcome))
             if context.ledger:
                 context.ledger.check_retention(welcome.retention_ms / 1000, control.address)
             if previous and attachment and previous.welcome.generation != welcome.generation:
                 attachment.close()
                 attachment = None
-            if attachment is None and context.data_path != "tcp":
+            if attachment is None and context.data_path != "tcp" and context.may_attach():
                 attachment = self._attach(control, deadline)
         except BaseException:
             control.close()

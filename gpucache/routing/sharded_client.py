@@ -1,4 +1,4 @@
-"""The entry to routing, which sends each request to the shards that own its keys. Any thread."""
+"""The entry to routing, which sends each request to the shards that it concerns. Any thread."""
 
 import contextlib
 import dataclasses
@@ -12,25 +12,33 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucache.base.deadline import Deadline
 from gpucache.base.threads import JobQueue
-from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
+from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, prefix_length
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
-from gpucache.routing.backfill import Backfills
 from gpucache.routing.executor import Executor
-from gpucache.routing.lookup import MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS, Lookup, Sources, batches
+from gpucache.routing.fleet import Fleet
+from gpucache.routing.local import LocalServer, ReadThrough
+from gpucache.routing.locator import Locator
+from gpucache.routing.lookup import MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS, Lookup, Sources
 from gpucache.routing.mutation import Mutation
-from gpucache.routing.owners import OneServer, Owners, ShardPart, counted
-from gpucache.routing.plan import Call, plan
+from gpucache.routing.owners import OneServer, Owners, PartGroups, ShardPart, batches, counted
+from gpucache.routing.plan import SHARD_TROUBLES, Branch, Call, Fallback
+from gpucache.routing.routes import NOBODY, split
+from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.messages import Purpose
 
 T = TypeVar("T")
 _Tell = Callable[[ShardPart, EngineBlockContract, Deadline], int]  # It counts the confirmed keys.
 # Of the local server and the fleet, the one that is asked first gets this share of the timeout.
 _FIRST_SHARE = 0.6
+# After these, a get reads from the holders what its local member could not fetch.
+_FETCH_TROUBLES = SHARD_TROUBLES | {Cause.FULL, Cause.LEASE_LOST, Cause.CORRUPT}
 
 
 class ShardedClient:
@@ -43,7 +51,7 @@ class ShardedClient:
     """
 
     def __init__(
-        self, owners: Owners, context: ClientContext, local: OneServer | None = None
+        self, owners: Fleet | OneServer, context: ClientContext, local: LocalServer | None = None
     ) -> None:
         self.recorder = context.recorder
         self.network = context.network
@@ -53,13 +61,12 @@ class ShardedClient:
         self._local = local
         self._sources: list[Owners] = [local, owners] if local else [owners]
         self._lookups = JobQueue(self.pool, MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS)
-        self._backfills = Backfills(local, owners, context) if local else None
+        self._far = Locator(owners, context) if isinstance(owners, Fleet) else owners
+        self._askers: list[OneServer | Locator] = [local, self._far] if local else [self._far]
+        self._is_one_server = local is None and isinstance(owners, OneServer)
         _open_clients.add(self)
         try:
-            for source, deadline in zip(self._sources, self._source_deadlines(), strict=True):
-                source.connect(deadline)
-            if local:
-                local.check_in_no_fleet()
+            self._connect()
         except BaseException:
             self.close()
             raise
@@ -79,9 +86,13 @@ class ShardedClient:
 
     def transfer(self, call: Call, keys: bytes) -> Executor:
         """Prepare a put of the missing blocks, or a get of the stored prefix."""
-        backfills = self._backfills
-        backfill = functools.partial(backfills.request, call.contract) if backfills else None
-        return Executor(plan(call, self._owners, self._local), call, keys, self.pool, backfill)
+        branches: list[Branch] = [(self._far,)] if self._is_one_server else self._plan(call, keys)
+        return Executor(branches, call, keys, self.pool)
+
+    def register(self, contract: EngineBlockContract) -> None:
+        """Let a local member fetch this contract's blocks as soon as a lookup has found them."""
+        if self._local:
+            self._local.register(contract)
 
     def credit_bytes(self) -> int:
         """How much this client's leases may surely hold at once on each connected server."""
@@ -89,12 +100,30 @@ class ShardedClient:
         return min((shard.credit_bytes for shard in shards), default=sys.maxsize)
 
     def invalidate(self, contract: EngineBlockContract, keys: bytes) -> int:
-        """Return how many keys were confirmed by their owner, and by the local server if any."""
-        return self._tell_everywhere(_invalidate, contract, keys)
+        """Return how many keys their owners confirmed, and a local server that is no member."""
+        outsider = None if self._has_local_member() else self._local
+        deadlines = self._source_deadlines() if outsider else [self.deadline()]
+        # The fleet comes first, or a get could copy a block to the local server again.
+        if isinstance(self._owners, Fleet):
+            confirmed = self._invalidate_in(self._owners, contract, keys, deadlines[0])
+        else:
+            parts = self._owners.parts(None, keys)
+            confirmed = self._tell(_invalidate, parts, contract, keys, deadlines[0])
+        if outsider:
+            parts = outsider.parts(None, keys)
+            confirmed &= self._tell(_invalidate, parts, contract, keys, deadlines[1])
+        return int(confirmed.sum())
 
     def touch(self, contract: EngineBlockContract, keys: bytes) -> None:
-        """Record a use of the chain with its keys' owners, and with the local server if any."""
-        self._tell_everywhere(_touch, contract, keys)
+        """Record a use of the chain with a local member, or else wherever its blocks are."""
+        for source, deadline in zip(self._askers, self._source_deadlines(), strict=True):
+            if isinstance(source, OneServer):
+                self._tell(_touch, source.parts(None, keys), contract, keys, deadline)
+            elif not self._has_local_member() and (
+                search := source.search(Query([contract], keys, Purpose.PUT, 0), deadline)
+            ):
+                parts = source.fleet.part_groups(search.routes, keys, split(search.holders[0]))
+                self._tell(_touch, parts, contract, keys, deadline)
 
     def operate(self, request: messages.Message, expects: type[T]) -> T:
         """Send an operator's request to the one server, or raise `Unavailable`."""
@@ -141,26 +170,82 @@ class ShardedClient:
 
     def close(self) -> None:
         _open_clients.discard(self)
-        if self._backfills:
-            self._backfills.close()
         for source in self._sources:
             source.close()
         self.pool.close()
 
-    def _tell_everywhere(self, tell: _Tell, contract: EngineBlockContract, keys: bytes) -> int:
-        """Return how many keys every source confirmed."""
-        everywhere = np.ones(len(keys) // KEY_BYTES, np.bool_)
-        # The fleet comes first, or a backfill could copy a block to the local server again.
-        for source, deadline in zip(reversed(self._sources), self._source_deadlines(), strict=True):
-            confirmed = np.zeros_like(everywhere)
-            source.await_refresh(deadline)
-            with contextlib.closing(source.part_groups(keys)) as part_groups:
-                for parts in part_groups:
-                    jobs = [functools.partial(tell, part, contract, deadline) for part in parts]
-                    for part, count in zip(parts, self.pool.run(jobs), strict=True):
-                        confirmed[part.first(count)] = True
-            everywhere &= confirmed
-        return int(everywhere.sum())
+    def _connect(self) -> None:
+        deadlines, owners = self._source_deadlines(), self._owners
+        if self._local:
+            self._local.connect(deadlines[0])
+            self._local.check_kind(in_front_of_fleet=isinstance(owners, Fleet))
+        if isinstance(owners, Fleet) and self._local and self._local.member_name:
+            owners.has_members = True
+            owners.connect(deadlines[-1], dials=False)
+        else:
+            owners.connect(deadlines[-1])
+
+    def _has_local_member(self) -> bool:
+        name = self._local.member_name if self._local else None
+        return name is not None and isinstance(self._owners, Fleet) and self._owners.lists(name)
+
+    def _plan(self, call: Call, keys: bytes) -> list[Branch]:
+        """Return the branches of a call. They run at once, and the longest prefix counts."""
+        far, local = self._far, self._local
+        stores: Branch = (far,)
+        if call.is_fill and isinstance(far, Locator) and far.fleet.has_members:
+            stores = (far, Fallback(far))  # Another member can take what one did not.
+        if local is None or (local.member_name and not self._has_local_member()):
+            return [stores]
+        # The keys after a miss in a provisional get may be another chain's, and stored locally.
+        if call.is_provisional and not call.is_fill:
+            return [(local,)]
+        if local.member_name:
+            causes = SHARD_TROUBLES if call.is_fill else _FETCH_TROUBLES
+            return [(local, Fallback(far, causes), *stores[1:])]
+        if call.is_fill:
+            return [(local,), stores]
+        through = ReadThrough(local, far, self._count_far, keys, self._context)
+        return [(local, through, through.rest)]
+
+    def _count_far(self, contract: EngineBlockContract, keys: bytes, deadline: Deadline) -> int:
+        lookup = Lookup([(self._far, deadline)], self._context, [contract], keys)
+        return prefix_length(lookup.run() != 0)
+
+    def _invalidate_in(
+        self, fleet: Fleet, contract: EngineBlockContract, keys: bytes, deadline: Deadline
+    ) -> NDArray[np.bool_]:
+        """An owner that is a member passes the invalidation on to all the others."""
+        fleet.await_refresh(deadline)
+        if (routes := fleet.routes()) is None:
+            return np.zeros(len(keys) // KEY_BYTES, np.bool_)
+        owners, standbys = routes.keepers(keys)
+        parts = fleet.part_groups(routes, keys, split(owners))
+        confirmed = self._tell(_invalidate, parts, contract, keys, deadline)
+        if fleet.has_members and not confirmed.all():
+            # The blocks of an owner that is down are still served. A standby can remove them, but
+            # cannot confirm it.
+            is_down = ~fleet.may_hold(routes)[owners] & ~confirmed & (standbys != owners)
+            parts = fleet.part_groups(routes, keys, split(np.where(is_down, standbys, NOBODY)))
+            self._tell(_invalidate, parts, contract, keys, deadline)
+        return confirmed
+
+    def _tell(
+        self,
+        tell: _Tell,
+        part_groups: PartGroups,
+        contract: EngineBlockContract,
+        keys: bytes,
+        deadline: Deadline,
+    ) -> NDArray[np.bool_]:
+        """Return which of the keys their parts' shards confirmed."""
+        confirmed = np.zeros(len(keys) // KEY_BYTES, np.bool_)
+        with contextlib.closing(part_groups):
+            for parts in part_groups:
+                jobs = [functools.partial(tell, part, contract, deadline) for part in parts]
+                for part, count in zip(parts, self.pool.run(jobs), strict=True):
+                    confirmed[part.first(count)] = True
+        return confirmed
 
     def _source_deadlines(self) -> list[Deadline]:
         """Give the first of two sources an earlier deadline, so that its hang leaves some time."""
@@ -168,13 +253,15 @@ class ShardedClient:
         return [deadline.share(_FIRST_SHARE), deadline] if self._local else [deadline]
 
     def _lookup(self, contracts: Sequence[EngineBlockContract], keys: bytes) -> Lookup:
-        sources = list(zip(self._sources, self._source_deadlines(), strict=True))
-        return Lookup(sources, self._context, contracts, keys)
+        sources = list(zip(self._askers, self._source_deadlines(), strict=True))
+        has_member = self._local is not None and self._has_local_member()
+        return Lookup(sources, self._context, contracts, keys, has_member)
 
     def _after_fork(self) -> None:
         context = self._context
-        parts = (self.recorder, *self._sources, context.network, context.ledger, self._backfills)
-        for part in (*parts, self._lookups, self.pool):
+        parts = (self.recorder, *self._sources, context.network, context.ledger)
+        locator = self._far if isinstance(self._far, Locator) else None
+        for part in (*parts, locator, self._lookups, self.pool):
             if part is not None:
                 part.after_fork()
 

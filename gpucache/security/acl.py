@@ -10,6 +10,9 @@ from gpucache.base.sizes import Size
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
+MEMBER_PREFIX = "gpucache://member/"  # This and a shard's name are that member's identity.
+NO_TENANT = ""  # A member connects as no tenant, and names one in each request.
+
 
 class Permission(StrEnum):
     """A kind of request that an ACL entry can allow."""

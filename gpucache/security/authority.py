@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gpucache.errors import AuthenticationError
-from gpucache.transport.control.tls import OWN_CA_ORGANIZATION, SHARD_NAME, Credentials
+from gpucache.security.acl import MEMBER_PREFIX
+from gpucache.transport.control.tls import OWN_CA_ORGANIZATION, SHARD_NAME, Credentials, read_pem
 
 _LIFETIME = datetime.timedelta(days=3650)
 OWN_SERVER_LIFETIME = datetime.timedelta(days=90)
@@ -82,6 +83,13 @@ class Authority:
         names = x509.SubjectAlternativeName([x509.DNSName(SHARD_NAME)])
         return self._issue(SHARD_NAME, lifetime, usage, names)
 
+    def member_credentials(self, name: str, lifetime: datetime.timedelta | None = None) -> bytes:
+        """Issue a server's credentials, with which it can also prove its name to other shards."""
+        usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        identity = x509.UniformResourceIdentifier(MEMBER_PREFIX + name)
+        names = x509.SubjectAlternativeName([x509.DNSName(SHARD_NAME), identity])
+        return self._issue(SHARD_NAME, lifetime, x509.ExtendedKeyUsage(usages), names)
+
     def with_own_chain(self, credentials: bytes) -> bytes:
         """Keep the credentials' key and certificate, and put this CA's chain after them."""
         key = serialization.load_pem_private_key(credentials, None)
@@ -135,6 +143,19 @@ def identity_of(certificate: x509.Certificate) -> str:
         str(each.value) for each in certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     ]
     return names[0] if names else ""
+
+
+def is_member_certificate(credentials: Credentials, name: str) -> bool:
+    """Whether other shards would take a client with these credentials for the member `name`."""
+    try:
+        certificate = x509.load_pem_x509_certificate(read_pem(credentials.certificate))
+        with contextlib.suppress(x509.ExtensionNotFound):
+            usages = certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+            if ExtendedKeyUsageOID.CLIENT_AUTH not in usages:
+                return False
+        return identity_of(certificate) == MEMBER_PREFIX + name
+    except (ValueError, x509.InvalidVersion, x509.DuplicateExtension):
+        return False
 
 
 def lifetime_of(certificate: x509.Certificate) -> datetime.timedelta:

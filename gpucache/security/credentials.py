@@ -15,6 +15,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 
 from gpucache.base.files import write_atomically
 from gpucache.errors import ConfigError, Error
+from gpucache.security.acl import MEMBER_PREFIX
 from gpucache.security.authority import Authority, key_id, lifetime_of
 from gpucache.security.revocations import Issued, IssuedKey, Revocation, Revocations
 from gpucache.security.state_directory import State
@@ -127,7 +128,8 @@ def revoke_certificate(state: State, path: Path) -> Revocations:
                 f"{path} is a CA's certificate; give a client's, or take the CA out of the "
                 "server's credentials"
             )
-    if (record := IssuedKey.of(certificate)).identity == SHARD_NAME:
+    record = IssuedKey.of(certificate)
+    if record.identity == SHARD_NAME or record.identity.startswith(MEMBER_PREFIX):
         raise _not_a_client(str(path))
     return revoke(state, Revocation(record.identity, record.key))
 
@@ -212,6 +214,8 @@ def _reissue(state: State, authority: Authority, file: _CredentialsFile) -> None
     lifetime = lifetime_of(file.certificate)
     if file.kind == "client":
         state.write_client(authority, file.name, lifetime)
+    elif file.kind == "shard":
+        write_atomically(file.path, authority.member_credentials(file.name, lifetime))
     else:
         write_atomically(file.path, authority.server_credentials(lifetime))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpucache.errors import Cause, Fault
-from gpucache.security.acl import AclEntry, Permission, TenantLimits
+from gpucache.security.acl import MEMBER_PREFIX, NO_TENANT, AclEntry, Permission, TenantLimits
 from gpucache.security.revocations import Revocations
 
 
@@ -40,17 +40,28 @@ class HotSecurity:
 
     def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         self._buckets: dict[str, list[_Bucket | None]] = {}
+        self._members: dict[str, AclEntry] = {}
         self.configure(acl, rates)
         self.set_revocations(Revocations())
 
     def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         """Replace the ACL and the limits. Buckets keep their levels, so a reload refills none."""
         self._acl = {entry.identity: entry for entry in acl}
-        self.tenant_count = len({entry.tenant for entry in self._acl.values()})
+        self.tenants = frozenset(entry.tenant for entry in self._acl.values())
+        self.tenant_count = len(self.tenants)
         self._rates, earlier, self._buckets = rates, self._buckets, {}
         for tenant, each in rates.items():
             both = (each.items_per_second, each.bytes_per_second)
             self._buckets[tenant] = list(map(_bucket, both, earlier.get(tenant, (None, None))))
+
+    def set_members(self, names: Iterable[str]) -> None:
+        """Admit these shards as members, in place of the earlier ones. Members have no rate."""
+        identities = (MEMBER_PREFIX + name for name in names)
+        reads = frozenset({Permission.READ})
+        self._members = {each: AclEntry(each, NO_TENANT, reads) for each in identities}
+
+    def is_member(self, identity: str) -> bool:
+        return identity in self._members
 
     def set_revocations(self, revocations: Revocations) -> None:
         self.revocations = revocations
@@ -69,8 +80,10 @@ class HotSecurity:
             why = "has been revoked; use another"
         elif key in self._revoked_keys:
             why = "has a certificate that was revoked; get credentials with a new key"
-        elif entry := self._acl.get(identity):
+        elif entry := self._members.get(identity) or self._acl.get(identity):
             return entry
+        elif identity.startswith(MEMBER_PREFIX):
+            why = "is no member of this server's fleet, or this server has no member certificate"
         else:
             why = "is not in the server's ACL; add it there"
         raise Fault(Cause.DENIED, f"the identity {identity!r:.200} {why}")

@@ -99,7 +99,7 @@ class State(StateDirectory):
         """Issue credentials for a server elsewhere, which then needs no copy of the CA's key."""
         check_name(name)
         with self._issuing(path := self.shard_credentials_file(name)) as authority:
-            write_atomically(path, authority.server_credentials())
+            write_atomically(path, authority.member_credentials(name))
         return path
 
     @contextlib.contextmanager

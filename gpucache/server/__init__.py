@@ -9,8 +9,9 @@ below them:
 - `access` applies changed credentials and ACLs, and keeps the audit log.
 
 Beside `connections`, `membership` follows the fleet's directory, `snapshot_reader` reads the
-snapshots that operators send, and `monitoring` reports on the server. Worker threads copy bytes and
-make blocking calls, and leave every decision to the trio thread.
+snapshots that operators send, `peers` deals with the fleet's other members, and `monitoring`
+reports on the server. Worker threads copy bytes and make blocking calls, and leave every decision
+to the trio thread.
 
 The rest is small and shared: `signal` wakes tasks, `logs`, `error_counts` and `latencies` record
 what happened, `quotas` turns settings into the store's quotas, and `systemd` reports to systemd.

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import resource
+import secrets
 import signal
 import socket
 import time
@@ -16,7 +17,6 @@ import msgspec
 import trio
 
 from gpucache.base.sizes import format_size
-from gpucache.membership.ownership_table import SlotChange
 from gpucache.membership.snapshot import Snapshot
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_bytes
@@ -35,6 +35,8 @@ from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
 from gpucache.server.monitoring import status
 from gpucache.server.monitoring.tenant_status import describe_tenants
+from gpucache.server.peers import service
+from gpucache.server.peers.locations import BYTES_PER_LOCATION
 from gpucache.server.quotas import quotas_of
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
@@ -102,12 +104,16 @@ class Server:
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
         devices = open_gpus(settings.gpus, settings.gpu_memory)
         cold_staging_bytes, cold_index_bytes = memory_needs(settings.cold)
+        as_member = service.member_credentials(settings)
         self._budget = budget = MemoryBudget.plan(
             settings.host_memory,
             settings.gpu_memory * len(devices),
-            lane_workers.STAGING_BYTES + cold_staging_bytes,
+            lane_workers.STAGING_BYTES
+            + cold_staging_bytes
+            + (service.STAGING_BYTES if as_member else 0),
             headroom(),
-            cold_index_bytes,
+            cold_index_bytes + (service.INDEX_BYTES if as_member else 0),
+            service.INDEX_BYTES_PER_HOST_BLOCK if as_member else 0,
         )
         self._errors = ErrorCounts()
         self._segments, self._promotions, self._progress = Signal(), Signal(), Signal()
@@ -131,7 +137,7 @@ class Server:
                 self._state.path / "last-snapshot.toml",
                 self._store,
                 self._errors,
-                self._slots_changed,
+                is_member=as_member is not None,
             )
         self._ownership = (
             self._membership.ownership if self._membership else Ownership("", self._store)
@@ -141,6 +147,18 @@ class Server:
             self._cold = ColdTier(
                 settings, timings, self._store, self._memory, budget, self._progress, self._errors
             )
+            self._ownership.watch(
+                functools.partial(self._cold.follow_epoch, is_member=bool(as_member))
+            )
+        cold, generation = self._cold.requests if self._cold else None, secrets.token_bytes(16)
+        self._peers = None
+        if as_member:
+            parts = (self._store, self._ownership, cold, self._memory, budget)
+            self._peers = service.PeerService(
+                as_member, timings.peer_timeout_s, generation, *parts, self._progress, self._errors
+            )
+            if self._cold is not None:
+                self._cold.watch_packs(self._peers.member.note_pack)
         security = HotSecurity(settings.acl, settings.tenants)
         self._sessions = Sessions(self._store, security)
         self._access = AccessReloader(
@@ -154,7 +172,9 @@ class Server:
             os.fsencode(self._socket_path),
             seal_lanes=settings.seal_lanes,
             ownership=self._ownership,
-            cold=self._cold.requests if self._cold else None,
+            cold=cold,
+            peers=self._peers.member if self._peers else None,
+            generation=generation,
             replies=ReplyCache(settings.retry_seconds),
             ticket_ttl_s=timings.ticket_ttl_s,
         )
@@ -211,6 +231,8 @@ class Server:
                     nursery.start_soon(serve_endpoints)
                 if self._membership is not None:
                     nursery.start_soon(self._membership.follow)
+                if self._peers is not None:
+                    nursery.start_soon(self._peers.run)
                 for tier in self._store.blocks.tiers.values():
                     nursery.start_soon(self._memory.keep_segments, tier, self._segments)
                 nursery.start_soon(self._suspension.run)
@@ -290,7 +312,9 @@ class Server:
 
     async def _expire_and_clean_up(self) -> None:
         while True:
-            await trio.sleep(_CLEANUP_PAUSE_S if self._store.cleanup.step() else _TICK_S)
+            self._store.sweep.step()
+            has_more = self._store.cleanup.step() or self._store.sweep.pending
+            await trio.sleep(_CLEANUP_PAUSE_S if has_more else _TICK_S)
             self._store.expire(trio.current_time())
 
     async def _drain(self) -> None:
@@ -309,14 +333,12 @@ class Server:
         self._promotions.notify()
         self._progress.notify()
 
-    def _slots_changed(self, change: SlotChange) -> None:
-        if self._cold is not None:
-            self._cold.follow_epoch(change)
-
     def _status(self) -> Status:
         store, moved = self._store, self._store.promotions.moved
         keyspaces = [each for each in store.blocks.keyspaces if each.blocks or each.asked_blocks]
         holders, blocks = list(store.holders), len(store.blocks.index)
+        peers = self._peers.member.describe(trio.current_time()) if self._peers else None
+        location_bytes = peers.locations * BYTES_PER_LOCATION if peers else 0
         return Status(
             address=str(self._address),
             metrics_address=str(self._endpoints_address) if self._endpoints_address else None,
@@ -335,7 +357,7 @@ class Server:
             demoted_blocks=moved[HOST],
             leases=sum(len(holder.leases) for holder in holders),
             tiers=status.describe_tiers(store, self._budget),
-            budget=status.describe_budget(self._budget, blocks),
+            budget=status.describe_budget(self._budget, blocks, location_bytes),
             tenants=describe_tenants(store.blocks, store.credits),
             contract_count=len(keyspaces),
             contracts=status.describe_contracts(keyspaces),
@@ -348,6 +370,7 @@ class Server:
             security=self._access.describe(),
             shortfalls=dict(self._dispatcher.shortfalls),
             errors=dict(self._errors.counts),
+            peers=peers,
         )
 
     def _log_start(self) -> None:

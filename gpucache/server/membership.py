@@ -1,7 +1,6 @@
 """Keeps a shard's Ownership in step with its fleet's directory. Trio thread."""
 
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
 
 import trio
@@ -17,8 +16,6 @@ from gpucache.server.requests.ownership import Ownership
 from gpucache.server.signal import Signal, from_any_thread
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire.status import MembershipStatus
-
-_SWEEP_PAUSE_S = 0.002  # between two steps, so that a request can finish its turns of the loop
 
 
 class Membership:
@@ -36,16 +33,17 @@ class Membership:
         last_seen: Path,
         store: MemoryStore,
         errors: ErrorCounts,
-        on_change: Callable[[SlotChange], None],
+        *,
+        is_member: bool,
     ) -> None:
-        self.ownership = Ownership(name, store, self._announce, self._read_directory_soon)
+        self.ownership = Ownership(name, store, self._read_directory_soon, is_member=is_member)
+        self.ownership.watch(self._announce)
         self._directory = open_directory(location)
         self._last_seen = last_seen
         self._sweep = store.sweep
         self._errors = errors
         self._trouble: str | None = None
         self._changed = Signal()
-        self._on_change = on_change
         self._follower: Follower | None = None
 
     def start(self) -> None:
@@ -77,9 +75,6 @@ class Membership:
             while True:
                 notified = self._changed.next
                 await self._save()
-                while self._sweep.pending:
-                    self._sweep.step()
-                    await trio.sleep(_SWEEP_PAUSE_S)
                 await notified.wait()
 
     def describe(self) -> MembershipStatus:
@@ -118,7 +113,6 @@ class Membership:
             100 * change.lost.mean(),
         )
         self._changed.notify()
-        self._on_change(change)
 
     def _read_directory_soon(self) -> None:
         if self._follower is not None:

@@ -13,6 +13,7 @@ class Timings:
     authenticate_s: float = 10.0  # from a new connection to the proof of who it is
     stall_s: float = 10.0  # for a half-sent frame or lane record, or an unread reply
     ticket_ttl_s: float = 10.0
+    peer_timeout_s: float = 6.0  # for another member's reply, which may wait 5 s for its cold tier
     stop_grace_s: float = 2.0  # for leases to end after SIGTERM
     access_poll_s: float = 0.25  # between two reads of the credentials and the revocations
     audit_window_s: float = 10.0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpucache.contract import prefix_length
 from gpucache.store import eviction
 from gpucache.store.index import Index
-from gpucache.store.keyspaces import Keyspace, Keyspaces
+from gpucache.store.keyspaces import Keyspace, Keyspaces, keys_of
 from gpucache.store.segments import HOST, Segment, SlotPool, TierId, TierSize
 from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
@@ -41,11 +41,23 @@ class Blocks:
         }
         self.held_by_server = NO_ROWS
         self.gpu_suspended = False  # While it is true, blocks on a GPU are kept but not found.
+        self.evicted_stamp = 0  # of the oldest block in the latest eviction
+        self._watchers: list[Callable[[Keyspace, bytes], None]] = []
         self._recent_chains: dict[bytes, Rows] = {}  # by first name, oldest first
 
     @property
     def evicted(self) -> int:
         return sum(each.evicted_blocks for each in self.tenants.values())
+
+    def watch(self, watcher: Callable[[Keyspace, bytes], None]) -> None:
+        """Have `watcher` told the keys of all blocks that are published or dropped from now on."""
+        self._watchers.append(watcher)
+
+    def listed(self, first_row: int, count: int) -> Iterator[tuple[Keyspace, bytes]]:
+        """The keys of the blocks in these rows, by keyspace."""
+        return self._by_keyspace(
+            first_row + np.flatnonzero(self.slots.keyspace[first_row : first_row + count])
+        )
 
     def stored_prefix(self, names: Names) -> Rows:
         """The rows of the names before the first that is missing."""
@@ -164,6 +176,14 @@ class Blocks:
         np.maximum.at(self.slots.stamp, rows, stamps)
         self._requeue(rows)
 
+    def age(self, rows: Rows, stamp: int) -> None:
+        """Make a chain's held blocks at least as old as `stamp`, and its tail the oldest."""
+        stamps = stamp - np.arange(len(rows))
+        np.minimum.at(self.slots.stamp, rows, stamps)
+        for segment_id in self.slots.count_by_segment(rows):
+            if segment := self.segment(segment_id):
+                segment.stamp = min(segment.stamp, int(stamps[-1]))
+
     def publish(self, keyspace: Keyspace, names: Names, rows: Rows) -> None:
         """Make held, filled slots visible. A name that is taken keeps the block that it has."""
         won = self.index.add(names, rows) == rows
@@ -172,10 +192,15 @@ class Blocks:
         keyspace.blocks += count
         tenant.stored_blocks += count
         tenant.written_bytes += count * keyspace.contract.block_bytes
+        for watcher in self._watchers:
+            watcher(keyspace, keys_of(names[won]))
 
     def drop(self, rows: Rows, *, evicted: bool = False) -> None:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
         self.index.remove(rows)
+        for watcher in self._watchers:
+            for keyspace, keys in self._by_keyspace(rows):
+                watcher(keyspace, keys)
         for keyspace_id, count in Counter(self.slots.keyspace[rows].tolist()).items():
             keyspace = self.keyspaces.by_id[keyspace_id]
             keyspace.blocks -= count
@@ -185,6 +210,8 @@ class Blocks:
         self._free_unused(rows)
 
     def evict(self, rows: Rows) -> None:
+        if len(rows):
+            self.evicted_stamp = int(self.slots.stamp[rows].min())
         self.drop(rows, evicted=True)
 
     def relocate(self, sources: Rows, targets: Rows) -> None:
@@ -200,6 +227,11 @@ class Blocks:
         """Drop the segment's blocks, and never use its slots again."""
         self.drop(segment.rows[self.slots.keyspace[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
+
+    def _by_keyspace(self, rows: Rows) -> Iterator[tuple[Keyspace, bytes]]:
+        ids = self.slots.keyspace[rows]
+        for each in sorted(set(ids.tolist())):
+            yield self.keyspaces.by_id[each], keys_of(self.slots.name[rows[ids == each]])
 
     def _evict_for_quota(self, tier: Tier, pool: SlotPool, count: int, before: int | None) -> int:
         """Evict the tenant's blocks until `count` more fit its quota. Returns how many do."""

@@ -25,23 +25,23 @@ class Credits:
         # A configured size is a subclass of int, which the wire's encoder refuses.
         return most_bytes if own is None else min(int(own), most_bytes)
 
-    def allows_another_lease(self, holder: Holder) -> bool:
-        return all(credit.leases < limit.leases for credit, limit in self._bounded(holder))
+    def allows_another_lease(self, holder: Holder, tenant: str) -> bool:
+        return all(credit.leases < limit.leases for credit, limit in self._bounded(holder, tenant))
 
     def blocks_allowed(self, lease: Lease) -> int:
         """How many more blocks the lease may hold."""
-        size = lease.block_bytes
-        left = (credit.blocks_left(limit, size) for credit, limit in self._bounded(lease.holder))
+        size, bounded = lease.block_bytes, self._bounded(lease.holder, lease.keyspace.tenant)
+        left = (credit.blocks_left(limit, size) for credit, limit in bounded)
         return max(0, min(self._limits.lease_bytes // size - len(lease.rows), *left))
 
     def charge(self, lease: Lease, *, leases: int = 0, blocks: int = 0) -> None:
-        for credit in (lease.holder.credit, self.by_tenant[lease.holder.tenant]):
+        for credit in (lease.holder.credit, self.by_tenant[lease.keyspace.tenant]):
             credit.leases += leases
             credit.blocks += blocks
             credit.size_bytes += blocks * lease.block_bytes
 
-    def _bounded(self, holder: Holder) -> list[tuple[Credit, Credit]]:
+    def _bounded(self, holder: Holder, tenant: str) -> list[tuple[Credit, Credit]]:
         limit = self._limits.tenant
-        if (own := self._tenants[holder.tenant].quota.leased_bytes) is not None:
+        if (own := self._tenants[tenant].quota.leased_bytes) is not None:
             limit = Credit(limit.leases, limit.blocks, min(own, limit.size_bytes))
-        return [(holder.credit, self._limits.holder), (self.by_tenant[holder.tenant], limit)]
+        return [(holder.credit, self._limits.holder), (self.by_tenant[tenant], limit)]

@@ -11,7 +11,7 @@ import secrets
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucache.store.slots import NAME, Names, Rows
+from gpucache.store.slots import Names, Rows
 
 _WAYS = 8
 _ROW_BITS = 26  # An entry is a hash, with the row plus one in these low bits. 0 is no entry.
@@ -24,10 +24,10 @@ Hashes = NDArray[np.int64]
 
 
 class Index:
-    """The row of each committed block. Only Blocks changes it, on the trio thread.
+    """The row of each committed block, or of each location. It is used on the trio thread.
 
-    `names` is the `name` column of the slots, which `add` writes. The table has a place for every
-    row, so adding never fails. It never shrinks.
+    `names` is the rows' column of names, which `add` writes. The table has a place for every row,
+    so adding never fails. It never shrinks.
     """
 
     def __init__(self, names: Names) -> None:
@@ -39,7 +39,7 @@ class Index:
         self._table = np.zeros((most_buckets, _WAYS), np.int64)
         self._buckets = _FIRST_BUCKETS
         # The factors are secret, so that no client can choose keys that share a bucket.
-        self._factors = np.frombuffer(secrets.token_bytes(2 * NAME.itemsize), np.int64)
+        self._factors = np.frombuffer(secrets.token_bytes(2 * names.itemsize), np.int64)
         self._overflow: dict[bytes, int] = {}
         self._overflow_by_hash = np.zeros(_OVERFLOW_MASK + 1, np.int32)
 

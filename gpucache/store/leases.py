@@ -97,6 +97,7 @@ class Lease:
     voided: set[bytes] = field(default_factory=set)
     missed: int = 0  # a pin's keys that were not stored, counted when it ends
     copies: int = 0  # the server's own copies that are under way
+    is_peers: bool = False  # It is a pin from which another member copies.
     expired: bool = False
     released: bool = False
 

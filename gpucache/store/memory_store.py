@@ -29,11 +29,12 @@ from gpucache.store.leases import (
 )
 from gpucache.store.promotion import Promotions
 from gpucache.store.segments import HOST, TierId, TierSize
-from gpucache.store.slots import Rows
+from gpucache.store.slots import Names, Rows
 from gpucache.store.tenants import Miss, Quota
 
 _STAMPS_PER_CHAIN = 1 << 20  # This is small enough that 63 bits of stamps last for years.
 _CHAINS_REMEMBERED = 256
+_LATELY_DIVISOR = 64  # "Lately" is this fraction of the time for which an unused block lasts.
 
 Reserved = tuple[int, Cause | None]  # how many keys are covered, and why not all
 
@@ -67,6 +68,7 @@ class MemoryStore:
         self.cleanup = Cleanup(self.blocks)
         self.credits = Credits(limits, self.blocks.tenants)
         self.draining = False
+        self.served_blocks = self.served_bytes = 0  # to other members
         self._on_promotions = on_promotions
         self._clock = 0
         self._active: dict[Lease, None] = {}  # oldest first
@@ -117,13 +119,38 @@ class MemoryStore:
             found = self.blocks.find(names) >= 0
             if elsewhere is not None:
                 elsewhere(keyspace, keys, found)
-            keyspace.asked_blocks += len(found)
-            keyspace.found_blocks += int(np.count_nonzero(found))
-            if missed := len(found) - int(np.count_nonzero(found)):
-                first = names[found.argmin()].tobytes()
-                self.blocks.tenants[tenant].note_lookup_misses(Miss.on(keyspace), missed, first)
+            self._count_lookup(keyspace, names, found)
             present &= found
         return present
+
+    def holds(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> NDArray[np.bool_]:
+        """For each key, whether its block can be found in memory. Nothing is counted or changed."""
+        if (keyspace := self.blocks.keyspaces.find(tenant, contract)) is None:
+            return np.zeros(len(keys) // KEY_BYTES, np.bool_)
+        return self.blocks.find(keyspace.names(keys)) >= 0
+
+    def count_lookup(
+        self,
+        tenant: str,
+        contract: EngineBlockContract,
+        keys: bytes,
+        found: NDArray[np.bool_],
+        *,
+        is_get: bool,
+    ) -> None:
+        """Count a search of the fleet. A get does not count again what its lookup has missed."""
+        if (keyspace := self.blocks.keyspaces.use(tenant, contract)) is not None:
+            names = keyspace.names(keys)
+            first = b"" if found.all() else names[found.argmin()].tobytes()
+            if not (is_get and (not first or self.blocks.tenants[tenant].was_counted(first))):
+                self._count_lookup(keyspace, names, found)
+
+    def _count_lookup(self, keyspace: Keyspace, names: Names, found: NDArray[np.bool_]) -> None:
+        keyspace.asked_blocks += len(found)
+        keyspace.found_blocks += int(np.count_nonzero(found))
+        if missed := len(found) - int(np.count_nonzero(found)):
+            tenant, first = self.blocks.tenants[keyspace.tenant], names[found.argmin()].tobytes()
+            tenant.note_lookup_misses(Miss.on(keyspace), missed, first)
 
     def missing(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> Sequence[int]:
         """The positions of the keys that a fill would have to store. Nothing is changed."""
@@ -191,19 +218,24 @@ class MemoryStore:
         is_fill: bool,
         shared: bool = False,
         follows: int = 0,
+        for_tenant: str = "",
     ) -> Lease:
-        """Begin an empty lease. `follows` is the lease whose chain this one's keys continue."""
+        """Begin an empty lease. `follows` is the lease whose chain this one's keys continue.
+
+        A holder that is another member has no tenant, and takes its pins `for_tenant`.
+        """
+        tenant = for_tenant or holder.tenant
         if number <= holder.newest_number:
             raise Fault(Cause.LEASE_LOST, f"lease {number} was used or released already")
         if self.draining:
             raise Fault(Cause.DRAINING, "the server is draining")
-        if not self.credits.allows_another_lease(holder):
+        if not self.credits.allows_another_lease(holder, tenant):
             raise Fault(Cause.BUSY, "this client or its tenant holds too many leases")
-        keyspace = self._keyspace(holder.tenant, contract, may_evict=is_fill)
+        keyspace = self._keyspace(tenant, contract, may_evict=is_fill)
         self._clock += _STAMPS_PER_CHAIN
         stamp = holder.chain_ends.pop(follows, self._clock)
         # A lease that is not shared is copied by the server, so a stuck client cannot keep it.
-        shared &= holder.attached and not self.blocks.tenants[holder.tenant].quarantine_is_full
+        shared &= holder.attached and not self.blocks.tenants[tenant].quarantine_is_full
         lease = Lease(
             holder, number, keyspace, is_fill, shared, stamp, now, now + self.limits.ttl_s
         )
@@ -217,7 +249,7 @@ class MemoryStore:
 
     def pin(self, lease: Lease, keys: bytes, *, counts_misses: bool = True) -> Cause | None:
         """Hold the stored prefix of `keys`. If only a part of it can be held, returns the cause."""
-        names, tenant = lease.keyspace.names(keys), self.blocks.tenants[lease.holder.tenant]
+        names, tenant = lease.keyspace.names(keys), self.blocks.tenants[lease.keyspace.tenant]
         rows = self.blocks.stored_prefix(names)
         stored = len(rows)
         if not counts_misses:
@@ -228,12 +260,19 @@ class MemoryStore:
         tenant.hit_blocks.update(self.blocks.count_by_tier(self._hold(lease, rows)))
         return Cause.BUSY if len(lease.rows) < stored else None
 
-    def extend_pin(self, lease: Lease, keys: bytes) -> Cause | None:
-        """Like `pin` with the same keys, for the blocks that the cold tier has refilled since."""
+    def pin_for_peer(self, lease: Lease, keys: bytes) -> Cause | None:
+        """Like `pin`, for a member that copies the blocks. It counts as no hit, and as no use."""
+        lease.is_peers = True
+        found = self.blocks.stored_prefix(lease.keyspace.names(keys))
+        return Cause.BUSY if len(self._hold(lease, found)) < len(found) else None
+
+    def extend_pin(self, lease: Lease, keys: bytes, source: str = "cold") -> Cause | None:
+        """Like `pin` with the same keys, for the blocks that have come from `source` since."""
         rows = self.blocks.stored_prefix(lease.keyspace.names(keys[len(lease.rows) * KEY_BYTES :]))
         held = len(self._hold(lease, rows))
         lease.missed = max(0, lease.missed - held)
-        self.blocks.tenants[lease.holder.tenant].hit_blocks["cold"] += held
+        if not lease.is_peers:
+            self.blocks.tenants[lease.keyspace.tenant].hit_blocks[source] += held
         return Cause.BUSY if held < len(rows) else None
 
     def reserve(self, lease: Lease, keys: bytes, now: float, *, may_wait: bool) -> Reserved | None:
@@ -345,7 +384,8 @@ class MemoryStore:
             return
         # Promotion starts after the read, because the two would compete for the link to the GPU.
         if (
-            lease.active
+            not lease.is_peers
+            and lease.active
             and not lease.is_fill
             and self.promotions.request(lease.keyspace, lease.rows, holder.gpu_tier)
         ):
@@ -399,16 +439,27 @@ class MemoryStore:
         self._active.pop(lease, None)
         if lease.copies or (lease.shared and not lease.released):
             return
+        if lease.is_peers:
+            self._note_copied(lease)
         self.blocks.unhold(lease.rows)
         self.credits.charge(lease, leases=-1, blocks=-len(lease.rows))
         if lease.expired:
             self._note_quarantine(lease, -1)
         if lease.missed:
-            self.blocks.tenants[lease.holder.tenant].missed_blocks[Miss.on(lease.keyspace)] += (
+            self.blocks.tenants[lease.keyspace.tenant].missed_blocks[Miss.on(lease.keyspace)] += (
                 lease.missed
             )
         del lease.holder.leases[lease.number]
         self.holders.forget_if_idle(lease.holder)
+
+    def _note_copied(self, pin: Lease) -> None:
+        """Another member has these blocks now, so they go next, unless they were in use lately."""
+        rows = pin.rows[pin.progress == CopyState.MOVED]
+        self.served_blocks += len(rows)
+        self.served_bytes += len(rows) * pin.block_bytes
+        oldest = self.blocks.evicted_stamp
+        lately = self._clock - (self._clock - oldest) // _LATELY_DIVISOR
+        self.blocks.age(rows[self.blocks.slots.stamp[rows] < lately], oldest)
 
     def _keyspace(self, tenant: str, contract: EngineBlockContract, *, may_evict: bool) -> Keyspace:
         keyspaces = self.blocks.keyspaces
@@ -420,7 +471,7 @@ class MemoryStore:
         return keyspace
 
     def _note_quarantine(self, lease: Lease, sign: int) -> None:
-        tenant = self.blocks.tenants[lease.holder.tenant]
+        tenant = self.blocks.tenants[lease.keyspace.tenant]
         tenant.quarantined_bytes += sign * len(lease.rows) * lease.block_bytes
 
     def _add_rows(self, lease: Lease, rows: Rows) -> None:
@@ -430,10 +481,11 @@ class MemoryStore:
     def _hold(self, pin: Lease, found: Rows) -> Rows:
         """Add to a pin as many of the blocks that continue it as its credit allows."""
         rows = found[: self.credits.blocks_allowed(pin)]
-        pin.keyspace.found_blocks += len(found)
-        self.blocks.tenants[pin.holder.tenant].read_bytes += len(rows) * pin.block_bytes
         self.blocks.hold(rows)
-        self._touch(pin.stamp - len(pin.rows), rows)
+        if not pin.is_peers:
+            pin.keyspace.found_blocks += len(found)
+            self.blocks.tenants[pin.keyspace.tenant].read_bytes += len(rows) * pin.block_bytes
+            self._touch(pin.stamp - len(pin.rows), rows)
         self._add_rows(pin, rows)
         self._granted(pin, len(pin.rows))
         return rows

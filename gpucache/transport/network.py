@@ -42,14 +42,25 @@ class Sockets:
     """
 
     def __init__(
-        self, tls: ClientTls, timeout_s: float, recorder: StatsRecorder, threads: ThreadPool
+        self,
+        tls: ClientTls,
+        timeout_s: float,
+        recorder: StatsRecorder,
+        threads: ThreadPool,
+        step_bytes: int | None = None,
     ) -> None:
         self._threads = threads
         self._tls = tls
+        self._step_bytes = step_bytes
         self._timeout_s = timeout_s
         self._recorder = recorder
         self.attachments = Attachments()
-        self._lane_pool = LanePool(self._threads)
+        self._lane_pool = LanePool(self._threads, self._step_bytes)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The size of the lanes' buffers that are not in use. None is ever freed."""
+        return 2 * self._lane_pool.sizer.most_bytes * len(self._lane_pool.scratch)
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Requests:
         return Control(address, self._tls, self._timeout_s, self._recorder, on_lost)
@@ -65,4 +76,4 @@ class Sockets:
     def after_fork(self) -> None:
         """Start afresh in a forked child, which has none of the parent's threads or mappings."""
         self.attachments = Attachments()
-        self._lane_pool = LanePool(self._threads)
+        self._lane_pool = LanePool(self._threads, self._step_bytes)

@@ -24,6 +24,7 @@ from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import Headroom, headroom
 from gpucache.security.state_directory import State
 from gpucache.server.connections.lane_workers import STAGING_BYTES
+from gpucache.server.peers import service
 from gpucache.testing.embedded import EmbeddedServer
 
 MAX_SHARDS = 64
@@ -79,7 +80,9 @@ def _room_bytes(asked_bytes: int | None, shards: int) -> int:
     """Divides the free memory between the shards, since each would count all of it as its own."""
     free = headroom()
     part = Headroom(free.size_bytes // shards, f"{free.source} for each of {shards} shards")
-    return MemoryBudget.plan(asked_bytes, 0, STAGING_BYTES, part).limits["host"]
+    staging_bytes = STAGING_BYTES + service.STAGING_BYTES
+    index = (service.INDEX_BYTES, service.INDEX_BYTES_PER_HOST_BLOCK)
+    return MemoryBudget.plan(asked_bytes, 0, staging_bytes, part, *index).limits["host"]
 
 
 def _start(state: State, name: str, snapshot: Path, room_bytes: int) -> EmbeddedServer:

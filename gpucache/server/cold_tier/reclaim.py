@@ -136,13 +136,18 @@ class Reclaimer:
         # If tombstones crowd the catalog, even packs with live blocks go, to make room for more.
         crowded = catalog.tombstones_share > _CROWDED_TOMBSTONES_SHARE
         useless: set[Pack] = set()
+        oldest_at = min((pack.written_at for pack in catalog.packs.values()), default=math.inf)
         for tombstone in list(catalog.tombstones.values()):
             await trio.lowlevel.checkpoint()
             if tombstone.written_at is None or tombstone.written_at >= settled_before:
                 continue
             if killed := catalog.killed_by(tombstone):
                 useless.update(pack for pack in killed if crowded or killed[pack] >= pack.blocks)
-            elif await self._delete(Kind.TOMBSTONE, tombstone.name):
+                continue
+            # A member that lacks some of its slots must wait until no pack is as old as it.
+            is_outlived = tombstone.written_at + self._timings.cold_settle_s < oldest_at
+            is_spent = is_outlived or self._sync.knows_victims_of(tombstone)
+            if is_spent and await self._delete(Kind.TOMBSTONE, tombstone.name):
                 catalog.forget(tombstone)
         self._queue.extend(
             (pack, pack.last_use) for pack in useless if pack.retention_s and not pack.deleting

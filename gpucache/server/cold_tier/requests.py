@@ -15,6 +15,7 @@ from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, TombstoneRecord
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
+from gpucache.membership.ownership_table import slots_of
 from gpucache.server.cold_tier.calls import Calls
 from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES, Piece, Refiller
 from gpucache.server.cold_tier.sync import CatalogSync
@@ -60,6 +61,33 @@ class ColdRequests:
         elsewhere = functools.partial(self._find, is_cold) if self._is_usable(wait_ms) else None
         return self.store.contains(tenant, contracts, keys, elsewhere), is_cold
 
+    @property
+    def is_loading(self) -> bool:
+        return self.sync.loading
+
+    def holds(
+        self, tenant: str, contract: EngineBlockContract, keys: bytes, wait_ms: int
+    ) -> NDArray[np.bool_]:
+        found = np.zeros(len(keys) // KEY_BYTES, np.bool_)
+        if self._is_usable(wait_ms):
+            self._find(found.copy(), Keyspace(0, tenant, contract), keys, found)
+        return found
+
+    def learn_of(self, packs: bytes) -> None:
+        self.sync.learn_of(fmt.names_in(packs[: len(packs) - len(packs) % fmt.ID_BYTES]))
+
+    def follow_invalidation(
+        self, tenant: str, contract: EngineBlockContract, keys: bytes, tombstone: str
+    ) -> None:
+        # A pack that was written here since a sync read the tombstone names it, and so escapes it.
+        if not fmt.NAME.fullmatch(tombstone) or tombstone in self.catalog.tombstones:
+            self.invalidate(tenant, contract, keys)
+            return
+        body = self._invalidation(tenant, contract, keys)
+        self.catalog.add_tombstone(
+            TombstoneRecord(tombstone, body, self.sync.now(), is_hearsay=True)
+        )
+
     def refill_early(
         self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes
     ) -> None:
@@ -98,11 +126,7 @@ class ColdRequests:
         self, tenant: str, contract: EngineBlockContract, keys: bytes
     ) -> TombstoneRecord | None:
         """The tombstone also names keys that the catalog lacks: their pack may be yet to come."""
-        keyspace = self._keyspace(tenant, contract)
-        self.writer.note_invalidation(keyspace, keys)
-        return self.tombstones.add(
-            fmt.Tombstone(fingerprints=self.sync.fingerprints(keyspace, keys).tobytes())
-        )
+        return self.tombstones.add(self._invalidation(tenant, contract, keys))
 
     def flush(
         self, tenant: str | None, namespace: str | None, model: str | None
@@ -112,6 +136,14 @@ class ColdRequests:
         self.sync.wanted.notify()
         scope = fmt.scope(self.sync.keyring, tenant, namespace, model)
         return self.tombstones.add(fmt.Tombstone(scope=scope))
+
+    def _invalidation(
+        self, tenant: str, contract: EngineBlockContract, keys: bytes
+    ) -> fmt.Tombstone:
+        keyspace = self._keyspace(tenant, contract)
+        self.writer.note_invalidation(keyspace, keys)
+        slots = np.unique(slots_of(keys)).astype("<u2").tobytes()
+        return fmt.Tombstone(self.sync.fingerprints(keyspace, keys).tobytes(), slots=slots)
 
     def _find(
         self, is_cold: NDArray[np.bool_], keyspace: Keyspace, keys: bytes, found: NDArray[np.bool_]
@@ -142,6 +174,7 @@ class ColdGet:
     pieces: deque[Piece]
     began_at: float
     short: Cause | None
+    more: bool = False
     refilled: int = 0
     _arrived_before_bytes: int = field(init=False)
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+import numpy as np
 import trio
 
 from gpucache.cold import format as fmt
@@ -19,6 +20,7 @@ from gpucache.cold.keyring import Keyring
 from gpucache.cold.stores.interface import Listing
 from gpucache.contract import encode
 from gpucache.errors import ConfigError
+from gpucache.membership.ownership_table import SlotMask
 from gpucache.server.cold_tier.calls import Calls, Stage, is_outage
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.signal import Signal
@@ -28,6 +30,7 @@ _LOADERS = 8
 _LOADS_PER_CALL = 32
 _LIST_TIMEOUTS = 15  # a listing is many requests
 _MERGE_TICK_S = 0.25
+MAX_PACKS_TOLD = 4096  # Any more wait for the next sync.
 _NOT_RETRIED = (
     Trouble.OTHER_CLUSTER,
     Trouble.OTHER_IDENTITY,
@@ -60,6 +63,10 @@ class CatalogSync:
         self.refused: dict[Kind, dict[str, Trouble]] = {kind: {} for kind in Kind}
         self.ownership_version = 0  # rises when this shard's keys change
         self.wanted = Signal()  # notified when the next sync should not wait
+        self._kept: SlotMask | None = None  # the slots whose blocks are indexed; None for all
+        self._coverage = 0  # rises when those change
+        self._told: list[str] = []
+        self._was_told = Signal()
         self._version_read = -1
         self._version_done = -1
         self._calls = calls
@@ -83,6 +90,40 @@ class CatalogSync:
     def loading(self) -> bool:
         return self._version_done != self.ownership_version
 
+    def follow(self, kept: SlotMask | None, *, may_have_missed: bool) -> None:
+        """Index the blocks of these slots, or of all. A change has every manifest read again.
+
+        A shard that `may_have_missed` invalidations of its keys reads the tombstones again.
+        """
+        kept = None if kept is None or kept.all() else kept
+        is_same = kept is self._kept or np.array_equal(np.asarray(kept), np.asarray(self._kept))
+        if not is_same:
+            self._kept, self._coverage = kept, self._coverage + 1
+        if may_have_missed or not is_same:
+            self.ownership_version += 1
+            self.wanted.notify()
+
+    def knows_victims_of(self, tombstone: TombstoneRecord) -> bool:
+        """Whether the index has every cataloged block that this tombstone could invalidate."""
+        if tombstone.body.scope or not self._coverage:
+            return True
+        if self.loading:
+            return False
+        slots = np.frombuffer(tombstone.body.slots, "<u2")
+        return self._kept is None or bool(len(slots) and self._kept[slots].all())
+
+    def learn_of(self, packs: list[str]) -> None:
+        self._told += packs[: MAX_PACKS_TOLD - len(self._told)]
+        self._was_told.notify()
+
+    async def load_told(self) -> None:
+        """Catalogs the packs that other members have told of, without waiting for a listing."""
+        while True:
+            notified, names, self._told = self._was_told.next, self._told, []
+            if names := [name for name in names if name not in self._catalog.packs]:
+                await self._load(Kind.MANIFEST, names, self._pack_reader(), lambda _: self.now())
+            await notified.wait()
+
     def now(self) -> float:
         """The time by the store's clock."""
         return time.monotonic() + self._clock_offset_s
@@ -99,16 +140,24 @@ class CatalogSync:
     async def sync(self) -> None:
         """Makes one pass over the store. Raises ColdFault if it could not finish."""
         ownership_version, catalog = self.ownership_version, self._catalog
+        coverage, read_pack = self._coverage, self._pack_reader()
         await self._read_keys()
         if (tenants := self._tenants()) != self._packs.tenants:
             self._packs.tenants = tenants
             self.refused[Kind.MANIFEST].clear()
         # Only these can be taken as deleted. What this shard adds later may miss the listing.
         packs = dict(catalog.packs)
-        tombstones = {name: each for name, each in catalog.tombstones.items() if each.written_at}
+        tombstones = {
+            name: each
+            for name, each in catalog.tombstones.items()
+            if each.written_at
+            and not (each.is_hearsay and self.now() < each.written_at + fmt.SETTLE_S)
+        }
 
         tombstone_listing, new, gone_tombstones = await self._list(Kind.TOMBSTONE, tombstones)
-        if not await self._load(Kind.TOMBSTONE, new, self._read_tombstone, tombstone_listing):
+        if not await self._load(
+            Kind.TOMBSTONE, new, self._read_tombstone, _times(tombstone_listing)
+        ):
             raise ColdFault(Trouble.FAILED, "a tombstone could not be fetched")
         catalog.distrusted_before = self._settle_s + max(
             self._times_of_refused(Kind.TOMBSTONE, tombstone_listing), default=-math.inf
@@ -121,11 +170,16 @@ class CatalogSync:
             catalog.forget(tombstones[name])
         for pack in packs.values():
             pack.broken = False
-        whole = await self._load(Kind.MANIFEST, new, self._read_pack, manifests)
+        new += [
+            name
+            for name, pack in packs.items()
+            if pack.coverage not in (None, coverage) and name in manifests.objects
+        ]
+        whole = await self._load(Kind.MANIFEST, new, read_pack, _times(manifests))
         self.unread = {
             name: manifests.objects[name].written_at
             for name in new
-            if name not in catalog.packs
+            if (name not in catalog.packs or catalog.packs[name].coverage not in (None, coverage))
             and self.refused[Kind.MANIFEST].get(name) is not Trouble.OTHER_CLUSTER
         }
         self._version_done = ownership_version
@@ -178,7 +232,7 @@ class CatalogSync:
         listing, new, gone = await self._list(Kind.RENEWAL, dict(self.renewals))
         for name in gone:
             self.renewals.pop(name, None)
-        whole &= await self._load(Kind.RENEWAL, new, self._read_renewal, listing)
+        whole &= await self._load(Kind.RENEWAL, new, self._read_renewal, _times(listing))
         for written_at, ids in list(self.renewals.values()):
             for name in fmt.names_in(ids):
                 if pack := self._catalog.packs.get(name):
@@ -206,6 +260,9 @@ class CatalogSync:
             if why is not Trouble.OTHER_CLUSTER:
                 yield listing.objects[name].written_at
 
+    def _pack_reader(self) -> Callable[[str, bytes, float], Callable[[], None]]:
+        return functools.partial(self._read_pack, self._kept, self._coverage)
+
     # Each of these runs on a worker thread, and returns what the trio thread is then to do.
 
     def _read_tombstone(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
@@ -214,9 +271,17 @@ class CatalogSync:
         )
         return lambda: self._catalog.add_tombstone(tombstone)
 
-    def _read_pack(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
-        pack, fingerprints = self._packs.read(self.keyring, name, data, written_at)
-        return lambda: None if self._catalog.is_full else self._catalog.add_pack(pack, fingerprints)
+    def _read_pack(
+        self, kept: SlotMask | None, coverage: int, name: str, data: bytes, written_at: float
+    ) -> Callable[[], None]:
+        pack, fingerprints = self._packs.read(self.keyring, name, data, written_at, kept)
+        pack.coverage = coverage
+
+        def enter() -> None:
+            if coverage == self._coverage and not self._catalog.is_full:
+                self._catalog.add_pack(pack, fingerprints)
+
+        return enter
 
     def _read_renewal(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
         ids = fmt.unseal(self.keyring, name, data, fmt.Renewal)[1].packs
@@ -227,7 +292,7 @@ class CatalogSync:
         kind: Kind,
         names: list[str],
         read: Callable[[str, bytes, float], Callable[[], None]],
-        listing: Listing,
+        written_at: Callable[[str], float],
     ) -> bool:
         """Returns whether the store gave all that was asked for."""
         refused, whole = self.refused[kind], True
@@ -238,7 +303,7 @@ class CatalogSync:
         def fetch(name: str, until: float) -> Callable[[], None] | ColdFault:
             try:
                 data = self._calls.adapter.get(kind.path(name), fmt.MAX_OBJECT_BYTES, until)
-                return read(name, data, listing.objects[name].written_at)
+                return read(name, data, written_at(name))
             except ColdFault as fault:
                 return fault.with_traceback(None)
 
@@ -283,6 +348,10 @@ class CatalogSync:
             return False
         self.refused[kind][name] = outcome.trouble
         return True
+
+
+def _times(listing: Listing) -> Callable[[str], float]:
+    return lambda name: listing.objects[name].written_at
 
 
 def _size_of(*listings: Listing) -> int:

@@ -1,6 +1,7 @@
 """Puts the cold tier together, runs its tasks, and reports on it. Trio thread."""
 
 import contextlib
+from collections.abc import Callable
 
 import trio
 
@@ -86,10 +87,14 @@ class ColdTier:
             own.latency_ms, store, *parts, self._refiller, self._writer, self._tombstones
         )
 
-    def follow_epoch(self, change: SlotChange) -> None:
-        if change.gained.any() or change.lost.any():
-            self._sync.ownership_version += 1
-            self._sync.wanted.notify()
+    def follow_epoch(self, change: SlotChange, *, is_member: bool) -> None:
+        """A member catalogs the slots that it keeps, and any other shard the whole store."""
+        has_moved = change.gained.any() or change.lost.any()
+        self._sync.follow(change.kept if is_member else None, may_have_missed=bool(has_moved))
+
+    def watch_packs(self, watcher: Callable[[str, bytes], None]) -> None:
+        """Have `watcher` told the name and the keys of each pack that this shard publishes."""
+        self._writer.watchers.append(watcher)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as tasks:
@@ -98,6 +103,7 @@ class ColdTier:
             tasks.start_soon(self._calls.probe_while_failing)
             tasks.start_soon(self._sync.keep_index_merged)
             tasks.start_soon(self._keep_syncing)
+            tasks.start_soon(self._sync.load_told)
             with trio.move_on_after(self._timings.cold_start_wait_s):
                 while self._sync.loading:  # noqa: ASYNC110
                     await trio.sleep(0.005)

@@ -76,6 +76,7 @@ class Writer:
         linger_s: float,
     ) -> None:
         self.written_blocks = self.written_bytes = self.lost_blocks = 0
+        self.watchers: list[Callable[[str, bytes], None]] = []
         self._is_flushing = False
         self._settings = settings
         self._calls = calls
@@ -256,6 +257,8 @@ class Writer:
             self._sync.used_bytes += published.size_bytes
             self.written_blocks += published.blocks
             self.written_bytes += published.size_bytes
+            for watcher in self.watchers:
+                watcher(published.name, pending.keys)
         finally:
             self._finish(pending)
 

@@ -142,7 +142,7 @@ class LaneServer:
             answer = lane.outgoing.close_small(bytes([Answer.OK]))
             payload = Sender(memory, record_bytes, lane.outgoing, gather, before=answer)
         wait = trio.lowlevel.wait_readable if lease.is_fill else trio.lowlevel.wait_writable
-        tenant, is_ready = lease.holder.tenant, True
+        tenant, is_ready = lease.keyspace.tenant, True
         progress.crossed_at = trio.current_time()
         while True:
             if is_ready:

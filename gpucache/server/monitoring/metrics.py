@@ -46,6 +46,20 @@ _COLD_COUNTERS = {
     "late_gets": "Gets that stopped waiting for a refill",
     "skipped_gets": "Gets that skipped a slow or failing cold tier",
 }
+_PEER_GAUGES = {
+    "locations": "Blocks of its slots whose holders it knows",
+    "location_limit": "The most locations that it keeps",
+    "fetching_bytes": "Bytes of the fetches under way",
+    "unannounced_blocks": "Changes that an owner or a standby has yet to hear of",
+}
+_PEER_COUNTERS = {
+    "fetched_blocks": "Blocks received from other members",
+    "copied_blocks": "Fetched blocks that were stored",
+    "served_blocks": "Blocks sent to other members",
+    "tcp_bytes_received": "Bytes of the blocks received from other members",
+    "tcp_bytes_sent": "Bytes of the blocks sent to other members",
+    "stale_locations": "Blocks that an owner took to be here, and that had gone",
+}
 
 
 class Metrics(Collector):
@@ -66,7 +80,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         report = self._report()
-        for section in (_server, _memory, _tenants, _cold, _trouble):
+        for section in (_server, _memory, _tenants, _cold, _peers, _trouble):
             yield from section(report)
         yield _latency(self._latencies)
 
@@ -121,6 +135,15 @@ def _cold(report: Status) -> Iterator[Metric]:
             yield make(f"cold_{name}", meaning, "", [[getattr(cold, name)]])
     errors = ((stage, *pair) for stage, causes in cold.errors.items() for pair in causes.items())
     yield _counter("cold_errors", "Failed calls to the cold tier", "stage cause", errors)
+
+
+def _peers(report: Status) -> Iterator[Metric]:
+    if not (peers := report.peers):
+        return
+    yield _gauge("peers_down", "Other members that do not answer", "", [[len(peers.down)]])
+    for make, figures in ((_gauge, _PEER_GAUGES), (_counter, _PEER_COUNTERS)):
+        for name, meaning in figures.items():
+            yield make(f"peer_{name}", meaning, "", [[getattr(peers, name)]])
 
 
 def _trouble(report: Status) -> Iterator[Metric]:

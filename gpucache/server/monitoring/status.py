@@ -40,13 +40,13 @@ def describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, TierSt
     }
 
 
-def describe_budget(budget: MemoryBudget, blocks: int) -> BudgetStatus:
+def describe_budget(budget: MemoryBudget, blocks: int, location_bytes: int) -> BudgetStatus:
     return BudgetStatus(
         host_bytes=budget.allocated["host"],
         gpu_bytes=budget.allocated["gpu"],
         staging_bytes=budget.allocated["staging"],
         carrier_bytes=budget.allocated["carrier"],
-        index_bytes=blocks * INDEX_BYTES_PER_BLOCK,
+        index_bytes=blocks * INDEX_BYTES_PER_BLOCK + location_bytes,
         staging_limit_bytes=budget.limits["staging"],
         index_limit_bytes=budget.index_limit_bytes,
         headroom_at_start_bytes=budget.headroom.size_bytes,

@@ -32,7 +32,7 @@ def describe_tenants(blocks: Blocks, credits_: Credits) -> dict[str, TenantStatu
             quarantined_bytes=tenant.quarantined_bytes,
             quarantine_is_full=tenant.quarantine_is_full,
             asked_blocks=tenant.hit_blocks.total() + tenant.missed_blocks.total(),
-            hit_blocks={tier: tenant.hit_blocks[tier] for tier in _TIERS},
+            hit_blocks=dict.fromkeys(_TIERS, 0) | +tenant.hit_blocks,
             missed_blocks={why.value: tenant.missed_blocks[why] for why in Miss},
             stored_blocks=tenant.stored_blocks,
             evicted_blocks=tenant.evicted_blocks,

@@ -6,28 +6,33 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
+import msgspec
 
-from gpucache.contract import KEY_BYTES, EngineBlockContract, decode, prefix_length
+from gpucache.contract import KEY_BYTES, EngineBlockContract, decode
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
-from gpucache.security.acl import Permission
+from gpucache.membership.ownership_table import SlotChange
+from gpucache.security.acl import MEMBER_PREFIX, NO_TENANT, Permission
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.latencies import Latencies
-from gpucache.server.requests.interfaces import ColdBlocks, ServerControls, SessionRegistry
+from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls, SessionRegistry
+from gpucache.server.requests.invalidation import Invalidations
 from gpucache.server.requests.leasing import Leasing
+from gpucache.server.requests.lookups import Lookups
 from gpucache.server.requests.operations import Operations
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.pending import PendingReply, when_durable
+from gpucache.server.requests.pending import PendingReply
 from gpucache.server.requests.replies import ReplyCache
 from gpucache.server.requests.sample import sample
 from gpucache.server.requests.tickets import Tickets
 from gpucache.server.timings import DEFAULT_TIMINGS
+from gpucache.store.keyspaces import keys_of
 from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import MAX_RECORD_BYTES
 
 _LANE_KEY_BYTES = 32
+_NAMING_NO_TENANT = (m.ReleaseCancel, m.ReadSnapshot, m.OpenLane)
 _decode = functools.lru_cache(maxsize=1024)(decode)
 
 
@@ -78,23 +83,30 @@ class Dispatcher:
         ownership: Ownership | None = None,
         replies: ReplyCache | None = None,
         cold: ColdBlocks | None = None,
+        peers: Peers | None = None,
+        generation: bytes | None = None,
         ticket_ttl_s: float = DEFAULT_TIMINGS.ticket_ttl_s,
     ) -> None:
-        self.generation = secrets.token_bytes(16)
+        self.generation = generation or secrets.token_bytes(16)
         self.store = store
         self.security = security
         self._sessions = sessions
         self._ownership = ownership or Ownership("", store)
         self._replies = replies or ReplyCache()
         self._cold = cold
+        self._peers = peers
         self.lane_tickets: Tickets[LaneGrant] = Tickets(ticket_ttl_s)
         self.attach_tickets: Tickets[AttachGrant] = Tickets(ticket_ttl_s)
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
-        self._operations = Operations(store, self._ownership, cold, controls)
-        self._leasing = Leasing(store, security, self._ownership, cold)
+        self._operations = Operations(store, self._ownership, cold, peers, controls)
+        self._leasing = Leasing(store, security, self._ownership, cold, peers)
+        self._lookups = Lookups(store, self._ownership, cold, peers)
+        self._invalidations = Invalidations(store, self._ownership, cold, peers)
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
+        if peers is not None:
+            self._ownership.watch(self._admit_members)
 
     def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | PendingReply:
         return self._answer(lambda: self._handle(peer, request, now))
@@ -130,9 +142,29 @@ class Dispatcher:
         if holder.cut_off:
             raise Fault(Cause.CUT_OFF, "an operator has cut this client off")
         admit = functools.partial(self.security.admit, peer.identity, now=now)
+        if holder.tenant == NO_TENANT and not isinstance(request, _NAMING_NO_TENANT):
+            return self._from_member(peer, holder, request, now)
         match request:
+            case m.Fetch() | m.Announce() | m.Forget():
+                raise Fault(Cause.DENIED, f"{peer.identity!r} is no member of this server's fleet")
             case m.Lookup():
-                return self._lookup(holder, request, admit)
+                contracts, keys, limited = _admitted_lookup(admit, request)
+                return self._lookups.answer(holder.tenant, contracts, keys, request, limited, now)
+            case m.Locate():
+                if request.tenant:
+                    raise Fault(Cause.DENIED, "only a member may name a tenant")
+                # A put needs no permission to read, and learns as much from its own reply.
+                may_read = Permission.READ in self.security.identify(peer.identity).permissions
+                is_write = request.purpose in (m.Purpose.PUT, m.Purpose.CHECK) and not may_read
+                permission = Permission.WRITE if is_write else Permission.READ
+                return self._locate(
+                    holder.tenant, request, _admitted_lookup(admit, request, permission), now
+                )
+            case m.Register():
+                contract = _decode(request.contract)
+                admit(Permission.READ, namespaces=[contract.namespace])
+                self._member().register(holder.tenant, contract)
+                return m.Counted(1)
             case m.Get() | m.ReservePut():
                 return self._lease(holder, request, admit, now)
             case m.Commit():
@@ -168,7 +200,11 @@ class Dispatcher:
                 return self._operations.perform(request, now)
 
     def _hello(self, peer: Peer, request: m.Hello) -> m.Welcome:
+        if peer.identity.startswith(MEMBER_PREFIX) and request.epoch and self._peers:
+            self._check_listed(peer, request.epoch)
         entry = self.security.identify(peer.identity, peer.key)
+        if entry.tenant == NO_TENANT and not request.epoch:
+            raise Fault(Cause.DENIED, "these are a shard's credentials; use a client's")
         if peer.holder is not None:
             raise Fault(Cause.INVALID, "this connection has said Hello already")
         name = f"{peer.identity}/{request.client.hex()}"
@@ -181,38 +217,52 @@ class Dispatcher:
             peer.identity,
             entry.tenant,
             permissions,
-            max_lease_bytes=self.store.credits.lease_bytes(entry.tenant),
+            max_lease_bytes=self.store.credits.lease_bytes(entry.tenant)
+            if entry.tenant
+            else limits.lease_bytes,
             lease_ttl_ms=int(limits.ttl_s * 1000),
             retention_ms=int(self._replies.retention_s * 1000),
             shard=self._ownership.name,
             limits_fills=True,
+            features=[m.LOCATIONS] if self._peers else [],
         )
 
-    def _lookup(self, holder: Holder, request: m.Lookup, admit: Callable[..., int]) -> m.Found:
-        if len(request.contracts) * len(request.keys) > m.MAX_LOOKUP_PAIRS * KEY_BYTES:
-            raise Fault(Cause.INVALID, f"keys times contracts is over {m.MAX_LOOKUP_PAIRS}")
-        contracts = [_decode(each) for each in request.contracts]
-        keys, limited = _admitted(admit, Permission.READ, contracts, request.keys)
+    def _member(self) -> Peers:
+        if self._peers is None:
+            raise Fault(Cause.NOT_OWNER, "this server is no member of a fleet")
+        return self._peers
+
+    def _admit_members(self, change: SlotChange) -> None:
+        self.security.set_members(member.name for member in change.snapshot.shards)
+
+    def _check_listed(self, peer: Peer, epoch: int) -> None:
+        """A member that only another epoch lists is told so, and is not taken for an intruder."""
+        if not self.security.is_member(peer.identity):
+            self._ownership.check_same_epoch(epoch)
+
+    def _from_member(
+        self, peer: Peer, holder: Holder, request: m.Request, now: float
+    ) -> m.Reply | PendingReply:
+        """The request that this one serves was admitted by its sender, so no rate is charged."""
+        if not isinstance(request, m.Announce | m.Forget | m.Locate | m.Fetch):
+            raise Fault(Cause.DENIED, "a member may only announce, locate and fetch")
+        self._check_listed(peer, request.epoch)
+        admit = functools.partial(self.security.admit, peer.identity, now=now)
+        admit(Permission.READ)
+        if isinstance(request, m.Announce | m.Forget):
+            return self._member().hear(peer.identity.removeprefix(MEMBER_PREFIX), request, now)
+        if request.tenant not in self.security.tenants:
+            raise Fault(Cause.NOT_OWNER, f"the tenant {request.tenant!r:.200} is not in this ACL")
+        if isinstance(request, m.Locate):
+            return self._locate(request.tenant, request, _admitted_lookup(admit, request), now)
+        return self._lease(holder, msgspec.structs.replace(request, held=True), admit, now)
+
+    def _locate(
+        self, tenant: str, request: m.Locate, admitted: "_Admitted", now: float
+    ) -> m.Located:
+        contracts, keys, limited = admitted
         self._ownership.check_epoch(request.epoch)
-        if request.touch:
-            for contract in contracts:
-                self.store.touch(holder.tenant, contract, keys)
-            return m.Found(b"", limited)
-        cold = b""
-        if self._cold is None:
-            found = self.store.contains(holder.tenant, contracts, keys)
-        else:
-            found, is_cold = self._cold.contains(holder.tenant, contracts, keys, request.wait_ms)
-            cold = np.packbits(is_cold, bitorder="little").tobytes() if is_cold.any() else b""
-        if not self._ownership.serves_all and not (served := self._ownership.serves(keys)).all():
-            found &= served
-            limited = self._ownership.served_prefix(keys)[1]
-        if self._cold is not None and request.refill:
-            prefix = keys[: prefix_length(found) * KEY_BYTES]
-            self._cold.refill_early(holder.tenant, contracts, prefix)
-        present = np.zeros(len(request.keys) // KEY_BYTES, np.bool_)
-        present[: len(found)] = found
-        return m.Found(np.packbits(present, bitorder="little").tobytes(), limited, cold)
+        return self._member().locate(tenant, contracts, keys, request, limited, now)
 
     def _lease(
         self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
@@ -234,17 +284,31 @@ class Dispatcher:
 
     def _commit(
         self, holder: Holder, request: m.Commit, admit: Callable[..., int], now: float
-    ) -> m.Counted:
+    ) -> m.Reply | PendingReply:
         admit(Permission.WRITE)
         self._check_generation(request.generation)
         what = (request.lease, request.count)
-        if (reply := self._replies.recall(holder, request.mutation, what, now)) is None:
-            lease = holder.leases.get(request.lease)
-            reply = m.Counted(self.store.commit(holder, *what))
-            if self._cold is not None and lease is not None:
-                self._cold.note_commit(lease, reply.count)
-            self._replies.remember(holder, request.mutation, what, reply, now)
-        return reply
+        if (reply := self._replies.recall(holder, request.mutation, what, now)) is not None:
+            return reply
+        lease = holder.leases.get(request.lease)
+        reply = m.Counted(self.store.commit(holder, *what))
+        assert lease is not None
+        if self._cold is not None:
+            self._cold.note_commit(lease, reply.count)
+        remember = functools.partial(
+            self._replies.remember, holder, request.mutation, what, now=now
+        )
+        if self._peers is None or not reply.count:
+            return remember(reply)
+        remember(m.Counted(reply.count, Cause.TIMEOUT))  # for a repeat that comes early
+        self._peers.register(holder.tenant, lease.keyspace.contract)
+        heard = self._peers.announce(keys_of(lease.names[: reply.count]), request.wait_ms, now)
+
+        def attempt(now: float, may_wait: bool) -> m.Counted | None:
+            reply = heard(now)
+            return reply and remember(reply)
+
+        return PendingReply(now + request.wait_ms / 1000, attempt).advance(now, may_wait=True)
 
     def _invalidate(
         self, holder: Holder, request: m.Invalidate, admit: Callable[..., int], now: float
@@ -257,25 +321,30 @@ class Dispatcher:
             return reply
         keys, limited = _admitted(admit, Permission.INVALIDATE, [contract], request.keys)
         self._ownership.check_epoch(request.epoch)
-        owned = prefix_length(self._ownership.owns(keys))
-        cause = Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited
-        keys = keys[: owned * KEY_BYTES]
-        self.store.invalidate(holder.tenant, contract, keys)
-
-        def remembered(reply: m.Counted) -> m.Counted:
-            self._replies.remember(holder, request.mutation, what, reply, now)
-            return reply
-
-        confirmed = functools.partial(remembered, m.Counted(owned, cause))
-        if self._cold is None or not keys:
-            return confirmed()
-        tombstone = self._cold.invalidate(holder.tenant, contract, keys)
-        unconfirmed = remembered(m.Counted(0, Cause.COLD))  # for a repeat that comes early
-        return when_durable(tombstone, request.wait_ms, now, confirmed, unconfirmed)
+        remember = functools.partial(
+            self._replies.remember, holder, request.mutation, what, now=now
+        )
+        return self._invalidations.perform(
+            holder.tenant, contract, keys, request, limited, remember, now
+        )
 
     def _check_generation(self, generation: bytes) -> None:
         if generation != self.generation:
             raise Fault(Cause.LEASE_LOST, "the lease is from before the server restarted")
+
+
+_Admitted = tuple[list[EngineBlockContract], bytes, Cause | None]
+
+
+def _admitted_lookup(
+    admit: Callable[..., int],
+    request: m.Lookup | m.Locate,
+    permission: Permission = Permission.READ,
+) -> _Admitted:
+    if len(request.contracts) * len(request.keys) > m.MAX_LOOKUP_PAIRS * KEY_BYTES:
+        raise Fault(Cause.INVALID, f"keys times contracts is over {m.MAX_LOOKUP_PAIRS}")
+    contracts = [_decode(each) for each in request.contracts]
+    return contracts, *_admitted(admit, permission, contracts, request.keys)
 
 
 def _admitted(

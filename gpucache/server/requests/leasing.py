@@ -5,10 +5,12 @@ The tenant's rate was charged for every key, so the bytes that will not move are
 
 import functools
 
+import msgspec
+
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.security.hot_security import HotSecurity
-from gpucache.server.requests.interfaces import ColdBlocks
+from gpucache.server.requests.interfaces import ColdBlocks, Peers, WaitingGet
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.leases import Holder, Lease
@@ -29,11 +31,13 @@ class Leasing:
         security: HotSecurity,
         ownership: Ownership,
         cold: ColdBlocks | None,
+        peers: Peers | None,
     ) -> None:
         self._store = store
         self._security = security
         self._ownership = ownership
         self._cold = cold
+        self._peers = peers
 
     def grant(
         self,
@@ -46,11 +50,18 @@ class Leasing:
     ) -> m.Reply | PendingReply:
         """`keys` are those that were admitted, and `limited` is why not all were."""
         is_fill = isinstance(request, m.ReservePut)
-        terms = {"is_fill": is_fill, "shared": request.shared}
+        for_tenant = request.tenant if isinstance(request, m.Fetch) else ""
         try:
             self._ownership.check_epoch(request.epoch)
             lease = self._store.open(
-                holder, request.lease, contract, now, follows=request.follows, **terms
+                holder,
+                request.lease,
+                contract,
+                now,
+                is_fill=is_fill,
+                shared=request.shared,
+                follows=request.follows,
+                for_tenant=for_tenant,
             )
         except Fault:
             self._security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
@@ -65,20 +76,33 @@ class Leasing:
         if isinstance(request, m.ReservePut):
             reserve = functools.partial(self._reserve, lease, keys, limited)
             return PendingReply(until, reserve, undo).advance(now, may_wait=True)
-        short = self._store.pin(lease, keys, counts_misses=not request.provisional)
-        get = None
-        if self._cold:
-            # The cold tier still learns which blocks a provisional Get used.
-            wanted = keys[: len(lease.rows) * KEY_BYTES] if request.provisional else keys
-            get = self._cold.continue_get(lease, wanted, short, request.wait_ms, now)
-        if get is None:
+        if for_tenant:
+            short = self._store.pin_for_peer(lease, keys)
+        else:
+            short = self._store.pin(lease, keys, counts_misses=not request.provisional)
+        if (get := self._continued(lease, keys, request, short, now)) is None:
             return self._pinned(lease, keys, limited, short)
 
-        def refilled(now: float, may_wait: bool) -> m.Granted | None:
-            over = get.advance(now, may_wait=may_wait)
-            return self._pinned(lease, keys, limited, get.short) if over else None
+        def arrived(now: float, may_wait: bool) -> m.Granted | None:
+            if not get.advance(now, may_wait=may_wait):
+                return None
+            reply = self._pinned(lease, keys, limited, get.short)
+            return msgspec.structs.replace(reply, more=True) if get.more else reply
 
-        return PendingReply(until, refilled, undo).advance(now, may_wait=now < until)
+        return PendingReply(until, arrived, undo).advance(now, may_wait=now < until)
+
+    def _continued(
+        self, lease: Lease, keys: bytes, request: m.Get, short: Cause | None, now: float
+    ) -> WaitingGet | None:
+        """A search of the fleet also finds what is in the cold tier, so it comes first."""
+        get = None
+        if self._peers and not request.held and short is None:
+            get = self._peers.continue_get(lease, keys, request, now)
+        if self._cold is None:
+            return get
+        # The cold tier learns which blocks were used, even if it is to bring no more.
+        wanted = keys[: len(lease.rows) * KEY_BYTES] if request.provisional or get else keys
+        return self._cold.continue_get(lease, wanted, short, request.wait_ms, now) or get
 
     def _take_back(self, lease: Lease, keys: bytes) -> None:
         """The client never learnt where this lease's blocks are, so they need no quarantine."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gpucache.errors import Cause, Fault
 from gpucache.membership.snapshot import Snapshot
-from gpucache.server.requests.interfaces import ColdBlocks, ServerControls
+from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply, when_durable
 from gpucache.store.keyspaces import Selection
@@ -26,11 +26,13 @@ class Operations:
         store: MemoryStore,
         ownership: Ownership,
         cold: ColdBlocks | None,
+        peers: Peers | None,
         controls: ServerControls,
     ) -> None:
         self._store = store
         self._ownership = ownership
         self._cold = cold
+        self._peers = peers
         self._controls = controls
 
     def perform(self, request: m.Operation, now: float) -> m.Reply | PendingReply:
@@ -75,6 +77,8 @@ class Operations:
     def _flush(self, request: m.Flush, now: float) -> m.Reply | PendingReply:
         names = (request.tenant, request.namespace, request.model)
         confirmed = functools.partial(self._controls.report, self._store.flush(Selection(*names)))
+        if self._peers is not None:
+            self._peers.flush(Selection(*names), now)
         if self._cold is None:
             return confirmed()
         why = "memory is flushed, but the cold tier did not confirm; see gpucache status"

@@ -50,7 +50,9 @@ class ReplyCache:
 
     def remember(
         self, holder: Holder, number: int, request: Hashable, reply: Counted, now: float
-    ) -> None:
+    ) -> Counted:
+        """Returns the reply."""
         if number:
             applied = _Applied(hash(request), reply, now + self.retention_s)
             self._by_tenant[holder.tenant][holder.name, number] = applied
+        return reply

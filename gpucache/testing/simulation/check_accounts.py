@@ -27,6 +27,9 @@ class AccountChecker:
     def asked(self, holder: Holder, request: messages.Request) -> None:
         pass
 
+    def begun(self, holder: Holder, request: messages.Request) -> None:
+        pass
+
     def answered(self, holder: Holder, request: messages.Request, reply: messages.Reply) -> None:
         if isinstance(reply, messages.Refused):
             return
@@ -75,12 +78,13 @@ class AccountChecker:
         by_tenant: Counter[str] = Counter()
         for holder in self._store.holders:
             blocks = [len(lease.rows) for lease in holder.leases.values()]
-            by_tenant[holder.tenant] += sum(blocks)
+            for lease in holder.leases.values():
+                by_tenant[lease.keyspace.tenant] += len(lease.rows)
             self._require(
                 max(blocks, default=0) * BLOCK_BYTES <= limits.lease_bytes
                 and len(blocks) <= limits.holder.leases
                 and sum(blocks) <= limits.holder.blocks
-                and by_tenant[holder.tenant] <= limits.tenant.blocks,
+                and max(by_tenant.values(), default=0) <= limits.tenant.blocks,
                 "a client or its tenant holds more than its bound",
             )
 

@@ -1,19 +1,23 @@
 """Checks the bytes that a caller is given, and the blocks that a shard reports as hits."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-import numpy as np
-
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.store.leases import Holder
-from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.store.keyspaces import keys_of
+from gpucache.store.leases import Holder, Lease
+from gpucache.testing.simulation.shard import FETCHES, SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES, World
 from gpucache.transport.wire import messages
 
 Name = tuple[str, bytes, bytes]  # a tenant, a contract and a key
 _STAMP_BYTES = 16
+
+
+def stamp_of(block: bytearray | memoryview) -> bytes:
+    """What tells the bytes of one put from those of any other."""
+    return bytes(block[:_STAMP_BYTES])
 
 
 class BlockChecker:
@@ -71,7 +75,7 @@ class _Fill:
 
 
 class HitChecker:
-    """A `Checker` that every hit was committed on this shard, and not invalidated or lost since.
+    """A `Checker` that every hit was committed or fetched here, and not invalidated or lost since.
 
     It knows nothing of eviction, so it never objects to a miss.
     """
@@ -83,35 +87,40 @@ class HitChecker:
         self._committed: set[Name] = set()
         self._gone: dict[Name, str] = {}
         self._fills: dict[tuple[str, int], _Fill] = {}
-        self._mutations = 0
+        self._at_start: dict[tuple[Holder, messages.Request], set[Name]] = {}
+        self._is_listed = False
+        shard.store.on_commit = self._commit
+        shard.store.on_invalidate.append(self._invalidate)
 
     def asked(self, holder: Holder, request: messages.Request) -> None:
-        self._mutations = self._shard.store.mutations
+        if isinstance(request, messages.Get) and self._shard.member and not request.held:
+            self._at_start[holder, request] = set(self._committed)
         if isinstance(request, messages.ReservePut):
-            fill = _Fill(list(_names(holder, request.contract, request.keys)), set(), [])
+            fill = _Fill(names_of(holder.tenant, request.contract, request.keys), set(), [])
             earlier = self._fills.get((holder.name, request.lease))
             if earlier is None or request.lease not in holder.leases:
                 self._fills[holder.name, request.lease] = fill
 
+    def begun(self, holder: Holder, request: messages.Request) -> None:
+        pass
+
     def answered(self, holder: Holder, request: messages.Request, reply: messages.Reply) -> None:
-        applied = self._shard.store.mutations > self._mutations
         match request, reply:
             case messages.ReservePut(lease=number), messages.Granted(positions=positions):
                 self._fills[holder.name, number].positions = _numbers(positions)
-            case messages.Commit(lease=number, count=count), messages.Counted() if applied:
-                fill = self._fills[holder.name, number]
-                self._committed |= {fill.names[i] for i in fill.positions[:count]} - fill.voided
-            case messages.Invalidate(contract, keys), messages.Counted(count) if applied:
-                self._forget(
-                    set(_names(holder, contract, keys[: count * KEY_BYTES])), "invalidated"
-                )
             case messages.Get(contract=contract, keys=keys), messages.Granted(count):
-                self._hit(list(_names(holder, contract, keys))[:count])
-            case messages.Lookup(contracts, keys), messages.Found(present):
-                bits = np.unpackbits(np.frombuffer(present, np.uint8), bitorder="little")
+                names = names_of(getattr(request, "tenant", holder.tenant), contract, keys)
+                # A pin that waited for a fetch may hold blocks that were invalidated meanwhile.
+                self._hit(names[:count], unless=self._at_start.pop((holder, request), set()))
+            case messages.Lookup(contracts, keys), messages.Found(present, remote=remote):
+                count = len(keys) // KEY_BYTES
+                bits = messages.unpack_bits(present, count) > messages.unpack_bits(remote, count)
                 for contract in contracts:
-                    pairs = zip(_names(holder, contract, keys), bits.tolist(), strict=False)
+                    pairs = zip(names_of(holder.tenant, contract, keys), bits.tolist(), strict=True)
                     self._hit([name for name, bit in pairs if bit])
+            case messages.Locate([contract], keys, tenant=tenant), messages.Located(here):
+                pairs = zip(names_of(tenant or holder.tenant, contract, keys), here, strict=False)
+                self._hit([name for name, where in pairs if where])
 
     def settled(self) -> None:
         before, epoch = self._epoch, self._shard.ownership.epoch
@@ -121,9 +130,26 @@ class HitChecker:
         names = [*self._committed, *(name for fill in self._fills.values() for name in fill.names)]
         owners = self._world.owners(epoch, b"".join(key for _, _, key in names))
         pairs = zip(names, owners, strict=True)
-        missed = epoch > before + 1
-        lost = {name for name, owner in pairs if missed or owner != self._shard.name}
+        own, was_listed = self._shard.name, self._is_listed
+        self._is_listed = any(each.name == own for each in self._world.published[epoch - 1].shards)
+        missed = epoch > before + 1 or not (was_listed and self._is_listed)
+        lost = {name for name, owner in pairs if missed or not (self._shard.member or owner == own)}
         self._forget(lost, "in a slot that was lost")
+
+    def _commit(self, lease: Lease, count: int) -> None:
+        """The store has accepted a commit of a client, or of a fetch."""
+        if lease.holder.name.startswith(FETCHES):
+            keyspace, keys = lease.keyspace, keys_of(lease.names[lease.positions[:count]])
+            new = set(names_of(keyspace.tenant, encode(keyspace.contract), keys))
+            self._world.counts["fetched_blocks"] += count
+        else:
+            fill = self._fills[lease.holder.name, lease.number]
+            new = {fill.names[i] for i in fill.positions[:count]} - fill.voided
+        for names in (self._committed, *self._at_start.values()):
+            names |= new
+
+    def _invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
+        self._forget(set(names_of(tenant, encode(contract), keys)), "invalidated")
 
     def _forget(self, names: set[Name], why: str) -> None:
         self._committed -= names
@@ -131,16 +157,16 @@ class HitChecker:
         for fill in self._fills.values():
             fill.voided |= names
 
-    def _hit(self, names: list[Name]) -> None:
+    def _hit(self, names: list[Name], unless: Set[Name] = frozenset()) -> None:
         for name in names:
-            if name not in self._committed:
+            if name not in self._committed and name not in unless:
                 why = self._gone.get(name, "never committed under that contract")
                 self._world.require(False, f"a block that was {why} is a hit")
 
 
-def _names(holder: Holder, contract: bytes, keys: bytes) -> Iterator[Name]:
+def names_of(tenant: str, contract: bytes, keys: bytes) -> list[Name]:
     starts = range(0, len(keys), KEY_BYTES)
-    return ((holder.tenant, contract, keys[start : start + KEY_BYTES]) for start in starts)
+    return [(tenant, contract, keys[start : start + KEY_BYTES]) for start in starts]
 
 
 def _numbers(packed: bytes) -> list[int]:

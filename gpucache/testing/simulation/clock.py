@@ -192,7 +192,7 @@ class _Workers(Executor):
     def _work(self) -> None:
         while self._jobs:
             future, job, client_call = self._jobs.popleft()
-            # A job that begins after its call has returned, such as a backfill, is a new call.
+            # A job that begins after its call has returned, such as a fetch, is a new call.
             self._clock.task.client_call = ClientCall() if client_call.returned else client_call
             if future.set_running_or_notify_cancel():
                 try:

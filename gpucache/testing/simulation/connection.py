@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from gpucache.errors import Cause, Fault
 from gpucache.server.requests.dispatch import Peer
 from gpucache.testing.simulation.shard import SimulatedShard
@@ -16,6 +18,7 @@ from gpucache.transport.wire import frames, messages
 
 _REPLAYED = messages.Commit | messages.ReleaseCancel  # These name their generation.
 _DUPLICATED = _REPLAYED | messages.Get | messages.ReservePut | messages.Invalidate
+_TOLD = messages.Announce | messages.Forget  # These may come again on any later connection.
 
 
 class Connection(Requests):
@@ -31,11 +34,12 @@ class Connection(Requests):
         shard: SimulatedShard,
         address: Address,
         identity: str,
+        host: str,
         recorder: StatsRecorder,
         on_lost: Callable[[], None],
         replays: dict[bytes, deque[messages.Request]],
     ) -> None:
-        """`replays` has each client id's last few commits and releases at this shard.
+        """`replays` has each client id's last few commits, releases and announcements.
 
         They may arrive again on a later connection, but only under the same id, since each id
         numbers its own leases.
@@ -43,14 +47,21 @@ class Connection(Requests):
         self._world = world = shard.world
         super().__init__(address, TIMEOUT_S, recorder, on_lost, world.clock.now)
         self.shard = shard
+        self.is_released = False  # The client knows nothing of members, and asks owners alone.
+        self._host = host
         self.at_server = Peer(identity)
         self.on_send: Callable[[messages.Message], None] = lambda request: None
+        self.on_reply: Callable[[messages.Message], None] = lambda reply: None
         self._replays_by_id = replays
         self._replays: deque[messages.Request] = deque()
         self._open_at_server = True
         self._arrives_at = {"server": 0.0, "client": 0.0}
         self._silent: set[str] = set()
         shard.on_crash.append(self._crashed)
+
+    @property
+    def is_cut(self) -> bool:
+        return self._world.is_cut(self._host, self.shard.name)
 
     def join(self) -> None:
         pass
@@ -60,6 +71,8 @@ class Connection(Requests):
 
     def _send(self, request_id: int, request: Any) -> int:
         world = self._world
+        if self.is_released and isinstance(request, messages.Get):
+            request = msgspec.structs.replace(request, held=False)
         self.on_send(request)
         world.clock.after(TIMEOUT_S + 1e-6, self._end_if_overdue)
         self._carry("server", functools.partial(self._serve, request_id, request))
@@ -72,8 +85,10 @@ class Connection(Requests):
         if not (self.shard.up and self._open_at_server):
             return
         self.shard.handle(self.at_server, request, answer)
-        repeats: list[messages.Request] = [request] if isinstance(request, _DUPLICATED) else []
-        if isinstance(request, _REPLAYED):
+        repeats: list[messages.Request] = (
+            [request] if isinstance(request, _DUPLICATED | _TOLD) else []
+        )
+        if isinstance(request, _REPLAYED | _TOLD):
             self._replays.append(request)
         elif isinstance(request, messages.Hello):
             self._replays = self._replays_by_id.setdefault(request.client, deque(maxlen=4))
@@ -91,13 +106,16 @@ class Connection(Requests):
 
     def _receive(self, request_id: int, reply: messages.Reply) -> None:
         if self.lost is None:
+            if self.is_released and isinstance(reply, messages.Welcome):
+                reply = msgspec.structs.replace(reply, features=[])
+            self.on_reply(reply)
             self._answer(frames.Frame(request_id, reply, 0))
 
     def _carry(self, to: str, arrive: Callable[[], None]) -> None:
         world = self._world
         if to in self._silent:
             return
-        if world.happens("loss"):
+        if self.is_cut or world.happens("loss"):
             self._silent.add(to)
         elif world.happens("reset"):
             self._silent.add(to)

@@ -13,11 +13,12 @@ from gpucache.membership.snapshot import Snapshot
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.ledger import Ledger
-from gpucache.routing.owners import OneServer
+from gpucache.routing.local import LocalServer
 from gpucache.routing.plan import Call
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.testing.simulation.check_bytes import BlockChecker
+from gpucache.testing.simulation.check_bytes import BlockChecker, stamp_of
+from gpucache.testing.simulation.check_fleet import FleetChecker
 from gpucache.testing.simulation.check_routing import SendChecker
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
@@ -53,17 +54,27 @@ class Engine:
     """
 
     def __init__(
-        self, world: World, shards: Mapping[str, SimulatedShard], blocks: BlockChecker
+        self,
+        world: World,
+        shards: Mapping[str, SimulatedShard],
+        blocks: BlockChecker,
+        fleet: FleetChecker,
     ) -> None:
         """This connects and so waits, which only a task may do."""
         rng = world.rng
-        self._world, self._blocks = world, blocks
+        self._world, self._blocks, self._fleet = world, blocks, fleet
         self._tenant = rng.choices(TENANTS, (5, 1))[0]
         same_host = [name for name in shards if rng.random() < 0.5]
-        self._network = network = SimulatedNetwork(world, shards, self._tenant, same_host)
+        beside = rng.choice((None, None, LOCAL, *sorted(world.members)))
+        self._network = network = SimulatedNetwork(
+            world, shards, self._tenant, same_host, beside or "engines"
+        )
+        self.has_outsider = beside == LOCAL
+        network.is_released = beside is None and rng.random() < 0.4
         self._ledger_size = rng.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
-        network.on_send = SendChecker(world, retries=ledger is not None).sent
+        sends = SendChecker(world, retries=ledger is not None, reads_through=self.has_outsider)
+        network.on_send, network.on_reply = sends.sent, sends.received
         context = ClientContext(
             network,
             TIMEOUT_S,
@@ -73,11 +84,11 @@ class Engine:
             ledger,
             world.clock,
         )
-        has_local, pool = rng.random() < 0.25, ConnectionPool(context, rng.choice((2, 8, 8)))
-        self._most_connections = pool.capacity + has_local
-        local = OneServer(lambda: Address(LOCAL, 1), context) if has_local else None
-        fleet = Fleet(functools.partial(_DirectoryFollower, world), context, pool)
-        self._shards = ShardedClient(fleet, context, local)
+        pool = ConnectionPool(context, rng.choice((2, 8, 8)))
+        self._most_connections = pool.capacity + bool(beside)
+        local = LocalServer(lambda: Address(beside, 1), context) if beside else None
+        owners = Fleet(functools.partial(_DirectoryFollower, world), context, pool)
+        self._shards = ShardedClient(owners, context, local)
         self._client = Client(self._shards)
 
     def call(self, workload: Workload) -> None:
@@ -107,6 +118,17 @@ class Engine:
         else:
             world.require(False, f"a client never recovered: {self._client.stats}")
 
+    def check_finding(self) -> None:
+        """At rest, a client finds every block that a shard holds, even one put just now."""
+        for contract, keys in self._fleet.held(self._tenant).items():
+            with self._world.clock.client_call():
+                found = self._client.cache(contract).contains(keys)
+            self._world.require(all(found), "a block that a shard holds is not found")
+
+    def put_new(self) -> None:
+        with self._world.clock.client_call():
+            self._put(CONTRACTS[0], [self._world.rng.randbytes(32) for _ in range(2)])
+
     def check_at_rest(self) -> None:
         world, stats = self._world, self._client.stats
         world.require(stats.epoch == len(world.published), "a client never learnt the last epoch")
@@ -118,15 +140,18 @@ class Engine:
 
     def _put(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
         blocks = self._blocks.new_blocks(self._tenant, contract, keys)
+        stamps = [stamp_of(block) for block in blocks]
         if self._world.happens("cancel"):
             count = self._cancelled(contract, keys, blocks, is_fill=True)
         else:
             count = self._client.cache(contract).put(keys, blocks)
+        self._fleet.put_returned(stamps, count)
         self._blocks.returned(blocks)
         return count
 
     def _get(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
         cache, buffers = self._client.cache(contract), [bytearray(BLOCK_BYTES) for _ in keys]
+        began = self._world.clock.time_s
         got: list[bytearray] | list[memoryview]
         if self._world.happens("cancel"):
             got = buffers[: self._cancelled(contract, keys, buffers, is_fill=False)]
@@ -135,6 +160,8 @@ class Engine:
         else:
             got = cache.get(keys)
         self._blocks.got(self._tenant, contract, keys, got)
+        if not self.has_outsider:  # Other clients' invalidations do not reach its local server.
+            self._fleet.got(self._tenant, contract, keys, [stamp_of(each) for each in got], began)
         self._blocks.returned(buffers)
         self._world.counts["hit_blocks"] += len(got)
         return len(got)
@@ -148,7 +175,10 @@ class Engine:
         return self._world.clock.result(answer, None)
 
     def _invalidate(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
-        return self._client.cache(contract).invalidate(keys)
+        began = self._world.clock.time_s
+        if (count := self._client.cache(contract).invalidate(keys)) == len(keys):
+            self._fleet.invalidated(self._tenant, contract, keys, began)
+        return count
 
     def _cancelled(
         self,

@@ -6,18 +6,21 @@ from dataclasses import dataclass
 
 from gpucache.errors import InvalidArgument
 from gpucache.membership.snapshot import Snapshot
+from gpucache.security.acl import MEMBER_PREFIX
 from gpucache.testing.simulation.check_accounts import AccountChecker
 from gpucache.testing.simulation.check_bytes import BlockChecker, HitChecker
+from gpucache.testing.simulation.check_fleet import FleetChecker
 from gpucache.testing.simulation.check_routing import EpochChecker
 from gpucache.testing.simulation.engine import LOCAL, Engine
+from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.operator import Operator, members
-from gpucache.testing.simulation.shard import SimulatedShard
+from gpucache.testing.simulation.shard import ACL, SimulatedShard
 from gpucache.testing.simulation.workload import Workload
 from gpucache.testing.simulation.world import TIMEOUT_S, Violation, World
 from gpucache.transport.wire import messages
 
 _NAMES = ["a", "b", "c"]
-_ENGINES, _THREADS = 2, 2
+_ENGINES, _THREADS = 3, 2
 DEFAULT_CALLS = 24
 _MAX_CALLS = 400
 _SETTLE_S = 5 * TIMEOUT_S  # No message, pause or read of the directory takes this long.
@@ -75,6 +78,7 @@ class _Run:
         self._workload = Workload(world.rng)
         self._blocks = BlockChecker(world)
         self._shards: dict[str, SimulatedShard] = {}
+        self._fleet = FleetChecker(world, self._shards)
         self._accounts: dict[str, AccountChecker] = {}
         self._engines: list[Engine] = []
         self._tasks = world.clock.workers(_MAX_CALLS, "actor")
@@ -82,6 +86,8 @@ class _Run:
 
     def run(self) -> None:
         world = self._world
+        # Most fleets are all members. The others are upgraded as their shards restart.
+        world.members.update(world.rng.sample(_NAMES, world.rng.choice((0, 1, 2, 3, 3, 3, 3, 3))))
         world.swap(Snapshot(1, members(self._some_names())))
         for name in (*_NAMES, LOCAL):
             self._start_shard(name)
@@ -96,6 +102,12 @@ class _Run:
             shard.store.draining = False
         for engine in self._engines:
             engine.check_recovery()
+        for shard in self._shards.values():
+            shard.security.configure(ACL, {})
+        for engine in self._engines:
+            engine.put_new()
+            for each in self._engines:
+                each.check_finding()
         world.clock.sleep(_SETTLE_S)
         # This comes before the clients close, since closing would release any lease they leaked.
         for checker in self._accounts.values():
@@ -103,6 +115,8 @@ class _Run:
         for engine in self._engines:
             engine.check_at_rest()
             engine.close()
+        for shard in self._shards.values():
+            shard.crash()
         self._blocks.finish()
 
     def _start(self, work: Callable[[], object]) -> None:
@@ -117,7 +131,7 @@ class _Run:
         self._started.append(wait)
 
     def _run_engine(self) -> None:
-        self._engines.append(engine := Engine(self._world, self._shards, self._blocks))
+        self._engines.append(engine := Engine(self._world, self._shards, self._blocks, self._fleet))
         for _ in range(_THREADS):
             self._start(functools.partial(self._make_calls, engine))
 
@@ -128,16 +142,26 @@ class _Run:
             if rng.random() < self._disruption_rate:
                 disruptions = (self._change_membership, self._restart, self._drain, self._cut_off)
                 self._start(rng.choices(disruptions, (5, 2, 0.5, 0.5))[0])
+            if self._world.happens("partition"):
+                hosts = frozenset(rng.sample([*_NAMES, "engines"], 2))
+                self._world.cuts[hosts] = self._world.clock.time_s + rng.uniform(0.1, 2 * TIMEOUT_S)
             engine.call(self._workload)
             self._world.clock.sleep(rng.choice((0.001, 0.02, 0.3)) * rng.random())
 
     def _start_shard(self, name: str) -> None:
-        self._shards[name] = shard = SimulatedShard(self._world, name, in_fleet=name != LOCAL)
+        world, links = self._world, None
+        if name in world.members:
+            network = SimulatedNetwork(world, self._shards, MEMBER_PREFIX + name, [], name)
+            links = network, network.recorder
+        self._shards[name] = shard = SimulatedShard(
+            world, name, in_fleet=name != LOCAL, network=links
+        )
+        self._fleet.watch(shard)
         self._accounts[name] = accounts = AccountChecker(shard)
         shard.checkers += [HitChecker(shard), accounts, EpochChecker(shard)]
 
     def _some_names(self) -> list[str]:
-        return self._world.rng.sample(_NAMES, self._world.rng.randint(1, len(_NAMES)))
+        return self._world.rng.sample(_NAMES, self._world.rng.choice((1, 2, 2, 3, 3)))
 
     def _some_shard(self) -> SimulatedShard:
         return self._world.rng.choice(list(self._shards.values()))
@@ -150,6 +174,8 @@ class _Run:
             self._world.note("restart", shard.name)
             shard.crash()
             self._world.clock.sleep(self._world.rng.choice((0.001, 0.1, 1.5)))
+            if self._world.members and shard.name != LOCAL and self._world.rng.random() < 0.5:
+                self._world.members.add(shard.name)
             self._start_shard(shard.name)
 
     def _drain(self) -> None:

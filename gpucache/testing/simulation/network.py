@@ -36,11 +36,16 @@ class SimulatedNetwork:
         shards: Mapping[str, SimulatedShard],
         identity: str,
         same_host: list[str],
+        host: str = "",
     ) -> None:
+        """`host` names the client's machine, for partitions."""
         self.recorder = _QuietRecorder()
         self.connections: list[Connection] = []
         self.on_send: Callable[[str, messages.Message], None] = lambda shard, request: None
+        self.on_reply: Callable[[messages.Message], None] = lambda reply: None
         self.pauses = 0
+        self.is_released = False
+        self._host = host
         self._world = world
         self._shards = shards
         self._identity = identity
@@ -49,15 +54,22 @@ class SimulatedNetwork:
 
     def control(self, address: Address, on_lost: Callable[[], None]) -> Connection:
         world, name = self._world, address.host
-        wait_s = TIMEOUT_S if world.happens("loss") else world.latency_s()
+        wait_s = (
+            TIMEOUT_S
+            if world.is_cut(self._host, name) or world.happens("loss")
+            else world.latency_s()
+        )
         world.clock.sleep(min(wait_s, TIMEOUT_S))
         if wait_s >= TIMEOUT_S:
             raise timed_out()
         if not self._shards[name].up:
             raise Fault(Cause.UNREACHABLE, f"{name} refused the connection")
         shard, replays = self._shards[name], self._replays.setdefault(name, {})
-        connection = Connection(shard, address, self._identity, self.recorder, on_lost, replays)
+        connection = Connection(
+            shard, address, self._identity, self._host, self.recorder, on_lost, replays
+        )
         connection.on_send = lambda request: self.on_send(name, request)
+        connection.on_reply, connection.is_released = self.on_reply, self.is_released
         self.connections.append(connection)
         return connection
 

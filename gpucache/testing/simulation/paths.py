@@ -91,7 +91,7 @@ class SimulatedLanes:
         self, grant: Grant, first: int, wire: NDArray[np.uint8], arrived: Future[None]
     ) -> None:
         shard, holder = self._shard, self._connection.at_server.holder
-        if not shard.up or holder is None:
+        if not shard.up or holder is None or self._connection.is_cut:
             _conclude(arrived, Cause.UNREACHABLE)
             return
         count = wire.size // grant.block_bytes

@@ -1,31 +1,40 @@
-"""One start of a simulated shard: the real store, security, ownership and dispatch."""
+"""One start of a simulated shard: the real store, security, ownership, peers and dispatch."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.threads import ThreadPool
 from gpucache.contract import EngineBlockContract
 from gpucache.membership.snapshot import Snapshot
-from gpucache.memory.spans import Addresses
+from gpucache.memory.spans import Addresses, Spans
+from gpucache.routing.shard_connection import ClientContext
 from gpucache.security.acl import AclEntry, Permission, TenantLimits
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.access.sessions import Sessions
+from gpucache.server.peers.links import Links, Loop
+from gpucache.server.peers.member import Member
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.leases import Credit, Holder, LeaseLimits
+from gpucache.store.leases import Credit, Holder, Lease, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.segments import HOST, TierSize
 from gpucache.store.slots import Rows, SegmentId
 from gpucache.testing.simulation.controls import NoControls
-from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, World
+from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, TIMEOUT_S, World
+from gpucache.transport.network import Network
+from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages
 
 TENANTS = ("red", "blue")  # Each tenant has one identity, of the same name.
-_ACL = [AclEntry(name, name, frozenset(Permission)) for name in TENANTS]
+ACL = [AclEntry(name, name, frozenset(Permission)) for name in TENANTS]
 _RESUME_S = 0.05
+FETCHES = "fetches/"  # begins the name of the holder of a fetch's fills
 
 
 class Checker(Protocol):
@@ -36,6 +45,9 @@ class Checker(Protocol):
 
     def asked(self, holder: Holder, request: messages.Request) -> None: ...
 
+    def begun(self, holder: Holder, request: messages.Request) -> None:
+        """The request has had its first effects, though its reply may still be pending."""
+
     def answered(
         self, holder: Holder, request: messages.Request, reply: messages.Reply
     ) -> None: ...
@@ -44,19 +56,29 @@ class Checker(Protocol):
         """The shard has done something, and is at rest again."""
 
 
-class _CountingStore(MemoryStore):
-    """Counts commits and invalidations, so that a checker can tell when one was applied."""
+class _WatchedStore(MemoryStore):
+    """Counts clients' commits and invalidations, and tells checkers of each one that is applied."""
 
-    mutations = 0
+    def __init__(
+        self, size: TierSize, limits: LeaseLimits, on_segments: Callable[[], None]
+    ) -> None:
+        super().__init__({HOST: size}, limits, on_segments)
+        self.mutations = 0
+        self.on_commit: Callable[[Lease, int], None] = lambda lease, count: None
+        self.on_invalidate: list[Callable[[str, EngineBlockContract, bytes], None]] = []
 
     def commit(self, holder: Holder, number: int, count: int) -> int:
-        stored = super().commit(holder, number, count)
-        self.mutations += 1
+        lease, stored = holder.leases.get(number), super().commit(holder, number, count)
+        assert lease is not None
+        self.mutations += not holder.name.startswith(FETCHES)
+        self.on_commit(lease, count)
         return stored
 
     def invalidate(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> None:
         super().invalidate(tenant, contract, keys)
         self.mutations += 1
+        for listener in self.on_invalidate:
+            listener(tenant, contract, keys)
 
 
 class SimulatedShard:
@@ -66,7 +88,15 @@ class SimulatedShard:
     `crash` it serves nothing, and a restart makes a new SimulatedShard with a new generation.
     """
 
-    def __init__(self, world: World, name: str, *, in_fleet: bool) -> None:
+    def __init__(
+        self,
+        world: World,
+        name: str,
+        *,
+        in_fleet: bool,
+        network: tuple[Network, StatsRecorder] | None = None,
+    ) -> None:
+        """With a `network` by which to reach the others, the shard is a member."""
         rng = world.rng
         self.world, self.name = world, name
         self.up = True
@@ -77,19 +107,26 @@ class SimulatedShard:
         self.touched: dict[object, list[int]] = {}  # the blocks' addresses, for each copy under way
         self._destroyed: list[NDArray[np.uint8]] = []
         self._segment_work_due = False
+        self._waiting: list[Callable[[], None]] = []
+        self._step_at = math.inf
         # The room and the limits are small, so that a short run reaches them all.
         blocks, lease_blocks = rng.choice((16, 16, 32)), rng.choice((3, 6, 20))
         holder_blocks = lease_blocks + rng.choice((2, 12))
         holder, tenant = (Credit(8, n, n * BLOCK_BYTES) for n in (holder_blocks, holder_blocks + 4))
         self.limits = LeaseLimits(LEASE_TTL_S, lease_blocks * BLOCK_BYTES, holder, tenant)
         size = TierSize(blocks * BLOCK_BYTES, blocks)
-        self.store = _CountingStore({HOST: size}, self.limits, self._segments_changed)
+        self.store = _WatchedStore(size, self.limits, self._segments_changed)
         self.tier = self.store.blocks.tiers[HOST]
         self.ownership = Ownership(
-            name if in_fleet else "", self.store, on_behind=lambda: world.read_directory(self.adopt)
+            name if in_fleet else "",
+            self.store,
+            lambda: world.read_directory(self.adopt),
+            is_member=network is not None,
         )
+        generation, self.has_small_table = world.clock.token(), rng.random() < 0.1
+        self.member = self._join(generation, *network) if network else None
         rates = {TENANTS[0]: TenantLimits(items_per_second=rng.choice((60, None, None)))}
-        security = HotSecurity(_ACL, rates)
+        self.security = security = HotSecurity(ACL, rates)
         self.dispatcher = Dispatcher(
             self.store,
             security,
@@ -98,8 +135,9 @@ class SimulatedShard:
             b"",
             seal_lanes=True,
             ownership=self.ownership,
+            peers=self.member,
+            generation=generation,
         )
-        self.dispatcher.generation = world.clock.token()
         if in_fleet:
             world.followers.append(self.adopt)
             world.read_directory(self.adopt)
@@ -112,7 +150,9 @@ class SimulatedShard:
 
         def conclude(reply: messages.Reply | PendingReply) -> None:
             if isinstance(reply, PendingReply):
-                clock.after(_RESUME_S, lambda: resume(reply))
+                once = functools.cache(lambda: resume(reply))
+                self._waiting.append(once)
+                clock.at(min(clock.time_s + _RESUME_S, reply.until), once)
             else:
                 self.world.note(type(request).__name__, self.name, getattr(reply, "count", None))
                 if cause := getattr(reply, "cause", None):
@@ -134,12 +174,49 @@ class SimulatedShard:
                 checker.asked(holder, request)
         if isinstance(request, messages.Get | messages.ReservePut):
             clock.after(LEASE_TTL_S + 0.01, self._expire)
-        conclude(self.dispatcher.handle(peer, request, clock.time_s))
+        reply = self.dispatcher.handle(peer, request, clock.time_s)
+        if holder is not None:
+            for checker in self.checkers:
+                checker.begun(holder, request)
+        conclude(reply)
 
     def adopt(self, snapshot: Snapshot) -> None:
         if self.up:
             self.ownership.adopt(snapshot)
             self.settle()
+
+    def _join(self, generation: bytes, network: Network, recorder: StatsRecorder) -> Member:
+        clock = self.world.clock
+        context = ClientContext(network, TIMEOUT_S, "tcp", recorder, ThreadPool(clock), None, clock)
+        loop = Loop(lambda work: clock.after(0, work), clock.now)
+        links = Links(context, loop, self.ownership.on_behind)
+        self.on_crash.append(links.close)
+        return Member(
+            generation,
+            self.store,
+            self.ownership,
+            None,
+            links,
+            capacity=8 if self.has_small_table else 256,
+            spans=lambda rows, size: Spans.of(self.addresses(rows), size),
+            wake=lambda: self._step_by(clock.time_s),
+            on_progress=self._progressed,
+        )
+
+    def _step_by(self, time_s: float) -> None:
+        if time_s < self._step_at:
+            self._step_at = time_s
+            self.world.clock.at(time_s, functools.partial(self._step, time_s))
+
+    def _step(self, time_s: float) -> None:
+        if self.up and self.member and time_s == self._step_at:
+            self._step_at = math.inf
+            self._step_by(self.member.step(self.world.clock.time_s))
+
+    def _progressed(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for resume in waiting:
+            self.world.clock.after(0, resume)
 
     def addresses(self, rows: Rows) -> Addresses:
         slots = self.store.blocks.slots

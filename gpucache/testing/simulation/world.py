@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Callable
 
-from gpucache.membership.ownership_table import owner_table, slots_of
+from gpucache.membership.ownership_table import keeper_table, slots_of
 from gpucache.membership.snapshot import Snapshot
 from gpucache.testing.simulation.clock import Clock
 
@@ -24,6 +24,7 @@ TROUBLES = {
     "cancel": 0.15,
     "slow_directory": 0.5,
     "operator_dies": 0.1,
+    "partition": 0.2,
 }
 
 
@@ -46,6 +47,8 @@ class World:
         self.digest = hashlib.sha256()
         self.published: list[Snapshot] = []
         self.followers: list[Callable[[Snapshot], None]] = []
+        self.members: set[str] = set()  # the shards that start with a member certificate
+        self.cuts: dict[frozenset[str], float] = {}  # until when two hosts cannot reach each other
         # Each run leaves some troubles out, so that its calls get far enough to meet the others.
         self._rates = {name: rate * self.rng.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()}
 
@@ -57,6 +60,13 @@ class World:
 
     def stop_troubles(self) -> None:
         self._rates.clear()
+
+    @property
+    def is_calm(self) -> bool:
+        return not self._rates
+
+    def is_cut(self, one: str, other: str) -> bool:
+        return self.cuts.get(frozenset((one, other)), 0) > self.clock.time_s
 
     def latency_s(self) -> float:
         if self.happens("delay"):
@@ -90,6 +100,7 @@ class World:
         lag_s = self.rng.uniform(0, 3 if self.happens("slow_directory") else 0.05)
         self.clock.after(lag_s, lambda: then(self.published[-1]))
 
-    def owners(self, epoch: int, keys: bytes) -> list[str]:
+    def owners(self, epoch: int, keys: bytes, rank: int = 0) -> list[str]:
+        """Each key's owner, or with a `rank` of 1 its standby."""
         snapshot = self.published[epoch - 1]
-        return [snapshot.shards[each].name for each in owner_table(snapshot)[slots_of(keys)]]
+        return [snapshot.shards[at].name for at in keeper_table(snapshot)[rank, slots_of(keys)]]

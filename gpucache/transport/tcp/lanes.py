@@ -47,12 +47,13 @@ class LanePool:
     a socket from being shut down while its FD is closed and reused.
     """
 
-    def __init__(self, threads: ThreadPool) -> None:
+    def __init__(self, threads: ThreadPool, step_bytes: int | None = None) -> None:
+        """With `step_bytes`, steps have that size, and do not grow when the GIL is busy."""
         self.per_shard = lanes_per_shard()
         self.threads = threads
         self.lock = threading.Lock()
         self.idle: dict[Lane, Lanes] = {}  # the least recently used first
-        self.sizer = StepSizer(LEAST_STEP_BYTES, MOST_STEP_BYTES)
+        self.sizer = StepSizer(step_bytes or LEAST_STEP_BYTES, step_bytes or MOST_STEP_BYTES)
         self.scratch: list[Scratch] = []
 
 

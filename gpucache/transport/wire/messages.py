@@ -1,6 +1,7 @@
 """Every message, and its msgpack form. `docs/protocol.md` says what each means. Any thread."""
 
 import functools
+from enum import IntEnum, StrEnum
 from typing import Annotated, Any, get_args
 
 import msgpack
@@ -17,6 +18,9 @@ MAX_CONTRACTS = 64
 MAX_LOOKUP_PAIRS = 8 * MAX_KEYS  # This bounds a lookup's keys times its contracts.
 MAX_WAIT_MS = 5000
 _MAX_ITEMS = 64  # This bounds each array and each map.
+MAX_HOLDERS = 3  # of one block, in its location
+MAX_ANNOUNCED_PACKS = 1024
+LOCATIONS = "locations"  # the feature of a member: it holds any key, and speaks to its peers
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -26,6 +30,25 @@ Numbers = Annotated[bytes, Meta(max_length=MAX_KEYS * 8)]
 Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 
 
+class Purpose(StrEnum):
+    """Why a `Locate` is sent, which decides what the member counts and starts."""
+
+    LOOKUP = "lookup"
+    PREFETCH = "prefetch"  # a lookup whose blocks will be read next
+    GET = "get"
+    PUT = "put"
+    REFILL = "refill"  # The member begins to read these blocks from the cold tier.
+    CHECK = "check"  # An owner has named this member as a holder.
+
+
+class Here(IntEnum):
+    """Where a member has a block itself."""
+
+    NOWHERE = 0
+    MEMORY = 1
+    COLD = 2
+
+
 class Message(msgspec.Struct, frozen=True, tag=True):
     """The base of all messages. Unknown fields are ignored, so a later release can add some."""
 
@@ -33,10 +56,11 @@ class Message(msgspec.Struct, frozen=True, tag=True):
 # Requests on the control connection
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, omit_defaults=True):
     """Opens a control connection, under an id that the client chose."""
 
     client: Token
+    epoch: Number = 0  # If not 0, the client is a member, and this epoch lists it.
 
 
 class Lookup(Message, frozen=True):
@@ -61,6 +85,8 @@ class Get(Message, frozen=True):
     epoch: Number = 0
     wait_ms: Wait = 0
     provisional: bool = False  # The client asks again for the rest, so the first miss ends it.
+    held: bool = False  # A member fetches nothing from its peers for it.
+    in_parts: bool = False  # A member may grant what it has fetched so far, and say `more`.
 
 
 class ReservePut(Message, frozen=True):
@@ -83,6 +109,7 @@ class Commit(Message, frozen=True):
     lease: Number
     count: Number
     mutation: Number = 0  # If not 0, a repeat with this number gets the first one's reply.
+    wait_ms: Wait = 0  # for the keys' owners to hear of the blocks
 
 
 class ReleaseCancel(Message, frozen=True):
@@ -100,6 +127,58 @@ class Invalidate(Message, frozen=True):
     epoch: Number = 0
     mutation: Number = 0
     wait_ms: Wait = MAX_WAIT_MS
+
+
+class Locate(Message, frozen=True):
+    """Asks a member which of the blocks it has, and which other members it knows to hold them."""
+
+    contracts: Annotated[list[Contract], Meta(min_length=1, max_length=MAX_CONTRACTS)]
+    keys: Keys
+    epoch: Number
+    purpose: Purpose
+    wait_ms: Wait = 0  # the `wait_ms` of the Get that may follow
+    tenant: str = ""  # Only a member names one.
+
+
+class Register(Message, frozen=True):
+    """Tells a member that an engine on its node loads blocks of this contract."""
+
+    contract: Contract
+
+
+class Fetch(Get, frozen=True):
+    """A member's Get of another's own blocks, for a tenant."""
+
+    tenant: str = ""
+
+
+class Announce(Message, frozen=True):
+    """Tells an owner or a standby which of its keys' blocks this member holds, and which not."""
+
+    generation: Token
+    sequence: Number  # It rises with each `Announce` and `Forget`, so a late one is ignored.
+    epoch: Number
+    # The keys are in groups, each of one tenant and one contract.
+    tenants: list[str]
+    contracts: list[Contract]
+    counts: Numbers
+    keys: Keys
+    held: Numbers  # one bit for each key
+    packs: Annotated[bytes, Meta(max_length=MAX_ANNOUNCED_PACKS * 16)] = b""  # newly published
+    completes: bytes = b""  # the `record` that now has all of this member's blocks, or empty
+
+
+class Forget(Message, frozen=True):
+    """Passes an invalidation on to another member."""
+
+    generation: Token
+    sequence: Number
+    epoch: Number
+    tenant: str
+    contract: Contract
+    keys: Keys
+    bar_ms: Wait  # For this long, the member fetches none of the blocks.
+    tombstone: Annotated[bytes, Meta(max_length=16)] = b""  # the id of the sender's, if any
 
 
 class ReadSnapshot(Message, frozen=True):
@@ -178,8 +257,10 @@ class Publish(Message, frozen=True):
 
 
 Operation = Status | Drain | Suspend | Resume | CutOff | Revoke | Flush | Fence | Publish
-Request = (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate) | (
-    ReadSnapshot | Sample | OpenLane | Attach | Operation
+Request = (
+    (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate)
+    | (Locate | Register | Fetch | Announce | Forget)
+    | (ReadSnapshot | Sample | OpenLane | Attach | Operation)
 )
 
 # Replies
@@ -197,6 +278,7 @@ class Welcome(Message, frozen=True):
     retention_ms: Number = 0  # how long a numbered mutation is remembered
     shard: str = ""  # the server's name in its fleet, or empty
     limits_fills: bool = False  # whether the server heeds `most_blocks`
+    features: list[str] = []
 
 
 class Found(Message, frozen=True):
@@ -205,6 +287,24 @@ class Found(Message, frozen=True):
     present: Numbers  # one bit for each key, the lowest bit first
     cause: Cause | None = None
     cold: Numbers = b""  # likewise for those that need the cold tier; empty if none does
+    remote: Numbers = b""  # likewise for those that a member must fetch from another
+
+
+class Located(Message, frozen=True):
+    """Answers `Locate`, for each contract and in that for each key that was admitted."""
+
+    here: bytes  # a byte each, which is a `Here`
+    holders: bytes  # `MAX_HOLDERS` of u16 each, counting `members` from 1; empty if none is known
+    members: bytes  # names, with a space between them
+    partial: bool = False  # The standby may know holders that this member does not.
+    cause: Cause | None = None
+
+
+class Heard(Message, frozen=True):
+    """Answers `Announce` and `Forget`."""
+
+    record: bytes  # This changes when the member has lost what the sender told it.
+    epoch: Number
 
 
 class Granted(Message, frozen=True):
@@ -215,6 +315,7 @@ class Granted(Message, frozen=True):
     segments: Numbers = b""
     offsets: Numbers = b""
     cause: Cause | None = None
+    more: bool = False  # The blocks after these are being fetched, so ask again for the rest.
 
 
 class Counted(Message, frozen=True):
@@ -270,6 +371,8 @@ class Refused(Message, frozen=True):
 Reply = (
     Welcome
     | Found
+    | Located
+    | Heard
     | Granted
     | Counted
     | LaneTicket
@@ -375,6 +478,15 @@ def decode(body: bytes, kinds: Any) -> Any:
 def wait_within(left_s: float) -> int:
     """The `wait_ms` for a call with this much time left: half, so that the bytes can still move."""
     return min(max(0, int(left_s * 1000 / 2)), MAX_WAIT_MS)
+
+
+def pack_bits(flags: NDArray[np.bool_]) -> bytes:
+    return np.packbits(flags, bitorder="little").tobytes()
+
+
+def unpack_bits(packed: bytes, count: int) -> NDArray[np.uint8]:
+    # NumPy pads a short reply with zeros, unless it is empty.
+    return np.unpackbits(np.frombuffer(packed or b"\0", np.uint8), count=count, bitorder="little")
 
 
 def pack_numbers(numbers: Any) -> bytes:

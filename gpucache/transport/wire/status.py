@@ -155,6 +155,24 @@ class ColdStatus(Struct, frozen=True):
     errors: Mapping[str, Mapping[str, int]]  # by stage, and then by cause
 
 
+class PeerStatus(Struct, frozen=True):
+    """A member's dealings with the other members."""
+
+    fetched_blocks: int
+    copied_blocks: int  # those of the fetched ones that were stored here
+    served_blocks: int
+    tcp_bytes_received: int
+    tcp_bytes_sent: int
+    fetching_bytes: int
+    locations: int
+    location_limit: int
+    stale_locations: int  # blocks that were asked for here on an owner's word, and had gone
+    unannounced_blocks: int
+    filling: bool  # Some member has yet to tell this one of its blocks.
+    down: list[str]
+    not_members: list[str]
+
+
 class SecurityStatus(Struct, frozen=True):
     certificate_expires: str | None
     revocations: int
@@ -197,6 +215,7 @@ class Status(Struct, frozen=True):
     shortfalls: dict[str, int]
     errors: dict[str, int]
     flushed_blocks: int | UnsetType = UNSET
+    peers: PeerStatus | None = None
 
 
 # Both directions use the json module: a path may hold a lone surrogate, which msgspec refuses.
