@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 from typing import Any
 
 from gpucache.cli import arguments, operating
@@ -68,7 +69,12 @@ def _ask(options: argparse.Namespace, request: messages.Flush) -> dict[str, Stat
     directory = open_directory(location)
     with operating.quiet():
         calls = [(member, request) for member in published(directory).shards]
+        began_at = time.monotonic()
         answers = ask_shards(calls, directory, options.credentials).items()
+    # A member that was flushed longer ago than that may have copied blocks from one that was not.
+    is_late = time.monotonic() - began_at > messages.FLUSH_BAR_S
+    if is_late and len(calls) > 1 and not any(isinstance(each, Error) for _, each in answers):
+        raise Unavailable(f"the shards took over {messages.FLUSH_BAR_S} s to flush; run this again")
     return {name: each if isinstance(each, Error) else from_report(each) for name, each in answers}
 
 

@@ -75,11 +75,16 @@ class ConnectionPool:
         with self._lock:
             return list(self._open.values())
 
-    def close(self) -> None:
+    def begin_to_close(self) -> None:
+        """Make the calls under way fail, and open no more shards. It does not wait."""
         with self._lock:
             self._closed = True
             for address in list(self._open):
                 self._retire(address)
+
+    def close(self) -> None:
+        self.begin_to_close()
+        with self._lock:
             closing, self._closing = self._closing, []
         for shard in closing:
             shard.join()

@@ -213,7 +213,7 @@ def test_a_load_keeps_its_prefix_if_running_again_fails(engine, gate, server):
 def test_a_hung_shard_costs_a_batch_only_the_loads_that_need_it(tmp_path):
     chains = [keys_owned(name, "ab", owners) for name, owners in enumerate(["ba", "bbb", "bbbb"])]
     memory = np.random.default_rng(0).integers(256, size=(18, 4096), dtype=np.uint8)
-    with Members(tmp_path) as fleet:
+    with Members(tmp_path, plain="ab") as fleet:
         servers = [fleet.start(name) for name in "ab"]
         fleet.apply("ab")
         with fleet.connect(3) as client:

@@ -54,6 +54,7 @@ def stop_before(fleet, change, last):
     return finish
 
 
+@pytest.mark.plain_shards
 def test_a_new_shard_costs_the_blocks_that_it_takes_and_no_others(fleet, client, new_key):
     moves, stays = new_key(ab="a", abc="c"), new_key(ab="a", abc="a")
     assert put(client, moves) and put(client, stays)
@@ -190,6 +191,7 @@ def test_a_duplicate_an_empty_set_or_an_older_epoch_is_refused_and_no_shard_is_a
     assert (fleet.plane.snapshot(), sent) == (before, [])
 
 
+@pytest.mark.plain_shards
 def test_a_client_of_one_shard_alone_gets_only_what_that_shard_owns(fleet, new_key):
     own, other = new_key(ab="a"), new_key(ab="b")
     with gpucache.connect(fleet.servers["a"].address, fleet.credentials, timeout=30) as client:

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from gpucache import ConfigError, Member, Snapshot
-from gpucache.membership.ownership_table import SLOTS, moved_share, owner_table, shares, slots_of
+from gpucache.membership.ownership_table import (
+    SLOTS,
+    keeper_table,
+    moved_share,
+    owner_table,
+    shares,
+    slots_of,
+)
 from gpucache.membership.snapshot_text import from_text, to_text
 
 DOCUMENT = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
@@ -139,3 +146,14 @@ def test_the_largest_fleet_fits_in_a_snapshot_and_a_larger_is_refused():
     assert from_text(to_text(largest), "f") == largest
     with pytest.raises(ConfigError, match="at most 1024"):
         Snapshot(1, members)
+
+
+@pytest.mark.parametrize("weights", [(1, 1, 1, 1), (1, 2, 2, 5), (3, 1, 1, 1), (1, 2, 3, 4)])
+def test_a_slot_s_standby_is_its_owner_once_the_owner_has_left(weights):
+    shards = [
+        Member(name, f"{name}:1", weight) for name, weight in zip("abcd", weights, strict=True)
+    ]
+    owners, standbys = keeper_table(Snapshot(1, shards))
+    for gone in range(4):
+        after = owner_table(Snapshot(2, shards[:gone] + shards[gone + 1 :]))
+        assert (after + (after >= gone) == standbys)[owners == gone].all()

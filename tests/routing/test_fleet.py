@@ -57,6 +57,7 @@ def no_lease_is_left(fleet):
     return not any(fleet.status(name)["leases"] for name in "abc")
 
 
+@pytest.mark.plain_shards
 def test_a_call_asks_each_owner_once_and_nobody_else(fleet, new_keys, sent, data_path):
     fleet.apply("abc")
     keys = new_keys("abc", "abbaba")
@@ -98,6 +99,7 @@ def test_an_engine_s_pages_are_saved_to_and_loaded_from_several_shards(fleet, ne
     assert (kv[[11, 6, 9, 5, 8]] == kv[:5]).all() and not kv[[7, 10]].any()
 
 
+@pytest.mark.plain_shards
 def test_a_hung_shard_costs_one_timeout_and_the_others_serve_on(fleet, new_keys, clock):
     keys = new_keys("ab", "aaba")
     with fleet.connect(timeout=clock.timeout_s) as client:
@@ -114,6 +116,7 @@ def test_a_hung_shard_costs_one_timeout_and_the_others_serve_on(fleet, new_keys,
         assert set(client.stats.faults) == {"timeout"}
 
 
+@pytest.mark.plain_shards
 def test_a_get_brings_what_comes_before_a_shard_that_has_just_hung(fleet, new_keys, clock):
     keys = new_keys("ab", "aaba")
     with fleet.connect(timeout=clock.timeout_s) as client:
@@ -182,6 +185,7 @@ def test_a_fleet_grows_and_shrinks_under_load_and_nothing_is_left_behind(fleet):
     eventually(lambda: client_threads() <= threads and fd_count() <= fds)
 
 
+@pytest.mark.plain_shards
 def test_a_lookup_by_a_stale_epoch_is_made_again_and_a_get_is_not(fleet, new_key, sent, tmp_path):
     key, frozen = new_key(ab="a", abc="a"), tmp_path / "copy.toml"
     assert open_directory(frozen)._publish(fleet.plane.snapshot())
@@ -201,6 +205,7 @@ def test_a_lookup_by_a_stale_epoch_is_made_again_and_a_get_is_not(fleet, new_key
         assert asker.lookup_async([CONTRACT], [key]).result(30) == 1
 
 
+@pytest.mark.plain_shards
 def test_stats_tell_of_a_shard_that_drains(fleet, new_key):
     key = new_key(ab="b")
     with fleet.connect() as client:

@@ -1,6 +1,8 @@
-"""A server on the engine's own machine, in front of a fleet."""
+"""A server on the engine's own machine that is in no fleet, in front of one."""
 
+import secrets
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,9 +15,9 @@ from tests.support.servers import eventually, status
 from tests.support.wire import Wire
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def local(running):
-    with running.start_outsider("local") as server:
+    with running.start_outsider(f"local-{secrets.token_hex(4)}") as server:
         yield server
 
 
@@ -61,8 +63,10 @@ def test_the_fleet_goes_on_from_the_local_prefix_and_its_hits_are_copied_there(
         cache = client.cache(CONTRACT)
         assert cache.lookup(keys) == 5
         assert cache.get(keys) == blocks[:5]
-        eventually(lambda: held_by(local, keys) == 5)
-        assert client.stats.faults == {}
+        assert (held_by(local, keys), client.stats.faults) == (5, {})
+        # Each of the fleet's hits is read from there once, and then from the local server.
+        read_bytes = client.stats.payload_bytes_received + client.stats.shared_bytes_read
+        assert read_bytes == (5 - head + 5) * CONTRACT.block_bytes
     with Wire(local) as wire:
         assert wire.get(CONTRACT, keys) == blocks[:5]
 
@@ -78,15 +82,18 @@ def test_an_invalidation_reaches_both_and_voids_a_copy_under_way(fleet, local, k
 
     sent.before = hold_the_commit
     with fleet.connect(local=local.address) as client, fleet.connect(local=local.address) as other:
-        assert client.cache(CONTRACT).get(keys) == blocks
-        assert copied.wait(30)
-        assert other.cache(CONTRACT).invalidate(keys[3:]) == 3
-        go_on.set()
+        with ThreadPoolExecutor(1) as thread:
+            got = thread.submit(client.cache(CONTRACT).get, keys)
+            assert copied.wait(30)
+            assert other.cache(CONTRACT).invalidate(keys[3:]) == 3
+            go_on.set()
+            assert got.result() == blocks[:3]
         eventually(lambda: status(local)["leases"] == 0)
         assert held_by(local, keys) == 3
         assert client.cache(CONTRACT).get(keys) == blocks[:3]
 
 
+@pytest.mark.plain_shards
 @pytest.mark.parametrize("hung", ["local", "a"])
 def test_either_serves_while_the_other_hangs(fleet, local, keys, blocks, hung, clock):
     with fleet.connect(local=local.address, timeout=clock.timeout_s) as client:
@@ -95,15 +102,18 @@ def test_either_serves_while_the_other_hangs(fleet, local, keys, blocks, hung, c
         with clock.hung(local if hung == "local" else fleet.servers[hung]):
             assert cache.get(keys) == blocks
             if hung == "local":
-                eventually(lambda: client.stats.shards_down == 1)
                 assert cache.put(keys, blocks) == cache.lookup(keys) == 6
+                eventually(lambda: client.stats.shards_down == 1)
                 assert cache.invalidate(keys) == 0  # The local copies may still be there.
 
 
+@pytest.mark.plain_shards
 def test_a_wrong_local_address_is_a_mistake(fleet):
     with pytest.raises(gpucache.ConfigError, match="HOST:PORT"):
         fleet.connect(local="localhost")
-    with pytest.raises(gpucache.ConfigError, match="local is the shard 'a'"):
+    with pytest.raises(
+        gpucache.ConfigError, match=r"local is the shard 'a' .* no member certificate"
+    ):
         fleet.connect(local=fleet.servers["a"].address)
 
 
@@ -120,6 +130,7 @@ def test_a_batch_reads_from_the_fleet_only_what_the_local_server_lacks(fleet, lo
         eventually(lambda: held_by(local, split + far) == 5)
 
 
+@pytest.mark.plain_shards
 def test_a_touch_reaches_the_local_server_and_each_keys_owner(fleet, local, keys, sent):
     with fleet.connect(local=local.address) as client:
         client.cache(CONTRACT).touch(keys)

@@ -38,6 +38,7 @@ def lose_replies(sent, proxy, kind, times=1, hook=lose):
     sent.before = before
 
 
+@pytest.mark.plain_shards
 @pytest.mark.parametrize(
     ("kind", "retries", "result", "sends"),
     [

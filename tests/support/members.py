@@ -10,7 +10,7 @@ from gpucache.membership.ownership_table import owner_table, slots_of
 from gpucache.security.state_directory import State
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.forked import ForkedServer
-from tests.support.servers import freeze, status
+from tests.support.servers import eventually, freeze, status
 
 CONTRACT = contract_of(4096)
 
@@ -55,10 +55,14 @@ def hits(client, key):
 
 
 class Members(contextlib.ExitStack):
-    """A CA, a directory and the servers started under them, which end when this closes."""
+    """A CA, a directory and the servers started under them, which end when this closes.
 
-    def __init__(self, home, location=None):
+    The shards in `plain` get the certificate of an earlier release, and store only their own keys.
+    """
+
+    def __init__(self, home, location=None, plain=""):
         super().__init__()
+        self.plain = set(plain)
         self.location = str(location or home / "fleet.toml")
         self.servers = {}
         self._state = State(home)
@@ -67,20 +71,22 @@ class Members(contextlib.ExitStack):
         self.credentials = self._state.credentials_file()
         self.plane = gpucache.ControlPlane(self.location, self.credentials)
 
-    def start(self, name, listen="127.0.0.1:0"):
+    def start(self, name, listen="127.0.0.1:0", more="", room="16MiB"):
         """Starts a shard. One that is started again gets the same state directory."""
         pem = self._state.shard_credentials_file(name)
-        if not pem.exists():
-            self._state.issue_shard(name)
+        pem.unlink(missing_ok=True)
+        self._state.issue_shard(name)
+        if name in self.plain:
+            pem.write_bytes(self._state.authority().server_credentials())
         config = f'name = "{name}"\nmembership = "{self.location}"\ncredentials = "{pem}"\n'
-        self.servers[name] = self.start_outsider(name, config, listen)
+        self.servers[name] = self.start_outsider(name, config + more, listen, room)
         return self.servers[name]
 
-    def start_outsider(self, name, config=None, listen="127.0.0.1:0"):
+    def start_outsider(self, name, config=None, listen="127.0.0.1:0", room="16MiB"):
         """Starts a server under the same CA. By default it is in no fleet."""
         config = config or f'credentials = "{self._state.issue_shard(name)}"'
         options = {"config": config, "state_dir": self._state.path / name, "listen": listen}
-        server = self.enter_context(ForkedServer("16MiB", **options))
+        server = self.enter_context(ForkedServer(room, **options))
         server.credentials = self.credentials
         return server
 
@@ -88,9 +94,9 @@ class Members(contextlib.ExitStack):
         os.kill(self.servers[name].pid, signal.SIGKILL)
         self.servers[name].close()
 
-    def restart(self, name):
+    def restart(self, name, **options):
         """Starts a shard again at the address that it had."""
-        return self.start(name, self.servers[name].address)
+        return self.start(name, self.servers[name].address, **options)
 
     def named(self, names):
         return [gpucache.Member(name, self.servers[name].address) for name in names]
@@ -103,6 +109,17 @@ class Members(contextlib.ExitStack):
 
     def membership(self, name):
         return self.status(name)["membership"]
+
+    def peers(self, name):
+        return self.status(name)["peers"]
+
+    def await_tables(self, names):
+        """Waits until each of these members has heard all that the others hold."""
+
+        def is_full(peers):
+            return peers is None or not (peers["filling"] or peers["unannounced_blocks"])
+
+        eventually(lambda: all(is_full(self.peers(name)) for name in names))
 
     def connect(self, timeout=30, **options):
         return gpucache.connect(self.location, self.credentials, timeout=timeout, **options)

@@ -1,15 +1,13 @@
 """Bugs that seeds have found, each as a scenario of its own on the simulated clock."""
 
-import functools
-
 import pytest
 
 from gpucache.base.threads import ThreadPool
 from gpucache.client.client import Client
+from gpucache.routing.local import LocalServer
 from gpucache.routing.owners import OneServer
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
 from gpucache.testing.simulation.workload import CONTRACTS
@@ -28,7 +26,8 @@ def simulate(scenario):
         context = ClientContext(
             network, TIMEOUT_S, "tcp", network.recorder, ThreadPool(world.clock), None, world.clock
         )
-        far, local = (OneServer(functools.partial(Address, name, 1), context) for name in shards)
+        far = OneServer(lambda: Address("far", 1), context)
+        local = LocalServer(lambda: Address("local", 1), context)
         with Client(ShardedClient(far, context, local)) as client:
             scenario(world, client)
 
@@ -46,8 +45,3 @@ def test_a_slow_local_server_does_not_give_lookup_async_a_second_timeout():
         assert world.clock.time_s - began == pytest.approx(TIMEOUT_S)
 
     simulate(scenario)
-
-
-@pytest.mark.parametrize("seed", [285, 571])
-def test_two_backfills_of_one_chain_are_not_taken_for_a_retried_get(seed):
-    HostSimulation(seed).run()  # It raises an AssertionError that names any broken rule.

@@ -22,6 +22,10 @@ from gpucache.routing.ledger import Ledger
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.routes import Routes
 from gpucache.routing.shard_connection import ShardConnection
+from gpucache.server.peers.announcer import Announcer, Mark
+from gpucache.server.peers.bars import Bars
+from gpucache.server.peers.fetches import Fetches
+from gpucache.server.peers.listener import Listener
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.replies import ReplyCache
@@ -125,15 +129,50 @@ def a_fence_alone_ends_the_epoch(real, ownership, epoch):
     real(ownership, epoch)
 
 
-@plant(8, Fleet, "_adopt", "never learnt the last epoch|never recovered")
+@plant(8, Fleet, "adopt", "never learnt the last epoch|never recovered")
 def a_client_never_refreshes(real, fleet, snapshot):
     if not fleet.epoch:
         real(fleet, snapshot)
 
 
-@plant(9, Routes, "split", "a key that it does not own")
-def a_client_fans_out(real, routes, keys):
-    return ((address, keys, None) for address in routes.addresses)
+@plant(9, Routes, "keepers", "a key that it does not own")
+def a_client_asks_other_shards(real, routes, keys):
+    return (real(routes, keys) + 1) % len(routes.addresses)
+
+
+@plant(9, Mark, "is_hopeless", "is not found")
+def a_commit_waits_for_no_keeper(real, mark, now):
+    return True
+
+
+@plant(9, Announcer, "_scan", "is not found")
+def a_keeper_is_never_told_again(real, announcer, outbox, now):
+    outbox.next_row = None
+
+
+@plant(9, Listener, "is_new", "applied twice|is not found")
+def a_late_or_doubled_message_is_applied(real, listener, name, message):
+    return real(listener, name, message) or True
+
+
+@plant(9, Announcer, "forward", "came back after its invalidation")
+def an_invalidation_goes_to_the_owner_alone(real, announcer, tenant, contract, keys, *terms):
+    return real(announcer, tenant, contract, b"", *terms)
+
+
+@plant(9, Bars, "cover", "came back after its invalidation")
+def a_block_is_fetched_while_it_is_being_invalidated(real, bars, *args):
+    return real(bars, *args) & False
+
+
+@plant(9, Fetches, "void", "came back after its invalidation")
+def an_invalidation_spares_fetches_under_way(real, *args):
+    pass
+
+
+@plant(5, Fetches, "land", "bytes that are not its key's")
+def a_fetch_commits_what_never_arrived(real, fetches, landing, moved):
+    real(fetches, landing, len(landing.lease.rows))
 
 
 @plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=16)

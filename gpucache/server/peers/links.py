@@ -87,8 +87,7 @@ class Links:
     def close(self) -> None:
         """End every call soon."""
         self._open.cancel()
-        for shard in self._pool.shards():
-            shard.close()
+        self._pool.begin_to_close()
 
     def join(self) -> None:
         """Wait, after `close`, until the sockets are closed. Any thread may call."""

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from gpucache.contract import KEY_BYTES, select_keys
 from gpucache.errors import Cause, Fault
 from gpucache.membership.ownership_table import SLOTS, SlotMask, slots_of
+from gpucache.membership.snapshot import MAX_SHARDS
 from gpucache.server.peers.locations import HolderIds, Locations
 from gpucache.transport.wire import messages as m
 
 # A member that is down never finishes telling. The table counts as full once none has told more of
 # what it held before for this long.
 FILLING_S = 10.0
+_SENDERS_REMEMBERED = 4 * MAX_SHARDS
 
 
 @dataclass(slots=True)
@@ -24,7 +26,6 @@ class _Record:
     id: int
     generation: bytes
     token: bytes  # The sender tells everything again when this changes.
-    sequence: int = 0
 
 
 class Listener:
@@ -40,6 +41,8 @@ class Listener:
         self._kept: SlotMask = np.zeros(SLOTS, np.bool_)
         self._records: dict[str, _Record] = {}
         self._names: dict[int, str] = {}  # by the records' ids
+        # The last sequence of each sender's start outlives its record. The least recent is first.
+        self._sequences: dict[tuple[str, bytes], int] = {}
         self._ids = itertools.count(1)
         self._awaited: set[str] = set()
         self._filling_until = 0.0
@@ -62,7 +65,13 @@ class Listener:
 
     def is_new(self, name: str, message: m.Announce | m.Forget) -> bool:
         """Whether to apply the message. From then on, it and all before it are old."""
-        if not self.knows(name, message.generation):
+        sender = (name, message.generation)
+        last = self._sequences.pop(sender, 0)
+        self._sequences[sender] = max(last, message.sequence)
+        if len(self._sequences) > _SENDERS_REMEMBERED:
+            del self._sequences[next(iter(self._sequences))]
+        is_new = message.sequence > last
+        if name not in self._records or (is_new and not self.knows(name, message.generation)):
             if old := self._records.get(name):
                 del self._names[old.id]
                 self.locations.begin_sweep()
@@ -70,11 +79,6 @@ class Listener:
             token = self._generation + number.to_bytes(8, "little")
             self._records[name] = _Record(number, message.generation, token)
             self._names[number] = name
-        record = self._records[name]
-        is_new, record.sequence = (
-            message.sequence > record.sequence,
-            max(record.sequence, message.sequence),
-        )
         return is_new
 
     def token(self, name: str) -> bytes:

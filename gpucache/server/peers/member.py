@@ -35,7 +35,6 @@ from gpucache.store.slots import Rows
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.status import PeerStatus
 
-FLUSH_BAR_S = 10.0
 MAX_REGISTERED = 4096
 _EARLY_SHARE = 4  # Lookups may order at most a quarter of the host tier at once.
 _SWEEP_PAUSE_S = 0.002
@@ -289,7 +288,7 @@ class Member:
         return outcome
 
     def flush(self, selection: Selection, now: float) -> None:
-        self._bars.add_selection(selection, now + FLUSH_BAR_S)
+        self._bars.add_selection(selection, now + m.FLUSH_BAR_S)
 
     def _forget(self, request: m.Forget, now: float) -> None:
         tenant, contract, keys = request.tenant, decode(request.contract), request.keys

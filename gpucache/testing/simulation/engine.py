@@ -59,13 +59,13 @@ class Engine:
         shards: Mapping[str, SimulatedShard],
         blocks: BlockChecker,
         fleet: FleetChecker,
+        beside: str | None,
     ) -> None:
-        """This connects and so waits, which only a task may do."""
+        """This connects and so waits, which only a task may do. `beside` is its local server."""
         rng = world.rng
         self._world, self._blocks, self._fleet = world, blocks, fleet
         self._tenant = rng.choices(TENANTS, (5, 1))[0]
         same_host = [name for name in shards if rng.random() < 0.5]
-        beside = rng.choice((None, None, LOCAL, *sorted(world.members)))
         self._network = network = SimulatedNetwork(
             world, shards, self._tenant, same_host, beside or "engines"
         )
@@ -84,7 +84,7 @@ class Engine:
             ledger,
             world.clock,
         )
-        pool = ConnectionPool(context, rng.choice((2, 8, 8)))
+        self._pool = pool = ConnectionPool(context, rng.choice((2, 8, 8)))
         self._most_connections = pool.capacity + bool(beside)
         local = LocalServer(lambda: Address(beside, 1), context) if beside else None
         owners = Fleet(functools.partial(_DirectoryFollower, world), context, pool)
@@ -109,6 +109,10 @@ class Engine:
     def check_recovery(self) -> None:
         """Once the faults have stopped, the client must store and find a block without help."""
         world, contract, keys = self._world, CONTRACTS[0], [self._world.rng.randbytes(32)]
+        connections = sum(each.lost is None for each in self._network.connections)
+        world.require(connections <= self._most_connections, "a client has too many connections")
+        # A pool that one call can fill would close a shard again before it has reconnected.
+        self._pool.capacity = max(self._pool.capacity, 8)
         # The first attempts may still fail, on a connection that was lost earlier.
         for _ in range(4):
             with world.clock.client_call():
@@ -120,10 +124,17 @@ class Engine:
 
     def check_finding(self) -> None:
         """At rest, a client finds every block that a shard holds, even one put just now."""
+        world = self._world
         for contract, keys in self._fleet.held(self._tenant).items():
-            with self._world.clock.client_call():
-                found = self._client.cache(contract).contains(keys)
-            self._world.require(all(found), "a block that a shard holds is not found")
+            # A fault excuses a miss, since a connection may have been lost earlier.
+            for _ in range(4):
+                faults = self._client.stats.faults
+                with world.clock.client_call():
+                    is_found = all(self._client.cache(contract).contains(keys))
+                if is_found or self._client.stats.faults == faults:
+                    break
+                world.clock.sleep(TIMEOUT_S * world.rng.uniform(1, 2))
+            world.require(is_found, "a block that a shard holds is not found")
 
     def put_new(self) -> None:
         with self._world.clock.client_call():
@@ -132,8 +143,6 @@ class Engine:
     def check_at_rest(self) -> None:
         world, stats = self._world, self._client.stats
         world.require(stats.epoch == len(world.published), "a client never learnt the last epoch")
-        connections = sum(each.lost is None for each in self._network.connections)
-        world.require(connections <= self._most_connections, "a client has too many connections")
 
     def close(self) -> None:
         self._client.close()

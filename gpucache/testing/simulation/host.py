@@ -86,14 +86,20 @@ class _Run:
 
     def run(self) -> None:
         world = self._world
-        # Most fleets are all members. The others are upgraded as their shards restart.
-        world.members.update(world.rng.sample(_NAMES, world.rng.choice((0, 1, 2, 3, 3, 3, 3, 3))))
-        world.swap(Snapshot(1, members(self._some_names())))
+        rng = world.rng
+        if rng.random() < 0.5:  # Each engine is beside a member of its own, as on real nodes.
+            world.members.update(first := _NAMES)
+            locals_: list[str | None] = list(_NAMES)
+        else:  # Shards that are no members may be upgraded when they restart.
+            world.members.update(rng.sample(_NAMES, rng.choice((0, 1, 2, 3, 3, 3))))
+            first = self._some_names()
+            locals_ = rng.choices((None, None, None, LOCAL, *sorted(world.members)[:1]), k=_ENGINES)
+        world.swap(Snapshot(1, members(first)))
         for name in (*_NAMES, LOCAL):
             self._start_shard(name)
         world.clock.sleep(0.05)
-        for _ in range(_ENGINES):
-            self._start(self._run_engine)
+        for local in locals_:
+            self._start(functools.partial(self._run_engine, local))
         while self._started:
             self._started.pop()()
         world.stop_troubles()
@@ -130,8 +136,10 @@ class _Run:
 
         self._started.append(wait)
 
-    def _run_engine(self) -> None:
-        self._engines.append(engine := Engine(self._world, self._shards, self._blocks, self._fleet))
+    def _run_engine(self, local: str | None) -> None:
+        self._engines.append(
+            engine := Engine(self._world, self._shards, self._blocks, self._fleet, local)
+        )
         for _ in range(_THREADS):
             self._start(functools.partial(self._make_calls, engine))
 

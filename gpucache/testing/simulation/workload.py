@@ -35,6 +35,10 @@ class Workload:
         self._recent_puts: list[tuple[EngineBlockContract, list[bytes]]] = []
 
     def to_put(self) -> tuple[EngineBlockContract, list[bytes]]:
+        if self._rng.random() < 0.3:  # Only its writer has a new chain, so others must fetch it.
+            self._chains[3:] = [CONTRACTS[0].keys([self._rng.randrange(1 << 30) for _ in range(6)])]
+            self._recent_puts = [*self._recent_puts[-2:], (CONTRACTS[0], self._chains[3])]
+            return self._recent_puts[-1]
         self._recent_puts = [*self._recent_puts[-2:], self._any()]
         return self._recent_puts[-1]
 

@@ -20,6 +20,7 @@ MAX_WAIT_MS = 5000
 _MAX_ITEMS = 64  # This bounds each array and each map.
 MAX_HOLDERS = 3  # of one block, in its location
 MAX_ANNOUNCED_PACKS = 1024
+FLUSH_BAR_S = 10  # For this long after a flush, a member fetches none of its blocks.
 LOCATIONS = "locations"  # the feature of a member: it holds any key, and speaks to its peers
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
