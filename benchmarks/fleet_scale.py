@@ -29,12 +29,13 @@ import numpy as np
 
 import gpucache
 from gpucache.base import argtypes
+from gpucache.contract import select_keys
 from gpucache.measuring.replay import replay_contract
 from gpucache.membership.ownership_table import owner_table, slots_of
 from gpucache.membership.snapshot import MAX_SHARDS
 from gpucache.membership.snapshot_text import to_text
 from gpucache.memory.headroom import resident_bytes
-from gpucache.routing.routes import Routes
+from gpucache.routing.routes import Routes, split
 from gpucache.testing import EmbeddedServer
 from gpucache.transport.addresses import Address
 
@@ -59,9 +60,12 @@ def time_routing(shards: int) -> dict[str, Any]:
     routes = Routes(snapshot)
     table_ms = (time.perf_counter() - began) * 1e3
 
+    def shares(keys: bytes) -> Iterator[bytes]:
+        return (select_keys(keys, positions) for _, positions in split(routes.keepers(keys)[0]))
+
     def ns_a_key(keys: list[bytes]) -> int:
         packed = b"".join(keys)
-        times_s = timeit.repeat(lambda: deque(routes.split(packed), 0), number=1, repeat=500)
+        times_s = timeit.repeat(lambda: deque(shares(packed), 0), number=1, repeat=500)
         return round(min(times_s) / len(keys) * 1e9)
 
     def without_a_table() -> bytes:

@@ -2,14 +2,16 @@
 
     python benchmarks/fleet_trace.py TRACE [--shards 8] [--after-kill REQUESTS] [--only PART]
 
-It prints a JSON object for each of the three experiments. There is room for every block, so the
-figures are those of routing alone.
+It prints a JSON object for each of the four experiments. In the first three there is room for every
+block, and the client has no local member. In the last, each shard is a node with room for
+`--node-blocks`, and each request goes to an engine on a random node.
 """
 
 import argparse
 import itertools
 import json
 import logging
+import random
 import statistics
 import time
 from collections.abc import Iterable, Iterator
@@ -25,6 +27,7 @@ from gpucache.memory.budget import max_blocks
 from gpucache.testing import EmbeddedServer
 
 CONTRACT = replay_contract(256)
+NODE_CONTRACT = replay_contract(4096)  # A smaller block would take this much room all the same.
 TIMEOUT_S = 60  # A long timeout keeps a busy machine from turning hits into misses.
 BATCH_KEYS = 4096
 
@@ -125,20 +128,53 @@ def kill_each(requests: Requests, shards: int, after_kill: int | None) -> dict[s
     }
 
 
+def on_nodes(requests: Requests, shards: int, node_blocks: int) -> dict[str, Any]:
+    room_bytes, blocks = node_blocks * NODE_CONTRACT.block_bytes, sum(map(len, requests))
+    with EmbeddedServer(shards * room_bytes) as server, server.connect(timeout=TIMEOUT_S) as client:
+        alone = sum(hits_of(Replay(client.cache(NODE_CONTRACT)), requests))
+    with Fleet(shards, room_bytes) as fleet:
+        clients = [
+            fleet.enter_context(
+                gpucache.connect(fleet.snapshot, timeout=TIMEOUT_S, local=each.address)
+            )
+            for each in fleet.members
+        ]
+        engines, rng = [Replay(client.cache(NODE_CONTRACT)) for client in clients], random.Random(0)
+        for ids in requests:
+            rng.choice(engines).send(ids)
+        peers = [status["peers"] for status in fleet.statuses()]
+        by_tcp = [
+            each.stats.payload_bytes_sent + each.stats.payload_bytes_received for each in clients
+        ]
+    crossed = (
+        sum(each["fetched_blocks"] for each in peers) + sum(by_tcp) // NODE_CONTRACT.block_bytes
+    )
+    return {
+        "hit_rate_of_one_cache": alone / blocks,
+        "hit_rate_of_the_nodes": sum(each.hit_blocks for each in engines) / blocks,
+        "share_of_blocks_that_crossed": crossed / blocks,
+        "stale_locations": sum(each["stale_locations"] for each in peers),
+        "corrupt_blocks": sum(each.corrupt_blocks for each in engines),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trace", type=Path)
     parser.add_argument("--shards", type=int, choices=range(2, 64), default=8, metavar="N")
     parser.add_argument("--after-kill", type=int, metavar="REQUESTS", help="default: all the rest")
-    parser.add_argument("--only", choices=("replay", "kills"))
+    parser.add_argument("--only", choices=("replay", "kills", "nodes"))
+    parser.add_argument("--node-blocks", type=int, default=2048, metavar="N")
     options = parser.parse_args()
     logging.getLogger("gpucache").addHandler(logging.NullHandler())
     requests = read_trace(options.trace, TRACE_BLOCK_TOKENS)
-    if options.only != "kills":
+    if options.only in (None, "replay"):
         for figures in replay_and_grow(requests, options.shards):
             print(json.dumps(figures), flush=True)
-    if options.only != "replay":
+    if options.only in (None, "kills"):
         print(json.dumps(kill_each(requests, options.shards, options.after_kill)))
+    if options.only in (None, "nodes"):
+        print(json.dumps(on_nodes(requests, options.shards, options.node_blocks)))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def summary(evidence: Evidence, took_s: float, cpu_s: float) -> list[str]:
         f"{took_s / 60:.1f} minutes on {cpu_s / took_s:.2f} cores: "
         f"{evidence.faults.total()} faults of {len(evidence.faults)} kinds",
         f"{calls:,} calls; {hits:,} of {counts['asked_blocks']:,} blocks hit, at least "
-        f"{counts['cold_hit_blocks']:,} from S3; {counts['checked_bytes'] / 2**30:.1f} GiB checked",
+        f"{counts['cold_hit_blocks']:,} from S3 and {counts['fetched_blocks']:,} fetched; "
+        f"{counts['checked_bytes'] / 2**30:.1f} GiB checked",
         f"fell short: {', '.join(f'{count:,} {cause}' for cause, count in causes.items())}",
         f"memory was seen in quarantine {counts['quarantines_seen']} times",
         f"{len(slow):,} calls reached the timeout of {TIMEOUT_S} s; "

@@ -18,18 +18,29 @@ from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
 from gpucache.membership import etcd
 from gpucache.memory import budget
-from gpucache.routing import backfill, connections, fleet, ledger, lookup, mutation
+from gpucache.routing import connections, fleet, ledger, lookup, mutation
 from gpucache.security import revocations
 from gpucache.server import settings
 from gpucache.server.access import audit
-from gpucache.server.cold_tier import refill, tombstones, writer
+from gpucache.server.cold_tier import refill, sync, tombstones, writer
 from gpucache.server.connections import lane_workers
 from gpucache.server.monitoring import http as routes
 from gpucache.server.monitoring import status, tenant_status
+from gpucache.server.peers import (
+    announcer,
+    bars,
+    fetches,
+    links,
+    locations,
+    member,
+    outbox,
+    service,
+)
 from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store import leases, promotion, segments
 from gpucache.transport.control import requests, tls
 from gpucache.transport.tcp import lanes, pace
+from gpucache.transport.wire import messages
 from gpucache.vmm import creator
 from tests.store.rig import GIB, KIB, MIB, Rig, keys
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -77,6 +88,23 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "An HTTP request to `--metrics`": (
             f"{size(routes.MAX_REQUEST_BYTES)}, in {DEFAULT_TIMINGS.authenticate_s:g} s"
         ),
+        "Locations": (
+            f"{service.LOCATIONS_PER_BLOCK} for each block that the host tier can index, "
+            f"at {locations.BYTES_PER_LOCATION} bytes each"
+        ),
+        "Holders in a location": messages.MAX_HOLDERS,
+        "Keys waiting to be announced to one member": outbox.MAX_QUEUED_KEYS,
+        "Invalidations waiting for one member": outbox.MAX_QUEUED_FORGETS,
+        "A commit's wait for the keepers": f"{announcer.SILENT_S:g} s",
+        "Fetches": (
+            f"{links.FETCHES_AT_ONCE} at once, {links.MAX_QUEUED_FETCHES:,} waiting, "
+            f"of {fetches.MAX_BLOCKS:,} blocks in all"
+        ),
+        "One fetch": f"{links.FETCH_TIMEOUTS * DEFAULT_TIMINGS.peer_timeout_s:g} s",
+        "Searches of the fleet": f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting",
+        "Contracts that lookups fetch for": member.MAX_REGISTERED,
+        "Barred keys": bars.MAX_BARRED_KEYS,
+        "Packs that were told of and are not read yet": sync.MAX_PACKS_TOLD,
         "Shards connected": connections.MAX_OPEN_SHARDS,
         "Lanes to one shard": f"one a core, from {least_lanes} to {most_lanes}",
         "One lease by lane; the bytes on their way to or from a shard": (
@@ -98,7 +126,6 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Threads that help with parts of calls": threads.MAX_HELPERS,
         "Mutations in the retry ledger": ledger.MAX_ENTRIES,
         "Sends of one mutation, with `retry_mutations`": mutation.MAX_SENDS,
-        "Copies to a `local` server that are waiting": backfill.MAX_QUEUED_BACKFILLS,
         "Pinned buffers between lanes and a GPU": (
             f"{bounce.MAX_BOUNCE_BUFFERS} each way, of {pages.BOUNCE_BYTES >> 20} MiB or one block"
         ),

@@ -2,23 +2,29 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from gpucache.cli.main import main
+from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 from tests.released.engine import BLOCKS, Engine
 from tests.released.history import extract
+from tests.support.members import Members
 from tests.support.servers import eventually
 
 HERE = Path(__file__).parent
 COMMITS = sorted(path.parent.name for path in HERE.glob("*/interface.txt"))
 ALL = [True] * BLOCKS
+BEFORE_MEMBERS = "a1c5aa8"  # the last commit whose shards all stored only their own keys
 
 
 class ReleasedEngine:
@@ -37,7 +43,9 @@ class ReleasedEngine:
         return json.loads(answer)
 
 
-@pytest.fixture(scope="module", params=COMMITS)
+@pytest.fixture(
+    scope="module", params=[*COMMITS, pytest.param(BEFORE_MEMBERS, marks=pytest.mark.release)]
+)
 def checkout(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     extract(request.param, folder)
@@ -87,6 +95,8 @@ def test_both_versions_follow_a_fleet_through_the_epochs_that_either_publishes(o
     for words in (["init"], ["issue-shard", "a"], ["issue-shard", "b"]):
         assert main(["credentials", *words, "--state-dir", str(ca)]) == 0
     credentials = ca / "credentials" / "default.pem"
+    for name in "ab":  # With the first release's certificates, shards store only their own keys.
+        (ca / "shards" / f"{name}.pem").write_bytes(State(ca).authority().server_credentials())
 
     def shard(name):
         config = f'name = "{name}"\nmembership = "{fleet}"\ncredentials = "{ca}/shards/{name}.pem"'
@@ -117,3 +127,81 @@ def test_both_versions_follow_a_fleet_through_the_epochs_that_either_publishes(o
         assert (new.put("first"), old.load("first")) == (BLOCKS, ALL)
         assert (old.invalidate("first", 2), new.get("first")) == (1, ALL[:2])
         assert old.stats()["faults"].keys() <= {"stale_epoch"}
+
+
+def test_a_released_client_finds_and_invalidates_what_members_hold(old, new, tmp_path, monkeypatch):
+    with Members(tmp_path) as fleet:
+        for name in "abc":
+            fleet.start(name, room="128MiB")
+        fleet.apply("ab")
+        old.connect(fleet.location, fleet.credentials, "tcp")
+        monkeypatch.setenv("GPUCACHE_LOCAL", fleet.servers["a"].address)
+        new.connect(fleet.location, fleet.credentials, "shared")
+        assert (new.save("new"), old.put("old"), new.put("later")) == (BLOCKS,) * 3
+        assert (old.lookup_async("new"), old.load("new"), new.get("old")) == (BLOCKS, ALL, ALL)
+        assert (old.invalidate("old", 2), new.get("old")) == (1, ALL[:2])
+        assert (new.put("old"), old.get("old")) == (BLOCKS, ALL)
+
+        epoch = fleet.apply("abc").after.epoch
+        eventually(lambda: old.lookup("absent") == 0 and old.stats()["epoch"] == epoch)
+        assert (old.lookup("later"), old.get("later"), old.get("old")) == (BLOCKS, ALL, ALL)
+        assert old.stats()["faults"].keys() <= {"stale_epoch"}
+        assert new.stats()["tcp"] == 0
+
+
+@pytest.mark.release
+def test_released_shards_are_upgraded_one_at_a_time_under_load(checkout, old, new, tmp_path):
+    def start_released(name):
+        pem = tmp_path / f"{name}.pem"
+        pem.write_bytes(State(tmp_path).authority().server_credentials())
+        flags = ["--name", name, "--membership", fleet.location, "--credentials", pem]
+        flags += [
+            "--state-dir",
+            tmp_path / name,
+            "--listen",
+            "127.0.0.1:0",
+            "--host-memory",
+            "256MiB",
+        ]
+        words = [sys.executable, "-m", "gpucache.cli.server", *flags]
+        process = subprocess.Popen(words, cwd=checkout, stdout=subprocess.PIPE, text=True)
+        fleet.callback(fleet.enter_context(process).kill)
+        return process, process.stdout.readline().split()[1]
+
+    def exchange():
+        """Whatever comes is right. A round is whole if each finds all that the other put."""
+        for number in itertools.count():
+            counts = old.put(f"old {number}"), new.save(f"new {number}")
+            found = new.get(f"old {number}"), old.load(f"new {number}")
+            assert all(map(all, found))
+            if counts == (BLOCKS, BLOCKS) and found == (ALL, ALL):
+                whole.release()
+            if over.is_set():
+                return
+
+    def await_whole_rounds():
+        while whole.acquire(blocking=False):
+            pass
+        for _ in range(3):
+            eventually(lambda: whole.acquire(blocking=False) or load.done(), 60)
+
+    whole, over = threading.Semaphore(0), threading.Event()
+    with Members(tmp_path) as fleet, ThreadPoolExecutor(1) as thread:
+        released = {name: start_released(name) for name in "abc"}
+        addresses = {name: address for name, (_, address) in released.items()}
+        assert old.apply_membership(fleet.location, fleet.credentials, addresses) == {}
+        for engine in (old, new):
+            engine.connect(fleet.location, fleet.credentials, "tcp")
+        load = thread.submit(exchange)
+        try:
+            for name, (process, address) in released.items():
+                await_whole_rounds()
+                process.terminate()
+                process.wait()
+                fleet.start(name, address, room="256MiB")
+            await_whole_rounds()
+        finally:
+            over.set()
+        load.result()
+        assert [fleet.peers(name)["not_members"] for name in "abc"] == [[]] * 3
+        assert sum(fleet.peers(name)["fetched_blocks"] for name in "abc")

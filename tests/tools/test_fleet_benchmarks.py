@@ -22,10 +22,10 @@ def test_a_trace_hits_on_a_fleet_as_on_one_shard_and_survives_each_shard_s_death
             ids = [0, *range(100 * chat, 100 * chat + length)]
             asked += ids
             print(json.dumps({"input_length": 512 * len(ids), "hash_ids": ids}), file=file)
-    whole, grown, killed = figures_of("trace", trace, "--shards", 2)
+    whole, grown, killed, nodes = figures_of("trace", trace, "--shards", 2)
     assert whole["hits_on_the_fleet"] == whole["hits_on_one_shard"] == len(asked) - len(set(asked))
     assert whole["requests_that_differ"] == killed["corrupt_blocks"] == 0
-    assert 0.1 < grown["share_of_keys_lost"] < 0.6
-    # Every chain has the same first block, so nothing hits while that block's shard is dead.
-    none, some = sorted(killed["share_of_their_hits_kept"])
-    assert none == 0 < some < 1
+    assert grown["share_of_keys_lost"] == 0 < grown["share_of_slots_moved"]
+    assert all(0.5 < share < 1 for share in killed["share_of_their_hits_kept"])
+    assert nodes["hit_rate_of_the_nodes"] == nodes["hit_rate_of_one_cache"]
+    assert 0 < nodes["share_of_blocks_that_crossed"] < nodes["hit_rate_of_the_nodes"]

@@ -37,7 +37,16 @@ def run(options: argparse.Namespace) -> None:
         print(reply.json.decode())  # as it came, with any keys of a later release
         return
     report, console = from_report(reply), Console()
-    for section in (_server, _memory, _cold, tenants.section, _contracts, _holders, _trouble):
+    for section in (
+        _server,
+        _memory,
+        _cold,
+        _peers,
+        tenants.section,
+        _contracts,
+        _holders,
+        _trouble,
+    ):
         parts = list(section(report))
         if parts and section is not _server:
             console.print()
@@ -111,6 +120,21 @@ def _memory(report: Status) -> Iterator[RenderableType]:
 def _cold(report: Status) -> Iterator[RenderableType]:
     if report.cold:
         yield from (text(*line) for line in cold.lines(report.cold))
+
+
+def _peers(report: Status) -> Iterator[RenderableType]:
+    if not (peers := report.peers):
+        return
+    yield text(
+        f"Peers: {peers.fetched_blocks:,} blocks fetched "
+        f"({format_size(peers.tcp_bytes_received)}), "
+        f"{peers.copied_blocks:,} copied, {peers.served_blocks:,} served "
+        f"({format_size(peers.tcp_bytes_sent)}); {peers.locations:,} locations of "
+        f"{peers.location_limit:,}, {peers.stale_locations:,} found stale"
+    )
+    for names, what in ((peers.down, "do not answer"), (peers.not_members, "are no members")):
+        if names:
+            yield text(f"  These shards {what}: {', '.join(names)}", "yellow")
 
 
 def _contracts(report: Status) -> Iterator[RenderableType]:

@@ -126,5 +126,6 @@ def _figures(status: Status) -> list[str]:
     flags = {"draining": status.draining}
     if member := status.membership:
         flags |= {"fenced": member.fenced, "dropping": member.dropping}
+        flags["no member"] = status.peers is None
     state = ", ".join(name for name, is_set in flags.items() if is_set) or "serving"
     return [f"{status.blocks:,}", *map(format_size, memory_of(status).values()), state]

@@ -135,6 +135,7 @@ def main() -> None:
         config.credentials,
         timeout=TIMEOUT_S,
         data_path=config.data_path,
+        local=config.local,
         retry_mutations=config.retry_mutations,
     ) as client:
         engine = Engine(client, config, send)

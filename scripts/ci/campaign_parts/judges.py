@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from campaign_parts.records import TIMEOUT_S, Evidence, Footprint, Span
+from gpucache.security.acl import NO_TENANT
 
 SLACK_S = 0.5
 # Some growth is normal: pools of threads and connections fill on demand, and malloc keeps memory.
@@ -15,6 +16,7 @@ GROWTH_ALLOWED = {
 _FEW_RESTS = 8  # With fewer rests the pools are still filling, so twice the growth is allowed.
 MUST_HAPPEN = (
     "get_hit_blocks", "get_into_hit_blocks", "load_hit_blocks", "cold_hit_blocks",
+    "fetched_blocks",
     "put_calls", "save_calls", "lookup_calls", "invalidate_calls",
     "payload_bytes_sent", "payload_bytes_received", "shared_bytes_written", "shared_bytes_read",
     "fault_timeout", "fault_unreachable",
@@ -62,8 +64,10 @@ def held_at_rest(status: Mapping[str, Any], segments: int, clients_are_gone: boo
         "bytes of tenants' credit": sum(
             each["leased_bytes"] + each["quarantined_bytes"] for each in status["tenants"].values()
         ),
+        "bytes being fetched": status["peers"] and status["peers"]["fetching_bytes"],
         "holders that have left": sum(
-            each["tenant"] != "operators" and (clients_are_gone or not each["connected"])
+            each["tenant"] != "operators"
+            and ((clients_are_gone and each["tenant"] != NO_TENANT) or not each["connected"])
             for each in status["holders"]
         ),
     }

@@ -18,6 +18,7 @@ class ClientConfig:
     tenant: str
     data_path: Literal["auto", "tcp", "shared"]
     retry_mutations: bool
+    local: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,7 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self._evidence = evidence
         self._cold_hits: dict[str, int] = {}  # Each generation of a shard counts from zero.
+        self._fetched: dict[str, int] = {}
         self._home = home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="campaign")))
         self.state = state = State(home / "ca")
         with state.locked():
@@ -173,6 +174,8 @@ class Rig(contextlib.ExitStack):
         status = shard.status(self.state.credentials_file())
         self._cold_hits[status["generation"]] = status["cold"]["hit_blocks"]
         self._evidence.counts["cold_hit_blocks"] = sum(self._cold_hits.values())
+        self._fetched[status["generation"]] = status["peers"]["copied_blocks"]
+        self._evidence.counts["fetched_blocks"] = sum(self._fetched.values())
         self._evidence.statuses[shard.name] = status
         return status
 
@@ -191,5 +194,6 @@ class Rig(contextlib.ExitStack):
             tenant=tenant,
             data_path=_PATHS[number % len(_PATHS)],
             retry_mutations=number % 5 == 0,
+            local=self.shards[number // 4 % SHARDS].relay.address if number % 4 == 3 else None,
         )
         return Client(f"client-{number}", logs, self._evidence, config)

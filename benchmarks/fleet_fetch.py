@@ -1,0 +1,86 @@
+"""A fetch between two members over sealed loopback lanes, beside plain threaded sockets.
+
+    python benchmarks/fleet_fetch.py [--size 1GiB] [--block-bytes 2MiB] [--rounds 7]
+
+It prints one JSON object of medians, in GB/s. In each round the blocks are put beside one member.
+`fetch` is the time until the other has them all, and `load` is a get through that member into the
+client's memory. `get` is the same get by the client's own lanes.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+from fleet_processes import Fleet
+
+import gpucache
+from gpucache.base import argtypes
+from gpucache.contract import encode
+from gpucache.measuring.replay import replay_contract
+from gpucache.measuring.sockets import PlainSockets
+from gpucache.transport.wire import messages
+
+TIMEOUT_S = 60
+
+
+def measure(size_bytes: int, block_bytes: int, rounds: int) -> dict[str, float]:
+    contract, count = replay_contract(block_bytes), size_bytes // block_bytes
+    blocks = np.random.default_rng(0).integers(256, size=(count, block_bytes), dtype=np.uint8)
+    found, rates = ~blocks, {name: [] for name in ("sockets", "fetch", "load", "get")}
+    with Fleet(2, 3 * size_bytes // 2) as fleet, PlainSockets(found.reshape(-1)) as plain:
+
+        def connect(**options: str) -> gpucache.Client:
+            return fleet.enter_context(
+                gpucache.connect(fleet.snapshot, timeout=TIMEOUT_S, **options)
+            )
+
+        far, near = (connect(local=member.address) for member in fleet.members)
+        direct = connect(data_path="tcp")
+        # A pin whose blocks are never read times the member's part alone.
+        (shard,) = near._resources.shards()._local.open_shards()
+
+        def fetch(keys: list[bytes]) -> int:
+            terms = {"contract": encode(contract), "keys": b"".join(keys), "wait_ms": 5000}
+            session = shard.session(None)
+            number, answer = shard.take_lease(session, lambda lease: messages.Get(lease, **terms))
+            granted = answer.result(TIMEOUT_S).count
+            shard.release(session, number)
+            return granted
+
+        reads: dict[str, Callable[[list[bytes]], int]] = {
+            "fetch": fetch,
+            "load": lambda keys: near.cache(contract).get_into(keys, found),
+            "get": lambda keys: direct.cache(contract).get_into(keys, found),
+        }
+        for number in range(rounds + 1):
+            rates["sockets"].append(plain.get())
+            for name, read in reads.items():
+                keys = contract.keys_from_hashes([f"{name} {number} {at}" for at in range(count)])
+                far.cache(contract).put(keys, blocks)
+                found[:, 0], began = ~blocks[:, 0], time.perf_counter()
+                if read(keys) != count:
+                    raise SystemExit(f"a {name} fell short: {near.stats.faults}")
+                rates[name].append(blocks.nbytes / (time.perf_counter() - began) / 1e9)
+                if name != "fetch" and not np.array_equal(found, blocks):
+                    raise SystemExit("a block came back with a wrong byte")
+                far.cache(contract).invalidate(keys)
+    # The first round opens the lanes and maps the segments.
+    medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
+    shares = {f"{name}_over_sockets": medians[name] / medians["sockets"] for name in reads}
+    return {name: round(figure, 2) for name, figure in (medians | shares).items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", type=argtypes.size, default=1 << 30, metavar="SIZE")
+    parser.add_argument("--block-bytes", type=argtypes.size, default=2 << 20, metavar="SIZE")
+    parser.add_argument("--rounds", type=argtypes.count(1, 100), default=7)
+    options = parser.parse_args()
+    print(json.dumps(measure(options.size, options.block_bytes, options.rounds)))
+
+
+if __name__ == "__main__":
+    main()
