@@ -101,7 +101,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"of {fetches.MAX_BLOCKS:,} blocks in all"
         ),
         "One fetch": f"{links.FETCH_TIMEOUTS * DEFAULT_TIMINGS.peer_timeout_s:g} s",
-        "Searches of the fleet": f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting",
+        "Searches of the fleet": (
+            f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting"
+        ),
         "Contracts that lookups fetch for": member.MAX_REGISTERED,
         "Barred keys": bars.MAX_BARRED_KEYS,
         "Packs that were told of and are not read yet": sync.MAX_PACKS_TOLD,

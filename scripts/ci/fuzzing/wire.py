@@ -11,7 +11,7 @@ import trio
 from fuzzing import mutations
 from fuzzing.parser import Parser
 from gpucache import contract
-from gpucache.errors import Cause, Fault, InvalidArgument
+from gpucache.errors import Fault, InvalidArgument
 from gpucache.server.monitoring.http import HttpEndpoints
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import frames
@@ -89,7 +89,9 @@ def _example(kind: Any) -> Any:
             return [_example(kind.item_type)] * 2
         case msgspec.inspect.BytesType():
             return bytes(range(kind.min_length or 32))
-    plain = {"IntType": 1, "BoolType": True, "StrType": "text", "EnumType": Cause.BUSY.value}
+        case msgspec.inspect.EnumType():
+            return list(kind.cls)[-1].value
+    plain = {"IntType": 1, "BoolType": True, "StrType": "text"}
     return plain[type(kind).__name__]
 
 
