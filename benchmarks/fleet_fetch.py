@@ -37,6 +37,7 @@ def measure(size_bytes: int, block_bytes: int, rounds: int) -> dict[str, float]:
                 gpucache.connect(fleet.snapshot, timeout=TIMEOUT_S, **options)
             )
 
+        fleet.await_memory()
         far, near = (connect(local=member.address) for member in fleet.members)
         direct = connect(data_path="tcp")
         # A pin whose blocks are never read times the member's part alone.

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,15 @@ class Fleet(contextlib.ExitStack):
     def statuses(self) -> list[dict[str, Any]]:
         words = [*COMMAND, "status", "--json", "--address", self.snapshot]
         return [shard["status"] for shard in json.loads(subprocess.check_output(words))["shards"]]
+
+    def await_memory(self) -> None:
+        """Waits until the shards stop allocating in the background, which would slow a figure."""
+        before = None
+        while before != (
+            now := [each["tiers"]["host"]["allocated_bytes"] for each in self.statuses()]
+        ):
+            before = now
+            time.sleep(1)
 
     def kill(self, name: str) -> None:
         os.kill(self.pids[name], signal.SIGKILL)

@@ -79,15 +79,6 @@ def work(address: str, credentials: Path, number: int, options: argparse.Namespa
     return rates
 
 
-def await_steady_memory(fleet: Fleet) -> None:
-    """Waits until the shards stop allocating in the background, which would slow a figure."""
-    before = None
-    while before != (
-        now := [each["tiers"]["host"]["allocated_bytes"] for each in fleet.statuses()]
-    ):
-        before = now
-
-
 def measure(options: argparse.Namespace) -> dict[str, object]:
     cores, most = sorted(os.sched_getaffinity(0)), max(FLEETS)
     each = len(cores) // (2 * most)
@@ -98,7 +89,7 @@ def measure(options: argparse.Namespace) -> dict[str, object]:
         Fleet(most, max(16 << 20, stored_bytes * 5 // 4)) as fleet,
         ProcessPoolExecutor(options.clients, spawn, join, joining) as clients,
     ):
-        await_steady_memory(fleet)
+        fleet.await_memory()
         for place, member in enumerate(fleet.members if each else ()):
             for thread in os.listdir(f"/proc/{fleet.pids[member.name]}/task"):
                 os.sched_setaffinity(int(thread), cores[place * each : (place + 1) * each])

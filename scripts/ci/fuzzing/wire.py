@@ -11,7 +11,7 @@ import trio
 from fuzzing import mutations
 from fuzzing.parser import Parser
 from gpucache import contract
-from gpucache.errors import Fault, InvalidArgument
+from gpucache.errors import Cause, Fault, InvalidArgument
 from gpucache.server.monitoring.http import HttpEndpoints
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import frames
