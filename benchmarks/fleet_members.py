@@ -20,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import gpucache
+from benchmarks.cold_start import Unsynced
 from gpucache.memory.headroom import resident_bytes
 from gpucache.server.peers.locations import Locations
 from gpucache.transport.wire.messages import MAX_KEYS
-from tests.cold.rig import Place
+from tests.cold.rig import Place, draft_of, hits
 from tests.support.blocks import blocks_for, contract_of
 from tests.support.members import Members
 from tests.support.servers import eventually
@@ -112,6 +113,39 @@ def growth(shards: int) -> Figures:
     yield {"share_of_slots_moved": round(change.moved_share, 3), "hits_lost_by_a_new_shard": lost}
 
 
+def catalog(shards: int, blocks: int, pack_blocks: int = 512) -> Figures:
+    """Fills a cold directory with tiny blocks, and has each member catalog its part."""
+    contract, chains = contract_of(16), []
+    with tempfile.TemporaryDirectory() as home, Members(Path(home)) as fleet:
+        place = Place(Path(home), Path(home, "cold"))
+        adapter = Unsynced(Path(place.location))
+        for number in range(blocks // pack_blocks):
+            keys = contract.keys(range(pack_blocks * contract.block_tokens), salt=str(number))
+            draft = draft_of(place.keyring, keys, contract)
+            draft.put_payload(adapter, 0)
+            draft.put_manifest(adapter, 0)
+            chains += [] if number % 500 else [keys]
+        names = [f"s{number}" for number in range(shards)]
+        began = time.perf_counter()
+        for name in names:
+            fleet.start(name, more=place.table(size="1TiB"), room="32MiB")
+        fleet.apply(names)
+        while any(fleet.status(name)["cold"]["state"] == "loading" for name in names):
+            time.sleep(1)
+        loaded_s, reports = time.perf_counter() - began, [fleet.status(name) for name in names]
+        with fleet.connect() as client:
+            found = sum(hits(client, keys, contract) for keys in chains)
+    yield {
+        "blocks": blocks // pack_blocks * pack_blocks,
+        "shards": shards,
+        "all_loaded_s": round(loaded_s, 1),
+        "most_blocks_in_a_catalog": max(each["cold"]["blocks"] for each in reports),
+        "largest_catalog_mib": max(each["cold"]["catalog_bytes"] for each in reports) >> 20,
+        "most_resident_mib": max(each["resident_bytes"] for each in reports) >> 20,
+        "share_of_sampled_blocks_that_hit": found / (len(chains) * pack_blocks),
+    }
+
+
 def requests(sizes: list[int]) -> Figures:
     for shards in sizes:
         with running(shards) as fleet, fleet.connect(data_path="tcp") as client:
@@ -150,12 +184,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shards", type=int, choices=range(2, 65), default=4, metavar="N")
     parser.add_argument("--sizes", type=int, nargs="+", default=[4, 16, 64], help="for requests")
+    parser.add_argument("--cold-blocks", type=int, default=10_000_384, help="for twice the shards")
     parts = {
         "table": lambda _: table(),
         "balance": lambda options: balance(options.shards),
         "deaths": lambda options: losses(options.shards, cold=False),
         "cold": lambda options: losses(options.shards, cold=True),
         "growth": lambda options: growth(options.shards),
+        "catalog": lambda options: catalog(2 * options.shards, options.cold_blocks),
         "requests": lambda options: requests(options.sizes),
     }
     parser.add_argument("--only", choices=parts, action="append")

@@ -64,6 +64,8 @@ class ShardConnection:
         self, locate: Callable[[], Address], context: ClientContext, breaker: Breaker | None = None
     ) -> None:
         self.context = context
+        self.welcome: messages.Welcome | None = None  # of the latest session
+        self.is_member = False
         self._locate = locate
         self._now = context.scheduler.now
         self._closed = False
@@ -72,8 +74,6 @@ class ShardConnection:
     def _reset(self, breaker: Breaker) -> None:
         self.breaker = breaker
         self.is_dialing = False
-        self.welcome: messages.Welcome | None = None  # of the latest session
-        self.is_member = False
         self.refusal: Cause | None = None  # the last lease's refusal, if it is likely to last
         self._lock = threading.RLock()
         self._wakeup: Future[None] = Future()  # Setting this ends the dialer's pause.

@@ -158,6 +158,7 @@ class Server:
                 as_member, timings.peer_timeout_s, generation, *parts, self._progress, self._errors
             )
             if self._cold is not None:
+                self._cold.await_slots()
                 self._cold.watch_packs(self._peers.member.note_pack)
         security = HotSecurity(settings.acl, settings.tenants)
         self._sessions = Sessions(self._store, security)

@@ -123,11 +123,19 @@ class MemoryStore:
             present &= found
         return present
 
-    def holds(self, tenant: str, contract: EngineBlockContract, keys: bytes) -> NDArray[np.bool_]:
+    def holds(
+        self,
+        tenant: str,
+        contract: EngineBlockContract,
+        keys: bytes,
+        *,
+        even_suspended: bool = False,
+    ) -> NDArray[np.bool_]:
         """For each key, whether its block can be found in memory. Nothing is counted or changed."""
         if (keyspace := self.blocks.keyspaces.find(tenant, contract)) is None:
             return np.zeros(len(keys) // KEY_BYTES, np.bool_)
-        return self.blocks.find(keyspace.names(keys)) >= 0
+        find = self.blocks.index.find if even_suspended else self.blocks.find
+        return find(keyspace.names(keys)) >= 0
 
     def count_lookup(
         self,

@@ -234,6 +234,27 @@ def test_an_invalidation_removes_every_copy_and_a_later_put_is_found(fleet, keys
         assert node.stats.faults == other.stats.faults == {}
 
 
+def test_a_member_that_was_flushed_copies_nothing_back_from_one_that_is_not_yet(fleet, keys):
+    contract = contract_of(model="flushed/first")
+    put_on(fleet, "b", keys, contract)
+    operate(fleet.servers["a"], m.Flush(model=contract.model))
+    with beside(fleet, "a") as node:
+        assert hits(node, keys, contract) == 6
+        assert (node.stats.shared_bytes_read, node.stats.faults) == (0, {})
+    assert held(fleet, keys, contract=contract) == {"b": 6}
+
+
+def test_a_chain_longer_than_a_request_is_found_and_fetched(fleet):
+    contract = contract_of(64, block_tokens=1)
+    keys = chain(contract, m.MAX_KEYS + 100, "long")
+    with fleet.connect() as client, beside(fleet, "a") as node:
+        put_on(fleet, "b", keys, contract)
+        for reader in (client, node):
+            assert reader.cache(contract).lookup(keys) == hits(reader, keys, contract) == len(keys)
+            assert reader.stats.faults == {}
+        assert client.cache(contract).invalidate(keys) == len(keys)
+
+
 def test_a_member_given_as_the_local_server_of_no_fleet_is_a_mistake(fleet, server):
     with pytest.raises(gpucache.ConfigError, match="give that fleet's snapshot"):
         gpucache.connect(server.address, fleet.credentials, local=fleet.servers["a"].address)

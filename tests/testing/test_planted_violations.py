@@ -23,7 +23,6 @@ from gpucache.routing.mutation import Mutation
 from gpucache.routing.routes import Routes
 from gpucache.routing.shard_connection import ShardConnection
 from gpucache.server.peers.announcer import Announcer, Mark
-from gpucache.server.peers.bars import Bars
 from gpucache.server.peers.fetches import Fetches
 from gpucache.server.peers.listener import Listener
 from gpucache.server.requests.dispatch import Dispatcher
@@ -56,63 +55,63 @@ def contracts_are_not_kept_apart(real, keyspaces, tenant, contract):
     return real(keyspaces, tenant, CONTRACTS[0])
 
 
-@plant(4, MemoryStore, "commit", "never committed", seed=13)
+@plant(4, MemoryStore, "commit", "never committed", seed=1)
 def blocks_that_never_arrived_are_committed(real, store, holder, number, count):
     if lease := holder.leases.get(number):
         lease.progress[:], count = CopyState.MOVED, len(lease.progress)
     return real(store, holder, number, count)
 
 
-@plant(4, Blocks, "stored_prefix", "bytes that are not its key's")
+@plant(4, Blocks, "stored_prefix", "bytes that are not its key's", seed=1)
 def a_hit_is_served_out_of_order(real, blocks, names):
     return real(blocks, names)[::-1]
 
 
-@plant(5, MemoryStore, "expire", "under a copy", seed=4)
+@plant(5, MemoryStore, "expire", "under a copy")
 def expiry_skips_the_quarantine(real, store, now):
     real(store, now)
     for lease in [each for each in store.leases() if each.expired]:
         store.release(lease.holder, lease.number)
 
 
-@plant(5, MemoryStore, "disconnect", "under a copy", seed=4)
+@plant(5, MemoryStore, "disconnect", "under a copy", seed=8)
 def a_closed_socket_counts_as_proof(real, store, holder):
     for number in list(holder.leases):
         store.release(holder, number)
     real(store, holder)
 
 
-@plant(5, MemoryStore, "release", "under a copy", seed=3)
+@plant(5, MemoryStore, "release", "under a copy", seed=6)
 def a_release_does_not_wait_for_the_servers_copy(real, store, holder, number):
     if lease := holder.leases.get(number):
         lease.copies = 0
     real(store, holder, number)
 
 
-@plant(6, Credit, "blocks_left", "more than its bound", seed=179)
+@plant(6, Credit, "blocks_left", "more than its bound", seed=6)
 def what_is_held_already_does_not_count(real, credit, limit, block_bytes):
     return real(Credit(), limit, block_bytes)
 
 
-@plant(7, MemoryStore, "open", "granted after its release", seed=2)
+@plant(7, MemoryStore, "open", "granted after its release")
 def a_late_lease_is_granted(real, store, holder, number, *args, **terms):
     if number not in holder.leases:
         holder.newest_number = 0
     return real(store, holder, number, *args, **terms)
 
 
-@plant(7, ShardConnection, "release", "never given back", seed=3)
+@plant(7, ShardConnection, "release", "never given back")
 def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
     if taken_on.alive:
         real(shard, taken_on, *numbers)
 
 
-@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=172)
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=99)
 def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
 
-@plant(8, change, "change_membership", "although its fence had failed", seed=3)
+@plant(8, change, "change_membership", "although its fence had failed", seed=2)
 def a_failed_fence_is_overlooked(real, *args):
     steps, answer = real(*args), None
     with contextlib.suppress(StopIteration):
@@ -122,14 +121,14 @@ def a_failed_fence_is_overlooked(real, *args):
                 answer = {}
 
 
-@plant(8, Ownership, "check_epoch", "before a newer was published")
+@plant(8, Ownership, "check_epoch", "before a newer was published", seed=2)
 def a_fence_alone_ends_the_epoch(real, ownership, epoch):
     if ownership.fenced:
         raise Fault(Cause.STALE_EPOCH, "fenced")
     real(ownership, epoch)
 
 
-@plant(8, Fleet, "adopt", "never learnt the last epoch|never recovered")
+@plant(8, Fleet, "adopt", "never learnt the last epoch|never recovered", seed=2)
 def a_client_never_refreshes(real, fleet, snapshot):
     if not fleet.epoch:
         real(fleet, snapshot)
@@ -140,54 +139,49 @@ def a_client_asks_other_shards(real, routes, keys):
     return (real(routes, keys) + 1) % len(routes.addresses)
 
 
-@plant(9, Mark, "is_hopeless", "is not found")
+@plant(9, Mark, "is_hopeless", "is not found", seed=112)
 def a_commit_waits_for_no_keeper(real, mark, now):
     return True
 
 
-@plant(9, Announcer, "_scan", "is not found")
+@plant(9, Announcer, "_scan", "is not found", seed=83)
 def a_keeper_is_never_told_again(real, announcer, outbox, now):
     outbox.next_row = None
 
 
-@plant(9, Listener, "is_new", "applied twice|is not found")
+@plant(9, Listener, "is_new", "applied twice|is not found", seed=15)
 def a_late_or_doubled_message_is_applied(real, listener, name, message):
     return real(listener, name, message) or True
 
 
-@plant(9, Announcer, "forward", "came back after its invalidation")
+@plant(9, Announcer, "forward", "came back after its invalidation", seed=66)
 def an_invalidation_goes_to_the_owner_alone(real, announcer, tenant, contract, keys, *terms):
     return real(announcer, tenant, contract, b"", *terms)
 
 
-@plant(9, Bars, "cover", "came back after its invalidation")
-def a_block_is_fetched_while_it_is_being_invalidated(real, bars, *args):
-    return real(bars, *args) & False
-
-
-@plant(9, Fetches, "void", "came back after its invalidation")
+@plant(9, Fetches, "void", "came back after its invalidation", seed=100)
 def an_invalidation_spares_fetches_under_way(real, *args):
     pass
 
 
-@plant(5, Fetches, "land", "bytes that are not its key's")
+@plant(5, Fetches, "land", "bytes that are not its key's", seed=139)
 def a_fetch_commits_what_never_arrived(real, fetches, landing, moved):
     real(fetches, landing, len(landing.lease.rows))
 
 
-@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=16)
+@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=24)
 def lost_slots_are_kept(real, store, *args, **options):
     pass
 
 
-@plant(9, MemoryStore, "invalidate", "was invalidated is a hit", seed=57)
+@plant(9, MemoryStore, "invalidate", "was invalidated is a hit", seed=23)
 def an_invalidation_spares_fills_under_way(real, store, *args):
     real(store, *args)
     for lease in store.leases():
         lease.voided.clear()
 
 
-@plant(10, LeasePipeline, "run", "a Get was sent again")
+@plant(10, LeasePipeline, "run", "a Get was sent again", seed=4)
 def a_get_is_retried(real, transfer):
     count, call = real(transfer), transfer._call
     if count or call.is_fill or not transfer._faulted:
@@ -198,23 +192,23 @@ def a_get_is_retried(real, transfer):
     return count
 
 
-@plant(10, Mutation, "__init__", "sent again by default")
+@plant(10, Mutation, "__init__", "sent again by default", seed=1)
 def a_mutation_is_retried_by_default(real, mutation, *args):
     real(mutation, *args)
     mutation._number = mutation._number or -1
 
 
-@plant(10, ReplyCache, "remember", "applied twice", seed=5)
-def a_shard_forgets_its_mutations(real, *args):
-    pass
+@plant(10, ReplyCache, "remember", "applied twice", seed=4)
+def a_shard_forgets_its_mutations(real, cache, holder, number, request, reply, now):
+    return reply
 
 
-@plant(10, Ledger, "_check_room", "ledger is over its bound", seed=5)
+@plant(10, Ledger, "_check_room", "ledger is over its bound", seed=4)
 def the_ledger_has_no_bound(real, ledger, now):
     pass
 
 
-@plant(10, ConnectionPool, "_make_room", "too many connections")
+@plant(10, ConnectionPool, "_make_room", "too many connections", seed=10)
 def the_pool_has_no_bound(real, pool):
     pass
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
+import numpy as np
 import trio
 
 from gpucache.base.sizes import format_size
@@ -10,7 +11,7 @@ from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog
 from gpucache.cold.faults import ColdFault
 from gpucache.cold.keyring import key_file_of
 from gpucache.cold.stores.opening import open_adapter
-from gpucache.membership.ownership_table import SlotChange
+from gpucache.membership.ownership_table import SLOTS, SlotChange
 from gpucache.memory.budget import MemoryBudget
 from gpucache.server.cold_tier import refill, writer
 from gpucache.server.cold_tier.calls import Calls
@@ -91,6 +92,10 @@ class ColdTier:
         """A member catalogs the slots that it keeps, and any other shard the whole store."""
         has_moved = change.gained.any() or change.lost.any()
         self._sync.follow(change.kept if is_member else None, may_have_missed=bool(has_moved))
+
+    def await_slots(self) -> None:
+        """Catalog no block until the first epoch, since a member's slots are not known before."""
+        self._sync.follow(np.zeros(SLOTS, np.bool_), may_have_missed=False)
 
     def watch_packs(self, watcher: Callable[[str, bytes], None]) -> None:
         """Have `watcher` told the name and the keys of each pack that this shard publishes."""

@@ -253,7 +253,11 @@ class Announcer:
 
     def _announcement(self, outbox: Outbox) -> m.Announce:
         groups = {keyspace: bytes(keys) for keyspace, keys in outbox.take().items()}
-        held = [self._store.holds(each.tenant, each.contract, groups[each]) for each in groups]
+        # A resume announces nothing, so a suspended GPU's blocks keep their locations.
+        held = [
+            self._store.holds(each.tenant, each.contract, keys, even_suspended=True)
+            for each, keys in groups.items()
+        ]
         packs, outbox.packs = b"".join(outbox.packs), []
         outbox.is_owed &= outbox.next_row is not None or bool(outbox.backlog)
         return m.Announce(

@@ -123,7 +123,12 @@ class Links:
                 self.loop.soon(functools.partial(conclude, without_traceback(why)))
 
         try:
-            if (shard := self._pool.hold(address)).connected:
+            shard = self._pool.hold(address)
+        except Fault as fault:
+            self.loop.soon(functools.partial(then, fault.without_traceback()))
+            return
+        try:
+            if shard.connected:
                 ask(shard, None)
             else:
                 self._context.pool.start(functools.partial(ask, shard, self._context.deadline()))

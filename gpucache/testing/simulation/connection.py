@@ -121,7 +121,8 @@ class Connection(Requests):
             self._silent.add(to)
             world.clock.after(world.latency_s(), self._reset)
         else:
-            at = max(self._arrives_at[to], world.clock.time_s + world.latency_s())
+            slow_s = world.slow_links.get(frozenset((self._host, self.shard.name)), 0)
+            at = max(self._arrives_at[to], world.clock.time_s + world.latency_s() + slow_s)
             self._arrives_at[to] = at
             world.clock.at(at, arrive)
 

@@ -136,9 +136,19 @@ class Engine:
                 world.clock.sleep(TIMEOUT_S * world.rng.uniform(1, 2))
             world.require(is_found, "a block that a shard holds is not found")
 
-    def put_new(self) -> None:
+    def put_new(self, count: int = 2) -> list[bytes]:
+        keys = [self._world.rng.randbytes(32) for _ in range(count)]
         with self._world.clock.client_call():
-            self._put(CONTRACTS[0], [self._world.rng.randbytes(32) for _ in range(2)])
+            self._put(CONTRACTS[0], keys)
+        return keys
+
+    def get_again(self, keys: list[bytes]) -> None:
+        with self._world.clock.client_call():
+            self._get(CONTRACTS[0], keys)
+
+    def invalidate_again(self, keys: list[bytes]) -> None:
+        with self._world.clock.client_call():
+            self._invalidate(CONTRACTS[0], keys)
 
     def check_at_rest(self) -> None:
         world, stats = self._world, self._client.stats

@@ -100,8 +100,7 @@ class _Run:
         world.clock.sleep(0.05)
         for local in locals_:
             self._start(functools.partial(self._run_engine, local))
-        while self._started:
-            self._started.pop()()
+        self._await_tasks()
         world.stop_troubles()
         world.clock.sleep(_SETTLE_S)
         for shard in self._shards.values():
@@ -114,6 +113,8 @@ class _Run:
             engine.put_new()
             for each in self._engines:
                 each.check_finding()
+        if locals_ == _NAMES and rng.random() < 0.5:
+            self._race_an_invalidation()
         world.clock.sleep(_SETTLE_S)
         # This comes before the clients close, since closing would release any lease they leaked.
         for checker in self._accounts.values():
@@ -135,6 +136,32 @@ class _Run:
                 self._world.fail(error)
 
         self._started.append(wait)
+
+    def _await_tasks(self) -> None:
+        while self._started:
+            self._started.pop()()
+
+    def _race_an_invalidation(self) -> None:
+        """Invalidate a block while the other nodes copy it, with one link between members slow."""
+        world, rng = self._world, self._world.rng
+        writer, *readers = rng.sample(self._engines, len(self._engines))
+        keys, slow_s = writer.put_new(1), rng.uniform(0.02, 0.06)
+        world.slow_links = {frozenset(rng.sample(_NAMES, 2)): slow_s}
+        began_s = rng.uniform(0, 4 * slow_s)
+
+        def read(engine: Engine, from_s: float) -> None:
+            world.clock.sleep(from_s)
+            for _ in range(3):
+                engine.get_again(keys)
+                world.clock.sleep(rng.uniform(0, slow_s / 2))
+
+        for engine, from_s in zip(readers, (0, began_s), strict=False):
+            self._start(functools.partial(read, engine, from_s))
+        world.clock.sleep(began_s)
+        writer.invalidate_again(keys)
+        self._await_tasks()
+        for engine in self._engines:
+            engine.get_again(keys)
 
     def _run_engine(self, local: str | None) -> None:
         self._engines.append(

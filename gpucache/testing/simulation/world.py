@@ -49,6 +49,7 @@ class World:
         self.followers: list[Callable[[Snapshot], None]] = []
         self.members: set[str] = set()  # the shards that start with a member certificate
         self.cuts: dict[frozenset[str], float] = {}  # until when two hosts cannot reach each other
+        self.slow_links: dict[frozenset[str], float] = {}  # added to each message between two hosts
         # Each run leaves some troubles out, so that its calls get far enough to meet the others.
         self._rates = {name: rate * self.rng.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()}
 

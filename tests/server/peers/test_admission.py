@@ -81,6 +81,16 @@ def test_a_member_may_neither_write_nor_operate_nor_read_an_unknown_tenant(fleet
             )
 
 
+def test_a_member_that_has_forgotten_a_block_does_not_fetch_it_while_it_is_barred(fleet, new_keys):
+    epoch, (barred, free) = fleet.plane.snapshot().epoch, new_keys("ab", "bb")
+    wire, _ = as_member(fleet, "b", epoch)
+    with wire, Wire(fleet.servers["b"]) as holder, Wire(fleet.servers["a"]) as reader:
+        holder.put(CONTRACT, [free, barred])
+        forget = m.Forget(bytes(16), 1, epoch, "default", ENCODED, barred, m.MAX_WAIT_MS)
+        assert isinstance(wire.ask(forget), m.Heard)
+        assert reader.pin(CONTRACT, [free, barred], wait_ms=m.MAX_WAIT_MS).count == 1
+
+
 @pytest.mark.plain_shards
 def test_a_shard_with_no_member_certificate_offers_nothing_and_admits_no_member(fleet, new_key):
     with Wire(fleet.servers["a"]) as wire:
