@@ -58,7 +58,7 @@ class LeasePipeline:
         self._deadline = call.deadline
         self._is_fill = call.is_fill
         self._leases: list[_Lease] = []
-        self._faulted = False
+        self._faulted = self._came_in_parts = False
 
     @property
     def has_asked(self) -> bool:
@@ -142,7 +142,7 @@ class LeasePipeline:
         lease.is_all_new = len(grant.positions) == reply.count
         is_capped = self._is_fill and len(grant.positions) == lease.most_blocks
         if (is_capped or (reply.more and reply.count)) and reply.cause is None:
-            lease.count = reply.count
+            lease.count, self._came_in_parts = reply.count, reply.more
         elif reply.count < lease.count and call.is_final and not self._is_fill:
             call.memory.end_at(call.start + self.part.position(lease.start + reply.count))
         if not len(grant.positions):
@@ -249,5 +249,7 @@ class LeasePipeline:
 
     def _count(self, fault: Fault) -> None:
         if not self._faulted:
-            self._faulted, self._call.fell_short = True, fault.cause
+            # A fetch that is under way is only slow. Another source would share its link.
+            is_slow = self._came_in_parts and fault.cause is Cause.TIMEOUT
+            self._faulted, self._call.fell_short = True, None if is_slow else fault.cause
             self.part.on_fault(fault)

@@ -1,6 +1,8 @@
 """Clients of a fleet of members: where blocks go, how they are found, and what a loss costs."""
 
 import contextlib
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ import gpucache
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.members import CONTRACT, Members, keys_owned, stopped
+from tests.support.proxy import Proxy, on_lanes
 from tests.support.servers import eventually, operate
 from tests.support.wire import Wire
 
@@ -309,3 +312,28 @@ def test_a_long_fetch_is_loaded_in_parts_and_the_copy_that_was_read_goes_first(t
             assert saver.save(new, range(80)).result() == 80
             assert held(fleet, old, "a", contract) == {"a": 16}
             assert writer.cache(contract).lookup(read) == 80
+
+
+@pytest.mark.release
+def test_a_slow_link_between_members_gives_a_shorter_prefix_and_then_all(tmp_path):
+    contract, link = contract_of(1 << 20), threading.Lock()
+    keys = chain(contract, 48)
+
+    def throttle(_, chunk):
+        with link:
+            time.sleep(len(chunk) / 5e6)
+        return [chunk]
+
+    with Members(tmp_path) as fleet:
+        servers = [fleet.start(name, room="128MiB") for name in "ab"]
+        proxy = fleet.enter_context(Proxy(servers[0]))
+        fleet.plane.apply_membership([gpucache.Member("a", proxy.address), *fleet.named("b")])
+        put_on(fleet, "a", keys, contract)
+        proxy.to_client = on_lanes(throttle)
+        with beside(fleet, "b", timeout=3) as node:
+            counts = [hits(node, keys, contract)]
+            while counts[-1] < 48 and len(counts) < 20:
+                counts.append(hits(node, keys, contract))
+            print(counts, node.stats)
+            assert 0 < counts[0] < counts[-1] == 48
+            assert node.stats.payload_bytes_received == 0

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -125,7 +126,9 @@ class Announcer:
     ) -> Forwarding:
         """Pass an invalidation on to every member. One that is down gets it when it is back."""
         terms = (tenant, contract, keys, bar_ms, tombstone)
-        forwarding = Forwarding(m.Forget(self._generation, 0, self._epoch, *terms), set())
+        forwarding = Forwarding(
+            m.Forget(self._generation, 0, self._epoch, *terms), now + bar_ms / 1000, set()
+        )
         for outbox in self.outboxes.values():
             if outbox.is_member:
                 if len(outbox.forgets) >= MAX_QUEUED_FORGETS:
@@ -136,11 +139,16 @@ class Announcer:
                 outbox.send_at = outbox.retry_at = now
         return forwarding
 
-    def greeted_by(self, name: str, now: float) -> None:
-        """The member has just started, so it is up, and knows nothing."""
-        if outbox := self.outboxes.get(name):
-            outbox.send_at = outbox.retry_at = now
-            outbox.is_down, outbox.is_member = False, True
+    def greeted_by(self, name: str, now: float, *, has_restarted: bool) -> None:
+        """This start of the member is heard from for the first time, so it is up."""
+        if (outbox := self.outboxes.get(name)) is None:
+            return
+        outbox.send_at = outbox.retry_at = now
+        outbox.is_down, outbox.is_member = False, True
+        if has_restarted:  # An invalidation that it missed could now remove only newer blocks.
+            outbox.forgets = deque(each for each in outbox.forgets if now < each.until)
+            if outbox.forwarding and outbox.sent_at is None and outbox.forwarding.until <= now:
+                outbox.message = outbox.forwarding = None
 
     def due(self, now: float) -> Iterator[tuple[Outbox, m.Announce | m.Forget]]:
         """Yield the messages to send now."""

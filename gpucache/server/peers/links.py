@@ -36,9 +36,8 @@ T = TypeVar("T")
 FETCHES_AT_ONCE, MAX_QUEUED_FETCHES = 8, 1024
 SEARCHES_AT_ONCE, MAX_QUEUED_SEARCHES = 32, 4096
 FETCH_TIMEOUTS = 5  # A fetch may take this many times as long as one request.
-_PIECE_BYTES = (
-    32 << 20
-)  # A piece costs the trio thread two calls, and a reader waits for all of it.
+# A piece costs the trio thread three calls, and a reader waits for all of it.
+_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_S = 1 << 20, 32 << 20, 0.25
 _ROOM_PAUSE_S = 0.005
 
 
@@ -60,6 +59,20 @@ class _Snapshots:
         pass
 
 
+@dataclass(slots=True)
+class _PieceSizer:
+    """Sizes pieces by how long the last ones took. A lost update only changes a piece's size."""
+
+    size_bytes: int = _LEAST_PIECE_BYTES
+
+    def note(self, size_bytes: int, took_s: float) -> None:
+        if took_s > _PIECE_S:
+            wanted = int(size_bytes * _PIECE_S / took_s)
+        else:
+            wanted = max(self.size_bytes, 2 * size_bytes)
+        self.size_bytes = min(max(wanted, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+
+
 class Links:
     """The connections to the other members, and the threads that use them.
 
@@ -79,6 +92,7 @@ class Links:
         self._locator = Locator(self._fleet, context)
         self._searches = JobQueue(context.pool, SEARCHES_AT_ONCE, MAX_QUEUED_SEARCHES)
         self._fetches = JobQueue(context.pool, FETCHES_AT_ONCE, MAX_QUEUED_FETCHES)
+        self._sizer = _PieceSizer()
         self._open = Deadline(np.inf, context.scheduler).cancellable()
 
     def adopt(self, snapshot: Snapshot) -> None:
@@ -157,7 +171,10 @@ class Links:
             context = self._context
             cause: Cause | None = Cause.UNREACHABLE
             deadline = self._open.by(context.scheduler.now() + FETCH_TIMEOUTS * context.timeout_s)
-            memory, keyspace = _Landings(fetches, fetch, context, self.loop), fetch.keyspace
+            memory, keyspace = (
+                _Landings(fetches, fetch, context, self.loop, self._sizer),
+                fetch.keyspace,
+            )
             call = Call(keyspace.contract, False, memory, deadline, tenant=keyspace.tenant)
             try:
                 get = Executor([(self._locator,)], call, fetch.keys, context.pool)
@@ -182,6 +199,7 @@ class _Landings:
     fetch: Fetch
     context: ClientContext
     loop: Loop
+    sizer: _PieceSizer
     refusal: Cause | None = None  # why this server had no room for a piece
     device: None = None
 
@@ -194,21 +212,27 @@ class _Landings:
         """Each piece is committed by itself."""
 
     def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
+        size, clock = grant.block_bytes, self.context.scheduler.now
+
+        def piece_blocks() -> int:
+            return max(1, self.sizer.size_bytes // size)
+
         def move_piece(first: int, count: int) -> int:
             positions, moved = grant.positions[first : first + count], 0
             landing = self._on_loop(lambda now: self.fetches.open(self.fetch, positions, now))
             try:
                 self._reserve(landing, deadline)
+                began_at = clock()
                 moved = _fill(landing, first, move)
+                self.sizer.note(moved * size, clock() - began_at)
             finally:
                 self._on_loop(lambda _: self.fetches.land(landing, moved))
             new = landing.lease.positions
             return int(new[moved]) if moved < len(new) else landing.count
 
         # With a thread more than lanes, no lane waits while a piece is reserved or committed.
-        step, threads = max(1, _PIECE_BYTES // grant.block_bytes), lanes_per_shard() + 1
-        total, pool = len(grant.positions), self.context.pool
-        good, fault = move_in_parts(total, lambda: step, move_piece, pool, threads)
+        total, pool, threads = len(grant.positions), self.context.pool, lanes_per_shard() + 1
+        good, fault = move_in_parts(total, piece_blocks, move_piece, pool, threads)
         if fault and not self.refusal:
             self.refusal = fault.cause
         return good

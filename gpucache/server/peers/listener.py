@@ -60,8 +60,8 @@ class Listener:
     def expect_nothing_of(self, name: str) -> None:
         self._awaited.discard(name)
 
-    def knows(self, name: str, generation: bytes) -> bool:
-        return name in self._records and self._records[name].generation == generation
+    def generation_of(self, name: str) -> bytes | None:
+        return self._records[name].generation if name in self._records else None
 
     def is_new(self, name: str, message: m.Announce | m.Forget) -> bool:
         """Whether to apply the message. From then on, it and all before it are old."""
@@ -71,7 +71,7 @@ class Listener:
         if len(self._sequences) > _SENDERS_REMEMBERED:
             del self._sequences[next(iter(self._sequences))]
         is_new = message.sequence > last
-        if name not in self._records or (is_new and not self.knows(name, message.generation)):
+        if name not in self._records or (is_new and self.generation_of(name) != message.generation):
             if old := self._records.get(name):
                 del self._names[old.id]
                 self.locations.begin_sweep()

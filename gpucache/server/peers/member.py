@@ -120,11 +120,12 @@ class Member:
             self._ownership.check_same_epoch(request.epoch)
         elif len(request.keys) % KEY_BYTES:
             raise Fault(Cause.INVALID, f"keys must be {KEY_BYTES} bytes each")
-        if not self._listener.knows(name, request.generation):
-            self._announcer.greeted_by(name, now)
-            self._exclude_others()
-            self._wake()
+        known = self._listener.generation_of(name)
         if self._listener.is_new(name, request):
+            if known != request.generation:
+                self._announcer.greeted_by(name, now, has_restarted=known is not None)
+                self._exclude_others()
+                self._wake()
             if isinstance(request, m.Forget):
                 self._forget(request, now)
             else:

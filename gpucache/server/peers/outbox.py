@@ -21,6 +21,7 @@ class Forwarding:
     """One invalidation on its way to the other members. `Announcer` updates it."""
 
     request: m.Forget
+    until: float  # when the members that applied it at once may fetch the blocks again
     waiting: set[str]  # the members that have not answered, and are not known to be down
     failures: Counter[str] = field(default_factory=Counter)
     behind: set[str] = field(default_factory=set)  # those that do not know this member yet

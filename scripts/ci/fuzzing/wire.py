@@ -88,7 +88,7 @@ def _example(kind: Any) -> Any:
         case msgspec.inspect.ListType():
             return [_example(kind.item_type)] * 2
         case msgspec.inspect.BytesType():
-            return bytes(range(kind.min_length or 32))
+            return bytes(range(kind.min_length or min(kind.max_length or 32, 32)))
         case msgspec.inspect.EnumType():
             return list(kind.cls)[-1].value
     plain = {"IntType": 1, "BoolType": True, "StrType": "text"}

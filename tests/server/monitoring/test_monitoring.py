@@ -15,6 +15,7 @@ import gpucache
 from gpucache.transport.wire import messages
 from tests.support import server_faults
 from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.members import Members
 from tests.support.server_process import ServerProcess, acl
 from tests.support.servers import eventually, operate, status
 
@@ -94,10 +95,13 @@ def test_metrics_count_what_a_client_did(watched):
     assert "forged" not in watched.scraped
 
 
-def test_the_page_lists_exactly_the_metrics(watched):
+def test_the_page_lists_exactly_the_metrics(watched, tmp_path):
+    with Members(tmp_path) as fleet:
+        fleet.start("a", more='metrics = "127.0.0.1:0"')
+        scraped = watched.scraped + fetch(fleet.status("a")["metrics_address"], "/metrics")[1]
     table = (ROOT / "docs/monitoring.md").read_text().partition("| Metric |")[2]
     rows = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
-    exported = re.findall(r"^# TYPE gpucache_(\w+)", watched.scraped, re.MULTILINE)
+    exported = set(re.findall(r"^# TYPE gpucache_(\w+)", scraped, re.MULTILINE))
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(exported)
 
 
