@@ -61,15 +61,30 @@ class ConnectionPool:
                     self._retire(address)
             self._tripped = {key: b for key, b in self._tripped.items() if key in self._members}
 
+    def drop(self, address: Address) -> None:
+        """Close a shard's connection unless it is in use, so that it is dialled only if needed."""
+        with self._lock:
+            if address in self._open and address not in self._users:
+                self._retire(address)
+
+    def by_address(self) -> dict[Address, ShardConnection]:
+        with self._lock:
+            return dict(self._open)
+
     def shards(self) -> list[ShardConnection]:
         with self._lock:
             return list(self._open.values())
 
-    def close(self) -> None:
+    def begin_to_close(self) -> None:
+        """Make the calls under way fail, and open no more shards. It does not wait."""
         with self._lock:
             self._closed = True
             for address in list(self._open):
                 self._retire(address)
+
+    def close(self) -> None:
+        self.begin_to_close()
+        with self._lock:
             closing, self._closing = self._closing, []
         for shard in closing:
             shard.join()
