@@ -48,6 +48,11 @@ class Fleet(contextlib.ExitStack):
             before = now
             time.sleep(1)
 
+    def flush(self, address: str) -> None:
+        """Empties the one shard at this address."""
+        where = ["--address", address, "--credentials", str(self.credentials)]
+        subprocess.check_output([*COMMAND, "flush", "--all", *where])
+
     def kill(self, name: str) -> None:
         os.kill(self.pids[name], signal.SIGKILL)
 

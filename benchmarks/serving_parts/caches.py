@@ -15,6 +15,10 @@ class Cache:
     environment: Mapping[str, str] = field(default_factory=dict)
     link_bytes_per_s: float | None = None  # holds the TCP link to its server to this rate
     has_gpu_tier: bool = False
+    engines: int = 1  # With two, each turn of a chat goes to the one that did not have the last.
+    has_members: bool = (
+        False  # Each engine has its own member of a fleet, with all the host memory.
+    )
     is_resident: bool = False  # vLLM's own cache gets the GPU tier's memory, and is not emptied
     needs_gpu: bool = False
     is_default: bool = True
@@ -80,6 +84,20 @@ CACHES = {
         needs_gpu=True,
     ),
     "resident": Cache("All KV resident", is_resident=True),
+    "members": Cache(
+        "gpucache, from another member",
+        "GpucacheConnector",
+        {"data_path": "shared"},
+        engines=2,
+        has_members=True,
+        is_default=False,
+    ),
+}
+# The offloaders split the host memory between the two engines, which share gpucache's server.
+CACHES |= {
+    f"{name}-pair": replace(each, title=f"{each.title}, two engines", engines=2, is_default=False)
+    for name, each in CACHES.items()
+    if name in ("offloading", "simple", "shared")
 }
 
 
@@ -93,12 +111,10 @@ def transfer_config(cache: Cache, host_bytes: int, server: Mapping[str, Any]) ->
             "kv_connector_extra_config": {**server, **cache.options},
         }
     if not cache.has_server:
-        return config | {
-            "kv_connector_extra_config": {"cpu_bytes_to_use": host_bytes, **cache.options}
-        }
+        room = {"cpu_bytes_to_use": host_bytes // cache.engines}
+        return config | {"kv_connector_extra_config": {**room, **cache.options}}
     return config | {
         "kv_connector_module_path": "gpucache.engines.vllm",
         "kv_load_failure_policy": "recompute",
-        # The server is new and empty, so any name will do for the weights.
         "kv_connector_extra_config": {**server, **cache.options},
     }

@@ -90,6 +90,8 @@ async def _compare(engine: Engine, prompt: list[int], own_salt: str, load_salt: 
     own, again = [await _outcome(engine, prompt, own_salt) for _ in range(2)]
     if own != again or own.computed_tokens >= len(prompt):
         return Verdict.NO_REFERENCE
+    if engine.server:  # Of two engines, the other one must get the same answer.
+        engine.switch()
     await engine.forget(zero_pages=True)
     loaded = await _outcome(engine, prompt, load_salt)
     # With vLLM's own cache empty, a token that was not computed can only have been loaded.

@@ -15,7 +15,7 @@ import os
 import random
 import tempfile
 import traceback
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,7 +29,7 @@ from .figures import Figures, measure
 from .lmcache_server import LmcacheServer
 from .model import Model, ModelChoice, describe
 from .rows import ROWS, FirstToken
-from .server import Server
+from .server import Members, Server
 from .sizes import Sizes
 
 _SAMPLED_REPEATS = 2  # with one more, the chats would begin anew
@@ -103,19 +103,21 @@ async def _serve(
     pipe: Connection, start: Start, cache: Cache, model: Model, model_arguments: dict
 ) -> None:
     sizes, server = start.sizes, None
-    options: Mapping[str, Any] = {}
+    options: list[dict[str, Any]] = [{}] * cache.engines
     with contextlib.ExitStack() as stack:
         if cache.has_server:
-            server = Server(cache, sizes)
+            server = (Members if cache.has_members else Server)(cache, sizes)
             options = stack.enter_context(contextlib.closing(server)).options
         elif cache.has_lmcache_server:
             peer = LmcacheServer(sizes.host_bytes)
-            options = stack.enter_context(contextlib.closing(peer)).options
+            options = [stack.enter_context(contextlib.closing(peer)).options]
         engine = await Engine.start(model_arguments, cache, model, sizes, server, options)
         stack.callback(engine.close)
         if server:
             server.await_memory()
-        await _warm_up(engine)
+        for number in range(cache.engines):
+            await _warm_up(engine, random.Random(f"warm-up {number}"))
+            engine.switch()
         lengths = [row.tokens for row in map(ROWS.get, start.rows) if isinstance(row, FirstToken)]
         findings = await check_loads(engine, lengths) if cache.connector else []
         reset_s = await engine.time_reset()
@@ -156,8 +158,8 @@ async def _sample(engine: Engine, row: str) -> gil.Profile:
     return await gil.sample(engine.process_id(), work)
 
 
-async def _warm_up(engine: Engine) -> None:
+async def _warm_up(engine: Engine, draw: random.Random) -> None:
     """Kernels are compiled at their first use, some of them for each size of batch."""
-    draw, count = random.Random("warm-up"), engine.sizes.scaled(128)
+    count = engine.sizes.scaled(128)
     prompts = [engine.random_tokens(draw, 160) for _ in range(count)]
     await measure(engine, prompts, 8, count)

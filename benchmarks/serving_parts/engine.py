@@ -1,4 +1,4 @@
-"""One vLLM engine with its cache, as the rows and the check see it. A child's event loop."""
+"""vLLM with one cache, as the rows and the check see it. A child's event loop."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from .caches import Cache, transfer_config
 from .model import Model
-from .server import Server
+from .server import Members, Server
 from .sizes import Sizes
 from .worker import COMPUTED_TOKENS, NEGATES, STEPS, open_board
 
@@ -26,23 +26,35 @@ class Answer:
     gaps_s: list[float]  # before each later token
 
 
+@dataclass(frozen=True, slots=True)
+class _Instance:
+    llm: Any
+    board: memoryview
+    process_id: int
+
+
 class Engine:
-    """vLLM's `AsyncLLM`, with no HTTP server in front of it.
+    """vLLM's `AsyncLLM`, with no HTTP server in front of it, or two that take turns.
 
     One child's event loop calls it, and an exception from it ends that child.
     No method has a time limit: the coordinator ends a child that stays silent for too long.
     """
 
     def __init__(
-        self, llm: Any, cache: Cache, model: Model, sizes: Sizes, server: Server | None
+        self,
+        instances: list[_Instance],
+        cache: Cache,
+        model: Model,
+        sizes: Sizes,
+        server: Server | Members | None,
     ) -> None:
         self.cache = cache
         self.model = model
         self.sizes = sizes
         self.server = server
-        self.block_tokens: int = llm.vllm_config.cache_config.block_size
-        self._llm = llm
-        self._board, self._process_id = memoryview(b""), 0  # `start` sets these.
+        self.block_tokens: int = instances[0].llm.vllm_config.cache_config.block_size
+        self._instances, self._turn = instances, 0
+        self._fetches_from = 0.0
         self._request_ids = map(str, itertools.count())
 
     @classmethod
@@ -52,9 +64,10 @@ class Engine:
         cache: Cache,
         model: Model,
         sizes: Sizes,
-        server: Server | None,
-        server_options: Mapping[str, Any],
+        server: Server | Members | None,
+        server_options: Sequence[Mapping[str, Any]],
     ) -> Self:
+        """`server_options` has an entry for each engine."""
         from vllm import AsyncEngineArgs
         from vllm.config import KVTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM
@@ -71,18 +84,41 @@ class Engine:
             "kv_cache_memory_bytes": sizes.own_cache_bytes(cache),
             "worker_extension_cls": f"{__package__}.worker.BenchmarkWorker",
         }
-        if cache.connector:
-            config = transfer_config(cache, sizes.host_bytes, server_options)
-            arguments["kv_transfer_config"] = KVTransferConfig(**config)
-        engine = cls(
-            AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments)), cache, model, sizes, server
-        )
-        if model.is_random:
-            await engine._call("randomise_weights")
-        with tempfile.NamedTemporaryFile() as file:
-            engine._board = open_board(file.name)
-            engine._process_id = await engine._call("start_counting", file.name)
-        return engine
+        instances = []
+        for options in server_options:
+            if cache.connector:
+                config = transfer_config(cache, sizes.host_bytes, options)
+                arguments["kv_transfer_config"] = KVTransferConfig(**config)
+            llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            if model.is_random:
+                await llm.collective_rpc("randomise_weights")
+            with tempfile.NamedTemporaryFile() as file:
+                board = open_board(file.name)
+                (process_id,) = await llm.collective_rpc("start_counting", args=(file.name,))
+            instances.append(_Instance(llm, board, process_id))
+        return cls(instances, cache, model, sizes, server)
+
+    @property
+    def _llm(self) -> Any:
+        return self._instances[self._turn].llm
+
+    @property
+    def _board(self) -> memoryview:
+        return self._instances[self._turn].board
+
+    def switch(self) -> None:
+        """Sends all that follows to the other engine, if there are two."""
+        self._turn = (self._turn + 1) % len(self._instances)
+
+    def end_turn(self) -> None:
+        """Does `switch`, and leaves every block on the other member only."""
+        self.switch()
+        if isinstance(self.server, Members):
+            self._fetches_from = self.server.empty(self._turn)
+
+    async def begin_turn(self) -> None:
+        """A member that was emptied fetches nothing for a while."""
+        await asyncio.sleep(self._fetches_from - time.monotonic())
 
     def random_tokens(self, draw: random.Random, count: int) -> list[int]:
         """Special tokens lie at the ends of a vocabulary, so the ends are left out."""
@@ -133,7 +169,7 @@ class Engine:
         while not await self._llm.reset_prefix_cache():
             await self.settle()
         if zero_pages:
-            await self._call("zero_pages")
+            await self._llm.collective_rpc("zero_pages")
 
     def computed_tokens(self) -> int:
         """How many tokens have gone through the model so far."""
@@ -146,7 +182,7 @@ class Engine:
                 "vLLM's scheduler and worker are two processes; with its build for CPUs, set "
                 "VLLM_ENABLE_V1_MULTIPROCESSING=0"
             )
-        return self._process_id
+        return self._instances[self._turn].process_id
 
     def negate_embeddings(self) -> None:
         """From the next step on, until a second call. No connector hears of it."""
@@ -160,7 +196,5 @@ class Engine:
         return time.perf_counter() - started
 
     def close(self) -> None:
-        self._llm.shutdown()
-
-    async def _call(self, method: str, *arguments: Any) -> Any:
-        return (await self._llm.collective_rpc(method, args=arguments))[0]
+        for each in self._instances:
+            each.llm.shutdown()

@@ -54,6 +54,7 @@ class Tally:
         self, prompts: Sequence[list[int]], new_tokens: int, at_once: int
     ) -> tuple[Figures, list[Answer]]:
         """As `measure`. The prompts continue those of the last call."""
+        await self._engine.begin_turn()
         engine, started = self._engine, time.perf_counter()
         figures, answers = await measure(engine, prompts, new_tokens, at_once)
         if engine.server is None:
@@ -62,10 +63,14 @@ class Tally:
         if link := engine.server.link:
             figures |= _link_shares(link, traffic.saved_bytes, time.perf_counter() - started)
         blocks = sum((len(prompt) + new_tokens - 1) // size for prompt in prompts)
-        lacked_bytes = blocks * size * engine.model.kv_bytes_per_token - self._stored_bytes
-        self._stored_bytes += traffic.saved_bytes
+        block_bytes = size * engine.model.kv_bytes_per_token
+        saved_bytes = traffic.saved_bytes - traffic.copied_blocks * block_bytes
+        lacked_bytes = blocks * block_bytes - self._stored_bytes
+        self._stored_bytes += saved_bytes
         if lacked_bytes > 0:
-            figures["saved_percent"] = 100 * traffic.saved_bytes / lacked_bytes
+            figures["saved_percent"] = 100 * saved_bytes / lacked_bytes
+        if engine.cache.has_members:
+            figures["fetched_percent"] = 100 * traffic.copied_blocks / max(1, blocks)
         if engine.cache.has_gpu_tier and traffic.hit_blocks:
             figures["gpu_tier_percent"] = 100 * traffic.gpu_tier_hit_blocks / traffic.hit_blocks
         return figures, answers

@@ -16,7 +16,7 @@ from .sizes import Sizes
 
 _SPARE_TOKENS = 256  # for the unused end of a request's last block
 _OF_SAVES = ("saved_percent", "kept_gb_per_s", "link_kept_percent", "link_up_percent")
-_OF_LOADS = ("hit_percent", "gpu_tier_percent")
+_OF_LOADS = ("hit_percent", "fetched_percent", "gpu_tier_percent")
 
 
 class Row(Protocol):
@@ -46,6 +46,7 @@ class FirstToken:
         prompt, tally = engine.random_tokens(draw, self.tokens), Tally(engine)
 
         async def ask_again() -> Figures:
+            engine.end_turn()
             if not engine.cache.is_resident:
                 await engine.forget()
             return (await tally.measure([prompt], 1, 1))[0]
@@ -101,6 +102,7 @@ class Chats:
             tally = Tally(engine)
             for turn in range(1 + self.turns):
                 figures, answers = await tally.measure(chats, self.new_tokens, at_once)
+                engine.end_turn()
                 if turn:
                     yield figures
                 for chat, answer in zip(chats, answers, strict=True):

@@ -1,4 +1,4 @@
-"""A gpucache server for one engine, and what it has saved and served. A child's main thread."""
+"""The gpucache servers of one cache, and what they have saved and served. A child's main thread."""
 
 import collections
 import http.client
@@ -6,10 +6,12 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
+from fleet_processes import Fleet
 from loopback import free_port
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpucache.testing import EmbeddedServer
+from gpucache.transport.wire.messages import FLUSH_BAR_S
 
 from .caches import Cache
 from .link import Link
@@ -25,6 +27,7 @@ class Traffic:
     saved_bytes: float
     hit_blocks: float
     gpu_tier_hit_blocks: float
+    copied_blocks: float = 0  # from another member, which count among the saved bytes too
 
 
 class Server:
@@ -42,10 +45,9 @@ class Server:
         self.link = Link(port, cache.link_bytes_per_s) if cache.has_link else None
         self._stale_until = 0.0
         self._totals = collections.Counter()
-        self.options = {
-            "address": (self.link or self._server).address,
-            "credentials": str(self._server.credentials),
-        }
+        address = (self.link or self._server).address
+        options = {"address": address, "credentials": str(self._server.credentials)}
+        self.options = [options] * cache.engines
 
     def await_memory(self) -> None:
         """The server takes its memory in the background, and nothing is timed during that."""
@@ -85,4 +87,42 @@ class Server:
                 figures[sample.name] += sample.value
                 for value in sample.labels.values():
                     figures[sample.name, value] += sample.value
+        return figures
+
+
+class Members:
+    """A fleet with one member for each engine, which is watched through its status.
+
+    It has the methods of `Server`, and ends with `close`.
+    """
+
+    link = None
+
+    def __init__(self, cache: Cache, sizes: Sizes) -> None:
+        self._fleet = fleet = Fleet(cache.engines, sizes.host_bytes)
+        self.await_memory, self.close = fleet.await_memory, fleet.close
+        self._totals = collections.Counter()
+        found = {"address": fleet.snapshot, "credentials": str(fleet.credentials)}
+        self.options = [{**found, "local": each.address} for each in fleet.members]
+
+    def take_traffic(self) -> Traffic:
+        totals = self._figures()
+        while totals["filling"]:
+            totals = self._figures()
+        added, self._totals = totals - self._totals, totals
+        return Traffic(added["written"], added["hit"], 0, added["copied"])
+
+    def empty(self, index: int) -> float:
+        """Empties one member, and returns the moment from which it fetches again."""
+        self._fleet.flush(self._fleet.members[index].address)
+        return time.monotonic() + FLUSH_BAR_S
+
+    def _figures(self) -> collections.Counter:
+        figures = collections.Counter()
+        for status in self._fleet.statuses():
+            figures["copied"] += status["peers"]["copied_blocks"]
+            figures["filling"] += status["tiers"]["host"]["filling_bytes"]
+            for tenant in status["tenants"].values():
+                figures["written"] += tenant["written_bytes"]
+                figures["hit"] += sum(tenant["hit_blocks"].values())
         return figures

@@ -45,10 +45,12 @@ class Sizes:
 
     def gpu_need_bytes(self, cache: Cache) -> int:
         tier_bytes = self.gpu_tier_bytes if cache.has_gpu_tier else 0
-        return self.weight_bytes + self.own_cache_bytes(cache) + tier_bytes + _GPU_OVERHEAD_BYTES
+        engine_bytes = self.weight_bytes + self.own_cache_bytes(cache) + _GPU_OVERHEAD_BYTES
+        return cache.engines * engine_bytes + tier_bytes
 
     def host_need_bytes(self, cache: Cache) -> int:
-        return (self.host_bytes if cache.connector else 0) + _HOST_OVERHEAD_BYTES
+        rooms = cache.engines if cache.has_members else int(cache.connector is not None)
+        return rooms * self.host_bytes + cache.engines * _HOST_OVERHEAD_BYTES
 
 
 def check_machine(caches: Mapping[str, Cache], machine: Machine) -> None:
@@ -106,7 +108,7 @@ def _shortage(sizes: Sizes, together: list[Cache], machine: Machine) -> str | No
     gpu_bytes = sum(map(sizes.gpu_need_bytes, together))
     host_bytes = sum(map(sizes.host_need_bytes, together))
     if machine.gpu is None:  # what would lie on the GPU lies on the host
-        host_bytes += gpu_bytes - len(together) * _GPU_OVERHEAD_BYTES
+        host_bytes += gpu_bytes - sum(each.engines for each in together) * _GPU_OVERHEAD_BYTES
     elif gpu_bytes > machine.gpu.free_bytes:
         return _short_of("GPU", gpu_bytes, machine.gpu.free_bytes)
     if host_bytes > machine.free_host_bytes:

@@ -102,6 +102,13 @@ class ToyEngine:
     async def settle(self):
         pass
 
+    begin_turn = settle
+
+    def switch(self):
+        pass
+
+    end_turn = switch
+
     async def forget(self, *, zero_pages=False):
         self._own.clear()
         if zero_pages:
@@ -456,7 +463,7 @@ def test_a_real_servers_traffic_is_counted_at_once_and_only_once(cache):
     sizes = dataclasses.replace(Sizes.of(LLAMA, 2048, GIB), host_bytes=8 << 20)
     with contextlib.closing(Server(CACHES[cache], sizes)) as server:
         server.await_memory()
-        with gpucache.connect(**server.options, **CACHES[cache].options, timeout=60) as client:
+        with gpucache.connect(**server.options[0], **CACHES[cache].options, timeout=60) as client:
             client.cache(contract).put(keys, [bytes(contract.block_bytes)] * 3)
             client.cache(contract).get(keys[:2])
         assert server.take_traffic() == Traffic(3 * contract.block_bytes, 2, 0)
