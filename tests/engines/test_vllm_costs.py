@@ -92,13 +92,22 @@ def test_a_slow_source_is_tried_again_by_one_load_and_forgiven_if_it_is_fast():
 
 
 @pytest.mark.parametrize("head", [0, 4096])
-def test_a_trial_of_a_slow_source_loads_a_quarter_of_a_second_of_a_long_hit(head):
+def test_a_trial_of_a_slow_source_loads_a_second_of_a_long_hit(head):
     costs, runs = measured(SHARED=40, TCP=1), [(Source.SHARED, head), (Source.TCP, 32768)]
     trial = choose(costs, *runs, now=11)
-    assert trial.size_bytes[Source.TCP] == pytest.approx(GB / 4, rel=0.02)
-    assert (trial.tokens - head, trial.offered_tokens) == (1920, head + 32768)
-    costs.loaded(Source.TCP, trial.size_bytes[Source.TCP], 0.25, now=11.25)
-    assert choose(costs, *runs, now=12).tokens == head
+    assert trial.size_bytes[Source.TCP] == pytest.approx(GB, rel=0.02)
+    assert (trial.tokens - head, trial.offered_tokens) == (7680, head + 32768)
+    costs.loaded(Source.TCP, trial.size_bytes[Source.TCP], 1, now=12)
+    assert choose(costs, *runs, now=13).tokens == head
+
+
+@pytest.mark.parametrize(("latency_s", "gb_per_s"), [(0.15, 6), (0.3, 8)])
+def test_a_few_trials_show_that_a_source_which_is_slow_to_start_pays(latency_s, gb_per_s):
+    costs, hit = measured(COLD=0.4), (Source.COLD, 65536)
+    for now in (31, 62, 93, 124):
+        size = choose(costs, hit, now=now).size_bytes[Source.COLD]
+        costs.loaded(Source.COLD, size, latency_s + size / GB / gb_per_s, now)
+    assert choose(costs, hit, now=125).tokens == 65536
 
 
 def test_one_stall_or_many_tiny_loads_do_not_make_the_shared_path_look_slow():

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 
 from gpucache import InvalidArgument
 from gpucache.engines.transformers.layout import Layout, fields_of, is_data
@@ -131,13 +131,16 @@ def _tokens_computed(model: Any, kv: Any, tokens: torch.Tensor) -> int:
         raise _Embedded(inputs[0].shape[1])
 
     arguments = {cache_keyword(model): kv, "attention_mask": torch.ones_like(tokens)}
-    with unwrapped(model).get_input_embeddings().register_forward_pre_hook(stop):
-        try:
-            model.generate(
-                input_ids=tokens, max_new_tokens=1, cache_implementation=None, **arguments
-            )
-        except _Embedded as embedded:
-            return int(embedded.args[0])
+    # `generate` fills a config that it is given from the model's, whose settings could upset this.
+    inner, usual = unwrapped(model), unwrapped(model).generation_config
+    try:
+        inner.generation_config = GenerationConfig(max_new_tokens=1)
+        with inner.get_input_embeddings().register_forward_pre_hook(stop):
+            inner.generate(input_ids=tokens, **arguments)
+    except _Embedded as embedded:
+        return int(embedded.args[0])
+    finally:
+        inner.generation_config = usual
     raise ValueError("its generate embeds no token")
 
 

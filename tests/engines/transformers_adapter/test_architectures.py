@@ -220,6 +220,15 @@ def test_a_generate_that_computes_the_caches_tokens_again_is_refused(wrap, monke
         wrap(model)
 
 
+@pytest.mark.skipif(IS_OLD, reason="this transformers cannot resume the model")
+@pytest.mark.parametrize("setting", [{"stop_strings": ["x"]}, {"prompt_lookup_num_tokens": 3}])
+def test_a_models_settings_for_generate_do_not_have_it_refused(wrap, setting):
+    model = tiny("mamba2")
+    (config := model.generation_config).update(**setting)
+    wrap(model)
+    assert model.generation_config is config
+
+
 def test_a_cache_that_the_model_drops_midway_is_not_saved_beyond_that(wrap):
     model = tiny("phi3", original_max_position_embeddings=40, sliding_window=24)
     output, _ = run(prefixes := wrap(model), prompt(36), max_new_tokens=20)

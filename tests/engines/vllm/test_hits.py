@@ -1,5 +1,6 @@
 """What hits and what misses, in vLLM's real scheduler."""
 
+import copy
 import math
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from gpucache import EngineBlockContract
 from gpucache.engines.vllm.identity.media import first_chosen_id
+from gpucache.engines.vllm.scheduling.loads import LoadPlanner
 from tests.support import vllm_pages
 
 PROMPT = prompt(10 * BLOCK + 5)
@@ -104,6 +106,17 @@ def test_a_fully_cached_prompt_computes_one_token_under_full_attention(start, la
     first, second = (start(layers).generate(PROMPT[: 10 * BLOCK], 3) for _ in range(2))
     assert second.hit == 10 * BLOCK - computed
     assert second.tokens == first.tokens
+
+
+def test_the_last_tokens_block_is_computed_beside_routed_experts(start):
+    """vLLM would drop the whole hit."""
+    start().generate(PROMPT)
+    engine = start()
+    config = copy.deepcopy(engine.scheduler.vllm_config)
+    config.aux_output_config.enable_return_routed_experts = True
+    ours = engine.scheduler.connector._scheduler
+    ours.loads = LoadPlanner(config, ours._client, ours._requests, ours._hand_overs)
+    assert engine.generate(PROMPT[: 10 * BLOCK]).hit == 9 * BLOCK
 
 
 def test_the_last_tokens_block_is_not_loaded_by_itself(start):

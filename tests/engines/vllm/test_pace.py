@@ -21,6 +21,7 @@ PROMPT = prompt(10 * BLOCK + 5)
 def _patient(monkeypatch):
     """A busy machine answers a lookup later than a step would wait for it."""
     monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr(lookups, "_LATE_S", 3600)
     monkeypatch.setattr(loads, "_LOOKUP_LIFE_S", 3600)
 
 
@@ -76,6 +77,20 @@ def test_arrivals_are_looked_up_singly_after_a_hit_that_a_server_could_fetch_ear
         engine.add(prompt(2 * BLOCK, seed))
     engine.run()
     assert len(asked) == count
+
+
+def test_arrivals_are_looked_up_singly_after_a_late_answer(start, monkeypatch):
+    engine, clock = start(), SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s)
+    monkeypatch.setattr(loads, "time", clock)
+    monkeypatch.setattr(lookups, "time", clock)
+    monkeypatch.setattr(gpucache.Client, "locate_async", lambda *_: Future())
+    engine.add(PROMPT)
+    clock.now_s = 0.3
+    assert not engine.step()
+    asked = spy(monkeypatch, gpucache.Client, "locate_async")
+    for seed in range(1, 5):
+        engine.add(prompt(2 * BLOCK, seed))
+    assert len(asked) == 4
 
 
 def test_a_step_waits_for_its_lookups_only_a_moment_in_all(start, monkeypatch):

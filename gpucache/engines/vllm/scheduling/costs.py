@@ -27,7 +27,9 @@ _FREE_QUEUE_S = 0.25
 _SAMPLES, _SAMPLE_LIFE_S = 16, 5.0
 # A source that does not pay is tried again after ten times its last load's time, within these.
 _LEAST_RETRY_S, _MOST_RETRY_S, _RETRY_FACTOR = _SAMPLE_LIFE_S, 30.0, 10
-_TRIAL_S = 0.25  # That trial loads only as much as would take this long at the source's last rate.
+# That trial loads as much as would take this long at the source's last rate. It is well above a
+# store's latency, which counts into that rate, or else trials would never grow.
+_TRIAL_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class Costs:
     """The measured times of computing and of loading from each source, and the work in hand.
 
     Only the scheduler's thread calls it. Until both have been measured, every hit is taken. A
-    measurement that is wrong costs time and nothing else, and is replaced within half a minute.
+    measurement that is wrong costs time and nothing else, and a few trials replace it.
     """
 
     def __init__(self) -> None:

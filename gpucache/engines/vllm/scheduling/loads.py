@@ -33,7 +33,9 @@ class LoadPlanner:
         transfer = config.kv_transfer_config
         self._reads = transfer.is_kv_consumer
         self._always_load = transfer.kv_connector_extra_config.get("always_load", False)
-        self._has_draft = config.speculative_config is not None
+        # A draft's KV depends on the token that follows. Beside outputs such as routed experts,
+        # vLLM drops a hit that includes the last token.
+        self._may_load_last = not (config.speculative_config or config.aux_output_config.enabled)
         self._stages = config.parallel_config.pipeline_parallel_size
         self._client = client
         self._requests = requests
@@ -138,9 +140,9 @@ class LoadPlanner:
         if not may_load or _must_recompute(request):
             return 0
         # vLLM computes the last token for its logits, even after loading it. Only full attention
-        # can step back by one token, and a draft model's KV depends on the token that follows.
+        # can step back by one token.
         is_full = all(isinstance(each, FullGroup) for each in self._requests.groups)
-        steps_back = is_full and not self._has_draft
+        steps_back = is_full and self._may_load_last
         return self._requests.whole_block_tokens(state, request.num_tokens - (not steps_back))
 
     def _choose(self, state: RequestState, query: Query, now: float) -> Hit:

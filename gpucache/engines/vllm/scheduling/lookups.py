@@ -17,9 +17,10 @@ from gpucache.engines.vllm.wait_budget import WaitBudget
 LOOKUP_WAIT_S = 0.005  # A step waits this long in all for new lookups, rather than skip requests.
 MAX_EARLY_LOOKUPS = 256  # Requests further back in the queue are looked up at their turn.
 _MOST_GATHERED, _MOST_GATHERED_BLOCKS = 32, 2048
-# A server starts to fetch only a lookup's first chain. So after an answer that names a slower
-# source than the shared path, this many arrivals are asked about one by one.
-_LONE_ARRIVALS = 1024
+# A server starts to fetch only a lookup's first chain, and a lookup waits for its slowest shard. So
+# this many arrivals are asked about one by one after an answer that is late, or that names a slower
+# source than the shared path.
+_LONE_ARRIVALS, _LATE_S = 1024, 0.25
 
 
 class Lookups:
@@ -89,6 +90,8 @@ class Lookups:
         for answer in (each for query in lookup.queries for each in query.answers):
             if not answer.done():
                 now = time.monotonic()
+                if now > lookup.asked_at + _LATE_S:
+                    self._lone_arrivals = _LONE_ARRIVALS
                 wait_s = LOOKUP_WAIT_S - max(now - lookup.asked_at, self._step_waited_s)
                 wait_s = max(0.0, min(wait_s, self._waits.left_s(now)))
                 try:
