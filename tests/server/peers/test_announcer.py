@@ -30,7 +30,8 @@ class Holder(Rig):
                 sent.append(message)
                 if isinstance(message, m.Announce):
                     each = [message.keys[at : at + 32] for at in range(0, len(message.keys), 32)]
-                    self.told |= zip(each, m.unpack_bits(message.held, len(each)), strict=True)
+                    held = m.unpack_bits(message.held, len(each)).tolist()
+                    self.told |= zip(each, held, strict=True)
                 self.announcer.heard(self.outbox, m.Heard(self.record, 1), self.now)
         return sent
 
