@@ -10,6 +10,7 @@ from toy_engine import prompt
 
 from gpucache.engines.vllm.scheduling import loads, lookups
 from gpucache.engines.vllm.scheduling.costs import Costs, Hit
+from tests.support.members import Members
 
 PROMPT = prompt(20 * BLOCK + 5)
 
@@ -49,6 +50,31 @@ def test_a_decode_that_is_asked_before_the_saves_have_ended_waits_for_them(
     loaded = min(20 * BLOCK, length - 1)
     assert job.hit == (loaded if layers == ("full",) else loaded // BLOCK * BLOCK)
     assert producer.holds_nothing()
+
+
+@pytest.mark.parametrize("layers", [("full",), ("full", "window", "mamba")], ids="+".join)
+def test_a_decode_beside_another_member_gets_every_block_with_no_lane_of_its_own(
+    start, gate, tmp_path, layers
+):
+    with Members(tmp_path) as fleet:
+        servers = [fleet.start(name, room="64MiB") for name in "ab"]
+        fleet.apply("ab")
+        fleet.await_tables("ab")
+        producer, consumer = (
+            start(layers, tp=2, server=at, options={"address": fleet.location, "local": at.address})
+            for at in servers
+        )
+        gate.clear()
+        job = consumer.add(PROMPT, 3, sampling=with_parameters(prefill(producer)))
+        consumer.step()
+        gate.set()
+        producer.run()
+        consumer.run()
+        assert job.hit == 20 * BLOCK
+        assert fleet.peers("b")["fetched_blocks"] >= 2 * 20
+        for rank in (*producer.ranks, *consumer.ranks):
+            stats = rank.connector._worker._client.stats
+            assert stats.payload_bytes_sent == stats.payload_bytes_received == 0
 
 
 def test_a_hand_over_is_neither_shed_nor_ended_for_its_pages(start, gate, monkeypatch):
