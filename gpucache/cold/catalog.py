@@ -86,6 +86,7 @@ class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
     written_at: float | None  # None until it is durable
     number: int = 0
     is_hearsay: bool = False  # Another shard is writing it, and it has not been listed yet.
+    is_unapplied: bool = False  # It is known only from a listing, so its blocks may be in memory.
 
     @property
     def fingerprints(self) -> Fingerprints:
@@ -159,6 +160,7 @@ class Catalog:
     def add_tombstone(self, tombstone: TombstoneRecord) -> None:
         known = self.tombstones.setdefault(tombstone.name, tombstone)
         known.is_hearsay &= tombstone.is_hearsay
+        known.is_unapplied &= tombstone.is_unapplied
         if known is tombstone:
             self._dead_blocks += len(tombstone.fingerprints)
             self._enter(tombstone, tombstone.fingerprints)
@@ -207,6 +209,15 @@ class Catalog:
         """The tombstones that a new pack of these blocks must name."""
         flushes = {name for name, each in self._flushes.items() if each.body.scope in scopes}
         return flushes.union(*self._matches(fingerprints)[1].values())
+
+    def in_doubt(self, fingerprints: Fingerprints) -> list[int]:
+        """The positions of the blocks whose copy in memory may be older than a tombstone."""
+        tombstones = self._matches(fingerprints)[1].items() if self.tombstones else ()
+        return [
+            position
+            for position, names in tombstones
+            if any(self.tombstones[name].is_unapplied for name in names)
+        ]
 
     def killed_by(self, tombstone: TombstoneRecord) -> dict[Pack, int]:
         """The packs in which this tombstone invalidates blocks, and how many in each."""

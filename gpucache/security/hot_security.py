@@ -1,11 +1,22 @@
 """Decides who may do what, and how fast. It runs before the store, and does no I/O."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from gpucache.errors import Cause, Fault
 from gpucache.security.acl import MEMBER_PREFIX, NO_TENANT, AclEntry, Permission, TenantLimits
 from gpucache.security.revocations import Revocations
+
+
+class Account(Enum):
+    """One call to a fleet may make a request of each kind, so each has the tenant's whole rate."""
+
+    CALLS = auto()
+    SEARCHES = auto()  # asking owners before a get or put
+    CHECKS = auto()  # asking holders
+    EARLY_FETCHES = auto()  # the blocks that a lookup has fetched
 
 
 @dataclass(slots=True)
@@ -39,7 +50,7 @@ class HotSecurity:
     """
 
     def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
-        self._buckets: dict[str, list[_Bucket | None]] = {}
+        self._buckets: dict[tuple[str, Account], list[_Bucket | None]] = {}
         self._members: dict[str, AclEntry] = {}
         self.configure(acl, rates)
         self.set_revocations(Revocations())
@@ -50,9 +61,9 @@ class HotSecurity:
         self.tenants = frozenset(entry.tenant for entry in self._acl.values())
         self.tenant_count = len(self.tenants)
         self._rates, earlier, self._buckets = rates, self._buckets, {}
-        for tenant, each in rates.items():
-            both = (each.items_per_second, each.bytes_per_second)
-            self._buckets[tenant] = list(map(_bucket, both, earlier.get(tenant, (None, None))))
+        for (tenant, each), account in itertools.product(rates.items(), Account):
+            both, key = (each.items_per_second, each.bytes_per_second), (tenant, account)
+            self._buckets[key] = list(map(_bucket, both, earlier.get(key, (None, None))))
 
     def set_members(self, names: Iterable[str]) -> None:
         """Admit these shards as members, in place of the earlier ones. Members have no rate."""
@@ -99,6 +110,7 @@ class HotSecurity:
         items_per_key: int = 1,
         bytes_per_key: int = 0,
         find_moving: Callable[[], Sequence[int]] | None = None,
+        account: Account = Account.CALLS,
     ) -> int:
         """Check the ACL and then the tenant's rates. Return how many keys pass, and charge them.
 
@@ -117,8 +129,8 @@ class HotSecurity:
                     Cause.DENIED,
                     f"{identity!r} may not use the namespace {namespace!r}; add it in the ACL",
                 )
-        by_items = self._charges(entry.tenant, items_per_key, 0)
-        by_bytes = self._charges(entry.tenant, 0, bytes_per_key)
+        by_items = self._charges(entry.tenant, items_per_key, 0, account)
+        by_bytes = self._charges(entry.tenant, 0, bytes_per_key, account)
         allowed = min([keys, *(bucket.affords(cost, now) for bucket, cost in by_items)])
         for bucket, cost in by_bytes:
             moving, blocks = (
@@ -133,11 +145,20 @@ class HotSecurity:
             bucket.level -= allowed * cost
         return allowed
 
+    def admit_early_fetch(self, tenant: str, blocks: int, block_bytes: int, now: float) -> int:
+        """Return how many of these blocks an admitted lookup may have fetched, and charge them."""
+        for bucket, cost in self._charges(tenant, 0, block_bytes, Account.EARLY_FETCHES):
+            blocks = min(blocks, bucket.affords(cost, now))
+            bucket.level -= blocks * cost
+        return blocks
+
     def refund(self, tenant: str, size_bytes: int) -> None:
         """Give back admitted bytes whose blocks turned out to be absent, or stored already."""
-        for bucket, _ in self._charges(tenant, 0, size_bytes):
+        for bucket, _ in self._charges(tenant, 0, size_bytes, Account.CALLS):
             bucket.level = min(bucket.rate, bucket.level + size_bytes)
 
-    def _charges(self, tenant: str, items: int, size_bytes: int) -> list[tuple[_Bucket, int]]:
-        pairs = zip(self._buckets.get(tenant, ()), (items, size_bytes), strict=False)
+    def _charges(
+        self, tenant: str, items: int, size_bytes: int, account: Account
+    ) -> list[tuple[_Bucket, int]]:
+        pairs = zip(self._buckets.get((tenant, account), ()), (items, size_bytes), strict=False)
         return [(bucket, cost) for bucket, cost in pairs if bucket and cost]

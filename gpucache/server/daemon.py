@@ -151,16 +151,16 @@ class Server:
                 functools.partial(self._cold.follow_epoch, is_member=bool(as_member))
             )
         cold, generation = self._cold.requests if self._cold else None, secrets.token_bytes(16)
+        security = HotSecurity(settings.acl, settings.tenants)
         self._peers = None
         if as_member:
-            parts = (self._store, self._ownership, cold, self._memory, budget)
+            parts = (self._store, self._ownership, cold, security, self._memory, budget)
             self._peers = service.PeerService(
                 as_member, timings.peer_timeout_s, generation, *parts, self._progress, self._errors
             )
             if self._cold is not None:
                 self._cold.await_slots()
                 self._cold.watch_packs(self._peers.member.note_pack)
-        security = HotSecurity(settings.acl, settings.tenants)
         self._sessions = Sessions(self._store, security)
         self._access = AccessReloader(
             settings, timings, self._state, security, self._sessions, self._errors, self._set_quotas

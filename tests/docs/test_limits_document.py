@@ -102,7 +102,8 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         ),
         "One fetch": f"{links.FETCH_TIMEOUTS * DEFAULT_TIMINGS.peer_timeout_s:g} s",
         "Searches of the fleet": (
-            f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting"
+            f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting, "
+            f"of {member.MAX_SEARCHED_KEYS:,} keys in all; a tenant may have half"
         ),
         "Contracts that lookups fetch for": member.MAX_REGISTERED,
         "Barred keys": bars.MAX_BARRED_KEYS,

@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 
 import gpucache
+from gpucache.contract import encode
+from gpucache.errors import Cause
+from gpucache.server.peers.member import MAX_SEARCHED_KEYS
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.members import CONTRACT, Members, keys_owned, stopped
@@ -288,6 +291,50 @@ def test_a_fleet_is_upgraded_one_shard_at_a_time(tmp_path):
                     fleet.kill(left[0])
                     fleet.plain.remove(left[0])
                     fleet.restart(left[0])
+
+
+@contextlib.contextmanager
+def two_members(home, config):
+    with Members(home) as fleet:
+        for name in "ab":
+            fleet.start(name, more=config)
+        fleet.apply("ab")
+        fleet.await_tables("ab")
+        yield fleet
+
+
+def test_asking_owners_and_holders_leaves_a_tenants_rate_to_its_blocks(tmp_path):
+    keys = chain(CONTRACT, 400)
+    limit = "[tenants.default]\nitems_per_second = 200"
+    with two_members(tmp_path, limit) as fleet, fleet.connect() as client:
+        assert client.cache(CONTRACT).put(keys, blocks_for(CONTRACT, keys)) >= 200
+        time.sleep(1)  # The buckets fill again.
+        assert hits(client, keys) >= 200
+
+
+def test_a_lookup_has_no_more_fetched_than_the_tenants_rate_allows(tmp_path):
+    keys, limit = chain(CONTRACT, 64), "[tenants.default]\nbytes_per_second = 8192"
+    with Members(tmp_path) as fleet:
+        fleet.start("a"), fleet.start("b", more=limit)
+        fleet.apply("ab")
+        fleet.await_tables("ab")
+        put_on(fleet, "a", keys)
+        with beside(fleet, "b") as client:
+            assert hits(client, keys[:1]) == 1
+            assert client.lookup_async([CONTRACT], keys).result() == 64
+        eventually(lambda: not fleet.peers("b")["fetching_bytes"])
+        assert fleet.peers("b")["fetched_blocks"] == 1 + 2
+
+
+def test_lookups_that_wait_for_a_hung_member_are_bounded_and_then_find_local_blocks(tmp_path):
+    here, there = keys_owned("flood", "ab", "ab")
+    with two_members(tmp_path, "") as fleet:
+        put_on(fleet, "a", [here])
+        with stopped(fleet.servers["b"]), Wire(fleet.servers["a"]) as wire:
+            for _ in range(MAX_SEARCHED_KEYS // 2 // m.MAX_KEYS + 1):
+                wire.send(m.Lookup([encode(CONTRACT)], here + there * (m.MAX_KEYS - 1), 0, 5000))
+            first = wire.next_frame().message
+    assert (first.cause, first.present[0]) == (Cause.BUSY, 1)
 
 
 def test_a_long_fetch_is_loaded_in_parts_and_the_copy_that_was_read_goes_first(tmp_path):

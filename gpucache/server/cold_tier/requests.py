@@ -73,14 +73,16 @@ class ColdRequests:
             self._find(found.copy(), Keyspace(0, tenant, contract), keys, found)
         return found
 
+    def read_tombstones_again(self) -> None:
+        self.sync.read_again()
+
     def learn_of(self, packs: bytes) -> None:
         self.sync.learn_of(fmt.names_in(packs[: len(packs) - len(packs) % fmt.ID_BYTES]))
 
     def follow_invalidation(
         self, tenant: str, contract: EngineBlockContract, keys: bytes, tombstone: str
     ) -> None:
-        # A pack that was written here since a sync read the tombstone names it, and so escapes it.
-        if not fmt.NAME.fullmatch(tombstone) or tombstone in self.catalog.tombstones:
+        if not fmt.NAME.fullmatch(tombstone):
             self.invalidate(tenant, contract, keys)
             return
         body = self._invalidation(tenant, contract, keys)

@@ -67,6 +67,7 @@ class CatalogSync:
         self._coverage = 0  # rises when those change
         self._told: list[str] = []
         self._was_told = Signal()
+        self.is_member = False
         self._version_read = -1
         self._version_done = -1
         self._calls = calls
@@ -100,8 +101,11 @@ class CatalogSync:
         if not is_same:
             self._kept, self._coverage = kept, self._coverage + 1
         if may_have_missed or not is_same:
-            self.ownership_version += 1
-            self.wanted.notify()
+            self.read_again()
+
+    def read_again(self) -> None:
+        self.ownership_version += 1
+        self.wanted.notify()
 
     def knows_victims_of(self, tombstone: TombstoneRecord) -> bool:
         """Whether the index has every cataloged block that this tombstone could invalidate."""
@@ -269,6 +273,9 @@ class CatalogSync:
         tombstone = TombstoneRecord(
             name, fmt.unseal_tombstone(self.keyring, name, data), written_at
         )
+        # Unless it has just started, a member may hold a block whose invalidation it has missed.
+        is_late = self.is_member and self._version_read >= 0
+        tombstone.is_unapplied = is_late and not tombstone.body.scope
         return lambda: self._catalog.add_tombstone(tombstone)
 
     def _read_pack(

@@ -95,6 +95,7 @@ class ColdTier:
 
     def await_slots(self) -> None:
         """Catalog no block until the first epoch, since a member's slots are not known before."""
+        self._sync.is_member = True
         self._sync.follow(np.zeros(SLOTS, np.bool_), may_have_missed=False)
 
     def watch_packs(self, watcher: Callable[[str, bytes], None]) -> None:

@@ -197,11 +197,12 @@ class Writer:
         names = keyspace.names(keys)
         rows = self._blocks.index.find(names)
         here = (rows >= 0) & ~self._sweep.covers(names) & (keyspace in self._blocks.keyspaces)
+        here[self._catalog.in_doubt(self._sync.fingerprints(keyspace, keys))] = False
         self.lost_blocks += int((~here).sum())
         if not here.any():
             return None
         keys = np.frombuffer(keys, f"V{KEY_BYTES}")[here].tobytes()
-        # These blocks are in memory now, so they were put after every tombstone known now.
+        # These blocks are in memory and in no doubt, so they were put after every known tombstone.
         fingerprints = self._sync.fingerprints(keyspace, keys)
         after = sorted(self._catalog.tombstones_of(fingerprints, self._sync.scopes(keyspace)))[
             : fmt.MAX_IDS

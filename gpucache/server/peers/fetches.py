@@ -78,6 +78,12 @@ class Fetches:
     def brings(self, name: bytes) -> bool:
         return name in self._by_name
 
+    def count_missing(self, keyspace: Keyspace, keys: bytes) -> int:
+        """How many of these blocks are neither here nor on their way."""
+        names = keyspace.names(keys)
+        missing = names[self.store.blocks.index.find(names) < 0].tolist()
+        return sum(name not in self._by_name for name in missing)
+
     def order(
         self, keyspace: Keyspace, keys: bytes, stamp: int, most_bytes: int, now: float
     ) -> Fetch | None:

@@ -1,6 +1,7 @@
 """Answers the requests that make a shard a member of its fleet. No I/O. Trio thread."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,11 +19,12 @@ from gpucache.membership.ownership_table import SlotChange
 from gpucache.memory.spans import Spans
 from gpucache.routing.routes import NOBODY
 from gpucache.routing.search import Query, Search
+from gpucache.security.hot_security import HotSecurity
 from gpucache.server.peers import listener
 from gpucache.server.peers.announcer import SILENT_S, Announcer
 from gpucache.server.peers.bars import Bars
 from gpucache.server.peers.fetches import Fetches, FetchingGet
-from gpucache.server.peers.links import Links
+from gpucache.server.peers.links import MAX_QUEUED_SEARCHES, Links
 from gpucache.server.peers.outbox import Outbox
 from gpucache.server.requests.interfaces import ColdBlocks, Elsewhere
 from gpucache.server.requests.ownership import Ownership
@@ -36,6 +38,9 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.status import PeerStatus
 
 MAX_REGISTERED = 4096
+MAX_SEARCHED_KEYS = 1 << 18  # A key counts once for each contract, and one tenant may have half.
+INDEX_BYTES = MAX_SEARCHED_KEYS * 96
+_LEAST_SEARCHED_KEYS = MAX_SEARCHED_KEYS // MAX_QUEUED_SEARCHES  # A search counts as this many.
 _EARLY_SHARE = 4  # Lookups may order at most a quarter of the host tier at once.
 _SWEEP_PAUSE_S = 0.002
 _MAX_NAMES_REPORTED = 64
@@ -56,6 +61,7 @@ class Member:
         ownership: Ownership,
         cold: ColdBlocks | None,
         links: Links,
+        security: HotSecurity,
         *,
         capacity: int,
         spans: Callable[[Rows, int], Spans],
@@ -66,6 +72,7 @@ class Member:
         self._ownership = ownership
         self._cold = cold
         self._links = links
+        self._security = security
         self._wake = wake
         self._on_progress = on_progress
         self._bars = Bars()
@@ -75,6 +82,7 @@ class Member:
             store, self._bars, lambda fetch: links.fetch(self._fetches, fetch), spans, on_progress
         )
         self._registered: dict[tuple[str, EngineBlockContract], None] = {}  # least recent first
+        self._searched_keys: Counter[str] = Counter()  # by tenant
         self._stale_locations = 0
         store.blocks.watch(lambda *change: wake() if self._announcer.note_change(*change) else None)
         ownership.watch(self._follow_epoch)
@@ -195,16 +203,19 @@ class Member:
         if not request.wait_ms or not self._may_be_elsewhere(tenant, contracts, wanted, now):
             return None
         searches: list[Search | None] = []
+        searched, size = self._searched_keys, max(held.size, _LEAST_SEARCHED_KEYS)
+        is_busy = max(searched.total() + size, 2 * (searched[tenant] + size)) > MAX_SEARCHED_KEYS
 
         def on_end(search: Search | None) -> None:
+            searched[tenant] -= size
             searches.append(search)
             self._on_progress()
 
         def attempt(now: float, may_wait: bool) -> m.Found | None:
-            if may_wait and not searches:
+            if may_wait and not (searches or is_busy):
                 return None
             found, is_cold = np.zeros_like(held), np.zeros_like(asked)
-            cause: Cause | None = Cause.TIMEOUT
+            cause: Cause | None = Cause.BUSY if is_busy else Cause.TIMEOUT
             if searches and (search := searches[0]):
                 found[:, asked], is_cold[asked] = (
                     search.holders != NOBODY,
@@ -218,7 +229,10 @@ class Member:
             return reply
 
         query = Query(contracts, wanted, m.Purpose.LOOKUP, request.wait_ms, tenant)
+        if is_busy:
+            return PendingReply(now, attempt)
         self._links.search(query, on_end)
+        searched[tenant] += size
         return PendingReply(now + request.wait_ms / 1000, attempt)
 
     def continue_get(
@@ -323,10 +337,13 @@ class Member:
         )
         for contract in wanted if keys and room_bytes > 0 and not store.draining else ():
             if keyspace := store.blocks.keyspaces.use(tenant, contract):
+                size, stamp = contract.block_bytes, store.use(keyspace, keys)
+                blocks = min(
+                    fetches.count_missing(keyspace, keys), room_bytes // len(wanted) // size
+                )
+                blocks = self._security.admit_early_fetch(tenant, blocks, size, now)
                 try:
-                    fetches.order(
-                        keyspace, keys, store.use(keyspace, keys), room_bytes // len(wanted), now
-                    )
+                    fetches.order(keyspace, keys, stamp, blocks * size, now)
                 except Fault:
                     return
 
@@ -362,5 +379,8 @@ class Member:
     def _exclude_others(self) -> None:
         """A shard that is no member forwards no invalidation, so its keys must not be held here."""
         others = {name for name, each in self._announcer.outboxes.items() if not each.is_member}
+        # Nor did it tell of its tombstones, so they must be read before its keys are refilled.
+        if self._cold is not None and not self._ownership.excluded <= others:
+            self._cold.read_tombstones_again()
         if self._ownership.exclude(others):
             self._fetches.abandon_all()

@@ -12,7 +12,7 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, decode
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.membership.ownership_table import SlotChange
 from gpucache.security.acl import MEMBER_PREFIX, NO_TENANT, Permission
-from gpucache.security.hot_security import HotSecurity
+from gpucache.security.hot_security import Account, HotSecurity
 from gpucache.server.latencies import Latencies
 from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls, SessionRegistry
 from gpucache.server.requests.invalidation import Invalidations
@@ -32,6 +32,11 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import MAX_RECORD_BYTES
 
 _LANE_KEY_BYTES = 32
+_ACCOUNTS = {
+    m.Purpose.GET: Account.SEARCHES,
+    m.Purpose.PUT: Account.SEARCHES,
+    m.Purpose.CHECK: Account.CHECKS,
+}
 _NAMING_NO_TENANT = (m.ReleaseCancel, m.ReadSnapshot, m.OpenLane)
 _decode = functools.lru_cache(maxsize=1024)(decode)
 
@@ -157,6 +162,9 @@ class Dispatcher:
                 may_read = Permission.READ in self.security.identify(peer.identity).permissions
                 is_write = request.purpose in (m.Purpose.PUT, m.Purpose.CHECK) and not may_read
                 permission = Permission.WRITE if is_write else Permission.READ
+                admit = functools.partial(
+                    admit, account=_ACCOUNTS.get(request.purpose, Account.CALLS)
+                )
                 return self._locate(
                     holder.tenant, request, _admitted_lookup(admit, request, permission), now
                 )

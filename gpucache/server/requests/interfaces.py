@@ -75,6 +75,9 @@ class ColdBlocks(Protocol):
     ) -> NDArray[np.bool_]:
         """Which keys a Get that waits this long could have refilled. Nothing is counted."""
 
+    def read_tombstones_again(self) -> None:
+        """No cold block is served until that is done."""
+
     def learn_of(self, packs: bytes) -> None:
         """Starts to catalog the packs with these ids, which another member has published."""
 

@@ -51,7 +51,7 @@ class Ownership:
         self._owned: SlotMask = np.full(SLOTS, not name)
         self._held = self._kept = self._owned
         self._holds_all = not name
-        self._excluded: Set[str] = frozenset()
+        self.excluded: Set[str] = frozenset()
         self._unswept: SlotMask = np.zeros(SLOTS, np.bool_)  # valid while a sweep is pending
 
     @property
@@ -119,9 +119,9 @@ class Ownership:
 
     def exclude(self, names: Set[str]) -> bool:
         """Name the shards that are no members. Returns whether this one loses slots by that."""
-        if names == self._excluded or self.snapshot is None:
+        if names == self.excluded or self.snapshot is None:
             return False
-        self._excluded = names
+        self.excluded = names
         return self._hold(self._holdable(self.snapshot), continues=True)
 
     def fence(self, name: str, current: Snapshot | None) -> None:
@@ -168,7 +168,7 @@ class Ownership:
 
     def _holdable(self, snapshot: Snapshot) -> SlotMask:
         names = [member.name for member in snapshot.shards]
-        is_allowed = np.array([name not in self._excluded for name in names]) & (self.name in names)
+        is_allowed = np.array([name not in self.excluded for name in names]) & (self.name in names)
         held: SlotMask = is_allowed[owner_table(snapshot)]
         return held
 

@@ -124,9 +124,9 @@ class SimulatedShard:
             is_member=network is not None,
         )
         generation, self.has_small_table = world.clock.token(), rng.random() < 0.1
-        self.member = self._join(generation, *network) if network else None
         rates = {TENANTS[0]: TenantLimits(items_per_second=rng.choice((60, None, None)))}
         self.security = security = HotSecurity(ACL, rates)
+        self.member = self._join(generation, *network) if network else None
         self.dispatcher = Dispatcher(
             self.store,
             security,
@@ -197,6 +197,7 @@ class SimulatedShard:
             self.ownership,
             None,
             links,
+            self.security,
             capacity=8 if self.has_small_table else 256,
             spans=lambda rows, size: Spans.of(self.addresses(rows), size),
             wake=lambda: self._step_by(clock.time_s),

@@ -4,11 +4,13 @@ import contextlib
 
 import pytest
 
+import gpucache
 from gpucache.cold.format import Kind
 from gpucache.membership.ownership_table import slots_kept, slots_of
 from tests.cold.rig import CONTRACT, hits, put
 from tests.support.blocks import chain
 from tests.support.members import Members, keys_owned
+from tests.support.proxy import Proxy, swallow
 from tests.support.servers import eventually
 
 
@@ -66,3 +68,46 @@ def test_a_member_catalogs_the_slots_that_it_keeps_in_each_epoch(start, director
         assert sum(counts) == 2 * len(keys)
         with fleet.connect() as client:
             assert client.cache(CONTRACT).lookup(keys) == 200
+
+
+@pytest.mark.release
+def test_a_member_that_missed_an_invalidation_does_not_write_its_copy_again(directory, tmp_path):
+    keys = keys_owned("missed", "ab", "a")
+    with Members(tmp_path / "fleet") as fleet:
+        for name in "ab":
+            fleet.start(name, more=directory.table())
+        link = fleet.enter_context(Proxy(fleet.servers["b"]))
+        fleet.plane.apply_membership([*fleet.named("a"), gpucache.Member("b", link.address)])
+        fleet.await_tables("ab")
+        engine = fleet.enter_context(fleet.connect(local=fleet.servers["b"].address))
+        put(engine, keys)
+        eventually(lambda: fleet.status("a")["cold"]["blocks"] == 1)
+        link.to_server = swallow
+        with fleet.connect(timeout=2) as client:
+            assert client.cache(CONTRACT).invalidate(keys) == 1
+        eventually(lambda: fleet.status("b")["cold"]["tombstones"] == 1)
+        assert hits(engine, keys) == 1
+        eventually(lambda: not fleet.status("b")["cold"]["queued_blocks"])
+        assert fleet.status("b")["cold"]["written_blocks"] == 1
+        link.heal()
+        eventually(lambda: not hits(engine, keys))
+
+
+@pytest.mark.release
+def test_a_standby_reads_the_tombstones_of_an_owner_that_becomes_a_member(directory, tmp_path):
+    keys = keys_owned("upgraded", "ab", "a")
+    with Members(tmp_path / "fleet", plain="a") as fleet:
+        for name in "ab":
+            fleet.start(name, more=directory.table())
+        fleet.apply("ab")
+        with fleet.connect() as client:
+            put(client, keys)
+            eventually(lambda: fleet.status("b")["cold"]["blocks"] == 1)
+            assert client.cache(CONTRACT).invalidate(keys) == 1
+        fleet.kill("a")
+        fleet.plain.clear()
+        fleet.restart("a", more=directory.table())
+        eventually(lambda: not fleet.peers("b")["not_members"])
+        fleet.kill("a")
+        with fleet.connect() as client:
+            assert hits(client, keys) == 0
