@@ -22,11 +22,13 @@ from gpucache.transport.wire import messages as m
 LINGER_S = 0.1  # Copies and evictions wait this long for others to share their message.
 RETELL_S = 300.0
 HEARTBEAT_S = 2.0
-_HEARTBEATS_A_SECOND = 8  # from one member, so that a large fleet's come less often
+_HEARTBEATS_A_SECOND = 2  # from one member, so that a large fleet's come less often
 SILENT_S = 1.0  # A member that leaves a message unanswered this long holds up no commit.
 _PROBE_S = 5.0  # between two tries at a shard that is no member
 _RETRY_RANGE_S = (0.02, 0.5)
 _ROWS_PER_SCAN, _SCANS_PER_STEP, _SCAN_PAUSE_S = 1 << 13, 2, 0.005
+# A large fleet that starts would otherwise make all its TLS handshakes at once, and time them out.
+GREETINGS_AT_ONCE, _GREETING_PAUSE_S = 3, 0.05
 _FAILURES_OF_THE_DOWN = 2  # The first may be that of an old connection.
 
 
@@ -82,9 +84,10 @@ class Announcer:
         before, table = self.outboxes, self._table
         self._epoch, self._table, self.outboxes = snapshot.epoch, keeper_table(snapshot), {}
         is_listed = any(member.name == self._name for member in snapshot.shards)
-        for place, member in enumerate(snapshot.shards if is_listed else ()):
-            if member.name == self._name:
-                continue
+        # Each member begins with the one after it, so that they do not all greet the same one.
+        others = [each for each in enumerate(snapshot.shards) if each[1].name != self._name]
+        others.sort(key=lambda each: each[1].name < self._name)
+        for place, member in others if is_listed else ():
             address, outbox = Address.parse(member.address), before.get(member.name)
             if table is None or outbox is None or outbox.address != address:
                 outbox = Outbox(member.name, address, place)
@@ -154,8 +157,16 @@ class Announcer:
         """Yield the messages to send now."""
         self._sort_changes(now)
         self._scans_left = _SCANS_PER_STEP
-        for outbox in list(self.outboxes.values()):
-            if outbox.due_at <= now and (message := outbox.message or self._next(outbox, now)):
+        outboxes = list(self.outboxes.values())
+        first = (each.sent_at for each in outboxes if not each.record)
+        greetings = sum(at is not None and now - at < SILENT_S for at in first)
+        for outbox in outboxes:
+            if outbox.due_at > now:
+                continue
+            can_wait = not (outbox.record or outbox.message or outbox.forgets or outbox.backlog)
+            if can_wait and (greetings := greetings + 1) > GREETINGS_AT_ONCE:
+                outbox.send_at = now + _GREETING_PAUSE_S
+            elif message := outbox.message or self._next(outbox, now):
                 if message.epoch != self._epoch:
                     message = msgspec.structs.replace(message, epoch=self._epoch)
                     if isinstance(message, m.Announce):

@@ -7,7 +7,7 @@ from gpucache.server.peers import announcer, outbox
 from gpucache.server.peers.announcer import Announcer
 from gpucache.transport.wire import messages as m
 from tests.store.rig import KIB, MIB, Rig, contract, keys
-from tests.support.members import snapshot_of
+from tests.support.members import key_owned, snapshot_of
 
 
 class Holder(Rig):
@@ -90,3 +90,16 @@ def test_an_invalidation_waits_for_a_member_that_is_down_unless_it_restarts(hold
     holder.announcer.greeted_by("b", holder.now, has_restarted=has_restarted)
     forgets = [each for each in holder.deliver() if isinstance(each, m.Forget)]
     assert len(forgets) == (0 if has_restarted else 2)
+
+
+def test_a_member_of_a_large_fleet_greets_a_few_others_at_a_time_but_holds_no_commit_back():
+    rig, names = Rig(64 * MIB), "abcdefghijklmnop"
+    member = Announcer("h", bytes(16), rig.store)
+    rig.store.blocks.watch(member.note_change)
+    member.adopt(snapshot_of(1, names), rig.now)
+    assert [each.name for each, _ in member.due(rig.now)] == list("ijk")
+    rig.put(key := key_owned(**{names: "a"}))
+    member.hurry(key, rig.now)
+    assert "a" in [each.name for each, _ in member.due(rig.now)]
+    assert list(member.due(rig.now + announcer.SILENT_S / 2)) == []
+    assert len(list(member.due(rig.now + 2 * announcer.SILENT_S))) == announcer.GREETINGS_AT_ONCE
