@@ -74,21 +74,21 @@ def expiry_skips_the_quarantine(real, store, now):
         store.release(lease.holder, lease.number)
 
 
-@plant(5, MemoryStore, "disconnect", "under a copy", seed=8)
+@plant(5, MemoryStore, "disconnect", "under a copy", seed=11)
 def a_closed_socket_counts_as_proof(real, store, holder):
     for number in list(holder.leases):
         store.release(holder, number)
     real(store, holder)
 
 
-@plant(5, MemoryStore, "release", "under a copy", seed=6)
+@plant(5, MemoryStore, "release", "under a copy", seed=18)
 def a_release_does_not_wait_for_the_servers_copy(real, store, holder, number):
     if lease := holder.leases.get(number):
         lease.copies = 0
     real(store, holder, number)
 
 
-@plant(6, Credit, "blocks_left", "more than its bound", seed=6)
+@plant(6, Credit, "blocks_left", "more than its bound", seed=378)
 def what_is_held_already_does_not_count(real, credit, limit, block_bytes):
     return real(Credit(), limit, block_bytes)
 
@@ -106,7 +106,7 @@ def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
         real(shard, taken_on, *numbers)
 
 
-@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=99)
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=32)
 def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
@@ -139,12 +139,12 @@ def a_client_asks_other_shards(real, routes, keys):
     return (real(routes, keys) + 1) % len(routes.addresses)
 
 
-@plant(9, Mark, "is_hopeless", "is not found", seed=112)
+@plant(9, Mark, "is_hopeless", "is not found", seed=134)
 def a_commit_waits_for_no_keeper(real, mark, now):
     return True
 
 
-@plant(9, Announcer, "_scan", "is not found", seed=83)
+@plant(9, Announcer, "_scan", "is not found", seed=4)
 def a_keeper_is_never_told_again(real, announcer, outbox, now):
     outbox.next_row = None
 
@@ -159,17 +159,17 @@ def an_invalidation_goes_to_the_owner_alone(real, announcer, tenant, contract, k
     return real(announcer, tenant, contract, b"", *terms)
 
 
-@plant(9, Fetches, "void", "came back after its invalidation", seed=100)
+@plant(9, Fetches, "void", "came back after its invalidation", seed=139)
 def an_invalidation_spares_fetches_under_way(real, *args):
     pass
 
 
-@plant(5, Fetches, "land", "bytes that are not its key's", seed=139)
+@plant(5, Fetches, "land", "bytes that are not its key's", seed=134)
 def a_fetch_commits_what_never_arrived(real, fetches, landing, moved):
     real(fetches, landing, len(landing.lease.rows))
 
 
-@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=24)
+@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=4)
 def lost_slots_are_kept(real, store, *args, **options):
     pass
 
@@ -181,7 +181,7 @@ def an_invalidation_spares_fills_under_way(real, store, *args):
         lease.voided.clear()
 
 
-@plant(10, LeasePipeline, "run", "a Get was sent again", seed=4)
+@plant(10, LeasePipeline, "run", "a Get was sent again", seed=31)
 def a_get_is_retried(real, transfer):
     count, call = real(transfer), transfer._call
     if count or call.is_fill or not transfer._faulted:
@@ -198,7 +198,7 @@ def a_mutation_is_retried_by_default(real, mutation, *args):
     mutation._number = mutation._number or -1
 
 
-@plant(10, ReplyCache, "remember", "applied twice", seed=4)
+@plant(10, ReplyCache, "remember", "applied twice", seed=8)
 def a_shard_forgets_its_mutations(real, cache, holder, number, request, reply, now):
     return reply
 
@@ -208,7 +208,7 @@ def the_ledger_has_no_bound(real, ledger, now):
     pass
 
 
-@plant(10, ConnectionPool, "_make_room", "too many connections", seed=10)
+@plant(10, ConnectionPool, "_make_room", "too many connections", seed=8)
 def the_pool_has_no_bound(real, pool):
     pass
 

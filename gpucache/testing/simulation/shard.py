@@ -111,7 +111,7 @@ class SimulatedShard:
         self._step_at = math.inf
         # The room and the limits are small, so that a short run reaches them all.
         blocks, lease_blocks = rng.choice((16, 16, 32)), rng.choice((3, 6, 20))
-        holder_blocks = lease_blocks + rng.choice((2, 12))
+        holder_blocks = lease_blocks + rng.choice((0, 4))
         holder, tenant = (Credit(8, n, n * BLOCK_BYTES) for n in (holder_blocks, holder_blocks + 4))
         self.limits = LeaseLimits(LEASE_TTL_S, lease_blocks * BLOCK_BYTES, holder, tenant)
         size = TierSize(blocks * BLOCK_BYTES, blocks)
