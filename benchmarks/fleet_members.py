@@ -183,7 +183,7 @@ def table(count: int = 1_000_000) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shards", type=int, choices=range(2, 65), default=4, metavar="N")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[4, 16, 64], help="for requests")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[4, 16], help="for requests")
     parser.add_argument("--cold-blocks", type=int, default=10_000_384, help="for twice the shards")
     parts = {
         "table": lambda _: table(),
