@@ -85,10 +85,11 @@ class TestAFreshProcess:
         got = engine.ask(prompt("plain"))
         assert (got, got.loaded_tokens) == (saved.plain, WHOLE)
 
-    def test_a_fully_cached_prompt_computes_its_last_block(self, engine):
+    def test_a_fully_cached_prompt_is_loaded_whole_and_computes_one_token(self, engine):
         got = engine.ask(prompt("plain")[:WHOLE])
-        assert got.loaded_tokens == WHOLE - BLOCK
-        assert got == engine.generate(prompt("plain")[:WHOLE])
+        assert got.loaded_tokens == WHOLE
+        # vLLM's own cache computes the whole last block, which rounds in another way.
+        assert got.is_near(engine.generate(prompt("plain")[:WHOLE]), 0.15 if ON_GPU else 1e-4)
 
     def test_another_salt_misses(self, engine, saved):
         assert engine.ask(prompt("salt"), cache_salt="b").cached_tokens == 0
