@@ -75,7 +75,7 @@ def _pause(pipe):
 def _pause_midway_on_lanes(pipe):
     whole = Lanes.move
 
-    def move(self, grant, first, memory, deadline):
+    def move(self, grant, first, memory, deadline, _is_background):
         Lanes.move = whole
         blocks = memory.size_bytes // grant.block_bytes // 2
         middle = blocks * grant.block_bytes
