@@ -222,6 +222,7 @@ def test_last_blocks_are_not_saved_from_pages_that_changed_after_their_request(s
         assert engine.generate(job.tokens).hit == 0
 
 
+@pytest.mark.usefixtures("_patient")
 def test_an_engine_that_is_far_ahead_of_its_saves_sheds_new_ones(start, gate, monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_BACKLOG_S", 0)
     engine, prompts = start(), [prompt(2 * BLOCK + 1, seed) for seed in range(6)]
