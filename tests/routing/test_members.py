@@ -14,21 +14,12 @@ from gpucache.contract import encode
 from gpucache.errors import Cause
 from gpucache.server.peers.member import MAX_SEARCHED_KEYS
 from gpucache.transport.wire import messages as m
+from tests.cold.rig import hits, put
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.members import CONTRACT, Members, keys_owned, stopped
 from tests.support.proxy import Proxy, on_lanes
 from tests.support.servers import eventually, operate
 from tests.support.wire import Wire
-
-
-def put(client, keys, contract=CONTRACT):
-    assert client.cache(contract).put(keys, blocks_for(contract, keys)) == len(keys)
-
-
-def hits(client, keys, contract=CONTRACT):
-    found = list(map(bytes, client.cache(contract).get(keys)))
-    assert found == blocks_for(contract, keys[: len(found)])
-    return len(found)
 
 
 def held(fleet, keys, names="abc", contract=CONTRACT):

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import trio
 
 from gpucache.cold import backlog, pack
@@ -16,7 +15,7 @@ from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, Pack
 from gpucache.cold.faults import ColdFault
 from gpucache.cold.format import Fingerprints
-from gpucache.contract import KEY_BYTES, encode
+from gpucache.contract import KEY_BYTES, encode, select_keys
 from gpucache.errors import Fault
 from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.spans import Spans
@@ -197,13 +196,13 @@ class Writer:
         names = keyspace.names(keys)
         rows = self._blocks.index.find(names)
         here = (rows >= 0) & ~self._sweep.covers(names) & (keyspace in self._blocks.keyspaces)
-        here[self._catalog.in_doubt(self._sync.fingerprints(keyspace, keys))] = False
+        fingerprints = self._sync.fingerprints(keyspace, keys)
+        here[self._catalog.in_doubt(fingerprints)] = False
         self.lost_blocks += int((~here).sum())
         if not here.any():
             return None
-        keys = np.frombuffer(keys, f"V{KEY_BYTES}")[here].tobytes()
+        keys, fingerprints = select_keys(keys, here), fingerprints[here]
         # These blocks are in memory and in no doubt, so they were put after every known tombstone.
-        fingerprints = self._sync.fingerprints(keyspace, keys)
         after = sorted(self._catalog.tombstones_of(fingerprints, self._sync.scopes(keyspace)))[
             : fmt.MAX_IDS
         ]
