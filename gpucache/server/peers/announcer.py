@@ -28,6 +28,7 @@ _PROBE_S = 5.0  # between two tries at a shard that is no member
 _RETRY_RANGE_S = (0.02, 0.5)
 _ROWS_PER_SCAN, _SCANS_PER_STEP, _SCAN_PAUSE_S = 1 << 13, 2, 0.005
 # A large fleet that starts would otherwise make all its TLS handshakes at once, and time them out.
+# A slow greeting keeps its place, since more of them would only slow a busy machine further.
 GREETINGS_AT_ONCE, _GREETING_PAUSE_S = 3, 0.05
 _FAILURES_OF_THE_DOWN = 2  # The first may be that of an old connection.
 
@@ -158,12 +159,12 @@ class Announcer:
         self._sort_changes(now)
         self._scans_left = _SCANS_PER_STEP
         outboxes = list(self.outboxes.values())
-        first = (each.sent_at for each in outboxes if not each.record)
-        greetings = sum(at is not None and now - at < SILENT_S for at in first)
+        greetings = sum(each.sent_at is not None and not each.record for each in outboxes)
         for outbox in outboxes:
             if outbox.due_at > now:
                 continue
-            can_wait = not (outbox.record or outbox.message or outbox.forgets or outbox.backlog)
+            is_behind = outbox.heard < outbox.queued
+            can_wait = not (outbox.record or outbox.forwarding or outbox.forgets or is_behind)
             if can_wait and (greetings := greetings + 1) > GREETINGS_AT_ONCE:
                 outbox.send_at = now + _GREETING_PAUSE_S
             elif message := outbox.message or self._next(outbox, now):

@@ -100,6 +100,10 @@ def test_a_member_of_a_large_fleet_greets_a_few_others_at_a_time_but_holds_no_co
     assert [each.name for each, _ in member.due(rig.now)] == list("ijk")
     rig.put(key := key_owned(**{names: "a"}))
     member.hurry(key, rig.now)
-    assert "a" in [each.name for each, _ in member.due(rig.now)]
-    assert list(member.due(rig.now + announcer.SILENT_S / 2)) == []
-    assert len(list(member.due(rig.now + 2 * announcer.SILENT_S))) == announcer.GREETINGS_AT_ONCE
+    keepers = [each.name for each, _ in member.due(rig.now)]
+    assert "a" in keepers
+    assert list(member.due(later := rig.now + 10 * announcer.SILENT_S)) == []
+    for name in ("i", *keepers):
+        member.heard(member.outboxes[name], m.Heard(b"1", 1), later)
+    member.failed(member.outboxes["j"], Cause.TIMEOUT, later)
+    assert [each.name for each, _ in member.due(later + 1) if not each.record] == ["j", "l"]
