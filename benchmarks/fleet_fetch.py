@@ -5,6 +5,9 @@
 It prints one JSON object of medians, in GB/s. In each round the blocks are put beside one member.
 `fetch` is the time until the other has them all, and `load` is a get through that member into the
 client's memory. `get` is the same get by the client's own lanes.
+
+`cipher` is the rate at which both ends' threads seal at once, with no socket. On loopback the ends
+share the cores, so sockets and cipher take turns, and `ceiling` is the rate of both in a row.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from fleet_processes import Fleet
@@ -20,16 +24,31 @@ import gpucache
 from gpucache.base import argtypes
 from gpucache.contract import encode
 from gpucache.measuring.replay import replay_contract
+from gpucache.measuring.rows import gb_per_s
 from gpucache.measuring.sockets import PlainSockets
+from gpucache.transport.parts import lanes_per_shard
 from gpucache.transport.wire import messages
+from gpucache.transport.wire.records import Seal
 
 TIMEOUT_S = 60
+STEP_BYTES = 1 << 20
+
+
+def cipher_rate(*ends: np.ndarray) -> float:
+    def seal(share: np.ndarray) -> None:
+        record, sealed = Seal(bytes(32)).begin(sending=True), np.ones(STEP_BYTES, np.uint8).data
+        for start in range(0, share.size, STEP_BYTES):
+            record.update([share[start : start + STEP_BYTES].data], sealed)
+
+    shares = [each for end in ends for each in np.array_split(end.reshape(-1), lanes_per_shard())]
+    with ThreadPoolExecutor(len(shares)) as threads:
+        return gb_per_s(ends[0].nbytes, lambda: list(threads.map(seal, shares)))
 
 
 def measure(size_bytes: int, block_bytes: int, rounds: int) -> dict[str, float]:
     contract, count = replay_contract(block_bytes), size_bytes // block_bytes
     blocks = np.random.default_rng(0).integers(256, size=(count, block_bytes), dtype=np.uint8)
-    found, rates = ~blocks, {name: [] for name in ("sockets", "fetch", "load", "get")}
+    found, rates = ~blocks, {name: [] for name in ("sockets", "cipher", "fetch", "load", "get")}
     with Fleet(2, 3 * size_bytes // 2) as fleet, PlainSockets(found.reshape(-1)) as plain:
 
         def connect(**options: str) -> gpucache.Client:
@@ -58,6 +77,7 @@ def measure(size_bytes: int, block_bytes: int, rounds: int) -> dict[str, float]:
         }
         for number in range(rounds + 1):
             rates["sockets"].append(plain.get())
+            rates["cipher"].append(cipher_rate(blocks, found))
             for name, read in reads.items():
                 keys = contract.keys_from_hashes([f"{name} {number} {at}" for at in range(count)])
                 far.cache(contract).put(keys, blocks)
@@ -71,6 +91,8 @@ def measure(size_bytes: int, block_bytes: int, rounds: int) -> dict[str, float]:
     # The first round opens the lanes and maps the segments.
     medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
     shares = {f"{name}_over_sockets": medians[name] / medians["sockets"] for name in reads}
+    medians["ceiling"] = 1 / (1 / medians["sockets"] + 1 / medians["cipher"])
+    shares["fetch_over_ceiling"] = medians["fetch"] / medians["ceiling"]
     return {name: round(figure, 2) for name, figure in (medians | shares).items()}
 
 
