@@ -34,6 +34,7 @@ from gpucache.server.peers import (
     locations,
     member,
     outbox,
+    prefetches,
     service,
 )
 from gpucache.server.timings import DEFAULT_TIMINGS
@@ -105,7 +106,12 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting, "
             f"of {member.MAX_SEARCHED_KEYS:,} keys in all; a tenant may have half"
         ),
-        "Contracts that lookups fetch for": member.MAX_REGISTERED,
+        "Contracts that lookups fetch for": prefetches.MAX_REGISTERED,
+        f"Lookups waiting to fetch, while {links.FETCHES_AT_ONCE // 2} fetches or "
+        f"{size(prefetches.BUSY_BYTES)} are under way": (
+            f"{prefetches.MAX_WAITING:,}, of {prefetches.MAX_WAITING_KEYS:,} keys in all, "
+            f"for {prefetches.WAIT_S:g} s"
+        ),
         "Barred keys": bars.MAX_BARRED_KEYS,
         "Packs that were told of and are not read yet": sync.MAX_PACKS_TOLD,
         "Shards connected": connections.MAX_OPEN_SHARDS,

@@ -6,7 +6,8 @@
   `listener` fills it from their announcements.
 - `announcer` decides what to tell each of the others, from an `outbox` for each.
 - `fetches` keeps track of the blocks that are being copied here, and of the Gets that wait for
-  them. `bars` names those that must not be, since they are being invalidated.
+  them. `bars` names those that must not be, since they are being invalidated. `prefetches` orders
+  those that lookups have found.
 
 `links` makes the blocking calls, as a client of the fleet. The simulation runs all of those.
 `service` gives them the server's sockets and threads.

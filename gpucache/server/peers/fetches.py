@@ -75,28 +75,29 @@ class Fetches:
         self._under_way: dict[Fetch, None] = {}
         self._numbers = itertools.count(1)
 
+    def __len__(self) -> int:
+        return len(self._under_way)
+
     def brings(self, name: bytes) -> bool:
         return name in self._by_name
 
-    def count_missing(self, keyspace: Keyspace, keys: bytes) -> int:
-        """How many of these blocks are neither here nor on their way."""
+    def missing(self, keyspace: Keyspace, keys: bytes, now: float) -> Addresses:
+        """Where the chain lacks blocks that no fetch brings, up to the first barred one."""
         names = keyspace.names(keys)
-        missing = names[self.store.blocks.index.find(names) < 0].tolist()
-        return sum(name not in self._by_name for name in missing)
+        missing = np.flatnonzero(self.store.blocks.index.find(names) < 0)
+        barred = self._bars.cover(keyspace.tenant, keyspace.contract, keys, now)
+        missing = missing[: prefix_length(~barred[missing])]
+        return missing[[name not in self._by_name for name in names[missing].tolist()]]
 
     def order(
         self, keyspace: Keyspace, keys: bytes, stamp: int, most_bytes: int, now: float
     ) -> Fetch | None:
-        """Fetch what the chain lacks and no other fetch brings, up to the first barred block.
+        """Fetch the blocks that are `missing`, or as many of them as `most_bytes` allows.
 
         `stamp` is for the chain's first key. A Fault means that too much is being fetched.
         """
         names, size = keyspace.names(keys), keyspace.contract.block_bytes
-        missing = np.flatnonzero(self.store.blocks.index.find(names) < 0)
-        barred = self._bars.cover(keyspace.tenant, keyspace.contract, keys, now)
-        missing = missing[: prefix_length(~barred[missing])]
-        missing = missing[[name not in self._by_name for name in names[missing].tolist()]]
-        if not len(missing):
+        if not len(missing := self.missing(keyspace, keys, now)):
             return None
         missing = missing[: min(most_bytes // size, MAX_BLOCKS - len(self._by_name))]
         if not len(missing):

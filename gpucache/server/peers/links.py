@@ -36,8 +36,10 @@ T = TypeVar("T")
 FETCHES_AT_ONCE, MAX_QUEUED_FETCHES = 8, 1024
 SEARCHES_AT_ONCE, MAX_QUEUED_SEARCHES = 32, 4096
 FETCH_TIMEOUTS = 5  # A fetch may take this many times as long as one request.
-# A piece costs the trio thread three calls, and a reader waits for all of it.
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_S = 1 << 20, 32 << 20, 0.25
+# A piece costs the trio thread three calls, during which the lanes wait for the GIL. But a reader
+# waits for all of it, so a fetch is cut into a piece for each lane if those are not tiny.
+_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_S = 1 << 20, 128 << 20, 0.25
+_LEAST_SHARE_BYTES = 8 << 20
 _ROOM_PAUSE_S = 0.005
 
 
@@ -162,10 +164,11 @@ class Links:
 
         self._searches.add(work)
 
-    def fetch(self, fetches: Fetches, fetch: Fetch) -> None:
+    def fetch(self, fetches: Fetches, fetch: Fetch, then: Callable[[], None]) -> None:
         def finish(cause: Cause | None) -> None:
             self.busy -= 1
             fetches.finish(fetch, cause)
+            then()
 
         def work() -> None:
             context = self._context
@@ -214,9 +217,11 @@ class _Landings:
 
     def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
         size, clock = grant.block_bytes, self.context.scheduler.now
+        total, lanes = len(grant.positions), lanes_per_shard()
+        share_blocks = max(-(-total // lanes), _LEAST_SHARE_BYTES // size)
 
         def piece_blocks() -> int:
-            return max(1, self.sizer.size_bytes // size)
+            return max(1, min(self.sizer.size_bytes // size, share_blocks))
 
         def move_piece(first: int, count: int) -> int:
             positions, moved = grant.positions[first : first + count], 0
@@ -232,8 +237,7 @@ class _Landings:
             return int(new[moved]) if moved < len(new) else landing.count
 
         # With a thread more than lanes, no lane waits while a piece is reserved or committed.
-        total, pool, threads = len(grant.positions), self.context.pool, lanes_per_shard() + 1
-        good, fault = move_in_parts(total, piece_blocks, move_piece, pool, threads)
+        good, fault = move_in_parts(total, piece_blocks, move_piece, self.context.pool, lanes + 1)
         if fault and not self.refusal:
             self.refusal = fault.cause
         return good

@@ -23,25 +23,23 @@ from gpucache.security.hot_security import HotSecurity
 from gpucache.server.peers import listener
 from gpucache.server.peers.announcer import SILENT_S, Announcer
 from gpucache.server.peers.bars import Bars
-from gpucache.server.peers.fetches import Fetches, FetchingGet
+from gpucache.server.peers.fetches import Fetch, Fetches, FetchingGet
 from gpucache.server.peers.links import MAX_QUEUED_SEARCHES, Links
 from gpucache.server.peers.outbox import Outbox
+from gpucache.server.peers.prefetches import Prefetches
 from gpucache.server.requests.interfaces import ColdBlocks, Elsewhere
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.keyspaces import Selection
 from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST
 from gpucache.store.slots import Rows
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.status import PeerStatus
 
-MAX_REGISTERED = 4096
 MAX_SEARCHED_KEYS = 1 << 18  # A key counts once for each contract, and one tenant may have half.
 INDEX_BYTES = MAX_SEARCHED_KEYS * 96
 _LEAST_SEARCHED_KEYS = MAX_SEARCHED_KEYS // MAX_QUEUED_SEARCHES  # A search counts as this many.
-_EARLY_SHARE = 4  # Lookups may order at most a quarter of the host tier at once.
 _SWEEP_PAUSE_S = 0.002
 _MAX_NAMES_REPORTED = 64
 
@@ -72,16 +70,13 @@ class Member:
         self._ownership = ownership
         self._cold = cold
         self._links = links
-        self._security = security
         self._wake = wake
         self._on_progress = on_progress
         self._bars = Bars()
         self._listener = listener.Listener(capacity, generation)
         self._announcer = Announcer(ownership.name, generation, store)
-        self._fetches: Fetches = Fetches(
-            store, self._bars, lambda fetch: links.fetch(self._fetches, fetch), spans, on_progress
-        )
-        self._registered: dict[tuple[str, EngineBlockContract], None] = {}  # least recent first
+        self._fetches: Fetches = Fetches(store, self._bars, self._start_fetch, spans, on_progress)
+        self._prefetches = Prefetches(store, self._fetches, security)
         self._searched_keys: Counter[str] = Counter()  # by tenant
         self._stale_locations = 0
         store.blocks.watch(lambda *change: wake() if self._announcer.note_change(*change) else None)
@@ -92,6 +87,7 @@ class Member:
         for outbox, message in self._announcer.due(now):
             self._links.send(outbox.address, message, functools.partial(self._answered, outbox))
         self._bars.expire(now)
+        self._prefetches.step(now)
         due_at = self._announcer.next_due_at
         return min(due_at, now + _SWEEP_PAUSE_S) if self._listener.sweep() else due_at
 
@@ -180,10 +176,7 @@ class Member:
         return m.Located(here.tobytes(), listed, " ".join(names).encode(), partial, limited)
 
     def register(self, tenant: str, contract: EngineBlockContract) -> None:
-        self._registered.pop((tenant, contract), None)
-        self._registered[tenant, contract] = None
-        if len(self._registered) > MAX_REGISTERED:
-            del self._registered[next(iter(self._registered))]
+        self._prefetches.register(tenant, contract)
 
     def look_elsewhere(
         self,
@@ -225,7 +218,7 @@ class Member:
             reply = answer(Elsewhere(found, is_cold, cause))
             if request.refill:
                 count = prefix_length(m.unpack_bits(reply.present, len(asked)) != 0)
-                self._fetch_early(tenant, contracts, keys[: count * KEY_BYTES], now)
+                self._prefetches.request(tenant, contracts, keys[: count * KEY_BYTES], now)
             return reply
 
         query = Query(contracts, wanted, m.Purpose.LOOKUP, request.wait_ms, tenant)
@@ -326,26 +319,8 @@ class Member:
             return True
         return bool(self._listener.holders(tenant, list(map(encode, contracts)), keys)[1])
 
-    def _fetch_early(
-        self, tenant: str, contracts: Sequence[EngineBlockContract], keys: bytes, now: float
-    ) -> None:
-        """Start to fetch what a lookup has found, for the engines on this node."""
-        store, fetches = self._store, self._fetches
-        wanted = [each for each in contracts if (tenant, each) in self._registered]
-        room_bytes = (
-            store.blocks.tiers[HOST].size.room_bytes // _EARLY_SHARE - fetches.pending_bytes
-        )
-        for contract in wanted if keys and room_bytes > 0 and not store.draining else ():
-            if keyspace := store.blocks.keyspaces.use(tenant, contract):
-                size, stamp = contract.block_bytes, store.use(keyspace, keys)
-                blocks = min(
-                    fetches.count_missing(keyspace, keys), room_bytes // len(wanted) // size
-                )
-                blocks = self._security.admit_early_fetch(tenant, blocks, size, now)
-                try:
-                    fetches.order(keyspace, keys, stamp, blocks * size, now)
-                except Fault:
-                    return
+    def _start_fetch(self, fetch: Fetch) -> None:
+        self._links.fetch(self._fetches, fetch, self._wake)
 
     def _follow_epoch(self, change: SlotChange) -> None:
         now = self._links.loop.now()

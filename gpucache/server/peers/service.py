@@ -13,7 +13,7 @@ from gpucache.routing.shard_connection import ClientContext
 from gpucache.security.authority import is_member_certificate
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.error_counts import ErrorCounts, log
-from gpucache.server.peers import fetches, member
+from gpucache.server.peers import fetches, member, prefetches
 from gpucache.server.peers.links import FETCHES_AT_ONCE, Links, Loop
 from gpucache.server.peers.locations import BYTES_PER_LOCATION
 from gpucache.server.peers.member import Member
@@ -32,7 +32,7 @@ LOCATIONS_PER_BLOCK = 2  # for each block that the host tier can index
 _STEP_BYTES = 2 << 20
 _HELPERS = 3 * lanes_per_shard()
 STAGING_BYTES = (FETCHES_AT_ONCE + _HELPERS) * 2 * _STEP_BYTES
-INDEX_BYTES = fetches.INDEX_BYTES + member.INDEX_BYTES
+INDEX_BYTES = fetches.INDEX_BYTES + member.INDEX_BYTES + prefetches.INDEX_BYTES
 INDEX_BYTES_PER_HOST_BLOCK = LOCATIONS_PER_BLOCK * BYTES_PER_LOCATION
 
 

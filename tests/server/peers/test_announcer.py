@@ -102,7 +102,8 @@ def test_a_member_of_a_large_fleet_greets_a_few_others_at_a_time_but_holds_no_co
     member.hurry(key, rig.now)
     keepers = [each.name for each, _ in member.due(rig.now)]
     assert "a" in keepers
-    assert list(member.due(later := rig.now + 10 * announcer.SILENT_S)) == []
+    later = rig.now + 10 * announcer.SILENT_S
+    assert list(member.due(later)) == []
     for name in ("i", *keepers):
         member.heard(member.outboxes[name], m.Heard(b"1", 1), later)
     member.failed(member.outboxes["j"], Cause.TIMEOUT, later)

@@ -17,10 +17,12 @@ from gpucache.engines.vllm.wait_budget import WaitBudget
 LOOKUP_WAIT_S = 0.005  # A step waits this long in all for new lookups, rather than skip requests.
 MAX_EARLY_LOOKUPS = 256  # Requests further back in the queue are looked up at their turn.
 _MOST_GATHERED, _MOST_GATHERED_BLOCKS = 32, 2048
-# A server starts to fetch only a lookup's first chain, and a lookup waits for its slowest shard. So
-# this many arrivals are asked about one by one after an answer that is late, or that names a slower
-# source than the shared path.
-_LONE_ARRIVALS, _LATE_S = 1024, 0.25
+# A lookup waits for its slowest shard, so this many arrivals are asked about one by one after an
+# answer that is late.
+_LONE_IF_LATE, _LATE_S = 1024, 0.25
+# A server starts to fetch only a lookup's first chain, so this many are after an answer that names
+# a slower source than the shared path.
+_LONE_IF_REMOTE = 64
 
 
 class Lookups:
@@ -91,7 +93,7 @@ class Lookups:
             if not answer.done():
                 now = time.monotonic()
                 if now > lookup.asked_at + _LATE_S:
-                    self._lone_arrivals = _LONE_ARRIVALS
+                    self._lone_arrivals = _LONE_IF_LATE
                 wait_s = LOOKUP_WAIT_S - max(now - lookup.asked_at, self._step_waited_s)
                 wait_s = max(0.0, min(wait_s, self._waits.left_s(now)))
                 try:
@@ -108,7 +110,7 @@ class Lookups:
         places = zip(query.answers, query.starts, query.keys, strict=True)
         found = [answer.result()[start : start + len(keys)] for answer, start, keys in places]
         if any(Source.TCP in each or Source.COLD in each for each in found):
-            self._lone_arrivals = _LONE_ARRIVALS
+            self._lone_arrivals = max(self._lone_arrivals, _LONE_IF_REMOTE)
         return found
 
     def next_step(self) -> None:
