@@ -60,14 +60,14 @@ def test_a_burst_on_a_fast_link_is_loaded_whole():
     for number in range(64):
         hit = choose(costs, (Source.SHARED, 1024))
         assert hit.tokens == 1024
-        costs.will_load(str(number), hit.size_bytes)
+        costs.will_load(str(number), hit.size_bytes, now=1)
 
 
 def test_a_burst_that_fills_the_link_keeps_the_gpu_busy_too():
     costs, loaded = measured(TCP=6), []
     for number in range(40):
         if (hit := choose(costs, (Source.TCP, 8192))).tokens:
-            costs.will_load(str(number), hit.size_bytes)
+            costs.will_load(str(number), hit.size_bytes, now=1)
             loaded.append(str(number))
         else:
             costs.will_compute(8192)
@@ -79,12 +79,23 @@ def test_a_burst_that_fills_the_link_keeps_the_gpu_busy_too():
     assert choose(costs, (Source.TCP, 8192)).tokens
 
 
+@pytest.mark.parametrize(("loads", "is_taken"), [(5, True), (12, False)])
+def test_a_queue_empties_during_a_long_step_but_one_that_is_never_reported_does_not(
+    loads, is_taken
+):
+    costs = measured(TCP=8)
+    for number in range(loads):
+        costs.will_load(str(number), {Source.TCP: GB}, now=1)
+    assert not choose(costs, (Source.TCP, 8192), now=1).tokens
+    assert bool(choose(costs, (Source.TCP, 8192), now=4).tokens) == is_taken
+
+
 def test_a_slow_source_is_tried_again_by_one_load_and_forgiven_if_it_is_fast():
     costs = measured(TCP=1)
     assert not choose(costs, (Source.TCP, 8192), now=9).tokens
     trial = choose(costs, (Source.TCP, 8192), now=11)
     assert trial.tokens
-    costs.will_load("trial", trial.size_bytes)
+    costs.will_load("trial", trial.size_bytes, now=11)
     assert not choose(costs, (Source.TCP, 8192), now=11).tokens
     costs.load_ended("trial")
     costs.loaded(Source.TCP, GB, 0.1, now=11.1)

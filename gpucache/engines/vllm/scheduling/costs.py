@@ -24,6 +24,9 @@ _LEAST_OVERHEAD_S, _MOST_OVERHEAD_S, _FAR_LONGER = 0.005, 0.03, 4
 _SHARED_CREDIT_BYTES = 4 << 30
 # Computing takes the GPU from every other request too, so a load may queue this long for free.
 _FREE_QUEUE_S = 0.25
+# The end of a load is reported with a step's output, which may be two long steps later. So a queue
+# is taken to empty at its source's rate, but by no more than this ahead of the reports.
+_MOST_UNREPORTED_S = 0.5
 _SAMPLES, _SAMPLE_LIFE_S = 16, 5.0
 # A source that does not pay is tried again after ten times its last load's time, within these.
 _LEAST_RETRY_S, _MOST_RETRY_S, _RETRY_FACTOR = _SAMPLE_LIFE_S, 30.0, 10
@@ -50,7 +53,12 @@ class _Link:
     least_s_per_byte: float = 0.0  # for a load that is far longer than `longest_bytes`
     longest_bytes: int = 0
     retry_at: float = math.inf
-    queued_bytes: int = 0
+    queued_bytes: int = 0  # of the loads whose end has not been reported
+    idle_at: float = -math.inf  # when those should have ended
+
+    def queued_s(self, now: float) -> float:
+        reported_s = self.queued_bytes * self.s_per_byte
+        return min(reported_s, max(self.idle_at - now, reported_s - _MOST_UNREPORTED_S, 0.0))
 
 
 class Costs:
@@ -77,8 +85,8 @@ class Costs:
         faster = [Source(each - 1) for each in sorted(whole.size_bytes, reverse=True)]
         hits = [whole, *(_hit(groups, sources, local_tokens, each) for each in faster)]
         best, paying = (
-            max(hits, key=lambda hit: self._gain_s(hit, local_tokens, moment))
-            for moment in (now, -math.inf)  # At the second, no source is due for a trial.
+            max(hits, key=lambda hit: self._gain_s(hit, local_tokens, now, with_trials=each))
+            for each in (True, False)
         )
         if paying.tokens < best.tokens:
             trial = self._trial(groups, sources, local_tokens, paying.tokens)
@@ -86,10 +94,12 @@ class Costs:
             best = trial if paying.tokens < trial.tokens < best.tokens else best
         return Hit(best.tokens, whole.tokens, best.size_bytes)
 
-    def will_load(self, request_id: str, size_bytes: BySource) -> None:
+    def will_load(self, request_id: str, size_bytes: BySource, now: float) -> None:
         self._loading[request_id] = size_bytes
         for source, size in size_bytes.items():
-            self._links[source].queued_bytes += size
+            link = self._links[source]
+            link.idle_at = now + link.queued_s(now) + size * link.s_per_byte
+            link.queued_bytes += size
 
     def will_compute(self, tokens: int) -> None:
         """A request that comes later in the same step would have to wait for these tokens."""
@@ -134,7 +144,7 @@ class Costs:
             kept.append(own * (times_s.cumsum() - times_s < _TRIAL_S / len(groups)))
         return whole_hit(groups, kept, local_tokens)
 
-    def _gain_s(self, hit: Hit, local_tokens: int, now: float) -> float:
+    def _gain_s(self, hit: Hit, local_tokens: int, now: float, *, with_trials: bool) -> float:
         """How much sooner the request has these tokens' KV if it loads them."""
         if not (tokens := hit.tokens - local_tokens):
             return 0.0
@@ -142,12 +152,10 @@ class Costs:
         s_per_token, load_s = self._s_per_token[nearest], 0.0
         for source, size in hit.size_bytes.items():
             link = self._links[source]
-            if link.queued_bytes or now < link.retry_at:
+            if link.queued_bytes or not with_trials or now < link.retry_at:
                 is_known = size <= _FAR_LONGER * link.longest_bytes
                 s_per_byte = link.s_per_byte if is_known else link.least_s_per_byte
-                load_s += size * s_per_byte + max(
-                    0.0, link.queued_bytes * s_per_byte - _FREE_QUEUE_S
-                )
+                load_s += size * s_per_byte + max(0.0, link.queued_s(now) - _FREE_QUEUE_S)
         return tokens * s_per_token - max(0.0, load_s - self._step_tokens * s_per_token)
 
 

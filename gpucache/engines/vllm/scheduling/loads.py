@@ -104,7 +104,7 @@ class LoadPlanner:
         keeps_prefix = len(runs) == 1 and isinstance(self._requests.groups[0], FullGroup)
         slowest, size_bytes = max(hit.size_bytes, default=Source.SHARED), hit.size_bytes.values()
         self._loads.append(Load(request.request_id, runs, keeps_prefix, slowest, sum(size_bytes)))
-        self._costs.will_load(request.request_id, hit.size_bytes)
+        self._costs.will_load(request.request_id, hit.size_bytes, time.monotonic())
 
     def plan(self, number: int, step: Any) -> tuple[list[Load], int]:
         """The step's loads, and its tokens if the workers are to time it, or else 0."""
