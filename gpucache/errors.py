@@ -51,6 +51,7 @@ class Cause(StrEnum):
     CORRUPT = "corrupt"
     CANCELLED = "cancelled"
     GPU_FAILED = "gpu_failed"
+    UNSUPPORTED = "unsupported"
 
 
 class Fault(Exception):

@@ -19,10 +19,8 @@ from typing import Any, TypeVar
 from gpucache.measuring.replay import replay_contract
 from gpucache.measuring.rows import OURS, Row
 from gpucache.memory.headroom import resident_bytes
-from gpucache.store.keyspaces import Selection
-from gpucache.store.leases import Credit, Holder, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST, TierSize
+from gpucache.store.types import HOST, Credit, Holder, LeaseLimits, Selection, TierSize
 from groups import Jobs, Scale
 
 T = TypeVar("T")
@@ -41,7 +39,6 @@ class Driver:
     def __init__(self, blocks: int) -> None:
         size = TierSize(blocks * CONTRACT.block_bytes, blocks)
         self.store = MemoryStore({HOST: size}, LeaseLimits(30, 1 << 40, AMPLE, AMPLE))
-        self.tier = self.store.blocks.tiers[HOST]
         self.first, self.second = (self.store.holders.connect(name, name) for name in "ab")
         self.blocks, self.chains, self.spent_s = blocks, 0, 0.0
         self.longest_ms = 0.0
@@ -61,16 +58,20 @@ class Driver:
         self.chains += 1
         lease = self.timed(store.open, holder, number, CONTRACT, 0, is_fill=True)
         while self.timed(store.reserve, lease, keys, 0, may_wait=True) is None:
-            for segment in self.tier.disposable():
-                self.tier.destroyed(segment)
-            if order := self.tier.next_order():
-                self.tier.made(order)
+            if move := store.moves.plan(0):
+                self.timed(store.moves.finish, move, 0, copied=True)
+            if segment := store.room.disposable(HOST):
+                store.room.destroyed(segment)
+            if order := store.room.next_order(HOST):
+                store.room.made(order)
         store.begin_copy(holder, number, 0, CHAIN_BLOCKS, is_fill=True)
         store.end_copy(lease, 0, CHAIN_BLOCKS)
         return self.timed(store.commit, holder, number, CHAIN_BLOCKS)
 
     def lookup(self, holder: Holder) -> int:
-        return int(self.timed(self.store.contains, holder.tenant, [CONTRACT], self.stored()).sum())
+        return int(
+            self.timed(self.store.contents.contains, holder.tenant, [CONTRACT], self.stored()).sum()
+        )
 
     def get(self, holder: Holder) -> int:
         number = holder.newest_number + 1
@@ -94,7 +95,7 @@ class Driver:
         for _ in range(self.blocks // CHAIN_BLOCKS // 2):
             self.put(self.second)
         self.timed(self.store.flush, Selection(self.second.tenant))
-        while self.timed(self.store.cleanup.step):
+        while self.timed(self.store.clean_up):
             pass
 
 
@@ -114,7 +115,7 @@ def at_two_sizes(scale: Scale) -> list[Row]:
         drivers[name] = driver = Driver(max(scale.of(blocks), 8 * CHAIN_BLOCKS))
         for _ in range(2 * driver.blocks // CHAIN_BLOCKS):
             driver.put(driver.first)
-        bytes_a_block[name] = [(resident_bytes() - before) / len(driver.store.blocks.index)]
+        bytes_a_block[name] = [(resident_bytes() - before) / len(driver.store.contents)]
     for _ in range(scale.rounds(ROUNDS)):
         for driver in drivers.values():
             driver.round()

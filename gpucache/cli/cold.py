@@ -1,4 +1,4 @@
-"""`gpucache cold` collects orphans and changes keys, in the store and the key file themselves.
+"""`gpucache cold` collects orphans, repairs damage and changes keys, in the store and the key file.
 
 It needs no running server.
 """
@@ -16,7 +16,8 @@ from gpucache.cli import arguments
 from gpucache.cold import orphans
 from gpucache.cold.faults import ColdFault
 from gpucache.cold.keyring import Keyring, key_file_of
-from gpucache.cold.stores.interface import delete_verified
+from gpucache.cold.repair import Repair
+from gpucache.cold.stores.interface import Adapter, delete_verified
 from gpucache.cold.stores.opening import open_adapter
 from gpucache.errors import ConfigError, Unavailable
 from gpucache.server import settings
@@ -29,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
     for name, act, summary in (
         ("orphans", _orphans, "list or delete objects that no shard will read or reclaim"),
+        ("repair", _repair, "delete damaged objects, and the packs that they could bring back"),
         ("make-key", _make_key, "make the key file ahead of the first start"),
         ("rotate-key", _rotate_key, "add a key, which seals all packs from then on"),
         ("retire-keys", _retire_keys, "drop all keys but the newest, and so the packs under them"),
@@ -40,11 +42,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument(
             "--key-file", type=argtypes.path, metavar="FILE", help="default: the server's"
         )
+    for name in ("orphans", "repair"):
+        actions.choices[name].add_argument("--cold", metavar="PLACE", help="as given to the server")
     _add_orphan_flags(actions.choices["orphans"])
+    actions.choices["repair"].add_argument("--dry-run", action="store_true", help="only list them")
 
 
 def _add_orphan_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cold", metavar="PLACE", help="as given to the server")
     parser.add_argument(
         "--grace",
         type=argtypes.count(0, 10 * 365 * 86400),
@@ -59,18 +63,46 @@ def _add_orphan_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    loaded = settings.load(options.config, state_dir=options.state_dir, cold=options.cold)
+    loaded = settings.load(
+        options.config, is_server=False, state_dir=options.state_dir, cold=options.cold
+    )
     key_file = options.key_file or loaded.cold.key_file or key_file_of(loaded.state_dir)
     options.act(options, loaded.cold, key_file)
 
 
-def _orphans(options: argparse.Namespace, cold: settings.ColdSettings, key_file: Path) -> None:
+def _opened(cold: settings.ColdSettings, key_file: Path) -> tuple[Adapter, Keyring]:
     if cold.location is None:
         raise ConfigError("no cold tier is named; give the server's --cold or --config")
     if "://" not in cold.location and not os.path.isdir(cold.location):
         raise ConfigError(f"there is no directory {cold.location}; give the server's --cold")
     keyring = Keyring.read(key_file)
-    adapter = open_adapter(cold.location, cold.size, cold.endpoint)
+    return open_adapter(cold.location, cold.size, cold.endpoint), keyring
+
+
+def _repair(options: argparse.Namespace, cold: settings.ColdSettings, key_file: Path) -> None:
+    repair = Repair(*_opened(cold, key_file), cold.timeout_seconds)
+    try:
+        plan = repair.plan()
+        for path in plan.damaged:
+            print(f"{path}  damaged")
+        if not options.dry_run:
+            repair.apply(plan)
+    except ColdFault as fault:
+        raise Unavailable(
+            f"stopped ({fault.trouble}): {fault}; mend that, and run this again"
+        ) from None
+    if not plan.damaged:
+        print("Nothing is damaged.")
+        return
+    lost = "every pack" if plan.flushes_all else f"{len(plan.covered):,} sound packs"
+    outcome = "Would delete" if options.dry_run else "Deleted"
+    print(f"{outcome} {len(plan.damaged):,} damaged objects, and {lost} that they could apply to.")
+    if not options.dry_run:
+        print("Running shards notice within a minute.")
+
+
+def _orphans(options: argparse.Namespace, cold: settings.ColdSettings, key_file: Path) -> None:
+    adapter, keyring = _opened(cold, key_file)
     found = []
     try:
         for orphan in orphans.find(adapter, keyring, options.grace, cold.timeout_seconds):

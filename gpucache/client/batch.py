@@ -22,6 +22,7 @@ from gpucache.memory.spans import Addresses
 from gpucache.routing.executor import Executor
 from gpucache.routing.plan import Call
 from gpucache.routing.sharded_client import ShardedClient
+from gpucache.routing.terms import Terms
 
 _NONE = np.zeros(0, np.int64)
 
@@ -67,6 +68,7 @@ class Batch:
         is_alone: bool,
         is_urgent: bool = False,
         may_shed: bool = True,
+        terms: Terms | None = None,
     ) -> None:
         self.states = states
         self.deadline = deadline.cancellable()
@@ -77,6 +79,7 @@ class Batch:
         self.is_alone = is_alone
         self.may_shed = may_shed
         self._is_urgent = is_urgent
+        self._terms = terms
         self._members: list[_Member] = []
         self._executor: Executor | None = None
         self._lock = threading.Lock()
@@ -110,6 +113,7 @@ class Batch:
         )
         spin = self._is_urgent and ends.pages.device is not None
         call = Call(ends.contract, not self.is_load, memory, self.deadline, spin, is_provisional)
+        call.terms = self._terms
         self._executor = ends.shards.transfer(call, keys)
         self._executor.ask_early()
 
@@ -169,9 +173,13 @@ class Batch:
                 state.finish(state.good)
             else:
                 # Only the transfer in which the prefix ended is known to lack a block.
-                terms = {"is_load": self.is_load, "is_alone": count >= member.start}
-                terms["may_shed"] = self.may_shed
-                again.append(Batch(self._owner, self._ends, [state], self.deadline, **terms))
+                kind = {"is_load": self.is_load, "is_alone": count >= member.start}
+                kind["may_shed"] = self.may_shed
+                again.append(
+                    Batch(
+                        self._owner, self._ends, [state], self.deadline, terms=self._terms, **kind
+                    )
+                )
         return again
 
 

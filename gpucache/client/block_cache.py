@@ -13,6 +13,7 @@ from gpucache.client.resources import Resources
 from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.routing.plan import Call
+from gpucache.routing.terms import Terms
 from gpucache.transport.host_memory import HostMemory
 
 
@@ -37,9 +38,22 @@ class BlockCache:
         present = self._resources.shards().locate([self.contract], pack_keys(keys)) != 0
         return list(present.tolist())
 
-    def put(self, keys: Iterable[bytes], blocks: Iterable[Any]) -> int:
-        """Store the blocks that are not stored yet. Returns the length of the prefix now stored."""
-        return self._move_buffers(keys, blocks, is_fill=True)
+    def put(
+        self,
+        keys: Iterable[bytes],
+        blocks: Iterable[Any],
+        *,
+        label: str | None = None,
+        ttl_s: float | None = None,
+        keep: bool = False,
+    ) -> int:
+        """Store the blocks that are not stored yet. Returns the length of the prefix now stored.
+
+        `Client.erase` removes the new blocks by their `label`. They expire after `ttl_s`, and with
+        `keep` are not evicted before. Those two also apply to the blocks that are stored already,
+        whose lives a put only lengthens.
+        """
+        return self._move_buffers(keys, blocks, is_fill=True, terms=Terms.of(label, ttl_s, keep))
 
     def get(self, keys: Iterable[bytes]) -> list[memoryview]:
         """Return the stored prefix's blocks, in new memory that belongs to the caller."""
@@ -84,13 +98,28 @@ class BlockCache:
         self._resources.shards().register(self.contract)
         return PagedKV(self._client, self._resources, self.contract, layout)
 
-    def _move_buffers(self, keys: Iterable[bytes], buffers: Iterable[Any], *, is_fill: bool) -> int:
+    def _move_buffers(
+        self,
+        keys: Iterable[bytes],
+        buffers: Iterable[Any],
+        *,
+        is_fill: bool,
+        terms: Terms | None = None,
+    ) -> int:
         packed, size = pack_keys(keys), self.contract.block_bytes
         held = Buffers(buffers, len(packed) // KEY_BYTES, size, writable=not is_fill)
-        return self._move(packed, held.spans, is_fill=is_fill)
+        return self._move(packed, held.spans, is_fill=is_fill, terms=terms)
 
-    def _move(self, keys: bytes, locate: Callable[[Addresses], Spans], *, is_fill: bool) -> int:
+    def _move(
+        self,
+        keys: bytes,
+        locate: Callable[[Addresses], Spans],
+        *,
+        is_fill: bool,
+        terms: Terms | None = None,
+    ) -> int:
         shards = self._resources.shards()
         call = Call(self.contract, is_fill, HostMemory(locate, shards.pool), shards.deadline())
+        call.terms = terms
         with closing(shards.transfer(call, keys)) as transfer:
             return transfer.run()

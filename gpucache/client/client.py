@@ -13,6 +13,7 @@ from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_len
 from gpucache.errors import Cause, Fault, InvalidArgument, one_line
 from gpucache.routing.lookup import Sources
 from gpucache.routing.sharded_client import ShardedClient
+from gpucache.routing.terms import checked_label
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire.messages import MAX_CONTRACTS
 
@@ -54,6 +55,13 @@ class Client:
     ) -> Future[bytes]:
         """Like `lookup_async`, but gives a byte for each key, which is its `Source`."""
         return self._look_up(contracts, keys, lambda found: found.tobytes())
+
+    def erase(self, label: str) -> bool:
+        """Remove this tenant's blocks that were put with `label`, from every tier and shard.
+
+        Returns True once every shard has confirmed it. After False, some may remain: call it again.
+        """
+        return not self._resources.shards().erase(checked_label(label)).faults
 
     def count_fault(self, cause: str, detail: str) -> None:
         """Count a shortfall that the caller met in `stats.faults`, and log the first of its cause.

@@ -20,6 +20,7 @@ from gpucache.client.transfer_queue import TransferQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, listed, pack_keys
 from gpucache.errors import Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses
+from gpucache.routing.terms import Terms
 
 Requests = Iterable[tuple[Iterable[bytes], Any]]  # the keys and the page ids of each transfer
 
@@ -65,12 +66,23 @@ class PagedKV:
         """
         return self._start([(keys, page_ids)], stream, is_load=True, is_alone=True)[0]
 
-    def save(self, keys: Iterable[bytes], page_ids: Any, *, stream: Any = None) -> Transfer:
+    def save(
+        self,
+        keys: Iterable[bytes],
+        page_ids: Any,
+        *,
+        stream: Any = None,
+        label: str | None = None,
+        ttl_s: float | None = None,
+        keep: bool = False,
+    ) -> Transfer:
         """Store the pages of the keys that are not stored yet, after the work now on `stream`.
 
-        Returns at once. Do not write to the pages until the transfer is done or cancelled.
+        Returns at once. Do not write to the pages until the transfer is done or cancelled. `label`,
+        `ttl_s` and `keep` are those of `BlockCache.put`.
         """
-        return self._start([(keys, page_ids)], stream, is_load=False, is_alone=True)[0]
+        terms = Terms.of(label, ttl_s, keep)
+        return self._start([(keys, page_ids)], stream, is_load=False, is_alone=True, terms=terms)[0]
 
     def load_batch(self, loads: Requests, *, stream: Any = None) -> list[Transfer]:
         """Do `load` for each pair of keys and page ids, at about the cost of one.
@@ -80,14 +92,23 @@ class PagedKV:
         return self._start(_pairs("loads", loads), stream, is_load=True, is_alone=False)
 
     def save_batch(
-        self, saves: Requests, *, stream: Any = None, may_shed: bool = True
+        self,
+        saves: Requests,
+        *,
+        stream: Any = None,
+        may_shed: bool = True,
+        label: str | None = None,
+        ttl_s: float | None = None,
+        keep: bool = False,
     ) -> list[Transfer]:
         """Do `save` for each pair of keys and page ids, at about the cost of one.
 
         Without `may_shed`, they run for their whole timeout however many saves wait behind them.
         """
-        pairs = _pairs("saves", saves)
-        return self._start(pairs, stream, is_load=False, is_alone=False, may_shed=may_shed)
+        pairs, terms = _pairs("saves", saves), Terms.of(label, ttl_s, keep)
+        return self._start(
+            pairs, stream, is_load=False, is_alone=False, may_shed=may_shed, terms=terms
+        )
 
     def close(self) -> None:
         """Wait for the transfers, and release the tensors."""
@@ -110,6 +131,7 @@ class PagedKV:
         is_load: bool,
         is_alone: bool,
         may_shed: bool = True,
+        terms: Terms | None = None,
     ) -> list[Transfer]:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
@@ -123,9 +145,11 @@ class PagedKV:
             return []
         all_ids = np.concatenate([state.page_ids for state in states], axis=None)
         self._check(all_ids, distinct=is_load)
-        terms = {"is_load": is_load, "is_alone": is_alone, "is_urgent": is_alone}
+        kind = {"is_load": is_load, "is_alone": is_alone, "is_urgent": is_alone}
         self._queue.add(
-            Batch(self, ends, states, deadline, may_shed=may_shed, **terms), all_ids, stream
+            Batch(self, ends, states, deadline, may_shed=may_shed, terms=terms, **kind),
+            all_ids,
+            stream,
         )
         return [Transfer(state) for state in states]
 

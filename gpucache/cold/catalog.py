@@ -7,7 +7,11 @@ than themselves. That rule needs no clock, and also covers packs that this shard
 import itertools
 import math
 import sys
+import time
+import zlib
 from collections import Counter, defaultdict
+from collections.abc import Callable, Container
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -15,6 +19,7 @@ import numpy as np
 from gpucache.cold.fingerprint_index import FingerprintIndex, Numbers
 from gpucache.cold.format import Fingerprints, Header, Manifest, Tombstone, names_in
 from gpucache.cold.pack import payload_bytes
+from gpucache.contract import KEY_BYTES
 
 # An entry is 16 bytes, and a merge holds up to three and a half copies for a moment.
 ENTRY_BYTES = 56
@@ -24,6 +29,7 @@ AFTER_BYTES = 256  # Each tombstone that a pack names costs the name and a place
 MANIFESTS_BYTES = 8 << 20
 _MOST_MANIFEST_BYTES = 8 << 10  # A few large manifests must not take all those bytes.
 _NO_NAMES: frozenset[str] = frozenset()
+K = TypeVar("K")
 
 
 class Pack(msgspec.Struct, gc=False, eq=False):
@@ -39,10 +45,15 @@ class Pack(msgspec.Struct, gc=False, eq=False):
     retention_s: int
     written_at: float
     manifest: bytes = b""  # the sealed manifest, if the catalog has room for it
+    heads: bytes = b""
+    first_key: int = 0  # a hash, which the other ranks' packs of the same blocks share
+    label: int = 0
+    label_scope: bytes = b""  # that of the erasures that would cover it
+    expires_ms: int = 0
     renewed_at: float = -math.inf
     used_at: float = -math.inf
     broken: bool = False  # A read failed, so it is not used until the next sync.
-    flushed: bool = False
+    flushed: bool = False  # or erased
     deleting: bool = False  # Its deletion has begun, so it serves nothing.
     number: int = 0
     indexed: int = 0  # how many of its blocks the index has
@@ -58,7 +69,11 @@ class Pack(msgspec.Struct, gc=False, eq=False):
 
     @property
     def catalog_bytes(self) -> int:
-        return self.indexed * ENTRY_BYTES + len(self.after) * AFTER_BYTES + OBJECT_BYTES
+        named_bytes = len(self.after) * AFTER_BYTES + len(self.heads)
+        return self.indexed * ENTRY_BYTES + named_bytes + OBJECT_BYTES
+
+    def has_expired(self, unix_s: float) -> bool:
+        return 0 < self.expires_ms <= unix_s * 1000
 
     @classmethod
     def of(
@@ -68,6 +83,7 @@ class Pack(msgspec.Struct, gc=False, eq=False):
         stored: bytes,
         scopes: frozenset[bytes],
         written_at: float,
+        label_scope: bytes = b"",
     ) -> "Pack":
         """`stored` is the sealed manifest, as it is in the store."""
         payload = payload_bytes(manifest)
@@ -75,7 +91,15 @@ class Pack(msgspec.Struct, gc=False, eq=False):
         after = frozenset(map(sys.intern, names_in(manifest.after))) or _NO_NAMES
         times = (manifest.retention_s, written_at)
         kept = stored if len(stored) <= _MOST_MANIFEST_BYTES else b""
-        return cls(header.name, header.key_number, *sizes, after, scopes, *times, kept)
+        pack = cls(header.name, header.key_number, *sizes, after, scopes, *times, kept)
+        pack.heads, pack.label, pack.expires_ms = (
+            manifest.heads,
+            manifest.label,
+            manifest.expires_ms,
+        )
+        pack.first_key = zlib.crc32(manifest.tenant.encode() + manifest.keys[:KEY_BYTES])
+        pack.label_scope = label_scope
+        return pack
 
 
 class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
@@ -92,9 +116,6 @@ class TombstoneRecord(msgspec.Struct, gc=False, eq=False):
     def fingerprints(self) -> Fingerprints:
         return np.frombuffer(self.body.fingerprints, "<u8")
 
-    def flushes(self, pack: Pack) -> bool:
-        return self.body.scope in pack.scopes and self.name not in pack.after
-
 
 class Catalog:
     """The packs and tombstones that this shard knows, and an index of their blocks.
@@ -107,17 +128,25 @@ class Catalog:
     checking `is_full` before they add a pack.
     """
 
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(self, limit_bytes: int, unix_time: Callable[[], float] = time.time) -> None:
         self.limit_bytes = limit_bytes
         self.packs: dict[str, Pack] = {}
+        # These are of other tenants or contracts. They serve nothing, and only a flush, an erasure
+        # or their expiry has them deleted.
+        self.foreign: dict[str, Pack] = {}
+        self.flushed: dict[Pack, None] = {}  # those of both kinds that are to be deleted
         self.tombstones: dict[str, TombstoneRecord] = {}
         self.index = FingerprintIndex()
         self.blocks = 0
-        # Packs written before this serve nothing, since an unreadable tombstone may apply to them.
-        self.distrusted_before = -math.inf
+        # Each of these tombstones may apply to any pack that was written before its time here and
+        # does not name it, so such a pack serves nothing.
+        self.unreadable_tombstones: dict[str, float] = {}
+        self._unix_time = unix_time
         self._dead_blocks = 0
         self._packs_bytes = self._manifests_bytes = 0
-        self._flushes: dict[str, TombstoneRecord] = {}
+        self._flushes: dict[bytes, dict[str, TombstoneRecord]] = {}  # by scope, with the erasures
+        self._by_scopes: dict[frozenset[bytes], set[Pack]] = {}
+        self._by_label: dict[bytes, set[Pack]] = {}
         self._by_number: dict[int, Pack | TombstoneRecord] = {}
         self._numbers = itertools.count(1)
 
@@ -154,10 +183,22 @@ class Catalog:
             if self._manifests_bytes + len(pack.manifest) > MANIFESTS_BYTES:
                 pack.manifest = b""
             self._manifests_bytes += len(pack.manifest)
-            pack.flushed = any(tombstone.flushes(pack) for tombstone in self._flushes.values())
+            if foreign := self.foreign.get(pack.name):
+                self.forget(foreign)
+            self._group(pack)
             self._enter(pack, fingerprints)
 
-    def add_tombstone(self, tombstone: TombstoneRecord) -> None:
+    def add_foreign(self, pack: Pack) -> None:
+        if pack.name not in self.packs and self.foreign.setdefault(pack.name, pack) is pack:
+            pack.manifest = pack.heads = b""
+            self._group(pack)
+
+    def keep_foreign(self, names: Container[str]) -> None:
+        for pack in [each for each in self.foreign.values() if each.name not in names]:
+            self.forget(pack)
+
+    def add_tombstone(self, tombstone: TombstoneRecord) -> TombstoneRecord:
+        """Returns the catalog's record of it, which may be an earlier one."""
         known = self.tombstones.setdefault(tombstone.name, tombstone)
         known.is_hearsay &= tombstone.is_hearsay
         known.is_unapplied &= tombstone.is_unapplied
@@ -165,21 +206,28 @@ class Catalog:
             self._dead_blocks += len(tombstone.fingerprints)
             self._enter(tombstone, tombstone.fingerprints)
             if tombstone.body.scope:
-                self._flushes[tombstone.name] = tombstone
-                for pack in self.packs.values():
-                    pack.flushed |= tombstone.flushes(pack)
+                self._flushes.setdefault(tombstone.body.scope, {})[tombstone.name] = tombstone
+                for pack in self._flushed_by(tombstone):
+                    self._mark_flushed(pack)
+        return known
 
     def forget(self, record: Pack | TombstoneRecord) -> bool:
         """Returns whether the record was known. Its index entries stay until the next merge."""
-        if self._by_number.pop(record.number, None) is None:
+        if isinstance(record, Pack) and self.foreign.get(record.name) is record:
+            self._ungroup(self.foreign.pop(record.name))
+        elif self._by_number.pop(record.number, None) is None:
             return False
-        if isinstance(record, Pack):
+        elif isinstance(record, Pack):
+            self._ungroup(record)
             self.blocks -= self.packs.pop(record.name).indexed
             self._packs_bytes -= record.catalog_bytes
             self._manifests_bytes -= len(record.manifest)
         else:
             self._dead_blocks -= len(self.tombstones.pop(record.name).fingerprints)
-            self._flushes.pop(record.name, None)
+            if own := self._flushes.get(record.body.scope):
+                del own[record.name]
+                if not own:
+                    del self._flushes[record.body.scope]
         return True
 
     def numbers(self) -> Numbers:
@@ -187,13 +235,13 @@ class Catalog:
         return np.fromiter(self._by_number, np.int64, len(self._by_number))
 
     def locate(self, fingerprints: Fingerprints) -> list[Pack | None]:
-        """For each block, the newest pack that may serve it."""
+        """For each block, the pack that may serve it and lasts longest, or else is newest."""
         copies, tombstones = self._matches(fingerprints)
         located: list[Pack | None] = [None] * len(fingerprints)
         for position, pack in copies:
             best = located[position]
             if self._serves(pack, tombstones.get(position)) and (
-                best is None or best.written_at < pack.written_at
+                best is None or _worth(best) < _worth(pack)
             ):
                 located[position] = pack
         return located
@@ -205,13 +253,18 @@ class Catalog:
             self._serves(pack, tombstones.get(position)) for position in range(len(fingerprints))
         ]
 
-    def tombstones_of(self, fingerprints: Fingerprints, scopes: frozenset[bytes]) -> set[str]:
+    def tombstones_of(self, fingerprints: Fingerprints, scopes: frozenset[bytes]) -> list[str]:
         """The tombstones that a new pack of these blocks must name."""
-        flushes = {name for name, each in self._flushes.items() if each.body.scope in scopes}
-        return flushes.union(*self._matches(fingerprints)[1].values())
+        invalidations = set[str]().union(*self._matches(fingerprints)[1].values())
+        return [*self.unreadable_tombstones, *self.flushes_of(scopes), *sorted(invalidations)]
 
-    def in_doubt(self, fingerprints: Fingerprints) -> list[int]:
+    def flushes_of(self, scopes: frozenset[bytes]) -> list[str]:
+        return sorted(name for scope in scopes for name in self._flushes.get(scope, ()))
+
+    def in_doubt(self, fingerprints: Fingerprints, label_scope: bytes = b"") -> list[int]:
         """The positions of the blocks whose copy in memory may be older than a tombstone."""
+        if any(each.is_unapplied for each in self._flushes.get(label_scope, {}).values()):
+            return list(range(len(fingerprints)))
         tombstones = self._matches(fingerprints)[1].items() if self.tombstones else ()
         return [
             position
@@ -221,10 +274,34 @@ class Catalog:
 
     def killed_by(self, tombstone: TombstoneRecord) -> dict[Pack, int]:
         """The packs in which this tombstone invalidates blocks, and how many in each."""
-        in_reach = self.packs.values() if tombstone.body.scope else ()
-        flushed = Counter({pack: pack.blocks for pack in in_reach if tombstone.flushes(pack)})
+        flushed = Counter({pack: pack.blocks for pack in self._flushed_by(tombstone)})
         copies = self._matches(np.unique(tombstone.fingerprints))[0]
         return Counter(pack for _, pack in copies if tombstone.name not in pack.after) | flushed
+
+    def _flushed_by(self, tombstone: TombstoneRecord) -> list[Pack]:
+        if not (scope := tombstone.body.scope):
+            return []
+        groups = (packs for scopes, packs in self._by_scopes.items() if scope in scopes)
+        in_scope = itertools.chain(self._by_label.get(scope, ()), *groups)
+        return [pack for pack in in_scope if tombstone.name not in pack.after]
+
+    def _group(self, pack: Pack) -> None:
+        self._by_scopes.setdefault(pack.scopes, set()).add(pack)
+        if pack.label_scope:
+            self._by_label.setdefault(pack.label_scope, set()).add(pack)
+        if not pack.after.issuperset(self.flushes_of(pack.scopes | {pack.label_scope})):
+            self._mark_flushed(pack)
+
+    def _ungroup(self, pack: Pack) -> None:
+        self.flushed.pop(pack, None)
+        _discard(self._by_scopes, pack.scopes, pack)
+        if pack.label_scope:
+            _discard(self._by_label, pack.label_scope, pack)
+
+    def _mark_flushed(self, pack: Pack) -> None:
+        pack.flushed = True
+        if pack.retention_s:
+            self.flushed[pack] = None
 
     def _reindex(self, pack: Pack, fingerprints: Fingerprints, coverage: int | None) -> None:
         self.blocks += len(fingerprints) - pack.indexed
@@ -253,9 +330,24 @@ class Catalog:
         return copies, tombstones
 
     def _serves(self, pack: Pack, tombstones: list[str] | None) -> bool:
-        if pack.broken or pack.flushed or pack.deleting or pack.written_at < self.distrusted_before:
+        if pack.broken or pack.flushed or pack.deleting:
             return False
+        if pack.expires_ms and pack.has_expired(self._unix_time()):
+            return False
+        for name, until in self.unreadable_tombstones.items():
+            if pack.written_at < until and name not in pack.after:
+                return False
         # A block that is often invalidated has many old copies. The lengths rule them out quickly.
         return tombstones is None or (
             len(tombstones) <= len(pack.after) and pack.after.issuperset(tombstones)
         )
+
+
+def _worth(pack: Pack) -> tuple[float, float]:
+    return pack.expires_ms or math.inf, pack.written_at
+
+
+def _discard(groups: dict[K, set[Pack]], key: K, pack: Pack) -> None:
+    groups[key].discard(pack)
+    if not groups[key]:
+        del groups[key]

@@ -1,6 +1,8 @@
-"""Format 1: names, headers, and the sealed records that describe packs. No I/O. Any thread.
+"""Names, headers, and the sealed records that describe packs. No I/O. Any thread.
 
 `docs/protocol.md` specifies these bytes, and released shards read them, so they must not change.
+A pack with a label or an expiry is of format 2, since a reader of format 1 would ignore those.
+Every other object is of format 1.
 """
 
 import itertools
@@ -23,14 +25,15 @@ from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.keyring import ROOT, Keyring
 from gpucache.contract import KEY_BYTES, MAX_BLOCK_BYTES, EngineBlockContract
 
-VERSION = 1
+VERSION, PACK_WITH_ATTRIBUTES = 1, 2
 MAGIC = b"GPUCOLD\n"
 ID_BYTES = 16
 DIGEST_BYTES = 8
 MAX_PACK_BLOCKS = 8192
 MAX_RECORD_BYTES = 1 << 20
 MAX_OBJECT_BYTES = 1 << 20  # for every kind of object but payloads
-MAX_IDS = 16384  # the most ids in a manifest or a renewal
+MAX_IDS = 16384  # the most ids in a renewal, and of tombstones in a manifest
+MAX_HEADS = 1024
 SETTLE_S = 600.0  # A pack is published within this long of leaving memory, or never.
 NAME = re.compile(r"[0-9a-f]{32}")
 
@@ -57,7 +60,7 @@ class Kind(IntEnum):
         return f"{self.folder}/{name}"
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """Says whose blocks a pack's payload holds, and how to verify them."""
 
     tenant: str
@@ -68,9 +71,13 @@ class Manifest(msgspec.Struct, frozen=True):
     digests: bytes
     after: bytes  # the ids of the tombstones that its blocks were put after
     retention_s: Annotated[int, Meta(ge=0)]  # A pack with 0 is never reclaimed.
+    heads: bytes = b""  # the ids of the packs with the earlier blocks of its chains, in order
+    label: Annotated[int, Meta(ge=0)] = 0  # of all its blocks
+    expires_ms: Annotated[int, Meta(ge=0)] = 0  # when the first of its blocks does
 
     def __post_init__(self) -> None:
         whole = not len(self.keys) % KEY_BYTES and not len(self.after) % ID_BYTES
+        whole &= not len(self.heads) % ID_BYTES
         if not whole or len(self.digests) != self.blocks * DIGEST_BYTES:
             raise ValueError("its arrays do not fit each other")
 
@@ -78,14 +85,19 @@ class Manifest(msgspec.Struct, frozen=True):
     def blocks(self) -> int:
         return len(self.keys) // KEY_BYTES
 
+    @property
+    def version(self) -> int:
+        return PACK_WITH_ATTRIBUTES if self.label or self.expires_ms else VERSION
+
 
 class Tombstone(msgspec.Struct, frozen=True):
-    """An invalidation of some blocks, or a flush of a scope."""
+    """An invalidation of some blocks, or a flush or an erasure of a scope."""
 
     # An invalidation lists its blocks. The stored format calls this field "marks".
     fingerprints: bytes = msgspec.field(default=b"", name="marks")
     scope: bytes = b""  # A flush names its scope.
     slots: bytes = b""  # the slots of an invalidation's keys, as u16; empty if they are not known
+    is_erasure: bool | msgspec.UnsetType = msgspec.UNSET  # Its scope is a label's.
 
     def __post_init__(self) -> None:
         if (
@@ -114,11 +126,12 @@ class Header:
     key_number: int
     cluster_id: bytes
     name: str
+    version: int = VERSION
 
     @classmethod
-    def new(cls, keyring: Keyring, kind: Kind, name: str) -> "Header":
+    def new(cls, keyring: Keyring, kind: Kind, name: str, version: int = VERSION) -> "Header":
         of_pack = kind in (Kind.PAYLOAD, Kind.MANIFEST)
-        return cls(kind, keyring.newest if of_pack else ROOT, keyring.cluster_id, name)
+        return cls(kind, keyring.newest if of_pack else ROOT, keyring.cluster_id, name, version)
 
     @classmethod
     def read(cls, keyring: Keyring, kind: Kind, name: str, data: bytes) -> "Header":
@@ -128,15 +141,16 @@ class Header:
         _, version, stored_kind, key_number, cluster_id, stored_id = _HEADER.unpack_from(data)
         if cluster_id != keyring.cluster_id:
             raise ColdFault(Trouble.OTHER_CLUSTER, f"{kind.path(name)} is under another key file")
-        if version != VERSION:
+        of_pack = kind in (Kind.PAYLOAD, Kind.MANIFEST)
+        if version != VERSION and not (of_pack and version == PACK_WITH_ATTRIBUTES):
             raise ColdFault(Trouble.UNKNOWN_VERSION, f"{kind.path(name)} has format {version}")
         if (stored_kind, stored_id.hex()) != (kind, name):
             raise ColdFault(Trouble.CORRUPT, f"{kind.path(name)} was written under another name")
-        return cls(kind, key_number, cluster_id, name)
+        return cls(kind, key_number, cluster_id, name, version)
 
     def packed(self) -> bytes:
         fields = (self.kind, self.key_number, self.cluster_id, bytes.fromhex(self.name))
-        return _HEADER.pack(MAGIC, VERSION, *fields)
+        return _HEADER.pack(MAGIC, self.version, *fields)
 
     def cipher(self, keyring: Keyring, *identity: bytes) -> AESGCM:
         if self.key_number not in keyring.keys:
@@ -156,7 +170,8 @@ def names_in(ids: bytes) -> list[str]:
 
 def seal(keyring: Keyring, name: str, body: Body) -> bytes:
     """Two different bodies must never be sealed under one name: they would share a nonce."""
-    header = Header.new(keyring, _KINDS[type(body)], name)
+    version = body.version if isinstance(body, Manifest) else VERSION
+    header = Header.new(keyring, _KINDS[type(body)], name, version)
     plain = msgspec.msgpack.encode(body)
     return header.packed() + header.cipher(keyring).encrypt(_ONLY_NONCE, plain, None)
 
@@ -189,10 +204,22 @@ def scope(keyring: Keyring, tenant: str | None, namespace: str | None, model: st
     return keyring.derive(ROOT, b"scope", *parts)[:ID_BYTES]
 
 
-def scopes(keyring: Keyring, tenant: str, contract: EngineBlockContract) -> frozenset[bytes]:
-    """The scopes of all the flushes that would cover this tenant's blocks of this contract."""
-    choices = ((name, None) for name in (tenant, contract.namespace, contract.model))
+def scopes(keyring: Keyring, tenant: str, contract: EngineBlockContract | None) -> frozenset[bytes]:
+    """The scopes of the flushes that would cover the tenant's blocks of this, or any, contract."""
+    known = (contract.namespace, contract.model) if contract else (None, None)
+    choices = ((name, None) for name in (tenant, *known))
     return frozenset(scope(keyring, *names) for names in itertools.product(*choices))
+
+
+def label_scope(keyring: Keyring, tenant: str, label: int) -> bytes:
+    """An id for what an erasure covers. It is empty for blocks with no label."""
+    parts = (tenant.encode(), label.to_bytes(8, "little"))
+    return keyring.derive(ROOT, b"label scope", *parts)[:ID_BYTES] if label else b""
+
+
+def erasure_name(keyring: Keyring, scope: bytes, token: bytes) -> str:
+    """All shards write one erasure's tombstone under this name, and no other body ever has it."""
+    return keyring.derive(ROOT, b"erasure", scope, token)[:ID_BYTES].hex()
 
 
 class Fingerprinter:

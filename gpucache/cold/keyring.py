@@ -103,7 +103,6 @@ class Keyring:
         keys = {number: key.hex() for number, key in self.keys.items()}
         text = json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2) + "\n"
         try:
-            path.parent.parent.mkdir(parents=True, exist_ok=True)
             # The key may be in any folder, and that folder's owner must not be able to read it.
             write_atomically(
                 path, text.encode(), overwrite=overwrite, keep_access=True, inherit_owner=False

@@ -22,12 +22,20 @@ def compare(listing: Listing, known: Collection[str]) -> tuple[list[str], list[s
     return new, [name for name in known if name not in objects]
 
 
+class ForeignPack(ColdFault):
+    """A sound pack that this shard does not serve. `pack` is its record."""
+
+    def __init__(self, pack: Pack) -> None:
+        detail = f"pack {pack.name} is of an unknown tenant or contract"
+        super().__init__(Trouble.OTHER_IDENTITY, detail)
+        self.pack = pack
+
+
 class PackReader:
     """Makes the catalog's record of a pack from its manifest. Worker threads call `read` at once.
 
     The server sets `tenants` to those that it serves. A pack of another tenant, or of a contract
-    that this release cannot decode, raises ColdFault. It stays out of the catalog, so this shard
-    neither serves nor reclaims it.
+    that this release cannot decode, raises `ForeignPack`.
     """
 
     def __init__(self, keyring: Keyring) -> None:
@@ -46,13 +54,12 @@ class PackReader:
         """Returns the record, and the fingerprints of its blocks, or of those in `kept` slots."""
         header, manifest = fmt.unseal(keyring, name, data, Manifest)
         tenant, contract = manifest.tenant, _decoded(manifest.contract)
-        if not (
-            contract and contract.block_bytes == manifest.block_bytes and tenant in self.tenants
-        ):
-            raise ColdFault(
-                Trouble.OTHER_IDENTITY, f"pack {name} is of an unknown tenant or contract"
-            )
-        pack = Pack.of(header, manifest, data, self.scopes(tenant, contract), written_at)
+        scopes = self.scopes(tenant, contract)
+        label_scope = fmt.label_scope(keyring, tenant, manifest.label)
+        pack = Pack.of(header, manifest, data, scopes, written_at, label_scope)
+        is_known = contract and contract.block_bytes == manifest.block_bytes
+        if not (is_known and tenant in self.tenants):
+            raise ForeignPack(pack)
         keys = (
             manifest.keys
             if kept is None

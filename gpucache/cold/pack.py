@@ -1,6 +1,7 @@
 """Seals blocks into a pack, publishes it, and reads blocks back from it. Worker threads."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -33,6 +34,9 @@ class Contents:
     keys: bytes
     after: bytes
     retention_s: int
+    heads: bytes = b""
+    label: int = 0
+    expires_ms: int = 0
 
     @property
     def plain_bytes(self) -> int:
@@ -84,8 +88,11 @@ class Draft:
             digests=b"".join(map(xxhash.xxh3_64_digest, blocks)),
             after=contents.after,
             retention_s=contents.retention_s,
+            heads=contents.heads,
+            label=contents.label,
+            expires_ms=contents.expires_ms,
         )
-        header = Header.new(keyring, Kind.PAYLOAD, self.name)
+        header = Header.new(keyring, Kind.PAYLOAD, self.name, manifest.version)
         cipher, end = _cipher(keyring, header, manifest), HEADER_BYTES
         sealed[:end] = header.packed()
         for number, at in enumerate(range(0, len(plain), record_bytes)):
@@ -118,15 +125,18 @@ class ReadTarget:
 
     A worker thread touches that memory only inside `with target`. The trio thread calls `revoke`,
     which waits at most for one record's work. Once it returns the memory may be reused, even if the
-    worker is still waiting for the store.
+    worker is still waiting for the store. The worker calls `on_arrival` for each record.
     """
 
-    def __init__(self, spans: Spans, block_bytes: int) -> None:
+    def __init__(
+        self, spans: Spans, block_bytes: int, on_arrival: Callable[[], None] = lambda: None
+    ) -> None:
         shifts = np.repeat(
             spans.addresses - spans.bounds[:-1], np.diff(spans.bounds) // block_bytes
         )
         self.addresses = shifts + np.arange(0, spans.size_bytes, block_bytes)
         self.filled_bytes = 0
+        self.on_arrival = on_arrival
         self._lock = threading.Lock()
         self._revoked = False
 
@@ -154,7 +164,7 @@ class OpenPack:
     def __init__(self, keyring: Keyring, name: str, data: bytes) -> None:
         """`data` is the sealed manifest."""
         header, self.manifest = fmt.unseal(keyring, name, data, Manifest)
-        self._header = Header(Kind.PAYLOAD, header.key_number, header.cluster_id, name)
+        self._header = dataclasses.replace(header, kind=Kind.PAYLOAD)
         self._keyring = keyring
 
     def places(self, tenant: str, contract: bytes, keys: list[bytes]) -> list[int]:
@@ -218,6 +228,7 @@ class OpenPack:
                             Spans.at(plain.ctypes.data + low - at, high - low).copy_to(part)
                 except InvalidTag:
                     raise ColdFault(Trouble.CORRUPT, f"{path} is damaged") from None
+                destination.on_arrival()
                 yield high - start
 
 

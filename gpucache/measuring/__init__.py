@@ -4,7 +4,8 @@
 `buffers` measures host buffers beside the plain sockets of `sockets`, and `pages` measures GPU
 pages beside plain copies. Both check the bytes that they moved before they give a rate.
 
-`trace` reads a file of requests, and `replay` sends them through a cache.
+`trace` reads a file of requests, and `replay` sends them through a cache. `hit_curve` predicts
+their hits at every size.
 
 `models` loads a model and makes its prompt. It alone imports torch, so `model_plan` holds what a
 process without torch must know about that model.

@@ -15,7 +15,7 @@ and hands each lease to a data path. A source is one of these:
 - A local server, in `local.py`. A member searches and fetches for its clients, with this same code.
 
 Commits and invalidations go through `mutation.py`, which retries those that `ledger.py` has
-numbered.
+numbered. `erasure.py` tells every shard, and `terms.py` checks what a put asks for its blocks.
 
 A shard's failure is counted and gives a shorter prefix. Only a mistake, an `Error`, reaches the
 caller. Sockets are reached through the context's `Network`, and time and threads through its

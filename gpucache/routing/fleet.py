@@ -57,6 +57,7 @@ class Fleet:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._first_read: Future[Snapshot | Error] = Future()
+        self._next_read: Future[Snapshot | Error] = Future()
         self._refresh: Future[None] | None = None
         self._follower: SnapshotSource | None = None
 
@@ -85,6 +86,16 @@ class Fleet:
         if refresh := self._refresh:
             with contextlib.suppress(Fault):
                 deadline.share(_REFRESH_SHARE).wait(refresh)
+
+    def published_epoch(self, deadline: Deadline) -> int:
+        """The epoch in a read of the directory that begins after this call, or else a Fault."""
+        for _ in range(2):  # The first read may be under way already.
+            next_read = self._next_read
+            self._ensure_follower().read_soon()
+            if isinstance(outcome := deadline.wait(next_read), Error):
+                raise Fault(Cause.UNREACHABLE, str(outcome))
+        assert isinstance(outcome, Snapshot)
+        return outcome.epoch
 
     def routes(self) -> Routes | None:
         """The newest routes. Before the first snapshot there are none, which counts as a fault."""
@@ -182,6 +193,8 @@ class Fleet:
             self._context.recorder.log_once("directory", f"{outcome}; routing as before meanwhile")
         if not self._first_read.done():
             self._first_read.set_result(outcome)
+        read, self._next_read = self._next_read, Future()
+        read.set_result(outcome)
 
     def _on_fault(self, shard: ShardConnection, epoch: int, fault: Fault) -> None:
         shard.count(fault)

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache.base.attributes import ATTRIBUTES, are_set
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, encode
 from gpucache.errors import Cause, Error, Fault
+from gpucache.memory.spans import Addresses
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import ShardPart
 from gpucache.routing.plan import Call, lease_blocks
@@ -35,6 +37,7 @@ class _Lease:
     granted: Future[messages.Granted]
     most_blocks: int  # If `count` is more, the server ends a fill after this many new blocks.
     copy: Copy | None = None  # set while its blocks are on the way
+    positions: Addresses | None = None  # of its blocks in the call, once it is granted
     is_all_new: bool = False  # whether none of a fill's keys was stored already
     good: int = 0  # the prefix that was read, or that was stored already and needs no commit
     committed: Mutation | None = None
@@ -58,7 +61,7 @@ class LeasePipeline:
         self._deadline = call.deadline
         self._is_fill = call.is_fill
         self._leases: list[_Lease] = []
-        self._faulted = self._came_in_parts = False
+        self._faulted = self._came_in_parts = self._has_unkept = False
 
     @property
     def has_asked(self) -> bool:
@@ -114,6 +117,7 @@ class LeasePipeline:
                 if lease.committed:
                     reply = lease.committed.result(self._deadline, spin=self._call.spin)
                     good = reply.count
+                    self._count_unkept(reply.unkept)
                     if reply.cause is not None:
                         self._count(Fault(reply.cause, "the blocks' owner has not heard of them"))
                 done += min(good, lease.count)
@@ -139,6 +143,11 @@ class LeasePipeline:
         """Start to move a lease's blocks, and return whether all of its grant is on the way."""
         session, reply, call = lease.session, self._reply(lease, self._deadline), self._call
         grant = self._grant(lease, reply)
+        lease.positions = grant.positions
+        self._count_unkept(reply.unkept)
+        if call.attributes is not None and not self._is_fill:
+            found = messages.unpack_records(reply.attributes, ATTRIBUTES, reply.count)
+            call.attributes[grant.positions] = 0 if found is None else found[: len(grant.positions)]
         lease.is_all_new = len(grant.positions) == reply.count
         is_capped = self._is_fill and len(grant.positions) == lease.most_blocks
         if (is_capped or (reply.more and reply.count)) and reply.cause is None:
@@ -192,20 +201,44 @@ class LeasePipeline:
         if self._is_fill and session.welcome.limits_fills and not (last and last.is_all_new):
             count = messages.MAX_KEYS
         keys = self._keys[start * KEY_BYTES : (start + count) * KEY_BYTES]
+        terms, is_copy = (
+            self._terms(session, len(keys) // KEY_BYTES),
+            self._call.attributes is not None,
+        )
 
         def request(number: int) -> messages.Message:
             common = (number, encode(self._contract), keys, shared, follows)
             wait_ms = messages.wait_within(left_s)
             if self._is_fill:
-                return messages.ReservePut(*common, wait_ms, epoch, most_blocks=blocks)
+                return messages.ReservePut(*common, wait_ms, epoch, blocks, terms, is_copy)
             if tenant := self._call.tenant:
-                return messages.Fetch(*common, epoch, wait_ms, held=True, tenant=tenant)
+                return messages.Fetch(
+                    *common, epoch, wait_ms, held=True, is_copy=is_copy, tenant=tenant
+                )
             # A Get that was routed by an epoch goes to a shard that is known to have the blocks.
-            terms = (self._call.is_provisional, epoch > 0, self.part.in_parts)
-            return messages.Get(*common, epoch, wait_ms, *terms)
+            flags = (self._call.is_provisional, epoch > 0, self.part.in_parts, is_copy)
+            return messages.Get(*common, epoch, wait_ms, *flags)
 
         taken = self._shard.take_lease(session, request)
         self._leases.append(_Lease(session, start, len(keys) // KEY_BYTES, *taken, blocks))
+
+    def _terms(self, session: Session, count: int) -> bytes:
+        if (terms := self._call.terms) is None:
+            return b""
+        if messages.LIFETIMES in session.welcome.features:
+            return terms.packed(session.welcome.tenant, count)
+        why = f"{session.control.address} is too old for label, ttl_s and keep; upgrade it"
+        if terms.label or terms.ttl_ms:  # It would hold the blocks past their erasure or expiry.
+            raise Fault(Cause.UNSUPPORTED, why)
+        if terms.keep and not self._leases:
+            self._shard.count(Fault(Cause.UNSUPPORTED, why))
+        return b""
+
+    def _count_unkept(self, blocks: int) -> None:
+        if blocks and not self._has_unkept:
+            self._has_unkept = True
+            why = "some blocks are stored but not kept, since the tenant keeps all that it may"
+            self._shard.count(Fault(Cause.FULL, why))
 
     def _grant(self, lease: _Lease, reply: messages.Granted) -> Grant:
         """Check a reply against its request, and give its blocks their positions in the call."""
@@ -230,6 +263,10 @@ class LeasePipeline:
     def _commit(self, lease: _Lease, count: int) -> None:
         generation = lease.session.welcome.generation
         request = functools.partial(messages.Commit, generation, lease.number, count)
+        if self._call.attributes is not None and lease.positions is not None:
+            attributes = self._call.attributes[lease.positions[:count]]
+            packed = attributes.tobytes() if are_set(attributes).any() else b""
+            request = functools.partial(request, attributes=packed)
         if self._shard.is_member:
             wait_ms = messages.wait_within(self._deadline.at - self._deadline.scheduler.now())
             request = functools.partial(request, wait_ms=wait_ms)

@@ -5,18 +5,20 @@ thread of the get that missed there.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache.base.attributes import ATTRIBUTES, Attributes, are_set
 from gpucache.base.deadline import Deadline
 from gpucache.base.threads import ThreadPool
-from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, select_keys
+from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, prefix_length, select_keys
 from gpucache.errors import Cause, ConfigError, Error, Fault
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.routing.executor import Executor
-from gpucache.routing.owners import OneServer, PartGroups, ShardPart
+from gpucache.routing.owners import OneServer, Owners, PartGroups, ShardPart
 from gpucache.routing.plan import Call, PartSource
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.transport.data_path import Grant, Places, Stream
@@ -44,6 +46,12 @@ class LocalServer(OneServer):
     def is_outsider(self) -> bool:
         """Whether it is known to be no member."""
         return self._shard.welcome is not None and not self._shard.is_member
+
+    def can_copy_attributes(self, owners: Owners) -> bool:
+        """Whether a block from these shards would expire here too, and be erased by its label."""
+        if (own := self._shard.welcome) is None or messages.LIFETIMES not in own.features:
+            return False
+        return all(e.welcome.tenant == own.tenant for e in owners.open_shards() if e.welcome)
 
     def part(self, keys: bytes) -> ShardPart:
         return ShardPart(self._shard, 0, keys, None, self._count, in_parts=self._shard.is_member)
@@ -81,7 +89,7 @@ class ReadThrough:
 
     A copy cannot bring back an invalidated block. The local fill is reserved before the fleet is
     read, and an invalidation reaches the fleet before the local server. So the invalidation either
-    makes that read miss or voids that fill.
+    makes that read miss or voids that fill. The same holds for an erasure.
     """
 
     searches = True
@@ -90,6 +98,7 @@ class ReadThrough:
         self,
         local: LocalServer,
         far: PartSource,
+        owners: Owners,
         count_stored: CountStored,
         keys: bytes,
         context: ClientContext,
@@ -97,7 +106,9 @@ class ReadThrough:
         self._local = local
         self._count_stored = count_stored
         self._context = context
-        self._blocks = _FarBlocks(far, keys, context.pool)
+        attributes = np.zeros(len(keys) // KEY_BYTES, ATTRIBUTES)
+        may_copy = functools.partial(local.can_copy_attributes, owners)
+        self._blocks = _FarBlocks(far, keys, context.pool, attributes, may_copy)
         self.rest = _Rest(far, self._blocks)
 
     def takes_over(self, after: Cause | None, done: int) -> bool:
@@ -110,7 +121,7 @@ class ReadThrough:
         if blocks.end == call.start:
             return
         # The head is included, so that the local server evicts the chain's tail first.
-        fill = Call(call.contract, True, blocks, deadline)
+        fill = Call(call.contract, True, blocks, deadline, attributes=blocks.attributes)
         chain, stored = blocks.keys[: blocks.end * KEY_BYTES], 0
         try:
             with contextlib.closing(Executor([(self._local,)], fill, chain, blocks.pool)) as put:
@@ -128,6 +139,8 @@ class _FarBlocks:
     far: PartSource
     keys: bytes
     pool: ThreadPool
+    attributes: Attributes
+    can_copy_attributes: Callable[[], bool]
     contract: EngineBlockContract | None = None
     end: int | None = None  # where the fleet's prefix ends, once it has been asked
     device: None = None
@@ -152,12 +165,14 @@ class _FarBlocks:
         assert self.contract is not None
         keys = select_keys(self.keys, grant.positions)
         memory = HostMemory(lambda at: Spans.of(targets[at], grant.block_bytes), self.pool)
-        call = Call(self.contract, False, memory, deadline)
+        found = np.zeros(len(grant.positions), ATTRIBUTES)
+        call = Call(self.contract, False, memory, deadline, attributes=found)
         with contextlib.closing(Executor([(self.far,)], call, keys, self.pool)) as get:
             count = get.run()
         if count < len(grant.positions):
             self.end = int(grant.positions[count])
-        return count
+        self.attributes[grant.positions] = found
+        return count if self.can_copy_attributes() else prefix_length(~are_set(found[:count]))
 
 
 @dataclass(frozen=True, slots=True)

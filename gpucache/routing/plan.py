@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from gpucache.base.attributes import Attributes
 from gpucache.base.deadline import Deadline
 from gpucache.contract import EngineBlockContract
 from gpucache.errors import Cause
 from gpucache.routing.owners import PartGroups
+from gpucache.routing.terms import Terms
 from gpucache.transport.data_path import Memory
 from gpucache.transport.wire.messages import MAX_KEYS
 
@@ -48,6 +50,9 @@ class Call:
     start: int = 0  # the number of the caller's keys before these, which are done already
     is_final: bool = True  # whether a miss ends the call
     tenant: str = ""  # A member fetches for this tenant.
+    terms: Terms | None = None  # of a put
+    # A copy has these for each key. Its get sets them before a block moves, and its put sends them.
+    attributes: Attributes | None = None
     after: Cause | None = None  # why the source before this one gave less, if a fault was why
     fell_short: Cause | None = None  # likewise for this one, once it has run
 

@@ -18,6 +18,7 @@ from gpucache.base.deadline import Deadline
 from gpucache.base.threads import JobQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, prefix_length
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
+from gpucache.routing.erasure import Erasure
 from gpucache.routing.executor import Executor
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.local import LocalServer, ReadThrough
@@ -114,6 +115,12 @@ class ShardedClient:
             confirmed &= self._tell(_invalidate, parts, contract, keys, deadlines[1])
         return int(confirmed.sum())
 
+    def erase(self, label: str, tenant: str = "") -> Erasure:
+        """It is confirmed if it has no `faults`. Only an operator may name another tenant."""
+        erasure = Erasure(self._context, label, tenant)
+        erasure.run(self._owners, self._local)
+        return erasure
+
     def touch(self, contract: EngineBlockContract, keys: bytes) -> None:
         """Record a use of the chain with a local member, or else wherever its blocks are."""
         for source, deadline in zip(self._askers, self._source_deadlines(), strict=True):
@@ -205,7 +212,7 @@ class ShardedClient:
             return [(local, Fallback(far, causes), *stores[1:])]
         if call.is_fill:
             return [(local,), stores]
-        through = ReadThrough(local, far, self._count_far, keys, self._context)
+        through = ReadThrough(local, far, self._owners, self._count_far, keys, self._context)
         return [(local, through, through.rest)]
 
     def _count_far(self, contract: EngineBlockContract, keys: bytes, deadline: Deadline) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from gpucache.base.attributes import MAX_TTL_S
 from gpucache.base.sizes import Size
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -45,3 +46,5 @@ class TenantLimits:
     guaranteed_memory: Size = Size(0)
     leased_memory: Size | None = None
     quarantined_memory: Size | None = None
+    kept_memory: Size | None = None
+    ttl_seconds: Annotated[float, Meta(ge=0.001, le=MAX_TTL_S)] | None = None

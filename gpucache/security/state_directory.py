@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpucache.base.files import write_atomically
+from gpucache.base.files import make_directory, write_atomically
 from gpucache.errors import ConfigError
 from gpucache.membership.snapshot import check_name
 from gpucache.security.authority import OWN_SERVER_LIFETIME, Authority, why_out_of_date
@@ -34,7 +34,7 @@ class State(StateDirectory):
     def locked(self) -> Iterator[None]:
         """Make the directory if need be, and keep other servers out of it."""
         with self._explained():
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_directory(self.path)
             lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             try:
@@ -127,7 +127,7 @@ class State(StateDirectory):
     def revoke(self, more: Revocations, *, may_wait: bool = True) -> Revocations:
         """Add to the stored revocations, and return all of them."""
         with self._explained():
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_directory(self.path)
         with self.changing(may_wait=may_wait):
             before = Revocations.read(self.revocations_file, missing_ok=True)
             if (after := before | more) != before:

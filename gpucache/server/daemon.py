@@ -10,6 +10,7 @@ import secrets
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 
@@ -30,6 +31,7 @@ from gpucache.server.connections import lane_workers, lanes, listeners
 from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
 from gpucache.server.connections.fairness import TenantFairness
+from gpucache.server.connections.request_memory import RequestMemory
 from gpucache.server.connections.shared import AttachedClient
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
@@ -37,7 +39,7 @@ from gpucache.server.monitoring import status
 from gpucache.server.monitoring.tenant_status import describe_tenants
 from gpucache.server.peers import service
 from gpucache.server.peers.locations import BYTES_PER_LOCATION
-from gpucache.server.quotas import quotas_of
+from gpucache.server.quotas import quotas_of, writers_of
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.replies import ReplyCache
@@ -48,9 +50,8 @@ from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal
 from gpucache.server.snapshot_reader import SnapshotReader
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
-from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST
+from gpucache.store.types import Credit, LeaseLimits
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.frames import WIRE_VERSION
@@ -116,10 +117,15 @@ class Server:
             service.INDEX_BYTES_PER_HOST_BLOCK if as_member else 0,
         )
         self._errors = ErrorCounts()
-        self._segments, self._promotions, self._progress = Signal(), Signal(), Signal()
+        self._segments, self._moves, self._progress = Signal(), Signal(), Signal()
+        self._tenants_segments: dict[str, Signal] = defaultdict(Signal)
         sizes = tier_sizes(budget, devices)
         self._store = MemoryStore(
-            sizes, _lease_limits(settings), self._segments_changed, self._promotions.notify
+            sizes,
+            _lease_limits(settings),
+            self._segments_changed,
+            self._moves.notify,
+            self._progress.notify,
         )
         self._set_quotas(settings)
         self._memory = SegmentMemory(self._store, budget, devices, self._errors)
@@ -179,7 +185,7 @@ class Server:
             replies=ReplyCache(settings.retry_seconds),
             ticket_ttl_s=timings.ticket_ttl_s,
         )
-        self._fairness = TenantFairness()
+        self._fairness, self._request_memory = TenantFairness(), RequestMemory(budget)
         self._lanes = lanes.LaneServer(self._dispatcher, self._memory, budget, timings.stall_s)
         self._started_at = time.monotonic()
         self._address = Address.parse(settings.listen)
@@ -234,12 +240,12 @@ class Server:
                     nursery.start_soon(self._membership.follow)
                 if self._peers is not None:
                     nursery.start_soon(self._peers.run)
-                for tier in self._store.blocks.tiers.values():
+                for tier in self._store.room.tier_ids:
                     nursery.start_soon(self._memory.keep_segments, tier, self._segments)
                 nursery.start_soon(self._suspension.run)
                 if self._memory.devices:
                     nursery.start_soon(self._gpus.run)
-                    nursery.start_soon(self._memory.move_blocks, self._promotions)
+                nursery.start_soon(self._memory.move_blocks, self._moves)
                 await told_to_stop()
                 await self._drain()
                 if self._cold is not None:
@@ -295,6 +301,7 @@ class Server:
                 access.context,
                 self._dispatcher,
                 self._fairness,
+                self._request_memory,
                 self._progress,
                 access.audit,
                 self._timings.stall_s,
@@ -307,37 +314,44 @@ class Server:
 
     async def _serve_unix(self, sock: socket.socket, on_authenticated: OnAuthenticated) -> None:
         client = AttachedClient(
-            sock, self._dispatcher, self._sessions, self._memory, self._segments, self._errors
+            sock,
+            self._dispatcher,
+            self._sessions,
+            self._memory,
+            self._tenants_segments,
+            self._errors,
         )
         await client.serve(on_authenticated)
 
     async def _expire_and_clean_up(self) -> None:
         while True:
-            self._store.sweep.step()
-            has_more = self._store.cleanup.step() or self._store.sweep.pending
-            await trio.sleep(_CLEANUP_PAUSE_S if has_more else _TICK_S)
+            await trio.sleep(_CLEANUP_PAUSE_S if self._store.clean_up() else _TICK_S)
             self._store.expire(trio.current_time())
 
     async def _drain(self) -> None:
         log.info("stopping")
         systemd.notify("STOPPING=1")
-        self._store.draining = True
+        self._store.set_draining(True)
         with trio.move_on_after(self._timings.stop_grace_s):
             while any(lease.active for lease in self._store.leases()):  # noqa: ASYNC110
                 await trio.sleep(_TICK_S / 10)
 
     def _set_quotas(self, settings: Settings) -> None:
-        self._store.set_quotas(quotas_of(settings))
+        self._store.set_quotas(quotas_of(settings), writers_of(settings))
 
-    def _segments_changed(self) -> None:
-        self._segments.notify()
-        self._promotions.notify()
-        self._progress.notify()
+    def _segments_changed(self, tenant: str | None = None) -> None:
+        """A change that names no tenant may concern the clients of all."""
+        of_tenants = self._tenants_segments
+        told = of_tenants.values() if tenant is None else [of_tenants[tenant]]
+        for each in (self._segments, self._moves, self._progress, *told):
+            each.notify()
 
     def _status(self) -> Status:
-        store, moved = self._store, self._store.promotions.moved
-        keyspaces = [each for each in store.blocks.keyspaces if each.blocks or each.asked_blocks]
-        holders, blocks = list(store.holders), len(store.blocks.index)
+        store, moves = self._store, self._store.moves
+        keyspaces = [
+            each for each in store.contents.keyspaces() if each.blocks or each.asked_blocks
+        ]
+        holders, blocks = list(store.holders), len(store.contents)
         peers = self._peers.member.describe(trio.current_time()) if self._peers else None
         location_bytes = peers.locations * BYTES_PER_LOCATION if peers else 0
         return Status(
@@ -353,17 +367,18 @@ class Server:
             membership=self._membership.describe() if self._membership else None,
             draining=store.draining,
             blocks=blocks,
-            evicted_blocks=store.blocks.evicted,
-            promoted_blocks=moved.total() - moved[HOST],
-            demoted_blocks=moved[HOST],
+            evicted_blocks=store.evicted_blocks,
+            promoted_blocks=moves.promoted_blocks,
+            demoted_blocks=moves.demoted_blocks,
+            compacted_blocks=moves.compacted_blocks,
             leases=sum(len(holder.leases) for holder in holders),
             tiers=status.describe_tiers(store, self._budget),
             budget=status.describe_budget(self._budget, blocks, location_bytes),
-            tenants=describe_tenants(store.blocks, store.credits),
+            tenants=describe_tenants(store),
             contract_count=len(keyspaces),
             contracts=status.describe_contracts(keyspaces),
             holder_count=len(holders),
-            holders=status.describe_holders(holders),
+            holders=status.describe_holders(store, trio.current_time()),
             cold=self._cold.describe() if self._cold else None,
             resident_bytes=resident_bytes(),
             cgroup_limit_bytes=self._cgroup_limit_bytes,

@@ -40,7 +40,7 @@ class Membership:
         self.ownership.watch(self._announce)
         self._directory = open_directory(location)
         self._last_seen = last_seen
-        self._sweep = store.sweep
+        self._store = store
         self._errors = errors
         self._trouble: str | None = None
         self._changed = Signal()
@@ -83,8 +83,8 @@ class Membership:
             epoch=self.ownership.epoch,
             fenced=self.ownership.fenced,
             share=self.ownership.share,
-            dropping=self._sweep.pending,
-            dropped_blocks=self._sweep.dropped,
+            dropping=self._store.is_sweeping,
+            dropped_blocks=self._store.swept_blocks,
             directory=self._directory.location,
             directory_trouble=self._trouble,
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ DEFAULT_RETENTION_S = 60.0
 
 _MAX_FILE_BYTES = 4 << 20
 _MAX_SIZE_BYTES = 1 << 50
+_URL = re.compile(r"\s*(s3a?:|[a-z][a-z0-9+]+:[/\\])|.*://", re.IGNORECASE)  # or a mistyped one
 _keys_of: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
@@ -76,14 +78,19 @@ class Settings:
     acl: tuple[AclEntry, ...] = (AclEntry("default", "default", frozenset(Permission)),)
 
 
-def load(config: Path | None, **flags: Any) -> Settings:
-    """Raises ConfigError for settings that cannot work. A flag that is None was not given."""
+def load(config: Path | None, *, is_server: bool = True, **flags: Any) -> Settings:
+    """Raises ConfigError for settings that cannot work. A flag that is None was not given.
+
+    For a command that starts no server, only the cold tier's must work.
+    """
     settings = Settings() if config is None else _read(config)
     given = {name: value for name, value in flags.items() if value is not None}
     if "cold" in given:
         given["cold"] = dataclasses.replace(settings.cold, location=given["cold"])
     settings = dataclasses.replace(settings, **given)
-    _check(settings)
+    if is_server:
+        _check(settings)
+    _check_cold(settings.cold)
     return settings
 
 
@@ -114,7 +121,7 @@ def _read(path: Path) -> Settings:
         if isinstance(cold := table.get("cold"), str):
             cold = table["cold"] = {"location": cold}
         place = cold.get("location") if isinstance(cold, dict) else None
-        if isinstance(place, str) and "://" not in place:
+        if isinstance(place, str) and not _URL.match(place):
             table["cold"]["location"] = str(with_place(Path, place))
         return msgspec.convert(table, Settings, dec_hook=with_place)
     except OSError as error:
@@ -163,7 +170,6 @@ def _check(settings: Settings) -> None:
     if settings.name is not None:
         check_name(settings.name)
     _check_acl(settings)
-    _check_cold(settings.cold)
 
 
 def _check_cold(cold: ColdSettings) -> None:
@@ -171,7 +177,7 @@ def _check_cold(cold: ColdSettings) -> None:
     if location is None:
         return
     is_s3 = location.startswith("s3://")
-    if not is_s3 and (not location or "://" in location or location.startswith("s3:")):
+    if not is_s3 and (not location or _URL.match(location)):
         raise ConfigError(f"--cold takes s3://BUCKET/PREFIX or a directory, not {location!r:.80}")
     if cold.endpoint is not None and not is_s3:
         raise ConfigError("cold.endpoint is for S3; take it out, or give s3://BUCKET/PREFIX")
@@ -218,7 +224,8 @@ def _check_acl(settings: Settings) -> None:
                     f"{key} of {tenant!r} must be at least {format_size(MIN_ROOM_BYTES)}; "
                     "give a unit, as in 8GiB, or leave it out"
                 )
-        if rates.memory is not None and rates.guaranteed_memory > rates.memory:
-            raise ConfigError(f"guaranteed_memory of {tenant!r} is over its memory; lower it")
+        for key in ("guaranteed_memory", "kept_memory"):
+            if rates.memory is not None and (getattr(rates, key) or 0) > rates.memory:
+                raise ConfigError(f"{key} of {tenant!r} is over its memory; lower it")
         if rates.bytes_per_second == 0:
             raise ConfigError(f"bytes_per_second of {tenant!r} must be above 0, or left out")

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache.base.index import NO_ROWS, Rows
+from gpucache.store.allocator import Move
 from gpucache.store.blocks import Blocks
-from gpucache.store.leases import Lease
-from gpucache.store.promotion import Move
-from gpucache.store.segments import TierId
-from gpucache.store.slots import NO_ROWS, Rows
+from gpucache.store.leases.lease import Lease
+from gpucache.store.tenants import Tenant
+from gpucache.store.tiers.segments import TierId
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +30,28 @@ class TierAccounts:
     segments: int
 
 
-def count(blocks: Blocks, leases: Iterable[Lease], move: Move | None) -> dict[TierId, TierAccounts]:
+@dataclass(frozen=True, slots=True)
+class TenantAccounts:
+    """What one tenant holds now, and its quota and counters."""
+
+    host_bytes: int
+    gpu_bytes: int
+    leased_bytes: int
+    most_kept_bytes: int
+    tenant: Tenant
+
+
+def count_tiers(
+    blocks: Blocks, leases: Iterable[Lease], moves: Iterable[Move]
+) -> dict[TierId, TierAccounts]:
     """A slot is quarantined if an ended lease holds it, or a reader holds its dropped block."""
     slots = blocks.slots
     filling, overdue, read = [NO_ROWS], [NO_ROWS], [blocks.held_by_server]
     for lease in leases:
         (overdue if not lease.active else filling if lease.is_fill else read).append(lease.rows)
-    if move is not None:
-        filling.append(move.targets)
-        read.append(move.sources)
+    for move in moves:
+        filling.append(move.target_rows)
+        read.append(move.source_rows)
     held = np.concatenate(read)
     quarantined = np.unique(np.concatenate([*overdue, held[slots.keyspace[held] == 0]]))
     groups = (np.concatenate(filling), quarantined, quarantined[slots.keyspace[quarantined] != 0])
@@ -48,7 +62,7 @@ def _count_tier(
     blocks: Blocks, name: TierId, filling: Rows, quarantined: Rows, committed_in_quarantine: Rows
 ) -> TierAccounts:
     tier, slots = blocks.tiers[name], blocks.slots
-    slot_bytes = {key: each.pool.slot_bytes for key, each in tier.ready.items() if each.pool}
+    slot_bytes = {key: each.slot_bytes for key, each in tier.ready.items() if each.used}
 
     def size_of(rows: Rows) -> int:
         counts = slots.count_by_segment(rows)

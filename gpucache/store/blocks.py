@@ -2,21 +2,28 @@
 
 import contextlib
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.attributes import Attributes, are_set
+from gpucache.base.index import NO_ROWS, Index, Names, Rows
 from gpucache.contract import prefix_length
-from gpucache.store import eviction
-from gpucache.store.index import Index
+from gpucache.store.events import BlockEvent, Change, Events
 from gpucache.store.keyspaces import Keyspace, Keyspaces, keys_of
-from gpucache.store.segments import HOST, Segment, SlotPool, TierId, TierSize
-from gpucache.store.slots import NO_ROWS, Names, Rows, SegmentId, Slots
+from gpucache.store.slots import KEPT_ON_GPU, KEPT_ON_HOST, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
-from gpucache.store.tier import Tier
+from gpucache.store.tiers.inventory import OnChange
+from gpucache.store.tiers.segments import HOST, Segment, SlotPool, TierId, TierSize
+from gpucache.store.tiers.tier import Tier
 
+# A stamp is about the time of a use, less the block's place in its chain. Each use takes at least a
+# millisecond of them, and 63 bits last for years.
+_STAMPS_PER_USE = 1 << 20
+STAMPS_PER_S = 1000 * _STAMPS_PER_USE
 _LONG_CHAIN = 64
 _CHAINS_KEPT = 8
 
@@ -24,13 +31,15 @@ _CHAINS_KEPT = 8
 class Blocks:
     """The slots, the index and the tiers, which this class keeps consistent with each other.
 
-    MemoryStore, its background work and the server's segment and cold tier tasks call it, on the
-    trio thread. A block is visible from `publish` until `drop`. Its slot is free only when the
-    block is dropped and its last hold has ended, so dropping a block that is being read is safe.
-    Lack of room is not an error: `allocate` returns fewer slots.
+    Only the store's other parts call it, on the trio thread. A block is visible from `publish`
+    until `drop` or its expiry. Its slot is free only when the block is dropped and its last hold
+    has ended, so dropping a block that is being read is safe.
     """
 
-    def __init__(self, sizes: Mapping[TierId, TierSize], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, sizes: Mapping[TierId, TierSize], on_change: OnChange, unix_time: Callable[[], float]
+    ) -> None:
+        self.events = Events()
         self.slots = Slots(sum(size.max_blocks for size in sizes.values()))
         self.index = Index(self.slots.name)
         self.keyspaces = Keyspaces()
@@ -42,36 +51,49 @@ class Blocks:
         self.held_by_server = NO_ROWS
         self.gpu_suspended = False  # While it is true, blocks on a GPU are kept but not found.
         self.evicted_stamp = 0  # of the oldest block in the latest eviction
-        self._watchers: list[Callable[[Keyspace, bytes], None]] = []
+        self.latest_stamp = 0
+        self.next_expiry_ms: float = math.inf  # of any block that Cleanup is not about to scan
+        self._unix_time = unix_time
+        self._began_at: float | None = None
         self._recent_chains: dict[bytes, Rows] = {}  # by first name, oldest first
 
     @property
     def evicted(self) -> int:
         return sum(each.evicted_blocks for each in self.tenants.values())
 
-    def watch(self, watcher: Callable[[Keyspace, bytes], None]) -> None:
-        """Have `watcher` told the keys of all blocks that are published or dropped from now on."""
-        self._watchers.append(watcher)
+    def now_ms(self) -> int:
+        return int(self._unix_time() * 1000)
 
-    def listed(self, first_row: int, count: int) -> Iterator[tuple[Keyspace, bytes]]:
-        """The keys of the blocks in these rows, by keyspace."""
-        return self._by_keyspace(
-            first_row + np.flatnonzero(self.slots.keyspace[first_row : first_row + count])
-        )
+    def note_time(self, now: float) -> None:
+        self._began_at = now if self._began_at is None else self._began_at
+        self.latest_stamp = max(self.latest_stamp, int((now - self._began_at) * STAMPS_PER_S))
+
+    def next_stamp(self) -> int:
+        self.latest_stamp += _STAMPS_PER_USE
+        return self.latest_stamp
+
+    def slot_bytes(self, keyspace: Keyspace) -> int:
+        return max(keyspace.contract.block_bytes, self.tiers[HOST].size.least_slot_bytes)
+
+    def by_keyspace(self, rows: Rows) -> Iterator[tuple[Keyspace, bytes]]:
+        ids = self.slots.keyspace[rows]
+        for each in sorted(set(ids.tolist())):
+            yield self.keyspaces.by_id[each], keys_of(self.slots.name[rows[ids == each]])
 
     def stored_prefix(self, names: Names) -> Rows:
         """The rows of the names before the first that is missing."""
         # An engine looks a chain up and then gets it. Checking the rows that the lookup found is
         # faster than finding them again.
         rows = self._recent_chains.get(names[:1].tobytes(), NO_ROWS)[: len(names)]
-        if len(rows) == len(names) and not self.gpu_suspended and self.slots.contain(rows, names):
+        is_same = len(rows) == len(names) and self.slots.contain(rows, names)
+        if is_same and not self.gpu_suspended and not len(self.expired(rows)):
             return rows
         rows = self.find(names)
         return rows[: prefix_length(rows >= 0)]
 
     def find(self, names: Names) -> Rows:
         """The row of each name, or -1."""
-        rows = self.index.find(names)
+        rows = self.find_anywhere(names)
         if self.gpu_suspended:
             rows = np.where(self.ready_in(HOST, rows), rows, -1)
         if len(rows) >= _LONG_CHAIN and rows[0] >= 0:
@@ -79,6 +101,21 @@ class Blocks:
             if len(self._recent_chains) > _CHAINS_KEPT:
                 del self._recent_chains[next(iter(self._recent_chains))]
         return rows
+
+    def find_anywhere(self, names: Names) -> Rows:
+        """Like `find`, with the blocks of a suspended GPU. It drops those that have expired."""
+        rows = self.index.find(names)
+        if self.slots.has_attributes and len(expired := self.expired(rows[rows >= 0])):
+            self.drop(np.unique(expired), Change.EXPIRED)
+            rows[np.isin(rows, expired)] = -1
+        return rows
+
+    def expired(self, rows: Rows) -> Rows:
+        if not self.slots.has_attributes:
+            return NO_ROWS
+        expiries = self.slots.attributes["expires_ms"][rows]
+        expired: Rows = rows[(expiries > 0) & (expiries <= self.now_ms())]
+        return expired
 
     def segments(self) -> Iterator[Segment]:
         """All the segments that exist, including the retired ones."""
@@ -104,47 +141,6 @@ class Blocks:
             counts, host = self.slots.count_by_segment(rows), self.tiers[HOST].ready
             on_gpu = sum(count for segment, count in counts.items() if segment not in host)
         return {"host": len(rows) - on_gpu, "gpu": on_gpu}
-
-    def allocate(
-        self,
-        name: TierId,
-        keyspace: Keyspace,
-        count: int,
-        before: int | None,
-        now: float,
-        *,
-        may_wait: bool,
-    ) -> tuple[Rows, bool]:
-        """Hold up to `count` free slots, evicting blocks older than `before` unless it is None.
-
-        Also returns whether more room is on its way. Room is taken from other pools only if the
-        caller `may_wait`, because the server must first destroy and make segments for it.
-        """
-        tier = self.tiers[name]
-        pool = tier.pool(keyspace.tenant, keyspace.contract.block_bytes)
-        if pool.slot_bytes > tier.most_bytes(pool.tenant):
-            return NO_ROWS, False
-        if pool.tenant in tier.shares:
-            count = self._evict_for_quota(tier, pool, count, before)
-        while True:
-            tier.adopt(pool, count)
-            coming = tier.grow(pool, count - len(pool.free), now) if may_wait else 0
-            short = count - len(pool.free) - coming
-            if short <= 0 or before is None:
-                break
-            if not may_wait:
-                rows = eviction.oldest(self.slots, pool, short, before)
-            elif not (
-                tier.is_owed(pool, coming)
-                and len(rows := eviction.borrowed(self.slots, tier, pool, now))
-            ):
-                rows = eviction.victims(self.slots, tier, pool, short, before, now)
-            if not len(rows):
-                break
-            self.evict(rows)
-        rows = tier.take(pool, count)
-        self.hold(rows)
-        return rows, coming > 0
 
     def hold(self, rows: Rows) -> None:
         """Keep these slots from reuse. A row that is listed twice counts once, as in `unhold`."""
@@ -176,45 +172,72 @@ class Blocks:
         np.maximum.at(self.slots.stamp, rows, stamps)
         self._requeue(rows)
 
+    def touch_chain(self, stamp: int, rows: Rows) -> None:
+        """`rows` has the row of each of a chain's keys, or -1; `stamp` is for the first."""
+        positions = np.flatnonzero(rows >= 0)
+        self.touch(rows[positions], stamp - positions)
+
     def age(self, rows: Rows, stamp: int) -> None:
         """Make a chain's held blocks at least as old as `stamp`, and its tail the oldest."""
         stamps = stamp - np.arange(len(rows))
         np.minimum.at(self.slots.stamp, rows, stamps)
         for segment_id in self.slots.count_by_segment(rows):
-            if segment := self.segment(segment_id):
-                segment.stamp = min(segment.stamp, int(stamps[-1]))
+            if (segment := self.segment(segment_id)) and segment.pool:
+                segment.pool.note_price(-math.inf)
 
-    def publish(self, keyspace: Keyspace, names: Names, rows: Rows) -> None:
+    def keep(self, keyspace: Keyspace, rows: Rows) -> None:
+        """Exempt distinct blocks from eviction. None of them may be kept already."""
+        self.slots.kept[rows] = np.where(self.ready_in(HOST, rows), KEPT_ON_HOST, KEPT_ON_GPU)
+        self.slots.has_kept = True
+        self._count_kept(keyspace, len(rows))
+
+    def stop_keeping(self, rows: Rows) -> None:
+        rows = rows[self.slots.kept[rows] != 0]
+        for keyspace_id, count in Counter(self.slots.keyspace[rows].tolist()).items():
+            self._count_kept(self.keyspaces.by_id[keyspace_id], -count)
+        self.slots.kept[rows] = 0
+        self._requeue(rows)
+
+    def publish(
+        self, keyspace: Keyspace, names: Names, rows: Rows, attributes: Attributes | None
+    ) -> None:
         """Make held, filled slots visible. A name that is taken keeps the block that it has."""
+        if self.slots.has_attributes:
+            self.find_anywhere(names)  # An expired block must not win.
         won = self.index.add(names, rows) == rows
         self.slots.keyspace[rows[won]] = keyspace.id
+        if attributes is not None and are_set(attributes).any():
+            self.slots.has_attributes = True
+            self._set_attributes(rows[won], attributes[won])
         count, tenant = int(np.count_nonzero(won)), self.tenants[keyspace.tenant]
         keyspace.blocks += count
         tenant.stored_blocks += count
         tenant.written_bytes += count * keyspace.contract.block_bytes
-        for watcher in self._watchers:
-            watcher(keyspace, keys_of(names[won]))
+        if count and self.events.has_listeners:
+            self.events.tell(BlockEvent(Change.STORED, keyspace, keys_of(names[won])))
 
-    def drop(self, rows: Rows, *, evicted: bool = False) -> None:
+    def drop(self, rows: Rows, why: Change = Change.REMOVED) -> None:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
         self.index.remove(rows)
-        for watcher in self._watchers:
-            for keyspace, keys in self._by_keyspace(rows):
-                watcher(keyspace, keys)
+        self._tell(why, rows)
+        if self.slots.has_kept:
+            self.stop_keeping(rows)
         for keyspace_id, count in Counter(self.slots.keyspace[rows].tolist()).items():
             keyspace = self.keyspaces.by_id[keyspace_id]
             keyspace.blocks -= count
-            if evicted and not keyspace.flushed:
+            if why is Change.EVICTED and not keyspace.flushed:
                 self.tenants[keyspace.tenant].evicted_blocks += count
+            elif why is Change.EXPIRED and not keyspace.flushed:
+                self.tenants[keyspace.tenant].expired_blocks += count
         self.slots.keyspace[rows] = 0
         self._free_unused(rows)
 
     def evict(self, rows: Rows) -> None:
         if len(rows):
             self.evicted_stamp = int(self.slots.stamp[rows].min())
-        self.drop(rows, evicted=True)
+            self.drop(rows, Change.EVICTED)
 
-    def relocate(self, sources: Rows, targets: Rows) -> None:
+    def relocate(self, sources: Rows, targets: Rows, to: TierId) -> None:
         """Record that the blocks in `sources` were copied to `targets`. The caller holds both."""
         slots = self.slots
         self.index.remove(sources)
@@ -222,29 +245,32 @@ class Blocks:
         for column in (slots.stamp, slots.keyspace):
             column[targets] = column[sources]
         slots.keyspace[sources] = 0
+        if slots.has_attributes:
+            self._set_attributes(targets, slots.attributes[sources])
+        if slots.has_kept:
+            kind = KEPT_ON_HOST if to == HOST else KEPT_ON_GPU
+            slots.kept[targets] = (slots.kept[sources] != 0) * kind
+            slots.kept[sources] = 0
+        self._tell(Change.MOVED, targets)
 
     def retire(self, segment: Segment, now: float) -> None:
         """Drop the segment's blocks, and never use its slots again."""
         self.drop(segment.rows[self.slots.keyspace[segment.rows] != 0])
         self.tiers[segment.tier].retire(segment, now)
 
-    def _by_keyspace(self, rows: Rows) -> Iterator[tuple[Keyspace, bytes]]:
-        ids = self.slots.keyspace[rows]
-        for each in sorted(set(ids.tolist())):
-            yield self.keyspaces.by_id[each], keys_of(self.slots.name[rows[ids == each]])
+    def _tell(self, change: Change, rows: Rows) -> None:
+        if self.events.has_listeners:
+            for keyspace, keys in self.by_keyspace(rows):
+                self.events.tell(BlockEvent(change, keyspace, keys))
 
-    def _evict_for_quota(self, tier: Tier, pool: SlotPool, count: int, before: int | None) -> int:
-        """Evict the tenant's blocks until `count` more fit its quota. Returns how many do."""
-        tenant = pool.tenant
-        # After a quota is lowered, Cleanup evicts the excess, so that no single put has to.
-        most_bytes = max(tier.most_bytes(tenant), tier.taken_bytes(tenant))
-        while (left_bytes := most_bytes - tier.taken_bytes(tenant)) < count * pool.slot_bytes:
-            excess_bytes = 0 if before is None else count * pool.slot_bytes - left_bytes
-            rows = eviction.tenants_oldest(self.slots, tier, tenant, excess_bytes, before or 0)
-            if not len(rows):
-                return left_bytes // pool.slot_bytes
-            self.evict(rows)
-        return count
+    def _count_kept(self, keyspace: Keyspace, count: int) -> None:
+        keyspace.kept_blocks += count
+        self.tenants[keyspace.tenant].kept_bytes += count * self.slot_bytes(keyspace)
+
+    def _set_attributes(self, rows: Rows, attributes: Attributes) -> None:
+        self.slots.attributes[rows] = attributes
+        if len(expiries := attributes["expires_ms"][attributes["expires_ms"] > 0]):
+            self.next_expiry_ms = min(self.next_expiry_ms, int(expiries.min()))
 
     def _requeue(self, rows: Rows) -> None:
         """Add these blocks to their pools' eviction queues, if they are old enough.
@@ -270,6 +296,8 @@ class Blocks:
         rows = rows[(slots.holds[rows] == 0) & (slots.keyspace[rows] == 0)]
         if not len(rows):
             return
+        if slots.has_attributes:  # A pin may still have needed them until now.
+            slots.attributes[rows] = 0
         rows = slots.in_address_order(rows)
         rows = rows[np.append(True, rows[1:] != rows[:-1])]
         start = 0

@@ -1,15 +1,18 @@
 """Keyspaces, which keep equal keys of different tenants and contracts apart. Trio thread."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache.base.index import Names
 from gpucache.contract import KEY_BYTES, EngineBlockContract
-from gpucache.store.slots import NAME, Names
+from gpucache.store.slots import NAME
 
 MAX_KEYSPACES_PER_TENANT = 1024
+MAX_SIBLINGS = 64
 _MAX_ID = (1 << 32) - 1  # An id takes four bytes of a name, and 0 means no keyspace.
 
 
@@ -21,6 +24,7 @@ class Keyspace:
     tenant: str
     contract: EngineBlockContract
     blocks: int = 0
+    kept_blocks: int = 0
     asked_blocks: int = 0
     found_blocks: int = 0
     flushed: bool = False  # Its blocks cannot be found, but keep their slots until Cleanup runs.
@@ -106,8 +110,25 @@ class Keyspaces:
         self._flushed = [each for each in self._flushed if each.blocks]
         return [each.id for each in self._flushed]
 
-    def least_recent(self, tenant: str) -> Keyspace:
-        return next(iter(self._by_tenant[tenant].values()))
+    def least_recent(self, tenant: str) -> Keyspace | None:
+        """The one that the tenant used longest ago, of those that have no kept block."""
+        return next((e for e in self._by_tenant[tenant].values() if not e.kept_blocks), None)
+
+    def count(self, tenant: str) -> int:
+        return len(self._by_tenant[tenant])
+
+    def siblings(self, keyspace: Keyspace) -> list[Keyspace]:
+        """The tenant's other ranks and cache groups of the same weights that were used last."""
+        own = keyspace.contract
+        family = (own.namespace, own.model, own.revision)
+        found = (
+            each
+            for kind, each in reversed(self._by_tenant[keyspace.tenant].items())
+            if each.blocks
+            and each is not keyspace
+            and (kind.namespace, kind.model, kind.revision) == family
+        )
+        return list(itertools.islice(found, MAX_SIBLINGS))
 
     def _unused_id(self) -> int:
         while True:

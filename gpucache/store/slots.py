@@ -1,20 +1,28 @@
 """The state of each slot, in columns, so that no block costs a Python object. Trio thread."""
 
 from collections import Counter
-from typing import NewType
+from typing import NamedTuple, NewType
 
 import numpy as np
 import numpy.ma  # Otherwise the first np.unique would import it while requests wait.
 from numpy.typing import NDArray
 
+from gpucache.base.attributes import ATTRIBUTES, Attributes
+from gpucache.base.index import Names, Rows, RowStack
 from gpucache.contract import KEY_BYTES
 
 SegmentId = NewType("SegmentId", int)
-Rows = NDArray[np.int64]
-Names = NDArray[np.void]
-
-NO_ROWS: Rows = np.empty(0, np.int64)
 NAME = np.dtype(f"V{4 + KEY_BYTES}")  # a keyspace's id, then a key
+# A kept block is never evicted, but one on a GPU may be demoted like any other.
+KEPT_ON_HOST, KEPT_ON_GPU = 1, 2
+
+
+class Placement(NamedTuple):
+    """Where some blocks of one size lie."""
+
+    segments: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    block_bytes: int
 
 
 class Slots:
@@ -31,6 +39,10 @@ class Slots:
         self.holds = np.zeros(capacity, np.int32)
         self.keyspace = np.zeros(capacity, np.uint32)  # 0 unless it has a committed block
         self.name: Names = np.zeros(capacity, NAME)
+        # These two are zero in a free slot, and take no memory until a block has either.
+        self.attributes: Attributes = np.zeros(capacity, ATTRIBUTES)
+        self.kept = np.zeros(capacity, np.uint8)
+        self.has_attributes = self.has_kept = False
         self._unused = RowStack()
         self._fresh = 0
 
@@ -55,7 +67,10 @@ class Slots:
 
     def evictable(self, rows: Rows) -> NDArray[np.bool_]:
         evictable: NDArray[np.bool_] = (self.keyspace[rows] != 0) & (self.holds[rows] == 0)
-        return evictable
+        return evictable & (self.kept[rows] != KEPT_ON_HOST) if self.has_kept else evictable
+
+    def placement(self, rows: Rows, block_bytes: int) -> Placement:
+        return Placement(self.segment[rows], self.offset[rows], block_bytes)
 
     def contain(self, rows: Rows, names: Names) -> bool:
         """Whether these rows hold exactly these committed blocks."""
@@ -72,26 +87,3 @@ def selector_of(rows: Rows) -> Rows | slice:
     """`rows` as a slice if they are consecutive, since indexing by a slice is much faster."""
     is_run = len(rows) and (np.diff(rows) == 1).all()
     return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows
-
-
-class RowStack:
-    """A stack of rows in one growing array. Its owner uses it on the trio thread."""
-
-    def __init__(self) -> None:
-        self._rows = NO_ROWS
-        self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def push(self, rows: Rows) -> None:
-        end = self._count + len(rows)
-        if end > len(self._rows):
-            self._rows = np.resize(self._rows[: self._count], max(end, 2 * self._count))
-        self._rows[self._count : end] = rows
-        self._count = end
-
-    def pop(self, most: int) -> Rows:
-        start = max(0, self._count - most)
-        rows, self._count = self._rows[start : self._count].copy(), start
-        return rows

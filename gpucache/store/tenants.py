@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from gpucache.store.keyspaces import Keyspace
-from gpucache.store.segments import Share
+from gpucache.store.tiers.segments import Share
 
 _MISSES_REMEMBERED = 1024
 
@@ -22,6 +22,13 @@ class Quota:
     guaranteed_bytes: int = 0
     leased_bytes: int | None = None
     quarantined_bytes: int | None = None
+    kept_bytes: int | None = None  # None leaves it a share of its room.
+    ttl_ms: int = 0  # for a put that gives none
+
+    @property
+    def promised_bytes(self) -> int:
+        """The host memory that no other tenant can count on."""
+        return max(self.guaranteed_bytes, self.kept_bytes or 0)
 
     def share(self, room_bytes: int, host_bytes: int) -> Share:
         """The tenant's share of a tier that has `room_bytes`."""
@@ -45,17 +52,20 @@ class Miss(StrEnum):
 class Tenant:
     """One tenant's quota and counters, which Blocks and MemoryStore update on the trio thread.
 
-    Every counter but `quarantined_bytes` only rises. The tenant also remembers where its recent
+    Every counter but the first two only rises. The tenant also remembers where its recent
     lookups first missed, so that the get that follows a lookup does not count the same misses
     again.
     """
 
     quota: Quota = Quota()
     quarantined_bytes: int = 0  # the bytes of expired leases that may still be touched
+    kept_bytes: int = 0
     hit_blocks: Counter[str] = field(default_factory=Counter)  # by tier
     missed_blocks: Counter[Miss] = field(default_factory=Counter)
     stored_blocks: int = 0
     evicted_blocks: int = 0
+    expired_blocks: int = 0
+    erased_blocks: int = 0
     flushed_blocks: int = 0
     read_bytes: int = 0
     written_bytes: int = 0

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from gpucache.cold import backlog, fingerprint_index, reclaim
 from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog, Pack, TombstoneRecord
 from gpucache.cold.format import Tombstone, new_name
-from gpucache.store.keyspaces import Keyspace
+from gpucache.store.types import Keyspace
 from tests.support.blocks import chain, contract_of
 
 SCOPE = bytes(16)

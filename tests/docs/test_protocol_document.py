@@ -15,8 +15,8 @@ from gpucache.server.connections import acceptor, control, lanes
 from gpucache.server.requests import replies
 from gpucache.server.requests.tickets import MAX_TICKETS_PER_OWNER
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store.holders import MAX_HOLDERS_PER_TENANT
 from gpucache.store.keyspaces import MAX_KEYSPACES_PER_TENANT
+from gpucache.store.leases.holders import MAX_HOLDERS_PER_TENANT
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import frames, messages
 from tests.support.manual import text_of

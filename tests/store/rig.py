@@ -4,9 +4,8 @@ import functools
 import hashlib
 
 from gpucache.memory.budget import max_blocks
-from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierId, TierSize
+from gpucache.store.types import Credit, LeaseLimits, TierId, TierSize
 from tests.support.blocks import contract_of
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -28,7 +27,7 @@ class Rig:
         if gpu:
             sizes[GPU] = TierSize(gpu, max_blocks(gpu), 2 * MIB)
         self.store = MemoryStore(sizes, LeaseLimits(TTL_S, lease_bytes, holder, tenant))
-        self.host = self.store.blocks.tiers[HOST]
+        self.host = self.store._blocks.tiers[HOST]
         self.now = 0.0
         self.segments_made = 0
         self.settle()
@@ -39,7 +38,7 @@ class Rig:
 
     def step(self):
         """Make or destroy one segment. Returns whether there was one."""
-        for tier in self.store.blocks.tiers.values():
+        for tier in self.store._blocks.tiers.values():
             if disposable := tier.disposable():
                 tier.destroyed(disposable[0])
                 return True
@@ -56,8 +55,8 @@ class Rig:
     def move_all(self):
         """Promote and demote until there is nothing left to do."""
         for _ in range(10_000):
-            if move := self.store.promotions.plan(self.now):
-                self.store.promotions.finish(move, copied=True)
+            if move := self.store.moves.plan(self.now):
+                self.store.moves.finish(move, copied=True)
             elif not self.step():
                 return
         raise AssertionError("blocks move for ever")
@@ -98,7 +97,7 @@ class Rig:
         return len(lease.rows)
 
     def stored(self, chain, size=4 * KIB, tenant="t"):
-        return self.store.contains(tenant, [contract(size)], chain).tolist()
+        return self.store.contents.contains(tenant, [contract(size)], chain).tolist()
 
     def accounts(self, tier=HOST):
         return self.store.accounts()[tier]

@@ -9,7 +9,7 @@ import pytest
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, max_blocks
 from gpucache.store import keyspaces
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierSize
+from gpucache.store.types import TierSize
 from tests.store.rig import HOST, KIB, MIB, Rig, contract, keys
 
 
@@ -25,7 +25,7 @@ def test_tiny_blocks_are_bounded_by_the_index_limit():
     rig, limit = Rig(64 * MIB), max_blocks(64 * MIB)
     for name in range(limit // 8192 + 2):
         assert rig.put(keys(name, 8192), 1) == 8192
-    assert len(rig.store.blocks.index) == limit
+    assert len(rig.store.contents) == limit
 
 
 def test_the_budget_for_the_index_is_an_upper_bound(traced):
@@ -39,7 +39,7 @@ def test_the_budget_for_the_index_is_an_upper_bound(traced):
     for name in range(5 * blocks // 512):
         rig.put(keys(name, 512), 1, "t" if name < blocks // 512 else "u")
         most = max(most, tracemalloc.get_traced_memory()[0] - before)
-    assert len(rig.store.blocks.index) == blocks
+    assert len(rig.store.contents) == blocks
     assert 100 < most / blocks <= INDEX_BYTES_PER_BLOCK
 
 
@@ -59,7 +59,7 @@ def test_a_put_into_a_full_store_does_not_look_at_every_block(monkeypatch, pinne
     rig.put(keys("all", blocks))
     rig.pin(keys("all", int(pinned * blocks)))
     rig.put(keys("first", 4), tenant=tenant)
-    slots, looked_at = rig.store.blocks.slots, []
+    slots, looked_at = rig.store._blocks.slots, []
 
     class Watched(type(slots.holds)):
         def __getitem__(self, rows):
@@ -81,8 +81,8 @@ def test_a_tenants_keyspaces_are_bounded_and_the_least_recent_is_evicted():
     assert rig.get(keys("a", 1), 2) == 0  # asking for one more evicts nothing
     assert rig.get(keys("a", 1), 1) == 1
     assert rig.put(keys("a", 1), 2) == 1
-    assert len(list(rig.store.blocks.keyspaces)) == limit + 1
-    assert rig.store.blocks.evicted == 1
+    assert len(list(rig.store._blocks.keyspaces)) == limit + 1
+    assert rig.store.evicted_blocks == 1
     assert rig.stored(keys("a", 1), 1) == rig.stored(keys("a", 1), 1, "other") == [True]
 
 
@@ -101,5 +101,5 @@ def test_keyspace_ids_wrap_around_without_meeting_one_in_use(monkeypatch):
     rig.put(keys("a", 1))
     for size in range(1, 20):
         assert rig.stored(keys("a", 1), size) == [False]
-        assert all(0 < keyspace.id <= 4 for keyspace in rig.store.blocks.keyspaces)
+        assert all(0 < keyspace.id <= 4 for keyspace in rig.store._blocks.keyspaces)
     assert rig.stored(keys("a", 1)) == [True]

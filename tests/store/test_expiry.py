@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpucache.store.leases import LONGEST_LEASE_S, SLOWEST_BYTES_PER_S
+from gpucache.store.leases.lease import LONGEST_LEASE_S, SLOWEST_BYTES_PER_S
 from tests.store.rig import GIB, KIB, MIB, TTL_S, Rig, keys
 
 

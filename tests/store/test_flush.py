@@ -1,5 +1,5 @@
 from gpucache.store import cleanup
-from gpucache.store.keyspaces import Selection
+from gpucache.store.types import Selection
 from tests.store.rig import KIB, MIB, Rig, keys
 
 
@@ -10,10 +10,10 @@ def test_flushed_blocks_miss_at_once_and_their_room_comes_back_in_small_steps():
     assert rig.store.flush(Selection("t")) == count
     assert rig.get(keys("a", count)) == 0
     assert rig.put(keys("a", 7)) == 7
-    left = [len(rig.store.blocks.index) for _ in iter(rig.store.cleanup.step, False)]
+    left = [len(rig.store.contents) for _ in iter(rig.store.clean_up, False)]
     assert left == [12 + each * cleanup.BLOCKS_PER_STEP for each in (2, 1, 0)]
     assert (rig.get(keys("a", count)), rig.get(keys("a", 5), tenant="u")) == (7, 5)
-    assert rig.store.blocks.evicted == 0
+    assert rig.store.evicted_blocks == 0
 
 
 def test_a_fill_under_way_stores_nothing_and_a_pin_keeps_its_slots():
@@ -21,7 +21,7 @@ def test_a_fill_under_way_stores_nothing_and_a_pin_keeps_its_slots():
     rig.put(keys("a", 4))
     pin, fill = rig.pin(keys("a", 4)), rig.reserve(keys("b", 4))
     rig.store.flush(Selection())
-    while rig.store.cleanup.step():
+    while rig.store.clean_up():
         pass
     assert rig.commit(fill) == 0
     assert not any(rig.stored(keys("b", 4)))
@@ -35,10 +35,10 @@ def test_a_block_that_is_promoted_during_a_flush_is_freed_too(monkeypatch):
     rig = Rig(64 * MIB, 8 * MIB)
     rig.put(keys("a", 4), MIB)
     rig.get(keys("a", 4), MIB)
-    move = rig.store.promotions.plan(rig.now)
+    move = rig.store.moves.plan(rig.now)
     rig.store.flush(Selection())
-    rig.store.cleanup.step()
-    rig.store.promotions.finish(move, copied=True)
-    while rig.store.cleanup.step():
+    rig.store.clean_up()
+    rig.store.moves.finish(move, copied=True)
+    while rig.store.clean_up():
         pass
     assert [each.live_bytes for each in rig.store.accounts().values()] == [0, 0]

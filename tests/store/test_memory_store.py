@@ -4,7 +4,7 @@ import pytest
 
 from gpucache.errors import Cause, Fault
 from gpucache.store import holders
-from gpucache.store.leases import Credit
+from gpucache.store.types import Credit
 from tests.store.rig import KIB, MIB, TTL_S, Rig, contract, keys
 
 BLOCK = 4 * KIB
@@ -35,7 +35,9 @@ def test_a_hit_is_a_prefix_under_an_equal_contract(rig):
     rig.put(A)
     rig.store.invalidate("t", contract(BLOCK), keys("a", 1, 2))
     assert rig.get(A) == 2
-    assert not rig.store.contains("t", [contract(BLOCK), contract(BLOCK, revision="r2")], A).any()
+    assert not rig.store.contents.contains(
+        "t", [contract(BLOCK), contract(BLOCK, revision="r2")], A
+    ).any()
 
 
 def test_only_blocks_that_crossed_their_lane_are_committed(rig):

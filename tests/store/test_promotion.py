@@ -6,7 +6,7 @@ from tests.store.rig import GPU, HOST, KIB, MIB, Rig, contract, keys
 
 
 def on_gpu(rig, chain, size=MIB, tenant="t"):
-    blocks = rig.store.blocks
+    blocks = rig.store._blocks
     rows = blocks.index.find(blocks.keyspaces.use(tenant, contract(size)).names(chain))
     return ((rows >= 0) & blocks.ready_in(GPU, rows)).tolist()
 
@@ -33,7 +33,7 @@ def test_a_chain_longer_than_the_gpu_tier_has_its_head_promoted_once():
     for _ in range(3):
         assert read(rig, keys("a", 40)) == 40
     assert on_gpu(rig, keys("a", 40)) == [True] * 16 + [False] * 24
-    assert rig.store.promotions.moved == {GPU: 16}
+    assert rig.store.moves.moved == {GPU: 16}
 
 
 def test_two_full_tiers_swap_blocks_and_evict_at_most_one_batch():
@@ -45,7 +45,7 @@ def test_two_full_tiers_swap_blocks_and_evict_at_most_one_batch():
     for name in [4, 3, 2, 1, 0] * 3:
         count = read(rig, keys(name, 16))
         assert sum(on_gpu(rig, keys(name, 16))) == count
-    assert rig.store.blocks.evicted <= 4
+    assert rig.store.evicted_blocks <= 4
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -59,17 +59,17 @@ def test_moves_end_and_lose_nothing_while_the_host_has_room(seed):
         for chain in choose.sample(chains, 3):
             assert rig.get(*chain) == 3
         rig.move_all()
-    assert rig.store.blocks.evicted == 0
-    assert min(rig.store.promotions.moved.values()) > 50
+    assert rig.store.evicted_blocks == 0
+    assert min(rig.store.moves.moved.values()) > 50
 
 
 def test_a_block_that_is_invalidated_during_its_promotion_stays_gone():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    move = rig.store.promotions.plan(rig.now)
+    move = rig.store.moves.plan(rig.now)
     rig.store.invalidate("t", contract(MIB), keys("a", 1))
-    rig.store.promotions.finish(move, copied=True)
+    rig.store.moves.finish(move, copied=True)
     assert rig.stored(keys("a", 2), MIB) == [False, True]
     assert rig.accounts(HOST).free_bytes == 64 * MIB
 
@@ -78,8 +78,8 @@ def test_a_failed_copy_leaves_the_block_where_it_was():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    rig.store.promotions.finish(rig.store.promotions.plan(rig.now), copied=False)
-    assert rig.store.promotions.plan(rig.now) is None
+    rig.store.moves.finish(rig.store.moves.plan(rig.now), copied=False)
+    assert rig.store.moves.plan(rig.now) is None
     assert (rig.accounts(HOST).blocks, rig.accounts(GPU).free_bytes) == (2, 16 * MIB)
 
 
@@ -87,9 +87,9 @@ def test_a_block_is_not_promoted_into_a_segment_that_was_retired_meanwhile():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    move, stuck = rig.store.promotions.plan(rig.now), rig.holder(name="stuck")
-    for segment in rig.store.blocks.tiers[GPU].ready.values():
+    move, stuck = rig.store.moves.plan(rig.now), rig.holder(name="stuck")
+    for segment in rig.store._blocks.tiers[GPU].ready.values():
         segment.importers.add(stuck.name)
     rig.store.cut_off(stuck, rig.now)
-    rig.store.promotions.finish(move, copied=True)
+    rig.store.moves.finish(move, copied=True)
     assert rig.accounts(HOST).blocks == 2

@@ -2,7 +2,7 @@ import pytest
 
 from gpucache.errors import Cause, ConfigError
 from gpucache.store import cleanup
-from gpucache.store.tenants import Miss, Quota
+from gpucache.store.types import Miss, Quota
 from tests.store.rig import GPU, KIB, MIB, TTL_S, Rig, keys
 
 ROOM = 4 * MIB  # 1024 blocks, in 32 segments
@@ -82,7 +82,7 @@ def test_room_that_was_cleared_for_a_guarantee_does_not_go_back_to_the_flood():
 
 def test_the_gpu_tier_is_shared_out_like_the_host_tier():
     rig = rig_with(16 * MIB, 64 * MIB, t=Quota(32 * MIB, 16 * MIB))
-    gpu = rig.store.blocks.tiers[GPU]
+    gpu = rig.store._blocks.tiers[GPU]
 
     def read(tenant):
         rig.put(keys("a", 20), MIB, tenant)
@@ -99,8 +99,8 @@ def test_a_lowered_quota_is_met_in_small_steps_and_not_by_the_next_put(monkeypat
     rig = rig_with()
     rig.put(keys("a", 1000))
     rig.store.set_quotas({"t": Quota(MIB)})
-    assert rig.put(keys("b", 6)) == rig.store.blocks.evicted == 6
-    assert sum(1 for _ in iter(rig.store.cleanup.step, False)) == 8
+    assert rig.put(keys("b", 6)) == rig.store.evicted_blocks == 6
+    assert sum(1 for _ in iter(rig.store.clean_up, False)) == 8
     assert rig.stored(keys("a", 1000)) == [True] * 250 + [False] * 750
 
 
@@ -138,7 +138,7 @@ def test_a_block_is_one_hit_or_one_miss_however_the_engine_asks(looks_up, gets):
         rig.stored(keys("a", 10))
     rig.get(keys("a", gets))
     rig.get(keys("a", 3), 8 * KIB)
-    tenant = rig.store.blocks.tenants["t"]
+    tenant = rig.store._blocks.tenants["t"]
     assert +tenant.hit_blocks == {"host": 6}
     assert tenant.missed_blocks == {Miss.KEY: 4, Miss.CONTRACT: 3}
     assert tenant.read_bytes == tenant.written_bytes == 6 * 4 * KIB

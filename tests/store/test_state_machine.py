@@ -41,7 +41,7 @@ class StoreMachine(ServerEvents):
             self.die(client)
         if self.move:
             self.move_blocks()
-        while self.store.cleanup.step():
+        while self.store.clean_up():
             pass
         assert not list(self.flushed_places())
         for tier in self.tiers:

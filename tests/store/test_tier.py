@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 from gpucache.errors import Cause
-from gpucache.store.segments import HOST
-from gpucache.store.tier import UNMAP_WAIT_S
+from gpucache.store.types import HOST, UNMAP_WAIT_S
 from tests.store.rig import GIB, KIB, MIB, Rig, keys
 
 _names = itertools.count()
@@ -21,7 +20,7 @@ def flood(rig, total_bytes, size, tenant="t", chain_bytes=32 * MIB):
 def bytes_in_blocks(rig, size=None, tenant=None):
     return sum(
         keyspace.blocks * keyspace.contract.block_bytes
-        for keyspace in rig.store.blocks.keyspaces
+        for keyspace in rig.store._blocks.keyspaces
         if size in (None, keyspace.contract.block_bytes) and tenant in (None, keyspace.tenant)
     )
 
@@ -129,7 +128,7 @@ def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_late_one_costs
 @pytest.mark.parametrize("lent", [1, 578 * MIB, 834 * MIB])
 def test_all_the_room_is_made_again_once_what_was_lent_is_back(lent):
     rig = Rig(834 * MIB)
-    blocks = rig.store.blocks
+    blocks = rig.store._blocks
     tier = blocks.tiers[HOST]
     tier.lend(lent)
     while tier.overdrawn_bytes:

@@ -30,8 +30,9 @@ from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.replies import ReplyCache
 from gpucache.store.blocks import Blocks
 from gpucache.store.keyspaces import Keyspaces
-from gpucache.store.leases import CopyState, Credit
+from gpucache.store.leases.lease import CopyState
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Credit
 from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.workload import CONTRACTS
 

@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 
 from gpucache.base.sizes import format_size
-from gpucache.store.hit_curve import HitCurve, hit_curve
+from gpucache.measuring.hit_curve import HitCurve, hit_curve
 
 _DOUBLINGS = 10
 _SHARES_OF_BEST = (0.5, 0.8, 0.9, 0.99)

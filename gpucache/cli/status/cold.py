@@ -10,7 +10,7 @@ _UNREADABLE = {
     "unknown_key": "need a key that this shard's key file lacks; copy the newest file here",
     "unknown_version": "are in a later release's format",
     "other_identity": "are of tenants or contracts that this shard does not know",
-    "corrupt": "are damaged",
+    "corrupt": "are damaged; run gpucache cold repair",
 }
 
 
@@ -30,6 +30,12 @@ def lines(cold: ColdStatus) -> Iterator[tuple[str, str]]:
         yield line, ""
     if cold.trouble:
         yield f"  Now: {cold.trouble}", "red"
+    for path in cold.damaged:
+        yield f"  {path} is damaged", "red"
+    if cold.warning:
+        yield f"  Warning: {cold.warning}", "yellow"
+    if cold.flushed_packs:
+        yield f"  {cold.flushed_packs:,} flushed or erased packs are yet to be deleted", "yellow"
     for why, count in cold.unreadable.items():
         yield f"  {count:,} objects {_UNREADABLE.get(why, why)}", "yellow"
     for stage, causes in cold.errors.items():

@@ -97,7 +97,9 @@ def _memory(report: Status) -> Iterator[RenderableType]:
         f"Budget: blocks {format_size(budget.host_bytes)}, "
         f"index {format_size(budget.index_bytes)} of {format_size(budget.index_limit_bytes)}, "
         f"staging {format_size(budget.staging_bytes)} of "
-        f"{format_size(budget.staging_limit_bytes)}, carriers {format_size(budget.carrier_bytes)}; "
+        f"{format_size(budget.staging_limit_bytes)}, carriers {format_size(budget.carrier_bytes)}, "
+        f"requests {format_size(budget.request_bytes)} of "
+        f"{format_size(budget.request_limit_bytes)}; "
         f"{format_size(budget.headroom_at_start_bytes)} was free at the start"
     )
     limit = report.cgroup_limit_bytes
@@ -169,7 +171,8 @@ def _holders(report: Status) -> Iterator[RenderableType]:
     shown = "" if len(holders) == report.holder_count else f" of the first {len(holders)}"
     yield text(f"Clients: {report.holder_count:,} with this one; {attached}{shown} attached")
     for holder in holders:
-        name, credit = holder.name, format_size(holder.credit_bytes)
+        name = f"{holder.name} (process {holder.pid})" if holder.pid else holder.name
+        credit = format_size(holder.credit_bytes)
         if holder.cut_off:
             yield text(f"  {name} is cut off; what it mapped returns when it unmaps or dies")
         elif holder.expired_leases:
@@ -177,6 +180,12 @@ def _holders(report: Status) -> Iterator[RenderableType]:
                 f"  {name} is stuck: it holds {credit}, and {holder.expired_leases} of its "
                 f"{holder.leases} leases have expired. End its process, or give its name to "
                 "gpucache cluster drain --cut-off",
+                "red",
+            )
+        elif holder.overdue_bytes:
+            yield text(
+                f"  {name} is stuck: it does not unmap {format_size(holder.overdue_bytes)}, so no "
+                "memory that it maps can pass to others. Let its process run, or end it",
                 "red",
             )
         elif holder.leases:

@@ -15,6 +15,9 @@ def section(report: Status) -> Iterator[RenderableType]:
         rows = ([name, *_figures(each)] for name, each in tenants.items())
         yield table(["tenant"], ["held", "guaranteed", "quota", "asked", "hit", "evicted"], rows)
     for name, each in tenants.items():
+        if each.kept_bytes:
+            sizes = map(format_size, (each.kept_bytes, each.kept_limit_bytes))
+            yield text("{} keeps {} of the {} that it may".format(name, *sizes))
         if each.quarantine_is_full:
             yield text(f"{name} is over its quarantined_memory, so it is served by lane", "yellow")
 

@@ -3,8 +3,6 @@
 import contextlib
 import errno
 import os
-import re
-import secrets
 import shutil
 import stat
 import threading
@@ -12,14 +10,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpucache.base.files import sync_directory
+from gpucache.base.files import UNFINISHED, make_directory, write_atomically
 from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import SETTLE_S, Kind
 from gpucache.cold.stores.interface import Listed, Listing, Read
 from gpucache.errors import ConfigError
 
-_UNFINISHED = re.compile(r"\.gpucache-[0-9a-f]{32}")
-_STEP_BYTES = 4 << 20  # A write checks its deadline after each step.
 _TROUBLES = {
     errno.ENOENT: Trouble.MISSING,
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], Trouble.FULL),
@@ -33,19 +29,19 @@ class Directory:
     Without a limit, it takes half of the space that is available to it. Only payloads are refused
     at the limit, because a tombstone must always be written.
 
-    A put writes a hidden file and renames it, so a failure or a crash never leaves a partial
-    object. It does not use `write_atomically`, because it checks its deadline as it writes, and
-    `list` must recognise the hidden files. A call to a disk that hangs can outlast its deadline.
+    A failure or a crash never leaves a partial object. A call to a disk that hangs can outlast its
+    deadline.
     """
 
     def __init__(self, path: str, limit_bytes: int | None) -> None:
         self.limit_bytes = limit_bytes
+        self.warning: str | None = None
         self._root = Path(path).absolute()
         self._lock = threading.Lock()
         self._used_bytes: dict[str, int] = {}  # by folder, once it has been listed
         self._writing_bytes = 0
         try:
-            self._root.mkdir(0o700, parents=True, exist_ok=True)
+            make_directory(self._root, 0o700)
         except OSError as error:
             raise ConfigError(
                 f"cannot use the cold directory {self._root}: {error.strerror}; give another --cold"
@@ -53,18 +49,9 @@ class Directory:
 
     def put(self, path: str, data: bytes | memoryview, until: float) -> None:
         target = self._root / path
-        unfinished = target.with_name(f".gpucache-{secrets.token_hex(16)}")
         with _translated(path, until), self._reserving(target.parent.name, len(data), until):
-            if not target.parent.is_dir():
-                target.parent.mkdir(0o700, exist_ok=True)
-                sync_directory(self._root)
-            try:
-                _write(unfinished, memoryview(data), until)
-                os.rename(unfinished, target)
-            except BaseException:
-                unfinished.unlink(missing_ok=True)
-                raise
-            sync_directory(target.parent)
+            self._check_root()
+            write_atomically(target, data, inherit_owner=False, check=lambda: _check(until))
 
     def size(self, path: str, until: float) -> int:
         with self._opened(path, until) as (_, size_bytes):
@@ -99,10 +86,10 @@ class Directory:
         """List a folder, count its bytes again, and delete what a killed writer left in it."""
         listing, used_bytes = Listing({}, time.time()), 0
         with _translated(folder, until):
-            self._root.stat()  # A directory that has gone must not be listed as empty.
+            self._check_root()
             for name, info in _files(self._root / folder):
                 _check(until)
-                if not _UNFINISHED.fullmatch(name):
+                if not UNFINISHED.fullmatch(name):
                     listing.objects[name] = Listed(info.st_size, info.st_mtime)
                 elif info.st_mtime < listing.began_at - SETTLE_S:
                     (self._root / folder / name).unlink(missing_ok=True)
@@ -134,6 +121,11 @@ class Directory:
             with self._lock:
                 self._writing_bytes -= size_bytes
 
+    def _check_root(self) -> None:
+        """A directory that has gone, as with its disk, must not pass for an empty one."""
+        if not self._root.is_dir():
+            raise ColdFault(Trouble.FAILED, f"the directory {self._root} has gone")
+
     def _count(self, folder: str, size_bytes: int) -> None:
         with self._lock:
             if folder in self._used_bytes:
@@ -142,8 +134,12 @@ class Directory:
     @contextlib.contextmanager
     def _opened(self, path: str, until: float) -> Iterator[tuple[int, int]]:
         with _translated(path, until):
-            # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            fd = os.open(f"{self._root}/{path}", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                # Without O_NONBLOCK, opening a named pipe would wait for ever.
+                fd = os.open(f"{self._root}/{path}", os.O_RDONLY | os.O_NONBLOCK)
+            except FileNotFoundError:
+                self._check_root()
+                raise
             try:
                 info = os.fstat(fd)
                 if not stat.S_ISREG(info.st_mode):
@@ -159,18 +155,6 @@ def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
             with contextlib.suppress(FileNotFoundError):  # Another shard may have deleted it.
                 if entry.is_file(follow_symlinks=False):
                     yield entry.name, entry.stat(follow_symlinks=False)
-
-
-def _write(path: Path, data: memoryview, until: float) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        while data:
-            data = data[os.write(fd, data[:_STEP_BYTES]) :]
-            _check(until)
-        os.fsync(fd)
-        _check(until)
-    finally:
-        os.close(fd)
 
 
 def _fill(fd: int, buffer: bytearray | memoryview, path: str) -> None:

@@ -33,6 +33,7 @@ class Adapter(Protocol):
     """
 
     limit_bytes: int | None
+    warning: str | None  # what an operator should change about the store, once that is known
 
     def put(self, path: str, data: bytes | memoryview, until: float) -> None:
         """Store an object durably. After a fault, either all of it or none of it is stored."""

@@ -29,6 +29,17 @@ _BY_STATUS = {
     416: Trouble.TRUNCATED,
     507: Trouble.FULL,
 }
+# S3 answers these with 400, like a malformed request.
+_DENIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "AuthorizationHeaderMalformed")
+_NO_CREDENTIALS = (
+    exceptions.CredentialRetrievalError,
+    exceptions.NoCredentialsError,
+    exceptions.TokenRetrievalError,
+)
+_VERSIONED = (
+    "the bucket keeps old versions, so flushed, erased and reclaimed packs stay in it; suspend its "
+    "versioning, or expire noncurrent versions and delete markers with a lifecycle rule"
+)
 _CUT_SHORT = (
     exceptions.IncompleteReadError,
     exceptions.ResponseStreamingError,
@@ -54,6 +65,8 @@ class S3:
         if match is None:
             raise ConfigError(f"{location!r:.80} is not like s3://BUCKET/PREFIX")
         self.limit_bytes = limit_bytes
+        self.warning: str | None = None
+        self._has_asked_about_versions = False
         self._bucket, self._prefix = match[1], f"{match[2]}/" if match[2] else ""
         # With an endpoint of the operator's, boto3 addresses the bucket by path.
         config = Config(
@@ -82,7 +95,10 @@ class S3:
     def put(self, path: str, data: bytes | memoryview, until: float) -> None:
         with _call(path, until):
             body: Any = _Body(memoryview(data))
-            self._client.put_object(Bucket=self._bucket, Key=self._prefix + path, Body=body)
+            answer = self._client.put_object(
+                Bucket=self._bucket, Key=self._prefix + path, Body=body
+            )
+        self.warning = _VERSIONED if answer.get("VersionId", "null") != "null" else None
 
     def size(self, path: str, until: float) -> int:
         with _call(path, until):
@@ -104,8 +120,12 @@ class S3:
             yield read
 
     def delete(self, path: str, until: float) -> None:
-        with _call(path, until):
-            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + path)
+        try:
+            with _call(path, until):
+                self._client.delete_object(Bucket=self._bucket, Key=self._prefix + path)
+        except ColdFault as fault:
+            if fault.trouble is not Trouble.MISSING:  # S3 never answers that, but GCS does.
+                raise
 
     def list(self, folder: str, until: float) -> Listing:
         prefix, listing = f"{self._prefix}{folder}/", None
@@ -121,6 +141,15 @@ class S3:
                     listing.objects[each["Key"].removeprefix(prefix)] = listed
                 _check(until)
             assert listing is not None
+        if not self._has_asked_about_versions:
+            self._has_asked_about_versions = True
+            # This needs a permission of its own. Without that, the answer to a put tells.
+            with contextlib.suppress(ColdFault), _call(folder, min(until, time.monotonic() + 2)):
+                if (
+                    self._client.get_bucket_versioning(Bucket=self._bucket).get("Status")
+                    == "Enabled"
+                ):
+                    self.warning = _VERSIONED
         return listing
 
     @contextlib.contextmanager
@@ -191,10 +220,15 @@ def _call(path: str, until: float) -> Iterator[Call]:
 
 def _trouble(error: Exception) -> Trouble:
     if isinstance(error, exceptions.ClientError):
-        if error.response.get("Error", {}).get("Code") == "NoSuchBucket":
+        if (code := error.response.get("Error", {}).get("Code")) == "NoSuchBucket":
             return Trouble.FAILED
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        # The answer to a HEAD has no code, and nothing but its credentials can be malformed.
+        if code in _DENIALS or (status, error.operation_name) == (400, "HeadObject"):
+            return Trouble.DENIED
         return _BY_STATUS.get(status, Trouble.FAILED)
+    if isinstance(error, _NO_CREDENTIALS):
+        return Trouble.DENIED
     if isinstance(error, _CUT_SHORT):
         return Trouble.TRUNCATED
     return Trouble.UNREACHABLE if isinstance(error, _UNREACHABLE) else Trouble.FAILED

@@ -3,22 +3,20 @@
 A socket's timeout applies to each read, so a server that drips its headers or its body never trips
 it. Each connection therefore records itself on the `Call` that its thread is making, and one
 watchdog thread shuts down the sockets of the calls that are overdue.
-
-The connections derive from botocore's, which wait for "100 Continue" so that a refused PUT is
-answered before its body is sent.
 """
 
 import contextlib
 import http.client
 import io
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from botocore import awsrequest
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 _TICK_S = 0.05
 _READ_BUFFER_BYTES = 8 << 10
@@ -148,17 +146,19 @@ class _Recording:
         super().connect()  # type: ignore[misc]
         _record(self)
 
-    def request(self, *args: Any, **options: Any) -> Any:
+    def request(self, *args: Any, **options: Any) -> None:
         _record(self)
         self.blocksize = _SEND_BYTES
-        return super().request(*args, **options)  # type: ignore[misc]
+        # A server may refuse a PUT and close before it has the body. Its answer says why.
+        with contextlib.suppress(ssl.SSLEOFError):
+            super().request(*args, **options)  # type: ignore[misc]
 
 
-class _Connection(_Recording, awsrequest.AWSHTTPConnection):  # type: ignore[misc]
+class _Connection(_Recording, HTTPConnection):
     pass
 
 
-class _TlsConnection(_Recording, awsrequest.AWSHTTPSConnection):  # type: ignore[misc]
+class _TlsConnection(_Recording, HTTPSConnection):
     pass
 
 

@@ -59,11 +59,11 @@ class Audit:
     def request(self, identity: str, address: str, request: m.Request, reply: object) -> None:
         """Records a request if it was denied, or was an operator's call."""
         cause = reply.cause if isinstance(reply, m.Refused) else None
-        if cause is not Cause.DENIED and not isinstance(request, m.Operation):
+        if cause is not Cause.DENIED and not isinstance(request, m.Operation | m.Erase):
             return
         call = type(request).__name__
         fields: dict[str, object] = {"identity": identity, "address": address, "call": call}
-        if isinstance(request, m.Operation):
+        if isinstance(request, m.Operation | m.Erase):
             # Bytes are keys, contracts, tokens and whole files: none of them belongs here.
             given = msgspec.structs.asdict(request).items()
             fields["arguments"] = {k: _cut(v) for k, v in given if isinstance(v, str | int | float)}

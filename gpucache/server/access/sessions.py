@@ -8,9 +8,8 @@ from gpucache.errors import Fault
 from gpucache.security.acl import AclEntry, Permission
 from gpucache.security.hot_security import HotSecurity
 from gpucache.security.revocations import Revocation
-from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.slots import SegmentId
+from gpucache.store.types import Holder, SegmentId
 
 # These leave a client holding a lease or a mapping. The others matter only during a request.
 _LASTING = frozenset({Permission.READ, Permission.WRITE, Permission.MAP})
@@ -68,7 +67,7 @@ class Sessions:
         handed = self._handed[self._clients[holder].identity]
         handed.add(segment)
         if len(handed) % _FEW == 0:
-            handed -= {each for each in handed if self._store.blocks.segment(each) is None}
+            handed -= {each for each in handed if self._store.room.find(each) is None}
 
     def enforce(self, now: float) -> dict[str, Disconnected]:
         """Call it when HotSecurity has changed. Returns what each identity lost."""
@@ -90,9 +89,7 @@ class Sessions:
         exposed.update(client.identity for holder, client in expelled.items() if not holder.cut_off)
         for identity in exposed | narrowed:
             for segment_id in self._handed.pop(identity, ()):
-                segment = self._store.blocks.segment(segment_id)
-                if segment is not None and segment.retired_at is None:
-                    self._store.blocks.retire(segment, now)
+                if self._store.room.retire(segment_id, now):
                     disconnected[identity].segments += 1
         for holder, client in expelled.items():
             if client.connections or not holder.cut_off:

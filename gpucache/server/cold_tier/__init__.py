@@ -3,9 +3,9 @@
 `tier` builds the parts, which share one catalog, and runs their tasks. The dispatcher calls only
 `requests`, which reads the catalog and leaves work for those tasks:
 
-- `writer` packs committed blocks and uploads them.
+- `intake` finds the committed blocks that the store lacks, and `writer` packs and uploads them.
 - `refill` reads packs back into memory.
-- `tombstones` makes invalidations and flushes durable.
+- `tombstones` makes invalidations, flushes and erasures durable.
 - `sync` lists the store, to learn what other shards have written.
 - `reclaim` renews the packs that are in use, and deletes the rest.
 

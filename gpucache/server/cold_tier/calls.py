@@ -1,5 +1,6 @@
 """The cold tier's calls to its store: their threads, deadlines and failures. Trio thread."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -19,6 +20,7 @@ _THREADS = 64
 _ABANDON_AFTER_S = 0.5  # past the deadline, since a hung disk or resolver ignores that
 _BYTES_PER_TIMEOUT = 32 << 20
 _OUTAGES_TO_FAIL = 3
+_BUSY_S = 1.0  # A store that throttles is only busy if it has sent blocks within this long.
 _OUTAGES = (Trouble.UNREACHABLE, Trouble.TIMEOUT, Trouble.DENIED, Trouble.THROTTLED, Trouble.FAILED)
 
 
@@ -56,6 +58,7 @@ class Calls:
 
     After several outages in a row during refills, the tier is `failing`, and requests skip it until
     a probe succeeds. Failed writes do not count, since a store that refuses them may still be read.
+    Nor does a wait during which any read made progress, or that began before the last outage.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class Calls:
         self._unresolved: dict[Stage, str] = {}  # how the last call at each stage failed, if it did
         self._threads = trio.CapacityLimiter(_THREADS)
         self._outages_in_a_row = 0
+        self._arrival_at = self._outage_at = -math.inf
         self._failed = trio.Event()
         self._first_pause_s, self._longest_pause_s = probe_pause_s
         self._pause_s = self._first_pause_s
@@ -79,6 +83,10 @@ class Calls:
     @property
     def failing(self) -> bool:
         return self._failed.is_set()
+
+    @property
+    def cannot_list(self) -> bool:
+        return Stage.LIST in self._unresolved
 
     @property
     def trouble(self) -> str | None:
@@ -89,7 +97,7 @@ class Calls:
 
     async def run(self, stage: Stage, work: Callable[[float], T], timeouts: float = 1) -> T:
         """`work` gets its deadline. If this raises, the thread may still be running."""
-        within_s = timeouts * self.timeout_s
+        within_s, began_at = timeouts * self.timeout_s, time.monotonic()
         try:
             with trio.move_on_after(within_s + _ABANDON_AFTER_S):
                 result = await trio.to_thread.run_sync(
@@ -104,14 +112,23 @@ class Calls:
             self.note(stage, fault)
             self._unresolved[stage] = f"{stage.value} failed ({fault.trouble.value}): {fault}"
             if stage in _REFILL_STAGES and is_outage(fault):
-                self.count_outage()
+                is_throttled = fault.trouble is Trouble.THROTTLED
+                self.count_outage(time.monotonic() - began_at, _BUSY_S * is_throttled)
             raise
 
     def note(self, stage: Stage, fault: ColdFault) -> None:
         self.errors[stage.value][fault.trouble.value] += 1
         self._log.note(f"cold_{stage.value}", f"{fault.trouble.value}: {fault}")
 
-    def count_outage(self) -> None:
+    def note_arrival(self) -> None:
+        """Some of a pack has been read. Any thread may call."""
+        self._arrival_at = time.monotonic()
+
+    def count_outage(self, waited_s: float, grace_s: float = 0) -> None:
+        began_at = time.monotonic() - waited_s
+        if began_at < max(self._arrival_at + grace_s, self._outage_at):
+            return
+        self._outage_at = time.monotonic()
         self._outages_in_a_row += 1
         if self._outages_in_a_row >= _OUTAGES_TO_FAIL and not self.failing:
             log.warning("the cold tier is failing, and is skipped until it answers again")
@@ -132,7 +149,8 @@ class Calls:
 
     def _probe(self, until: float) -> None:
         try:
-            self.adapter.size(Kind.PAYLOAD.path(new_name()), until)
+            # The answer to a HEAD would not tell a missing object from a missing bucket.
+            self.adapter.get(Kind.PAYLOAD.path(new_name()), 0, until)
         except ColdFault as fault:
             if fault.trouble is not Trouble.MISSING:
                 raise

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections import deque
+from collections.abc import Reversible
 
 import trio
 
@@ -18,7 +19,7 @@ from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.signal import Signal
 from gpucache.server.timings import Timings
 
-_DELETERS = 4
+_DELETERS = 8
 _PACKS_PER_RENEWAL = 4096
 _CROWDED_TOMBSTONES_SHARE = 0.25
 
@@ -41,7 +42,7 @@ class Reclaimer:
         self._wake = Signal()
 
     def check_limits(self) -> None:
-        if self._excess():
+        if self._excess() or self._catalog.flushed:
             self._wake.notify()
 
     async def run(self) -> None:
@@ -54,10 +55,13 @@ class Reclaimer:
                 chosen = await trio.to_thread.run_sync(
                     reclaim.victims, packs, self._excess(), as_of
                 )
-                self._queue.extendleft((pack, pack.last_use) for pack in reversed(chosen))
+                self._queue_first(chosen)
+            self._queue_first(self._catalog.flushed)
             await self._work_off_queue()
             if as_of > cleaned_as_of:
                 cleaned_as_of = as_of
+                foreign = self._catalog.foreign.values()
+                self._queue_first([each for each in foreign if each.has_expired(as_of)])
                 await self._delete_spent_renewals()
                 await self._delete_spent_tombstones(as_of)
                 await self._work_off_queue()
@@ -78,6 +82,12 @@ class Reclaimer:
                 put = functools.partial(self._calls.adapter.put, Kind.RENEWAL.path(name), data)
                 await self._calls.run(Stage.RENEW, put)
 
+    def _queue_first(self, packs: Reversible[Pack]) -> None:
+        """A pack whose deletion has failed is queued already."""
+        queued = {pack for pack, _ in self._queue}
+        new = (pack for pack in reversed(packs) if pack.retention_s and pack not in queued)
+        self._queue.extendleft((pack, pack.last_use) for pack in new)
+
     def _excess(self) -> reclaim.Excess:
         return reclaim.Excess(
             reclaim.over(self._sync.used_bytes, self._calls.adapter.limit_bytes),
@@ -92,12 +102,9 @@ class Reclaimer:
         async def delete() -> None:
             for _ in attempts:
                 pack, last_use = self._queue.popleft()
-                is_due = pack.deleting or pack.last_use == last_use
-                if (
-                    is_due
-                    and pack.name in self._catalog.packs
-                    and not await self._delete_pack(pack)
-                ):
+                is_due = pack.deleting or pack.flushed or pack.last_use == last_use
+                is_known = pack.name in self._catalog.packs or pack.name in self._catalog.foreign
+                if is_due and is_known and not await self._delete_pack(pack):
                     failed.append((pack, last_use))
 
         async with trio.open_nursery() as deleters:

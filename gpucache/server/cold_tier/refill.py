@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import trio
 
+from gpucache.base.attributes import ATTRIBUTES
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Catalog, Pack
-from gpucache.cold.faults import ColdFault
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import Kind
 from gpucache.cold.pack import READ_STAGING_BYTES, OpenPack, ReadTarget, check_size
+from gpucache.cold.window import Flight, Window
 from gpucache.contract import KEY_BYTES, encode, prefix_length
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
@@ -25,10 +27,8 @@ from gpucache.server.cold_tier.calls import Calls, Stage, is_outage, timeouts_fo
 from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.signal import Signal
-from gpucache.store.keyspaces import Keyspace
-from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.tier import UNMAP_WAIT_S
+from gpucache.store.types import UNMAP_WAIT_S, Keyspace, Lease
 
 READERS = 16
 # A request costs as much CPU as several megabytes do, so pieces grow once every reader has one. But
@@ -36,6 +36,7 @@ READERS = 16
 LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 8 << 20, 64 << 20
 _PIECE_GROWTH = 7
 _OPEN_PACKS = 16
+_LEAST_SHARE = 0.25  # A read that timed out with nothing may have met an outage, not a slow link.
 _HEAD_START_S_PER_BYTE = 0.01 / (64 << 20)  # of each pack's opening over the next one's
 _MAX_BLOCKS = 1 << 15  # on their way at once
 STAGING_BYTES = READERS * READ_STAGING_BYTES
@@ -53,7 +54,7 @@ class Piece:
     names: list[bytes] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     opened: OpenPack | None = None
-    destination: ReadTarget | None = None
+    moved_share: float | None = None  # of its bytes, unless it failed for another cause than time
     done: bool = False
     short: Cause | None = Cause.COLD  # once it is done, why not all its blocks arrived
 
@@ -64,10 +65,6 @@ class Piece:
     @property
     def size_bytes(self) -> int:
         return len(self.names) * self.keyspace.contract.block_bytes
-
-    @property
-    def arrived_bytes(self) -> int:
-        return self.destination.filled_bytes if self.destination else 0
 
 
 class Refiller:
@@ -98,6 +95,8 @@ class Refiller:
         self._pieces: dict[bytes, Piece] = {}  # by each of their blocks' names
         self._open: dict[str, OpenPack] = {}  # the least recently used first
         self._openers, self._readers = trio.Semaphore(READERS), trio.Semaphore(READERS)
+        self._window = Window(READERS * _MOST_PIECE_BYTES, READERS * _MOST_PIECE_BYTES)
+        self._admitting = trio.StrictFIFOLock()
         self._numbers = itertools.count(1)
         self._ordered, self._orders = trio.open_memory_channel[list[Piece]](_MAX_BLOCKS)
 
@@ -109,7 +108,8 @@ class Refiller:
         Returns the pieces to wait for, in order; others may have ordered some of them.
         """
         names, size = keyspace.names(keys), keyspace.contract.block_bytes
-        missing = np.flatnonzero(self._store.blocks.index.find(names) < 0)
+        self._store.contents.use(keyspace, keys, stamp)  # The head must not evict the tail.
+        missing = self._store.contents.missing(keyspace.tenant, keyspace.contract, keys)
         missing = missing[: min(most_bytes // size, _MAX_BLOCKS - len(self._pieces))]
         located = self._catalog.locate(self._sync.fingerprints(keyspace, keys)[missing])
         share_bytes = min(len(missing) * size // READERS, _MOST_PIECE_BYTES)
@@ -124,7 +124,7 @@ class Refiller:
                 if not (
                     last
                     and (last.pack, last.stamp - len(last.names)) == (pack, stamp - at)
-                    and (len(last.names) + 1) * size <= piece_bytes
+                    and (len(last.names) + 1) * size <= min(piece_bytes, self._window.size_bytes)
                 ):
                     new.append(Piece(keyspace, pack, stamp - at, self._sync.ownership_version))
                     piece_bytes = max(
@@ -158,9 +158,9 @@ class Refiller:
                     await opened[piece.pack].wait()
                     if piece.opened is None or any(each.done and each.short for each in started):
                         break
-                    await self._readers.acquire()
+                    flight = await self._admit(piece)
                     started.append(piece)
-                    readers.start_soon(self._fetch, piece)
+                    readers.start_soon(self._fetch, piece, flight)
                 openers.cancel_scope.cancel()
             for piece in pieces[len(started) :]:
                 self._finish(piece)
@@ -208,7 +208,15 @@ class Refiller:
             with self._noted(Stage.MANIFEST):  # Its key may have been retired.
                 return OpenPack(keyring, pack.name, pack.manifest)
 
-    async def _fetch(self, piece: Piece) -> None:
+    async def _admit(self, piece: Piece) -> Flight:
+        async with self._admitting:
+            await self._readers.acquire()
+            while not self._window.admits(piece.size_bytes):
+                await self._progress.next.wait()
+        allowed_s = timeouts_for(piece.size_bytes) * self._calls.timeout_s
+        return self._window.begin(piece.size_bytes, allowed_s, trio.current_time())
+
+    async def _fetch(self, piece: Piece, flight: Flight) -> None:
         store, tenant = self._store, piece.keyspace.tenant
         try:
             with contextlib.ExitStack() as stack:
@@ -218,13 +226,13 @@ class Refiller:
                 holder = store.holders.connect(f"cold tier/{tenant}", tenant)
                 stack.callback(store.disconnect, holder)
                 number, contract = next(self._numbers), piece.keyspace.contract
-                lease = store.open(holder, number, contract, trio.current_time(), is_fill=True)
+                now = trio.current_time()
+                lease = store.open(holder, number, contract, now, is_fill=True, stamp=piece.stamp)
                 stack.callback(store.release, holder, number)
                 if lease.keyspace is not piece.keyspace:  # It was flushed or evicted meanwhile.
                     return
-                lease.stamp = piece.stamp
                 short = await self._reserve(lease, b"".join(piece.keys))
-                if len(lease.rows):
+                if lease.held:
                     await self._read(piece, lease)
                     self._commit(piece, lease)
                 piece.short = short
@@ -232,31 +240,35 @@ class Refiller:
             piece.short = Cause.BUSY if refusal.cause is Cause.BUSY else Cause.COLD
         finally:
             self._readers.release()
+            self._window.end(flight, trio.current_time(), piece.moved_share)
             self._finish(piece)
 
     async def _reserve(self, lease: Lease, keys: bytes) -> Cause | None:
         give_up_at = trio.current_time() + 2 * UNMAP_WAIT_S
         while True:
             notified, now = self._progress.next, trio.current_time()
-            if reserved := self._store.reserve(lease, keys, now, may_wait=now < give_up_at):
+            may_wait = now < give_up_at
+            if reserved := self._store.reserve(lease, keys, now, may_wait=may_wait, is_copy=True):
                 return reserved[1]
             with trio.move_on_after(UNMAP_WAIT_S / 4):
                 await notified.wait()
 
     async def _read(self, piece: Piece, lease: Lease) -> None:
         assert piece.opened is not None
-        count, moved = len(lease.rows), 0
-        destination = ReadTarget(
-            self._memory.spans(lease.rows, lease.block_bytes)[0], lease.block_bytes
-        )
-        piece.destination = destination
+        count, moved = lease.held, 0
+        spans = self._memory.spans(self._store.placement(lease))[0]
+        destination = ReadTarget(spans, lease.block_bytes, self._calls.note_arrival)
         places = np.array(piece.places)[lease.positions]
         read = functools.partial(piece.opened.read_into, self._calls.adapter, places, destination)
         self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)
         self._budget.charge("staging", READ_STAGING_BYTES)
         try:
             await self._calls.run(Stage.PAYLOAD, read, timeouts_for(count * lease.block_bytes))
-            moved = count
+            moved, piece.moved_share = count, 1
+        except ColdFault as fault:
+            if fault.trouble is Trouble.TIMEOUT:
+                piece.moved_share = max(destination.filled_bytes / spans.size_bytes, _LEAST_SHARE)
+            raise
         finally:
             destination.revoke()
             self._budget.refund("staging", READ_STAGING_BYTES)
@@ -270,7 +282,8 @@ class Refiller:
             lease.positions
         ]
         count = prefix_length(np.array(self._catalog.still_serves(piece.pack, fingerprints)))
-        self._store.commit(lease.holder, lease.number, count)
+        attributes = np.full(count, np.array((piece.pack.label, piece.pack.expires_ms), ATTRIBUTES))
+        self._store.commit(lease.holder, lease.number, count, attributes)
         piece.pack.used_at = self._sync.now()
         self.refilled_blocks += count
         self.refilled_bytes += count * lease.block_bytes

@@ -6,7 +6,7 @@ It reads the catalog, and leaves work for the tier's tasks.
 import functools
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +17,16 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.membership.ownership_table import slots_of
 from gpucache.server.cold_tier.calls import Calls
-from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES, Piece, Refiller
+from gpucache.server.cold_tier.refill import Piece, Refiller
 from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.cold_tier.tombstones import Tombstones
 from gpucache.server.cold_tier.writer import Writer
-from gpucache.store.keyspaces import Keyspace, keys_of
-from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST
+from gpucache.store.types import Keyspace, Lease
+from gpucache.transport.wire import messages as m
 
 _EARLY_SHARE = 4  # Lookups may order at most a quarter of the host tier at once.
-_STALL_S = 0.25  # A Get that waited this long and got nothing counts as an outage.
+_STALL_S = 0.25  # A Get that waited this long while nothing was read counts as an outage.
 
 
 @dataclass(slots=True)
@@ -59,7 +58,7 @@ class ColdRequests:
         """
         is_cold = np.zeros(len(keys) // KEY_BYTES, np.bool_)
         elsewhere = functools.partial(self._find, is_cold) if self._is_usable(wait_ms) else None
-        return self.store.contains(tenant, contracts, keys, elsewhere), is_cold
+        return self.store.contents.contains(tenant, contracts, keys, elsewhere), is_cold
 
     @property
     def is_loading(self) -> bool:
@@ -95,20 +94,22 @@ class ColdRequests:
     ) -> None:
         """Starts to refill keys that `contains` has found, within a share of the host tier."""
         store, refiller = self.store, self.refiller
-        room_bytes = store.blocks.tiers[HOST].size.room_bytes
+        room_bytes = store.room.host_bytes
         share_bytes = (room_bytes // _EARLY_SHARE - refiller.pending_bytes) // len(contracts)
         if share_bytes <= 0 or store.draining:
             return
         for keyspace in (self._keyspace(tenant, contract) for contract in contracts):
-            if len(store.blocks.stored_prefix(keyspace.names(keys))) * KEY_BYTES < len(keys):
-                refiller.refill_matching(keyspace, keys, store.use(keyspace, keys), share_bytes)
+            if not store.contents.holds(tenant, keyspace.contract, keys).all():
+                refiller.refill_matching(
+                    keyspace, keys, store.contents.use(keyspace, keys), share_bytes
+                )
 
     def continue_get(
         self, lease: Lease, keys: bytes, short: Cause | None, wait_ms: int, now: float
     ) -> "ColdGet | None":
         """Orders the blocks that follow the pinned ones. Returns None if there are none."""
-        keyspace, held = lease.keyspace, len(lease.rows)
-        self.writer.note_use(keyspace, keys[: held * KEY_BYTES], now)
+        keyspace, held = lease.keyspace, lease.held
+        self.writer.note_use(lease, keys[: held * KEY_BYTES], now)
         rest = keys[held * KEY_BYTES :]
         if short or not rest or not self.catalog.blocks:
             return None
@@ -117,12 +118,21 @@ class ColdRequests:
         if not self._is_usable(wait_ms):
             self.skipped_gets += 1
             return ColdGet(self, lease, keys, deque(), now, Cause.COLD)
-        most_bytes = self.store.credits.blocks_allowed(lease) * lease.block_bytes
+        most_bytes = self.store.blocks_allowed(lease) * lease.block_bytes
         pieces = self.refiller.refill_matching(keyspace, rest, lease.stamp - held, most_bytes)
         return ColdGet(self, lease, keys, deque(pieces), now, None if pieces else Cause.BUSY)
 
-    def note_commit(self, fill: Lease, stored: int) -> None:
-        self.writer.note_put(fill.keyspace, keys_of(fill.names[:stored]))
+    def note_stored(self, fill: Lease, stored: int) -> None:
+        self.writer.note_put(fill, fill.keys[: stored * KEY_BYTES])
+
+    def erase(self, tenant: str, request: m.Erase) -> TombstoneRecord | None:
+        """Other shards' packs go at their own erasure, so only an operator's has them listed."""
+        scope = fmt.label_scope(self.sync.keyring, tenant, request.label)
+        self.writer.note_erasure(scope)
+        if request.tenant:
+            self.sync.list_for_flush()
+        name = fmt.erasure_name(self.sync.keyring, scope, request.token)
+        return self.tombstones.add(fmt.Tombstone(scope=scope, is_erasure=True), name)
 
     def invalidate(
         self, tenant: str, contract: EngineBlockContract, keys: bytes
@@ -134,8 +144,7 @@ class ColdRequests:
         self, tenant: str | None, namespace: str | None, model: str | None
     ) -> TombstoneRecord | None:
         """A name that is None matches any."""
-        # Packs that other shards wrote are covered too, so learn of them soon.
-        self.sync.wanted.notify()
+        self.sync.list_for_flush()
         scope = fmt.scope(self.sync.keyring, tenant, namespace, model)
         return self.tombstones.add(fmt.Tombstone(scope=scope))
 
@@ -156,7 +165,7 @@ class ColdRequests:
             is_cold[missing] |= found[missing]
 
     def _keyspace(self, tenant: str, contract: EngineBlockContract) -> Keyspace:
-        return self.store.blocks.keyspaces.use(tenant, contract) or Keyspace(0, tenant, contract)
+        return self.store.contents.keyspace(tenant, contract)
 
     def _is_usable(self, wait_ms: int) -> bool:
         in_time = self.latency_ms <= wait_ms
@@ -178,10 +187,6 @@ class ColdGet:
     short: Cause | None
     more: bool = False
     refilled: int = 0
-    _arrived_before_bytes: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._arrived_before_bytes = self.pieces[0].arrived_bytes if self.pieces else 0
 
     def advance(self, now: float, *, may_wait: bool) -> bool:
         """Returns whether the pin is final."""
@@ -194,10 +199,8 @@ class ColdGet:
         if self.pieces:
             self.short = Cause.COLD
             self.tier.late_gets += 1
-            # Even a healthy store takes longer than a short wait to send a large piece.
-            flowed = self.pieces[0].arrived_bytes - self._arrived_before_bytes >= LEAST_PIECE_BYTES
-            if not (self.refilled or flowed) and now - self.began_at >= _STALL_S:
-                self.tier.calls.count_outage()
+            if now - self.began_at >= _STALL_S:
+                self.tier.calls.count_outage(now - self.began_at)
         self.tier.hit_blocks += self.refilled
         self.tier.hit_bytes += self.refilled * self.lease.block_bytes
         return True
@@ -205,8 +208,8 @@ class ColdGet:
     def _take_arrivals(self) -> None:
         while self.pieces and self.pieces[0].done and not self.short:
             self.short = self.pieces.popleft().short
-        held = len(self.lease.rows)
+        held = self.lease.held
         self.short = self.tier.store.extend_pin(self.lease, self.keys) or self.short
-        self.refilled += len(self.lease.rows) - held
-        if self.short or len(self.lease.rows) * KEY_BYTES == len(self.keys):
+        self.refilled += self.lease.held - held
+        if self.short or self.lease.held * KEY_BYTES == len(self.keys):
             self.pieces.clear()

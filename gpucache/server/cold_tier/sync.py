@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ from gpucache.membership.ownership_table import SlotMask
 from gpucache.server.cold_tier.calls import Calls, Stage, is_outage
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.signal import Signal
-from gpucache.store.keyspaces import Keyspace
+from gpucache.store.types import Keyspace
 
 _LOADERS = 8
 _LOADS_PER_CALL = 32
@@ -37,6 +37,7 @@ _NOT_RETRIED = (
     Trouble.UNKNOWN_KEY,
     Trouble.UNKNOWN_VERSION,
 )
+_Step = Callable[[], object]  # what the trio thread is to do with an object that has been read
 
 
 class CatalogSync:
@@ -68,6 +69,7 @@ class CatalogSync:
         self._told: list[str] = []
         self._was_told = Signal()
         self.is_member = False
+        self._flushes = self._flushes_listed = 0
         self._version_read = -1
         self._version_done = -1
         self._calls = calls
@@ -102,6 +104,15 @@ class CatalogSync:
             self._kept, self._coverage = kept, self._coverage + 1
         if may_have_missed or not is_same:
             self.read_again()
+
+    @property
+    def flush_is_listed(self) -> bool:
+        return self._flushes_listed == self._flushes
+
+    def list_for_flush(self) -> None:
+        """A flush covers the packs that other shards wrote too, so learn of them soon."""
+        self._flushes += 1
+        self.wanted.notify()
 
     def read_again(self) -> None:
         self.ownership_version += 1
@@ -141,10 +152,16 @@ class CatalogSync:
     def unreadable(self) -> Counter[str]:
         return Counter(why.value for each in self.refused.values() for why in each.values())
 
+    def damaged(self) -> list[str]:
+        """The paths of the objects that need repair, the tombstones first."""
+        kinds = (Kind.TOMBSTONE, Kind.MANIFEST, Kind.RENEWAL)
+        refused = ((kind, *each) for kind in kinds for each in self.refused[kind].items())
+        return [kind.path(name) for kind, name, why in refused if why is Trouble.CORRUPT]
+
     async def sync(self) -> None:
         """Makes one pass over the store. Raises ColdFault if it could not finish."""
         ownership_version, catalog = self.ownership_version, self._catalog
-        coverage, read_pack = self._coverage, self._pack_reader()
+        coverage, read_pack, flushes = self._coverage, self._pack_reader(), self._flushes
         await self._read_keys()
         if (tenants := self._tenants()) != self._packs.tenants:
             self._packs.tenants = tenants
@@ -163,9 +180,11 @@ class CatalogSync:
             Kind.TOMBSTONE, new, self._read_tombstone, _times(tombstone_listing)
         ):
             raise ColdFault(Trouble.FAILED, "a tombstone could not be fetched")
-        catalog.distrusted_before = self._settle_s + max(
-            self._times_of_refused(Kind.TOMBSTONE, tombstone_listing), default=-math.inf
-        )
+        catalog.unreadable_tombstones = {
+            name: tombstone_listing.objects[name].written_at + self._settle_s
+            for name, why in self.refused[Kind.TOMBSTONE].items()
+            if why is not Trouble.OTHER_CLUSTER
+        }
         self._version_read = ownership_version
 
         manifests, new, gone = await self._list(Kind.MANIFEST, packs)
@@ -186,7 +205,10 @@ class CatalogSync:
             if (name not in catalog.packs or catalog.packs[name].coverage not in (None, coverage))
             and self.refused[Kind.MANIFEST].get(name) is not Trouble.OTHER_CLUSTER
         }
+        catalog.keep_foreign(self.refused[Kind.MANIFEST])
         self._version_done = ownership_version
+        if whole:
+            self._flushes_listed = flushes
 
         renewals, whole = await self._take_renewals(whole)
         used_before = self.used_bytes  # The listing will include this shard's writes so far.
@@ -259,28 +281,25 @@ class CatalogSync:
         self.refused[kind] = {name: why for name, why in refused if name in listing.objects}
         return listing, *await trio.to_thread.run_sync(loading.compare, listing, known)
 
-    def _times_of_refused(self, kind: Kind, listing: Listing) -> Iterator[float]:
-        for name, why in self.refused[kind].items():
-            if why is not Trouble.OTHER_CLUSTER:
-                yield listing.objects[name].written_at
-
-    def _pack_reader(self) -> Callable[[str, bytes, float], Callable[[], None]]:
+    def _pack_reader(self) -> Callable[[str, bytes, float], _Step]:
         return functools.partial(self._read_pack, self._kept, self._coverage)
 
     # Each of these runs on a worker thread, and returns what the trio thread is then to do.
 
-    def _read_tombstone(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
+    def _read_tombstone(self, name: str, data: bytes, written_at: float) -> _Step:
         tombstone = TombstoneRecord(
             name, fmt.unseal_tombstone(self.keyring, name, data), written_at
         )
         # Unless it has just started, a member may hold a block whose invalidation it has missed.
-        is_late = self.is_member and self._version_read >= 0
-        tombstone.is_unapplied = is_late and not tombstone.body.scope
-        return lambda: self._catalog.add_tombstone(tombstone)
+        # Likewise, any shard may have yet to get an erasure whose tombstone another has written.
+        body = tombstone.body
+        may_be_missed = body.is_erasure is True or (self.is_member and not body.scope)
+        tombstone.is_unapplied = may_be_missed and self._version_read >= 0
+        return functools.partial(self._catalog.add_tombstone, tombstone)
 
     def _read_pack(
         self, kept: SlotMask | None, coverage: int, name: str, data: bytes, written_at: float
-    ) -> Callable[[], None]:
+    ) -> _Step:
         pack, fingerprints = self._packs.read(self.keyring, name, data, written_at, kept)
         pack.coverage = coverage
 
@@ -290,7 +309,7 @@ class CatalogSync:
 
         return enter
 
-    def _read_renewal(self, name: str, data: bytes, written_at: float) -> Callable[[], None]:
+    def _read_renewal(self, name: str, data: bytes, written_at: float) -> _Step:
         ids = fmt.unseal(self.keyring, name, data, fmt.Renewal)[1].packs
         return lambda: self.renewals.update({name: (written_at, ids)})
 
@@ -298,7 +317,7 @@ class CatalogSync:
         self,
         kind: Kind,
         names: list[str],
-        read: Callable[[str, bytes, float], Callable[[], None]],
+        read: Callable[[str, bytes, float], _Step],
         written_at: Callable[[str], float],
     ) -> bool:
         """Returns whether the store gave all that was asked for."""
@@ -307,14 +326,14 @@ class CatalogSync:
         step = min(_LOADS_PER_CALL, len(names) // _LOADERS + 1)
         batches = (names[at : at + step] for at in range(0, len(names), step))
 
-        def fetch(name: str, until: float) -> Callable[[], None] | ColdFault:
+        def fetch(name: str, until: float) -> _Step | ColdFault:
             try:
                 data = self._calls.adapter.get(kind.path(name), fmt.MAX_OBJECT_BYTES, until)
                 return read(name, data, written_at(name))
             except ColdFault as fault:
                 return fault.with_traceback(None)
 
-        def fetch_all(batch: list[str], until: float) -> list[Callable[[], None] | ColdFault]:
+        def fetch_all(batch: list[str], until: float) -> list[_Step | ColdFault]:
             return [fetch(name, until) for name in batch]
 
         async def load() -> None:
@@ -340,7 +359,7 @@ class CatalogSync:
                 loaders.start_soon(load)
         return whole
 
-    async def _enter(self, kind: Kind, name: str, outcome: Callable[[], None] | ColdFault) -> bool:
+    async def _enter(self, kind: Kind, name: str, outcome: _Step | ColdFault) -> bool:
         """Returns whether the object's state is now known."""
         await trio.lowlevel.checkpoint()
         if not isinstance(outcome, ColdFault):
@@ -353,6 +372,8 @@ class CatalogSync:
             self._calls.note(Stage.LOAD, outcome)
         if is_outage(outcome) or outcome.trouble is Trouble.TRUNCATED:
             return False
+        if isinstance(outcome, loading.ForeignPack):
+            self._catalog.add_foreign(outcome.pack)
         self.refused[kind][name] = outcome.trouble
         return True
 

@@ -28,6 +28,12 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire.status import ColdStatus
 
 _LOADING_PAUSE_S = 5.0  # the longest pause between syncs while the catalog is still loading
+_MAX_DAMAGED = 16  # in a status report
+_EFFECTS = {
+    "tombstones": "the packs that are older serve nothing",
+    "manifests": "no later tombstone is deleted",
+    "renewals": "its packs may be reclaimed early",
+}
 
 
 def memory_needs(settings: ColdSettings) -> tuple[int, int]:
@@ -60,6 +66,7 @@ class ColdTier:
         self._settings = own = settings.cold
         self._timings = timings
         self._progress = progress
+        self._advice: set[str] = set()
         assert own.location is not None
         self._location = own.location
         adapter = open_adapter(own.location, own.size, own.endpoint)
@@ -68,7 +75,7 @@ class ColdTier:
 
         def tenants() -> frozenset[str]:
             """A tenant that a reload has added counts from its first request."""
-            return listed.union(store.blocks.tenants)
+            return listed.union(store.tenants())
 
         self._catalog = catalog = Catalog(own.catalog_memory)
         self._calls = calls = Calls(
@@ -79,7 +86,7 @@ class ColdTier:
         )
         parts = (calls, catalog, sync)
         self._reclaimer = Reclaimer(*parts, timings)
-        self._tombstones = Tombstones(*parts, progress.notify)
+        self._tombstones = Tombstones(*parts, self._wrote)
         self._refiller = refill.Refiller(*parts, store, segment_memory, budget, progress)
         self._writer = writer.Writer(
             own, *parts, store, segment_memory, budget, errors, self._wrote, timings.cold_linger_s
@@ -137,8 +144,8 @@ class ColdTier:
         calls, catalog, sync, writer = self._calls, self._catalog, self._sync, self._writer
         return ColdStatus(
             location=self._location,
-            state="failing" if calls.failing else "loading" if sync.loading else "ready",
-            trouble=calls.trouble,
+            state=self._state(),
+            trouble=calls.trouble or self._damage(),
             cluster=sync.keyring.cluster_id.hex(),
             key=sync.keyring.newest,
             blocks=catalog.blocks,
@@ -164,7 +171,32 @@ class ColdTier:
             queued_deletions=self._reclaimer.queued,
             reclaimed_packs=self._reclaimer.reclaimed_packs,
             errors=calls.errors,
+            damaged=sync.damaged()[:_MAX_DAMAGED],
+            warning=calls.adapter.warning,
+            flushed_packs=len(catalog.flushed) + writer.flushed_packs,
+            flush_is_listed=sync.flush_is_listed,
         )
+
+    def _state(self) -> str:
+        if self._calls.failing or self._calls.cannot_list:
+            return "failing"
+        if self._sync.loading:
+            return "loading"
+        return "damaged" if self._catalog.unreadable_tombstones else "ready"
+
+    def _damage(self) -> str | None:
+        if damaged := self._sync.damaged():
+            kind = damaged[0].partition("/")[0]
+            return f"{damaged[0]} is damaged, so {_EFFECTS[kind]}; run gpucache cold repair"
+        for name in self._catalog.unreadable_tombstones:
+            return f"tombstones/{name} is of a later release, so {_EFFECTS['tombstones']}; upgrade"
+        return None
+
+    def _log_advice(self) -> None:
+        advice = {each for each in (self._damage(), self._calls.adapter.warning) if each}
+        for each in advice - self._advice:
+            log.warning("cold tier: %s", each)
+        self._advice = advice
 
     def _wrote(self) -> None:
         self._reclaimer.check_limits()
@@ -178,6 +210,8 @@ class ColdTier:
             notified = self._sync.wanted.next
             with contextlib.suppress(ColdFault):
                 await self._sync.sync()
+            self._log_advice()
+            self._reclaimer.check_limits()
             longest_s = _LOADING_PAUSE_S if self._sync.loading else most_s
             with trio.move_on_after(min(pause_s, longest_s)):
                 await notified.wait()

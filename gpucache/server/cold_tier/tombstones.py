@@ -1,4 +1,4 @@
-"""Makes invalidations durable. Trio thread."""
+"""Makes invalidations, flushes and erasures durable. Trio thread."""
 
 import functools
 from collections.abc import Callable
@@ -35,17 +35,17 @@ class Tombstones:
         self._on_progress = on_progress
         self._ordered, self._orders = trio.open_memory_channel[TombstoneRecord](MAX_PENDING)
 
-    def add(self, body: Tombstone) -> TombstoneRecord | None:
+    def add(self, body: Tombstone, name: str | None = None) -> TombstoneRecord | None:
         """Puts a tombstone in force on this shard, and queues it. Returns None if there is no room.
 
-        It is durable once its `written_at` is set.
+        It is durable once its `written_at` is set. Another shard may have written it already.
         """
         if self.pending >= MAX_PENDING or self._catalog.tombstones_share >= _MAX_SHARE:
             return None
-        tombstone = TombstoneRecord(fmt.new_name(), body, None)
-        self._catalog.add_tombstone(tombstone)
-        self.pending += 1
-        self._ordered.send_nowait(tombstone)
+        new = TombstoneRecord(name or fmt.new_name(), body, None)
+        if (tombstone := self._catalog.add_tombstone(new)) is new:
+            self.pending += 1
+            self._ordered.send_nowait(tombstone)
         return tombstone
 
     async def run(self) -> None:

@@ -12,17 +12,18 @@ from gpucache.security.authority import peer_key_id
 from gpucache.server.access.audit import Audit
 from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.connections.fairness import TenantFairness
+from gpucache.server.connections.request_memory import RequestMemory
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.pending import PendingReply
 from gpucache.server.signal import Signal
-from gpucache.store.tier import UNMAP_WAIT_S
+from gpucache.store.types import UNMAP_WAIT_S
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import TlsSession
 from gpucache.transport.wire import frames, messages
 
 MAX_HELLO_BYTES = 4 << 10  # so that an unauthenticated peer cannot claim a large buffer
-_RECEIVE_BYTES = 256 << 10
-_UNAUTHENTICATED_RECEIVE_BYTES = 16 << 10
+# A read is short unless the frame that it continues has its memory in the budget.
+_RECEIVE_BYTES, _SHORT_RECEIVE_BYTES = 256 << 10, 24 << 10
 # A handshake takes a few reads. After those, an unauthenticated peer is read only slowly, so that
 # peers that send a byte at a time cannot keep the loop busy.
 _HANDSHAKE_READS, _SLOW_READ_PAUSE_S = 8, 0.5
@@ -42,6 +43,7 @@ class ControlConnection:
         context: ssl.SSLContext,
         dispatcher: Dispatcher,
         fairness: TenantFairness,
+        memory: RequestMemory,
         progress: Signal,
         audit: Audit,
         stall_s: float,
@@ -53,6 +55,9 @@ class ControlConnection:
         self._fd = stream.socket.fileno()
         self._dispatcher = dispatcher
         self._fairness = fairness
+        self._memory = memory
+        self._tenant: str | None = None  # until it is authenticated
+        self._frame_bytes = 0  # what the frame that is being read or handled has taken
         self._progress = progress
         self._audit = audit
         self._address = str(Address(*stream.socket.getpeername()[:2]))
@@ -70,6 +75,7 @@ class ControlConnection:
                         await self._answer_requests(waits)
                     waits.cancel_scope.cancel()
             finally:
+                self._give_back(self._frame_bytes)
                 self._dispatcher.hang_up(self.peer)
         except* (ssl.SSLError, Fault):
             await self._let_client_read()
@@ -95,29 +101,36 @@ class ControlConnection:
 
     async def _answer_requests(self, waits: trio.Nursery) -> None:
         self._frames.max_body_bytes = frames.MAX_BODY_BYTES
-        tenant = self.peer.holder.tenant if self.peer.holder else ""
+        tenant = self._tenant = self.peer.holder.tenant if self.peer.holder else ""
         while frame := await self._next_frame():
             arrived_at = trio.current_time()
+            await self._take_memory(frame.size_bytes)
             await self._fairness.wait(tenant)
             began_at = trio.current_time()
             reply = self._dispatcher.handle(self.peer, frame.message, began_at)
             self._fairness.charge(tenant, began_at, trio.current_time())
             if isinstance(reply, PendingReply):
-                waits.start_soon(self._answer_later, frame, arrived_at, reply)
+                waits.start_soon(self._answer_later, frame, arrived_at, reply, self._frame_bytes)
             else:
                 await self._reply(frame, arrived_at, reply)
+                self._give_back(self._frame_bytes)
+            self._frame_bytes = 0
+            del frame, reply  # An idle connection would keep them.
             if self._frames.mid_frame:  # Otherwise the next read yields to other connections.
                 await trio.lowlevel.checkpoint()
 
     async def _next_frame(self) -> frames.Frame | None:
         try:
             stalled_at, reads, is_unauthenticated = None, 0, self.peer.holder is None
-            most_bytes = _UNAUTHENTICATED_RECEIVE_BYTES if is_unauthenticated else _RECEIVE_BYTES
             while (frame := self._frames.next_frame()) is None:
                 if self._tls.closed_by_peer:
                     return None
                 if is_unauthenticated and (reads := reads + 1) > _HANDSHAKE_READS:
                     await trio.sleep(_SLOW_READ_PAUSE_S)
+                most_bytes = _SHORT_RECEIVE_BYTES
+                if (lacking_bytes := self._frames.lacking_bytes) > most_bytes:
+                    await self._take_memory(self._frames.frame_bytes)
+                    most_bytes = min(lacking_bytes, _RECEIVE_BYTES)
                 if self._frames.mid_frame:
                     stalled_at = stalled_at or trio.current_time() + self._stall_s
                 with trio.fail_at(stalled_at) if stalled_at else contextlib.nullcontext():
@@ -134,6 +147,14 @@ class ControlConnection:
             raise
         return frame
 
+    async def _take_memory(self, frame_bytes: int) -> None:
+        if self._tenant is not None and not self._frame_bytes:
+            self._frame_bytes = await self._memory.take(self._tenant, frame_bytes)
+
+    def _give_back(self, size_bytes: int) -> None:
+        if self._tenant is not None:
+            self._memory.give_back(self._tenant, size_bytes)
+
     async def _receive(self, most_bytes: int) -> bytes:
         """Unlike the stream's `receive_some`, this never tries a read before data has arrived."""
         while True:
@@ -144,7 +165,7 @@ class ControlConnection:
                 pass
 
     async def _answer_later(
-        self, frame: frames.Frame, arrived_at: float, pending: PendingReply
+        self, frame: frames.Frame, arrived_at: float, pending: PendingReply, size_bytes: int
     ) -> None:
         try:
             while True:
@@ -157,7 +178,10 @@ class ControlConnection:
         except trio.Cancelled:  # The connection has ended.
             self._dispatcher.give_up(pending)
             raise
-        await self._reply(frame, arrived_at, reply)
+        else:
+            await self._reply(frame, arrived_at, reply)
+        finally:
+            self._give_back(size_bytes)
 
     async def _reply(self, frame: frames.Frame, arrived_at: float, reply: messages.Reply) -> None:
         self._audit.request(self.peer.identity, self._address, frame.message, reply)

@@ -19,7 +19,7 @@ from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.connections.lane_workers import TURN_S, LaneWorkers, Turn
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.segments.segment_memory import SegmentMemory
-from gpucache.store.leases import Lease
+from gpucache.store.types import Lease
 from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.tcp.payload import Receiver, Sender
 from gpucache.transport.wire import records
@@ -133,7 +133,7 @@ class LaneServer:
         count: int,
         record_bytes: int,
     ) -> None:
-        memory, on_gpu = self._memory.spans(lease.rows[first : first + count], lease.block_bytes)
+        memory, on_gpu = self._memory.spans(self._dispatcher.store.placement(lease, first, count))
         payload: Sender | Receiver
         if lease.is_fill:
             payload = Receiver(memory, record_bytes, lane.incoming)

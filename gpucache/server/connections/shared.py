@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import struct
+from collections.abc import Mapping
 from typing import Any
 
 import trio
@@ -16,11 +18,11 @@ from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.signal import Signal
-from gpucache.store.leases import Holder
-from gpucache.store.segments import HOST, Segment
-from gpucache.store.slots import SegmentId
+from gpucache.store.types import HOST, Holder, Segment, SegmentId
 from gpucache.transport.shared import packets
 from gpucache.transport.wire import messages as m
+
+_PEER = struct.Struct("iII")  # a process, a user and a group
 
 
 class AttachedClient:
@@ -37,7 +39,7 @@ class AttachedClient:
         dispatcher: Dispatcher,
         sessions: Sessions,
         segment_memory: SegmentMemory,
-        segments: Signal,
+        segments: Mapping[str, Signal],
         errors: ErrorCounts,
     ) -> None:
         self._socket = sock
@@ -59,7 +61,7 @@ class AttachedClient:
                 await self._send(m.Refused(fault.cause, str(fault)))
                 raise
             assert pidfd is not None
-            holder.attached = True
+            self._store.holders.attach(holder, self._peer_pid())
             await self._send(m.Attached(proof))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._send_notices, holder)
@@ -82,6 +84,11 @@ class AttachedClient:
             raise Fault(Cause.INVALID, "a ticket must come with the client's pidfd")
         return holder, grant.proof
 
+    def _peer_pid(self) -> int | None:
+        """It is for people to read, and is None if the client is in another PID namespace."""
+        found = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
+        return _PEER.unpack(found)[0] or None
+
     async def _answer_requests(self, holder: Holder, attached: trio.CancelScope) -> None:
         try:
             while True:
@@ -92,8 +99,8 @@ class AttachedClient:
                     break
                 if isinstance(request, m.Want):
                     await self._hand_over(holder, request)
-                elif segment := self._store.blocks.segment(SegmentId(request.segment)):
-                    self._store.holders.unmapped(holder, segment)
+                else:
+                    self._store.holders.unmapped(holder, SegmentId(request.segment))
         except (OSError, Fault):
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
@@ -107,7 +114,7 @@ class AttachedClient:
         on_own_gpu = (name for name, gpu in self._memory.devices.items() if gpu.uuid == want.gpu)
         own_tier = next(on_own_gpu, None)
         if want.gpu is not None:
-            holder.gpu_tier = own_tier
+            self._store.holders.prefer(holder, own_tier)
         if segment is None:
             await self._send(m.Withheld(want.segment, "the segment is retired or unknown"))
         elif self._is_withdrawn(segment):
@@ -121,8 +128,7 @@ class AttachedClient:
 
     async def _send_handle(self, holder: Holder, segment: Segment) -> None:
         # Counting the client as an importer first keeps the segment alive during the send.
-        had_it = holder.name in segment.importers
-        segment.importers.add(holder.name)
+        is_new = self._store.holders.mapped(holder, segment)
         self._sessions.handed_over(holder, segment.id)
         mapping = self._memory.mappings[segment.id]
         allocation = mapping.allocation.id if isinstance(mapping, GpuMapping) else None
@@ -131,13 +137,13 @@ class AttachedClient:
             with self._memory.descriptor(segment.id) as fd:
                 await self._deliver(handle, fd)
         except (OSError, Fault) as error:  # For example, too many FDs are in flight.
-            if not had_it:
-                self._store.holders.unmapped(holder, segment)
+            if is_new:
+                self._store.holders.unmapped(holder, segment.id)
             self._note(error)
             await self._send(m.Withheld(segment.id, f"no FD could be sent: {error}"))
 
     def _is_withdrawn(self, segment: Segment) -> bool:
-        is_away = self._store.blocks.gpu_suspended and segment.tier != HOST
+        is_away = self._store.room.gpu_suspended and segment.tier != HOST
         return is_away or segment.retired_at is not None
 
     async def _send_notices(self, holder: Holder) -> None:
@@ -145,7 +151,7 @@ class AttachedClient:
         offered: set[SegmentId] = set()
         withdrawn: set[SegmentId] = set()
         while True:
-            notified = self._segments.next
+            notified = self._segments[holder.tenant].next
             offers = holders.offers(holder, tenant_count)
             ready = {each.id for each in offers if not self._is_withdrawn(each)}
             retired = {each.id for each in holders.imported(holder) if self._is_withdrawn(each)}

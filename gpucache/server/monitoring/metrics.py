@@ -24,11 +24,15 @@ _TENANT_GAUGES = {
     "guaranteed_bytes": "A tenant's guaranteed share",
     "leased_bytes": "What a tenant's leases hold",
     "quarantined_bytes": "What a tenant's expired leases hold",
+    "kept_bytes": "What a tenant keeps from eviction",
+    "kept_limit_bytes": "The most that a tenant may keep",
 }
 _TENANT_COUNTERS = {
     "stored_blocks": "Blocks committed",
     "evicted_blocks": "Blocks evicted",
     "flushed_blocks": "Blocks flushed",
+    "expired_blocks": "Blocks whose time to live ended",
+    "erased_blocks": "Blocks erased by label",
     "read_bytes": "Bytes granted to gets",
     "written_bytes": "Bytes committed",
 }
@@ -105,6 +109,7 @@ def _memory(report: Status) -> Iterator[Metric]:
         ("index", budget.index_bytes),
         ("staging", budget.staging_bytes),
         ("carrier", budget.carrier_bytes),
+        ("requests", budget.request_bytes),
     ]
     yield _gauge("overhead_bytes", "Host memory besides the blocks", "use", uses)
     yield _gauge("blocks", "Blocks in memory", "tier", ((name, t.blocks) for name, t in tiers))
@@ -130,6 +135,7 @@ def _cold(report: Status) -> Iterator[Metric]:
     if not (cold := report.cold):
         return
     yield _gauge("cold_failing", "1 while it is skipped", "", [[cold.state == "failing"]])
+    yield _gauge("cold_damaged", "1 while an object needs repair", "", [[bool(cold.damaged)]])
     for make, figures in ((_gauge, _COLD_GAUGES), (_counter, _COLD_COUNTERS)):
         for name, meaning in figures.items():
             yield make(f"cold_{name}", meaning, "", [[getattr(cold, name)]])

@@ -11,10 +11,8 @@ import msgspec
 
 from gpucache.contract import describe
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
-from gpucache.store.keyspaces import Keyspace
-from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST
+from gpucache.store.types import HOST, Holder, Keyspace
 from gpucache.transport.wire.status import (
     BudgetStatus,
     ContractStatus,
@@ -31,7 +29,7 @@ _MAX_TEXT_BYTES = 160
 
 def describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, TierStatus]:
     """Sizes are of physical memory, so a suspended tier has blocks but no bytes."""
-    is_suspended = store.blocks.gpu_suspended and not budget.allocated["gpu"]
+    is_suspended = store.room.gpu_suspended and not budget.allocated["gpu"]
     return {
         str(name): TierStatus(each.room_bytes, 0, 0, 0, 0, 0, each.blocks, each.segments)
         if is_suspended and name != HOST
@@ -50,6 +48,8 @@ def describe_budget(budget: MemoryBudget, blocks: int, location_bytes: int) -> B
         staging_limit_bytes=budget.limits["staging"],
         index_limit_bytes=budget.index_limit_bytes,
         headroom_at_start_bytes=budget.headroom.size_bytes,
+        request_bytes=budget.allocated["requests"],
+        request_limit_bytes=budget.limits["requests"],
     )
 
 
@@ -61,10 +61,12 @@ def describe_contracts(keyspaces: list[Keyspace]) -> list[ContractStatus]:
     return [_describe_keyspace(each, keyspaces) for each in largest + asked]
 
 
-def describe_holders(holders: list[Holder]) -> list[HolderStatus]:
-    """Those with expired leases, and then those that hold most."""
-    ranked = sorted(holders, key=lambda each: (-_expired_leases(each), -each.credit.size_bytes))
-    return [_describe_holder(each) for each in ranked[:_MAX_HOLDERS]]
+def describe_holders(store: MemoryStore, now: float) -> list[HolderStatus]:
+    """Those that are stuck, and then those that hold most."""
+    described = [_describe_holder(e, store.holders.overdue_bytes(e, now)) for e in store.holders]
+    return heapq.nlargest(
+        _MAX_HOLDERS, described, key=lambda e: (e.expired_leases, e.overdue_bytes, e.credit_bytes)
+    )
 
 
 def _describe_keyspace(keyspace: Keyspace, keyspaces: list[Keyspace]) -> ContractStatus:
@@ -113,7 +115,7 @@ def _shortened(text: str) -> str:
     return f"{text[:kept]}...{text[-kept:]}"
 
 
-def _describe_holder(holder: Holder) -> HolderStatus:
+def _describe_holder(holder: Holder, overdue_bytes: int) -> HolderStatus:
     return HolderStatus(
         name=holder.name,
         tenant=holder.tenant,
@@ -121,10 +123,8 @@ def _describe_holder(holder: Holder) -> HolderStatus:
         attached=holder.attached,
         cut_off=holder.cut_off,
         leases=len(holder.leases),
-        expired_leases=_expired_leases(holder),
+        expired_leases=sum(lease.expired for lease in holder.leases.values()),
         credit_bytes=holder.credit.size_bytes,
+        pid=holder.pid,
+        overdue_bytes=overdue_bytes,
     )
-
-
-def _expired_leases(holder: Holder) -> int:
-    return sum(lease.expired for lease in holder.leases.values())

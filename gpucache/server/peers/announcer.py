@@ -14,8 +14,8 @@ from gpucache.errors import Cause
 from gpucache.membership.ownership_table import OwnerTable, keeper_table, slots_of
 from gpucache.membership.snapshot import Snapshot
 from gpucache.server.peers.outbox import MAX_QUEUED_FORGETS, Forwarding, Outbox
-from gpucache.store.keyspaces import Keyspace
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import BlockEvent, Change, Keyspace
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages as m
 
@@ -26,7 +26,7 @@ _HEARTBEATS_A_SECOND = 2  # from one member, so that a large fleet's come less o
 SILENT_S = 1.0  # A member that leaves a message unanswered this long holds up no commit.
 _PROBE_S = 5.0  # between two tries at a shard that is no member
 _RETRY_RANGE_S = (0.02, 0.5)
-_ROWS_PER_SCAN, _SCANS_PER_STEP, _SCAN_PAUSE_S = 1 << 13, 2, 0.005
+_SLOTS_PER_SCAN, _SCANS_PER_STEP, _SCAN_PAUSE_S = 1 << 13, 2, 0.005
 # A large fleet that starts would otherwise make all its TLS handshakes at once, and time them out.
 # A slow greeting keeps its place, since more of them would only slow a busy machine further.
 GREETINGS_AT_ONCE, _GREETING_PAUSE_S = 3, 0.05
@@ -93,15 +93,17 @@ class Announcer:
             if table is None or outbox is None or outbox.address != address:
                 outbox = Outbox(member.name, address, place)
             outbox.known_slots = None if table is None or outbox.is_owed else (table, outbox.place)
-            outbox.place, outbox.next_row, outbox.is_owed = place, 0, True
+            outbox.place, outbox.cursor, outbox.is_owed = place, 0, True
             outbox.send_at = outbox.retry_at = now
             self.outboxes[member.name] = outbox
         self._by_place = {each.place: each for each in self.outboxes.values()}
 
-    def note_change(self, keyspace: Keyspace, keys: bytes) -> bool:
-        """These blocks were stored or dropped. Returns whether they are the first since a step."""
-        if keys and self.outboxes:
-            self._changes.append((keyspace, keys))
+    def note_change(self, event: BlockEvent) -> bool:
+        """Returns whether this is the first change to tell of since a step."""
+        scans = (each.cursor is not None for each in self.outboxes.values())
+        # A block that moves stays here, but a scan may miss it.
+        if any(scans) if event.change is Change.MOVED else self.outboxes:
+            self._changes.append((event.keyspace, event.keys))
         return len(self._changes) == 1
 
     def note_pack(self, pack: bytes, keys: bytes, now: float) -> None:
@@ -185,10 +187,10 @@ class Announcer:
         outbox.failures, outbox.is_down, outbox.is_member = 0, False, True
         if reply.record != outbox.record:
             outbox.record = reply.record
-            outbox.next_row, outbox.known_slots, outbox.is_owed = 0, None, True
+            outbox.cursor, outbox.known_slots, outbox.is_owed = 0, None, True
         if outbox.forgets or outbox.is_owed or outbox.backlog >= m.MAX_KEYS:
             outbox.send_at = now
-        elif outbox.backlog or outbox.packs or outbox.next_row is not None:
+        elif outbox.backlog or outbox.packs or outbox.cursor is not None:
             outbox.send_at = min(outbox.send_at, now + LINGER_S)
 
     def failed(self, outbox: Outbox, cause: Cause, now: float) -> None:
@@ -242,11 +244,11 @@ class Announcer:
         if outbox.forgets and not (outbox.backlog and outbox.last_was_forget):
             outbox.forwarding, outbox.last_was_forget = outbox.forgets.popleft(), True
             return msgspec.structs.replace(outbox.forwarding.request, sequence=next(self._sequence))
-        if outbox.next_row is None and outbox.retell_at <= now:
-            outbox.next_row, outbox.known_slots = 0, None
-        if outbox.next_row is not None and outbox.record and outbox.backlog < m.MAX_KEYS:
+        if outbox.cursor is None and outbox.retell_at <= now:
+            outbox.cursor, outbox.known_slots = 0, None
+        if outbox.cursor is not None and outbox.record and outbox.backlog < m.MAX_KEYS:
             self._scan(outbox, now)
-            if outbox.next_row is not None and not (outbox.backlog or outbox.packs):
+            if outbox.cursor is not None and not (outbox.backlog or outbox.packs):
                 outbox.send_at = now + _SCAN_PAUSE_S
                 return None
         outbox.last_was_forget = False
@@ -254,12 +256,12 @@ class Announcer:
         return self._announcement(outbox)
 
     def _scan(self, outbox: Outbox, now: float) -> None:
-        """Queue the member's keys among the store's next rows."""
-        if not self._scans_left or self._table is None or (first := outbox.next_row) is None:
+        """Queue the member's keys in the store's next slots."""
+        if not self._scans_left or self._table is None or (first := outbox.cursor) is None:
             return
-        blocks = self._store.blocks
-        self._scans_left -= bool(len(blocks.index))
-        for keyspace, keys in blocks.listed(first, _ROWS_PER_SCAN):
+        self._scans_left -= bool(len(self._store.contents))
+        found, outbox.cursor = self._store.contents.scan(first, _SLOTS_PER_SCAN)
+        for keyspace, keys in found:
             slots = slots_of(keys)
             wanted = (self._table[:, slots] == outbox.place).any(axis=0)
             if outbox.known_slots:
@@ -267,19 +269,18 @@ class Announcer:
                 wanted &= (table[:, slots] != place).all(axis=0)
             if wanted.any():
                 outbox.add(keyspace, select_keys(keys, wanted))
-        outbox.next_row = first + _ROWS_PER_SCAN
-        if outbox.next_row >= blocks.slots.rows_used or not len(blocks.index):
-            outbox.next_row, outbox.retell_at = None, now + RETELL_S
+        if outbox.cursor is None:
+            outbox.retell_at = now + RETELL_S
 
     def _announcement(self, outbox: Outbox) -> m.Announce:
         groups = {keyspace: bytes(keys) for keyspace, keys in outbox.take().items()}
         # A resume announces nothing, so a suspended GPU's blocks keep their locations.
         held = [
-            self._store.holds(each.tenant, each.contract, keys, even_suspended=True)
+            self._store.contents.holds(each.tenant, each.contract, keys, even_suspended=True)
             for each, keys in groups.items()
         ]
         packs, outbox.packs = b"".join(outbox.packs), []
-        outbox.is_owed &= outbox.next_row is not None or bool(outbox.backlog)
+        outbox.is_owed &= outbox.cursor is not None or bool(outbox.backlog)
         return m.Announce(
             self._generation,
             next(self._sequence),

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract
-from gpucache.store.keyspaces import Selection
+from gpucache.store.types import Selection
 
 MAX_BARRED_KEYS = 1 << 17  # Past this, an invalidation bars its whole model in that tenant.
 

@@ -5,19 +5,21 @@ invalidation voids it, its room is on the accounts, and only a commit makes it v
 """
 
 import itertools
+import math
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpucache.base.attributes import ATTRIBUTES, Attributes
+from gpucache.base.index import Names
 from gpucache.contract import KEY_BYTES, prefix_length, select_keys
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.server.peers.bars import Bars
-from gpucache.store.keyspaces import Keyspace
-from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.slots import Names, Rows
+from gpucache.store.types import Keyspace, Lease, Placement
 
 MAX_BLOCKS = 1 << 16  # on their way at once
 INDEX_BYTES = MAX_BLOCKS * 256
@@ -33,7 +35,9 @@ class Fetch:
     keyspace: Keyspace
     keys: bytes
     names: Names
-    stamps: Rows
+    stamps: Addresses
+    ordered_at: float
+    attributes: Attributes  # Its thread sets a block's before that block lands.
     voided: set[bytes] = field(default_factory=set)  # the names invalidated since it was ordered
     abandoned: bool = False
     cause: Cause | None = None  # once it is over, why a block that may exist did not come
@@ -62,7 +66,7 @@ class Fetches:
         store: MemoryStore,
         bars: Bars,
         start: Callable[[Fetch], None],
-        spans: Callable[[Rows, int], Spans],
+        spans: Callable[[Placement], Spans],
         on_progress: Callable[[], None],
     ) -> None:
         self.fetched_blocks = self.fetched_bytes = self.copied_blocks = self.pending_bytes = 0
@@ -73,6 +77,7 @@ class Fetches:
         self._on_progress = on_progress
         self._by_name: dict[bytes, Fetch] = {}
         self._under_way: dict[Fetch, None] = {}
+        self._erased: dict[str, OrderedDict[int, float]] = {}  # by tenant, each bar's end
         self._numbers = itertools.count(1)
 
     def __len__(self) -> int:
@@ -84,7 +89,7 @@ class Fetches:
     def missing(self, keyspace: Keyspace, keys: bytes, now: float) -> Addresses:
         """Where the chain lacks blocks that no fetch brings, up to the first barred one."""
         names = keyspace.names(keys)
-        missing = np.flatnonzero(self.store.blocks.index.find(names) < 0)
+        missing = self.store.contents.missing(keyspace.tenant, keyspace.contract, keys)
         barred = self._bars.cover(keyspace.tenant, keyspace.contract, keys, now)
         missing = missing[: prefix_length(~barred[missing])]
         return missing[[name not in self._by_name for name in names[missing].tolist()]]
@@ -102,7 +107,9 @@ class Fetches:
         missing = missing[: min(most_bytes // size, MAX_BLOCKS - len(self._by_name))]
         if not len(missing):
             raise Fault(Cause.BUSY, "too many blocks are being fetched, or are leased")
-        fetch = Fetch(keyspace, select_keys(keys, missing), names[missing], stamp - missing)
+        self.store.contents.use(keyspace, keys, stamp)  # The head must not evict the tail.
+        blocks = (select_keys(keys, missing), names[missing], stamp - missing)
+        fetch = Fetch(keyspace, *blocks, now, np.zeros(len(missing), ATTRIBUTES))
         self._start(fetch)
         self._under_way[fetch] = None
         self._by_name.update(dict.fromkeys(fetch.names.tolist(), fetch))
@@ -117,6 +124,14 @@ class Fetches:
             for fetch in fetches:
                 fetch.voided.update(gone.intersection(fetch.names.tolist()))
 
+    def bar_label(self, tenant: str, label: int, until: float, now: float) -> None:
+        """Store no block of this label from a fetch that is ordered before `until`."""
+        oldest_at = min((each.ordered_at for each in self._under_way), default=now)
+        own = self._erased.setdefault(tenant, OrderedDict())
+        while own and next(iter(own.values())) < oldest_at:
+            own.popitem(last=False)
+        own[label] = max(until, own.pop(label, until))
+
     def abandon_all(self) -> None:
         """No fetch under way opens another fill."""
         for fetch in self._under_way:
@@ -124,28 +139,29 @@ class Fetches:
 
     def open(self, fetch: Fetch, positions: Addresses, now: float) -> Landing:
         store, keyspace = self.store, fetch.keyspace
-        if fetch.abandoned or keyspace not in store.blocks.keyspaces:
+        if fetch.abandoned or not store.contents.is_current(keyspace):
             raise Fault(Cause.CANCELLED, "the blocks were flushed, or their epoch is over")
         holder = store.holders.connect(f"fetches/{keyspace.tenant}", keyspace.tenant)
+        number, stamp = next(self._numbers), int(fetch.stamps[positions[0]])
         try:
-            lease = store.open(holder, next(self._numbers), keyspace.contract, now, is_fill=True)
+            lease = store.open(holder, number, keyspace.contract, now, is_fill=True, stamp=stamp)
         except Fault:
             store.disconnect(holder)
             raise
-        lease.stamp = int(fetch.stamps[positions[0]])
         return Landing(fetch, positions, lease)
 
     def reserve(self, landing: Landing, now: float, *, may_wait: bool) -> bool:
         """Returns whether the landing has all the room that it will get."""
         fetch, lease = landing.fetch, landing.lease
         keys = select_keys(fetch.keys, landing.positions)
-        if (reserved := self.store.reserve(lease, keys, now, may_wait=may_wait)) is None:
+        reserved = self.store.reserve(lease, keys, now, may_wait=may_wait, is_copy=True)
+        if reserved is None:
             return False
         landing.count, short = reserved
         fetch.cause = fetch.cause or short
-        if len(lease.rows):
-            self.store.begin_copy(lease.holder, lease.number, 0, len(lease.rows), is_fill=True)
-            landing.memory = self._spans(lease.rows, lease.block_bytes)
+        if lease.held:
+            self.store.begin_copy(lease.holder, lease.number, 0, lease.held, is_fill=True)
+            landing.memory = self._spans(self.store.placement(lease))
         return True
 
     def land(self, landing: Landing, moved: int) -> None:
@@ -155,8 +171,9 @@ class Fetches:
         try:
             if landing.memory is not None:
                 store.end_copy(lease, 0, moved)
-                lease.voided |= fetch.voided
-                store.commit(lease.holder, lease.number, 0 if fetch.abandoned else moved)
+                attributes = fetch.attributes[landing.positions[lease.positions[:moved]]]
+                count = 0 if fetch.abandoned else self._count_unbarred(fetch, attributes)
+                store.commit(lease.holder, lease.number, count, attributes, fetch.voided)
         except Fault as fault:
             fetch.cause = fetch.cause or fault.cause
         finally:
@@ -165,7 +182,7 @@ class Fetches:
         self.fetched_blocks += moved
         self.fetched_bytes += moved * lease.block_bytes
         self.copied_blocks += lease.keyspace.blocks - before
-        if moved == len(lease.rows):
+        if moved == lease.held:
             self._forget(fetch, fetch.names[landing.positions[: landing.count]])
 
     def finish(self, fetch: Fetch, cause: Cause | None) -> None:
@@ -173,6 +190,15 @@ class Fetches:
         del self._under_way[fetch]
         self.pending_bytes -= len(fetch.names) * fetch.keyspace.contract.block_bytes
         self._forget(fetch, fetch.names)
+
+    def _count_unbarred(self, fetch: Fetch, attributes: Attributes) -> int:
+        bars = self._erased.get(fetch.keyspace.tenant, OrderedDict())
+        labels = attributes["label"].tolist() if bars else ()
+        for count, label in enumerate(labels):
+            if bars.get(label, -math.inf) >= fetch.ordered_at:
+                fetch.cause = fetch.cause or Cause.NOT_OWNER
+                return count
+        return len(attributes)
 
     def _forget(self, fetch: Fetch, names: Names) -> None:
         for name in names.tolist():
@@ -206,14 +232,14 @@ class FetchingGet:
         if may_wait and fetches.brings(self._awaited):
             return False
         self.short = fetches.store.extend_pin(lease, self.keys, "peer")
-        rest = self.keys[len(lease.rows) * KEY_BYTES :]
+        rest = self.keys[lease.held * KEY_BYTES :]
         if self.short or not rest or not self._is_coming(rest, now):
             return True
-        if may_wait and not (self.in_parts and len(lease.rows) * lease.block_bytes >= _PART_BYTES):
+        if may_wait and not (self.in_parts and lease.held * lease.block_bytes >= _PART_BYTES):
             return False
-        self.more = self.in_parts and bool(len(lease.rows))
+        self.more = self.in_parts and bool(lease.held)
         if self.more:
-            lease.missed = 0
+            fetches.store.forget_misses(lease)
         else:
             self.short = Cause.TIMEOUT
         return True
@@ -229,11 +255,9 @@ class FetchingGet:
         if self._own and self._awaited in self._own.names.tolist():
             self.short = self._own.cause if self._own.cause is not Cause.CANCELLED else None
             return False
-        most_bytes = fetches.store.credits.blocks_allowed(lease) * lease.block_bytes
+        most_bytes = fetches.store.blocks_allowed(lease) * lease.block_bytes
         try:
-            self._own = fetches.order(
-                keyspace, rest, lease.stamp - len(lease.rows), most_bytes, now
-            )
+            self._own = fetches.order(keyspace, rest, lease.stamp - lease.held, most_bytes, now)
         except Fault as fault:
             self.short = fault.cause
             return False

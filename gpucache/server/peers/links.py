@@ -26,7 +26,7 @@ from gpucache.routing.plan import Call
 from gpucache.routing.search import Query, Search
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.server.peers.fetches import Fetch, Fetches, Landing
-from gpucache.store.tier import UNMAP_WAIT_S
+from gpucache.store.types import UNMAP_WAIT_S
 from gpucache.transport.addresses import Address
 from gpucache.transport.data_path import Grant, Places, Stream, Unmappable
 from gpucache.transport.parts import lanes_per_shard, move_in_parts
@@ -179,6 +179,7 @@ class Links:
                 fetch.keyspace,
             )
             call = Call(keyspace.contract, False, memory, deadline, tenant=keyspace.tenant)
+            call.attributes = fetch.attributes
             try:
                 get = Executor([(self._locator,)], call, fetch.keys, context.pool)
                 with contextlib.suppress(Error), contextlib.closing(get):

@@ -8,10 +8,9 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.index import Index, Names, Rows, RowStack
 from gpucache.contract import KEY_BYTES
 from gpucache.membership.ownership_table import SlotMask, slots_of
-from gpucache.store.index import Index
-from gpucache.store.slots import Names, Rows, RowStack
 from gpucache.transport.wire.messages import MAX_HOLDERS
 
 BYTES_PER_LOCATION = 88  # its row, its part of the index, and its place in the list of free rows

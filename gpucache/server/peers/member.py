@@ -30,10 +30,8 @@ from gpucache.server.peers.prefetches import Prefetches
 from gpucache.server.requests.interfaces import ColdBlocks, Elsewhere
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.keyspaces import Selection
-from gpucache.store.leases import Lease
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.slots import Rows
+from gpucache.store.types import Lease, Placement, Selection
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.status import PeerStatus
 
@@ -62,7 +60,7 @@ class Member:
         security: HotSecurity,
         *,
         capacity: int,
-        spans: Callable[[Rows, int], Spans],
+        spans: Callable[[Placement], Spans],
         wake: Callable[[], None],
         on_progress: Callable[[], None],
     ) -> None:
@@ -79,7 +77,7 @@ class Member:
         self._prefetches = Prefetches(store, self._fetches, security)
         self._searched_keys: Counter[str] = Counter()  # by tenant
         self._stale_locations = 0
-        store.blocks.watch(lambda *change: wake() if self._announcer.note_change(*change) else None)
+        store.events.listen(lambda event: wake() if self._announcer.note_change(event) else None)
         ownership.watch(self._follow_epoch)
 
     def step(self, now: float) -> float:
@@ -150,7 +148,7 @@ class Member:
         now: float,
     ) -> m.Located:
         store, purpose = self._store, request.purpose
-        held = np.stack([store.holds(tenant, contract, keys) for contract in contracts])
+        held = np.stack([store.contents.holds(tenant, contract, keys) for contract in contracts])
         served = self._ownership.serves(keys)
         here = (held & served & (not store.draining)).astype(np.uint8)
         if purpose is m.Purpose.CHECK:
@@ -170,7 +168,9 @@ class Member:
         is_owner = self._ownership.owns(keys).all()
         if is_owner and not request.tenant and purpose not in (m.Purpose.PUT, m.Purpose.REFILL):
             for contract, found in zip(contracts, (here != 0) | holders.any(axis=2), strict=True):
-                store.count_lookup(tenant, contract, keys, found, is_get=purpose is m.Purpose.GET)
+                store.contents.count_lookup(
+                    tenant, contract, keys, found, is_get=purpose is m.Purpose.GET
+                )
         listed = holders.astype("<u2").tobytes() if names else b""
         partial = self._is_filling(now) or not kept.all()
         return m.Located(here.tobytes(), listed, " ".join(names).encode(), partial, limited)
@@ -187,7 +187,9 @@ class Member:
         answer: Callable[[Elsewhere], m.Found],
         now: float,
     ) -> PendingReply | None:
-        held = np.stack([self._store.holds(tenant, contract, keys) for contract in contracts])
+        held = np.stack(
+            [self._store.contents.holds(tenant, contract, keys) for contract in contracts]
+        )
         asked = ~held.all(axis=0) & self._ownership.serves(keys)
         if request.epoch:  # Such a client reads through this member alone.
             for contract in contracts:
@@ -231,15 +233,17 @@ class Member:
     def continue_get(
         self, lease: Lease, keys: bytes, request: m.Get, now: float
     ) -> FetchingGet | None:
-        keyspace, rest = lease.keyspace, keys[len(lease.rows) * KEY_BYTES :]
+        keyspace, rest = lease.keyspace, keys[lease.held * KEY_BYTES :]
         self.register(keyspace.tenant, keyspace.contract)
         if (
             request.provisional
             or not request.wait_ms
-            or keyspace not in self._store.blocks.keyspaces
+            or not self._store.contents.is_current(keyspace)
         ):
             return None
-        missing = select_keys(rest, ~self._store.holds(keyspace.tenant, keyspace.contract, rest))
+        missing = select_keys(
+            rest, ~self._store.contents.holds(keyspace.tenant, keyspace.contract, rest)
+        )
         if not self._may_be_elsewhere(keyspace.tenant, [keyspace.contract], missing, now):
             return None
         return FetchingGet(self._fetches, lease, keys, request.in_parts)
@@ -278,7 +282,7 @@ class Member:
     ) -> Callable[[float], m.Counted | None]:
         encoded, epoch, until = encode(contract), self._ownership.epoch, now + wait_ms / 1000
         bar = self._bars.add(tenant, contract, keys, until)
-        self._fetches.void(self._store.blocks.keyspaces.find(tenant, contract), keys)
+        self._fetches.void(self._store.contents.find_keyspace(tenant, contract), keys)
         self._listener.locations.remove(None, tenant, encoded, keys)
         terms = (tenant, encoded, keys, wait_ms, bytes.fromhex(tombstone))
         forwarding = self._announcer.forward(*terms, now)
@@ -295,13 +299,16 @@ class Member:
 
         return outcome
 
+    def erase(self, tenant: str, label: int, until: float) -> None:
+        self._fetches.bar_label(tenant, label, until, self._links.loop.now())
+
     def flush(self, selection: Selection, now: float) -> None:
         self._bars.add_selection(selection, now + m.FLUSH_BAR_S)
 
     def _forget(self, request: m.Forget, now: float) -> None:
         tenant, contract, keys = request.tenant, decode(request.contract), request.keys
         self._store.invalidate(tenant, contract, keys)
-        self._fetches.void(self._store.blocks.keyspaces.find(tenant, contract), keys)
+        self._fetches.void(self._store.contents.find_keyspace(tenant, contract), keys)
         self._bars.add(tenant, contract, keys, now + request.bar_ms / 1000)
         if self._cold is not None:
             self._cold.follow_invalidation(tenant, contract, keys, request.tombstone.hex())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gpucache.contract import KEY_BYTES
 from gpucache.errors import Cause
 from gpucache.membership.ownership_table import OwnerTable
-from gpucache.store.keyspaces import Keyspace
+from gpucache.store.types import Keyspace
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages as m
 
@@ -55,7 +55,7 @@ class Outbox:
     forgets: deque[Forwarding] = field(default_factory=deque)
     packs: list[bytes] = field(default_factory=list)
     # A pass over the store tells the member of the blocks that it may not know.
-    next_row: int | None = None
+    cursor: int | None = None
     known_slots: tuple[OwnerTable, int] | None = None  # a table and its place there, to pass over
     is_owed: bool = True  # It lacks blocks until the pass ends. A routine pass leaves this false.
     retell_at: float = math.inf
@@ -88,7 +88,7 @@ class Outbox:
         """Drop the queue, and tell all the blocks instead."""
         self.changes.clear()
         self.taken = self.queued
-        self.next_row, self.known_slots, self.is_owed = 0, None, True
+        self.cursor, self.known_slots, self.is_owed = 0, None, True
 
     def take(self) -> dict[Keyspace, bytearray]:
         """Take as many keys from the front of the queue as one message holds."""

@@ -15,7 +15,6 @@ from gpucache.security.hot_security import HotSecurity
 from gpucache.server.peers.fetches import Fetches
 from gpucache.server.peers.links import FETCHES_AT_ONCE
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST
 
 MAX_REGISTERED = 4096
 MAX_WAITING, MAX_WAITING_KEYS, WAIT_S = 1024, 1 << 17, 5.0
@@ -84,10 +83,11 @@ class Prefetches:
 
     def _start(self, hint: _Hint, now: float) -> None:
         store, fetches, size = self._store, self._fetches, hint.contract.block_bytes
-        share_bytes = store.blocks.tiers[HOST].size.room_bytes // _ROOM_SHARE
+        share_bytes = store.room.host_bytes // _ROOM_SHARE
         room_bytes = min(share_bytes // hint.sharers, share_bytes - fetches.pending_bytes)
-        if room_bytes > 0 and (keyspace := store.blocks.keyspaces.use(hint.tenant, hint.contract)):
-            stamp = store.use(keyspace, hint.keys)
+        keyspace = store.contents.keyspace(hint.tenant, hint.contract)
+        if room_bytes > 0 and store.contents.is_current(keyspace):
+            stamp = store.contents.use(keyspace, hint.keys)
             blocks = min(len(fetches.missing(keyspace, hint.keys, now)), room_bytes // size)
             blocks = self._security.admit_early_fetch(hint.tenant, blocks, size, now)
             fetches.order(keyspace, hint.keys, stamp, blocks * size, now)

@@ -101,7 +101,7 @@ class PeerService:
             self._links,
             security,
             capacity=LOCATIONS_PER_BLOCK * max_blocks(budget.limits["host"]),
-            spans=lambda rows, size: memory.spans(rows, size)[0],
+            spans=lambda placement: memory.spans(placement)[0],
             wake=self._wake.notify,
             on_progress=progress.notify,
         )

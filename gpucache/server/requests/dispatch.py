@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from gpucache.base.attributes import ATTRIBUTES
 from gpucache.contract import KEY_BYTES, EngineBlockContract, decode
 from gpucache.errors import Cause, ConfigError, Fault, InvalidArgument
 from gpucache.membership.ownership_table import SlotChange
@@ -25,9 +26,8 @@ from gpucache.server.requests.replies import ReplyCache
 from gpucache.server.requests.sample import sample
 from gpucache.server.requests.tickets import Tickets
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store.keyspaces import keys_of
-from gpucache.store.leases import Holder
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Holder
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import MAX_RECORD_BYTES
 
@@ -186,13 +186,15 @@ class Dispatcher:
                 return m.Counted(len(numbers))
             case m.Invalidate():
                 return self._invalidate(holder, request, admit, now)
+            case m.Erase():
+                return self._erase(peer, request, admit, now)
             case m.ReadSnapshot():
                 self.security.identify(peer.identity)
                 return m.Published(self._ownership.snapshot_text)
             case m.Sample():
                 contract = _decode(request.contract)
                 admit(Permission.READ, namespaces=[contract.namespace], keys=1)
-                return m.Sampled(*sample(self.store.blocks, holder.tenant, contract))
+                return m.Sampled(*sample(self.store, holder.tenant, contract))
             case m.OpenLane():
                 self.security.identify(peer.identity)
                 secret = [secrets.token_bytes(self._lane_key_bytes) for _ in range(2)]
@@ -225,14 +227,14 @@ class Dispatcher:
             peer.identity,
             entry.tenant,
             permissions,
-            max_lease_bytes=self.store.credits.lease_bytes(entry.tenant)
+            max_lease_bytes=self.store.lease_bytes(entry.tenant)
             if entry.tenant
             else limits.lease_bytes,
             lease_ttl_ms=int(limits.ttl_s * 1000),
             retention_ms=int(self._replies.retention_s * 1000),
             shard=self._ownership.name,
             limits_fills=True,
-            features=[m.LOCATIONS] if self._peers else [],
+            features=[m.LOCATIONS, m.LIFETIMES] if self._peers else [m.LIFETIMES],
         )
 
     def _member(self) -> Peers:
@@ -275,20 +277,44 @@ class Dispatcher:
     def _lease(
         self, holder: Holder, request: m.Get | m.ReservePut, admit: Callable[..., int], now: float
     ) -> m.Reply | PendingReply:
-        contract, keys, permission = _decode(request.contract), request.keys, Permission.READ
+        contract = _decode(request.contract)
         if isinstance(request, m.ReservePut):
-            permission = Permission.WRITE
-            find_missing = functools.cache(
-                lambda: self.store.missing(holder.tenant, contract, request.keys)
-            )
-            if 0 < request.most_blocks < len(keys) // KEY_BYTES and not len(keys) % KEY_BYTES:
-                admit(permission, namespaces=[contract.namespace])
-                if len(missing := find_missing()) > request.most_blocks:
-                    keys = keys[: missing[request.most_blocks] * KEY_BYTES]
-            # Stored blocks do not move. If they counted, no chain could outgrow one second's bytes.
-            admit = functools.partial(admit, find_moving=find_missing)
-        keys, limited = _admitted(admit, permission, [contract], keys, contract.block_bytes)
-        return self._leasing.grant(holder, request, contract, keys, limited, now)
+            admit_keys = functools.partial(self._admit_fill, holder, request, contract, admit)
+            return self._leasing.grant_fill(holder, request, contract, admit_keys, now)
+        admitted = _admitted(admit, Permission.READ, [contract], request.keys, contract.block_bytes)
+        return self._leasing.grant_pin(holder, request, contract, *admitted, now)
+
+    def _admit_fill(
+        self,
+        holder: Holder,
+        request: m.ReservePut,
+        contract: EngineBlockContract,
+        admit: Callable[..., int],
+        now: float,
+    ) -> tuple[bytes, Cause | None]:
+        keys, contents = request.keys, self.store.contents
+        find_missing = functools.cache(
+            lambda: contents.missing(holder.tenant, contract, request.keys).tolist()
+        )
+        if 0 < request.most_blocks < len(keys) // KEY_BYTES and not len(keys) % KEY_BYTES:
+            admit(Permission.WRITE, namespaces=[contract.namespace])
+            if len(missing := find_missing()) > request.most_blocks:
+                keys = keys[: missing[request.most_blocks] * KEY_BYTES]
+        # Stored blocks do not move. If they counted, no chain could outgrow one second's bytes.
+        admit = functools.partial(admit, find_moving=find_missing, now=now)
+        return _admitted(admit, Permission.WRITE, [contract], keys, contract.block_bytes)
+
+    def _erase(
+        self, peer: Peer, request: m.Erase, admit: Callable[..., int], now: float
+    ) -> m.Reply | PendingReply:
+        entry = self.security.identify(peer.identity)
+        is_operator = bool(request.tenant) and Permission.OPERATE in entry.permissions
+        if is_operator or request.tenant not in ("", entry.tenant):
+            admit(Permission.OPERATE)
+        else:  # A label's blocks may be in any namespace.
+            admit(Permission.INVALIDATE, namespaces=["*"], keys=1)
+        self._ownership.check_erasure(request.epoch)
+        return self._invalidations.erase(request.tenant or entry.tenant, request, now)
 
     def _commit(
         self, holder: Holder, request: m.Commit, admit: Callable[..., int], now: float
@@ -299,10 +325,12 @@ class Dispatcher:
         if (reply := self._replies.recall(holder, request.mutation, what, now)) is not None:
             return reply
         lease = holder.leases.get(request.lease)
-        reply = m.Counted(self.store.commit(holder, *what))
+        attributes = m.unpack_records(request.attributes, ATTRIBUTES, request.count)
+        count = self.store.commit(holder, *what, attributes)
         assert lease is not None
+        reply = m.Counted(count, unkept=lease.unkept)
         if self._cold is not None:
-            self._cold.note_commit(lease, reply.count)
+            self._cold.note_stored(lease, reply.count)
         remember = functools.partial(
             self._replies.remember, holder, request.mutation, what, now=now
         )
@@ -310,11 +338,11 @@ class Dispatcher:
             return remember(reply)
         remember(m.Counted(reply.count, Cause.TIMEOUT))  # for a repeat that comes early
         self._peers.register(holder.tenant, lease.keyspace.contract)
-        heard = self._peers.announce(keys_of(lease.names[: reply.count]), request.wait_ms, now)
+        heard = self._peers.announce(lease.keys[: count * KEY_BYTES], request.wait_ms, now)
 
         def attempt(now: float, may_wait: bool) -> m.Counted | None:
             reply = heard(now)
-            return reply and remember(reply)
+            return reply and remember(msgspec.structs.replace(reply, unkept=lease.unkept))
 
         return PendingReply(now + request.wait_ms / 1000, attempt).advance(now, may_wait=True)
 

@@ -17,8 +17,7 @@ from gpucache.errors import Cause
 from gpucache.membership.snapshot import Snapshot
 from gpucache.security.acl import AclEntry
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.keyspaces import Selection
-from gpucache.store.leases import Holder, Lease
+from gpucache.store.types import Holder, Lease, Selection
 from gpucache.transport.wire import messages as m
 
 
@@ -96,8 +95,11 @@ class ColdBlocks(Protocol):
     ) -> WaitingGet | None:
         """Called once the blocks in memory are pinned. None means that they are the answer."""
 
-    def note_commit(self, fill: Lease, stored: int) -> None:
-        """Queues the first `stored` blocks of this fill to be written."""
+    def note_stored(self, fill: Lease, stored: int) -> None:
+        """Queues the blocks of this fill's first `stored` keys to be written."""
+
+    def erase(self, tenant: str, request: m.Erase) -> TombstoneRecord | None:
+        """Like `invalidate`, for the tenant's blocks of one label."""
 
     def invalidate(
         self, tenant: str, contract: EngineBlockContract, keys: bytes
@@ -173,6 +175,9 @@ class Peers(Protocol):
 
         The result gives None until that is over. Then it counts all the keys, or has a cause.
         """
+
+    def erase(self, tenant: str, label: int, until: float) -> None:
+        """Stores no block of this label from a fetch that is ordered before `until`."""
 
     def flush(self, selection: Selection, now: float) -> None:
         """These blocks were flushed here, and the other members may still have them."""

@@ -1,4 +1,4 @@
-"""Performs an admitted Invalidate, in every tier and member. No I/O. Trio thread."""
+"""Performs an admitted Invalidate or Erase, in every tier and member. No I/O. Trio thread."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
 from gpucache.errors import Cause
 from gpucache.server.requests.interfaces import ColdBlocks, Peers
 from gpucache.server.requests.ownership import Ownership
-from gpucache.server.requests.pending import PendingReply
+from gpucache.server.requests.pending import PendingReply, when_durable
 from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.wire import messages as m
 
@@ -62,3 +62,13 @@ class Invalidations:
             return remember(m.Counted(0, cause) if cause else confirmed)
 
         return PendingReply(now + request.wait_ms / 1000, attempt).advance(now, may_wait=True)
+
+    def erase(self, tenant: str, request: m.Erase, now: float) -> m.Reply | PendingReply:
+        """No server passes an erasure on, since its client must hear from each one."""
+        count = self._store.erase(tenant, request.label)
+        if self._peers is not None:
+            self._peers.erase(tenant, request.label, now + request.bar_ms / 1000)
+        if self._cold is None:
+            return m.Counted(count)
+        tombstone, unconfirmed = self._cold.erase(tenant, request), m.Counted(count, Cause.COLD)
+        return when_durable(tombstone, request.wait_ms, now, lambda: m.Counted(count), unconfirmed)

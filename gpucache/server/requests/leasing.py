@@ -4,17 +4,20 @@ The tenant's rate was charged for every key, so the bytes that will not move are
 """
 
 import functools
+from collections.abc import Callable
 
 import msgspec
+import numpy as np
 
+from gpucache.base.attributes import MAX_TTL_S, PUT_TERMS, PutTerms
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.security.hot_security import HotSecurity
 from gpucache.server.requests.interfaces import ColdBlocks, Peers, WaitingGet
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.leases import Holder, Lease
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Holder, Lease
 from gpucache.transport.wire import messages as m
 
 
@@ -39,57 +42,104 @@ class Leasing:
         self._cold = cold
         self._peers = peers
 
-    def grant(
+    def grant_pin(
         self,
         holder: Holder,
-        request: m.Get | m.ReservePut,
+        request: m.Get,
         contract: EngineBlockContract,
         keys: bytes,
         limited: Cause | None,
         now: float,
     ) -> m.Reply | PendingReply:
         """`keys` are those that were admitted, and `limited` is why not all were."""
-        is_fill = isinstance(request, m.ReservePut)
-        for_tenant = request.tenant if isinstance(request, m.Fetch) else ""
-        try:
-            self._ownership.check_epoch(request.epoch)
-            lease = self._store.open(
-                holder,
-                request.lease,
-                contract,
-                now,
-                is_fill=is_fill,
-                shared=request.shared,
-                follows=request.follows,
-                for_tenant=for_tenant,
-            )
-        except Fault:
-            self._security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
-            raise
-        served, not_served = self._ownership.served_prefix(keys)
-        if not_served is not None:
-            refused = (len(keys) - len(served)) // KEY_BYTES
-            self._security.refund(holder.tenant, refused * contract.block_bytes)
-            keys, limited = served, not_served
-        until = now + request.wait_ms / 1000
-        undo = functools.partial(self._take_back, lease, keys)
-        if isinstance(request, m.ReservePut):
-            reserve = functools.partial(self._reserve, lease, keys, limited)
-            return PendingReply(until, reserve, undo).advance(now, may_wait=True)
-        if for_tenant:
-            short = self._store.pin_for_peer(lease, keys)
+        lease = self._open(holder, request, contract, keys, now)
+        keys, limited = self._served(lease, keys, limited)
+        if isinstance(request, m.Fetch):
+            short = self._store.pin_for_peer(lease, keys, only_plain=not request.is_copy)
         else:
             short = self._store.pin(lease, keys, counts_misses=not request.provisional)
         if (get := self._continued(lease, keys, request, short, now)) is None:
-            return self._pinned(lease, keys, limited, short)
+            return self._pinned(lease, keys, request, limited, short)
 
         def arrived(now: float, may_wait: bool) -> m.Granted | None:
             if not get.advance(now, may_wait=may_wait):
                 return None
-            reply = self._pinned(lease, keys, limited, get.short)
+            reply = self._pinned(lease, keys, request, limited, get.short)
             return msgspec.structs.replace(reply, more=True) if get.more else reply
 
+        until, undo = now + request.wait_ms / 1000, functools.partial(self._take_back, lease, keys)
         return PendingReply(until, arrived, undo).advance(now, may_wait=now < until)
+
+    def grant_fill(
+        self,
+        holder: Holder,
+        request: m.ReservePut,
+        contract: EngineBlockContract,
+        admit_keys: Callable[[float], tuple[bytes, Cause | None]],
+        now: float,
+    ) -> m.Reply | PendingReply:
+        """A fill first waits for others that are writing its keys, for half of its time at most.
+
+        Which keys it then covers depends on which are stored, so they are admitted again.
+        """
+        terms = _terms_of(request)
+        keys, limited = admit_keys(now)
+        lease = self._open(holder, request, contract, keys, now)
+        keys, limited = self._served(lease, keys, limited)
+        patient_until, has_waited = now + request.wait_ms / 2000, False
+
+        def attempt(now: float, may_wait: bool) -> m.Granted | None:
+            nonlocal keys, limited, patient_until, has_waited
+            while True:
+                if now < patient_until and self._store.is_being_written(lease, keys, now):
+                    has_waited = True
+                    return None
+                if not has_waited:
+                    break
+                self._refund(lease, len(keys) // KEY_BYTES)
+                keys, has_waited = b"", False
+                keys, limited = self._served(lease, *admit_keys(now))
+            patient_until = now
+            reserved = self._store.reserve(
+                lease, keys, now, may_wait=may_wait, terms=terms, is_copy=request.is_copy
+            )
+            return reserved and self._reserved(lease, keys, reserved[0], reserved[1] or limited)
+
+        until = now + request.wait_ms / 1000
+        pending = PendingReply(until, attempt, lambda: self._take_back(lease, keys))
+        return pending.advance(now, may_wait=True)
+
+    def _open(
+        self,
+        holder: Holder,
+        request: m.Get | m.ReservePut,
+        contract: EngineBlockContract,
+        keys: bytes,
+        now: float,
+    ) -> Lease:
+        try:
+            self._ownership.check_epoch(request.epoch)
+            return self._store.open(
+                holder,
+                request.lease,
+                contract,
+                now,
+                is_fill=isinstance(request, m.ReservePut),
+                shared=request.shared,
+                follows=request.follows,
+                for_tenant=request.tenant if isinstance(request, m.Fetch) else "",
+            )
+        except Fault:
+            self._security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
+            raise
+
+    def _served(
+        self, lease: Lease, keys: bytes, limited: Cause | None
+    ) -> tuple[bytes, Cause | None]:
+        served, not_served = self._ownership.served_prefix(keys)
+        if not_served is not None:
+            self._refund(lease, (len(keys) - len(served)) // KEY_BYTES)
+        return served, not_served or limited
 
     def _continued(
         self, lease: Lease, keys: bytes, request: m.Get, short: Cause | None, now: float
@@ -101,36 +151,44 @@ class Leasing:
         if self._cold is None:
             return get
         # The cold tier learns which blocks were used, even if it is to bring no more.
-        wanted = keys[: len(lease.rows) * KEY_BYTES] if request.provisional or get else keys
+        wanted = keys[: lease.held * KEY_BYTES] if request.provisional or get else keys
         return self._cold.continue_get(lease, wanted, short, request.wait_ms, now) or get
+
+    def _refund(self, lease: Lease, blocks: int) -> None:
+        self._security.refund(lease.holder.tenant, blocks * lease.block_bytes)
 
     def _take_back(self, lease: Lease, keys: bytes) -> None:
         """The client never learnt where this lease's blocks are, so they need no quarantine."""
-        self._security.refund(lease.holder.tenant, len(keys) // KEY_BYTES * lease.block_bytes)
+        self._refund(lease, len(keys) // KEY_BYTES)
         self._store.release(lease.holder, lease.number)
 
-    def _reserve(
-        self, lease: Lease, keys: bytes, limited: Cause | None, now: float, may_wait: bool
-    ) -> m.Granted | None:
-        if (reserved := self._store.reserve(lease, keys, now, may_wait=may_wait)) is None:
-            return None
-        covered, short = reserved
-        return self._granted(lease, keys, covered, short or limited)
+    def _reserved(self, fill: Lease, keys: bytes, count: int, cause: Cause | None) -> m.Granted:
+        # No commit follows if all is stored, and the cold tier must learn of the longer lives.
+        if self._cold is not None and fill.terms is not None and not fill.held:
+            self._cold.note_stored(fill, count)
+        return self._granted(fill, keys, count, cause)
 
     def _pinned(
-        self, lease: Lease, keys: bytes, limited: Cause | None, short: Cause | None
+        self, lease: Lease, keys: bytes, request: m.Get, limited: Cause | None, short: Cause | None
     ) -> m.Granted:
-        all_hit = len(lease.rows) * KEY_BYTES == len(keys)
-        return self._granted(lease, keys, len(lease.rows), limited if all_hit else short)
+        all_hit = lease.held * KEY_BYTES == len(keys)
+        reply = self._granted(lease, keys, lease.held, limited if all_hit else short)
+        if request.is_copy and (attributes := self._store.attributes(lease)) is not None:
+            return msgspec.structs.replace(reply, attributes=attributes.tobytes())
+        return reply
 
     def _granted(self, lease: Lease, keys: bytes, count: int, cause: Cause | None) -> m.Granted:
-        rows, slots = lease.rows, self._store.blocks.slots
-        self._security.refund(
-            lease.holder.tenant, (len(keys) // KEY_BYTES - len(rows)) * lease.block_bytes
-        )
-        if not len(rows):
+        self._refund(lease, len(keys) // KEY_BYTES - lease.held)
+        if not lease.held:
             self._store.release(lease.holder, lease.number)
-        placed = rows if lease.shared else rows[:0]
-        arrays = (lease.positions, slots.segment[placed], slots.offset[placed])
+        placed = self._store.placement(lease, 0, None if lease.shared else 0)
+        arrays = (lease.positions, placed.segments, placed.offsets)
         positions, segments, offsets = map(m.pack_numbers, arrays)
-        return m.Granted(count, positions, segments, offsets, cause)
+        return m.Granted(count, positions, segments, offsets, cause, unkept=lease.unkept)
+
+
+def _terms_of(request: m.ReservePut) -> PutTerms | None:
+    terms = m.unpack_records(request.terms, PUT_TERMS, len(request.keys) // KEY_BYTES)
+    if terms is not None and (terms["ttl_ms"].astype(np.uint64) > MAX_TTL_S * 1000).any():
+        raise Fault(Cause.INVALID, f"a time to live must be from 0 to {MAX_TTL_S} s")
+    return terms

@@ -11,8 +11,8 @@ from gpucache.errors import Cause
 from gpucache.server.requests.interfaces import ColdBlocks, Elsewhere, Peers
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.keyspaces import Keyspace
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Keyspace
 from gpucache.transport.wire import messages as m
 
 
@@ -40,7 +40,7 @@ class Lookups:
         self._ownership.check_epoch(request.epoch)
         if request.touch:
             for contract in contracts:
-                self._store.touch(tenant, contract, keys)
+                self._store.contents.touch(tenant, contract, keys)
             return m.Found(b"", limited)
         if self._peers is not None:
             answer = functools.partial(self._with, tenant, contracts, keys, request, limited)
@@ -48,7 +48,7 @@ class Lookups:
                 return search
         cold = b""
         if self._cold is None:
-            found = self._store.contains(tenant, contracts, keys)
+            found = self._store.contents.contains(tenant, contracts, keys)
         else:
             found, is_cold = self._cold.contains(tenant, contracts, keys, request.wait_ms)
             cold = m.pack_bits(is_cold) if is_cold.any() else b""
@@ -73,7 +73,7 @@ class Lookups:
             is_remote[row & ~found] = True
             found |= row
 
-        found = self._store.contains(tenant, contracts, keys, add)
+        found = self._store.contents.contains(tenant, contracts, keys, add)
         cause = self._leave_out_unserved(found, keys) or limited or elsewhere.cause
         is_cold = elsewhere.is_cold & is_remote
         cold, remote = (m.pack_bits(each) if each.any() else b"" for each in (is_cold, is_remote))

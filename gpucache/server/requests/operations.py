@@ -9,8 +9,8 @@ from gpucache.membership.snapshot import Snapshot
 from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply, when_durable
-from gpucache.store.keyspaces import Selection
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Selection
 from gpucache.transport.wire import messages as m
 
 
@@ -44,7 +44,7 @@ class Operations:
             fence = functools.partial(self._ownership.fence, request.name)
             return self._with_snapshot(request.current, fence, now)
         if isinstance(request, m.Drain):
-            self._store.draining = request.draining
+            self._store.set_draining(request.draining)
         elif isinstance(request, m.Suspend | m.Resume):
             self._controls.begin_suspension(request)
         elif isinstance(request, m.Fence):

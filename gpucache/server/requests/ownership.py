@@ -82,11 +82,11 @@ class Ownership:
         """Which keys may be found and stored. A slot is served once its stale blocks are swept."""
         slots = slots_of(keys)
         served = self._held[slots]
-        return served & ~self._unswept[slots] if self._store.sweep.pending else served
+        return served & ~self._unswept[slots] if self._store.is_sweeping else served
 
     @property
     def serves_all(self) -> bool:
-        return self._holds_all and not self._store.sweep.pending
+        return self._holds_all and not self._store.is_sweeping
 
     def served_prefix(self, keys: bytes) -> tuple[bytes, Cause | None]:
         """Returns the keys before the first that it does not serve, and why it stops there."""
@@ -116,6 +116,17 @@ class Ownership:
         self.check_epoch(epoch)
         if epoch != self.epoch:
             raise Fault(Cause.SHARD_BEHIND, f"{self.name} has yet to read its fleet's snapshot")
+
+    def check_erasure(self, epoch: int) -> None:
+        """Refuse an erasure that may leave out a shard which has copies of this one's blocks."""
+        if not self.name or (not epoch and self.snapshot and len(self.snapshot.shards) == 1):
+            return
+        if not epoch:
+            raise Fault(
+                Cause.INVALID,
+                "an erasure needs every shard; give the fleet's snapshot as address",
+            )
+        self.check_same_epoch(epoch)
 
     def exclude(self, names: Set[str]) -> bool:
         """Name the shards that are no members. Returns whether this one loses slots by that."""
@@ -176,7 +187,7 @@ class Ownership:
         lost = self._held & ~(held & continues)
         self._held, self._holds_all = held, bool(held.all())
         if lost.any():
-            unswept = self._unswept = lost | (self._unswept & self._store.sweep.pending)
+            unswept = self._unswept = lost | (self._unswept & self._store.is_sweeping)
             self._store.disown(lambda keys: unswept[slots_of(keys)])
         return bool(lost.any())
 

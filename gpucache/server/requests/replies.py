@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpucache.errors import Cause, Fault
 from gpucache.server.settings import DEFAULT_RETENTION_S
-from gpucache.store.leases import Holder
+from gpucache.store.types import Holder
 from gpucache.transport.wire.messages import Counted
 
 MAX_PER_TENANT = 1 << 15

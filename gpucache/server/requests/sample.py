@@ -1,11 +1,11 @@
 """Answers `Sample`: what a tenant has stored that is most like a contract. No I/O. Trio thread."""
 
-from gpucache.contract import KEY_BYTES, EngineBlockContract, describe, encode
-from gpucache.store.blocks import Blocks
-from gpucache.store.keyspaces import Keyspace
+from gpucache.contract import EngineBlockContract, describe, encode
+from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Keyspace
 
 
-def sample(blocks: Blocks, tenant: str, asked: EngineBlockContract) -> tuple[bytes, bytes]:
+def sample(store: MemoryStore, tenant: str, asked: EngineBlockContract) -> tuple[bytes, bytes]:
     """The nearest stored contract in `asked`'s namespace, and a block's key if that is `asked`."""
     wanted = describe(asked)
 
@@ -21,7 +21,7 @@ def sample(blocks: Blocks, tenant: str, asked: EngineBlockContract) -> tuple[byt
 
     visible = (
         keyspace
-        for keyspace in blocks.keyspaces
+        for keyspace in store.contents.keyspaces()
         if keyspace.blocks
         and keyspace.tenant == tenant
         and keyspace.contract.namespace == asked.namespace
@@ -31,6 +31,4 @@ def sample(blocks: Blocks, tenant: str, asked: EngineBlockContract) -> tuple[byt
         return b"", b""
     if nearest.contract != asked:
         return encode(nearest.contract), b""
-    # The answer is always the first row, so that repeated calls cannot list the keys.
-    row = (blocks.slots.keyspace == nearest.id).argmax()
-    return encode(asked), blocks.slots.name[row].tobytes()[-KEY_BYTES:]
+    return encode(asked), store.contents.first_key(nearest)

@@ -1,6 +1,7 @@
 """The server's GPUs: opened at the start, and watched for status. Trio thread."""
 
 import contextlib
+import resource
 from collections.abc import Sequence
 
 import trio
@@ -10,7 +11,7 @@ from gpucache.cuda.device import Device, open_device, open_labelled
 from gpucache.errors import ConfigError, Error, Fault
 from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.server.segments.segment_memory import SegmentMemory
-from gpucache.store.segments import HOST, MAX_GPUS, TierId, TierSize
+from gpucache.store.types import HOST, MAX_GPUS, MAX_SEGMENTS, TierId, TierSize
 from gpucache.transport.wire.status import GpuStatus
 
 _WATCH_EVERY_S = 1.0
@@ -39,7 +40,9 @@ def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierId, Device]:
 
 def tier_sizes(budget: MemoryBudget, devices: dict[TierId, Device]) -> dict[TierId, TierSize]:
     host, gpus = budget.limits["host"], budget.limits["gpu"]
-    sizes = {HOST: TierSize(host, max_blocks(host))}
+    # Connections may take three quarters of the FDs.
+    segments = min(MAX_SEGMENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    sizes = {HOST: TierSize(host, max_blocks(host), max_segments=segments)}
     for name, device in devices.items():
         room, granule = gpus // len(devices), device.granule_bytes
         sizes[name] = TierSize(room - room % granule, max_blocks(gpus) // len(devices), granule)

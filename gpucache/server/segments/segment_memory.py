@@ -22,10 +22,16 @@ from gpucache.memory.spans import Spans
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.signal import Signal
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.promotion import Move
-from gpucache.store.segments import FIRST_GPU, HOST, Segment, TierId
-from gpucache.store.slots import Rows, SegmentId
-from gpucache.store.tier import UNMAP_WAIT_S, Tier
+from gpucache.store.types import (
+    FIRST_GPU,
+    HOST,
+    UNMAP_WAIT_S,
+    Move,
+    Placement,
+    Segment,
+    SegmentId,
+    TierId,
+)
 
 T = TypeVar("T")
 
@@ -54,14 +60,13 @@ class SegmentMemory:
         self._budget = budget
         self._errors = errors
 
-    def spans(self, rows: Rows, block_bytes: int) -> tuple[Spans, bool]:
+    def spans(self, placement: Placement) -> tuple[Spans, bool]:
         """Where these blocks lie in this process, and whether any is on a GPU."""
-        slots = self._store.blocks.slots
-        ids, inverse = np.unique(slots.segment[rows], return_inverse=True)
+        ids, inverse = np.unique(placement.segments, return_inverse=True)
         mapped = [self.mappings[each] for each in ids.tolist()]
         bases = np.array([each.address for each in mapped], np.int64)
         on_gpu = any(isinstance(each, GpuMapping) for each in mapped)
-        return Spans.of(bases[inverse] + slots.offset[rows], block_bytes), on_gpu
+        return Spans.of(bases[inverse] + placement.offsets, placement.block_bytes), on_gpu
 
     def descriptor(self, segment: SegmentId) -> contextlib.AbstractContextManager[int]:
         """The FD to send to an importer."""
@@ -94,27 +99,25 @@ class SegmentMemory:
         finally:
             self.driver_calls -= counts
 
-    async def keep_segments(self, tier: Tier, changed: Signal) -> None:
-        """The task that frees the segments that a tier is done with, and makes those that it
-        orders.
-        """
-        on_host, blocks = tier.name == HOST, self._store.blocks
+    async def keep_segments(self, tier: TierId, changed: Signal) -> None:
+        """The task that frees the segments that a tier is done with, and makes its orders."""
+        on_host, room = tier == HOST, self._store.room
         while True:
             notified = changed.next
-            if (on_host or not self.driver_is_off) and (disposable := tier.disposable()):
-                await self._destroy(tier, disposable[0])
-            elif (on_host or not blocks.gpu_suspended) and (order := tier.next_order()):
-                await self._make(tier, order)
+            if (on_host or not self.driver_is_off) and (disposable := room.disposable(tier)):
+                await self._destroy(disposable)
+            elif (on_host or not room.gpu_suspended) and (order := room.next_order(tier)):
+                await self._make(order)
             else:
                 await notified.wait()
 
     async def move_blocks(self, requested: Signal) -> None:
-        """The task that copies blocks between tiers, as the store plans."""
+        """The task that copies blocks to other slots, as the store plans."""
         store = self._store
         while True:
             notified = requested.next
-            paused = store.draining or store.blocks.gpu_suspended
-            move = None if paused else store.promotions.plan(trio.current_time())
+            paused = store.draining or store.room.gpu_suspended
+            move = store.moves.plan(trio.current_time(), may_promote=not paused)
             if move is None:
                 # A tier stops waiting for an unmap after a time, and no signal tells of that.
                 with trio.move_on_after(UNMAP_WAIT_S):
@@ -124,9 +127,9 @@ class SegmentMemory:
                 await self._move(move)
             except Fault as fault:
                 self._errors.note("move", fault)
-                store.promotions.finish(move, copied=False)
+                store.moves.finish(move, trio.current_time(), copied=False)
             else:
-                store.promotions.finish(move, copied=True)
+                store.moves.finish(move, trio.current_time(), copied=True)
 
     def close(self) -> None:
         if not self.driver_is_off:  # Otherwise the process's exit frees it all.
@@ -152,9 +155,11 @@ class SegmentMemory:
         return pieces
 
     async def _move(self, move: Move) -> None:
-        ends = (move.sources, move.targets)
-        source, target = (self.spans(rows, move.block_bytes)[0] for rows in ends)
-        ids = np.unique(self._store.blocks.slots.segment[np.concatenate(ends)])
+        (source, from_gpu), (target, to_gpu) = map(self.spans, (move.source, move.target))
+        if not (from_gpu or to_gpu):
+            await trio.to_thread.run_sync(source.copy_to, target)
+            return
+        ids = np.union1d(move.source.segments, move.target.segments)
         mapped, device = [self.mappings[each] for each in ids.tolist()], self.devices[FIRST_GPU]
 
         def copy() -> None:
@@ -165,20 +170,20 @@ class SegmentMemory:
 
         await self.call_driver(copy)
 
-    async def _make(self, tier: Tier, segment: Segment) -> None:
-        name = FIRST_GPU if tier.name == HOST else tier.name
+    async def _make(self, segment: Segment) -> None:
+        name = FIRST_GPU if segment.tier == HOST else segment.tier
         device = None if self.driver_is_off else self.devices.get(name)
         try:
             fd, mapping = await self.call_driver(functools.partial(self._create, segment, device))
         except (OSError, Fault) as error:
-            self._errors.note(f"{_account(tier)}_segment", error)
-            tier.not_made(segment, trio.current_time())
+            self._errors.note(f"{_account(segment)}_segment", error)
+            self._store.room.not_made(segment, trio.current_time())
         else:
             self.mappings[segment.id] = mapping
             if fd is not None:
                 self._memfds[segment.id] = fd
-            self._budget.charge(_account(tier), segment.size_bytes)
-            tier.made(segment)
+            self._budget.charge(_account(segment), segment.size_bytes)
+            self._store.room.made(segment)
 
     def _create(self, segment: Segment, device: Device | None) -> tuple[int | None, Mapping]:
         if segment.tier == HOST:
@@ -197,12 +202,12 @@ class SegmentMemory:
         with contextlib.suppress(Fault), self.exports.pinned(segment):
             pass
 
-    async def _destroy(self, tier: Tier, segment: Segment) -> None:
+    async def _destroy(self, segment: Segment) -> None:
         parts = (segment.id, self.mappings.pop(segment.id), self._memfds.pop(segment.id, None))
         with trio.CancelScope(shield=True):
             await self.call_driver(functools.partial(self._release, *parts))
-        self._budget.refund(_account(tier), segment.size_bytes)
-        tier.destroyed(segment)
+        self._budget.refund(_account(segment), segment.size_bytes)
+        self._store.room.destroyed(segment)
         await trio.lowlevel.checkpoint()
 
     def _release(self, segment: SegmentId, mapping: Mapping, memfd: int | None) -> None:
@@ -213,5 +218,5 @@ class SegmentMemory:
         mapping.close()
 
 
-def _account(tier: Tier) -> Account:
-    return "host" if tier.name == HOST else "gpu"
+def _account(segment: Segment) -> Account:
+    return "host" if segment.tier == HOST else "gpu"

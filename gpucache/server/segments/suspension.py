@@ -19,7 +19,7 @@ from gpucache.memory.mappings import GpuMapping, HostMapping
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import FIRST_GPU, HOST, Segment
+from gpucache.store.types import FIRST_GPU, Segment
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.status import SuspensionStatus
 
@@ -52,8 +52,7 @@ class Suspension:
         on_change: Callable[[], None],
     ) -> None:
         self._store = store
-        self._blocks = store.blocks
-        self._host = store.blocks.tiers[HOST]
+        self._room = store.room
         self._memory = segment_memory
         self._budget = budget
         self._errors = errors
@@ -97,7 +96,7 @@ class Suspension:
             except Fault as fault:
                 self._failure = str(fault)
                 self._errors.note(type(request).__name__.lower(), fault)
-            self._phase = Phase.SUSPENDED if self._blocks.gpu_suspended else Phase.SERVING
+            self._phase = Phase.SUSPENDED if self._room.gpu_suspended else Phase.SERVING
             log.info("the GPU tier is %s", self._phase)
 
     async def _suspend(self, timeout_s: float, checkpoint: bool) -> None:
@@ -105,7 +104,7 @@ class Suspension:
             raise Fault(Cause.BUSY, _listed(blockers))
         give_up_at = trio.current_time() + timeout_s
         self._carriers, self._seconds = Carriers([]), {}
-        self._blocks.gpu_suspended = True
+        self._room.set_gpu_suspended(True)
         self._on_change()
         try:
             await self._wait_until_clear("unmap", self._gpu_users, give_up_at)
@@ -140,13 +139,14 @@ class Suspension:
         self._budget.charge("gpu", self._released_bytes)
         self._released_bytes = 0
         self._memory.exports.resume()
-        for segment in self._gpu_segments():
+        for segment in self._room.gpu_segments():
             await _in_thread(self._memory.export_ahead, segment.id)
-        self._memory.driver_is_off = self._blocks.gpu_suspended = False
+        self._memory.driver_is_off = False
+        self._room.set_gpu_suspended(False)
         self._on_change()
         await _in_thread(self._carriers.free)
         self._budget.refund("carrier", self._budget.allocated["carrier"])
-        self._host.lend(-self._lent_bytes)
+        self._room.lend(-self._lent_bytes)
         self._lent_bytes = 0
 
     def _note_released(self) -> None:
@@ -160,21 +160,22 @@ class Suspension:
             yield "this server has no GPU tier; only one started with --gpu-memory has"
             return
         yield from self._memory.devices[FIRST_GPU].tracker.blockers()
-        needed = sum(each.size_bytes for each in self._gpu_segments() if each.used)
-        if needed > self._host.size.room_bytes:
+        needed = sum(each.size_bytes for each in self._room.gpu_segments() if each.used)
+        if needed > self._room.host_bytes:
             yield (
                 f"carriers of {format_size(needed)} do not fit in host memory of "
-                f"{format_size(self._host.size.room_bytes)}; raise --host-memory"
+                f"{format_size(self._room.host_bytes)}; raise --host-memory"
             )
+        on_gpu = {each.id for each in self._room.gpu_segments()}
         for holder in self._store.holders:
-            overdue = (lease for lease in holder.leases.values() if lease.expired)
-            if any(not self._blocks.ready_in(HOST, each.rows).all() for each in overdue):
+            overdue = (self._store.placement(e) for e in holder.leases.values() if e.expired)
+            if any(on_gpu.intersection(each.segments.tolist()) for each in overdue):
                 yield f"{holder.name} is stuck in an expired lease; end its process"
 
     def _gpu_users(self) -> Iterator[str]:
-        segments = self._gpu_segments()
+        segments = self._room.gpu_segments()
         yield from _importers(segments)
-        if any(self._blocks.slots.holds[each.rows].any() for each in segments):
+        if any(map(self._room.is_held, segments)):
             names = [each.name for each in self._store.holders if each.leases]
             yield f"GPU blocks are still being read (leases: {', '.join(names[:_MAX_NAMED])})"
 
@@ -195,40 +196,23 @@ class Suspension:
     # Room for carriers
 
     async def _borrow(self, size_bytes: int, give_up_at: float) -> None:
-        if size_bytes > self._host.size.room_bytes:  # A promotion ended since the preflight.
+        if size_bytes > self._room.host_bytes:  # A promotion ended since the preflight.
             raise Fault(Cause.FULL, _listed(list(self._preflight())))
-        self._host.lend(size_bytes)
+        self._room.lend(size_bytes)
         self._lent_bytes = size_bytes
         await self._wait_until_clear("make_room", self._clear_host_room, give_up_at)
         self._budget.charge("carrier", size_bytes)
 
     def _clear_host_room(self) -> Iterator[str]:
         """Retires the least recently used host segments, and yields what still holds room."""
-        host, slots = self._host, self._blocks.slots
-
-        def worth(segment: Segment) -> tuple[bool, float]:
-            stamps = slots.stamp[segment.rows[slots.keyspace[segment.rows] != 0]]
-            share = host.shares.get(segment.tenant or "")
-            is_guaranteed = bool(len(stamps) and share and share.guaranteed_bytes)
-            return is_guaranteed, float(stamps.mean()) if len(stamps) else -1
-
-        short = host.overdrawn_bytes - sum(each.size_bytes for each in host.retired.values())
-        if short > 0:
-            idle = (each for each in host.ready.values() if not slots.holds[each.rows].any())
-            for segment in sorted(idle, key=worth):
-                self._blocks.evict(segment.rows[slots.keyspace[segment.rows] != 0])
-                self._blocks.retire(segment, trio.current_time())
-                if (short := short - segment.size_bytes) <= 0:
-                    break
-        if host.overdrawn_bytes:
-            yield f"{format_size(host.overdrawn_bytes)} of host room for carriers is still in use"
-            yield from _importers(list(host.retired.values()))
-
-    def _gpu_segments(self) -> list[Segment]:
-        return [each for each in self._blocks.segments() if each.tier != HOST]
+        if in_use_bytes := self._room.clear_lent(trio.current_time()):
+            yield f"{format_size(in_use_bytes)} of host room for carriers is still in use"
+            yield from _importers(list(self._room.retired_on_host()))
 
     def _gpu_mappings(self, chosen: Callable[[Segment], bool]) -> list[GpuMapping]:
-        found = (self._memory.mappings[each.id] for each in self._gpu_segments() if chosen(each))
+        found = (
+            self._memory.mappings[each.id] for each in self._room.gpu_segments() if chosen(each)
+        )
         return [each for each in found if isinstance(each, GpuMapping)]
 
 

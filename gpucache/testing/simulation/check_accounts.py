@@ -4,14 +4,14 @@ from collections import Counter
 
 import numpy as np
 
-from gpucache.store.leases import Holder
-from gpucache.store.segments import HOST
-from gpucache.store.slots import NO_ROWS
+from gpucache.base.index import NO_ROWS
+from gpucache.store.types import HOST, Holder
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES
 from gpucache.transport.wire import messages
 
 _COUNT_EVERY = 12  # Counting every slot costs more than a request does.
+_JUST_S = 0.1
 
 
 class AccountChecker:
@@ -28,7 +28,17 @@ class AccountChecker:
         pass
 
     def begun(self, holder: Holder, request: messages.Request) -> None:
-        pass
+        """A fill that may wait must take no room for a key that another has just begun to write."""
+        if not isinstance(request, messages.ReservePut) or not request.wait_ms:
+            return
+        now, fill = self._shard.world.clock.time_s, holder.leases.get(request.lease)
+        if fill is None or fill.opened_at != now:
+            return
+        own = set(fill.names[fill.positions].tolist())
+        for each in self._store.leases():
+            if each.active and each.transfer != fill.transfer and now < each.opened_at + _JUST_S:
+                is_apart = own.isdisjoint(each.names[each.positions].tolist())
+                self._require(is_apart, "two writers took room for one block")
 
     def answered(self, holder: Holder, request: messages.Request, reply: messages.Reply) -> None:
         if isinstance(reply, messages.Refused):
@@ -68,6 +78,7 @@ class AccountChecker:
         """What is being copied must still be held, unless its segment is retired."""
         shard = self._shard
         rows = [lease.rows for lease in self._store.leases()]
+        rows += [move.source_rows for move in self._store.moves.unfinished()]
         rows += [segment.rows for segment in shard.tier.retired.values()]
         kept = set(shard.addresses(np.concatenate([NO_ROWS, *rows])).tolist())
         is_kept = all(kept.issuperset(each) for each in shard.touched.values())
@@ -98,7 +109,9 @@ class AccountChecker:
             f"the accounts do not add up to the {made_bytes} bytes that exist: {tier}",
         )
         holds = Counter(row for lease in store.leases() for row in set(lease.rows.tolist()))
+        for move in store.moves.unfinished():
+            holds.update([*move.source_rows.tolist(), *move.target_rows.tolist()])
         in_store = {row: count for row, count in enumerate(slots.holds.tolist()) if count}
-        self._require(holds == in_store, "the holds on slots are not those of the leases")
+        self._require(holds == in_store, "the holds on slots are not those of the leases and moves")
         if tier.quarantined_bytes:
             self._shard.world.note("quarantine")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.store.keyspaces import keys_of
-from gpucache.store.leases import Holder, Lease
+from gpucache.store.types import Holder, Lease
 from gpucache.testing.simulation.shard import FETCHES, SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES, World
 from gpucache.transport.wire import messages

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, pack_keys
+from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, pack_keys, select_keys
 from gpucache.testing.simulation.check_bytes import Name, names_of
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import World
@@ -75,9 +75,11 @@ class FleetChecker:
         fleet = [shard for shard in self._shards.values() if shard.ownership.name]
         if any(shard.has_small_table for shard in fleet):
             return held
-        for blocks in (shard.store.blocks for shard in fleet):
-            for keyspace, keys in blocks.listed(0, blocks.slots.rows_used):
+        for store in (shard.store for shard in fleet):
+            for keyspace, all_keys in store.contents.scan(0, store.blocks.slots.rows_used)[0]:
                 if keyspace.tenant == tenant:
+                    here, attributes = store.contents.attributes(keyspace, all_keys)
+                    keys = select_keys(all_keys, here & (attributes["expires_ms"] == 0))
                     starts = range(0, len(keys), KEY_BYTES)
                     held[keyspace.contract] += [keys[at : at + KEY_BYTES] for at in starts]
         return held

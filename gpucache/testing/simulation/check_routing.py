@@ -4,7 +4,7 @@ from collections import Counter
 
 from gpucache.contract import KEY_BYTES
 from gpucache.errors import Cause
-from gpucache.store.leases import Holder
+from gpucache.store.types import Holder
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import World
 from gpucache.transport.wire import messages

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from gpucache.base.threads import ThreadPool
 from gpucache.client.buffers import Buffers
 from gpucache.client.client import Client
-from gpucache.contract import EngineBlockContract, pack_keys
+from gpucache.contract import EngineBlockContract, encode, pack_keys
 from gpucache.errors import Error
 from gpucache.membership.snapshot import Snapshot
 from gpucache.routing.connections import ConnectionPool
@@ -17,12 +17,14 @@ from gpucache.routing.local import LocalServer
 from gpucache.routing.plan import Call
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.testing.simulation.check_bytes import BlockChecker, stamp_of
+from gpucache.routing.terms import Terms
+from gpucache.testing.simulation.check_bytes import BlockChecker, names_of, stamp_of
 from gpucache.testing.simulation.check_fleet import FleetChecker
+from gpucache.testing.simulation.check_lifetimes import LifetimeChecker
 from gpucache.testing.simulation.check_routing import SendChecker
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.shard import TENANTS, SimulatedShard
-from gpucache.testing.simulation.workload import CONTRACTS, Workload
+from gpucache.testing.simulation.workload import CONTRACTS, LABELS, Workload
 from gpucache.testing.simulation.world import BLOCK_BYTES, TIMEOUT_S, World
 from gpucache.transport.addresses import Address
 from gpucache.transport.host_memory import HostMemory
@@ -59,11 +61,13 @@ class Engine:
         shards: Mapping[str, SimulatedShard],
         blocks: BlockChecker,
         fleet: FleetChecker,
+        lifetimes: LifetimeChecker,
         beside: str | None,
     ) -> None:
         """This connects and so waits, which only a task may do. `beside` is its local server."""
         rng = world.rng
         self._world, self._blocks, self._fleet = world, blocks, fleet
+        self._lifetimes = lifetimes
         self._tenant = rng.choices(TENANTS, (5, 1))[0]
         same_host = [name for name in shards if rng.random() < 0.5]
         self._network = network = SimulatedNetwork(
@@ -93,13 +97,18 @@ class Engine:
 
     def call(self, workload: Workload) -> None:
         world, rng = self._world, self._world.rng
-        calls = (self._put, self._get, self._lookup, self._invalidate)
-        (call,) = rng.choices(calls, (4, 4, 1, 1.5))
-        contract, keys = workload.to_put() if call == self._put else workload.to_find()
+        calls: dict[str, Callable[[], int]] = {
+            "put": lambda: self._put(*workload.to_put(), workload.terms()),
+            "get": lambda: self._get(*workload.to_find()),
+            "lookup": lambda: self._lookup(*workload.to_find()),
+            "invalidate": lambda: self._invalidate(*workload.to_find()),
+            "erase": lambda: self._erase(rng.choice(LABELS)),
+        }
+        (name,) = rng.choices(list(calls), (4, 4, 1, 1.5, 0.5))
         began, pauses = world.clock.time_s, self._network.pauses
         with world.clock.client_call():
-            count = call(contract, keys)
-        world.note(call.__name__.strip("_"), count)
+            count = calls[name]()
+        world.note(name, count)
         in_time = world.clock.time_s - began <= 1.02 * TIMEOUT_S
         was_paused = self._network.pauses > pauses
         world.require(in_time or was_paused, f"a call took {world.clock.time_s - began:.2f} s")
@@ -136,10 +145,10 @@ class Engine:
                 world.clock.sleep(TIMEOUT_S * world.rng.uniform(1, 2))
             world.require(is_found, "a block that a shard holds is not found")
 
-    def put_new(self, count: int = 2) -> list[bytes]:
+    def put_new(self, count: int = 2, label: str | None = None) -> list[bytes]:
         keys = [self._world.rng.randbytes(32) for _ in range(count)]
         with self._world.clock.client_call():
-            self._put(CONTRACTS[0], keys)
+            self._put(CONTRACTS[0], keys, Terms.of(label, None, False))
         return keys
 
     def get_again(self, keys: list[bytes]) -> None:
@@ -150,6 +159,10 @@ class Engine:
         with self._world.clock.client_call():
             self._invalidate(CONTRACTS[0], keys)
 
+    def erase_again(self, label: str) -> None:
+        with self._world.clock.client_call():
+            self._erase(label)
+
     def check_at_rest(self) -> None:
         world, stats = self._world, self._client.stats
         world.require(stats.epoch == len(world.published), "a client never learnt the last epoch")
@@ -157,13 +170,21 @@ class Engine:
     def close(self) -> None:
         self._client.close()
 
-    def _put(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
+    def _put(
+        self, contract: EngineBlockContract, keys: list[bytes], terms: Terms | None = None
+    ) -> int:
         blocks = self._blocks.new_blocks(self._tenant, contract, keys)
         stamps = [stamp_of(block) for block in blocks]
+        self._lifetimes.will_put(stamps, terms)
         if self._world.happens("cancel"):
-            count = self._cancelled(contract, keys, blocks, is_fill=True)
+            count = self._cancelled(contract, keys, blocks, is_fill=True, terms=terms)
+        elif terms:
+            label, ttl_s = terms.label or None, terms.ttl_ms / 1000 or None
+            cache = self._client.cache(contract)
+            count = cache.put(keys, blocks, label=label, ttl_s=ttl_s, keep=terms.keep)
         else:
             count = self._client.cache(contract).put(keys, blocks)
+        self._lifetimes.put_returned(stamps, count)
         self._fleet.put_returned(stamps, count)
         self._blocks.returned(blocks)
         return count
@@ -179,8 +200,13 @@ class Engine:
         else:
             got = cache.get(keys)
         self._blocks.got(self._tenant, contract, keys, got)
+        names, stamps = (
+            names_of(self._tenant, encode(contract), pack_keys(keys)),
+            list(map(stamp_of, got)),
+        )
+        self._lifetimes.got(names, stamps, began, has_outsider=self.has_outsider)
         if not self.has_outsider:  # Other clients' invalidations do not reach its local server.
-            self._fleet.got(self._tenant, contract, keys, [stamp_of(each) for each in got], began)
+            self._fleet.got(self._tenant, contract, keys, stamps, began)
         self._blocks.returned(buffers)
         self._world.counts["hit_blocks"] += len(got)
         return len(got)
@@ -199,6 +225,12 @@ class Engine:
             self._fleet.invalidated(self._tenant, contract, keys, began)
         return count
 
+    def _erase(self, label: str) -> int:
+        began = self._world.clock.time_s
+        if is_confirmed := self._client.erase(label):
+            self._lifetimes.erased(self._tenant, label, began, has_outsider=self.has_outsider)
+        return int(is_confirmed)
+
     def _cancelled(
         self,
         contract: EngineBlockContract,
@@ -206,6 +238,7 @@ class Engine:
         buffers: list[bytearray],
         *,
         is_fill: bool,
+        terms: Terms | None = None,
     ) -> int:
         """Run a transfer as PagedKV does, and cancel it at a random moment."""
         held = Buffers(buffers, len(keys), BLOCK_BYTES, writable=not is_fill)
@@ -218,6 +251,7 @@ class Engine:
 
         clock.after(self._world.rng.uniform(0, 0.015), cancel)
         call = Call(contract, is_fill, HostMemory(held.spans, self._shards.pool), deadline)
+        call.terms = terms
         call.is_provisional = self._world.rng.random() < 0.5
         with contextlib.closing(self._shards.transfer(call, pack_keys(keys))) as transfer:
             transfer.ask_early()

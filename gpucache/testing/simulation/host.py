@@ -10,12 +10,13 @@ from gpucache.security.acl import MEMBER_PREFIX
 from gpucache.testing.simulation.check_accounts import AccountChecker
 from gpucache.testing.simulation.check_bytes import BlockChecker, HitChecker
 from gpucache.testing.simulation.check_fleet import FleetChecker
+from gpucache.testing.simulation.check_lifetimes import LifetimeChecker
 from gpucache.testing.simulation.check_routing import EpochChecker
 from gpucache.testing.simulation.engine import LOCAL, Engine
 from gpucache.testing.simulation.network import SimulatedNetwork
 from gpucache.testing.simulation.operator import Operator, members
 from gpucache.testing.simulation.shard import ACL, SimulatedShard
-from gpucache.testing.simulation.workload import Workload
+from gpucache.testing.simulation.workload import LABELS, Workload
 from gpucache.testing.simulation.world import TIMEOUT_S, Violation, World
 from gpucache.transport.wire import messages
 
@@ -79,6 +80,7 @@ class _Run:
         self._blocks = BlockChecker(world)
         self._shards: dict[str, SimulatedShard] = {}
         self._fleet = FleetChecker(world, self._shards)
+        self._lifetimes = LifetimeChecker(world, self._shards)
         self._accounts: dict[str, AccountChecker] = {}
         self._engines: list[Engine] = []
         self._tasks = world.clock.workers(_MAX_CALLS, "actor")
@@ -104,7 +106,7 @@ class _Run:
         world.stop_troubles()
         world.clock.sleep(_SETTLE_S)
         for shard in self._shards.values():
-            shard.store.draining = False
+            shard.store.set_draining(False)
         for engine in self._engines:
             engine.check_recovery()
         for shard in self._shards.values():
@@ -114,7 +116,7 @@ class _Run:
             for each in self._engines:
                 each.check_finding()
         if locals_ == _NAMES and rng.random() < 0.5:
-            self._race_an_invalidation()
+            self._race_a_removal(erases=rng.random() < 0.5)
         world.clock.sleep(_SETTLE_S)
         # This comes before the clients close, since closing would release any lease they leaked.
         for checker in self._accounts.values():
@@ -141,11 +143,11 @@ class _Run:
         while self._started:
             self._started.pop()()
 
-    def _race_an_invalidation(self) -> None:
-        """Invalidate a block while the other nodes copy it, with one link between members slow."""
+    def _race_a_removal(self, *, erases: bool) -> None:
+        """Remove a block while the other nodes copy it, with one link between members slow."""
         world, rng = self._world, self._world.rng
         writer, *readers = rng.sample(self._engines, len(self._engines))
-        keys, slow_s = writer.put_new(1), rng.uniform(0.02, 0.06)
+        keys, slow_s = writer.put_new(1, LABELS[0] if erases else None), rng.uniform(0.02, 0.06)
         world.slow_links = {frozenset(rng.sample(_NAMES, 2)): slow_s}
         began_s = rng.uniform(0, 4 * slow_s)
 
@@ -158,14 +160,19 @@ class _Run:
         for engine, from_s in zip(readers, (0, began_s), strict=False):
             self._start(functools.partial(read, engine, from_s))
         world.clock.sleep(began_s)
-        writer.invalidate_again(keys)
+        if erases:
+            writer.erase_again(LABELS[0])
+        else:
+            writer.invalidate_again(keys)
         self._await_tasks()
         for engine in self._engines:
             engine.get_again(keys)
 
     def _run_engine(self, local: str | None) -> None:
         self._engines.append(
-            engine := Engine(self._world, self._shards, self._blocks, self._fleet, local)
+            engine := Engine(
+                self._world, self._shards, self._blocks, self._fleet, self._lifetimes, local
+            )
         )
         for _ in range(_THREADS):
             self._start(functools.partial(self._make_calls, engine))
@@ -193,7 +200,7 @@ class _Run:
         )
         self._fleet.watch(shard)
         self._accounts[name] = accounts = AccountChecker(shard)
-        shard.checkers += [HitChecker(shard), accounts, EpochChecker(shard)]
+        shard.checkers += [HitChecker(shard), accounts, EpochChecker(shard), self._lifetimes]
 
     def _some_names(self) -> list[str]:
         return self._world.rng.sample(_NAMES, self._world.rng.choice((1, 2, 2, 3, 3)))

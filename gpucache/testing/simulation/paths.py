@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
-from gpucache.store.leases import Holder, Lease
-from gpucache.store.slots import SegmentId
+from gpucache.store.types import Holder, Lease, SegmentId
 from gpucache.testing.simulation.connection import Connection
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
@@ -153,7 +152,7 @@ class SimulatedAttachment:
         self._pause = pause
         self._on_lost = on_lost
         self._users: Counter[int] = Counter()
-        holder.attached = True
+        shard.store.holders.attach(holder)
         shard.on_crash.append(lambda: shard.world.clock.after(0.001, self._lost))
         shard.on_segments.append(self._unmap)
 
@@ -178,7 +177,7 @@ class SimulatedAttachment:
         if self.closing or not all(segments):
             raise Unmappable("the segment is being unmapped")
         for segment in filter(None, segments):
-            segment.importers.add(self._holder.name)
+            shard.store.holders.mapped(self._holder, segment)
         addresses, copy = shard.locate(grant.segments, grant.offsets), object()
         self._users.update(ids)
         shard.touched[copy] = addresses.tolist()
@@ -211,7 +210,7 @@ class SimulatedAttachment:
             return
         for segment in store.holders.imported(holder):
             if segment.retired_at is not None and not self._users[segment.id]:
-                store.holders.unmapped(holder, segment)
+                store.holders.unmapped(holder, segment.id)
         if self.closing and not self._users.total():
             self._shard.on_segments = [e for e in self._shard.on_segments if e != self._unmap]
             store.detach(holder)

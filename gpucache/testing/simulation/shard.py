@@ -2,12 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base.attributes import Attributes
+from gpucache.base.index import Rows
 from gpucache.base.threads import ThreadPool
 from gpucache.contract import EngineBlockContract
 from gpucache.membership.snapshot import Snapshot
@@ -21,10 +23,18 @@ from gpucache.server.peers.member import Member
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.leases import Credit, Holder, Lease, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST, TierSize
-from gpucache.store.slots import Rows, SegmentId
+from gpucache.store.types import (
+    HOST,
+    Credit,
+    Holder,
+    Lease,
+    LeaseLimits,
+    Move,
+    Placement,
+    SegmentId,
+    TierSize,
+)
 from gpucache.testing.simulation.controls import NoControls
 from gpucache.testing.simulation.world import BLOCK_BYTES, LEASE_TTL_S, TIMEOUT_S, World
 from gpucache.transport.network import Network
@@ -60,15 +70,29 @@ class _WatchedStore(MemoryStore):
     """Counts clients' commits and invalidations, and tells checkers of each one that is applied."""
 
     def __init__(
-        self, size: TierSize, limits: LeaseLimits, on_segments: Callable[[], None]
+        self,
+        size: TierSize,
+        limits: LeaseLimits,
+        on_work: Callable[[], None],
+        on_progress: Callable[[], None],
+        now: Callable[[], float],
     ) -> None:
-        super().__init__({HOST: size}, limits, on_segments)
+        super().__init__({HOST: size}, limits, lambda _: on_work(), on_work, on_progress, now)
+        self.blocks = self._blocks  # The checkers look inside.
         self.mutations = 0
         self.on_commit: Callable[[Lease, int], None] = lambda lease, count: None
         self.on_invalidate: list[Callable[[str, EngineBlockContract, bytes], None]] = []
 
-    def commit(self, holder: Holder, number: int, count: int) -> int:
-        lease, stored = holder.leases.get(number), super().commit(holder, number, count)
+    def commit(
+        self,
+        holder: Holder,
+        number: int,
+        count: int,
+        attributes: Attributes | None = None,
+        voided: Set[bytes] = frozenset(),
+    ) -> int:
+        lease = holder.leases.get(number)
+        stored = super().commit(holder, number, count, attributes, voided)
         assert lease is not None
         self.mutations += not holder.name.startswith(FETCHES)
         self.on_commit(lease, count)
@@ -115,7 +139,9 @@ class SimulatedShard:
         holder, tenant = (Credit(8, n, n * BLOCK_BYTES) for n in (holder_blocks, holder_blocks + 4))
         self.limits = LeaseLimits(LEASE_TTL_S, lease_blocks * BLOCK_BYTES, holder, tenant)
         size = TierSize(blocks * BLOCK_BYTES, blocks)
-        self.store = _WatchedStore(size, self.limits, self._segments_changed)
+        self.store = _WatchedStore(
+            size, self.limits, self._segments_changed, self._progressed, world.clock.now
+        )
         self.tier = self.store.blocks.tiers[HOST]
         self.ownership = Ownership(
             name if in_fleet else "",
@@ -199,7 +225,7 @@ class SimulatedShard:
             links,
             self.security,
             capacity=8 if self.has_small_table else 256,
-            spans=lambda rows, size: Spans.of(self.addresses(rows), size),
+            spans=self._spans,
             wake=lambda: self._step_by(clock.time_s),
             on_progress=self._progressed,
         )
@@ -222,6 +248,9 @@ class SimulatedShard:
     def addresses(self, rows: Rows) -> Addresses:
         slots = self.store.blocks.slots
         return self.locate(slots.segment[rows], slots.offset[rows])
+
+    def _spans(self, placement: Placement) -> Spans:
+        return Spans.of(self.locate(placement.segments, placement.offsets), placement.block_bytes)
 
     def locate(self, segments: Addresses, offsets: Addresses) -> Addresses:
         bases = [self.memory[each].ctypes.data for each in segments.tolist()]
@@ -249,6 +278,7 @@ class SimulatedShard:
     def _keep_segments(self) -> None:
         if not self.up:
             return
+        clock = self.world.clock
         for listener in self.on_segments:
             listener()
         for segment in self.tier.disposable():
@@ -258,7 +288,18 @@ class SimulatedShard:
             self.memory[order.id] = np.zeros(order.size_bytes, np.uint8)
             self.tier.made(order)
         self._segment_work_due = False
+        if self.store.moves.under_way is None and (move := self.store.moves.plan(clock.time_s)):
+            self.touched[move] = self.locate(move.source.segments, move.source.offsets).tolist()
+            clock.after(self.world.rng.uniform(0, 0.03), functools.partial(self._move, move))
         self.settle()
+
+    def _move(self, move: Move) -> None:
+        if self.up:
+            self._spans(move.source).copy_to(self._spans(move.target))
+            del self.touched[move]
+            self.store.moves.finish(move, self.world.clock.time_s, copied=True)
+            self.world.note("compaction")
+            self._segments_changed()
 
     def _destroy(self, segment: SegmentId) -> None:
         memory = self.memory.pop(segment)

@@ -3,6 +3,7 @@
 import random
 
 from gpucache.contract import EngineBlockContract
+from gpucache.routing.terms import Terms
 from gpucache.testing.simulation.world import BLOCK_BYTES
 
 # These are two ranks of one engine. Their keys are equal, and their blocks must be kept apart.
@@ -20,6 +21,7 @@ CONTRACTS = [
     )
     for rank in range(2)
 ]
+LABELS = ("one user", "another")
 
 
 class Workload:
@@ -41,6 +43,14 @@ class Workload:
             return self._recent_puts[-1]
         self._recent_puts = [*self._recent_puts[-2:], self._any()]
         return self._recent_puts[-1]
+
+    def terms(self) -> Terms | None:
+        """Most puts have none, so that shards of the first release still get blocks."""
+        rng = self._rng
+        if rng.random() < 0.6:
+            return None
+        label, ttl_s = rng.choice((None, *LABELS)), rng.choice((None, None, 0.05, 0.5))
+        return Terms.of(label, ttl_s, rng.random() < 0.2)
 
     def to_find(self) -> tuple[EngineBlockContract, list[bytes]]:
         """Usually the keys of a recent put, and sometimes under the other contract."""

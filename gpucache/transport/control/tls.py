@@ -129,6 +129,14 @@ def _expected_name(context: ssl.SSLContext, host: str) -> str:
     return SHARD_NAME if all(ours in each["subject"] for each in authorities) else host
 
 
+_RECORD_BYTES = 16 << 10
+
+
+def _pieces(data: bytes) -> list[bytes]:
+    """OpenSSL's buffers never shrink, so they get a record at a time. No data is one piece."""
+    return [data[at : at + _RECORD_BYTES] for at in range(0, len(data) or 1, _RECORD_BYTES)]
+
+
 class TlsSession:
     """One TLS connection over buffers in memory. Without `server_name` it is the server's end.
 
@@ -141,6 +149,7 @@ class TlsSession:
         self._server_uri = server_name if _is_uri(server_name) else None
         host = None if self._server_uri else server_name
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, host)
+        self._sealed: list[bytes] = []
         self.established = False
         self.closed_by_peer = False
 
@@ -148,28 +157,35 @@ class TlsSession:
         """Take bytes from the socket, and return the plaintext that they complete."""
         if self.closed_by_peer:  # OpenSSL reads no further, so the bytes would pile up.
             return b""
-        self._incoming.write(data)
-        pieces = []
+        pieces: list[bytes] = []
+        for piece in _pieces(data):
+            self._incoming.write(piece)
+            self._decrypt(pieces)
+        return b"".join(pieces)
+
+    def send(self, plaintext: bytes) -> None:
+        for piece in _pieces(plaintext):
+            self._tls.write(piece)
+            self._sealed.append(self._outgoing.read())
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._sealed) or self._outgoing.pending > 0
+
+    def for_socket(self) -> bytes:
+        """Take the bytes that must be sent. After an error they are the alert that says why."""
+        sealed, self._sealed = self._sealed, []
+        return b"".join([*sealed, self._outgoing.read()])
+
+    def _decrypt(self, pieces: list[bytes]) -> None:
         with contextlib.suppress(ssl.SSLWantReadError):
             if not self.established:
                 self._tls.do_handshake()
                 self._check_server_uri()
                 self.established = True
             while self._incoming.pending and not self.closed_by_peer:
-                pieces.append(self._tls.read(1 << 14))
+                pieces.append(self._tls.read(_RECORD_BYTES))
                 self.closed_by_peer = not pieces[-1]
-        return b"".join(pieces)
-
-    def send(self, plaintext: bytes) -> None:
-        self._tls.write(plaintext)
-
-    @property
-    def has_output(self) -> bool:
-        return self._outgoing.pending > 0
-
-    def for_socket(self) -> bytes:
-        """Take the bytes that must be sent. After an error they are the alert that says why."""
-        return self._outgoing.read()
 
     def peer_identity(self) -> str:
         """The peer certificate's first URI name, or else its common name."""

@@ -51,6 +51,16 @@ class FrameReader:
     def mid_frame(self) -> bool:
         return bool(self._buffer)
 
+    @property
+    def frame_bytes(self) -> int:
+        """The size of the frame that is being fed, once `next_frame` has checked its header."""
+        is_known = len(self._buffer) >= HEADER.size
+        return HEADER.size + int(HEADER.unpack_from(self._buffer)[-1]) if is_known else 0
+
+    @property
+    def lacking_bytes(self) -> int:
+        return max(0, self.frame_bytes - len(self._buffer))
+
     def feed(self, data: bytes) -> None:
         self._buffer += data
 

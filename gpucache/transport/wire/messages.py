@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from gpucache.base.attributes import ATTRIBUTES, PUT_TERMS
 from gpucache.contract import KEY_BYTES, MAX_CONTRACT_BYTES
 from gpucache.errors import Cause, Fault
 
@@ -22,12 +23,16 @@ MAX_HOLDERS = 3  # of one block, in its location
 MAX_ANNOUNCED_PACKS = 1024
 FLUSH_BAR_S = 10  # For this long after a flush, a member fetches none of its blocks.
 LOCATIONS = "locations"  # the feature of a member: it holds any key, and speaks to its peers
+LIFETIMES = "lifetimes"  # the feature of a server that labels, keeps, expires and erases blocks
+MAX_BAR_MS = 60_000
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Contract = Annotated[bytes, Meta(max_length=MAX_CONTRACT_BYTES)]
 Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
 Numbers = Annotated[bytes, Meta(max_length=MAX_KEYS * 8)]
+PackedTerms = Annotated[bytes, Meta(max_length=MAX_KEYS * PUT_TERMS.itemsize)]
+PackedAttributes = Annotated[bytes, Meta(max_length=MAX_KEYS * ATTRIBUTES.itemsize)]
 Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 
 
@@ -88,6 +93,7 @@ class Get(Message, frozen=True):
     provisional: bool = False  # The client asks again for the rest, so the first miss ends it.
     held: bool = False  # A member fetches nothing from its peers for it.
     in_parts: bool = False  # A member may grant what it has fetched so far, and say `more`.
+    is_copy: bool = False  # The blocks will be stored elsewhere, with their attributes.
 
 
 class ReservePut(Message, frozen=True):
@@ -101,6 +107,8 @@ class ReservePut(Message, frozen=True):
     wait_ms: Wait = 0
     epoch: Number = 0
     most_blocks: Number = 0  # If not 0, the keys end before a missing one past this many.
+    terms: PackedTerms = b""  # for each key, or empty if the put has none
+    is_copy: bool = False  # It has no terms, and its commit gives the blocks' attributes.
 
 
 class Commit(Message, frozen=True):
@@ -111,6 +119,7 @@ class Commit(Message, frozen=True):
     count: Number
     mutation: Number = 0  # If not 0, a repeat with this number gets the first one's reply.
     wait_ms: Wait = 0  # for the keys' owners to hear of the blocks
+    attributes: PackedAttributes = b""  # for each of a copy's blocks, or empty if none has any
 
 
 class ReleaseCancel(Message, frozen=True):
@@ -128,6 +137,17 @@ class Invalidate(Message, frozen=True):
     epoch: Number = 0
     mutation: Number = 0
     wait_ms: Wait = MAX_WAIT_MS
+
+
+class Erase(Message, frozen=True):
+    """Removes this server's blocks of one label, and voids fills of it that are under way."""
+
+    label: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    token: Token  # It is new for each erasure, and the same at every shard.
+    tenant: str = ""  # An operator names one.
+    epoch: Number = 0
+    wait_ms: Wait = MAX_WAIT_MS
+    bar_ms: Annotated[int, Meta(ge=0, le=MAX_BAR_MS)] = 0  # A member fetches none for this long.
 
 
 class Locate(Message, frozen=True):
@@ -259,7 +279,7 @@ class Publish(Message, frozen=True):
 
 Operation = Status | Drain | Suspend | Resume | CutOff | Revoke | Flush | Fence | Publish
 Request = (
-    (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate)
+    (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate | Erase)
     | (Locate | Register | Fetch | Announce | Forget)
     | (ReadSnapshot | Sample | OpenLane | Attach | Operation)
 )
@@ -317,13 +337,16 @@ class Granted(Message, frozen=True):
     offsets: Numbers = b""
     cause: Cause | None = None
     more: bool = False  # The blocks after these are being fetched, so ask again for the rest.
+    attributes: PackedAttributes = b""  # for each block of a copy's pin, or empty if none has any
+    unkept: Number = 0  # how many stored blocks did not fit the tenant's kept share
 
 
 class Counted(Message, frozen=True):
-    """Answers `Commit`, `ReleaseCancel` and `Invalidate`."""
+    """Answers `Commit`, `ReleaseCancel`, `Invalidate` and `Erase`."""
 
     count: Number
     cause: Cause | None = None
+    unkept: Number = 0
 
 
 class LaneTicket(Message, frozen=True):
@@ -498,6 +521,15 @@ def unpack_numbers(packed: bytes) -> NDArray[np.int64]:
     if len(packed) % 8:
         raise Fault(Cause.CORRUPT, "a packed array of numbers is cut short")
     return np.frombuffer(packed, "<i8")
+
+
+def unpack_records(packed: bytes, kind: np.dtype[np.void], count: int) -> NDArray[np.void] | None:
+    """`count` of a put's terms or of blocks' attributes, or None if `packed` is empty."""
+    if not packed:
+        return None
+    if len(packed) != count * kind.itemsize:
+        raise Fault(Cause.INVALID, f"{len(packed)} bytes are not {count} terms or attributes")
+    return np.frombuffer(packed, kind)
 
 
 @functools.cache

@@ -73,6 +73,8 @@ class BudgetStatus(Struct, frozen=True):
     staging_limit_bytes: int
     index_limit_bytes: int
     headroom_at_start_bytes: int
+    request_bytes: int = 0
+    request_limit_bytes: int = 0
 
 
 class TenantStatus(Struct, frozen=True):
@@ -91,6 +93,10 @@ class TenantStatus(Struct, frozen=True):
     flushed_blocks: int
     read_bytes: int
     written_bytes: int
+    kept_bytes: int = 0
+    kept_limit_bytes: int = 0
+    expired_blocks: int = 0
+    erased_blocks: int = 0
 
 
 class Difference(Struct, frozen=True):
@@ -122,6 +128,8 @@ class HolderStatus(Struct, frozen=True):
     leases: int
     expired_leases: int
     credit_bytes: int
+    pid: int | None = None  # of an attached client, as the server sees it
+    overdue_bytes: int = 0  # of retired segments that it is late to unmap
 
 
 class ColdStatus(Struct, frozen=True):
@@ -153,6 +161,10 @@ class ColdStatus(Struct, frozen=True):
     queued_deletions: int
     reclaimed_packs: int
     errors: Mapping[str, Mapping[str, int]]  # by stage, and then by cause
+    damaged: list[str] = []  # the first few paths
+    warning: str | None = None
+    flushed_packs: int = 0  # those that a flush or an erasure covers, and that are still stored
+    flush_is_listed: bool = True  # The store has been listed since the last flush.
 
 
 class PeerStatus(Struct, frozen=True):
@@ -216,6 +228,7 @@ class Status(Struct, frozen=True):
     errors: dict[str, int]
     flushed_blocks: int | UnsetType = UNSET
     peers: PeerStatus | None = None
+    compacted_blocks: int = 0
 
 
 # Both directions use the json module: a path may hold a lone surrogate, which msgspec refuses.

@@ -29,9 +29,8 @@ from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import HOST
+from gpucache.store.types import HOST, Credit, LeaseLimits
 from gpucache.testing.simulation.controls import NoControls
 from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.tcp.payload import Receiver, Sender
@@ -150,10 +149,9 @@ class _Shard:
             trio.run(self._serve, peer, near, far, data)
 
     async def _stock(self) -> None:
-        tier = self._store.blocks.tiers[HOST]
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._memory.keep_segments, tier, Signal())
-            while len(tier.ready) * tier.size.segment_bytes < tier.size.room_bytes:  # noqa: ASYNC110
+            nursery.start_soon(self._memory.keep_segments, HOST, Signal())
+            while self._store.room.next_order(HOST):  # noqa: ASYNC110
                 await trio.sleep(0.001)
             nursery.cancel_scope.cancel()
         with self._client() as peer:

@@ -13,7 +13,7 @@ from gpucache.errors import Cause
 from gpucache.server import settings
 from gpucache.server.connections.fairness import FairSemaphore, TenantFairness
 from gpucache.server.quotas import quotas_of
-from gpucache.store.tenants import Quota
+from gpucache.store.types import Quota
 from gpucache.transport.wire import messages as m
 from tests.cli.commands import command, output
 from tests.support.blocks import blocks_for, chain, contract_of

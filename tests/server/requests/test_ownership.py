@@ -64,10 +64,10 @@ class Shard(Rig):
 
     def finish_sweep(self):
         steps = 0
-        while self.store.sweep.pending:
-            before, steps = len(self.store.blocks.index), steps + 1
-            self.store.sweep.step()
-            assert before - len(self.store.blocks.index) <= cleanup.ROWS_PER_STEP
+        while self.store.is_sweeping:
+            before, steps = len(self.store.contents), steps + 1
+            self.store.clean_up()
+            assert before - len(self.store.contents) <= cleanup.ROWS_PER_STEP
         return steps
 
 
@@ -161,7 +161,7 @@ def test_a_slot_that_comes_back_before_it_is_empty_is_not_served_until_it_is():
     assert shard.lease(m.ReservePut, back, 5).cause is Cause.BUSY
     assert shard.finish_sweep() > 1
     assert not any(shard.stored(b"".join(left) + LEAVES))
-    assert len(shard.store.blocks.index) == pytest.approx(12_000 / 3, rel=0.1)
+    assert len(shard.store.contents) == pytest.approx(12_000 / 3, rel=0.1)
     assert shard.lease(m.ReservePut, back, 5).count == 1
 
 
@@ -170,11 +170,11 @@ def test_a_block_that_changes_tiers_cannot_slip_behind_the_sweep(monkeypatch):
     shard, chain = Shard(gpu=16 * MIB), keys("a", 8)
     shard.put(chain, MIB)
     shard.get(chain, MIB)
-    while (move := shard.store.promotions.plan(shard.now)) is None:
+    while (move := shard.store.moves.plan(shard.now)) is None:
         assert shard.step()
     shard.adopt(2, "b")
-    shard.store.promotions.finish(move, copied=True)
-    assert sum(shard.store.promotions.moved.values()) == 0
+    shard.store.moves.finish(move, copied=True)
+    assert sum(shard.store.moves.moved.values()) == 0
     shard.finish_sweep()
     assert not any(shard.stored(chain, MIB))
 

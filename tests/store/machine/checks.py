@@ -2,7 +2,7 @@
 
 import contextlib
 
-from gpucache.store.leases import Credit
+from gpucache.store.types import Credit
 from tests.store.machine.world import SIZES, TENANTS, World
 from tests.store.rig import HOST
 
@@ -16,10 +16,10 @@ class Checks(World):
             self.evicted[name[0]] += 1
         self.stored = {name: self.stored[name] for name in located}
         flushed = sum(
-            each.blocks for each in self.store.blocks.keyspaces.by_id.values() if each.flushed
+            each.blocks for each in self.store._blocks.keyspaces.by_id.values() if each.flushed
         )
-        assert len(self.store.blocks.index) == len(self.stored) + flushed, "one was never committed"
-        assert sum(keyspace.blocks for keyspace in self.store.blocks.keyspaces) == len(self.stored)
+        assert len(self.store.contents) == len(self.stored) + flushed, "one was never committed"
+        assert sum(keyspace.blocks for keyspace in self.store._blocks.keyspaces) == len(self.stored)
         for name, place in located.items():
             assert self.memory.read(place) == self.stored[name]
             assert place[0] not in self.memory.condemned
@@ -35,7 +35,7 @@ class Checks(World):
 
     def check_tenants(self):
         for name in set(TENANTS):
-            tenant = self.store.blocks.tenants[name]
+            tenant = self.store._blocks.tenants[name]
             assert tenant.evicted_blocks == self.evicted[name], "a block was lost, but not evicted"
             assert tenant.read_bytes == self.read_bytes[name]
             assert tenant.quarantined_bytes == self.quarantined_bytes(name)
@@ -63,13 +63,13 @@ class Checks(World):
         return host_bytes * tier.size.room_bytes // SIZES[HOST].room_bytes
 
     def slot_bytes(self, tier, tenant):
-        slots = self.store.blocks.slots
+        slots = self.store._blocks.slots
         own = (each for each in tier.ready.values() if each.tenant == tenant and each.pool)
         taken = (slots.holds > 0) | (slots.keyspace > 0)
         return sum(int(taken[each.rows].sum()) * each.pool.slot_bytes for each in own)
 
     def flushed_places(self):
-        blocks = self.store.blocks
+        blocks = self.store._blocks
         for keyspace in blocks.keyspaces.by_id.values():
             if keyspace.flushed:
                 rows = (blocks.slots.keyspace == keyspace.id).nonzero()[0]

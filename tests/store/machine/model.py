@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpucache.store.leases import Holder, Lease
+from gpucache.store.types import Holder, Lease
 
 
 @dataclass(eq=False)

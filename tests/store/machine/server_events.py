@@ -1,7 +1,6 @@
 """Clients that come and go, the server's background work, and what its operator does."""
 
-from gpucache.store.keyspaces import Selection
-from gpucache.store.tenants import Quota
+from gpucache.store.types import Quota, Selection
 from tests.store.machine.lease_events import LeaseEvents
 from tests.store.machine.world import TENANTS
 from tests.store.rig import KIB
@@ -84,9 +83,9 @@ class ServerEvents(LeaseEvents):
             copied = self.chance(0.9)
             for source, target in zip(sources, targets, strict=True):
                 self.memory.write(target, self.memory.read(source) if copied else "half copied")
-            self.store.promotions.finish(move, copied=copied)
+            self.store.moves.finish(move, copied=copied)
             self.move = None
-        elif move := self.store.promotions.plan(self.now):
+        elif move := self.store.moves.plan(self.now):
             sources = self.places(move.sources, move.block_bytes)
             targets = self.places(move.targets, move.block_bytes)
             assert {self.memory.tiers[place[0]] for place in targets} == {move.to}
@@ -94,7 +93,7 @@ class ServerEvents(LeaseEvents):
             self.move = (move, sources, targets)
 
     def clean_up(self):
-        self.store.cleanup.step()
+        self.store.clean_up()
 
     # The operator
 

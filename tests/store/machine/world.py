@@ -5,10 +5,8 @@ import itertools
 import pytest
 
 from gpucache.errors import Fault
-from gpucache.store.leases import Credit, LeaseLimits
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.segments import TierSize
-from gpucache.store.tenants import Quota
+from gpucache.store.types import Credit, LeaseLimits, Quota, TierSize
 from tests.store.machine.model import Client, Memory
 from tests.store.rig import GPU, HOST, KIB, contract, keys
 
@@ -40,7 +38,7 @@ def packed(names):
 class World:
     def begin(self, gpu, contracts):
         self.store = MemoryStore(SIZES if gpu else {HOST: SIZES[HOST]}, LIMITS)
-        self.tiers = list(self.store.blocks.tiers.values())
+        self.tiers = list(self.store._blocks.tiers.values())
         self.contracts = [each for each in CONTRACTS if each in contracts]
         self.memory, self.now, self.fresh = Memory(), 0.0, itertools.count(1)
         self.clients = [self.new_client(tenant) for tenant in TENANTS]
@@ -82,13 +80,13 @@ class World:
         return len(list(itertools.takewhile(self.stored.__contains__, names)))
 
     def places(self, rows, size):
-        slots = self.store.blocks.slots
+        slots = self.store._blocks.slots
         starts = zip(slots.segment[rows].tolist(), slots.offset[rows].tolist(), strict=True)
         return [(segment, start, start + size) for segment, start in starts]
 
     def locate(self):
         """Where the model's blocks lie, seen without using them."""
-        blocks, located = self.store.blocks, {}
+        blocks, located = self.store._blocks, {}
         for keyspace in blocks.keyspaces:
             names = [
                 name for name in self.stored if name[:2] == (keyspace.tenant, keyspace.contract)

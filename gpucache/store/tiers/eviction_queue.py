@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from gpucache.store.slots import NO_ROWS, Rows, Slots
+from gpucache.base.index import NO_ROWS, Rows
+from gpucache.store.slots import Slots
 
 _SHARE = 8  # One scan lists an eighth of the pool.
 _MAX_LISTED = 1 << 14  # This many can be sorted in a millisecond or two.

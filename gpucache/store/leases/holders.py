@@ -1,12 +1,14 @@
 """The clients that hold leases or have segments mapped. Trio thread."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 
 from gpucache.errors import Cause, Fault
 from gpucache.store.blocks import Blocks
-from gpucache.store.leases import Holder
-from gpucache.store.segments import Segment
+from gpucache.store.leases.lease import Holder
 from gpucache.store.slots import SegmentId
+from gpucache.store.tiers.inventory import OnChange
+from gpucache.store.tiers.segments import Segment, TierId
 
 MAX_HOLDERS_PER_TENANT = 4096
 
@@ -19,10 +21,11 @@ class Holders:
     its leases again. A `connect` that is refused changes nothing.
     """
 
-    def __init__(self, blocks: Blocks, on_change: Callable[[], None]) -> None:
+    def __init__(self, blocks: Blocks, on_change: OnChange) -> None:
         self._blocks = blocks
         self._on_change = on_change
         self._by_name: dict[str, Holder] = {}
+        self._counts: Counter[str] = Counter()  # by tenant
 
     def __iter__(self) -> Iterator[Holder]:
         return iter(self._by_name.values())
@@ -33,9 +36,10 @@ class Holders:
     def connect(self, name: str, tenant: str) -> Holder:
         holder = self._by_name.get(name)
         if holder is None:
-            if sum(each.tenant == tenant for each in self) >= MAX_HOLDERS_PER_TENANT:
+            if self._counts[tenant] >= MAX_HOLDERS_PER_TENANT:
                 raise Fault(Cause.BUSY, f"a tenant may have {MAX_HOLDERS_PER_TENANT} clients")
             holder = self._by_name[name] = Holder(name, tenant)
+            self._counts[tenant] += 1
         holder.connections += 1
         return holder
 
@@ -43,6 +47,15 @@ class Holders:
         idle = not (holder.connections or holder.attached or holder.leases)
         if idle and self._by_name.get(holder.name) is holder:
             del self._by_name[holder.name]
+            self._counts[holder.tenant] -= 1
+
+    def attach(self, holder: Holder, pid: int | None = None) -> None:
+        """The holder begins to use the shared path, which lasts until `MemoryStore.detach`."""
+        holder.attached, holder.pid = True, pid
+
+    def prefer(self, holder: Holder, gpu_tier: TierId | None) -> None:
+        """Have the blocks that it reads promoted to this tier, or to none."""
+        holder.gpu_tier = gpu_tier
 
     def offers(self, holder: Holder, tenant_count: int) -> list[Segment]:
         """The segments that the holder may map.
@@ -52,15 +65,13 @@ class Holders:
         """
         offered: list[Segment] = []
         for tier in self._blocks.tiers.values():
-            own = [each for each in tier.ready.values() if each.tenant == holder.tenant]
             share = min(tier.size.room_bytes // tenant_count, tier.most_bytes(holder.tenant))
-            owed = share - sum(each.size_bytes for each in own)
-            for spare in tier.ready.values():
-                if spare.tenant is None and spare.size_bytes <= owed:
-                    tier.assign(spare, holder.tenant)
-                    owed -= spare.size_bytes
-                    own.append(spare)
-            offered += own
+            owed = share - sum(each.size_bytes for each in tier.by_tenant[holder.tenant].values())
+            while (spare := next(iter(tier.by_tenant[None].values()), None)) is not None:
+                if (owed := owed - spare.size_bytes) < 0:
+                    break
+                tier.assign(spare, holder.tenant)
+            offered += tier.by_tenant[holder.tenant].values()
         return offered
 
     def mappable(self, holder: Holder, segment_id: SegmentId) -> Segment | None:
@@ -70,8 +81,21 @@ class Holders:
         return segment if usable and segment and segment.tenant == holder.tenant else None
 
     def imported(self, holder: Holder) -> list[Segment]:
-        return [each for each in self._blocks.segments() if holder.name in each.importers]
+        return list(holder.imports.values())
 
-    def unmapped(self, holder: Holder, segment: Segment) -> None:
-        segment.importers.discard(holder.name)
-        self._on_change()
+    def overdue_bytes(self, holder: Holder, now: float) -> int:
+        """The room that nobody can use because this holder is late to unmap it."""
+        retired = (each for each in holder.imports.values() if each.retired_at is not None)
+        return sum(each.size_bytes for each in retired if each.is_late(now))
+
+    def mapped(self, holder: Holder, segment: Segment) -> bool:
+        """Keep the segment alive for the holder. Returns whether it did not have it before."""
+        is_new = segment.id not in holder.imports
+        holder.imports[segment.id] = segment
+        segment.importers.add(holder.name)
+        return is_new
+
+    def unmapped(self, holder: Holder, segment_id: SegmentId) -> None:
+        if segment := holder.imports.pop(segment_id, None):
+            segment.importers.discard(holder.name)
+            self._on_change(segment.tenant)

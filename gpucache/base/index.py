@@ -1,4 +1,4 @@
-"""Finds a block's row by its name. Trio thread.
+"""Finds a row of some columns by its name. Trio thread.
 
 The hash table is one array, so that a batch of names costs a few NumPy calls and no Python object.
 A bucket is one cache line of entries, each a name's hash and its row; the name itself is in the
@@ -11,8 +11,6 @@ import secrets
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucache.store.slots import Names, Rows
-
 _WAYS = 8
 _ROW_BITS = 26  # An entry is a hash, with the row plus one in these low bits. 0 is no entry.
 _ROW_MASK = (1 << _ROW_BITS) - 1
@@ -21,6 +19,10 @@ _NAMES_PER_BUCKET = 1.5
 _OVERFLOW_MASK = (1 << 16) - 1
 
 Hashes = NDArray[np.int64]
+Rows = NDArray[np.int64]
+Names = NDArray[np.void]
+
+NO_ROWS: Rows = np.empty(0, np.int64)
 
 
 class Index:
@@ -129,6 +131,32 @@ class Index:
             self._table[self._buckets : end] = old * moving
             old[moving] = 0
             self._buckets = end
+
+
+class RowStack:
+    """A stack of rows in one growing array. Its owner uses it on the trio thread."""
+
+    def __init__(self) -> None:
+        self._rows = NO_ROWS
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def push(self, rows: Rows) -> None:
+        end = self._count + len(rows)
+        if end > len(self._rows):
+            self._rows = np.resize(self._rows[: self._count], max(end, 2 * self._count))
+        self._rows[self._count : end] = rows
+        self._count = end
+
+    def top(self, most: int) -> Rows:
+        return self._rows[max(0, self._count - most) : self._count]
+
+    def pop(self, most: int) -> Rows:
+        start = max(0, self._count - most)
+        rows, self._count = self._rows[start : self._count].copy(), start
+        return rows
 
 
 def _true_places(flags: NDArray[np.bool_]) -> tuple[Rows, Rows]:

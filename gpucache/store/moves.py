@@ -1,44 +1,36 @@
-"""Plans the copies that promote blocks to a GPU tier and demote them to the host. Trio thread."""
+"""Plans the server's copies of blocks: to a GPU, back to the host, and within it. Trio thread."""
 
-from collections import Counter, deque
-from dataclasses import dataclass
+import sys
+from collections import deque
 
 import numpy as np
 
-from gpucache.store import eviction
+from gpucache.base.index import NO_ROWS, Names, Rows
+from gpucache.store.allocator import Allocator, Move
 from gpucache.store.blocks import Blocks
 from gpucache.store.cleanup import KeySweep
+from gpucache.store.eviction import Donation
 from gpucache.store.keyspaces import Keyspace
-from gpucache.store.segments import FIRST_GPU, HOST, SlotPool, TierId
-from gpucache.store.slots import NO_ROWS, Names, Rows
-from gpucache.store.tier import Tier
+from gpucache.store.tiers.segments import FIRST_GPU, HOST, SlotPool, TierId
+from gpucache.store.tiers.tier import Tier
 
 _MAX_REQUESTS = 256
 _MAX_MOVE_BYTES = 256 << 20
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Move:
-    """One copy between tiers. Its source and target slots are held until it is finished."""
-
-    to: TierId
-    sources: Rows
-    targets: Rows
-    block_bytes: int
-
-
-class Promotions:
+class Moves:
     """The requests to promote blocks that were read, and the one move that is under way.
 
     MemoryStore calls `request`, and the server calls `plan`, makes the copy and calls `finish`, all
     on the trio thread. A block is in one tier at a time, and readers use its old slot until
-    `finish`. After a failed copy the blocks stay where they were, and the waiting requests are
-    dropped.
+    `finish`. After a failed copy the waiting requests are dropped, and the blocks stay where they
+    were, unless their segment is being emptied.
     """
 
-    def __init__(self, blocks: Blocks, sweep: KeySweep) -> None:
+    def __init__(self, blocks: Blocks, allocator: Allocator, sweep: KeySweep) -> None:
         self.under_way: Move | None = None
-        self.moved: Counter[TierId] = Counter()
+        self.promoted_blocks = self.demoted_blocks = self.compacted_blocks = 0
+        self._allocator = allocator
         self._blocks = blocks
         self._sweep = sweep
         self._requests: deque[tuple[Keyspace, Names, Tier]] = deque(maxlen=_MAX_REQUESTS)
@@ -55,31 +47,45 @@ class Promotions:
             self._requests.append((keyspace, blocks.slots.name[rows], blocks.tiers[to]))
         return len(rows) > 0
 
-    def plan(self, now: float) -> Move | None:
+    def unfinished(self) -> list[Move]:
+        return [*self._allocator.queued, *filter(None, [self.under_way])]
+
+    def plan(self, now: float, *, may_promote: bool = True) -> Move | None:
         """The next copy, which the caller makes and then passes to `finish`."""
-        while self._requests and self.under_way is None:
+        queued = self._allocator.queued
+        if not (queued or self.under_way):
+            self._allocator.shrink(now)
+        while may_promote and self._requests and not (queued or self.under_way):
             keyspace, names, gpu = self._requests[0]
             rows = self._still_on_host(keyspace, names)
             if keyspace.flushed or not len(rows):
                 self._requests.popleft()
             elif not self._promote(gpu, keyspace, rows, now):
                 break
+        if queued and not self.under_way:  # A put waits for these.
+            self.under_way = queued.popleft()
         return self.under_way
 
-    def finish(self, move: Move, *, copied: bool) -> None:
-        blocks = self._blocks
+    def finish(self, move: Move, now: float, *, copied: bool) -> None:
+        blocks, sources, targets = self._blocks, move.source_rows, move.target_rows
         if copied:
-            good = (blocks.slots.keyspace[move.sources] != 0) & blocks.ready_in(
-                move.to, move.targets
-            )
+            good = (blocks.slots.keyspace[sources] != 0) & blocks.ready_in(move.to, targets)
             # A block that is to be swept could otherwise move to a row that the sweep has passed.
-            good &= ~self._sweep.covers(blocks.slots.name[move.sources])
-            blocks.relocate(move.sources[good], move.targets[good])
-            self.moved[move.to] += int(good.sum())
+            good &= ~self._sweep.covers(blocks.slots.name[sources])
+            blocks.relocate(sources[good], targets[good], move.to)
+            if move.vacates:
+                self.compacted_blocks += int(good.sum())
+            elif move.to == HOST:
+                self.demoted_blocks += int(good.sum())
+            else:
+                self.promoted_blocks += int(good.sum())
         else:
             self._requests.clear()
-        blocks.unhold(move.sources)
-        blocks.unhold(move.targets)
+        if move.vacates:
+            move.vacates.vacated_at = now
+            blocks.evict(sources[blocks.slots.keyspace[sources] != 0])
+        blocks.unhold(sources)
+        blocks.unhold(targets)
         self.under_way = None
 
     def _still_on_host(self, keyspace: Keyspace, names: Names) -> Rows:
@@ -97,8 +103,8 @@ class Promotions:
 
     def _promote(self, gpu: Tier, keyspace: Keyspace, rows: Rows, now: float) -> bool:
         """Take one step towards promoting `rows`. Returns False to wait for a segment."""
-        blocks = self._blocks
-        targets, coming = blocks.allocate(gpu.name, keyspace, len(rows), None, now, may_wait=True)
+        blocks, allocate = self._blocks, self._allocator.allocate
+        targets, coming = allocate(gpu.name, keyspace, len(rows), None, now, may_wait=True)
         if len(targets):
             self._start(gpu.name, rows[: len(targets)], targets, keyspace)
             return True
@@ -115,22 +121,26 @@ class Promotions:
         self, gpu: Tier, pool: SlotPool, wanted: int, before: int, now: float
     ) -> Rows:
         """Blocks whose leaving the GPU tier gives `pool` room there."""
-        slots, most_bytes = self._blocks.slots, gpu.most_bytes(pool.tenant)
+        eviction, most_bytes = self._allocator.eviction[gpu.name], gpu.most_bytes(pool.tenant)
         if pool.slot_bytes > most_bytes:
             return NO_ROWS
         if (
             pool.tenant in gpu.shares
             and gpu.taken_bytes(pool.tenant) + pool.slot_bytes > most_bytes
         ):
-            size_bytes = wanted * pool.slot_bytes
-            return eviction.tenants_oldest(slots, gpu, pool.tenant, size_bytes, before)
-        if gpu.is_owed(pool) and len(rows := eviction.borrowed(slots, gpu, pool, now)):
-            return rows
-        return eviction.victims(slots, gpu, pool, wanted, before, now)
+            return eviction.tenants_oldest(pool.tenant, wanted * pool.slot_bytes, before)
+        choice = eviction.choose(pool, wanted, before, now, is_owed=gpu.is_owed(pool))
+        if not isinstance(choice, Donation):
+            return choice
+        # The whole segment goes to the host, where its newer blocks take the room of older ones.
+        rows = choice.segment.rows
+        return rows[np.flatnonzero(self._blocks.slots.keyspace[rows])]
 
     def _demote(self, rows: Rows, now: float) -> bool:
         """Move blocks to the host, in place of older ones. If none finds room, they are evicted."""
         blocks, slots = self._blocks, self._blocks.slots
+        if (is_kept := slots.kept[rows] != 0).any():
+            rows = rows[is_kept]
         rows = rows[np.argsort(-slots.stamp[rows])]
         keyspace = blocks.keyspaces.by_id[int(slots.keyspace[rows[0]])]
         # Tiny blocks of several sizes share a pool, but a Move has only one block size.
@@ -139,16 +149,18 @@ class Promotions:
             for each in slots.keyspace[rows].tolist()
         ]
         rows = rows[np.array(sizes) == keyspace.contract.block_bytes]
-        before = int(slots.stamp[rows[-1]])
-        targets, coming = blocks.allocate(HOST, keyspace, len(rows), before, now, may_wait=True)
+        before = sys.maxsize if is_kept.any() else int(slots.stamp[rows[-1]])
+        allocate = self._allocator.allocate
+        targets, coming = allocate(HOST, keyspace, len(rows), before, now, may_wait=True)
         if len(targets):
             self._start(HOST, rows[: len(targets)], targets, keyspace)
         elif coming:
             return False
+        elif is_kept.any():
+            self._requests.popleft()
         else:
             blocks.evict(rows)
         return True
 
     def _start(self, to: TierId, sources: Rows, targets: Rows, keyspace: Keyspace) -> None:
-        self._blocks.hold(sources)
-        self.under_way = Move(to, sources, targets, keyspace.contract.block_bytes)
+        self.under_way = self._allocator.start(to, sources, targets, keyspace.contract.block_bytes)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpucache.store.hit_curve import hit_curve
+from gpucache.measuring.hit_curve import hit_curve
 from tests.store.rig import KIB, Rig
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gpucache.store.leases import Credit, Holder, Lease, LeaseLimits
+from gpucache.store.leases.lease import Credit, Holder, Lease, LeaseLimits
 from gpucache.store.tenants import Tenants
 
 

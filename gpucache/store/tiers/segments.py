@@ -1,13 +1,18 @@
 """The records of a tier: its size, its segments, and the pools that they serve. Trio thread."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gpucache.store.eviction_queue import EvictionQueue
-from gpucache.store.slots import NO_ROWS, Rows, RowStack, SegmentId
+from gpucache.base.index import NO_ROWS, Rows, RowStack
+from gpucache.store.slots import SegmentId
+from gpucache.store.tiers.eviction_queue import EvictionQueue
 
 # Each pair is a number of segments to divide a tier into, and the largest size at that number.
 _SEGMENT_STEPS = ((32, 64 << 20), (128, 256 << 20), (1024, 1 << 40))
+SEGMENTS_PER_POOL = 8  # A pool leaves half a segment empty on average.
+MAX_SEGMENTS = 16384
+UNMAP_WAIT_S = 1.0  # After this long, nobody waits for a retired segment's room.
 
 
 class TierId(NamedTuple):
@@ -33,13 +38,14 @@ class TierSize:
     room_bytes: int
     max_blocks: int
     granule_bytes: int = 1  # Every segment's size is a multiple of this.
+    max_segments: int = MAX_SEGMENTS  # Each takes an FD.
 
-    @property
-    def segment_bytes(self) -> int:
+    def segment_bytes_for(self, pools: int) -> int:
         """The usual size: small enough to share the room, and large enough for long copies."""
-        # Each pool needs a segment of its own, so their number bounds the pools that fit at once.
         room = self.room_bytes
-        wanted = max(64 << 10, *(min(room // parts, most) for parts, most in _SEGMENT_STEPS))
+        alone = max(min(room // parts, most) for parts, most in _SEGMENT_STEPS)
+        shared = max(room // (SEGMENTS_PER_POOL * pools), 2 * room // self.max_segments - 1)
+        wanted = max(64 << 10, min(alone, shared))
         return max(1 << wanted.bit_length() - 1, self.granule_bytes)
 
     @property
@@ -72,11 +78,23 @@ class Segment:
     rows: Rows = field(default_factory=lambda: NO_ROWS)
     selector: Rows | slice = field(default_factory=lambda: NO_ROWS)  # `selector_of(rows)`
     used: int = 0  # slots that are not free
-    stamp: float = 0  # the mean stamp of its blocks at the last check
+    slot_bytes: int = 0
+    is_guaranteed: bool = False  # It never passes to another tenant while it has a block.
     held_slot: int = 0  # which of its rows was held at the last check
     awaited_until: float = 0  # Until then it is not retired, because a pool is waiting for it.
     importers: set[str] = field(default_factory=set)  # the holders that may have it mapped
+    vacated_at: float | None = None  # when its blocks had been moved out
     retired_at: float | None = None
+
+    @property
+    def slots_bytes(self) -> int:
+        return len(self.rows) * self.slot_bytes
+
+    def is_late(self, now: float) -> bool:
+        """Whether its room should have been free `UNMAP_WAIT_S` ago, and is still not."""
+        if self.retired_at is None:
+            return self.vacated_at is not None and now - self.vacated_at > UNMAP_WAIT_S
+        return bool(self.importers or self.used) and now - self.retired_at > UNMAP_WAIT_S
 
 
 @dataclass(slots=True, eq=False)
@@ -85,10 +103,20 @@ class SlotPool:
 
     tenant: str
     slot_bytes: int
-    segments: list[Segment] = field(default_factory=list)
+    segments: dict[Segment, None] = field(default_factory=dict)
     slots: int = 0
     free: RowStack = field(default_factory=RowStack)
     queue: EvictionQueue = field(default_factory=EvictionQueue)
+    _price: float = -math.inf
+    _priced_free: int = 0
+
+    @property
+    def least_price(self) -> float:
+        """To give up a segment, the pool must lose a block whose stamp is at least this."""
+        return self._price if len(self.free) <= self._priced_free else -math.inf
+
+    def note_price(self, stamp: float) -> None:
+        self._price, self._priced_free = stamp, len(self.free)
 
     @property
     def taken_bytes(self) -> int:

@@ -1,0 +1,45 @@
+"""The records that cross the store's boundary. Only the store changes them. Trio thread."""
+
+from gpucache.store.accounts import TenantAccounts, TierAccounts
+from gpucache.store.allocator import Move
+from gpucache.store.events import BlockEvent, Change
+from gpucache.store.keyspaces import Keyspace, Selection
+from gpucache.store.leases.lease import Credit, Holder, Lease, LeaseLimits
+from gpucache.store.slots import Placement, SegmentId
+from gpucache.store.tenants import Miss, Quota
+from gpucache.store.tiers.segments import (
+    FIRST_GPU,
+    HOST,
+    MAX_GPUS,
+    MAX_SEGMENTS,
+    UNMAP_WAIT_S,
+    Segment,
+    TierId,
+    TierSize,
+)
+
+__all__ = [
+    "FIRST_GPU",
+    "HOST",
+    "MAX_GPUS",
+    "MAX_SEGMENTS",
+    "UNMAP_WAIT_S",
+    "BlockEvent",
+    "Change",
+    "Credit",
+    "Holder",
+    "Keyspace",
+    "Lease",
+    "LeaseLimits",
+    "Miss",
+    "Move",
+    "Placement",
+    "Quota",
+    "Segment",
+    "SegmentId",
+    "Selection",
+    "TenantAccounts",
+    "TierAccounts",
+    "TierId",
+    "TierSize",
+]
