@@ -71,3 +71,19 @@ def test_each_class_with_state_has_a_docstring():
         if isinstance(node, ast.ClassDef) and has_state(node) and not ast.get_docstring(node)
     ]
     assert not lacking, "\n".join(lacking)
+
+
+def test_the_server_neither_reaches_into_the_store_nor_writes_its_records():
+    record = r"(lease|fill|pin|holder|segment|keyspace|move)"
+    reaching = re.compile(
+        rf"(store|contents|room|moves|holders)\._[a-z]|\.rows\b|_rows\b"
+        rf"|\b{record}\.\w+ [-+|&]?= |\b{record}\.\w+\.(add|discard|update|pop|append)\("
+    )
+    found = [
+        f"{path.relative_to(ROOT)}: {line.strip()}"
+        for path in sorted((PACKAGE / "server").rglob("*.py"))
+        if path.name != "locations.py"  # It has rows of its own.
+        for line in path.read_text().splitlines()
+        if reaching.search(line)
+    ]
+    assert found == []

@@ -9,7 +9,8 @@ from gpucache.memory.headroom import Headroom
 
 INDEX_BYTES_PER_BLOCK = 320
 MIN_ROOM_BYTES = 4 << 10
-REQUEST_BYTES = 128 << 20  # for the requests that are being read or answered
+# The requests that are being read or answered get what the rest leaves, within these.
+LEAST_REQUEST_BYTES, MOST_REQUEST_BYTES = 8 << 20, 128 << 20
 _ROOM_BYTES_PER_BLOCK = 4 << 10
 _BLOCKS_RANGE = (1 << 17, 1 << 22)
 _DEFAULT_DIVISOR = 4  # By default the server takes a quarter, because engines need the rest.
@@ -53,13 +54,13 @@ class MemoryBudget:
         A size that was asked for is never reduced. Without `host_bytes`, a share of the headroom is
         taken.
         """
-        buffer_bytes = staging_bytes + REQUEST_BYTES
+        buffer_bytes = staging_bytes + LEAST_REQUEST_BYTES
         if host_bytes is None:
             share = (headroom.size_bytes - buffer_bytes - other_index_bytes) // _DEFAULT_DIVISOR
             host_bytes = max(1, min(share, _MAX_DEFAULT_BYTES) >> 20) << 20
         index_bytes = (max_blocks(host_bytes) + max_blocks(gpu_bytes)) * INDEX_BYTES_PER_BLOCK
         index_bytes += other_index_bytes + max_blocks(host_bytes) * other_bytes_per_host_block
-        if host_bytes + index_bytes + buffer_bytes > headroom.size_bytes:
+        if (left_bytes := headroom.size_bytes - host_bytes - index_bytes - buffer_bytes) < 0:
             raise ConfigError(
                 f"host memory of {format_size(host_bytes)} does not fit: with up to "
                 f"{format_size(index_bytes)} of index and {format_size(buffer_bytes)} of buffers "
@@ -71,7 +72,7 @@ class MemoryBudget:
             "gpu": gpu_bytes,
             "staging": staging_bytes,
             "carrier": host_bytes,
-            "requests": REQUEST_BYTES,
+            "requests": min(LEAST_REQUEST_BYTES + left_bytes, MOST_REQUEST_BYTES),
         }
         return cls(limits, dict.fromkeys(limits, 0), index_bytes, headroom)
 

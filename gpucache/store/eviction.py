@@ -1,7 +1,7 @@
 """Chooses the blocks that leave a tier first: the least recently used. Trio thread.
 
 Within a pool the order is exact. Between pools, room moves a segment at a time, when the donor can
-empty one by losing only blocks older than those that the pool in need would otherwise lose. A
+empty one by losing only blocks well older than those that the pool in need would otherwise lose. A
 guarantee comes before age: a tenant never gives up room within its guarantee, and is given room up
 to it.
 """
@@ -22,6 +22,7 @@ from gpucache.store.tiers.segments import Segment, SlotPool
 from gpucache.store.tiers.tier import Tier
 
 ONE_USE_S = 5  # Ranks and cache groups that use a key within this long serve the same request.
+_MARGIN = 8  # A donor's blocks must be older by this part, or equals would trade segments for ever.
 _MOST_LEVELLED = 8192  # at once
 
 
@@ -71,7 +72,10 @@ class Eviction:
         if is_owed and (borrowed := self._donation(pool, math.inf, now, pool.tenant)):
             return borrowed
         own = self.oldest(pool, wanted, before)
-        stamp_limit = int(self._slots.stamp[own[-1]]) if len(own) == wanted else before
+        stamp_limit = before
+        if len(own) == wanted:
+            stamp_limit = int(self._slots.stamp[own[-1]])
+            stamp_limit -= (self._blocks.latest_stamp - stamp_limit) // _MARGIN
         return self._donation(pool, stamp_limit, now) or own
 
     def is_held(self, segment: Segment) -> bool:

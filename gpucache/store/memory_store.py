@@ -167,7 +167,9 @@ class MemoryStore:
         gone = set(names.tolist())
         for lease in self._active:
             if lease.is_fill and lease.keyspace is keyspace:
-                lease.voided.update(gone.intersection(lease.names[lease.positions].tolist()))
+                # A fill that waits for another writer has no names yet.
+                own = lease.names[lease.positions].tolist() if len(lease.names) else gone
+                lease.voided.update(gone.intersection(own))
 
     def erase(self, tenant: str, label: int) -> int:
         """Drop the tenant's blocks with this label, and void fills of it. Returns how many."""
@@ -192,8 +194,10 @@ class MemoryStore:
 
     def disown(self, should_drop: KeyTest) -> None:
         """Void every tenant's fills of these keys, and begin the sweep that drops their blocks."""
-        for lease in self._active:
-            if lease.is_fill:
+        for lease in [each for each in self._active if each.is_fill]:
+            if not len(lease.names):  # It waits for another writer, and may get any keys.
+                self.release(lease.holder, lease.number)
+            else:
                 names = lease.names[lease.positions]
                 lease.voided.update(names[should_drop(keys_of(names))].tolist())
         self._sweep.begin(should_drop)
@@ -436,7 +440,6 @@ class MemoryStore:
             self._settle(lease)
 
     def expire(self, now: float) -> None:
-        self._blocks.note_time(now)
         ttl_s = self.limits.ttl_s
         old = itertools.takewhile(lambda each: each.opened_at + ttl_s <= now, self._active)
         for lease in [each for each in old if each.expires_at <= now]:

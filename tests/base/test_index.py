@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpucache.store import index
+from gpucache.base import index
 from gpucache.store.slots import NAME
 
 CAPACITY = 3000

@@ -8,7 +8,8 @@ import socket
 import threading
 import urllib.parse
 
-_STATUSES = {"403": 403, "503": 503}
+_STATUSES = {"403": 403, "404": 404, "503": 503}
+_EXPIRED = b"<Error><Code>ExpiredToken</Code></Error>"
 
 
 class FaultyProxy(contextlib.ExitStack):
@@ -56,6 +57,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         proxy, url = self.server.proxy, urllib.parse.urlsplit(self.path)
         kind = ("LIST", "") if url.query else (self.command, url.path.split("/")[-2])
         healed, fault = proxy.healed, proxy.faults.get(kind)
+        if fault == "early 403":
+            self.close_connection = True
+            self._answer(403, {"Content-Length": 0, "Connection": "close"}, b"")
+            return
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.seen.append(kind)
         proxy.peers.add(self.client_address)
@@ -65,6 +70,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             healed.wait()
         if fault in _STATUSES:
             self._answer(_STATUSES[fault], {"Content-Length": 0}, b"")
+        elif fault == "expired token":
+            self._answer(
+                400, {"Content-Length": len(_EXPIRED)}, _EXPIRED * (self.command != "HEAD")
+            )
         elif fault == "lie":
             self._answer(204, {}, b"")
         elif fault == "header drip":

@@ -94,7 +94,7 @@ class Place(contextlib.ExitStack):
             ColdServer(directory, host_memory, config=config, timings=timings, prepare=prepare)
         )
         if loaded:
-            server.until(lambda cold: cold["state"] == "ready")
+            server.until(lambda cold: cold["state"] in ("ready", "damaged"))
         return server
 
 

@@ -3,11 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpucache.cold import backlog, fingerprint_index, reclaim
+from gpucache.cold import fingerprint_index, reclaim
 from gpucache.cold.catalog import MANIFESTS_BYTES, Catalog, Pack, TombstoneRecord
 from gpucache.cold.format import Tombstone, new_name
-from gpucache.store.types import Keyspace
-from tests.support.blocks import chain, contract_of
 
 SCOPE = bytes(16)
 SCOPES = frozenset([SCOPE])
@@ -99,18 +97,6 @@ def test_a_block_that_is_put_and_invalidated_over_and_over_makes_its_dead_copies
         catalog.forget(pack)
     assert 0.75 < catalog.size_bytes / catalog.limit_bytes <= reclaim.LOW_SHARE
     assert catalog.locate(fingerprints) == [newest]
-
-
-def test_the_backlog_is_bounded_and_its_keyspaces_take_turns(monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_BLOCKS", 10)
-    contract = contract_of(100)
-    first, second, keys = Keyspace(1, "a", contract), Keyspace(2, "b", contract), chain(contract, 9)
-    waiting = backlog.Backlog(pack_bytes=400)
-    assert (waiting.add(first, keys, 0), waiting.add(second, keys[:3], 0)) == (0, 2)
-    assert (waiting.due(0, at_once=False), waiting.take(first, 0)) == (first, keys[:4])
-    assert waiting.due(backlog.LINGER_S, at_once=False) is second
-    assert waiting.take(first, 0) == keys[4:8]
-    assert (waiting.due(0, at_once=False), waiting.size_bytes) == (None, 200)
 
 
 def test_manifests_are_kept_while_there_is_room_and_a_forgotten_pack_makes_room():

@@ -44,3 +44,11 @@ def test_a_key_that_root_makes_in_another_users_folder_is_not_given_to_that_user
     os.chown(path, 1234, 1234)
     keyring.rotated().save(path)
     assert path.stat().st_uid == 1234
+
+
+def test_every_folder_that_a_new_key_file_needs_is_synced_in_its_parent(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
+    Keyring.read_or_create(tmp_path / "state" / "private" / "cold.key")
+    folders = (tmp_path, tmp_path / "state", tmp_path / "state" / "private")
+    assert [each for each in synced if os.path.isdir(each)] == list(map(str, folders))

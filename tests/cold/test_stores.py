@@ -190,6 +190,8 @@ def test_an_endpoint_in_no_proxy_is_reached_directly(s3, front, monkeypatch):
     ("fault", "call", "request_", "expected"),
     [
         ("403", "get", ("GET", "payloads"), Trouble.DENIED),
+        ("expired token", "get", ("GET", "payloads"), Trouble.DENIED),
+        ("expired token", "size", ("HEAD", "payloads"), Trouble.DENIED),
         ("503", "put", ("PUT", "payloads"), Trouble.THROTTLED),
         ("refusal", "get", ("GET", "payloads"), Trouble.UNREACHABLE),
         ("lost answer", "put", ("PUT", "payloads"), Trouble.UNREACHABLE),
@@ -216,6 +218,48 @@ def test_a_connection_is_used_again_only_if_its_answer_was_read_to_the_end(bucke
         fill(bytearray(10))
     assert CALLS["get"](adapter, soon()) == DATA
     assert len(bucket.proxy.peers) == 2
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_pack_crosses_whole_and_one_that_is_refused_before_its_end_is_denied(
+    s3, front, tmp_path, monkeypatch, scheme
+):
+    store, pack = front(scheme), DATA * 64
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.crt"))
+    adapter = open_adapter(s3.new_location(), None, store.endpoint)
+    adapter.put(PATH, pack, soon())
+    assert read(adapter, PATH, 5, len(pack), soon()) == pack[5:]
+    assert adapter.list("payloads", soon()).objects["one"].size_bytes == len(pack)
+    delete_verified(adapter, PATH, soon())
+    store.spoil("PUT", "payloads", "early 403")
+    assert trouble(adapter.put, PATH, pack, soon()) is Trouble.DENIED
+
+
+def test_deleting_a_missing_object_succeeds_where_the_store_answers_404(bucket):
+    bucket.proxy.spoil("DELETE", "payloads", "404")
+    delete_verified(open_adapter(bucket.location, None, bucket.proxy.endpoint), PATH, soon())
+    assert bucket.proxy.seen == [("DELETE", "payloads"), ("HEAD", "payloads")]
+
+
+@pytest.mark.parametrize("call", ["list", "put"])
+def test_only_a_versioned_bucket_gets_a_warning(s3, call):
+    s3.client.create_bucket(Bucket=f"versioned-{call}")
+    enabled = {"Status": "Enabled"}
+    s3.client.put_bucket_versioning(Bucket=f"versioned-{call}", VersioningConfiguration=enabled)
+    places = (s3.new_location(), f"s3://versioned-{call}")
+    plain, versioned = (open_adapter(each, None, s3.endpoint) for each in places)
+    for adapter in (plain, versioned):
+        CALLS[call](adapter, soon())
+    assert plain.warning is None
+    assert "noncurrent versions" in versioned.warning
+
+
+def test_a_directory_that_has_gone_is_not_made_again_and_passes_for_no_empty_one(tmp_path):
+    adapter = open_adapter(str(tmp_path / "disk"), None, None)
+    (tmp_path / "disk").rmdir()
+    assert {trouble(CALLS[name], adapter, soon()) for name in CALLS if name != "delete"} == {
+        Trouble.FAILED
+    }
 
 
 def test_a_delete_that_lies_is_found_out(bucket):

@@ -38,7 +38,9 @@ from gpucache.server.peers import (
     service,
 )
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store import leases, promotion, segments
+from gpucache.store import moves
+from gpucache.store.leases import lease as leases
+from gpucache.store.tiers import segments
 from gpucache.transport.control import requests, tls
 from gpucache.transport.tcp import lanes, pace
 from gpucache.transport.wire import messages
@@ -52,7 +54,7 @@ ROWS = dict(re.findall(r"^\| (?!What )(.*?) \| (.*?) \|", text_of("docs/limits.m
 
 
 def segments_in(room_bytes):
-    return room_bytes // segments.TierSize(room_bytes, 1).segment_bytes
+    return room_bytes // segments.TierSize(room_bytes, 1).segment_bytes_for(1)
 
 
 def test_every_row_has_the_code_s_figure(monkeypatch):
@@ -83,8 +85,8 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         ),
         "The slowest transfer that keeps its lease": f"{size(leases.SLOWEST_BYTES_PER_S)} a second",
         "A lease whose bytes keep crossing a lane": f"{leases.LONGEST_LEASE_S:,g} s",
-        "Reads waiting for promotion to a GPU": promotion._MAX_REQUESTS,
-        "One promotion": size(promotion._MAX_MOVE_BYTES),
+        "Reads waiting for promotion to a GPU": moves._MAX_REQUESTS,
+        "One promotion": size(moves._MAX_MOVE_BYTES),
         "Time for leases to end after SIGTERM": f"{DEFAULT_TIMINGS.stop_grace_s:g} s",
         "An HTTP request to `--metrics`": (
             f"{size(routes.MAX_REQUEST_BYTES)}, in {DEFAULT_TIMINGS.authenticate_s:g} s"

@@ -1,7 +1,13 @@
 import pytest
 
 from gpucache.errors import ConfigError
-from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget, max_blocks
+from gpucache.memory.budget import (
+    INDEX_BYTES_PER_BLOCK,
+    LEAST_REQUEST_BYTES,
+    MOST_REQUEST_BYTES,
+    MemoryBudget,
+    max_blocks,
+)
 from gpucache.memory.headroom import Headroom
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -17,7 +23,9 @@ def test_a_size_is_granted_exactly_if_it_fits_with_its_overhead_and_else_refused
     asked = 3 * GIB + 1
     needed = asked + STAGING + (max_blocks(asked) + max_blocks(gpu)) * INDEX_BYTES_PER_BLOCK
     limits = {"host": asked, "gpu": gpu, "staging": STAGING, "carrier": asked}
-    assert plan(asked, needed, gpu).limits == limits
+    needed += LEAST_REQUEST_BYTES
+    assert plan(asked, needed, gpu).limits == limits | {"requests": LEAST_REQUEST_BYTES}
+    assert plan(asked, needed + GIB, gpu).limits == limits | {"requests": MOST_REQUEST_BYTES}
     with pytest.raises(ConfigError, match=r"the cgroup /pod; lower --host-memory"):
         plan(asked, needed - 1, gpu)
 
@@ -40,7 +48,7 @@ def test_an_account_cannot_be_overdrawn():
     with pytest.raises(AssertionError, match="overdraw"):
         budget.charge("host", 1)
     budget.refund("host", 10)
-    assert budget.allocated == {"host": MIB - 10, "gpu": 0, "staging": 0, "carrier": 0}
+    assert budget.allocated == dict.fromkeys(budget.limits, 0) | {"host": MIB - 10}
 
 
 def test_carriers_and_host_blocks_share_one_room():

@@ -116,3 +116,11 @@ def test_credentials_that_no_client_would_accept_are_refused(load, tmp_path, mon
 def test_every_key_is_in_the_manual(kind, page):
     for key in (each.name for each in dataclasses.fields(kind)):
         assert re.search(rf"`[\w.\[]*\b{key}\b", text_of(f"docs/{page}.md")), key
+
+
+@pytest.mark.parametrize("place", ["s3:/b/p", "s3:b", "S3://b/p", "gs:/b", " s3://b"])
+def test_a_mistyped_bucket_is_not_taken_for_a_directory(tmp_path, place):
+    (tmp_path / "config.toml").write_text(f'[cold]\nlocation = "{place}"')
+    for config, flag in ((tmp_path / "config.toml", None), (None, place)):
+        with pytest.raises(ConfigError, match="s3://BUCKET/PREFIX or a directory"):
+            settings.load(config, cold=flag)

@@ -3,6 +3,9 @@
 import functools
 import hashlib
 
+import numpy as np
+
+from gpucache.base.attributes import PUT_TERMS
 from gpucache.memory.budget import max_blocks
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import Credit, LeaseLimits, TierId, TierSize
@@ -22,11 +25,13 @@ def keys(name, count, first=0):
 
 
 class Rig:
-    def __init__(self, room, gpu=0, *, lease_bytes=1 << 50, holder=AMPLE, tenant=AMPLE):
+    def __init__(self, room, gpu=0, *, tenants=(), lease_bytes=1 << 50, holder=AMPLE, tenant=AMPLE):
         sizes = {HOST: TierSize(room, max_blocks(room))}
         if gpu:
             sizes[GPU] = TierSize(gpu, max_blocks(gpu), 2 * MIB)
-        self.store = MemoryStore(sizes, LeaseLimits(TTL_S, lease_bytes, holder, tenant))
+        limits = LeaseLimits(TTL_S, lease_bytes, holder, tenant)
+        self.store = MemoryStore(sizes, limits, unix_time=lambda: 1.8e9 + self.now)
+        self.store.set_quotas({}, set(tenants))
         self.host = self.store._blocks.tiers[HOST]
         self.now = 0.0
         self.segments_made = 0
@@ -37,7 +42,10 @@ class Rig:
         return holders.find(name) or holders.connect(name, tenant)
 
     def step(self):
-        """Make or destroy one segment. Returns whether there was one."""
+        """Empty, make or destroy one segment. Returns whether there was one."""
+        if move := self.store.moves.plan(self.now, may_promote=False):
+            self.store.moves.finish(move, self.now, copied=True)
+            return True
         for tier in self.store._blocks.tiers.values():
             if disposable := tier.disposable():
                 tier.destroyed(disposable[0])
@@ -56,20 +64,22 @@ class Rig:
         """Promote and demote until there is nothing left to do."""
         for _ in range(10_000):
             if move := self.store.moves.plan(self.now):
-                self.store.moves.finish(move, copied=True)
+                self.store.moves.finish(move, self.now, copied=True)
             elif not self.step():
                 return
         raise AssertionError("blocks move for ever")
 
-    def open(self, size=4 * KIB, tenant="t", name=None, **terms):
-        holder = self.holder(tenant, name)
-        return self.store.open(holder, holder.newest_number + 1, contract(size), self.now, **terms)
+    def open(self, size=4 * KIB, tenant="t", name=None, kind=None, **terms):
+        holder, kind = self.holder(tenant, name), kind or contract(size)
+        return self.store.open(holder, holder.newest_number + 1, kind, self.now, **terms)
 
-    def reserve(self, chain, *args, **terms):
-        return self.wait_for_room(self.open(*args, is_fill=True, **terms), chain)
+    def reserve(self, chain, *args, label=0, ttl_s=0, keep=False, **options):
+        terms = np.full(len(chain) // 32, np.array((label, 1000 * ttl_s, keep), PUT_TERMS))
+        lease = self.open(*args, is_fill=True, **options)
+        return self.wait_for_room(lease, chain, terms if label or ttl_s or keep else None)
 
-    def wait_for_room(self, lease, chain):
-        while self.store.reserve(lease, chain, self.now, may_wait=True) is None:
+    def wait_for_room(self, lease, chain, terms=None):
+        while self.store.reserve(lease, chain, self.now, may_wait=True, terms=terms) is None:
             assert self.step(), "it waits for room that is not on its way"
         return lease
 

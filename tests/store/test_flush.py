@@ -38,7 +38,7 @@ def test_a_block_that_is_promoted_during_a_flush_is_freed_too(monkeypatch):
     move = rig.store.moves.plan(rig.now)
     rig.store.flush(Selection())
     rig.store.clean_up()
-    rig.store.moves.finish(move, copied=True)
+    rig.store.moves.finish(move, 0, copied=True)
     while rig.store.clean_up():
         pass
     assert [each.live_bytes for each in rig.store.accounts().values()] == [0, 0]

@@ -3,7 +3,7 @@
 import pytest
 
 from gpucache.errors import Cause, Fault
-from gpucache.store import holders
+from gpucache.store.leases import holders
 from gpucache.store.types import Credit
 from tests.store.rig import KIB, MIB, TTL_S, Rig, contract, keys
 
@@ -81,7 +81,7 @@ def test_a_release_that_overtakes_its_request_refuses_it(rig):
 
 def test_a_drain_refuses_new_leases_and_lets_old_ones_finish(rig):
     lease = rig.reserve(A)
-    rig.store.draining = True
+    rig.store.set_draining(True)
     assert cause_of(rig.pin, A) is Cause.DRAINING
     assert rig.commit(lease) == 4
 

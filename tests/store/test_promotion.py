@@ -33,7 +33,7 @@ def test_a_chain_longer_than_the_gpu_tier_has_its_head_promoted_once():
     for _ in range(3):
         assert read(rig, keys("a", 40)) == 40
     assert on_gpu(rig, keys("a", 40)) == [True] * 16 + [False] * 24
-    assert rig.store.moves.moved == {GPU: 16}
+    assert (rig.store.moves.promoted_blocks, rig.store.moves.demoted_blocks) == (16, 0)
 
 
 def test_two_full_tiers_swap_blocks_and_evict_at_most_one_batch():
@@ -60,7 +60,7 @@ def test_moves_end_and_lose_nothing_while_the_host_has_room(seed):
             assert rig.get(*chain) == 3
         rig.move_all()
     assert rig.store.evicted_blocks == 0
-    assert min(rig.store.moves.moved.values()) > 50
+    assert min(rig.store.moves.promoted_blocks, rig.store.moves.demoted_blocks) > 50
 
 
 def test_a_block_that_is_invalidated_during_its_promotion_stays_gone():
@@ -69,7 +69,7 @@ def test_a_block_that_is_invalidated_during_its_promotion_stays_gone():
     rig.get(keys("a", 2), MIB)
     move = rig.store.moves.plan(rig.now)
     rig.store.invalidate("t", contract(MIB), keys("a", 1))
-    rig.store.moves.finish(move, copied=True)
+    rig.store.moves.finish(move, 0, copied=True)
     assert rig.stored(keys("a", 2), MIB) == [False, True]
     assert rig.accounts(HOST).free_bytes == 64 * MIB
 
@@ -78,7 +78,7 @@ def test_a_failed_copy_leaves_the_block_where_it_was():
     rig = Rig(64 * MIB, 16 * MIB)
     rig.put(keys("a", 2), MIB)
     rig.get(keys("a", 2), MIB)
-    rig.store.moves.finish(rig.store.moves.plan(rig.now), copied=False)
+    rig.store.moves.finish(rig.store.moves.plan(rig.now), 0, copied=False)
     assert rig.store.moves.plan(rig.now) is None
     assert (rig.accounts(HOST).blocks, rig.accounts(GPU).free_bytes) == (2, 16 * MIB)
 
@@ -89,7 +89,7 @@ def test_a_block_is_not_promoted_into_a_segment_that_was_retired_meanwhile():
     rig.get(keys("a", 2), MIB)
     move, stuck = rig.store.moves.plan(rig.now), rig.holder(name="stuck")
     for segment in rig.store._blocks.tiers[GPU].ready.values():
-        segment.importers.add(stuck.name)
+        rig.store.holders.mapped(stuck, segment)
     rig.store.cut_off(stuck, rig.now)
-    rig.store.moves.finish(move, copied=True)
+    rig.store.moves.finish(move, 0, copied=True)
     assert rig.accounts(HOST).blocks == 2

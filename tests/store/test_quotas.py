@@ -18,6 +18,7 @@ def flood(rig, size=4 * KIB, chains=40):
     for name in range(chains):
         count = 256 * KIB // size
         assert rig.put(keys(("flood", name), count), size, "noisy") == count
+        rig.settle()
 
 
 def test_a_tenant_at_its_quota_evicts_its_own_oldest_though_the_store_has_room():

@@ -39,7 +39,8 @@ class StoreMachine(ServerEvents):
             self.end_copy(hold)
         for client in list(self.clients):
             self.die(client)
-        if self.move:
+        self.store.moves._requests.clear()
+        while self.store.moves.unfinished():
             self.move_blocks()
         while self.store.clean_up():
             pass

@@ -48,19 +48,20 @@ def test_room_moves_between_block_sizes_and_tenants(room, tenants):
 )
 def test_fifty_pools_share_the_room_without_thrashing(pools):
     rig, hits, turns = Rig(8 * GIB), 0, 40
-    made = rig.segments_made
     for turn in range(turns + 1):
+        if turn == 25:  # Memory is full, and its segments have become smaller.
+            made = rig.segments_made
         for size, tenant in pools:
             assert rig.put(keys(turn, 8), size, f"t{tenant}") == 8
         hits += sum(sum(rig.stored(keys(turn - 1, 8), size, f"t{n}")) for size, n in pools)
     assert hits >= 0.97 * 8 * len(pools) * turns
-    assert rig.segments_made - made < len(pools) * turns // 10
-    assert bytes_in_blocks(rig) >= 0.75 * 8 * GIB
+    assert rig.segments_made - made < len(pools) * (turns - 25) // 10
+    assert bytes_in_blocks(rig) >= 0.9 * 8 * GIB
 
 
 @pytest.mark.parametrize("order", [list, reversed])
 def test_fifty_fills_that_wait_at_once_all_get_room(order):
-    rig = Rig(8 * GIB)
+    rig = Rig(8 * GIB, tenants=[f"t{n}" for n in range(50)])
     flood(rig, 8 * GIB, 8 * MIB)
     made = rig.segments_made
     waiting = [rig.open(MIB, f"t{n}", is_fill=True) for n in range(50)]
@@ -112,7 +113,7 @@ def test_a_retired_segment_counts_until_its_importer_unmaps_and_a_late_one_costs
     rig = Rig(64 * MIB)
     flood(rig, 64 * MIB, MIB)
     for segment in rig.host.ready.values():
-        segment.importers.add(rig.holder().name)
+        rig.store.holders.mapped(rig.holder(), segment)
     lease = rig.open(MIB, "u", is_fill=True)
     assert rig.store.reserve(lease, keys("a", 1), rig.now, may_wait=True) is None
     rig.settle()

@@ -20,11 +20,13 @@ from gpucache.server import settings
 from gpucache.server.access import identity
 from gpucache.server.cold_tier import refill
 from gpucache.server.cold_tier.calls import Calls
+from gpucache.server.cold_tier.intake import Intake
 from gpucache.server.cold_tier.writer import Writer
 from gpucache.server.daemon import Server
 from gpucache.server.error_counts import log
-from gpucache.store import tier
+from gpucache.store.contents import Contents
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.tiers import tier
 from gpucache.transport.shared import packets
 
 FEW_FILES = 128
@@ -89,7 +91,7 @@ def bug_in_expiry():
 
 
 def bug_in_lookups():
-    MemoryStore.contains = _bug
+    Contents.contains = _bug
 
 
 def serves_with_any_certificate():
@@ -97,14 +99,15 @@ def serves_with_any_certificate():
 
 
 def cold_writer_hangs_at(step):
-    usual = getattr(Writer, step)
+    owner = Writer if hasattr(Writer, step) else Intake
+    usual = getattr(owner, step)
 
-    async def hang(writer, *args):
-        if writer.queued_blocks:
+    async def hang(part, *args):
+        if part.queued_blocks if owner is Writer else part.blocks:
             await trio.sleep_forever()
-        await usual(writer, *args)
+        await usual(part, *args)
 
-    setattr(Writer, step, hang)
+    setattr(owner, step, hang)
 
 
 def cold_timeout_holds_only_for(stages):

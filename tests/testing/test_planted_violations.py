@@ -16,6 +16,7 @@ import pytest
 from gpucache.errors import Cause, Fault
 from gpucache.membership import change
 from gpucache.routing.connections import ConnectionPool
+from gpucache.routing.erasure import Erasure
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.leases import LeasePipeline
 from gpucache.routing.ledger import Ledger
@@ -57,10 +58,10 @@ def contracts_are_not_kept_apart(real, keyspaces, tenant, contract):
 
 
 @plant(4, MemoryStore, "commit", "never committed", seed=1)
-def blocks_that_never_arrived_are_committed(real, store, holder, number, count):
+def blocks_that_never_arrived_are_committed(real, store, holder, number, count, *rest):
     if lease := holder.leases.get(number):
         lease.progress[:], count = CopyState.MOVED, len(lease.progress)
-    return real(store, holder, number, count)
+    return real(store, holder, number, count, *rest)
 
 
 @plant(4, Blocks, "stored_prefix", "bytes that are not its key's", seed=1)
@@ -147,7 +148,7 @@ def a_commit_waits_for_no_keeper(real, mark, now):
 
 @plant(9, Announcer, "_scan", "is not found", seed=4)
 def a_keeper_is_never_told_again(real, announcer, outbox, now):
-    outbox.next_row = None
+    outbox.cursor = None
 
 
 @plant(9, Listener, "is_new", "applied twice|is not found", seed=15)
@@ -180,6 +181,27 @@ def an_invalidation_spares_fills_under_way(real, store, *args):
     real(store, *args)
     for lease in store.leases():
         lease.voided.clear()
+
+
+@plant(9, Fetches, "bar_label", "came back after its erasure")
+def an_erasure_spares_fetches_under_way(real, *args):
+    pass
+
+
+@plant(9, Erasure, "_tell_all", "came back after its erasure")
+def an_erasure_is_confirmed_whoever_failed(real, erasure, *args):
+    real(erasure, *args)
+    erasure.faults.clear()
+
+
+@plant(4, MemoryStore, "attributes", "after its time to live|after its erasure")
+def a_copy_loses_its_attributes(real, store, pin):
+    return None
+
+
+@plant(15, MemoryStore, "is_being_written", "two writers took room")
+def every_writer_takes_room(real, *args):
+    return False
 
 
 @plant(10, LeasePipeline, "run", "a Get was sent again", seed=31)

@@ -25,6 +25,7 @@ def python(*words, **variables):
 
 def test_the_quick_seeds_are_clean_and_meet_every_trouble():
     disruptions = {"restart", "epoch", "batch_applied", "batch_refused", "quarantine"}
+    disruptions |= {"compaction", "final_erasures"}
     refusals = {"busy", "lease_lost", "stale_epoch", "shard_behind", "mutation_recalled"}
     expected, counts = TROUBLES.keys() | disruptions | refusals, Counter()
     for seed in range(200):
@@ -52,7 +53,7 @@ def test_seeds_give_the_same_runs_in_other_processes(capsys):
 
 def test_a_long_run_is_clean():
     counts = HostSimulation(3, calls=200).run().counts
-    assert sum(counts[call] for call in ("put", "get", "lookup", "invalidate")) == 200
+    assert sum(counts[call] for call in ("put", "get", "lookup", "invalidate", "erase")) == 200
 
 
 def test_the_command_names_each_seed_that_fails_and_goes_on(monkeypatch, capsys):

@@ -171,21 +171,21 @@ def _holders(report: Status) -> Iterator[RenderableType]:
     shown = "" if len(holders) == report.holder_count else f" of the first {len(holders)}"
     yield text(f"Clients: {report.holder_count:,} with this one; {attached}{shown} attached")
     for holder in holders:
-        name = f"{holder.name} (process {holder.pid})" if holder.pid else holder.name
-        credit = format_size(holder.credit_bytes)
+        name, credit = holder.name, format_size(holder.credit_bytes)
+        process = f"its process ({holder.pid})" if holder.pid else "its process"
         if holder.cut_off:
             yield text(f"  {name} is cut off; what it mapped returns when it unmaps or dies")
         elif holder.expired_leases:
             yield text(
                 f"  {name} is stuck: it holds {credit}, and {holder.expired_leases} of its "
-                f"{holder.leases} leases have expired. End its process, or give its name to "
+                f"{holder.leases} leases have expired. End {process}, or give its name to "
                 "gpucache cluster drain --cut-off",
                 "red",
             )
         elif holder.overdue_bytes:
             yield text(
                 f"  {name} is stuck: it does not unmap {format_size(holder.overdue_bytes)}, so no "
-                "memory that it maps can pass to others. Let its process run, or end it",
+                f"memory that it maps can pass to others. Let {process} run, or end it",
                 "red",
             )
         elif holder.leases:

@@ -145,7 +145,7 @@ class ColdTier:
         return ColdStatus(
             location=self._location,
             state=self._state(),
-            trouble=calls.trouble or self._damage(),
+            trouble=calls.trouble or (self._damage() if catalog.unreadable_tombstones else None),
             cluster=sync.keyring.cluster_id.hex(),
             key=sync.keyring.newest,
             blocks=catalog.blocks,

@@ -96,11 +96,12 @@ class Writer:
         self._backlog = backlog.Backlog(self._pack_bytes, most_blocks, linger_s, turnover)
         retention_s = settings.retention_seconds
         self._intake = intake.Intake(store, catalog, sync, self._backlog, retention_s)
-        self._window = Window(self._pack_bytes, settings.buffer_memory)
+        self._window = Window(self._pack_bytes, _UPLOADS * self._pack_bytes)
         self._pending: set[_PendingPack] = set()
         self._pending_bytes = self._staged_bytes = 0
         self._uploads = trio.Semaphore(_UPLOADS)
-        self._wake = Signal()
+        self._admitting = trio.StrictFIFOLock()
+        self._wake, self._landed = Signal(), Signal()
 
     @property
     def lost_blocks(self) -> int:
@@ -175,9 +176,6 @@ class Writer:
         if group is None or self._catalog.is_full:
             return None
         blocks = self._backlog.pack_blocks(group)
-        wanted_bytes = self._pending_bytes + blocks * group.keyspace.contract.block_bytes
-        if self._pending and wanted_bytes > self._window.size_bytes:
-            return None
         staging_bytes = self._staged_bytes + self._staging_bytes(group.keyspace, blocks)
         return group if staging_bytes <= self._settings.buffer_memory else None
 
@@ -265,25 +263,27 @@ class Writer:
             try:
                 if has_payload:
                     return await self._calls.run(Stage.WRITE, put_manifest)
-                await self._put_payload(pending, patience)
-                has_payload = True
+                if not (has_payload := await self._put_payload(pending, patience)):
+                    return None
             except ColdFault as fault:
                 if fault.trouble is Trouble.TIMEOUT and not has_payload:
-                    fitting_bytes = max(self._window.size_bytes, pending.contents.block_bytes)
-                    if self._pending_bytes > 2 * fitting_bytes:
-                        return None
                     patience = min(2 * patience, _MOST_PATIENCE)
                 await trio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _RETRY_RANGE_S[1])
         return None
 
-    async def _put_payload(self, pending: _PendingPack, patience: int) -> None:
-        calls, size_bytes, moved_share = self._calls, pending.contents.plain_bytes, None
-        put, timeouts = (
-            functools.partial(pending.draft.put_payload, calls.adapter),
-            timeouts_for(size_bytes),
-        )
-        flight = self._window.begin(size_bytes, timeouts * calls.timeout_s, trio.current_time())
+    async def _put_payload(self, pending: _PendingPack, patience: int) -> bool:
+        """Returns False, having sent nothing, if the pack is too large or too late for the link."""
+        calls, window, size_bytes = self._calls, self._window, pending.contents.plain_bytes
+        async with self._admitting:
+            while not window.admits(size_bytes):
+                await self._landed.next.wait()
+        now, timeouts, moved_share = trio.current_time(), timeouts_for(size_bytes), None
+        is_too_large = size_bytes > 2 * max(window.size_bytes, pending.contents.block_bytes)
+        if is_too_large or now >= pending.give_up_at:
+            return False
+        put = functools.partial(pending.draft.put_payload, calls.adapter)
+        flight = window.begin(size_bytes, timeouts * calls.timeout_s, now)
         try:
             await calls.run(Stage.WRITE, put, patience * timeouts)
             moved_share = 1.0
@@ -291,7 +291,9 @@ class Writer:
             moved_share = _TIMED_OUT_SHARE if fault.trouble is Trouble.TIMEOUT else None
             raise
         finally:
-            self._window.end(flight, trio.current_time(), moved_share)
+            window.end(flight, trio.current_time(), moved_share)
+            self._landed.notify()
+        return True
 
     def _begin(self, pending: _PendingPack) -> None:
         contents, name = pending.contents, pending.draft.name

@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
-from gpucache.store.keyspaces import keys_of
+from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, select_keys
 from gpucache.store.types import Holder, Lease
 from gpucache.testing.simulation.shard import FETCHES, SimulatedShard
 from gpucache.testing.simulation.world import BLOCK_BYTES, World
@@ -139,7 +138,7 @@ class HitChecker:
     def _commit(self, lease: Lease, count: int) -> None:
         """The store has accepted a commit of a client, or of a fetch."""
         if lease.holder.name.startswith(FETCHES):
-            keyspace, keys = lease.keyspace, keys_of(lease.names[lease.positions[:count]])
+            keyspace, keys = lease.keyspace, select_keys(lease.keys, lease.positions[:count])
             new = set(names_of(keyspace.tenant, encode(keyspace.contract), keys))
             self._world.counts["fetched_blocks"] += count
         else:

@@ -1,18 +1,18 @@
 """One server on a real S3 server, with a pack waiting for each test."""
 
 import functools
-from collections import deque
-from unittest import mock
+import time
 
 import pytest
 
+from gpucache.cold.faults import ColdFault
 from gpucache.contract import encode
 from gpucache.errors import Cause
-from gpucache.server.cold_tier.refill import LEAST_PIECE_BYTES
-from gpucache.server.cold_tier.requests import ColdGet
+from gpucache.server.cold_tier.calls import Calls
+from gpucache.server.error_counts import ErrorCounts
 from gpucache.transport.wire import messages as m
 from tests.cold.faulty_proxy import FaultyProxy
-from tests.cold.rig import CONTRACT, Place, hits, holds_nothing, put
+from tests.cold.rig import CONTRACT, Place, hits, holds_nothing, put, soon
 from tests.support import server_faults
 from tests.support.blocks import chain, contract_of
 from tests.support.servers import eventually
@@ -196,10 +196,10 @@ def test_an_invalidation_voids_a_refill_under_way(long_timeout, proxy, planted, 
 
 def test_a_tier_that_has_been_failing_is_skipped_until_it_answers(long_timeout, proxy, planted):
     keys, client = planted(long_timeout, 8), long_timeout.connect()
-    proxy.spoil("HEAD", "payloads", "503")
-    assert [hits(client, keys) for _ in range(3)] == [0] * 3
+    for method in ("HEAD", "GET"):
+        proxy.spoil(method, "payloads", "503")
+    eventually(lambda: hits(client, keys) == 0 and long_timeout.cold()["state"] == "failing")
     failures, cold = long_timeout.failures("head", "throttled"), long_timeout.cold()
-    assert cold["state"] == "failing"
     assert "throttled" in cold["trouble"]
     assert (client.cache(CONTRACT).lookup(keys), hits(client, keys)) == (0, 0)
     assert long_timeout.failures("head", "throttled") == failures
@@ -251,12 +251,35 @@ def test_a_long_chain_takes_one_read_a_pack_but_for_its_head(bucket):
     assert reads(bucket.proxy).count(STAGES["payload"]) == 16 + 1
 
 
-@pytest.mark.parametrize(
-    ("arriving_bytes", "outages"), [(LEAST_PIECE_BYTES - 1, 1), (LEAST_PIECE_BYTES, 0)]
-)
-def test_a_late_get_counts_against_the_store_unless_its_piece_was_arriving(arriving_bytes, outages):
-    tier, piece = mock.MagicMock(), mock.Mock(done=False, arrived_bytes=LEAST_PIECE_BYTES)
-    get = ColdGet(tier, mock.Mock(block_bytes=1), bytes(32), deque([piece]), 0, None)
-    piece.arrived_bytes += arriving_bytes
-    assert get.advance(1, may_wait=False)
-    assert (get.short, tier.calls.count_outage.call_count) == (Cause.COLD, outages)
+def test_a_wait_is_no_outage_while_any_read_makes_progress_and_waits_together_are_one():
+    calls = Calls(None, 1, ErrorCounts(), (1, 1))
+    for _ in range(10):
+        calls.count_outage(waited_s=0.5)
+    for _ in range(10):
+        time.sleep(0.002)
+        calls.note_arrival()
+        calls.count_outage(waited_s=0.001)
+        calls.count_outage(waited_s=0, grace_s=60)  # It was throttled.
+    calls.count_outage(waited_s=0)
+    assert not calls.failing
+    calls.count_outage(waited_s=0)
+    assert calls.failing
+
+
+def test_a_refill_of_a_head_keeps_the_tail_that_is_in_memory(directory):
+    keys = chain(CONTRACT, 128)
+    directory.plant(keys[:64])
+    client = directory.start("1MiB").connect()
+    put(client, keys[64:])
+    put(client, chain(CONTRACT, 192, "newer"))
+    assert hits(client, keys) == 128
+
+
+def test_a_bucket_that_has_gone_is_no_health(s3, tmp_path):
+    s3.client.create_bucket(Bucket="brief")
+    with Place(tmp_path, "s3://brief/p", s3.endpoint) as place:
+        server = place.start()
+        s3.client.delete_bucket(Bucket="brief")
+        server.until(lambda cold: cold["state"] == "failing" and "NoSuchBucket" in cold["trouble"])
+        with pytest.raises(ColdFault):
+            Calls(place.adapter, 1, ErrorCounts(), (1, 1))._probe(soon())

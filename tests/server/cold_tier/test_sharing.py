@@ -85,7 +85,7 @@ def test_a_flush_is_durable_covers_its_scope_alone_and_spares_later_puts(directo
 def test_what_is_of_another_version_tenant_contract_or_cluster_is_never_served_or_deleted(place):
     old = {"retention_s": 1}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fmt, "VERSION", 2)
+        patch.setattr(fmt, "VERSION", 3)
         patch.setattr(fmt, "unseal", lambda *_: None)
         place.plant(KEYS, **old)
         place.plant(KEYS, manifest=False)

@@ -66,7 +66,7 @@ def test_a_stalled_store_holds_no_put_up_takes_bounded_memory_and_cannot_delay_t
     assert "were not flushed in 0.3 s" in log
 
 
-@pytest.mark.parametrize("stuck_at", ["_sort_notes", "_gather", "_deliver"])
+@pytest.mark.parametrize("stuck_at", ["sort", "_gather", "_deliver"])
 def test_queued_bytes_are_those_of_the_queued_blocks_wherever_they_wait(directory, stuck_at):
     hang = functools.partial(server_faults.cold_writer_hangs_at, stuck_at)
     server = directory.start(prepare=hang, flush_seconds=0.1)

@@ -16,7 +16,7 @@ class Holder(Rig):
     def __init__(self):
         super().__init__(64 * MIB)
         self.announcer, self.told, self.record = Announcer("a", bytes(16), self.store), {}, b"1"
-        self.store._blocks.watch(self.announcer.note_change)
+        self.store.events.listen(self.announcer.note_change)
         self.announcer.adopt(snapshot_of(1, "ab"), self.now)
         self.outbox = self.announcer.outboxes["b"]
         self.deliver()
@@ -95,7 +95,7 @@ def test_an_invalidation_waits_for_a_member_that_is_down_unless_it_restarts(hold
 def test_a_member_of_a_large_fleet_greets_a_few_others_at_a_time_but_holds_no_commit_back():
     rig, names = Rig(64 * MIB), "abcdefghijklmnop"
     member = Announcer("h", bytes(16), rig.store)
-    rig.store._blocks.watch(member.note_change)
+    rig.store.events.listen(member.note_change)
     member.adopt(snapshot_of(1, names), rig.now)
     assert [each.name for each, _ in member.due(rig.now)] == list("ijk")
     rig.put(key := key_owned(**{names: "a"}))

@@ -173,8 +173,8 @@ def test_a_block_that_changes_tiers_cannot_slip_behind_the_sweep(monkeypatch):
     while (move := shard.store.moves.plan(shard.now)) is None:
         assert shard.step()
     shard.adopt(2, "b")
-    shard.store.moves.finish(move, copied=True)
-    assert sum(shard.store.moves.moved.values()) == 0
+    shard.store.moves.finish(move, 0, copied=True)
+    assert shard.store.moves.promoted_blocks == 0
     shard.finish_sweep()
     assert not any(shard.stored(chain, MIB))
 

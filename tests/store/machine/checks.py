@@ -52,10 +52,12 @@ class Checks(World):
         host, others = self.tiers[0], set(TENANTS) - {but}
 
         def held_bytes(tenant):
-            own = (each for each in host.ready.values() if each.tenant == tenant)
-            return sum(each.size_bytes for each in own if each.used)
+            own = (each for each in host.ready.values() if each.tenant == tenant and each.pool)
+            return sum(each.slots_bytes for each in own if each.used)
 
-        least = {each: min(held_bytes(each), self.quota(each).guaranteed_bytes) for each in others}
+        # A guarantee counts in whole blocks.
+        slack = max((pool.slot_bytes - 1 for pool in host.pools()), default=0)
+        least = {e: min(held_bytes(e), self.quota(e).guaranteed_bytes - slack) for e in others}
         yield
         assert all(held_bytes(each) >= least[each] for each in others)
 
@@ -79,9 +81,8 @@ class Checks(World):
         filling, overdue, read = set(), set(), set()
         for hold in self.holds:
             (overdue if not hold.active else filling if hold.is_fill else read).update(hold.places)
-        if self.move:
-            read.update(self.move[1])
-            filling.update(self.move[2])
+        read.update(self.moving(0))
+        filling.update(self.moving(1))
         quarantined = overdue | (read - committed)
         for tier, counted in zip(self.tiers, self.store.accounts().values(), strict=True):
             live, fills, stuck = (

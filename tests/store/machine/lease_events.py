@@ -78,10 +78,10 @@ class LeaseEvents(Checks):
             hold.names, hold.blocks = hold.names[: answer[0]], hold.blocks[: len(hold.places)]
             assert hold.blocks == [hold.names[at] for at in hold.lease.positions]
 
-    def claim(self, places, tenant):
+    def claim(self, places, tenant, but=None):
         """Memory is handed out for writing: nobody else may be touching it."""
         busy = [place for hold in self.holds for place in hold.places]
-        busy += self.move[1] + self.move[2] if self.move else []
+        busy += self.moving(0) + self.moving(1, but)
         for place in places:
             assert place[0] not in self.memory.condemned
             assert not any(overlap(place, other) for other in busy)

@@ -14,21 +14,22 @@ class ServerEvents(LeaseEvents):
         if client.cut_off:
             assert not any(self.store.holders.mappable(client.holder, n) for n in self.memory.sizes)
         elif client.connected:
-            client.holder.attached = client.attached = True
+            self.store.holders.attach(client.holder)
+            client.attached = True
             for segment in self.store.holders.offers(client.holder, 2):
                 self.memory.show(segment.id, client.tenant)
             for segment_id in self.memory.sizes:
                 if segment := self.store.holders.mappable(client.holder, segment_id):
                     self.memory.show(segment_id, client.tenant)
                     if self.chance(0.7):
-                        segment.importers.add(client.holder.name)
+                        self.store.holders.mapped(client.holder, segment)
                         client.mapped.add(segment_id)
 
     def unmap(self):
         client = self.one_of(self.clients)
         for segment in self.store.holders.imported(client.holder):
             if segment.retired_at is not None:
-                self.store.holders.unmapped(client.holder, segment)
+                self.store.holders.unmapped(client.holder, segment.id)
                 client.mapped.remove(segment.id)
 
     def disconnect(self, client=None):
@@ -65,7 +66,7 @@ class ServerEvents(LeaseEvents):
         for tier in self.tiers:
             for segment in tier.disposable()[:2]:
                 places = [place for hold in self.holds for place in hold.places]
-                places += self.move[1] + self.move[2] if self.move else []
+                places += self.moving(0) + self.moving(1)
                 assert all(place[0] != segment.id for place in places)
                 assert all(segment.id not in client.mapped for client in self.clients)
                 self.memory.destroy(segment.id)
@@ -78,19 +79,15 @@ class ServerEvents(LeaseEvents):
                     tier.made(order)
 
     def move_blocks(self):
-        if self.move:
-            move, sources, targets = self.move
+        if move := self.store.moves.under_way:
             copied = self.chance(0.9)
-            for source, target in zip(sources, targets, strict=True):
+            for source, target in zip(*self.ends(move), strict=True):
                 self.memory.write(target, self.memory.read(source) if copied else "half copied")
-            self.store.moves.finish(move, copied=copied)
-            self.move = None
+            self.store.moves.finish(move, self.now, copied=copied)
         elif move := self.store.moves.plan(self.now):
-            sources = self.places(move.sources, move.block_bytes)
-            targets = self.places(move.targets, move.block_bytes)
+            sources, targets = self.ends(move)
             assert {self.memory.tiers[place[0]] for place in targets} == {move.to}
-            self.claim(targets, self.memory.tenants[sources[0][0]])
-            self.move = (move, sources, targets)
+            self.claim(targets, self.memory.tenants[sources[0][0]], but=move)
 
     def clean_up(self):
         self.store.clean_up()
@@ -98,7 +95,8 @@ class ServerEvents(LeaseEvents):
     # The operator
 
     def drain(self):
-        self.store.draining = self.draining = self.chance(0.3)
+        self.draining = self.chance(0.3)
+        self.store.set_draining(self.draining)
 
     def flush(self):
         kind = self.one_of(self.contracts)

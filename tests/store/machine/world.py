@@ -42,9 +42,9 @@ class World:
         self.contracts = [each for each in CONTRACTS if each in contracts]
         self.memory, self.now, self.fresh = Memory(), 0.0, itertools.count(1)
         self.clients = [self.new_client(tenant) for tenant in TENANTS]
-        self.holds, self.stored, self.quotas, self.taken = [], {}, {}, {}
+        self.holds, self.stored, self.quotas, self.taken, self.moved = [], {}, {}, {}, {}
         self.evicted, self.read_bytes = dict.fromkeys(TENANTS, 0), dict.fromkeys(TENANTS, 0)
-        self.move, self.draining = None, False
+        self.draining = False
 
     def one_of(self, items):
         return items[self.random.integers(len(items))] if items else None
@@ -83,6 +83,21 @@ class World:
         slots = self.store._blocks.slots
         starts = zip(slots.segment[rows].tolist(), slots.offset[rows].tolist(), strict=True)
         return [(segment, start, start + size) for segment, start in starts]
+
+    def ends(self, move):
+        """The places of a move's sources, and of its targets."""
+        ids = self.store._blocks.slots.keyspace[move.source_rows]
+        if move not in self.moved:  # Tiny blocks of several sizes share a pool.
+            by_id = self.store._blocks.keyspaces.by_id
+            self.moved[move] = [by_id[each].contract.block_bytes for each in ids.tolist()]
+        return [
+            [self.places([row], size)[0] for row, size in zip(rows, self.moved[move], strict=True)]
+            for rows in (move.source_rows, move.target_rows)
+        ]
+
+    def moving(self, end, but=None):
+        moves = (each for each in self.store.moves.unfinished() if each is not but)
+        return [place for move in moves for place in self.ends(move)[end]]
 
     def locate(self):
         """Where the model's blocks lie, seen without using them."""
