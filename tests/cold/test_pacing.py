@@ -98,7 +98,8 @@ def test_reclaim_takes_tails_first_across_turns_and_ranks_and_expires_no_head_be
     everything = reclaim.Excess(100, 0)
     order = reclaim.victims(opening + other + turn, everything, 0)
     assert order == (opening + turn + other)[::-1]
-    assert reclaim.victims(opening + other + turn, reclaim.Excess(0, 0), 1150) == other
+    expired = reclaim.victims(opening + other + turn, reclaim.Excess(0, 0), 1150)
+    assert expired == other[::-1]
     ranks = [packs_of(0.5 * rank, 3) for rank in range(2)]
     order = reclaim.victims(ranks[0] + ranks[1], everything, 0)
     assert [each.first_key for each in order] == [2, 2, 1, 1, 0, 0]

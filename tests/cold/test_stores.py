@@ -204,7 +204,8 @@ def test_each_failure_is_named_and_is_not_retried(bucket, fault, call, request_,
     bucket.proxy.spoil(*request_, fault)
     adapter = open_adapter(bucket.location, None, bucket.proxy.endpoint)
     assert trouble(CALLS[call], adapter, soon()) is expected
-    assert bucket.proxy.seen == [request_]
+    # After a 400 with no body, botocore asks for the bucket's region.
+    assert [each for each in bucket.proxy.seen if each != ("HEAD", "")] == [request_]
 
 
 def test_a_connection_is_used_again_only_if_its_answer_was_read_to_the_end(bucket):

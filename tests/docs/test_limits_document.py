@@ -7,7 +7,7 @@ import runpy
 import pytest
 
 from gpucache import contract
-from gpucache.base import text_files, threads
+from gpucache.base import attributes, text_files, threads
 from gpucache.base.sizes import format_size as size
 from gpucache.cli.engine_spike import abi_file
 from gpucache.client import connecting, transfer_queue
@@ -40,6 +40,7 @@ from gpucache.server.peers import (
 from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store import moves
 from gpucache.store.leases import lease as leases
+from gpucache.store.leases import writers
 from gpucache.store.tiers import segments
 from gpucache.transport.control import requests, tls
 from gpucache.transport.tcp import lanes, pace
@@ -69,12 +70,15 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Segments in a tier": (
             f"{segments_in(2 * MIB)} to {segments_in(4 * GIB - 1)} with 2 MiB to 4 GiB of room; "
             f"{segments_in(8 * GIB)} or more from 8 GiB; "
-            f"{segments_in(256 * GIB):,} or more from 256 GiB"
+            f"{segments_in(256 * GIB):,} or more from 256 GiB; "
+            f"with many pools, {segments.SEGMENTS_PER_POOL} or more for each, "
+            f"up to {segments.MAX_SEGMENTS:,} or a quarter of the limit on open files"
         ),
         "Blocks in a tier": (
             f"one for each {size(GIB // budget.max_blocks(GIB))} of room; "
             f"at least {least_blocks:,}, at most {most_blocks:,}"
         ),
+        "A put's wait for another client that writes the same block": f"{writers.PATIENCE_S:g} s",
         "GPUs": segments.MAX_GPUS,
         "Lane copies at once": (
             f"{with_cores(10)[1] // 10} a core, from {least_workers} to {most_workers}; "
@@ -144,6 +148,10 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"{lanes.MOST_STEP_BYTES >> 20} MiB"
         ),
         "`timeout`": f"{connecting._MAX_TIMEOUT_S:,} s",
+        "`ttl_s`; a label": (
+            f"{attributes.MAX_TTL_S:,} s; {attributes.MAX_LABEL_CHARS:,} characters"
+        ),
+        "An erasure": f"{messages.MAX_BAR_MS // 1000} s, or `timeout` if that is less",
         "A contract's `layers`": contract._MAX_LAYERS,
         "A contract's other counts": contract._MAX_COUNT,
         "A contract's names": f"{contract._MAX_TEXT_CHARS:,} characters",
@@ -153,7 +161,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Importers of one process's `vmm` buffers": creator.MAX_IMPORTERS,
         "Endpoints in an `etcd://` URL": etcd._MAX_ENDPOINTS,
         "A pack": f"{size(writer.PACK_BYTES)}, {cold_format.MAX_PACK_BLOCKS:,} blocks",
-        "Blocks waiting to be written": backlog.MAX_BLOCKS,
+        "Blocks waiting to be written": f"{backlog.MAX_BLOCKS:,}, for {backlog.MAX_QUEUES:,} packs",
         "Blocks being refilled": refill._MAX_BLOCKS,
         "Manifests that the catalog keeps": (
             f"{size(catalog.MANIFESTS_BYTES)}, of up to {size(catalog._MOST_MANIFEST_BYTES)} each"

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import pytest
 
+import gpucache
 from gpucache.cli.main import main
 from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 from tests.released.engine import BLOCKS, Engine
 from tests.released.history import extract
+from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.members import Members
 from tests.support.servers import eventually
 
@@ -149,25 +151,35 @@ def test_a_released_client_finds_and_invalidates_what_members_hold(old, new, tmp
         assert new.stats()["tcp"] == 0
 
 
+def start_released(checkout, fleet, home, name):
+    pem = home / f"{name}.pem"
+    pem.write_bytes(State(home).authority().server_credentials())
+    flags = ["--name", name, "--membership", fleet.location, "--credentials", pem]
+    flags += ["--state-dir", home / name, "--listen", "127.0.0.1:0", "--host-memory", "256MiB"]
+    words = [sys.executable, "-m", "gpucache.cli.server", *flags]
+    process = subprocess.Popen(words, cwd=checkout, stdout=subprocess.PIPE, text=True)
+    fleet.callback(fleet.enter_context(process).kill)
+    return process, process.stdout.readline().split()[1]
+
+
+def test_a_released_shard_confirms_no_erasure_and_gets_no_block_that_must_go(
+    checkout, new, tmp_path
+):
+    kind = contract_of()
+    blocks = blocks_for(kind, keys := chain(kind, 2))
+    with Members(tmp_path) as fleet:
+        _, address = start_released(checkout, fleet, tmp_path, "a")
+        assert new.apply_membership(fleet.location, fleet.credentials, {"a": address}) == {}
+        with gpucache.connect(fleet.location, fleet.credentials, timeout=60) as client:
+            cache = client.cache(kind)
+            assert [cache.put(keys, blocks, label="x"), cache.put(keys, blocks, ttl_s=9)] == [0, 0]
+            assert (client.erase("x"), cache.lookup(keys)) == (False, 0)
+            assert (cache.put(keys, blocks, keep=True), cache.get(keys)) == (2, blocks)
+            assert client.stats.faults == {"unsupported": 4}
+
+
 @pytest.mark.release
 def test_released_shards_are_upgraded_one_at_a_time_under_load(checkout, old, new, tmp_path):
-    def start_released(name):
-        pem = tmp_path / f"{name}.pem"
-        pem.write_bytes(State(tmp_path).authority().server_credentials())
-        flags = ["--name", name, "--membership", fleet.location, "--credentials", pem]
-        flags += [
-            "--state-dir",
-            tmp_path / name,
-            "--listen",
-            "127.0.0.1:0",
-            "--host-memory",
-            "256MiB",
-        ]
-        words = [sys.executable, "-m", "gpucache.cli.server", *flags]
-        process = subprocess.Popen(words, cwd=checkout, stdout=subprocess.PIPE, text=True)
-        fleet.callback(fleet.enter_context(process).kill)
-        return process, process.stdout.readline().split()[1]
-
     def exchange():
         """Whatever comes is right. A round is whole if each finds all that the other put."""
         for number in itertools.count():
@@ -187,7 +199,7 @@ def test_released_shards_are_upgraded_one_at_a_time_under_load(checkout, old, ne
 
     whole, over = threading.Semaphore(0), threading.Event()
     with Members(tmp_path) as fleet, ThreadPoolExecutor(1) as thread:
-        released = {name: start_released(name) for name in "abc"}
+        released = {name: start_released(checkout, fleet, tmp_path, name) for name in "abc"}
         addresses = {name: address for name, (_, address) in released.items()}
         assert old.apply_membership(fleet.location, fleet.credentials, addresses) == {}
         for engine in (old, new):

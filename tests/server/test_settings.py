@@ -122,5 +122,5 @@ def test_every_key_is_in_the_manual(kind, page):
 def test_a_mistyped_bucket_is_not_taken_for_a_directory(tmp_path, place):
     (tmp_path / "config.toml").write_text(f'[cold]\nlocation = "{place}"')
     for config, flag in ((tmp_path / "config.toml", None), (None, place)):
-        with pytest.raises(ConfigError, match="s3://BUCKET/PREFIX or a directory"):
+        with pytest.raises(gpucache.ConfigError, match="s3://BUCKET/PREFIX or a directory"):
             settings.load(config, cold=flag)

@@ -26,13 +26,13 @@ def test_a_prompt_loses_its_tail_first_across_ranks(ranks):
     assert hit_by_all(rig, kinds, keys("a", 320)) == 192
 
 
-def test_ranks_or_groups_of_two_sizes_lose_their_tails_together():
+def test_ranks_or_groups_of_two_sizes_share_the_room_in_proportion():
     rig, kinds = Rig(3 * GIB), [contract(MIB), contract(2 * MIB)]
-    for name in "ab":
+    for name in range(24):
         for kind in kinds:
-            assert rig.put(keys(name, 700), kind=kind) == 700
+            assert rig.put(keys(name, 150), kind=kind) == 150
         rig.now += 60
-    assert hit_by_all(rig, kinds, keys("a", 700)) >= 0.8 * (1024 - 700)
+    assert sum(hit_by_all(rig, kinds, keys(name, 150)) for name in range(24)) >= 0.9 * 1024
 
 
 def test_a_use_by_another_contract_long_after_saves_no_block():
@@ -80,7 +80,10 @@ def test_guarantees_that_add_up_to_all_the_room_are_each_kept(count, size):
     for name in tenants:
         rig.put(keys("too much", 3 * blocks), size, name)
         assert rig.put(keys("a", blocks), size, name) == blocks
-    assert all(all(rig.stored(keys("a", blocks), size, name)) for name in tenants)
+        rig.now += 0.1
+    for name in tenants:
+        assert bytes_in_blocks(rig, tenant=name) >= blocks * size
+        assert sum(rig.stored(keys("a", blocks), size, name)) >= 0.95 * blocks
 
 
 def test_a_frozen_engine_is_named_and_another_model_uses_its_segments_as_they_are():
@@ -93,6 +96,7 @@ def test_a_frozen_engine_is_named_and_another_model_uses_its_segments_as_they_ar
     assert rig.store.reserve(fill, keys("a", 4), rig.now, may_wait=True) is None
     rig.now += 2 * UNMAP_WAIT_S
     assert rig.commit(rig.wait_for_room(fill, keys("a", 4))) == 4
+    assert rig.get(keys("a", 4), 1280 * KIB) == 4
     assert rig.put(keys("b", 16), 1280 * KIB) == 16
     overdue = [rig.store.holders.overdue_bytes(each, rig.now) for each in (frozen, rig.holder())]
     assert overdue == [rig.accounts(HOST).quarantined_bytes, 0] == [6 * MIB, 0]

@@ -15,6 +15,7 @@ from gpucache.security import credentials
 
 P = TypeVar("P", bound=Process)
 _BURST_LEAD_S = 0.05
+_SLOW_BYTES_PER_S = 1 << 20
 _CERTIFICATES_LOCK = threading.Lock()  # A renewal and a rotation must not overlap.
 
 
@@ -71,6 +72,11 @@ class Injector:
 
     def stall_s3(self) -> None:
         with self._rig.s3_relay.stalled():
+            self._hold()
+
+    def slow_s3(self) -> None:
+        with self._rig.s3_relay.slowed(_SLOW_BYTES_PER_S):
+            self._start_burst()
             self._hold()
 
     def change_membership(self) -> None:

@@ -16,7 +16,7 @@ GROWTH_ALLOWED = {
 _FEW_RESTS = 8  # With fewer rests the pools are still filling, so twice the growth is allowed.
 MUST_HAPPEN = (
     "get_hit_blocks", "get_into_hit_blocks", "load_hit_blocks", "cold_hit_blocks",
-    "fetched_blocks",
+    "fetched_blocks", "expired_chains", "erased_chains",
     "put_calls", "save_calls", "lookup_calls", "invalidate_calls",
     "payload_bytes_sent", "payload_bytes_received", "shared_bytes_written", "shared_bytes_read",
     "fault_timeout", "fault_unreachable",

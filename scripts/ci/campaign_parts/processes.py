@@ -49,6 +49,10 @@ def until(what: str, done: Callable[[], object]) -> None:
     raise Stuck(f"waited {WAIT_LIMIT_S:.0f} s for {what}{why}")
 
 
+# By default each thread's arena keeps freed megabytes, which would hide a leak or look like one.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "2"}
+
+
 class Process:
     """A child process that keeps its name and its log across restarts.
 
@@ -126,6 +130,7 @@ class Process:
             self._child = subprocess.Popen(
                 [sys.executable, "-m", module, *words],
                 cwd=Path(__file__).parents[1],
+                env=os.environ | _MALLOC,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

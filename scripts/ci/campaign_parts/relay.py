@@ -1,7 +1,8 @@
-"""A loopback TCP relay that can cut and stall connections, and outlives its server's restarts."""
+"""A loopback TCP relay that can cut, slow and stall connections, and outlives its server."""
 
 import asyncio
 import contextlib
+import math
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ class Relay(contextlib.ExitStack):
         self._kept_open: set[asyncio.StreamWriter] = set()
         self._flowing, self._closing = asyncio.Event(), asyncio.Event()
         self._flowing.set()
+        self._bytes_per_s, self._free_at = math.inf, 0.0
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._run, args=[listener], daemon=True)
         thread.start()
@@ -70,6 +72,15 @@ class Relay(contextlib.ExitStack):
         finally:
             self._schedule(self._flowing.set)
 
+    @contextlib.contextmanager
+    def slowed(self, bytes_per_s: float) -> Iterator[None]:
+        """All connections share this rate until the block ends."""
+        self._bytes_per_s = bytes_per_s
+        try:
+            yield
+        finally:
+            self._bytes_per_s = math.inf
+
     def _schedule(self, act: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(act)
 
@@ -99,6 +110,10 @@ class Relay(contextlib.ExitStack):
     async def _pump(self, source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError):
             while chunk := await source.read(_CHUNK_BYTES):
+                if self._bytes_per_s < math.inf:
+                    now = self._loop.time()
+                    self._free_at = max(self._free_at, now) + len(chunk) / self._bytes_per_s
+                    await asyncio.sleep(self._free_at - now)
                 await self._flowing.wait()
                 if target.is_closing():
                     break

@@ -2,11 +2,14 @@
 
 import hashlib
 import itertools
+import math
 import random
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +21,7 @@ _LAYERS = 4
 _POISON = 0xA5
 # The mean age, in chains, of a chain that is asked for. Memory holds fewer, so S3 is read too.
 _RECENT_CHAINS = 6
+_TTL_S, _ENDED_CHAINS = 10.0, 4
 _NOISE = np.random.default_rng(0).integers(0, 1 << 64, 1 << 18, np.uint64)
 
 
@@ -73,6 +77,8 @@ class Workload:
         half_bytes = shape.block_bytes // _LAYERS // 2
         self._kv = np.full((_LAYERS, 2, shape.chain_blocks + 1, half_bytes), _POISON, np.uint8)
         self._pages = self._cache.register(list(self._kv), page_axis=1)
+        self._living: tuple[list[bytes], str, float] | None = None  # keys, label and expiry
+        self._ended: deque[list[bytes]] = deque(maxlen=_ENDED_CHAINS)
 
     def step(self) -> None:
         """Usually reads a chain's prefix and stores the rest, as an engine does."""
@@ -80,6 +86,8 @@ class Workload:
         # Invalidations are rare, since each leaves tombstones that every shard reads at its start.
         if rng.random() < 0.005:
             self.invalidate()
+        elif rng.random() < 0.03:
+            self.end_a_life()
         elif rng.random() < 0.2:
             self.look_up(keys)
         elif rng.choice((self.get, self.get_into, self.load, self.load_batch))(keys) < len(keys):
@@ -105,11 +113,11 @@ class Workload:
         finally:
             self._buffers[: len(keys)] = _POISON
 
-    def put(self, keys: list[bytes]) -> int:
+    def put(self, keys: list[bytes], **terms: Any) -> int:
         _check_poison(self._buffers)
         self._buffers[: len(keys)] = [self._block(key) for key in keys]
         with self._timed("put"):
-            stored = self._cache.put(keys, list(self._buffers[: len(keys)]))
+            stored = self._cache.put(keys, list(self._buffers[: len(keys)]), **terms)
         self._buffers[: len(keys)] = _POISON
         return stored
 
@@ -188,6 +196,33 @@ class Workload:
             confirmed = self._cache.invalidate(keys)
         if self.get(keys) and confirmed == len(keys) and self._client.stats.epoch == epoch:
             raise WrongResult("get brought a block whose invalidation was confirmed")
+
+    def end_a_life(self) -> None:
+        """Sees its last labelled chain expire or erases it, and puts the next.
+
+        Chains that have ended are asked for again later, after restarts and changes of the fleet.
+        """
+        if self._living:
+            keys, label, expires_at = self._living
+            if time.monotonic() > expires_at:
+                self._ended.append(keys)
+                self._count("expired_chains", 1)
+            else:
+                self.get(keys)
+                with self._timed("erase"):
+                    if self._client.erase(label):
+                        self._ended.append(keys)
+                        self._count("erased_chains", 1)
+        if any(map(self.get, self._ended)):
+            raise WrongResult(
+                "get brought a block after its expiry or its confirmed erasure"
+            )
+        label, is_mortal = self._rng.randbytes(16).hex(), self._rng.random() < 0.6
+        keys = self._contract.keys(range(2), salt=label)
+        terms = {"label": label, "ttl_s": _TTL_S, "keep": True} if is_mortal else {"label": label}
+        is_stored = self.put(keys, **terms) == len(keys)
+        expires_at = time.monotonic() + _TTL_S if is_mortal else math.inf
+        self._living = (keys, label, expires_at) if is_stored else None
 
     def _recent_chain(self) -> list[bytes]:
         """The number of the newest chain comes from the clock, so that all clients agree on it."""
