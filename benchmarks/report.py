@@ -62,6 +62,7 @@ def line(comparison: Comparison, rows: Rows) -> list[str]:
 def inside_vllm() -> dict[str, str]:
     runs = serving_results.read(DOCS / "serving.json")
     small = serving_results.read(DOCS / "serving-small.json")
+    members, pairs = ([run] for run in serving_results.read(DOCS / "serving-fleet.json"))
     speed, rows = serving_tables.TABLES["Speed"], runs[0].rows
     short = {name: title.partition(":")[0] for name, title in rows.items()}
     chats = {name: title for name, title in short.items() if name.startswith("chats")}
@@ -79,6 +80,8 @@ def inside_vllm() -> dict[str, str]:
         "SERVING_SPEED": table_of(rows, peers, speed),
         "SERVING_WAITS": table_of(under_load, peers, waits, with_spread=False),
         "SERVING_SMALL": table_of(small[0].rows, of("none", "shared", among=small), speed),
+        "SERVING_MEMBERS": table_of(members[0].rows, of("none", "members", among=members), speed),
+        "SERVING_PAIRS": table_of(pairs[0].rows, of(*pairs[0].columns, among=pairs), speed),
         "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier"), speed),
         "SERVING_TCP": table_of(short, of("none", "tcp", "tcp-slow"), speed),
         "SERVING_TCP_SHARES": table_of(

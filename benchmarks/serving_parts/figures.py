@@ -67,7 +67,8 @@ class Tally:
         saved_bytes = traffic.saved_bytes - traffic.copied_blocks * block_bytes
         lacked_bytes = blocks * block_bytes - self._stored_bytes
         self._stored_bytes += saved_bytes
-        if lacked_bytes > 0:
+        # A member also saves declined hits, which only the other one had.
+        if lacked_bytes > 0 and not (engine.cache.has_members and traffic.copied_blocks):
             figures["saved_percent"] = 100 * saved_bytes / lacked_bytes
         if engine.cache.has_members:
             figures["fetched_percent"] = 100 * traffic.copied_blocks / max(1, blocks)

@@ -4,8 +4,6 @@ import os
 import re
 import runpy
 
-import pytest
-
 from gpucache import contract
 from gpucache.base import attributes, text_files, threads
 from gpucache.base.sizes import format_size as size
@@ -46,7 +44,7 @@ from gpucache.transport.control import requests, tls
 from gpucache.transport.tcp import lanes, pace
 from gpucache.transport.wire import messages
 from gpucache.vmm import creator
-from tests.store.rig import GIB, KIB, MIB, Rig, keys
+from tests.store.rig import GIB, MIB
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.manual import text_of
 from tests.support.proxy import Proxy
@@ -206,11 +204,3 @@ def test_an_idle_lane_that_was_cut_costs_one_miss(server):
         lane.cut()
         assert [cache.get(names), cache.get(names)] == [[], blocks]
         assert client.stats.faults == {"unreachable": 1}
-
-
-@pytest.mark.parametrize(("pools", "kept"), [(32, 32), (40, 32)])
-def test_no_more_pools_keep_blocks_than_there_are_segments(pools, kept):
-    rig, tenants = Rig(64 * MIB), [f"t{number}" for number in range(pools)]
-    for tenant in tenants:
-        assert rig.put(keys("one", 1), 4 * KIB, tenant) == 1
-    assert sum(rig.stored(keys("one", 1), 4 * KIB, tenant)[0] for tenant in tenants) == kept

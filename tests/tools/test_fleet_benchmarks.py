@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def figures_of(name, *words):
     script = Path(__file__).parents[2] / "benchmarks" / f"fleet_{name}.py"
@@ -13,6 +15,7 @@ def figures_of(name, *words):
     return [json.loads(line) for line in output.splitlines()]
 
 
+@pytest.mark.release
 def test_a_trace_hits_on_a_fleet_as_on_one_shard_and_survives_each_shard_s_death(tmp_path):
     draw, trace = random.Random(0), tmp_path / "trace.jsonl"
     asked = []

@@ -26,6 +26,8 @@ class SendChecker:
         self._sent: Counter[tuple[object, ...]] = Counter()
         self._reads_through = reads_through
         self._named: set[str] = set()  # the holders that keepers have named to this client
+        self._client_ids: dict[str, bytes] = {}  # by shard; a new one numbers its leases anew
+        self._copying: set[object] = set()  # the calls that copied blocks to a local server
 
     def received(self, reply: messages.Message) -> None:
         if isinstance(reply, messages.Located):
@@ -37,14 +39,20 @@ class SendChecker:
             world.require(
                 self._may_ask(shard, request), "a shard was asked for a key that it does not own"
             )
+        if isinstance(request, messages.Hello):
+            self._client_ids[shard] = request.client
+        if isinstance(request, messages.ReservePut) and request.is_copy:
+            self._copying.add(client_call)  # A member is taken for an outsider until it greets.
         # A get that reads through a local server asks that twice, and the fleet again if it must.
-        if isinstance(request, messages.Get) and not self._reads_through:
+        reads_through = self._reads_through or client_call in self._copying
+        if isinstance(request, messages.Get) and not reads_through:
             # The leases of one transfer do not overlap, so the first key identifies a Get.
             get = (client_call, shard, request.held, request.keys[:KEY_BYTES])
             self._once(get, "a Get was sent again")
         if isinstance(request, messages.Commit | messages.Invalidate):
             if not self._retries:
-                self._once((client_call, shard, request), "a mutation was sent again by default")
+                mutation = (client_call, shard, self._client_ids.get(shard), request)
+                self._once(mutation, "a mutation was sent again by default")
             world.require(bool(request.mutation) == self._retries, "a retry could apply twice")
 
     def _may_ask(self, shard: str, request: _ROUTED) -> bool:

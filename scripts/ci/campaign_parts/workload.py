@@ -214,9 +214,7 @@ class Workload:
                         self._ended.append(keys)
                         self._count("erased_chains", 1)
         if any(map(self.get, self._ended)):
-            raise WrongResult(
-                "get brought a block after its expiry or its confirmed erasure"
-            )
+            raise WrongResult("get brought a block after its expiry or its confirmed erasure")
         label, is_mortal = self._rng.randbytes(16).hex(), self._rng.random() < 0.6
         keys = self._contract.keys(range(2), salt=label)
         terms = {"label": label, "ttl_s": _TTL_S, "keep": True} if is_mortal else {"label": label}
