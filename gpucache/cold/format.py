@@ -139,13 +139,15 @@ class Header:
         if len(data) < HEADER_BYTES or not data.startswith(MAGIC):
             raise ColdFault(Trouble.CORRUPT, f"{kind.path(name)} has no header")
         _, version, stored_kind, key_number, cluster_id, stored_id = _HEADER.unpack_from(data)
+        of_pack = kind in (Kind.PAYLOAD, Kind.MANIFEST)
+        is_known = version == VERSION or (of_pack and version == PACK_WITH_ATTRIBUTES)
+        # Another cluster's object has its own name too, so this cannot pass for one.
+        if version == 0 or (is_known and (stored_kind, stored_id.hex()) != (kind, name)):
+            raise ColdFault(Trouble.CORRUPT, f"{kind.path(name)} was written under another name")
         if cluster_id != keyring.cluster_id:
             raise ColdFault(Trouble.OTHER_CLUSTER, f"{kind.path(name)} is under another key file")
-        of_pack = kind in (Kind.PAYLOAD, Kind.MANIFEST)
-        if version != VERSION and not (of_pack and version == PACK_WITH_ATTRIBUTES):
+        if not is_known:
             raise ColdFault(Trouble.UNKNOWN_VERSION, f"{kind.path(name)} has format {version}")
-        if (stored_kind, stored_id.hex()) != (kind, name):
-            raise ColdFault(Trouble.CORRUPT, f"{kind.path(name)} was written under another name")
         return cls(kind, key_number, cluster_id, name, version)
 
     def packed(self) -> bytes:

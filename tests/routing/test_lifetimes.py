@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import gpucache
+from gpucache.base.attributes import ATTRIBUTES, PUT_TERMS, hash_label
 from gpucache.contract import encode
-from gpucache.errors import Cause
+from gpucache.errors import Cause, Fault
 from gpucache.transport.wire import messages as m
 from tests.cli.commands import command, complaint, output
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -60,6 +61,15 @@ def test_terms_that_cannot_be_meant_are_refused(connect, terms):
         put(connect(), chain(CONTRACT, 1), **terms)
 
 
+@pytest.mark.parametrize(
+    ("kind", "record"),
+    [(ATTRIBUTES, (1, -5)), (ATTRIBUTES, (1 << 63, 0)), (PUT_TERMS, (0, -1, 0))],
+)
+def test_the_wire_refuses_what_no_manifest_could_hold_and_no_erasure_name(kind, record):
+    with pytest.raises(Fault, match="not from 0"):
+        m.unpack_records(np.array([record], kind).tobytes(), kind, 1)
+
+
 def test_saves_take_the_terms_too_and_no_label_reaches_a_log_or_the_status(server, connect):
     client, keys, label = connect(), chain(CONTRACT, 4, "saved"), "Zoë\n<user 17>"
     pages = client.cache(CONTRACT).register([np.ones((2, 4, 2048), np.uint8)], page_axis=1)
@@ -71,7 +81,8 @@ def test_saves_take_the_terms_too_and_no_label_reaches_a_log_or_the_status(serve
     assert not any(client.cache(CONTRACT).contains(keys))
     eventually(lambda: "Erase" in (server.state_dir / "audit.log").read_text())
     written = str(status(server)) + server.log.read_text()
-    assert "user 17" not in written + (server.state_dir / "audit.log").read_text()
+    written += (server.state_dir / "audit.log").read_text()
+    assert "user 17" not in written and str(hash_label("default", label)) not in written
     assert "--label needs --tenant" in complaint(command("flush", "--label", "x", server=server))
 
 

@@ -64,8 +64,9 @@ class Audit:
         call = type(request).__name__
         fields: dict[str, object] = {"identity": identity, "address": address, "call": call}
         if isinstance(request, m.Operation | m.Erase):
-            # Bytes are keys, contracts, tokens and whole files: none of them belongs here.
-            given = msgspec.structs.asdict(request).items()
+            # Bytes are keys, contracts, tokens and whole files: none of them belongs here. Nor does
+            # a label's hash, against which a reader could test a guess.
+            given = (msgspec.structs.asdict(request) | {"label": None}).items()
             fields["arguments"] = {k: _cut(v) for k, v in given if isinstance(v, str | int | float)}
         if isinstance(reply, m.Refused):
             fields["refused"] = reply.cause.value

@@ -529,7 +529,10 @@ def unpack_records(packed: bytes, kind: np.dtype[np.void], count: int) -> NDArra
         return None
     if len(packed) != count * kind.itemsize:
         raise Fault(Cause.INVALID, f"{len(packed)} bytes are not {count} terms or attributes")
-    return np.frombuffer(packed, kind)
+    records = np.frombuffer(packed, kind)
+    if any((records[field].astype(np.int64) < 0).any() for field in kind.names or ()):
+        raise Fault(Cause.INVALID, "a label, a time to live or an expiry is not from 0 to 2**63-1")
+    return records
 
 
 @functools.cache

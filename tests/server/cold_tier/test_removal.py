@@ -7,7 +7,9 @@ import pytest
 
 from gpucache.cli import flush
 from gpucache.cold import format as fmt
+from gpucache.cold.faults import ColdFault, Trouble
 from gpucache.cold.format import Kind
+from gpucache.cold.keyring import Keyring
 from gpucache.cold.repair import Repair
 from tests.cli.commands import command, complaint, output, report
 from tests.cold.rig import CONTRACT, QUICK, hits, put, soon
@@ -94,6 +96,17 @@ def test_a_flush_whose_packs_cannot_be_deleted_says_so(bucket, monkeypatch):
     monkeypatch.setattr(flush, "STALL_S", 0.3)
     assert "not all deleted yet" in complaint(command("flush", "--all", server=server))
     assert hits(server.connect(), A) == 0
+
+
+@pytest.mark.parametrize("sound_bytes", [8, 10, 16, 24, 40])
+def test_a_tombstone_whose_end_is_zeroed_is_damaged_and_not_another_cluster_s(
+    tmp_path, sound_bytes
+):
+    keyring, name = Keyring.read_or_create(tmp_path / "key"), fmt.new_name()
+    data = fmt.seal(keyring, name, fmt.Tombstone(scope=bytes(16)))
+    with pytest.raises(ColdFault) as raised:
+        fmt.unseal_tombstone(keyring, name, data[:sound_bytes].ljust(len(data), b"\0"))
+    assert raised.value.trouble is Trouble.CORRUPT
 
 
 def test_damage_is_named_costs_no_rewrites_and_is_repaired_without_bringing_a_block_back(directory):
