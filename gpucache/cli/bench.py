@@ -49,6 +49,8 @@ def run(options: argparse.Namespace) -> None:
         for row in _measure(workload, device, with_cpu=options.only != "gpu"):
             rows.append(row.summary())
             progress.update(f"measured {row.work}")
+        packed, ratio = ([], None) if options.only == "gpu" else buffers.measure_packed(workload)
+        rows += [row.summary() for row in packed]
     report = {
         "version": VERSION,
         "gpu": device and device.name,
@@ -59,6 +61,7 @@ def run(options: argparse.Namespace) -> None:
         "block_bytes": workload.block_bytes,
         "rounds": workload.rounds,
         "rows": rows,
+        "packing_ratio": ratio,
     }
     if options.json:
         print(json.dumps(report, indent=2))
@@ -103,3 +106,5 @@ def _show(report: dict[str, Any]) -> None:
             f"{ours['median'] / floor['median']:.0%}",
         )
     Console().print(table)
+    if ratio := report["packing_ratio"]:
+        print(f"Packed, memory holds {ratio:.2f} times as many blocks of random bfloat16")

@@ -20,7 +20,7 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
 from gpucache.errors import Fault
 from gpucache.memory.spans import Addresses
 from gpucache.routing.executor import Executor
-from gpucache.routing.plan import Call
+from gpucache.routing.plan import Call, Coding
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.routing.terms import Terms
 
@@ -34,6 +34,7 @@ class Ends:
     shards: ShardedClient
     contract: EngineBlockContract
     pages: Pages
+    coding: Coding
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,7 @@ class Batch:
         )
         spin = self._is_urgent and ends.pages.device is not None
         call = Call(ends.contract, not self.is_load, memory, self.deadline, spin, is_provisional)
-        call.terms = self._terms
+        call.terms, call.coding = self._terms, ends.coding
         self._executor = ends.shards.transfer(call, keys)
         self._executor.ask_early()
 

@@ -12,7 +12,7 @@ from gpucache.client.pages.layout import Layout
 from gpucache.client.resources import Resources
 from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
 from gpucache.memory.spans import Addresses, Spans
-from gpucache.routing.plan import Call
+from gpucache.routing.plan import Call, Coding
 from gpucache.routing.terms import Terms
 from gpucache.transport.host_memory import HostMemory
 
@@ -24,8 +24,11 @@ class BlockCache:
     within the timeout. Once a call has returned, nothing touches its buffers again.
     """
 
-    def __init__(self, client: object, resources: Resources, contract: EngineBlockContract) -> None:
+    def __init__(
+        self, client: object, resources: Resources, contract: EngineBlockContract, coding: Coding
+    ) -> None:
         self.contract = contract
+        self._coding = coding
         self._client = client  # A Client closes once nothing refers to it.
         self._resources = resources
 
@@ -96,7 +99,7 @@ class BlockCache:
         """
         layout = Layout.of(self.contract, kv_tensors, page_axis)
         self._resources.shards().register(self.contract)
-        return PagedKV(self._client, self._resources, self.contract, layout)
+        return PagedKV(self._client, self._resources, self.contract, layout, self._coding)
 
     def _move_buffers(
         self,
@@ -119,7 +122,9 @@ class BlockCache:
         terms: Terms | None = None,
     ) -> int:
         shards = self._resources.shards()
-        call = Call(self.contract, is_fill, HostMemory(locate, shards.pool), shards.deadline())
-        call.terms = terms
+        memory = HostMemory(locate, shards.pool, shards.recorder.fault)
+        call = Call(
+            self.contract, is_fill, memory, shards.deadline(), terms=terms, coding=self._coding
+        )
         with closing(shards.transfer(call, keys)) as transfer:
             return transfer.run()

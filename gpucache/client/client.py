@@ -1,23 +1,28 @@
 """Client: an engine's connection to the cache. Any thread may call."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Self, TypeVar
 
+from gpucache.base import packing
 from gpucache.client import suspending
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
 from gpucache.errors import Cause, Fault, InvalidArgument, one_line
 from gpucache.routing.lookup import Sources
+from gpucache.routing.overflows import Overflows
+from gpucache.routing.plan import Coding
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.routing.terms import checked_label
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire.messages import MAX_CONTRACTS
 
 T = TypeVar("T")
+_MAX_PACKED_CONTRACTS = 1024  # whose overflows are remembered
 
 
 class Client:
@@ -27,13 +32,23 @@ class Client:
     itself. A client that nobody closes is closed once nothing refers to it or to its caches.
     """
 
-    def __init__(self, shards: ShardedClient) -> None:
+    def __init__(self, shards: ShardedClient, verify: bool = True) -> None:
+        self._verifies = verify
+        self._overflows_of = functools.lru_cache(_MAX_PACKED_CONTRACTS)(lambda _: Overflows())
         self._resources = Resources(shards)
         self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
 
-    def cache(self, contract: EngineBlockContract) -> BlockCache:
-        """The blocks of one contract."""
-        return BlockCache(self, self._resources, _checked(contract))
+    def cache(self, contract: EngineBlockContract, *, packed: bool = False) -> BlockCache:
+        """The blocks of one contract. Any cache reads both raw and packed blocks.
+
+        With `packed`, it saves bfloat16 in three quarters of the room, with no loss. A block that
+        does not fit that is saved raw.
+        """
+        if not isinstance(packed, bool):
+            raise InvalidArgument(f"packed must be True or False, not {packed!r:.60}")
+        packs = packing.shrinks(_checked(contract).block_bytes) and packed
+        coding = Coding(self._verifies, overflows=self._overflows_of(contract) if packs else None)
+        return BlockCache(self, self._resources, contract, coding)
 
     def lookup_async(
         self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]

@@ -37,6 +37,7 @@ def connect(
     data_path: Literal["auto", "tcp", "shared"] = "auto",
     local: str | None = None,
     retry_mutations: bool = False,
+    verify: bool = True,
 ) -> Client:
     """Connect to a server, "host:port", or to a fleet: its snapshot's path or `etcd://` URL.
 
@@ -53,11 +54,16 @@ def connect(
     `retry_mutations` sends a commit or an invalidation again when its connection breaks. The
     servers must remember requests for longer than `timeout`, so that it applies once.
 
+    With `verify`, each block is saved with a checksum, and one that fails it is a miss.
+
     A server that is down is no error: calls miss until it is up.
     """
+    if not isinstance(verify, bool):
+        raise InvalidArgument(f"verify must be True or False, not {verify!r:.60}")
     if local is None and (where := find_address(address)) and names_directory(where):
         local = _given("local", None)
-    return Client(open_shards(address, credentials, timeout, data_path, local, retry_mutations))
+    shards = open_shards(address, credentials, timeout, data_path, local, retry_mutations)
+    return Client(shards, verify)
 
 
 def open_shards(

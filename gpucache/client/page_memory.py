@@ -33,7 +33,7 @@ class PageMemory:
     hold anything, and neither callback has heard that they are loaded.
 
     A load may have one of two callbacks. `on_layers` is that of `PageCopy`, and speaks for the
-    whole load. `on_blocks` gets the positions of blocks whose pages are complete.
+    whole load. `on_blocks` gets the positions of blocks whose pages are complete and verified.
     """
 
     def __init__(
@@ -69,9 +69,8 @@ class PageMemory:
         with contextlib.ExitStack() as copies:
             earlier = None
             for chosen in self._slices(grant, places):
-                part = Places(places.addresses[chosen], places.on_gpu[chosen])
                 latest = copies.enter_context(contextlib.ExitStack())
-                latest.enter_context(self._copying(grant, grant.positions[chosen], part, deadline))
+                latest.enter_context(self._copying(grant, chosen, places, deadline))
                 if earlier is not None:
                     earlier.close()
                 earlier = latest
@@ -86,12 +85,13 @@ class PageMemory:
 
         def copy(address: int, first: int, count: int) -> None:
             places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
-            positions = grant.positions[first : first + count]
-            job, device = PageCopy(places, self._page_ids[positions], is_load, copy_by), self.device
+            chosen, device = slice(first, first + count), self.device
+            page_ids = self._page_ids[grant.positions[chosen]]
+            checks = dataclasses.replace(grant.checks[chosen], salts=None)  # `move` computes CRCs.
+            job = PageCopy(places, page_ids, is_load, copy_by, None, grant.is_packed, checks)
             with device.current() if device else contextlib.nullcontext(), self._pages.copying(job):
                 pass
-            if self._on_blocks:
-                self._on_blocks(positions)
+            self._note_loaded(grant, chosen)
 
         def move_part(first: int, count: int) -> int:
             with self._pages.bounce(max(size, BOUNCE_BYTES), deadline, to_pages=is_load) as address:
@@ -119,11 +119,20 @@ class PageMemory:
 
     @contextlib.contextmanager
     def _copying(
-        self, grant: Grant, positions: Addresses, places: Places, deadline: Deadline
+        self, grant: Grant, chosen: slice, places: Places, deadline: Deadline
     ) -> Iterator[None]:
+        positions = grant.positions[chosen]
         # A layer's events follow all that was queued before them, so only the last copy has any.
         on_layers = self._on_layers if self._on_layers and self._is_last(positions) else None
-        job = PageCopy(places, self._page_ids[positions], not grant.is_fill, deadline, on_layers)
+        job = PageCopy(
+            Places(places.addresses[chosen], places.on_gpu[chosen]),
+            self._page_ids[positions],
+            not grant.is_fill,
+            deadline,
+            on_layers,
+            grant.is_packed,
+            grant.checks[chosen],
+        )
         try:
             with self._pages.copying(job):
                 self._awaited[positions] = False
@@ -131,8 +140,11 @@ class PageMemory:
         except BaseException:
             self._awaited[positions] = True  # Another source may yet be asked for them.
             raise
+        self._note_loaded(grant, chosen)
+
+    def _note_loaded(self, grant: Grant, chosen: slice) -> None:
         if self._on_blocks:
-            self._on_blocks(positions)
+            self._on_blocks(grant.positions[chosen][~grant.checks.rejected[chosen]])
 
     def _is_last(self, positions: Addresses) -> bool:
         others = self._awaited.copy()

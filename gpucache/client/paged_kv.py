@@ -20,6 +20,7 @@ from gpucache.client.transfer_queue import TransferQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, listed, pack_keys
 from gpucache.errors import Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses
+from gpucache.routing.plan import Coding
 from gpucache.routing.terms import Terms
 
 Requests = Iterable[tuple[Iterable[bytes], Any]]  # the keys and the page ids of each transfer
@@ -39,7 +40,12 @@ class PagedKV:
     """
 
     def __init__(
-        self, client: object, resources: Resources, contract: EngineBlockContract, layout: Layout
+        self,
+        client: object,
+        resources: Resources,
+        contract: EngineBlockContract,
+        layout: Layout,
+        coding: Coding,
     ) -> None:
         self.pages_per_block = layout.pages_per_block
         self._client = client  # A Client closes once nothing refers to it.
@@ -53,7 +59,11 @@ class PagedKV:
             )
         except Fault as fault:
             raise Unavailable(f"GPU {layout.gpu} cannot take these pages: {fault}") from None
-        self._ends = Ends(shards, contract, pages)
+        if layout.gpu is not None:  # The kernel only copies, so the server unpacks for it.
+            if coding.overflows:
+                resources.recorder.log_once("raw pages", "pages on a GPU are saved raw, not packed")
+            coding = Coding(unpacks=False)
+        self._ends = Ends(shards, contract, pages, coding)
         self._queue = TransferQueue(shards, layout.page_count)
         self._tensors = layout.owners
         self._pid = os.getpid()

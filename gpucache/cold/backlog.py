@@ -32,11 +32,19 @@ class Group(NamedTuple):
     keyspace: Keyspace
     label: int = 0
     expiry_class: int = 0  # 0 if they do not expire
+    is_packed: bool = False
+
+    @property
+    def block_bytes(self) -> int:
+        return self.keyspace.stored_bytes(self.is_packed)
 
     @classmethod
-    def of(cls, keyspace: Keyspace, label: int, expires_ms: int, now_ms: int) -> "Group":
+    def of(
+        cls, keyspace: Keyspace, label: int, expires_ms: int, now_ms: int, is_packed: bool = False
+    ) -> "Group":
         step_ms = 1 << max(1, (expires_ms - now_ms) // _EXPIRY_SPREAD).bit_length() - 1
-        return cls(keyspace, label, expires_ms and expires_ms // step_ms * step_ms + step_ms // 2)
+        expiry_class = expires_ms and expires_ms // step_ms * step_ms + step_ms // 2
+        return cls(keyspace, label, expiry_class, is_packed)
 
 
 @dataclass(slots=True)
@@ -115,8 +123,7 @@ class Backlog:
         return taken
 
     def pack_blocks(self, group: Group) -> int:
-        block_bytes = group.keyspace.contract.block_bytes
-        return min(max(1, self.pack_bytes // block_bytes), self._most_blocks)
+        return min(max(1, self.pack_bytes // group.block_bytes), self._most_blocks)
 
     def _has_waited(self, group: Group, queue: _Queue, now: float) -> bool:
         linger_s, keyspace = self._linger_s, group.keyspace
@@ -137,4 +144,4 @@ class Backlog:
 
     def _count(self, group: Group, blocks: int) -> None:
         self.blocks += blocks
-        self.size_bytes += blocks * group.keyspace.contract.block_bytes
+        self.size_bytes += blocks * group.block_bytes

@@ -1,8 +1,8 @@
 """Names, headers, and the sealed records that describe packs. No I/O. Any thread.
 
 `docs/protocol.md` specifies these bytes, and released shards read them, so they must not change.
-A pack with a label or an expiry is of format 2, since a reader of format 1 would ignore those.
-Every other object is of format 1.
+A pack with a label, an expiry or packed blocks is of format 2, since a reader of format 1 would
+ignore those. Every other object is of format 1, with checksums too, which do no harm if ignored.
 """
 
 import itertools
@@ -74,10 +74,13 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     heads: bytes = b""  # the ids of the packs with the earlier blocks of its chains, in order
     label: Annotated[int, Meta(ge=0)] = 0  # of all its blocks
     expires_ms: Annotated[int, Meta(ge=0)] = 0  # when the first of its blocks does
+    packing: Annotated[int, Meta(ge=0)] = 0  # the version in which its blocks are packed, if any
+    checksums: bytes = b""  # those that its blocks came with; empty if none has one
 
     def __post_init__(self) -> None:
         whole = not len(self.keys) % KEY_BYTES and not len(self.after) % ID_BYTES
         whole &= not len(self.heads) % ID_BYTES
+        whole &= len(self.checksums) in (0, 4 * self.blocks)
         if not whole or len(self.digests) != self.blocks * DIGEST_BYTES:
             raise ValueError("its arrays do not fit each other")
 
@@ -87,7 +90,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def version(self) -> int:
-        return PACK_WITH_ATTRIBUTES if self.label or self.expires_ms else VERSION
+        return PACK_WITH_ATTRIBUTES if self.label or self.expires_ms or self.packing else VERSION
 
 
 class Tombstone(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 
+from gpucache.base import packing
 from gpucache.cold import format as fmt
 from gpucache.cold.catalog import Pack
 from gpucache.cold.faults import ColdFault, Trouble
@@ -35,7 +36,7 @@ class PackReader:
     """Makes the catalog's record of a pack from its manifest. Worker threads call `read` at once.
 
     The server sets `tenants` to those that it serves. A pack of another tenant, or of a contract
-    that this release cannot decode, raises `ForeignPack`.
+    or form that this release cannot decode, raises `ForeignPack`.
     """
 
     def __init__(self, keyring: Keyring) -> None:
@@ -57,8 +58,7 @@ class PackReader:
         scopes = self.scopes(tenant, contract)
         label_scope = fmt.label_scope(keyring, tenant, manifest.label)
         pack = Pack.of(header, manifest, data, scopes, written_at, label_scope)
-        is_known = contract and contract.block_bytes == manifest.block_bytes
-        if not (is_known and tenant in self.tenants):
+        if not (contract and _has_known_form(manifest, contract) and tenant in self.tenants):
             raise ForeignPack(pack)
         keys = (
             manifest.keys
@@ -66,6 +66,11 @@ class PackReader:
             else select_keys(manifest.keys, kept[slots_of(manifest.keys)])
         )
         return pack, Fingerprinter(keyring, tenant, manifest.contract).fingerprints(keys)
+
+
+def _has_known_form(manifest: Manifest, contract: EngineBlockContract) -> bool:
+    size = packing.stored_bytes(contract.block_bytes, bool(manifest.packing))
+    return manifest.packing <= packing.VERSION and manifest.block_bytes == size
 
 
 @functools.lru_cache(maxsize=256)

@@ -37,6 +37,8 @@ class Contents:
     heads: bytes = b""
     label: int = 0
     expires_ms: int = 0
+    packing: int = 0
+    checksums: bytes = b""
 
     @property
     def plain_bytes(self) -> int:
@@ -91,6 +93,8 @@ class Draft:
             heads=contents.heads,
             label=contents.label,
             expires_ms=contents.expires_ms,
+            packing=contents.packing,
+            checksums=contents.checksums,
         )
         header = Header.new(keyring, Kind.PAYLOAD, self.name, manifest.version)
         cipher, end = _cipher(keyring, header, manifest), HEADER_BYTES

@@ -3,6 +3,7 @@
 The caller's thread runs it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 
@@ -19,10 +20,13 @@ from gpucache.measuring.workload import (
     await_memory,
     expect_equal,
     fill_at_random,
+    fill_with_bfloat16,
+    read_status,
 )
 from gpucache.testing import EmbeddedServer
 
 Others = Mapping[str, Contender]
+_MOST_PACKED_BYTES = 128 << 20  # The CPU packs slowly, and more would only take longer.
 
 
 class HostBuffers:
@@ -32,9 +36,17 @@ class HostBuffers:
     they raise `Error`, and a new `put` must succeed before the next `get`.
     """
 
-    def __init__(self, client: Client, workload: Workload, content: Bytes, found: Bytes) -> None:
+    def __init__(
+        self,
+        client: Client,
+        workload: Workload,
+        content: Bytes,
+        found: Bytes,
+        *,
+        packed: bool = False,
+    ) -> None:
         self._workload = workload
-        self._cache = client.cache(workload.contract)
+        self._cache = client.cache(workload.contract, packed=packed)
         self._content, self._found = (
             each[: workload.size_bytes].reshape(workload.blocks, -1) for each in (content, found)
         )
@@ -82,3 +94,17 @@ def measure(workload: Workload) -> Iterator[Row]:
         ):
             floors = {"plain sockets": plain.get}, {"plain sockets": plain.put}
             yield from HostBuffers(client, workload, content, found).rows("TCP", *floors)
+
+
+def measure_packed(workload: Workload) -> tuple[list[Row], float]:
+    """The shared path's rates in raw bytes a second, and the ratio that the server reports."""
+    blocks = min(workload.blocks, max(1, _MOST_PACKED_BYTES // workload.block_bytes))
+    workload = dataclasses.replace(workload, blocks=blocks)
+    content = fill_with_bfloat16(np.empty(workload.size_bytes, np.uint8))
+    found = np.ones_like(content)
+    copy = {"memory copy": lambda: gb_per_s(found.size, lambda: np.copyto(found, content))}
+    with EmbeddedServer(workload.room_bytes) as server:
+        await_memory(server)
+        with server.connect(timeout=TIMEOUT_S, data_path="shared") as client:
+            ours = HostBuffers(client, workload, content, found, packed=True)
+            return ours.rows("packed shared", copy, copy), read_status(server).packing_ratio

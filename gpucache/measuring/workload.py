@@ -92,6 +92,14 @@ def fill_at_random(memory: Bytes) -> Bytes:
     return memory
 
 
+def fill_with_bfloat16(memory: Bytes) -> Bytes:
+    """Values of a normal distribution, which stand in for KV where no model is at hand."""
+    for values in np.array_split(memory.view(np.uint16), 1 + (memory.size >> 22)):
+        floats = np.random.default_rng().standard_normal(len(values), np.float32)
+        values[:] = floats.view(np.uint32) >> 16
+    return memory
+
+
 def expect_equal(count: int, pair: Callable[[int], tuple[Bytes, Bytes]], work: str) -> None:
     """Raises `Error` unless `pair(n)` gives two equal arrays for each `n` below `count`."""
 

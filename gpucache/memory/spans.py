@@ -12,7 +12,7 @@ Addresses = NDArray[np.int64]
 Copy = Callable[[int, int, int], object]  # It takes a target, a source and a size.
 
 # Taking the GIL back can cost 5 ms in a busy engine, far more than a small copy does.
-_RELEASE_GIL_FROM_BYTES = 256 << 10
+RELEASE_GIL_FROM_BYTES = 256 << 10
 _WRITABLE = 0x200
 _pointer, _size = ctypes.c_void_p, ctypes.c_ssize_t
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, _pointer, _pointer, _size)(
@@ -28,8 +28,12 @@ def view_at(address: int, size_bytes: int) -> memoryview:
     return view
 
 
+def array_at(address: int, size_bytes: int) -> NDArray[np.uint8]:
+    return np.frombuffer(view_at(address, size_bytes), np.uint8)
+
+
 def host_copy(target: int, source: int, size_bytes: int) -> None:
-    move = ctypes.memmove if size_bytes >= _RELEASE_GIL_FROM_BYTES else _memmove_with_gil
+    move = ctypes.memmove if size_bytes >= RELEASE_GIL_FROM_BYTES else _memmove_with_gil
     move(target, source, size_bytes)
 
 
@@ -55,6 +59,10 @@ class Spans:
     @classmethod
     def at(cls, address: int, size_bytes: int) -> "Spans":
         return cls(np.array([address], np.int64), np.array([0, size_bytes], np.int64))
+
+    @classmethod
+    def of_array(cls, array: NDArray[np.uint8]) -> "Spans":
+        return cls.at(array.ctypes.data, array.size)
 
     @property
     def size_bytes(self) -> int:

@@ -7,15 +7,17 @@ shard in the background, and `breaker.py` decides whether a caller waits for tha
 
 `lookup.py` is a lookup. A get or a put is a `Call` of `plan.py`, with sources to ask in order.
 `executor.py` runs those and joins their parts into one prefix. `leases.py` runs one shard's part,
-and hands each lease to a data path. A source is one of these:
+and hands each lease to a data path once `grants.py` has checked it. A source is one of these:
 
 - One server.
 - A fleet, through `locator.py`. It has `search.py` ask the keys' owners where the blocks are, and
   `placement.py` choose the holders of new ones.
 - A local server, in `local.py`. A member searches and fetches for its clients, with this same code.
+  `read_through.py` fills any other.
 
 Commits and invalidations go through `mutation.py`, which retries those that `ledger.py` has
 numbered. `erasure.py` tells every shard, and `terms.py` checks what a put asks for its blocks.
+`overflows.py` decides whether a put packs them.
 
 A shard's failure is counted and gives a shorter prefix. Only a mistake, an `Error`, reaches the
 caller. Sockets are reached through the context's `Network`, and time and threads through its

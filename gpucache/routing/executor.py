@@ -23,9 +23,12 @@ class Executor:
     One thread at a time may call it. The keys are routed by the first `ask_early` or `run`, so a
     transfer that waited in a queue uses the epoch of that moment. Branches fail independently.
 
+    A put learns that a block does not fit its form only once it has a slot. It leaves those blocks
+    out, and then puts the chain again in the other form, which stores just them.
     """
 
     def __init__(self, branches: list[Branch], call: Call, keys: bytes, pool: ThreadPool) -> None:
+        self._plan, self._call, self._keys = branches, call, keys
         self._branches = [_BranchRun(branch, call, keys, pool) for branch in branches]
         self._pool = pool
 
@@ -39,7 +42,19 @@ class Executor:
 
         Nothing is still moving when this returns or raises.
         """
-        return max(self._pool.run([branch.run for branch in self._branches]))
+        call, counts = self._call, self._pool.run([branch.run for branch in self._branches])
+        if not (skipped := [each for each in call.skipped if each < max(counts)]):
+            return max(counts)
+        self.close()
+        end = max(skipped) + 1
+        call = dataclasses.replace(call, is_packed=not call.is_packed, skipped=[], fell_short=None)
+        keys = self._keys[: end * KEY_BYTES]
+        self._branches = [_BranchRun(branch, call, keys, self._pool) for branch in self._plan]
+        again = self._pool.run([branch.run for branch in self._branches])
+        # A copy's block may have been stored anew since, in the first form.
+        ends = [min([count, *call.skipped]) for count in again]
+        whole = (a for a, b in zip(counts, ends, strict=True) if b == end)
+        return max(min(skipped), *ends, *whole)
 
     def close(self) -> None:
         """Release the remaining leases. `run` leaves that out, so that its result comes sooner."""
@@ -69,7 +84,8 @@ class _BranchRun:
     def run(self) -> int:
         done = self._run_source()
         for index in range(1, len(self._sources)):
-            if done * KEY_BYTES == len(self._all_keys):
+            # After `wait_layer`, an engine may have read a damaged block that no copy can mend.
+            if done * KEY_BYTES == len(self._all_keys) or self._call.has_damage:
                 break
             if self._sources[index].takes_over(after := self._call.fell_short, done):
                 self.close()

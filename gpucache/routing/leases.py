@@ -13,15 +13,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache.base import packing
 from gpucache.base.attributes import ATTRIBUTES, are_set
 from gpucache.base.deadline import Deadline
-from gpucache.contract import KEY_BYTES, encode
+from gpucache.contract import KEY_BYTES, encode, prefix_length
 from gpucache.errors import Cause, Error, Fault
-from gpucache.memory.spans import Addresses
+from gpucache.routing.grants import Asked, LeaseBlocks
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import ShardPart
 from gpucache.routing.plan import Call, lease_blocks
-from gpucache.transport.data_path import Copy, Grant
+from gpucache.transport.checks import Checks
+from gpucache.transport.data_path import Copy
 from gpucache.transport.session import Session
 from gpucache.transport.wire import messages
 
@@ -33,11 +35,11 @@ class _Lease:
     session: Session
     start: int
     count: int
-    number: int
+    asked: Asked
     granted: Future[messages.Granted]
     most_blocks: int  # If `count` is more, the server ends a fill after this many new blocks.
     copy: Copy | None = None  # set while its blocks are on the way
-    positions: Addresses | None = None  # of its blocks in the call, once it is granted
+    blocks: LeaseBlocks | None = None  # once it is granted
     is_all_new: bool = False  # whether none of a fill's keys was stored already
     good: int = 0  # the prefix that was read, or that was stored already and needs no commit
     committed: Mutation | None = None
@@ -108,7 +110,7 @@ class LeasePipeline:
                 # By lane the bytes have moved already, and a cancel must not lose them.
                 if self._is_fill and lease.session.attachment is None:
                     self._finish(lease)
-                if not whole:
+                if not whole or self._call.has_damage:
                     break
         done = 0
         with self._first_fault_counted():
@@ -142,19 +144,24 @@ class LeasePipeline:
     def _start(self, lease: _Lease) -> bool:
         """Start to move a lease's blocks, and return whether all of its grant is on the way."""
         session, reply, call = lease.session, self._reply(lease, self._deadline), self._call
-        grant = self._grant(lease, reply)
-        lease.positions = grant.positions
+        wanted = np.arange(
+            lease.start, min(lease.start + lease.count, len(self._keys) // KEY_BYTES)
+        )
+        wanted = wanted if self.part.positions is None else self.part.positions[wanted]
+        lease.blocks = blocks = LeaseBlocks.of(call, lease.asked, reply, wanted + call.start)
         self._count_unkept(reply.unkept)
         if call.attributes is not None and not self._is_fill:
             found = messages.unpack_records(reply.attributes, ATTRIBUTES, reply.count)
-            call.attributes[grant.positions] = 0 if found is None else found[: len(grant.positions)]
-        lease.is_all_new = len(grant.positions) == reply.count
-        is_capped = self._is_fill and len(grant.positions) == lease.most_blocks
+            call.attributes[blocks.positions] = (
+                0 if found is None else found[: len(blocks.positions)]
+            )
+        lease.is_all_new = len(blocks.positions) == reply.count
+        is_capped = self._is_fill and len(blocks.positions) == lease.most_blocks
         if (is_capped or (reply.more and reply.count)) and reply.cause is None:
             lease.count, self._came_in_parts = reply.count, reply.more
         elif reply.count < lease.count and call.is_final and not self._is_fill:
             call.memory.end_at(call.start + self.part.position(lease.start + reply.count))
-        if not len(grant.positions):
+        if not len(blocks.positions):
             lease.good, lease.ended = reply.count, True
         end = lease.start + lease.count
         more = reply.count == lease.count and end * KEY_BYTES < len(self._keys)
@@ -162,8 +169,8 @@ class LeasePipeline:
         if more and session.attachment is None:
             self._ask(session)
         if not lease.ended:
-            lease.copy = session.start(grant, call.memory, self._deadline)
-        whole = lease.copy is None or lease.copy.count == len(grant.positions)
+            lease.copy = session.start(blocks.grants, call.memory, self._deadline)
+        whole = lease.copy is None or lease.copy.count == len(blocks.positions)
         if not whole and not self._faulted:  # The data path has counted the fault.
             self._faulted, call.fell_short = True, Cause.UNREACHABLE
         if more and whole and lease is self._leases[-1]:
@@ -173,18 +180,18 @@ class LeasePipeline:
     def _finish(self, lease: _Lease) -> None:
         """Wait for a lease's copy, if it has one under way, and commit a fill."""
         copy, lease.copy = lease.copy, None
-        if copy is None:
+        if copy is None or lease.blocks is None:
             return
         copy.wait()
         if not self._is_fill:
-            lease.good = copy.count
+            self._verify(lease, lease.blocks.checks[: copy.count])
         elif not self._deadline.cancelled:  # After a cancel, the engine may have reused the pages.
-            self._commit(lease, copy.count)
+            self._commit(lease, lease.blocks, copy.count)
 
     def _ask(self, session: Session) -> None:
         """Request a lease for the keys that follow the last lease."""
         left_s, last = self._deadline.left_s(), self._leases[-1] if self._leases else None
-        start, follows = (last.start + last.count, last.number) if last else (0, 0)
+        start, follows = (last.start + last.count, last.asked.number) if last else (0, 0)
         if self._is_fill and (ledger := self._shard.context.ledger):
             # A full ledger would refuse the commit, after the bytes had moved.
             ledger.check_room(self._deadline.scheduler.now())
@@ -205,22 +212,32 @@ class LeasePipeline:
             self._terms(session, len(keys) // KEY_BYTES),
             self._call.attributes is not None,
         )
+        is_offered = messages.PACKING in session.welcome.features
+        is_wanted = self._call.is_packed if self._is_fill else self._call.coding.unpacks
+        version = packing.VERSION if is_offered and is_wanted else 0
 
         def request(number: int) -> messages.Message:
             common = (number, encode(self._contract), keys, shared, follows)
             wait_ms = messages.wait_within(left_s)
             if self._is_fill:
-                return messages.ReservePut(*common, wait_ms, epoch, blocks, terms, is_copy)
+                return messages.ReservePut(*common, wait_ms, epoch, blocks, terms, is_copy, version)
             if tenant := self._call.tenant:
                 return messages.Fetch(
-                    *common, epoch, wait_ms, held=True, is_copy=is_copy, tenant=tenant
+                    *common,
+                    epoch,
+                    wait_ms,
+                    held=True,
+                    is_copy=is_copy,
+                    packing=version,
+                    tenant=tenant,
                 )
             # A Get that was routed by an epoch goes to a shard that is known to have the blocks.
             flags = (self._call.is_provisional, epoch > 0, self.part.in_parts, is_copy)
-            return messages.Get(*common, epoch, wait_ms, *flags)
+            return messages.Get(*common, epoch, wait_ms, *flags, version)
 
-        taken = self._shard.take_lease(session, request)
-        self._leases.append(_Lease(session, start, len(keys) // KEY_BYTES, *taken, blocks))
+        number, granted = self._shard.take_lease(session, request)
+        asked = Asked(number, keys, version)
+        self._leases.append(_Lease(session, start, len(keys) // KEY_BYTES, asked, granted, blocks))
 
     def _terms(self, session: Session, count: int) -> bytes:
         if (terms := self._call.terms) is None:
@@ -240,31 +257,45 @@ class LeasePipeline:
             why = "some blocks are stored but not kept, since the tenant keeps all that it may"
             self._shard.count(Fault(Cause.FULL, why))
 
-    def _grant(self, lease: _Lease, reply: messages.Granted) -> Grant:
-        """Check a reply against its request, and give its blocks their positions in the call."""
-        segments, offsets = map(messages.unpack_numbers, (reply.segments, reply.offsets))
-        count = min(reply.count, lease.count)
-        positions, fits = np.arange(count), count == reply.count
-        if self._is_fill:
-            positions = messages.unpack_numbers(reply.positions)
-            fits = fits and not (positions.view(np.uint64) >= count).any()
-        if not fits or len(segments) != len(offsets) or len(segments) not in (0, len(positions)):
-            raise Fault(Cause.CORRUPT, "the server granted what was not asked for")
-        wanted = len(self._keys) // KEY_BYTES - lease.start
-        if wanted < count:  # Another shard's miss ends the prefix earlier.
-            positions, segments, offsets = positions[:wanted], segments[:wanted], offsets[:wanted]
-        if self.part.positions is None:
-            positions = positions + (lease.start + self._call.start)
-        else:
-            positions = self.part.positions[positions + lease.start] + self._call.start
-        size = self._contract.block_bytes
-        return Grant(lease.number, self._is_fill, size, positions, segments, offsets)
+    def _verify(self, pin: _Lease, checks: Checks) -> None:
+        """End a pin's prefix at its first damaged block, and wait for the server to drop those.
 
-    def _commit(self, lease: _Lease, count: int) -> None:
-        generation = lease.session.welcome.generation
-        request = functools.partial(messages.Commit, generation, lease.number, count)
-        if self._call.attributes is not None and lease.positions is not None:
-            attributes = self._call.attributes[lease.positions[:count]]
+        A put that follows the miss then stores them again.
+        """
+        call, session = self._call, pin.session
+        pin.good = prefix_length(~checks.rejected)
+        if call.coding.verifies and not (checksums := checks.checksums[: pin.good]).all():
+            session.recorder.add(unverified_blocks=int(np.count_nonzero(checksums == 0)))
+        if not len(damaged := np.flatnonzero(checks.rejected)):
+            return
+        call.has_damage = True
+        session.recorder.add(damaged_blocks=len(damaged))
+        self._count(
+            Fault(Cause.CORRUPT, f"a block from {session.control.address} failed its checksum")
+        )
+        blocks = messages.pack_numbers(damaged[: messages.MAX_RECHECKED])
+        with contextlib.suppress(Fault):
+            wait_ms = messages.wait_within(self._deadline.at - self._deadline.scheduler.now())
+            request = messages.Recheck(
+                session.welcome.generation, pin.asked.number, blocks, wait_ms
+            )
+            self._deadline.wait(session.control.ask(request, messages.Counted))
+
+    def _commit(self, lease: _Lease, blocks: LeaseBlocks, count: int) -> None:
+        call, positions, checks = self._call, blocks.positions[:count], blocks.checks[:count]
+        generation, skipped = lease.session.welcome.generation, positions[checks.rejected].tolist()
+        request = functools.partial(
+            messages.Commit,
+            generation,
+            lease.asked.number,
+            count,
+            checksums=checks.checksums.tobytes() if checks.checksums.any() else b"",
+            skipped=messages.pack_bits(checks.rejected) if skipped else b"",
+        )
+        call.skipped.extend(skipped)
+        self._count_packed(lease, count, len(skipped))
+        if call.attributes is not None:
+            attributes = call.attributes[positions]
             packed = attributes.tobytes() if are_set(attributes).any() else b""
             request = functools.partial(request, attributes=packed)
         if self._shard.is_member:
@@ -272,10 +303,23 @@ class LeasePipeline:
             request = functools.partial(request, wait_ms=wait_ms)
         lease.committed = Mutation(self._shard, lease.session, request)
 
+    def _count_packed(self, fill: _Lease, count: int, overflowed: int) -> None:
+        recorder, overflows = fill.session.recorder, self._call.coding.overflows
+        if overflows is None:
+            return
+        if not fill.asked.packing:
+            overflows.note_raw(count)
+            return
+        recorder.add(packed_blocks=count - overflowed, overflowed_blocks=overflowed)
+        overflows.note_packed(count, overflowed)
+        if not overflows.should_pack:
+            why = "most blocks of this contract do not fit their packed form, so they are saved raw"
+            recorder.log_once("overflow", why)
+
     def _release(self, lease: _Lease) -> None:
         if not lease.ended:
             lease.ended = True
-            self._shard.release(lease.session, lease.number)
+            self._shard.release(lease.session, lease.asked.number)
 
     @contextlib.contextmanager
     def _first_fault_counted(self) -> Iterator[None]:

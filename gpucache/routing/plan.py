@@ -1,12 +1,13 @@
 """Describes a get or put and its sources, and sizes its leases. No I/O. Any thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from gpucache.base.attributes import Attributes
 from gpucache.base.deadline import Deadline
 from gpucache.contract import EngineBlockContract
 from gpucache.errors import Cause
+from gpucache.routing.overflows import Overflows
 from gpucache.routing.owners import PartGroups
 from gpucache.routing.terms import Terms
 from gpucache.transport.data_path import Memory
@@ -37,6 +38,19 @@ SHARD_TROUBLES = frozenset(
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Coding:
+    """What a caller does with the bytes of one contract's blocks."""
+
+    verifies: bool = False  # It makes and checks their checksums.
+    unpacks: bool = True  # Otherwise the server does that for it.
+    overflows: Overflows | None = None  # It is set if the caller packs what it saves.
+
+    @property
+    def packs(self) -> bool:
+        return self.overflows is not None and self.overflows.should_pack
+
+
 @dataclass(slots=True)
 class Call:
     """What all the parts of one get or put have in common."""
@@ -53,6 +67,11 @@ class Call:
     terms: Terms | None = None  # of a put
     # A copy has these for each key. Its get sets them before a block moves, and its put sends them.
     attributes: Attributes | None = None
+    coding: Coding = Coding()
+    is_packed: bool = False  # the form in which a put stores its blocks
+    # These are the positions of a put's blocks that need the other form. All its parts share them.
+    skipped: list[int] = field(default_factory=list)
+    has_damage: bool = False  # A block of a get has failed its checksum.
     after: Cause | None = None  # why the source before this one gave less, if a fault was why
     fell_short: Cause | None = None  # likewise for this one, once it has run
 

@@ -21,12 +21,13 @@ from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.routing.erasure import Erasure
 from gpucache.routing.executor import Executor
 from gpucache.routing.fleet import Fleet
-from gpucache.routing.local import LocalServer, ReadThrough
+from gpucache.routing.local import LocalServer
 from gpucache.routing.locator import Locator
 from gpucache.routing.lookup import MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS, Lookup, Sources
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import OneServer, Owners, PartGroups, ShardPart, batches, counted
 from gpucache.routing.plan import SHARD_TROUBLES, Branch, Call, Fallback
+from gpucache.routing.read_through import ReadThrough
 from gpucache.routing.routes import NOBODY, split
 from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
@@ -87,6 +88,7 @@ class ShardedClient:
 
     def transfer(self, call: Call, keys: bytes) -> Executor:
         """Prepare a put of the missing blocks, or a get of the stored prefix."""
+        call.is_packed = call.is_fill and call.coding.packs
         branches: list[Branch] = [(self._far,)] if self._is_one_server else self._plan(call, keys)
         return Executor(branches, call, keys, self.pool)
 
@@ -212,7 +214,7 @@ class ShardedClient:
             return [(local, Fallback(far, causes), *stores[1:])]
         if call.is_fill:
             return [(local,), stores]
-        through = ReadThrough(local, far, self._owners, self._count_far, keys, self._context)
+        through = ReadThrough(local, far, self._owners, self._count_far, call, keys, self._context)
         return [(local, through, through.rest)]
 
     def _count_far(self, contract: EngineBlockContract, keys: bytes, deadline: Deadline) -> int:

@@ -41,8 +41,10 @@ from gpucache.server.peers import service
 from gpucache.server.peers.locations import BYTES_PER_LOCATION
 from gpucache.server.quotas import quotas_of, writers_of
 from gpucache.server.requests.dispatch import Dispatcher
+from gpucache.server.requests.interfaces import OnVerdicts
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.replies import ReplyCache
+from gpucache.server.segments.damage import DamageFinder
 from gpucache.server.segments.gpus import GpuWatch, open_gpus, tier_sizes
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.segments.suspension import Suspension
@@ -51,7 +53,7 @@ from gpucache.server.signal import Signal
 from gpucache.server.snapshot_reader import SnapshotReader
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.types import Credit, LeaseLimits
+from gpucache.store.types import Credit, LeaseLimits, Suspects
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.frames import WIRE_VERSION
@@ -129,6 +131,7 @@ class Server:
         )
         self._set_quotas(settings)
         self._memory = SegmentMemory(self._store, budget, devices, self._errors)
+        self._damage = DamageFinder(self._memory, self._errors, self._progress.notify)
         self._gpus = GpuWatch(self._memory)
         self._suspension = Suspension(
             self._store, self._memory, budget, self._errors, self._segments_changed
@@ -243,6 +246,7 @@ class Server:
                 for tier in self._store.room.tier_ids:
                     nursery.start_soon(self._memory.keep_segments, tier, self._segments)
                 nursery.start_soon(self._suspension.run)
+                nursery.start_soon(self._damage.run)
                 if self._memory.devices:
                     nursery.start_soon(self._gpus.run)
                 nursery.start_soon(self._memory.move_blocks, self._moves)
@@ -264,6 +268,9 @@ class Server:
 
     def read_snapshot(self, text: bytes) -> Future[Snapshot]:
         return self._snapshots.read(text)
+
+    def find_damage(self, suspects: Suspects, then: OnVerdicts) -> None:
+        self._damage.find(suspects, then)
 
     def _open_endpoints(self, stack: contextlib.ExitStack) -> Callable[[], Awaitable[None]] | None:
         if self._settings.metrics is None:
@@ -371,6 +378,9 @@ class Server:
             promoted_blocks=moves.promoted_blocks,
             demoted_blocks=moves.demoted_blocks,
             compacted_blocks=moves.compacted_blocks,
+            damaged_blocks=self._damage.damaged_blocks,
+            packed_blocks=sum(each.packed_blocks for each in keyspaces),
+            packing_ratio=status.packing_ratio(keyspaces),
             leases=sum(len(holder.leases) for holder in holders),
             tiers=status.describe_tiers(store, self._budget),
             budget=status.describe_budget(self._budget, blocks, location_bytes),

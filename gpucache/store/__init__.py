@@ -16,6 +16,7 @@ nothing except through `MemoryStore` and these of its attributes:
 - `contents` answers what is stored, and `events` tells of each change to that.
 - `holders`, from `leases`, has the clients and the segments that they map.
 - `room` says which segments to make and destroy, and `moves` which blocks to copy.
+- `forms` has the forms and checksums of a lease's blocks.
 
 Behind those:
 

@@ -9,7 +9,6 @@ import numpy as np
 from gpucache.base.index import NO_ROWS, Rows
 from gpucache.store.blocks import Blocks
 from gpucache.store.eviction import Donation, Eviction
-from gpucache.store.keyspaces import Keyspace
 from gpucache.store.slots import Placement
 from gpucache.store.tiers.segments import HOST, Segment, SlotPool, TierId
 from gpucache.store.tiers.tier import Tier
@@ -43,7 +42,8 @@ class Allocator:
     def allocate(
         self,
         name: TierId,
-        keyspace: Keyspace,
+        tenant: str,
+        block_bytes: int,
         count: int,
         before: int | None,
         now: float,
@@ -56,7 +56,7 @@ class Allocator:
         caller `may_wait`, because the server must first empty, destroy and make segments for it.
         """
         tier, eviction = self._blocks.tiers[name], self.eviction[name]
-        pool = tier.pool(keyspace.tenant, keyspace.contract.block_bytes)
+        pool = tier.pool(tenant, block_bytes)
         if pool.slot_bytes > tier.most_bytes(pool.tenant):
             return NO_ROWS, False
         if pool.tenant in tier.shares:

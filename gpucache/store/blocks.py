@@ -72,8 +72,15 @@ class Blocks:
         self.latest_stamp += _STAMPS_PER_USE
         return self.latest_stamp
 
-    def slot_bytes(self, keyspace: Keyspace) -> int:
-        return max(keyspace.contract.block_bytes, self.tiers[HOST].size.least_slot_bytes)
+    def stored_bytes(self, rows: Rows) -> NDArray[np.int64]:
+        """The size of each of these committed blocks, in its form."""
+        ids, inverse = np.unique(self.slots.keyspace[rows], return_inverse=True)
+        keyspaces = (self.keyspaces.by_id[each] for each in ids.tolist())
+        sizes = np.array([[*map(e.stored_bytes, (False, True))] for e in keyspaces], np.int64)
+        return sizes.reshape(-1, 2)[inverse, self.slots.is_packed[rows].view(np.uint8)]
+
+    def slot_bytes(self, rows: Rows) -> NDArray[np.int64]:
+        return np.maximum(self.stored_bytes(rows), self.tiers[HOST].size.least_slot_bytes)
 
     def by_keyspace(self, rows: Rows) -> Iterator[tuple[Keyspace, bytes]]:
         ids = self.slots.keyspace[rows]
@@ -189,12 +196,13 @@ class Blocks:
         """Exempt distinct blocks from eviction. None of them may be kept already."""
         self.slots.kept[rows] = np.where(self.ready_in(HOST, rows), KEPT_ON_HOST, KEPT_ON_GPU)
         self.slots.has_kept = True
-        self._count_kept(keyspace, len(rows))
+        self._count_kept(keyspace, rows, 1)
 
     def stop_keeping(self, rows: Rows) -> None:
         rows = rows[self.slots.kept[rows] != 0]
-        for keyspace_id, count in Counter(self.slots.keyspace[rows].tolist()).items():
-            self._count_kept(self.keyspaces.by_id[keyspace_id], -count)
+        ids = self.slots.keyspace[rows]
+        for each in set(ids.tolist()):
+            self._count_kept(self.keyspaces.by_id[each], rows[ids == each], -1)
         self.slots.kept[rows] = 0
         self._requeue(rows)
 
@@ -211,6 +219,7 @@ class Blocks:
             self._set_attributes(rows[won], attributes[won])
         count, tenant = int(np.count_nonzero(won)), self.tenants[keyspace.tenant]
         keyspace.blocks += count
+        keyspace.packed_blocks += int(np.count_nonzero(self.slots.is_packed[rows[won]]))
         tenant.stored_blocks += count
         tenant.written_bytes += count * keyspace.contract.block_bytes
         if count and self.events.has_listeners:
@@ -229,6 +238,9 @@ class Blocks:
                 self.tenants[keyspace.tenant].evicted_blocks += count
             elif why is Change.EXPIRED and not keyspace.flushed:
                 self.tenants[keyspace.tenant].expired_blocks += count
+        packed = rows[self.slots.is_packed[rows]]
+        for keyspace_id, count in Counter(self.slots.keyspace[packed].tolist()).items():
+            self.keyspaces.by_id[keyspace_id].packed_blocks -= count
         self.slots.keyspace[rows] = 0
         self._free_unused(rows)
 
@@ -242,7 +254,7 @@ class Blocks:
         slots = self.slots
         self.index.remove(sources)
         self.index.add(slots.name[sources], targets)
-        for column in (slots.stamp, slots.keyspace):
+        for column in (slots.stamp, slots.keyspace, slots.is_packed, slots.checksum):
             column[targets] = column[sources]
         slots.keyspace[sources] = 0
         if slots.has_attributes:
@@ -263,9 +275,9 @@ class Blocks:
             for keyspace, keys in self.by_keyspace(rows):
                 self.events.tell(BlockEvent(change, keyspace, keys))
 
-    def _count_kept(self, keyspace: Keyspace, count: int) -> None:
-        keyspace.kept_blocks += count
-        self.tenants[keyspace.tenant].kept_bytes += count * self.slot_bytes(keyspace)
+    def _count_kept(self, keyspace: Keyspace, rows: Rows, sign: int) -> None:
+        keyspace.kept_blocks += sign * len(rows)
+        self.tenants[keyspace.tenant].kept_bytes += sign * int(self.slot_bytes(rows).sum())
 
     def _set_attributes(self, rows: Rows, attributes: Attributes) -> None:
         self.slots.attributes[rows] = attributes

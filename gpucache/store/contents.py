@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,15 @@ from gpucache.store.slots import Placement
 from gpucache.store.tenants import Miss
 
 Flags = NDArray[np.bool_]  # one for each key
+
+
+class Described(NamedTuple):
+    """For each key, whether its block is in memory and is to stay valid, and what it has if so."""
+
+    here: Flags
+    attributes: Attributes
+    is_packed: Flags
+    checksums: NDArray[np.uint32]
 
 
 class Contents:
@@ -97,24 +107,26 @@ class Contents:
         """The positions of the keys that a fill would have to store."""
         return np.flatnonzero(~self.holds(tenant, contract, keys, even_suspended=True))
 
-    def attributes(self, keyspace: Keyspace, keys: bytes) -> tuple[Flags, Attributes]:
-        """Which of the blocks are in memory and are to stay valid, and their attributes."""
+    def describe(self, keyspace: Keyspace, keys: bytes) -> Described:
         names, attributes = keyspace.names(keys), np.zeros(len(keys) // KEY_BYTES, ATTRIBUTES)
         rows = self._blocks.find_anywhere(names)
         here = (rows >= 0) & ~self._sweep.covers(names) & self.is_current(keyspace)
-        attributes[here] = self._blocks.slots.attributes[rows[here]]
-        return here, attributes
+        slots = self._blocks.slots
+        attributes[here] = slots.attributes[rows[here]]
+        return Described(
+            here, attributes, slots.is_packed[rows] & here, slots.checksum[rows] * here
+        )
 
     @contextlib.contextmanager
     def holding(self, keyspace: Keyspace, keys: bytes) -> Iterator[Placement]:
         """Hold blocks while the server copies them. Only one such copy may be under way at a time.
 
-        `attributes` must just have found them all.
+        `describe` must just have found them all.
         """
         rows = self._blocks.index.find(keyspace.names(keys))
         assert (rows >= 0).all()
         with self._blocks.holding(rows):
-            yield self._blocks.slots.placement(rows, keyspace.contract.block_bytes)
+            yield self._blocks.slots.placement(rows, self._blocks.stored_bytes(rows))
 
     def first_key(self, keyspace: Keyspace) -> bytes:
         """One of its blocks' keys. It is always the same, so repeated calls cannot list them."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpucache.base import packing
 from gpucache.base.index import Names
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.store.slots import NAME
@@ -25,9 +26,13 @@ class Keyspace:
     contract: EngineBlockContract
     blocks: int = 0
     kept_blocks: int = 0
+    packed_blocks: int = 0
     asked_blocks: int = 0
     found_blocks: int = 0
     flushed: bool = False  # Its blocks cannot be found, but keep their slots until Cleanup runs.
+
+    def stored_bytes(self, is_packed: bool) -> int:
+        return packing.stored_bytes(self.contract.block_bytes, is_packed)
 
     def names(self, keys: bytes) -> Names:
         names = np.empty((len(keys) // KEY_BYTES, NAME.itemsize // 4), np.uint32)

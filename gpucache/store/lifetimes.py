@@ -36,9 +36,7 @@ class Lifetimes:
             if tenant.kept_bytes > most_bytes:
                 rows = self._of_tenant(name, np.flatnonzero(blocks.slots.kept))
                 rows = rows[np.argsort(-blocks.slots.stamp[rows])]
-                keyspaces = map(blocks.keyspaces.by_id.get, blocks.slots.keyspace[rows].tolist())
-                sizes = np.cumsum([blocks.slot_bytes(each) for each in keyspaces if each])
-                blocks.stop_keeping(rows[sizes > most_bytes])
+                blocks.stop_keeping(rows[blocks.slot_bytes(rows).cumsum() > most_bytes])
 
     def most_kept_bytes(self, tenant: str) -> int:
         quota = self._blocks.tenants[tenant].quota
@@ -78,7 +76,7 @@ class Lifetimes:
         left_bytes = (
             self.most_kept_bytes(keyspace.tenant) - blocks.tenants[keyspace.tenant].kept_bytes
         )
-        count = min(len(wanted), max(0, left_bytes // blocks.slot_bytes(keyspace)))
+        count = int(np.count_nonzero(blocks.slot_bytes(wanted).cumsum() <= left_bytes))
         blocks.keep(keyspace, wanted[:count])
         return len(wanted) - count
 

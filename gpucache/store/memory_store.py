@@ -19,6 +19,7 @@ from gpucache.store.allocator import Allocator
 from gpucache.store.blocks import Blocks
 from gpucache.store.cleanup import Cleanup, KeySweep, KeyTest
 from gpucache.store.contents import Contents
+from gpucache.store.forms import Forms, placement_of
 from gpucache.store.keyspaces import Keyspace, Selection, keys_of
 from gpucache.store.leases.credits import Credits
 from gpucache.store.leases.holders import Holders
@@ -85,6 +86,7 @@ class MemoryStore:
         self.contents = Contents(blocks, self._sweep)
         self.holders = Holders(blocks, on_segments)
         self.room = Room(blocks)
+        self.forms = Forms(blocks.slots)
         self.moves = Moves(blocks, self._allocator, self._sweep)
 
     # The whole store
@@ -217,6 +219,7 @@ class MemoryStore:
         follows: int = 0,
         for_tenant: str = "",
         stamp: int | None = None,
+        is_packed: bool = False,
     ) -> Lease:
         """Begin an empty lease. `follows` is the lease whose chain this one's keys continue.
 
@@ -238,6 +241,7 @@ class MemoryStore:
         shared &= holder.attached and not self._blocks.tenants[tenant].quarantine_is_full
         times = (now, now + self.limits.ttl_s)
         lease = Lease(holder, number, keyspace, is_fill, shared, transfer, stamp, *times)
+        lease.is_packed = is_packed
         if earlier := holder.leases.get(follows):
             lease.follows, earlier.followed_by = follows, number
         holder.newest_number = number
@@ -315,8 +319,9 @@ class MemoryStore:
         # A chain never evicts its own head, whose stamps are greater.
         before = lease.stamp - len(lease.names)
         rows, coming = self._allocator.allocate(
-            HOST, keyspace, wanted, before, now, may_wait=may_wait
+            HOST, keyspace.tenant, lease.filled_bytes, wanted, before, now, may_wait=may_wait
         )
+        blocks.slots.is_packed[rows], blocks.slots.checksum[rows] = lease.is_packed, 0
         self._add_rows(lease, rows)
         self._writers.note_progress(lease, now)
         if coming and len(rows) < wanted:
@@ -335,7 +340,7 @@ class MemoryStore:
         return self._credits.blocks_allowed(lease)
 
     def placement(self, lease: Lease, first: int = 0, count: int | None = None) -> Placement:
-        return self._blocks.slots.placement(lease.rows[first:][:count], lease.block_bytes)
+        return placement_of(self._blocks.slots, lease, lease.rows[first:][:count])
 
     def attributes(self, pin: Lease) -> Attributes | None:
         """Those of its blocks, or None if no block has any."""
@@ -400,6 +405,7 @@ class MemoryStore:
         """Publish a fill's first `count` blocks and end it. Returns its keys' stored prefix.
 
         A copy gives those blocks' `attributes`, and the names that were `voided` before it opened.
+        A block that the fill has skipped counts as stored, since its writer will send it again.
         """
         lease = holder.leases.get(number)
         if lease is None or not lease.is_fill:
@@ -423,7 +429,9 @@ class MemoryStore:
             if lease.terms is not None:
                 terms = lease.terms[: len(stored)]
                 lease.unkept = self._lifetimes.renew(lease.keyspace, stored, terms)
-            return prefix_length(stored >= 0)
+            is_stored = stored >= 0
+            is_stored[lease.skipped] = True
+            return prefix_length(is_stored)
         finally:
             self.release(holder, number)
 
@@ -476,6 +484,8 @@ class MemoryStore:
     def _publish(self, fill: Lease, count: int, attributes: Attributes | None) -> None:
         rows, positions = fill.rows[:count], fill.positions[:count]
         names, good = fill.names[positions], self._blocks.ready_in(HOST, rows)
+        if len(fill.skipped):
+            good &= ~np.isin(positions, fill.skipped)
         if fill.voided:
             good &= np.array([name not in fill.voided for name in names.tolist()], np.bool_)
         if fill.terms is not None:
@@ -515,7 +525,7 @@ class MemoryStore:
         """Another member has these blocks now, so they go next, unless they were in use lately."""
         rows = pin.rows[pin.progress == CopyState.MOVED]
         self.served_blocks += len(rows)
-        self.served_bytes += len(rows) * pin.block_bytes
+        self.served_bytes += sum(placement_of(self._blocks.slots, pin, rows).sizes)
         oldest, latest = self._blocks.evicted_stamp, self._blocks.latest_stamp
         lately = latest - (latest - oldest) // _LATELY_DIVISOR
         self._blocks.age(rows[self._blocks.slots.stamp[rows] < lately], oldest)

@@ -104,13 +104,14 @@ class Moves:
     def _promote(self, gpu: Tier, keyspace: Keyspace, rows: Rows, now: float) -> bool:
         """Take one step towards promoting `rows`. Returns False to wait for a segment."""
         blocks, allocate = self._blocks, self._allocator.allocate
-        targets, coming = allocate(gpu.name, keyspace, len(rows), None, now, may_wait=True)
+        tenant, (rows, size) = keyspace.tenant, self._of_one_size(rows)
+        targets, coming = allocate(gpu.name, tenant, size, len(rows), None, now, may_wait=True)
         if len(targets):
-            self._start(gpu.name, rows[: len(targets)], targets, keyspace)
+            self.under_way = self._allocator.start(gpu.name, rows[: len(targets)], targets, size)
             return True
         if coming:
             return False
-        pool = gpu.pool(keyspace.tenant, keyspace.contract.block_bytes)
+        pool = gpu.pool(tenant, size)
         before = int(blocks.slots.stamp[rows].min())
         if not len(leaving := self._blocks_to_demote(gpu, pool, len(rows), before, now)):
             self._requests.popleft()
@@ -141,19 +142,13 @@ class Moves:
         blocks, slots = self._blocks, self._blocks.slots
         if (is_kept := slots.kept[rows] != 0).any():
             rows = rows[is_kept]
-        rows = rows[np.argsort(-slots.stamp[rows])]
-        keyspace = blocks.keyspaces.by_id[int(slots.keyspace[rows[0]])]
-        # Tiny blocks of several sizes share a pool, but a Move has only one block size.
-        sizes = [
-            blocks.keyspaces.by_id[each].contract.block_bytes
-            for each in slots.keyspace[rows].tolist()
-        ]
-        rows = rows[np.array(sizes) == keyspace.contract.block_bytes]
+        rows, size = self._of_one_size(rows[np.argsort(-slots.stamp[rows])])
+        tenant = blocks.keyspaces.by_id[int(slots.keyspace[rows[0]])].tenant
         before = sys.maxsize if is_kept.any() else int(slots.stamp[rows[-1]])
         allocate = self._allocator.allocate
-        targets, coming = allocate(HOST, keyspace, len(rows), before, now, may_wait=True)
+        targets, coming = allocate(HOST, tenant, size, len(rows), before, now, may_wait=True)
         if len(targets):
-            self._start(HOST, rows[: len(targets)], targets, keyspace)
+            self.under_way = self._allocator.start(HOST, rows[: len(targets)], targets, size)
         elif coming:
             return False
         elif is_kept.any():
@@ -162,5 +157,7 @@ class Moves:
             blocks.evict(rows)
         return True
 
-    def _start(self, to: TierId, sources: Rows, targets: Rows, keyspace: Keyspace) -> None:
-        self.under_way = self._allocator.start(to, sources, targets, keyspace.contract.block_bytes)
+    def _of_one_size(self, rows: Rows) -> tuple[Rows, int]:
+        """The blocks that are as large as the first, and that size, since a Move has only one."""
+        sizes = self._blocks.stored_bytes(rows)
+        return rows[sizes == sizes[0]], int(sizes[0])

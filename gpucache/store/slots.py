@@ -18,11 +18,15 @@ KEPT_ON_HOST, KEPT_ON_GPU = 1, 2
 
 
 class Placement(NamedTuple):
-    """Where some blocks of one size lie."""
+    """Where some blocks lie, and their size, or each one's if they differ."""
 
     segments: NDArray[np.int64]
     offsets: NDArray[np.int64]
-    block_bytes: int
+    block_bytes: int | NDArray[np.int64]
+
+    @property
+    def sizes(self) -> list[int]:
+        return list(np.broadcast_to(self.block_bytes, len(self.offsets)).tolist())
 
 
 class Slots:
@@ -39,6 +43,9 @@ class Slots:
         self.holds = np.zeros(capacity, np.int32)
         self.keyspace = np.zeros(capacity, np.uint32)  # 0 unless it has a committed block
         self.name: Names = np.zeros(capacity, NAME)
+        # A fill sets these two, and they mean nothing in a free slot.
+        self.is_packed = np.zeros(capacity, np.bool_)
+        self.checksum = np.zeros(capacity, np.uint32)
         # These two are zero in a free slot, and take no memory until a block has either.
         self.attributes: Attributes = np.zeros(capacity, ATTRIBUTES)
         self.kept = np.zeros(capacity, np.uint8)
@@ -69,7 +76,7 @@ class Slots:
         evictable: NDArray[np.bool_] = (self.keyspace[rows] != 0) & (self.holds[rows] == 0)
         return evictable & (self.kept[rows] != KEPT_ON_HOST) if self.has_kept else evictable
 
-    def placement(self, rows: Rows, block_bytes: int) -> Placement:
+    def placement(self, rows: Rows, block_bytes: int | NDArray[np.int64]) -> Placement:
         return Placement(self.segment[rows], self.offset[rows], block_bytes)
 
     def contain(self, rows: Rows, names: Names) -> bool:

@@ -2,7 +2,9 @@
 
 from gpucache.store.accounts import TenantAccounts, TierAccounts
 from gpucache.store.allocator import Move
+from gpucache.store.contents import Described
 from gpucache.store.events import BlockEvent, Change
+from gpucache.store.forms import Suspects
 from gpucache.store.keyspaces import Keyspace, Selection
 from gpucache.store.leases.lease import Credit, Holder, Lease, LeaseLimits
 from gpucache.store.slots import Placement, SegmentId
@@ -27,6 +29,7 @@ __all__ = [
     "BlockEvent",
     "Change",
     "Credit",
+    "Described",
     "Holder",
     "Keyspace",
     "Lease",
@@ -38,6 +41,7 @@ __all__ = [
     "Segment",
     "SegmentId",
     "Selection",
+    "Suspects",
     "TenantAccounts",
     "TierAccounts",
     "TierId",

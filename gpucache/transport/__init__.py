@@ -8,6 +8,7 @@ then ends the lease. Which server to ask, and what to do when it fails, is left 
 - `data_path.py` has the interfaces of a lease's two ends. There are two paths: `tcp/` sends blocks
   over lanes, and `shared/` copies them through the server's memory, mapped into this process.
 - `host_memory.py` is the caller's end for host buffers, and `parts.py` spreads a copy over threads.
+- `checks.py` collects the checksums of a lease's blocks, or the verdicts on them.
 - `network.py` opens connections and data paths. The simulation replaces it.
 - `session.py` holds one connection together with its data paths, and picks the path for a lease.
 - `addresses.py` says where a server is, and `stats.py` counts traffic and faults.

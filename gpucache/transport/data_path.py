@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.memory.spans import Addresses, Spans
+from gpucache.transport.checks import Checks
 
 Stream = Callable[[int, Spans], int]
 """Moves whole blocks of a grant, from the given one on, to or from host memory.
 
 It returns how many of them are good, and has counted the fault if that is not all. Of a fill that
 fell short, the commit may confirm fewer. Once it returns or raises, it does not touch that memory.
-Several threads may call it at once, for other blocks.
+Several threads may call it at once, for other blocks. The blocks are in their stored form, and it
+notes their CRCs in the grant's `checks`.
 """
 
 
@@ -31,14 +33,17 @@ class Unmappable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """The blocks that the server granted under one lease, which is a fill or a pin."""
+    """Blocks of one form that follow each other in one lease, which is a fill or a pin."""
 
     number: int
     is_fill: bool
-    block_bytes: int
+    block_bytes: int  # as they are stored
     positions: Addresses  # each block's index among the caller's keys
     segments: Addresses  # each block's segment; empty unless the shared path was asked for
     offsets: Addresses
+    checks: Checks
+    is_packed: bool = False
+    first: int = 0  # how many of the lease's blocks are before these
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +58,7 @@ class Places:
 class Copy:
     """The copy of a grant's blocks, which may still be under way. Its own thread must `wait`."""
 
-    count: int  # the blocks from the first that will be good; a shortfall has been counted
+    count: int  # the blocks from the first that will have moved; a shortfall has been counted
     _ending: ExitStack = field(default_factory=ExitStack)
 
     def wait(self) -> None:
@@ -75,7 +80,10 @@ class Memory(Protocol):
     def copying(
         self, grant: Grant, places: Places, deadline: Deadline
     ) -> AbstractContextManager[int]:
-        """Copy blocks that are mapped. Entering starts and gives the count, and leaving waits."""
+        """Copy blocks that are mapped. Entering starts and gives the count, and leaving waits.
+
+        By then it has noted their CRCs in the grant's `checks`.
+        """
 
     def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
         """Move blocks that are not mapped, and return how many from the first are good."""

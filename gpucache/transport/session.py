@@ -1,5 +1,6 @@
 """One connection to a shard, with its data paths. Any thread."""
 
+import contextlib
 from dataclasses import dataclass
 
 from gpucache.base.deadline import Deadline
@@ -39,8 +40,19 @@ class Session:
         why = self.control.lost
         return why if isinstance(why, Fault) and why.cause is cause else None
 
-    def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
-        """Start to move a grant's blocks, by the shared path if that can serve it."""
+    def start(self, grants: list[Grant], memory: Memory, deadline: Deadline) -> Copy:
+        """Start to move one lease's blocks, up to the first that does not move."""
+        with contextlib.ExitStack() as ending:
+            count = 0
+            for grant in grants:
+                copy = self._start(grant, memory, deadline)
+                ending.callback(copy.wait)
+                count += copy.count
+                if copy.count < len(grant.positions):
+                    break
+            return Copy(count, ending.pop_all())
+
+    def _start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         if self.attachment is not None and len(grant.segments):
             try:
                 return self.attachment.start(grant, memory, deadline)

@@ -25,6 +25,14 @@ class ClientIoStats:
     shared_bytes_written: int = 0
     """Block bytes copied through a mapping. They are not wire traffic."""
     shared_bytes_read: int = 0
+    packed_blocks: int = 0
+    """Blocks that were saved packed."""
+    overflowed_blocks: int = 0
+    """Blocks that were to be packed, but did not fit."""
+    damaged_blocks: int = 0
+    """Blocks that failed their checksums, and were misses."""
+    unverified_blocks: int = 0
+    """Blocks that were served unchecked, since they had no checksum."""
     faults: Mapping[str, int] = field(default_factory=dict)
     """By cause, how often a call got less than it asked for. An absent block is no fault."""
 

@@ -94,6 +94,8 @@ def summary(evidence: Evidence, took_s: float, cpu_s: float) -> list[str]:
         f"{counts['cold_hit_blocks']:,} from S3 and {counts['fetched_blocks']:,} fetched; "
         f"{counts['checked_bytes'] / 2**30:.1f} GiB checked",
         f"fell short: {', '.join(f'{count:,} {cause}' for cause, count in causes.items())}",
+        f"{counts['packed_blocks']:,} blocks were packed and {counts['overflowed_blocks']:,} did "
+        f"not fit; {counts['damaged_blocks']:,} failed their checksums",
         f"memory was seen in quarantine {counts['quarantines_seen']} times",
         f"{len(slow):,} calls reached the timeout of {TIMEOUT_S} s; "
         f"the longest took {max(slow, default=0):.3f} s",

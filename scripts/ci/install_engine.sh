@@ -17,15 +17,15 @@ pins=tests/engines/$engine/requirements.txt
 
 exec 9< "$pins" # Two runs at once install one after the other.
 flock 9
-python3 scripts/run.py install
 wanted=$({ pwd; cat "$pins" scripts/ci/install_engine.sh; } | sha256sum)
 if [[ -x $venv/bin/python && $(cat "$venv/installed" 2> /dev/null) == "$wanted" ]]; then
-    exit
+    exec python3 scripts/run.py install
 fi
 
 echo "installing $(grep -c == "$pins") packages for $engine into $venv" >&2
-.venv/bin/python -m venv --clear --without-pip "$venv"
-install=(.venv/bin/uv pip install --quiet --python "$venv/bin/python" --no-deps)
+python3 -m venv --clear "$venv"
+"$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
+install=("$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --no-deps)
 "${install[@]}" --requirement "$pins"
 if [[ $engine == vllm ]]; then
     for version in 0.35 0.36; do
@@ -34,6 +34,8 @@ if [[ $engine == vllm ]]; then
     done
 fi
 
+# This comes last, so that another process can be making .venv meanwhile.
+python3 scripts/run.py install
 site_packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
 cat > "$(site_packages "$venv")/gpucache-tests.pth" << EOF
 import site; site.addsitedir("$(site_packages .venv)")

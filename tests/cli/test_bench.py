@@ -18,7 +18,17 @@ def _quick_server(monkeypatch):
 @pytest.mark.parametrize(
     ("only", "work"),
     [
-        ("cpu", ["shared get", "shared put", "TCP get", "TCP put"]),
+        (
+            "cpu",
+            [
+                "shared get",
+                "shared put",
+                "TCP get",
+                "TCP put",
+                "packed shared get",
+                "packed shared put",
+            ],
+        ),
         pytest.param(
             "gpu",
             ["host tier to pages", "pages to host tier", "GPU tier to pages"],
@@ -28,7 +38,9 @@ def _quick_server(monkeypatch):
 )
 def test_each_row_stands_beside_its_floor(capsys, only, work):
     assert main([*SMALL, "--only", only, "--json"]) == 0
-    rows = json.loads(capsys.readouterr().out)["rows"]
+    report = json.loads(capsys.readouterr().out)
+    rows = report["rows"]
+    assert report["packing_ratio"] == {"cpu": 1.306, "gpu": None}[only]
     assert [row["work"] for row in rows] == work
     for row in rows:
         floor, ours = row["figures"].values()

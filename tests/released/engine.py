@@ -42,6 +42,9 @@ class Engine:
         self._client = gpucache.connect(address, credentials, data_path=data_path, timeout=120)
         self._cache = self._client.cache(self._contract)
 
+    def pack(self):
+        self._cache = self._client.cache(self._contract, packed=True)
+
     def close(self):
         if self._client:
             self._client.close()
@@ -55,7 +58,10 @@ class Engine:
         words = np.random.PCG64(zlib.crc32(salt.encode())).random_raw(
             BLOCKS * self._contract.block_bytes // 8
         )
-        return words.view(np.uint16).reshape(BLOCKS, LAYERS, 2, *PAGE_SHAPE)
+        values = words.view(np.uint16).reshape(BLOCKS, LAYERS, 2, *PAGE_SHAPE)
+        if salt.startswith("packed"):  # All but the third block then fit their packed form.
+            values[np.arange(BLOCKS) != 2] &= 0x83FF
+        return values
 
     def put(self, salt):
         return self._cache.put(self._keys(salt), list(self._blocks(salt)))

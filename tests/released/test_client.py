@@ -19,9 +19,9 @@ from gpucache.security.state_directory import State
 from gpucache.testing import EmbeddedServer
 from tests.released.engine import BLOCKS, Engine
 from tests.released.history import extract
-from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.blocks import chain, contract_of, kv_for
 from tests.support.members import Members
-from tests.support.servers import eventually
+from tests.support.servers import eventually, status
 
 HERE = Path(__file__).parent
 COMMITS = sorted(path.parent.name for path in HERE.glob("*/interface.txt"))
@@ -90,6 +90,16 @@ def test_each_version_reads_what_the_other_wrote_by_either_path(old, new):
             stats = old.stats()
             moved_bytes = (4 * BLOCKS + 5) * (2 << 20)
             assert (stats[path], stats[other_path], stats["faults"]) == (moved_bytes, 0, {})
+
+
+def test_a_released_client_gets_packed_blocks_unpacked(old, new):
+    with EmbeddedServer("256MiB") as server:
+        new.connect(server.address, server.credentials, "shared")
+        new.pack()
+        assert (new.save("packed"), status(server)["packed_blocks"]) == (BLOCKS, BLOCKS - 1)
+        for path in ("shared", "tcp"):
+            old.connect(server.address, server.credentials, path)
+            assert (old.get("packed"), old.load("packed"), old.stats()["faults"]) == (ALL, ALL, {})
 
 
 def test_both_versions_follow_a_fleet_through_the_epochs_that_either_publishes(old, new, tmp_path):
@@ -165,13 +175,13 @@ def start_released(checkout, fleet, home, name):
 def test_a_released_shard_confirms_no_erasure_and_gets_no_block_that_must_go(
     checkout, new, tmp_path
 ):
-    kind = contract_of()
-    blocks = blocks_for(kind, keys := chain(kind, 2))
+    kind = contract_of(64 << 10)
+    blocks = kv_for(kind, keys := chain(kind, 2))
     with Members(tmp_path) as fleet:
         _, address = start_released(checkout, fleet, tmp_path, "a")
         assert new.apply_membership(fleet.location, fleet.credentials, {"a": address}) == {}
         with gpucache.connect(fleet.location, fleet.credentials, timeout=60) as client:
-            cache = client.cache(kind)
+            cache = client.cache(kind, packed=True)  # It is sent them raw.
             assert [cache.put(keys, blocks, label="x"), cache.put(keys, blocks, ttl_s=9)] == [0, 0]
             assert (client.erase("x"), cache.lookup(keys)) == (False, 0)
             assert (cache.put(keys, blocks, keep=True), cache.get(keys)) == (2, blocks)

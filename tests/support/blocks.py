@@ -17,3 +17,14 @@ def chain(contract, count, salt=""):
 
 def blocks_for(contract, keys):
     return [hashlib.shake_128(key).digest(contract.block_bytes) for key in keys]
+
+
+def kv_for(contract, keys, wild=()):
+    """Blocks that look like bfloat16 KV, except at the `wild` positions, which cannot be packed."""
+    blocks = blocks_for(contract, keys)
+    tame = bytes(byte & 0x83 | 0x3C for byte in range(256))
+    for at in set(range(len(keys))) - set(wild):
+        block = bytearray(blocks[at])
+        block[1::2] = block[1::2].translate(tame)
+        blocks[at] = bytes(block)
+    return blocks

@@ -30,12 +30,14 @@ from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.replies import ReplyCache
 from gpucache.store.blocks import Blocks
+from gpucache.store.forms import Forms
 from gpucache.store.keyspaces import Keyspaces
 from gpucache.store.leases.lease import CopyState
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import Credit
 from gpucache.testing import HostSimulation
 from gpucache.testing.simulation.workload import CONTRACTS
+from gpucache.transport.checks import Checks
 
 FEW_SEEDS, MANY_SEEDS = range(30), range(2000)
 PLANTS = []
@@ -67,6 +69,17 @@ def blocks_that_never_arrived_are_committed(real, store, holder, number, count, 
 @plant(4, Blocks, "stored_prefix", "bytes that are not its key's", seed=1)
 def a_hit_is_served_out_of_order(real, blocks, names):
     return real(blocks, names)[::-1]
+
+
+@plant(4, Checks, "note_crcs", "bytes that are not its key's")
+def a_checksum_is_not_checked(real, checks, first, crcs):
+    if checks.is_fill:
+        real(checks, first, crcs)
+
+
+@plant(4, Forms, "note_filled", "bytes that are not its key's")
+def a_block_that_overflowed_is_stored(real, forms, fill, checksums, skipped=None):
+    real(forms, fill, checksums)
 
 
 @plant(5, MemoryStore, "expire", "under a copy")

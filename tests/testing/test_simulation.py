@@ -25,7 +25,7 @@ def python(*words, **variables):
 
 def test_the_quick_seeds_are_clean_and_meet_every_trouble():
     disruptions = {"restart", "epoch", "batch_applied", "batch_refused", "quarantine"}
-    disruptions |= {"compaction", "final_erasures"}
+    disruptions |= {"compaction", "final_erasures", "packed_blocks", "overflowed_blocks", "Recheck"}
     refusals = {"busy", "lease_lost", "stale_epoch", "shard_behind", "mutation_recalled"}
     expected, counts = TROUBLES.keys() | disruptions | refusals, Counter()
     for seed in range(200):

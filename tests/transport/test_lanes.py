@@ -211,5 +211,5 @@ def test_an_interrupted_call_waits_for_its_pool_threads(server, monkeypatch):
     ("total_mib", "parts"), [(2, 1), (8, 2), (32, 4), (128, 8), (1024, 8), (1280, 16)]
 )
 def test_a_short_transfer_takes_fewer_lanes_and_a_long_one_takes_all_equally(total_mib, parts):
-    grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0))
+    grant = Grant(1, False, 1 << 20, np.arange(total_mib), np.arange(0), np.arange(0), None)
     assert lanes_module._part_blocks(grant, 128 << 20, lanes=8) * parts == total_mib

@@ -12,6 +12,7 @@ from gpucache.base.deadline import Deadline
 from gpucache.base.threads import SYSTEM
 from gpucache.client import page_memory
 from gpucache.memory.spans import Spans
+from gpucache.transport.checks import Checks
 from gpucache.transport.data_path import Grant
 from gpucache.transport.tcp import lanes as lanes_module
 from gpucache.transport.tcp.lane_io import Lane
@@ -221,6 +222,14 @@ def test_a_write_that_times_out_claims_blocks_only_if_the_server_will_check_that
     with link.connect(TIMEOUT_S, data_path="tcp"):
         link.run_for(0)
         skip_at_a_silent_lane(monkeypatch, link, 16 * KIB, skip_s=1)
-        grant = Grant(1, True, 4 * KIB, np.arange(4), segments, segments)
+        grant = Grant(
+            1,
+            True,
+            4 * KIB,
+            np.arange(4),
+            segments,
+            segments,
+            Checks.of(True, np.zeros(4, np.uint32)),
+        )
         memory = Spans.at(CONTENT.ctypes.data, 16 * KIB)
         assert opened[-1].move(grant, 0, memory, Deadline.after(1)) == claimed

@@ -71,6 +71,13 @@ def _server(report: Status) -> Iterator[RenderableType]:
     yield text(
         f"{report.blocks:,} blocks, {report.evicted_blocks:,} evicted; {report.leases:,} leases"
     )
+    if report.packed_blocks:
+        yield text(
+            f"{report.packed_blocks:,} blocks are packed, so memory holds "
+            f"{report.packing_ratio:.2f} times as much"
+        )
+    if report.damaged_blocks:
+        yield text(f"{report.damaged_blocks:,} damaged blocks were dropped", "red")
     if report.gpus:
         yield text(
             f"GPU tier {report.suspension.phase}: {report.promoted_blocks:,} blocks "

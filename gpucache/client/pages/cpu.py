@@ -1,6 +1,7 @@
 """Pages in host memory, which NumPy copies on the threads that run a transfer."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucache.base import packing
 from gpucache.base.deadline import Deadline
 from gpucache.client.pages.interface import PageCopy, layer_groups, stretches_of
 from gpucache.client.pages.layout import Layout, Part
 from gpucache.cuda.device import Device
-from gpucache.memory.spans import view_at
+from gpucache.memory.spans import Addresses, Spans, view_at
+from gpucache.transport.checks import Checks
 
 _STEP_BYTES = 1 << 20  # A gather makes a temporary copy, which should fit in the CPU's cache.
+_STAGED_BYTES = 8 << 20
 
 
 class CpuPages:
@@ -32,7 +36,46 @@ class CpuPages:
 
     @contextlib.contextmanager
     def copying(self, job: PageCopy) -> Iterator[None]:
-        layout, addresses = self._layout, job.places.addresses
+        checks, size = job.checks, self._layout.block_bytes
+        if checks and (job.is_packed or (checks.wants_crcs and not job.to_pages)):
+            self._copy_staged(job, checks)
+        else:
+            self._copy_raw(job, job.places.addresses)
+            if checks:
+                checks.note_bytes(0, Spans.of(job.places.addresses, size), size)
+        yield
+
+    def _copy_staged(self, job: PageCopy, checks: Checks) -> None:
+        """Pass the blocks through memory of our own, where nobody else can change them."""
+        raw_bytes = self._layout.block_bytes
+        size = packing.stored_bytes(raw_bytes, job.is_packed)
+        step = min(max(1, _STAGED_BYTES // raw_bytes), len(job.page_ids))
+        raw = np.empty((step, raw_bytes), np.uint8)
+        stored = np.empty((step, size), np.uint8) if job.is_packed else raw
+        for first in range(0, len(job.page_ids), step):
+            part = dataclasses.replace(job, page_ids=job.page_ids[first:][:step], on_layers=None)
+            count = len(part.page_ids)
+            staged, addresses = (
+                Spans.of_array(stored[:count]),
+                raw.ctypes.data + raw_bytes * np.arange(count),
+            )
+            slots = Spans.of(job.places.addresses[first:][:count], size)
+            if job.to_pages:
+                slots.copy_to(staged)
+                for index in range(count):
+                    packing.unpack(stored[index], raw[index])
+                self._copy_raw(part, addresses)
+            else:
+                self._copy_raw(part, addresses)
+                for index in range(count) if job.is_packed else ():
+                    checks.rejected[first + index] = not packing.pack(raw[index], stored[index])
+                staged.copy_to(slots)
+            checks.note_bytes(first, staged, size)
+        if job.on_layers:
+            job.on_layers(self._layout.layers, [])
+
+    def _copy_raw(self, job: PageCopy, addresses: Addresses) -> None:
+        layout = self._layout
         stretches = [
             (
                 view_at(int(addresses[start]), (stop - start) * layout.block_bytes),
@@ -49,7 +92,6 @@ class CpuPages:
             if job.on_layers:
                 job.on_layers(end, [])
             first = end
-        yield
 
     def _copy_part(
         self,

@@ -11,6 +11,7 @@ import numpy as np
 from gpucache.base.deadline import Deadline
 from gpucache.cuda.device import Device
 from gpucache.memory.spans import Addresses
+from gpucache.transport.checks import Checks
 from gpucache.transport.data_path import Places
 
 LAYER_GROUPS = 4  # A load delivers its layers in this many steps.
@@ -27,6 +28,8 @@ class PageCopy:
     deadline: Deadline
     # This is called with a number of layers, and the events after which they are in place.
     on_layers: Callable[[int, list[int]], None] | None = None
+    is_packed: bool = False
+    checks: Checks | None = None  # The copy notes what it finds here. Packed blocks need it.
 
 
 class Pages(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpucache import Client, ConfigError, Error, InvalidArgument, connect
 
-_SWITCHES = ("always_load", "trust_media_uuids")
+_SWITCHES = ("always_load", "packed", "trust_media_uuids")
 _OWN_OPTIONS = ("revision", "namespace", *_SWITCHES)
 
 

@@ -105,7 +105,7 @@ class Intake:
             keyspace, keys, chain = self._noted.popleft()
             self.blocks -= len(keys) // KEY_BYTES
             self.size_bytes -= blocks_bytes(keyspace, keys)
-            here, attributes = self._contents.attributes(keyspace, keys)
+            here, attributes, is_packed, _ = self._contents.describe(keyspace, keys)
             copies, wanted = list(self.copies(keyspace, keys, attributes)), defaultdict(list)
             used_at, now_ms = self._sync.now(), self._contents.now_ms()
             for copy in dict.fromkeys(filter(None, copies)):
@@ -116,10 +116,11 @@ class Intake:
             lacking = np.flatnonzero([copy is None for copy in copies])
             self.lost_blocks += int(np.count_nonzero(~here[lacking]))
             lacking = lacking[here[lacking]]
-            for at, kind in zip(lacking.tolist(), attributes[lacking].tolist(), strict=True):
+            kinds = zip(attributes[lacking].tolist(), is_packed[lacking].tolist(), strict=True)
+            for at, kind in zip(lacking.tolist(), kinds, strict=True):
                 wanted[kind].append(keys[at * KEY_BYTES : (at + 1) * KEY_BYTES])
-            for (label, expires_ms), own in wanted.items():
-                group = Group.of(keyspace, label, expires_ms, now_ms)
+            for ((label, expires_ms), form), own in wanted.items():
+                group = Group.of(keyspace, label, expires_ms, now_ms, form)
                 self.lost_blocks += self._backlog.add(group, own, chain, trio.current_time())
             await trio.lowlevel.checkpoint()
 

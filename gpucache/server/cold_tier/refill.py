@@ -23,6 +23,7 @@ from gpucache.cold.window import Flight, Window
 from gpucache.contract import KEY_BYTES, encode, prefix_length
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.checksums import CHECKSUM
 from gpucache.server.cold_tier.calls import Calls, Stage, is_outage, timeouts_for
 from gpucache.server.cold_tier.sync import CatalogSync
 from gpucache.server.segments.segment_memory import SegmentMemory
@@ -61,6 +62,11 @@ class Piece:
     @property
     def keys(self) -> list[bytes]:
         return [name[-KEY_BYTES:] for name in self.names]
+
+    @property
+    def manifest(self) -> fmt.Manifest:
+        assert self.opened is not None
+        return self.opened.manifest
 
     @property
     def size_bytes(self) -> int:
@@ -226,8 +232,16 @@ class Refiller:
                 holder = store.holders.connect(f"cold tier/{tenant}", tenant)
                 stack.callback(store.disconnect, holder)
                 number, contract = next(self._numbers), piece.keyspace.contract
-                now = trio.current_time()
-                lease = store.open(holder, number, contract, now, is_fill=True, stamp=piece.stamp)
+                now, is_packed = trio.current_time(), bool(piece.manifest.packing)
+                lease = store.open(
+                    holder,
+                    number,
+                    contract,
+                    now,
+                    is_fill=True,
+                    stamp=piece.stamp,
+                    is_packed=is_packed,
+                )
                 stack.callback(store.release, holder, number)
                 if lease.keyspace is not piece.keyspace:  # It was flushed or evicted meanwhile.
                     return
@@ -257,13 +271,13 @@ class Refiller:
         assert piece.opened is not None
         count, moved = lease.held, 0
         spans = self._memory.spans(self._store.placement(lease))[0]
-        destination = ReadTarget(spans, lease.block_bytes, self._calls.note_arrival)
+        destination = ReadTarget(spans, lease.filled_bytes, self._calls.note_arrival)
         places = np.array(piece.places)[lease.positions]
         read = functools.partial(piece.opened.read_into, self._calls.adapter, places, destination)
         self._store.begin_copy(lease.holder, lease.number, 0, count, is_fill=True)
         self._budget.charge("staging", READ_STAGING_BYTES)
         try:
-            await self._calls.run(Stage.PAYLOAD, read, timeouts_for(count * lease.block_bytes))
+            await self._calls.run(Stage.PAYLOAD, read, timeouts_for(spans.size_bytes))
             moved, piece.moved_share = count, 1
         except ColdFault as fault:
             if fault.trouble is Trouble.TIMEOUT:
@@ -283,10 +297,14 @@ class Refiller:
         ]
         count = prefix_length(np.array(self._catalog.still_serves(piece.pack, fingerprints)))
         attributes = np.full(count, np.array((piece.pack.label, piece.pack.expires_ms), ATTRIBUTES))
+        if piece.manifest.checksums:
+            places = np.array(piece.places)[lease.positions]
+            checksums = np.frombuffer(piece.manifest.checksums, CHECKSUM)[places]
+            self._store.forms.note_filled(lease, checksums)
         self._store.commit(lease.holder, lease.number, count, attributes)
         piece.pack.used_at = self._sync.now()
         self.refilled_blocks += count
-        self.refilled_bytes += count * lease.block_bytes
+        self.refilled_bytes += count * lease.filled_bytes
 
     def _finish(self, piece: Piece) -> None:
         piece.done, piece.opened = True, None

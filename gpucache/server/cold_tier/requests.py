@@ -123,7 +123,7 @@ class ColdRequests:
         return ColdGet(self, lease, keys, deque(pieces), now, None if pieces else Cause.BUSY)
 
     def note_stored(self, fill: Lease, stored: int) -> None:
-        self.writer.note_put(fill, fill.keys[: stored * KEY_BYTES])
+        self.writer.note_put(fill, fill.stored_keys(stored))
 
     def erase(self, tenant: str, request: m.Erase) -> TombstoneRecord | None:
         """Other shards' packs go at their own erasure, so only an operator's has them listed."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import trio
 
+from gpucache.base import packing
 from gpucache.cold import backlog, pack
 from gpucache.cold import format as fmt
 from gpucache.cold.backlog import Chain, Group
@@ -130,7 +131,7 @@ class Writer:
         )
 
     def note_put(self, lease: Lease, keys: bytes) -> None:
-        if self._staging_bytes(lease.keyspace, 1) > self._settings.buffer_memory:
+        if _staging_bytes(1, lease.block_bytes) > self._settings.buffer_memory:
             self._errors.note("cold_write", "a block is too large; raise cold.buffer_memory")
             self._intake.lost_blocks += lease.held * lease.is_fill
             return
@@ -176,19 +177,19 @@ class Writer:
         if group is None or self._catalog.is_full:
             return None
         blocks = self._backlog.pack_blocks(group)
-        staging_bytes = self._staged_bytes + self._staging_bytes(group.keyspace, blocks)
+        staging_bytes = self._staged_bytes + _staging_bytes(blocks, group.block_bytes)
         return group if staging_bytes <= self._settings.buffer_memory else None
 
     async def _gather(self, group: Group) -> _PendingPack | None:
         keyspace, taken = group.keyspace, self._backlog.take(group, trio.current_time())
         keys, keyring = b"".join(taken), self._sync.keyring
-        here, attributes = self._contents.attributes(keyspace, keys)
+        here, attributes, is_packed, checksums = self._contents.describe(keyspace, keys)
         fingerprints = self._sync.fingerprints(keyspace, keys)
         label_scope = fmt.label_scope(keyring, keyspace.tenant, group.label)
         here[self._catalog.in_doubt(fingerprints, label_scope)] = False
         self._intake.lost_blocks += int((~here).sum())
         # A block that was stored anew since it was queued has been queued again.
-        here &= attributes["label"] == group.label
+        here &= (attributes["label"] == group.label) & (is_packed == group.is_packed)
         here &= (attributes["expires_ms"] > 0) == (group.expiry_class > 0)
         here &= np.array([not each for each in self._intake.copies(keyspace, keys, attributes)])
         if not here.any():
@@ -203,16 +204,18 @@ class Writer:
         contents = pack.Contents(
             keyspace.tenant,
             encode(keyspace.contract),
-            keyspace.contract.block_bytes,
+            group.block_bytes,
             keys,
             bytes.fromhex("".join(after[: fmt.MAX_IDS])),
             self._settings.retention_seconds,
             bytes.fromhex("".join(itertools.islice(heads, fmt.MAX_HEADS))),
             group.label,
             int(attributes["expires_ms"][here].min()),
+            packing.VERSION if group.is_packed else 0,
+            checksums[here].tobytes() if checksums[here].any() else b"",
         )
         sizes = (
-            self._staging_bytes(keyspace, len(fingerprints)),
+            _staging_bytes(len(fingerprints), group.block_bytes),
             trio.current_time() + _PUBLISH_WITHIN_S,
         )
         parts = (contents, fingerprints, label_scope, chains, pack.Draft(contents))
@@ -318,5 +321,6 @@ class Writer:
         self._budget.refund("staging", pending.staging_bytes)
         self._on_progress()
 
-    def _staging_bytes(self, keyspace: Keyspace, blocks: int) -> int:
-        return pack.staging_bytes(blocks, keyspace.contract.block_bytes) + blocks * _BYTES_PER_BLOCK
+
+def _staging_bytes(blocks: int, block_bytes: int) -> int:
+    return pack.staging_bytes(blocks, block_bytes) + blocks * _BYTES_PER_BLOCK

@@ -14,11 +14,13 @@ import trio
 
 from gpucache.errors import Cause, Fault
 from gpucache.memory.budget import MemoryBudget
+from gpucache.memory.spans import Spans
 from gpucache.security.acl import Permission
 from gpucache.server.connections.acceptor import OnAuthenticated
 from gpucache.server.connections.lane_workers import TURN_S, LaneWorkers, Turn
 from gpucache.server.requests.dispatch import Dispatcher, Peer
 from gpucache.server.segments.segment_memory import SegmentMemory
+from gpucache.server.segments.unpacking import Unpacker
 from gpucache.store.types import Lease
 from gpucache.transport.tcp.lane_io import Lane
 from gpucache.transport.tcp.payload import Receiver, Sender
@@ -138,7 +140,12 @@ class LaneServer:
         if lease.is_fill:
             payload = Receiver(memory, record_bytes, lane.incoming)
         else:
+            gather: Callable[[Spans, Spans], None] | None
             gather = self._memory.copy_by_gpu if on_gpu else None
+            if lease.is_unpacked:
+                is_packed = self._dispatcher.store.forms.is_packed(lease)[first : first + count]
+                unpacker = Unpacker(memory, is_packed, lease.block_bytes, gather or Spans.copy_to)
+                memory, gather = unpacker.raw, unpacker.gather
             answer = lane.outgoing.close_small(bytes([Answer.OK]))
             payload = Sender(memory, record_bytes, lane.outgoing, gather, before=answer)
         wait = trio.lowlevel.wait_readable if lease.is_fill else trio.lowlevel.wait_writable
@@ -153,7 +160,7 @@ class LaneServer:
             if payload.is_done:
                 return
             if isinstance(payload, Receiver):  # A client that runs out of time can commit these.
-                moved = payload.checked_bytes // lease.block_bytes
+                moved = payload.checked_bytes // lease.filled_bytes
                 self._dispatcher.store.note_moved(lease, first, moved)
             if lease.expired or lease.expires_at <= trio.current_time():
                 raise Fault(Cause.TIMEOUT, "a lease expired while its blocks were on a lane")

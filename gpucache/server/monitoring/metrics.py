@@ -97,6 +97,11 @@ def _server(report: Status) -> Iterator[Metric]:
     yield _gauge("epoch", "The newest epoch that it knows", "", [[member.epoch if member else 0]])
     yield _gauge("clients", "Clients connected or holding leases", "", [[report.holder_count]])
     yield _gauge("leases", "Pins and fills", "", [[report.leases]])
+    yield _gauge("packed_blocks", "Blocks in memory that are packed", "", [[report.packed_blocks]])
+    about_ratio = "The raw size of the blocks in memory over their stored size"
+    yield _gauge("packing_ratio", about_ratio, "", [[report.packing_ratio]])
+    about_damage = "Blocks that failed their checksums, and were dropped"
+    yield _counter("damaged_blocks", about_damage, "", [[report.damaged_blocks]])
 
 
 def _memory(report: Status) -> Iterator[Metric]:

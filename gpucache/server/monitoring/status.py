@@ -69,6 +69,15 @@ def describe_holders(store: MemoryStore, now: float) -> list[HolderStatus]:
     )
 
 
+def packing_ratio(keyspaces: list[Keyspace]) -> float:
+    """The size that their blocks in memory would have raw, over the size that they have."""
+    raw_bytes = sum(each.blocks * each.stored_bytes(False) for each in keyspaces)
+    saved_bytes = sum(
+        e.packed_blocks * (e.stored_bytes(False) - e.stored_bytes(True)) for e in keyspaces
+    )
+    return round(raw_bytes / (raw_bytes - saved_bytes), 3) if raw_bytes else 1.0
+
+
 def _describe_keyspace(keyspace: Keyspace, keyspaces: list[Keyspace]) -> ContractStatus:
     never_hit = keyspace.asked_blocks and not keyspace.found_blocks
     return ContractStatus(
@@ -79,6 +88,8 @@ def _describe_keyspace(keyspace: Keyspace, keyspaces: list[Keyspace]) -> Contrac
         asked_blocks=keyspace.asked_blocks,
         found_blocks=keyspace.found_blocks,
         nearest_stored=_nearest_stored(keyspace, keyspaces) if never_hit else msgspec.UNSET,
+        packed_blocks=keyspace.packed_blocks,
+        packing_ratio=packing_ratio([keyspace]),
     )
 
 

@@ -16,10 +16,12 @@ from gpucache.base.attributes import ATTRIBUTES, Attributes
 from gpucache.base.index import Names
 from gpucache.contract import KEY_BYTES, prefix_length, select_keys
 from gpucache.errors import Cause, Fault
+from gpucache.memory.checksums import Checksums
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.server.peers.bars import Bars
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import Keyspace, Lease, Placement
+from gpucache.transport.data_path import Grant
 
 MAX_BLOCKS = 1 << 16  # on their way at once
 INDEX_BYTES = MAX_BLOCKS * 256
@@ -50,6 +52,7 @@ class Landing:
     fetch: Fetch
     positions: Addresses  # among the fetch's keys
     lease: Lease
+    checksums: Checksums  # for each of `positions`
     count: int = 0  # how many of the piece's blocks are stored already or have room
     memory: Spans | None = None  # set once the room is there, for the lease's `positions`
 
@@ -137,18 +140,27 @@ class Fetches:
         for fetch in self._under_way:
             fetch.abandoned = True
 
-    def open(self, fetch: Fetch, positions: Addresses, now: float) -> Landing:
-        store, keyspace = self.store, fetch.keyspace
+    def open(self, fetch: Fetch, grant: Grant, piece: slice, now: float) -> Landing:
+        """The piece's blocks keep the form and the checksums that they have at their holder."""
+        store, keyspace, positions = self.store, fetch.keyspace, grant.positions[piece]
         if fetch.abandoned or not store.contents.is_current(keyspace):
             raise Fault(Cause.CANCELLED, "the blocks were flushed, or their epoch is over")
         holder = store.holders.connect(f"fetches/{keyspace.tenant}", keyspace.tenant)
         number, stamp = next(self._numbers), int(fetch.stamps[positions[0]])
         try:
-            lease = store.open(holder, number, keyspace.contract, now, is_fill=True, stamp=stamp)
+            lease = store.open(
+                holder,
+                number,
+                keyspace.contract,
+                now,
+                is_fill=True,
+                stamp=stamp,
+                is_packed=grant.is_packed,
+            )
         except Fault:
             store.disconnect(holder)
             raise
-        return Landing(fetch, positions, lease)
+        return Landing(fetch, positions, lease, grant.checks.checksums[piece])
 
     def reserve(self, landing: Landing, now: float, *, may_wait: bool) -> bool:
         """Returns whether the landing has all the room that it will get."""
@@ -173,6 +185,7 @@ class Fetches:
                 store.end_copy(lease, 0, moved)
                 attributes = fetch.attributes[landing.positions[lease.positions[:moved]]]
                 count = 0 if fetch.abandoned else self._count_unbarred(fetch, attributes)
+                store.forms.note_filled(lease, landing.checksums[lease.positions[:count]])
                 store.commit(lease.holder, lease.number, count, attributes, fetch.voided)
         except Fault as fault:
             fetch.cause = fetch.cause or fault.cause
@@ -180,7 +193,7 @@ class Fetches:
             store.release(lease.holder, lease.number)
             store.disconnect(lease.holder)
         self.fetched_blocks += moved
-        self.fetched_bytes += moved * lease.block_bytes
+        self.fetched_bytes += moved * lease.filled_bytes
         self.copied_blocks += lease.keyspace.blocks - before
         if moved == lease.held:
             self._forget(fetch, fetch.names[landing.positions[: landing.count]])

@@ -225,8 +225,8 @@ class _Landings:
             return max(1, min(self.sizer.size_bytes // size, share_blocks))
 
         def move_piece(first: int, count: int) -> int:
-            positions, moved = grant.positions[first : first + count], 0
-            landing = self._on_loop(lambda now: self.fetches.open(self.fetch, positions, now))
+            piece, moved = slice(first, first + count), 0
+            landing = self._on_loop(lambda now: self.fetches.open(self.fetch, grant, piece, now))
             try:
                 self._reserve(landing, deadline)
                 began_at = clock()
@@ -271,7 +271,7 @@ def _fill(landing: Landing, first: int, move: Stream) -> int:
     """Move the blocks that are not stored here yet, and return how many of them arrived."""
     if landing.memory is None:
         return 0
-    new, size, moved = landing.lease.positions, landing.lease.block_bytes, 0
+    new, size, moved = landing.lease.positions, landing.lease.filled_bytes, 0
     for run in np.split(new, np.flatnonzero(np.diff(new) != 1) + 1):
         count = move(
             first + int(run[0]), landing.memory.window(moved * size, (moved + len(run)) * size)

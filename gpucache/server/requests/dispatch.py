@@ -32,6 +32,7 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import MAX_RECORD_BYTES
 
 _LANE_KEY_BYTES = 32
+_FEATURES = (m.LIFETIMES, m.PACKING)
 _ACCOUNTS = {
     m.Purpose.GET: Account.SEARCHES,
     m.Purpose.PUT: Account.SEARCHES,
@@ -107,7 +108,7 @@ class Dispatcher:
         self._operations = Operations(store, self._ownership, cold, peers, controls)
         self._leasing = Leasing(store, security, self._ownership, cold, peers)
         self._lookups = Lookups(store, self._ownership, cold, peers)
-        self._invalidations = Invalidations(store, self._ownership, cold, peers)
+        self._invalidations = Invalidations(store, self._ownership, cold, peers, controls)
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
         if peers is not None:
@@ -177,6 +178,10 @@ class Dispatcher:
                 return self._lease(holder, request, admit, now)
             case m.Commit():
                 return self._commit(holder, request, admit, now)
+            case m.Recheck():
+                admit(Permission.READ)
+                self._check_generation(request.generation)
+                return self._invalidations.recheck(holder, request, now)
             case m.ReleaseCancel():
                 self.security.identify(peer.identity)
                 self._check_generation(request.generation)
@@ -234,7 +239,7 @@ class Dispatcher:
             retention_ms=int(self._replies.retention_s * 1000),
             shard=self._ownership.name,
             limits_fills=True,
-            features=[m.LOCATIONS, m.LIFETIMES] if self._peers else [m.LIFETIMES],
+            features=[m.LOCATIONS, *_FEATURES] if self._peers else [*_FEATURES],
         )
 
     def _member(self) -> Peers:
@@ -326,6 +331,10 @@ class Dispatcher:
             return reply
         lease = holder.leases.get(request.lease)
         attributes = m.unpack_records(request.attributes, ATTRIBUTES, request.count)
+        if lease is not None and request.count <= lease.held:
+            checksums = m.unpack_checksums(request.checksums, request.count)
+            skipped = m.unpack_bits(request.skipped, request.count) != 0
+            self.store.forms.note_filled(lease, checksums, skipped if request.skipped else None)
         count = self.store.commit(holder, *what, attributes)
         assert lease is not None
         reply = m.Counted(count, unkept=lease.unkept)

@@ -17,8 +17,10 @@ from gpucache.errors import Cause
 from gpucache.membership.snapshot import Snapshot
 from gpucache.security.acl import AclEntry
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.types import Holder, Lease, Selection
+from gpucache.store.types import Holder, Lease, Selection, Suspects
 from gpucache.transport.wire import messages as m
+
+OnVerdicts = Callable[[NDArray[np.bool_], float], None]  # takes which are damaged, and the time
 
 
 class SessionRegistry(Protocol):
@@ -45,6 +47,9 @@ class ServerControls(Protocol):
 
     def read_snapshot(self, text: bytes) -> Future[Snapshot]:
         """Starts to parse a snapshot and to build its owner table. Its end counts as progress."""
+
+    def find_damage(self, suspects: Suspects, then: OnVerdicts) -> None:
+        """Starts to read the blocks. It always calls `then` later, which counts as progress."""
 
 
 class WaitingGet(Protocol):

@@ -1,14 +1,21 @@
-"""Performs an admitted Invalidate or Erase, in every tier and member. No I/O. Trio thread."""
+"""Performs an admitted Invalidate, Erase or Recheck, everywhere. No I/O. Trio thread."""
 
 from collections.abc import Callable
 
-from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucache.cold.catalog import TombstoneRecord
+from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length, select_keys
 from gpucache.errors import Cause
-from gpucache.server.requests.interfaces import ColdBlocks, Peers
+from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply, when_durable
 from gpucache.store.memory_store import MemoryStore
+from gpucache.store.types import Holder
 from gpucache.transport.wire import messages as m
+
+_DAMAGE_BAR_MS = 2000  # For this long, no member fetches a block that was found damaged.
 
 
 class Invalidations:
@@ -19,8 +26,14 @@ class Invalidations:
     """
 
     def __init__(
-        self, store: MemoryStore, ownership: Ownership, cold: ColdBlocks | None, peers: Peers | None
+        self,
+        store: MemoryStore,
+        ownership: Ownership,
+        cold: ColdBlocks | None,
+        peers: Peers | None,
+        controls: ServerControls,
     ) -> None:
+        self._controls = controls
         self._store = store
         self._ownership = ownership
         self._cold = cold
@@ -40,14 +53,9 @@ class Invalidations:
         owned = prefix_length(self._ownership.owns(keys))
         confirmed = m.Counted(owned, Cause.NOT_OWNER if owned * KEY_BYTES < len(keys) else limited)
         keys = keys[: prefix_length(self._ownership.holds(keys)) * KEY_BYTES]
-        self._store.invalidate(tenant, contract, keys)
+        tombstone, forwarded = self._remove(tenant, contract, keys, request.wait_ms, now)
         if not keys or not (self._cold or self._peers):
             return remember(confirmed)
-        tombstone = self._cold.invalidate(tenant, contract, keys) if self._cold else None
-        forwarded = None
-        if self._peers is not None:
-            name = tombstone.name if tombstone else ""
-            forwarded = self._peers.invalidate(tenant, contract, keys, name, request.wait_ms, now)
         # This is for a repeat that comes early.
         remember(m.Counted(0, Cause.COLD if self._cold else Cause.TIMEOUT))
 
@@ -72,3 +80,36 @@ class Invalidations:
             return m.Counted(count)
         tombstone, unconfirmed = self._cold.erase(tenant, request), m.Counted(count, Cause.COLD)
         return when_durable(tombstone, request.wait_ms, now, lambda: m.Counted(count), unconfirmed)
+
+    def recheck(self, holder: Holder, request: m.Recheck, now: float) -> m.Reply | PendingReply:
+        """Invalidates the blocks that this server finds damaged too, so it trusts no reader.
+
+        Their copies go as well, since the cold tier or a member may have the same damage.
+        """
+        blocks = m.unpack_numbers(request.blocks)
+        suspects = self._store.forms.begin_recheck(holder, request.lease, blocks)
+        keyspace, reply = suspects.pin.keyspace, None
+
+        def conclude(is_damaged: NDArray[np.bool_], now: float) -> None:
+            nonlocal reply
+            keys = select_keys(suspects.keys, is_damaged)
+            self._remove(keyspace.tenant, keyspace.contract, keys, _DAMAGE_BAR_MS, now)
+            self._store.end_copy(suspects.pin, 0, 0)
+            reply = m.Counted(len(keys) // KEY_BYTES)
+
+        def attempt(now: float, may_wait: bool) -> m.Counted | None:
+            return reply or (None if may_wait else m.Counted(0, Cause.TIMEOUT))
+
+        self._controls.find_damage(suspects, conclude)
+        return PendingReply(now + request.wait_ms / 1000, attempt)
+
+    def _remove(
+        self, tenant: str, contract: EngineBlockContract, keys: bytes, wait_ms: int, now: float
+    ) -> tuple[TombstoneRecord | None, Callable[[float], m.Counted | None] | None]:
+        """Returns the tombstone, and the outcome of telling the other members."""
+        self._store.invalidate(tenant, contract, keys)
+        tombstone = self._cold.invalidate(tenant, contract, keys) if keys and self._cold else None
+        if not keys or self._peers is None:
+            return tombstone, None
+        name = tombstone.name if tombstone else ""
+        return tombstone, self._peers.invalidate(tenant, contract, keys, name, wait_ms, now)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
+from gpucache.base import packing
 from gpucache.base.attributes import MAX_TTL_S, PUT_TERMS, PutTerms
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
@@ -119,6 +120,7 @@ class Leasing:
     ) -> Lease:
         try:
             self._ownership.check_epoch(request.epoch)
+            is_packed = isinstance(request, m.ReservePut) and _is_packed(request, contract)
             return self._store.open(
                 holder,
                 request.lease,
@@ -128,6 +130,7 @@ class Leasing:
                 shared=request.shared,
                 follows=request.follows,
                 for_tenant=request.tenant if isinstance(request, m.Fetch) else "",
+                is_packed=is_packed,
             )
         except Fault:
             self._security.refund(holder.tenant, len(keys) // KEY_BYTES * contract.block_bytes)
@@ -172,7 +175,17 @@ class Leasing:
         self, lease: Lease, keys: bytes, request: m.Get, limited: Cause | None, short: Cause | None
     ) -> m.Granted:
         all_hit = lease.held * KEY_BYTES == len(keys)
+        forms = self._store.forms
+        if request.packing < packing.VERSION:
+            forms.serve_raw(lease)
         reply = self._granted(lease, keys, lease.held, limited if all_hit else short)
+        if not lease.is_unpacked:
+            is_packed, checksums = forms.is_packed(lease), forms.checksums(lease)
+            reply = msgspec.structs.replace(
+                reply,
+                checksums=checksums.tobytes() if checksums.any() else b"",
+                packed=m.pack_bits(is_packed) if is_packed.any() else b"",
+            )
         if request.is_copy and (attributes := self._store.attributes(lease)) is not None:
             return msgspec.structs.replace(reply, attributes=attributes.tobytes())
         return reply
@@ -185,6 +198,15 @@ class Leasing:
         arrays = (lease.positions, placed.segments, placed.offsets)
         positions, segments, offsets = map(m.pack_numbers, arrays)
         return m.Granted(count, positions, segments, offsets, cause, unkept=lease.unkept)
+
+
+def _is_packed(request: m.ReservePut, contract: EngineBlockContract) -> bool:
+    if request.packing and not (
+        request.packing == packing.VERSION and packing.shrinks(contract.block_bytes)
+    ):
+        why = f"blocks of {contract.block_bytes} bytes have no packed form {request.packing}"
+        raise Fault(Cause.INVALID, why)
+    return bool(request.packing)
 
 
 def _terms_of(request: m.ReservePut) -> PutTerms | None:

@@ -130,10 +130,20 @@ class Lease:
     copies: int = 0  # the server's own copies that are under way
     is_peers: bool = False  # It is a pin from which another member copies.
     only_plain: bool = False  # That member would lose a block's attributes.
+    is_packed: bool = False  # the form of a fill's blocks
+    skipped: Rows = field(default_factory=lambda: NO_ROWS)  # positions that need the other form
+    is_unpacked: bool = False  # The server unpacks a pin's blocks for its holder.
+    was_rechecked: bool = False
 
     @property
     def block_bytes(self) -> int:
+        """The size of a raw block, by which credits and rates count a block of either form."""
         return self.keyspace.contract.block_bytes
+
+    @property
+    def filled_bytes(self) -> int:
+        """The size of each of a fill's blocks."""
+        return self.keyspace.stored_bytes(self.is_packed)
 
     @property
     def held(self) -> int:
@@ -144,6 +154,10 @@ class Lease:
     def keys(self) -> bytes:
         """The keys that a fill covers, with those that were stored already."""
         return keys_of(self.names)
+
+    def stored_keys(self, count: int) -> bytes:
+        """The first `count` of a fill's keys, without those that it skipped."""
+        return keys_of(np.delete(self.names[:count], self.skipped[self.skipped < count]))
 
     @property
     def active(self) -> bool:

@@ -36,6 +36,8 @@ class BlockChecker:
         blocks = []
         for key in keys:
             stamp = hashlib.shake_128(b"%d" % len(self._written)).digest(_STAMP_BYTES)
+            if stamp[0] % 4:  # As bfloat16, its values have close exponents, so it can be packed.
+                stamp = bytes(e & 0x83 | 0x3C if at % 2 else e for at, e in enumerate(stamp))
             self._written[stamp] = (tenant, encode(contract), key)
             blocks.append(bytearray(stamp * (BLOCK_BYTES // _STAMP_BYTES)))
         return blocks
@@ -144,6 +146,13 @@ class HitChecker:
         else:
             fill = self._fills[lease.holder.name, lease.number]
             new = {fill.names[i] for i in fill.positions[:count]} - fill.voided
+        new -= set(
+            names_of(
+                lease.keyspace.tenant,
+                encode(lease.keyspace.contract),
+                select_keys(lease.keys, lease.skipped),
+            )
+        )
         for names in (self._committed, *self._at_start.values()):
             names |= new
 

@@ -78,7 +78,7 @@ class FleetChecker:
         for store in (shard.store for shard in fleet):
             for keyspace, all_keys in store.contents.scan(0, store.blocks.slots.rows_used)[0]:
                 if keyspace.tenant == tenant:
-                    here, attributes = store.contents.attributes(keyspace, all_keys)
+                    here, attributes, *_ = store.contents.describe(keyspace, all_keys)
                     keys = select_keys(all_keys, here & (attributes["expires_ms"] == 0))
                     starts = range(0, len(keys), KEY_BYTES)
                     held[keyspace.contract] += [keys[at : at + KEY_BYTES] for at in starts]

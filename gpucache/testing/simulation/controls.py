@@ -2,8 +2,12 @@
 
 from concurrent.futures import Future
 
+import numpy as np
+
 from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text
+from gpucache.server.requests.interfaces import OnVerdicts
+from gpucache.store.types import Suspects
 from gpucache.transport.wire import messages as m
 
 
@@ -18,6 +22,10 @@ class NoControls:
 
     def revoke(self, revocations: bytes) -> None:
         pass
+
+    def find_damage(self, suspects: Suspects, then: OnVerdicts) -> None:
+        """It has no blocks' bytes either, so none is damaged."""
+        then(np.zeros(len(suspects.crcs), np.bool_), 0.0)
 
     def read_snapshot(self, text: bytes) -> Future[Snapshot]:
         snapshot: Future[Snapshot] = Future()

@@ -14,7 +14,8 @@ from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.local import LocalServer
-from gpucache.routing.plan import Call
+from gpucache.routing.overflows import Overflows
+from gpucache.routing.plan import Call, Coding
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.routing.terms import Terms
@@ -75,6 +76,8 @@ class Engine:
         )
         self.has_outsider = beside == LOCAL
         network.is_released = beside is None and rng.random() < 0.4
+        world.has_released_client |= network.is_released
+        self._packs = world.packs and rng.random() < 0.8
         self._ledger_size = rng.choice((0, 1, 16))
         ledger = Ledger(TIMEOUT_S, self._ledger_size) if self._ledger_size else None
         sends = SendChecker(world, retries=ledger is not None, reads_through=self.has_outsider)
@@ -168,6 +171,9 @@ class Engine:
         world.require(stats.epoch == len(world.published), "a client never learnt the last epoch")
 
     def close(self) -> None:
+        stats = self._client.stats
+        names = ("packed_blocks", "overflowed_blocks", "damaged_blocks")
+        self._world.counts.update({name: n for name in names if (n := getattr(stats, name))})
         self._client.close()
 
     def _put(
@@ -176,21 +182,22 @@ class Engine:
         blocks = self._blocks.new_blocks(self._tenant, contract, keys)
         stamps = [stamp_of(block) for block in blocks]
         self._lifetimes.will_put(stamps, terms)
+        cache = self._client.cache(contract, packed=self._packs)
         if self._world.happens("cancel"):
             count = self._cancelled(contract, keys, blocks, is_fill=True, terms=terms)
         elif terms:
             label, ttl_s = terms.label or None, terms.ttl_ms / 1000 or None
-            cache = self._client.cache(contract)
             count = cache.put(keys, blocks, label=label, ttl_s=ttl_s, keep=terms.keep)
         else:
-            count = self._client.cache(contract).put(keys, blocks)
+            count = cache.put(keys, blocks)
         self._lifetimes.put_returned(stamps, count)
         self._fleet.put_returned(stamps, count)
         self._blocks.returned(blocks)
         return count
 
     def _get(self, contract: EngineBlockContract, keys: list[bytes]) -> int:
-        cache, buffers = self._client.cache(contract), [bytearray(BLOCK_BYTES) for _ in keys]
+        cache = self._client.cache(contract, packed=self._packs)
+        buffers = [bytearray(BLOCK_BYTES) for _ in keys]
         began = self._world.clock.time_s
         got: list[bytearray] | list[memoryview]
         if self._world.happens("cancel"):
@@ -250,8 +257,9 @@ class Engine:
                 self._blocks.returned(buffers)
 
         clock.after(self._world.rng.uniform(0, 0.015), cancel)
-        call = Call(contract, is_fill, HostMemory(held.spans, self._shards.pool), deadline)
-        call.terms = terms
+        memory = HostMemory(held.spans, self._shards.pool, self._shards.recorder.fault)
+        coding = Coding(verifies=True, overflows=Overflows() if self._packs else None)
+        call = Call(contract, is_fill, memory, deadline, terms=terms, coding=coding)
         call.is_provisional = self._world.rng.random() < 0.5
         with contextlib.closing(self._shards.transfer(call, pack_keys(keys))) as transfer:
             transfer.ask_early()

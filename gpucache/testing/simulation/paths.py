@@ -12,16 +12,13 @@ from numpy.typing import NDArray
 from gpucache.base.deadline import Deadline
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import Spans
+from gpucache.server.segments.unpacking import Unpacker
 from gpucache.store.types import Holder, Lease, SegmentId
 from gpucache.testing.simulation.connection import Connection
 from gpucache.testing.simulation.shard import SimulatedShard
 from gpucache.testing.simulation.world import TIMEOUT_S
 from gpucache.transport.data_path import Copy, Grant, Memory, Places, Unmappable
 from gpucache.transport.stats import StatsRecorder
-
-
-def _spans(array: NDArray[np.uint8]) -> Spans:
-    return Spans.at(array.ctypes.data, array.size)
 
 
 class SimulatedLanes:
@@ -60,9 +57,9 @@ class SimulatedLanes:
             if self.closing:
                 raise Fault(Cause.UNREACHABLE, "the lanes are closed")
             if grant.is_fill:
-                memory.copy_to(_spans(wire))
+                memory.copy_to(Spans.of_array(wire))
             self._under_way.append(arrived)
-            self._later(lambda: self._begin(grant, first, wire, arrived))
+            self._later(lambda: self._begin(grant, grant.first + first, wire, arrived))
             deadline.wait(arrived)
         except Fault as fault:
             self._recorder.fault(fault)
@@ -70,7 +67,8 @@ class SimulatedLanes:
         finally:
             # A real lane also writes to the buffer before it finds that a read has failed.
             if not grant.is_fill:
-                _spans(wire).copy_to(memory)
+                Spans.of_array(wire).copy_to(memory)
+        grant.checks.note_bytes(first, memory, grant.block_bytes)
         return memory.size_bytes // grant.block_bytes
 
     def close(self) -> None:
@@ -101,25 +99,33 @@ class SimulatedLanes:
         except Fault:
             _conclude(arrived, Cause.LEASE_LOST)
             return
-        addresses = shard.addresses(lease.rows[first : first + count])
-        shard.touched[arrived] = addresses.tolist()
-        slots = Spans.of(addresses, grant.block_bytes)
+        shard.touched[arrived] = shard.addresses(lease.rows[first : first + count]).tolist()
         world = self._world
         stall_s = world.rng.uniform(0, 2 * TIMEOUT_S) if world.happens("lane_stall") else 0
         world.clock.after(
-            world.latency_s() + stall_s, lambda: self._end(lease, first, slots, wire, arrived)
+            world.latency_s() + stall_s, lambda: self._end(lease, first, count, wire, arrived)
         )
 
     def _end(
-        self, lease: Lease, first: int, slots: Spans, wire: NDArray[np.uint8], arrived: Future[None]
+        self, lease: Lease, first: int, count: int, wire: NDArray[np.uint8], arrived: Future[None]
     ) -> None:
         shard = self._shard
         is_cut = not shard.up or self._world.happens("lane_cut")
         size = wire.size // 2 + 1 if is_cut else wire.size
-        source, target = (_spans(wire), slots) if lease.is_fill else (slots, _spans(wire))
-        source.window(0, size).copy_to(target.window(0, size))
+        slots, carried = (
+            shard.spans(shard.store.placement(lease, first, count)),
+            Spans.of_array(wire[:size]),
+        )
+        if lease.is_fill:
+            carried.copy_to(slots.window(0, size))
+        elif lease.is_unpacked:
+            is_packed = shard.store.forms.is_packed(lease)[first : first + count]
+            unpacker = Unpacker(slots, is_packed, lease.block_bytes, Spans.copy_to)
+            unpacker.gather(unpacker.raw.window(0, size), carried)
+        else:
+            slots.window(0, size).copy_to(carried)
         del shard.touched[arrived]
-        shard.store.end_copy(lease, first, 0 if is_cut else size // lease.block_bytes)
+        shard.store.end_copy(lease, first, 0 if is_cut else count)
         self._later(lambda: _conclude(arrived, Cause.UNREACHABLE if is_cut else None))
 
 

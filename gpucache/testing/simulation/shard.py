@@ -13,6 +13,7 @@ from gpucache.base.index import Rows
 from gpucache.base.threads import ThreadPool
 from gpucache.contract import EngineBlockContract
 from gpucache.membership.snapshot import Snapshot
+from gpucache.memory.checksums import read_crcs
 from gpucache.memory.spans import Addresses, Spans
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.security.acl import AclEntry, Permission, TenantLimits
@@ -21,6 +22,7 @@ from gpucache.server.access.sessions import Sessions
 from gpucache.server.peers.links import Links, Loop
 from gpucache.server.peers.member import Member
 from gpucache.server.requests.dispatch import Dispatcher, Peer
+from gpucache.server.requests.interfaces import OnVerdicts
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.memory_store import MemoryStore
@@ -33,6 +35,7 @@ from gpucache.store.types import (
     Move,
     Placement,
     SegmentId,
+    Suspects,
     TierSize,
 )
 from gpucache.testing.simulation.controls import NoControls
@@ -105,6 +108,14 @@ class _WatchedStore(MemoryStore):
             listener(tenant, contract, keys)
 
 
+class _Controls(NoControls):
+    def __init__(self, shard: "SimulatedShard") -> None:
+        self._shard = shard
+
+    def find_damage(self, suspects: Suspects, then: OnVerdicts) -> None:
+        self._shard.find_damage(suspects, then)
+
+
 class SimulatedShard:
     """A shard from its start until its crash, with NumPy arrays for its segments.
 
@@ -157,7 +168,7 @@ class SimulatedShard:
             self.store,
             security,
             Sessions(self.store, security),
-            NoControls(),
+            _Controls(self),
             b"",
             seal_lanes=True,
             ownership=self.ownership,
@@ -225,7 +236,7 @@ class SimulatedShard:
             links,
             self.security,
             capacity=8 if self.has_small_table else 256,
-            spans=self._spans,
+            spans=self.spans,
             wake=lambda: self._step_by(clock.time_s),
             on_progress=self._progressed,
         )
@@ -249,12 +260,36 @@ class SimulatedShard:
         slots = self.store.blocks.slots
         return self.locate(slots.segment[rows], slots.offset[rows])
 
-    def _spans(self, placement: Placement) -> Spans:
+    def spans(self, placement: Placement) -> Spans:
         return Spans.of(self.locate(placement.segments, placement.offsets), placement.block_bytes)
 
     def locate(self, segments: Addresses, offsets: Addresses) -> Addresses:
         bases = [self.memory[each].ctypes.data for each in segments.tolist()]
         return np.array(bases, np.int64) + offsets
+
+    def flip_a_bit(self) -> None:
+        """Damage a stored block. A released client would not notice that in a packed one."""
+        slots, rng = self.store.blocks.slots, self.world.rng
+        is_noticed = ~slots.is_packed | (not self.world.has_released_client)
+        if len(rows := np.flatnonzero((slots.keyspace != 0) & is_noticed)):
+            row = rng.choice(rows.tolist())
+            at = slots.offset[row] + rng.randrange(
+                self.store.blocks.stored_bytes(rows[rows == row])[0]
+            )
+            self.memory[slots.segment[row]][at] ^= 1 << rng.randrange(8)
+
+    def find_damage(self, suspects: Suspects, then: OnVerdicts) -> None:
+        clock, placement = self.world.clock, suspects.placement
+
+        def read() -> None:
+            del self.touched[then]
+            if self.up:
+                crcs = read_crcs(self.spans(placement), placement.sizes, Spans.copy_to)
+                then(crcs != suspects.crcs, clock.time_s)
+                self._progressed()
+
+        self.touched[then] = self.locate(placement.segments, placement.offsets).tolist()
+        clock.after(self.world.rng.uniform(0, 0.03), read)
 
     def crash(self) -> None:
         self.up = False
@@ -295,7 +330,7 @@ class SimulatedShard:
 
     def _move(self, move: Move) -> None:
         if self.up:
-            self._spans(move.source).copy_to(self._spans(move.target))
+            self.spans(move.source).copy_to(self.spans(move.target))
             del self.touched[move]
             self.store.moves.finish(move, self.world.clock.time_s, copied=True)
             self.world.note("compaction")

@@ -25,6 +25,7 @@ TROUBLES = {
     "slow_directory": 0.5,
     "operator_dies": 0.1,
     "partition": 0.2,
+    "bit_flip": 0.15,
 }
 
 
@@ -50,6 +51,8 @@ class World:
         self.members: set[str] = set()  # the shards that start with a member certificate
         self.cuts: dict[frozenset[str], float] = {}  # until when two hosts cannot reach each other
         self.slow_links: dict[frozenset[str], float] = {}  # added to each message between two hosts
+        self.packs = self.rng.random() < 0.3  # whether engines save some blocks packed
+        self.has_released_client = False
         # Each run leaves some troubles out, so that its calls get far enough to meet the others.
         self._rates = {name: rate * self.rng.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()}
 

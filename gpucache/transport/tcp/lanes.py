@@ -122,7 +122,12 @@ class Lanes:
                 good, fault = self._move_part(grant, first + start, spans, part, due, is_background)
                 if fault:
                     faults.append(fault)
-                return good
+            if good:
+                # A thread that gave the GIL up for each block would wait for a busy engine.
+                keeps_gil = is_background or self._pool.sizer.is_waiting
+                moved = spans.window(0, good * size)
+                grant.checks.note_bytes(first + start, moved, size, keeps_gil=keeps_gil)
+            return good
 
         def part_size() -> int:
             return _part_blocks(grant, pace.part_bytes, self._count)
@@ -175,7 +180,9 @@ class Lanes:
                 record_bytes = max(1, part.pace.record_bytes // size) * size
                 record_bytes = min(record_bytes, self._max_record_bytes)
                 op = Op.WRITE if grant.is_fill else Op.READ
-                request = records.REQUEST.pack(op, grant.number, first, count, record_bytes)
+                request = records.REQUEST.pack(
+                    op, grant.number, grant.first + first, count, record_bytes
+                )
                 lane.send_small(request, deadline.left_s)
                 if grant.is_fill:
                     payload = Sender(spans, record_bytes, lane.outgoing)

@@ -49,6 +49,11 @@ class StepSizer:
         steps = max(1, int(self._wait_s * _STEP_BYTES_PER_S_WAITED / self._least_bytes))
         return min(steps * self._least_bytes, self.most_bytes)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the lanes have lately waited for the GIL."""
+        return self.step_bytes > self._least_bytes
+
     def timed(self, compute: Callable[[ByteViews, memoryview], None], *buffers: Any) -> None:
         """Call `compute`, and count the time that this thread spends off the CPU as a wait."""
         began = time.perf_counter() - time.thread_time()

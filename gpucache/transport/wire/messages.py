@@ -24,7 +24,9 @@ MAX_ANNOUNCED_PACKS = 1024
 FLUSH_BAR_S = 10  # For this long after a flush, a member fetches none of its blocks.
 LOCATIONS = "locations"  # the feature of a member: it holds any key, and speaks to its peers
 LIFETIMES = "lifetimes"  # the feature of a server that labels, keeps, expires and erases blocks
+PACKING = "packing"  # the feature of a server that stores packed blocks, and checksums
 MAX_BAR_MS = 60_000
+MAX_RECHECKED = 64  # blocks of one pin
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -33,6 +35,7 @@ Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
 Numbers = Annotated[bytes, Meta(max_length=MAX_KEYS * 8)]
 PackedTerms = Annotated[bytes, Meta(max_length=MAX_KEYS * PUT_TERMS.itemsize)]
 PackedAttributes = Annotated[bytes, Meta(max_length=MAX_KEYS * ATTRIBUTES.itemsize)]
+PackedChecksums = Annotated[bytes, Meta(max_length=MAX_KEYS * 4)]
 Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 
 
@@ -94,6 +97,7 @@ class Get(Message, frozen=True):
     held: bool = False  # A member fetches nothing from its peers for it.
     in_parts: bool = False  # A member may grant what it has fetched so far, and say `more`.
     is_copy: bool = False  # The blocks will be stored elsewhere, with their attributes.
+    packing: Number = 0  # the newest version that the client unpacks; with 0, the server does
 
 
 class ReservePut(Message, frozen=True):
@@ -109,6 +113,7 @@ class ReservePut(Message, frozen=True):
     most_blocks: Number = 0  # If not 0, the keys end before a missing one past this many.
     terms: PackedTerms = b""  # for each key, or empty if the put has none
     is_copy: bool = False  # It has no terms, and its commit gives the blocks' attributes.
+    packing: Number = 0  # the version in which its blocks are packed, or 0 if they are raw
 
 
 class Commit(Message, frozen=True):
@@ -120,6 +125,17 @@ class Commit(Message, frozen=True):
     mutation: Number = 0  # If not 0, a repeat with this number gets the first one's reply.
     wait_ms: Wait = 0  # for the keys' owners to hear of the blocks
     attributes: PackedAttributes = b""  # for each of a copy's blocks, or empty if none has any
+    checksums: PackedChecksums = b""  # for each block, or empty if none has one
+    skipped: Numbers = b""  # one bit for each block that does not fit this form; or empty
+
+
+class Recheck(Message, frozen=True):
+    """Says that some of a pin's blocks failed their checksums. The server drops those that do."""
+
+    generation: Token
+    lease: Number
+    blocks: Annotated[bytes, Meta(min_length=8, max_length=MAX_RECHECKED * 8)]
+    wait_ms: Wait = 0
 
 
 class ReleaseCancel(Message, frozen=True):
@@ -279,7 +295,7 @@ class Publish(Message, frozen=True):
 
 Operation = Status | Drain | Suspend | Resume | CutOff | Revoke | Flush | Fence | Publish
 Request = (
-    (Hello | Lookup | Get | ReservePut | Commit | ReleaseCancel | Invalidate | Erase)
+    (Hello | Lookup | Get | ReservePut | Commit | Recheck | ReleaseCancel | Invalidate | Erase)
     | (Locate | Register | Fetch | Announce | Forget)
     | (ReadSnapshot | Sample | OpenLane | Attach | Operation)
 )
@@ -339,10 +355,12 @@ class Granted(Message, frozen=True):
     more: bool = False  # The blocks after these are being fetched, so ask again for the rest.
     attributes: PackedAttributes = b""  # for each block of a copy's pin, or empty if none has any
     unkept: Number = 0  # how many stored blocks did not fit the tenant's kept share
+    checksums: PackedChecksums = b""  # for each block of a pin, or empty if none has one
+    packed: Numbers = b""  # one bit for each block of a pin; empty if all are raw
 
 
 class Counted(Message, frozen=True):
-    """Answers `Commit`, `ReleaseCancel`, `Invalidate` and `Erase`."""
+    """Answers `Commit`, `Recheck`, `ReleaseCancel`, `Invalidate` and `Erase`."""
 
     count: Number
     cause: Cause | None = None
@@ -521,6 +539,13 @@ def unpack_numbers(packed: bytes) -> NDArray[np.int64]:
     if len(packed) % 8:
         raise Fault(Cause.CORRUPT, "a packed array of numbers is cut short")
     return np.frombuffer(packed, "<i8")
+
+
+def unpack_checksums(packed: bytes, count: int) -> NDArray[np.uint32]:
+    """A new array, which has 0 for each block that has no checksum."""
+    if packed and len(packed) != 4 * count:
+        raise Fault(Cause.CORRUPT, f"{len(packed)} bytes are not {count} checksums")
+    return np.frombuffer(bytearray(packed or 4 * count), "<u4")
 
 
 def unpack_records(packed: bytes, kind: np.dtype[np.void], count: int) -> NDArray[np.void] | None:

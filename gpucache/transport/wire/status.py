@@ -117,6 +117,8 @@ class ContractStatus(Struct, frozen=True):
     asked_blocks: int
     found_blocks: int
     nearest_stored: list[Difference] | UnsetType | None = UNSET
+    packed_blocks: int = 0
+    packing_ratio: float = 1.0
 
 
 class HolderStatus(Struct, frozen=True):
@@ -229,6 +231,9 @@ class Status(Struct, frozen=True):
     flushed_blocks: int | UnsetType = UNSET
     peers: PeerStatus | None = None
     compacted_blocks: int = 0
+    damaged_blocks: int = 0
+    packed_blocks: int = 0
+    packing_ratio: float = 1.0
 
 
 # Both directions use the json module: a path may hold a lone surrogate, which msgspec refuses.

@@ -26,6 +26,7 @@ _BURST_S = 0.12
 _WATCH_EVERY_S = 0.5
 _TRAFFIC = (
     "payload_bytes_sent", "payload_bytes_received", "shared_bytes_written", "shared_bytes_read",
+    "packed_blocks", "overflowed_blocks", "damaged_blocks",
 )  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from gpucache.security import credentials
 
 P = TypeVar("P", bound=Process)
 _BURST_LEAD_S = 0.05
+_FLIP_ROUNDS = 2
 _SLOW_BYTES_PER_S = 1 << 20
 _CERTIFICATES_LOCK = threading.Lock()  # A renewal and a rotation must not overlap.
 
@@ -51,6 +52,14 @@ class Injector:
     def stop_shard(self) -> None:
         with self._busy_shard(self._rig.shards) as shard, shard.stopped():
             self._hold()
+
+    def flip_bits(self) -> None:
+        """Damages a shard's segments, under blocks that are stored and blocks that are moving."""
+        with self._busy_shard(self._rig.shards) as shard:
+            for _ in range(_FLIP_ROUNDS):
+                shard.flip_bits(self._rng)
+                self._start_burst()
+                time.sleep(self._duration_s / _FLIP_ROUNDS)
 
     def cut_connections(self) -> None:
         with self._busy_shard(self._rig.shards) as shard:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import random
 import re
 import select
 import signal
@@ -116,6 +117,19 @@ class Process:
                 if "memfd:gpucache" in os.readlink(fd):
                     inodes.add(fd.stat().st_ino)
         return inodes
+
+    def flip_bits(self, rng: random.Random) -> None:
+        """Flips one bit in each segment that the process has open."""
+        for fd in self._proc("fd").iterdir():
+            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+                if "memfd:gpucache" not in os.readlink(fd):
+                    continue
+                stack.callback(os.close, own := os.open(fd, os.O_RDWR | os.O_NONBLOCK))
+                # The number may have passed to another file since it was looked at.
+                is_segment = "memfd:gpucache" in os.readlink(f"/proc/self/fd/{own}")
+                if is_segment and (size_bytes := os.fstat(own).st_size):
+                    (byte,) = os.pread(own, 1, at := rng.randrange(size_bytes))
+                    os.pwrite(own, bytes([byte ^ 1 << rng.randrange(8)]), at)
 
     def require_alive(self) -> None:
         if self._child is None or self._child.poll() is not None:

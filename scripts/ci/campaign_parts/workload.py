@@ -46,6 +46,8 @@ def block_of(tenant: str, key: bytes, size_bytes: int) -> Bytes:
     word = int.from_bytes(hashlib.sha256(tenant.encode() + key).digest()[:8])
     start = word % (len(_NOISE) // 2)
     words: NDArray[np.uint64] = _NOISE[start : start + size_bytes // 8] ^ np.uint64(word)
+    if word % 8:  # As bfloat16, these have close exponents, so the block can be packed.
+        words = words & np.uint64(0x83FF_83FF_83FF_83FF) | np.uint64(0x3C00_3C00_3C00_3C00)
     return words.view(np.uint8)
 
 
@@ -72,7 +74,7 @@ class Workload:
             model="campaign", revision="1", dtype="uint8", layers=_LAYERS, kv_heads=1, head_dim=1,
             block_tokens=1, layer_bytes=[shape.block_bytes // _LAYERS] * _LAYERS,
         )  # fmt: skip
-        self._cache = client.cache(self._contract)
+        self._cache = client.cache(self._contract, packed=rng.random() < 0.5)
         self._buffers = np.full((shape.chain_blocks, shape.block_bytes), _POISON, np.uint8)
         half_bytes = shape.block_bytes // _LAYERS // 2
         self._kv = np.full((_LAYERS, 2, shape.chain_blocks + 1, half_bytes), _POISON, np.uint8)

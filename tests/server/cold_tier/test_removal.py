@@ -148,15 +148,15 @@ def test_the_repair_of_an_old_tombstone_spares_the_packs_that_it_cannot_apply_to
 
 def test_a_store_at_its_limit_holds_only_blocks_that_can_hit(directory):
     chains, first = (
-        [chain(CONTRACT, 100, n) for n in range(4)],
+        [chain(CONTRACT, 150, n) for n in range(3)],
         directory.start("1MiB", size="1MiB"),
     )
     for number, keys in enumerate(chains, 1):
         put(first.connect(), keys)
-        first.until(lambda cold, count=100 * number: cold["written_blocks"] == count)
+        first.until(lambda cold, count=150 * number: cold["written_blocks"] == count)
     first.until(lambda cold: cold["stored_bytes"] < 0.9 * (1 << 20))
     first.stop()
     cache = directory.start(size="1MiB").connect().cache(CONTRACT)
     held = [sum(cache.contains(keys)) for keys in chains]
     assert held == [cache.lookup(keys) for keys in chains]
-    assert sum(held) % 100 > 0
+    assert sum(held) % 150 > 0

@@ -73,7 +73,9 @@ class ConnectorWorker:
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
         self.config = config
         self._kv_cache_config = kv_cache_config
-        self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
+        options = config.kv_transfer_config.kv_connector_extra_config
+        self._client = connect_with(options)
+        self._packs: bool = options.get("packed", False)
         self._is_first_replica = config.parallel_config.rank % kv_cache_config.kv_tp_replicas == 0
         self._layers: dict[int, tuple[EngineBlockContract, list[torch.Tensor]]] = {}  # by group
         self._released_contracts: dict[int, EngineBlockContract] = {}
@@ -122,8 +124,8 @@ class ConnectorWorker:
             contracts = {False: contract, True: self._released_contracts.get(group)}
             for is_released, each in contracts.items():
                 if each and (group, is_released) not in self._pages:
-                    pages = self._client.cache(each).register(layers, page_axis=0)
-                    self._pages[group, is_released] = pages
+                    cache = self._client.cache(each, packed=self._packs)
+                    self._pages[group, is_released] = cache.register(layers, page_axis=0)
 
     def close_pages(self) -> None:
         """When this returns, nothing touches the engine's memory."""

@@ -1,0 +1,169 @@
+"""Packed blocks beside raw ones, in buffers and in pages, and in every tier."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+
+import gpucache
+from gpucache.cold.format import Kind
+from gpucache.routing import overflows
+from gpucache.transport.wire import messages as m
+from tests.cli.commands import command, output
+from tests.support.blocks import chain, contract_of, kv_for
+from tests.support.machines import raw
+from tests.support.servers import eventually, status
+from tests.support.wire import Wire, refusal
+
+MIB = 1 << 20
+LARGE, SMALL, ODD = contract_of(2 * MIB), contract_of(16 << 10), contract_of(300_001)
+PAGED = contract_of(layers=4, layer_bytes=[24 << 10] * 4)
+WILD = (0, 3, 4, 11)
+
+
+def forms(server, contract, keys):
+    found = ""
+    with Wire(server) as wire:
+        while (granted := wire.pin(contract, keys[len(found) :], held=True, packing=1)).count:
+            found += "".join("rp"[each] for each in m.unpack_bits(granted.packed, granted.count))
+            wire.release()
+    return found
+
+
+@pytest.mark.parametrize("contract", [LARGE, ODD])
+def test_a_chain_of_both_forms_comes_back_to_any_cache(start_server, data_path, contract):
+    server = start_server("64MiB", config='[leases]\nclient_bytes = "16MiB"')
+    blocks = kv_for(contract, keys := chain(contract, 12), WILD)
+    with server.connect(data_path=data_path, timeout=30) as client:
+        pieces = [[each[:1001], each[1001:]] for each in blocks]
+        assert client.cache(contract, packed=True).put(keys, pieces) == 12
+        assert forms(server, contract, keys) == "rpprrppppppr"
+        assert client.cache(contract).get(keys) == blocks
+        buffers = [[bytearray(77), bytearray(contract.block_bytes - 77)] for _ in keys]
+        assert client.cache(contract).get_into(keys, buffers) == 12
+        assert list(map(b"".join, buffers)) == blocks
+        stats = client.stats
+    assert (stats.packed_blocks, stats.overflowed_blocks, stats.unverified_blocks) == (8, 4, 0)
+    assert stats.faults == {}
+    with Wire(server) as wire:  # It asks as a released client does.
+        assert wire.get(contract, keys[2:6]) == blocks[2:6]
+
+
+def test_packed_blocks_take_less_room_and_status_says_so(start_server):
+    blocks, held = kv_for(LARGE, chain(LARGE, 1)) * 16, {}
+    for packed in (False, True):
+        server = start_server("128MiB")
+        with server.connect(timeout=30) as client:
+            for salt in range(6):
+                assert client.cache(LARGE, packed=packed).put(chain(LARGE, 16, salt), blocks) == 16
+        held[packed] = status(server)
+    assert held[True]["blocks"] / held[False]["blocks"] >= 1.25
+    assert [each["packing_ratio"] for each in held.values()] == [1, 1.306]
+    assert held[True]["contracts"][0]["packed_blocks"] == held[True]["blocks"]
+    assert "memory holds 1.31 times as much" in output(command("status", server=server))
+
+
+def test_a_contract_that_keeps_overflowing_stops_trying_for_long(server, monkeypatch, caplog):
+    monkeypatch.setattr(overflows, "PAUSE_BLOCKS", 200)
+    with server.connect() as client:
+        for salt in range(4):
+            keys = chain(SMALL, 70, salt)
+            blocks = kv_for(SMALL, keys, range(60) if salt == 0 else ())
+            assert client.cache(SMALL, packed=True).put(keys, blocks) == 70
+            assert forms(server, SMALL, keys).count("p") == [10, 0, 0, 70][salt]
+        assert client.stats.overflowed_blocks == 60
+    assert caplog.text.count("are saved raw") == 1
+
+
+def test_pages_on_the_cpu_pack_and_unpack(server, data_path):
+    blocks = kv_for(PAGED, keys := chain(PAGED, 12), WILD)
+    layers = np.zeros((4, 2, 24, 12 << 10), np.uint8)
+    layers[:, :, :12] = (
+        np.frombuffer(b"".join(blocks), np.uint8).reshape(12, 4, 2, -1).transpose(1, 2, 0, 3)
+    )
+    with server.connect(data_path=data_path, timeout=30) as client:
+        pages = client.cache(PAGED, packed=True).register(list(layers), page_axis=1)
+        saves = pages.save_batch([(keys[:5], range(5)), (keys, range(12))])
+        assert [each.result() for each in saves] == [5, 12]
+        assert forms(server, PAGED, keys) == "rpprrppppppr"
+        assert client.cache(PAGED).get(keys) == blocks
+        load = pages.load(keys[:11], range(12, 23))
+        load.wait_layer(3)
+        assert np.array_equal(layers[:, :, :11], layers[:, :, 12:23])
+        assert (load.result(), client.stats.faults) == (11, {})
+
+
+def test_packed_blocks_stay_packed_on_a_gpu_and_load_into_any_pages(machine):
+    server = machine.server(
+        "64MiB", "0" if machine.device == "cpu" and not machine.fake else "64MiB"
+    )
+    blocks = kv_for(PAGED, keys := chain(PAGED, 12), WILD)
+    with server.connect(timeout=30) as client:
+        assert client.cache(PAGED, packed=True).put(keys, blocks) == 12
+        layers = [machine.random(12, 24 << 10, dtype=torch.uint8) for _ in range(4)]
+        pages = machine.register(client.cache(PAGED), layers, page_axis=0)
+        for order in (list(range(12)), list(range(12))[::-1]):
+            assert pages.load(keys, order).result() == 12
+            assert [b"".join(raw(each[page]) for each in layers) for page in order] == blocks
+            if len(status(server)["tiers"]) > 1:
+                eventually(lambda: not status(server)["tiers"]["host"]["blocks"])
+        assert client.cache(PAGED).get(keys) == blocks
+        assert (forms(server, PAGED, keys), client.stats.faults) == ("rpprrppppppr", {})
+
+
+def test_kept_blocks_are_counted_in_their_own_size(server):
+    blocks = kv_for(SMALL, keys := chain(SMALL, 3), [1])
+    with server.connect() as client:
+        cache = client.cache(SMALL, packed=True)
+        assert cache.put(keys, blocks, keep=True, label="one") == 3
+        assert status(server)["tenants"]["default"]["kept_bytes"] == 2 * 12544 + 16384
+        assert client.erase("one")
+    report = status(server)
+    assert (report["tenants"]["default"]["kept_bytes"], report["packed_blocks"]) == (0, 0)
+
+
+def test_they_stay_packed_in_the_cold_tier_in_objects_that_a_released_shard_leaves_alone(directory):
+    blocks = kv_for(ODD, keys := chain(ODD, 12), WILD)
+    server = directory.start()
+    assert server.connect().cache(ODD, packed=True).put(keys, blocks) == 12
+    server.until(lambda cold: cold["written_blocks"] == 12)
+    assert server.cold()["lost_blocks"] == 0
+    server.stop()
+    stored_bytes = {1: 0, 2: 0}
+    for path, data in directory.objects().items():
+        if path.startswith(Kind.PAYLOAD.folder):
+            stored_bytes[data[8]] += len(data)
+    assert stored_bytes == pytest.approx({1: 4 * 300_001, 2: 8 * 37 * 6272}, rel=0.001)
+    client = (server := directory.start()).connect()
+    assert client.cache(ODD).get(keys) == blocks
+    assert (forms(server, ODD, keys), client.stats.unverified_blocks) == ("rpprrppppppr", 0)
+
+
+@pytest.mark.parametrize("is_member", [True, False])
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_local_server_copies_each_block_in_its_own_form(fleet, request, is_member, packed):
+    blocks = kv_for(ODD, keys := chain(ODD, 12, request.node.name), WILD)
+    with contextlib.ExitStack() as stack:
+        local = fleet.servers["b"] if is_member else stack.enter_context(fleet.start_outsider(f"near-{packed}"))
+        writer = stack.enter_context(fleet.connect(local=fleet.servers["a"].address))
+        assert writer.cache(ODD, packed=True).put(keys, blocks) == 12
+        reader = stack.enter_context(fleet.connect(local=local.address))
+        assert reader.cache(ODD, packed=packed).get(keys) == blocks
+        assert forms(local, ODD, keys) == "rpprrppppppr"
+        assert (reader.stats.unverified_blocks, reader.stats.faults) == (0, {})
+
+
+def test_a_fleet_stores_the_blocks_that_overflow_too(fleet):
+    blocks = kv_for(ODD, keys := chain(ODD, 12, "no local server"), WILD)
+    with fleet.connect(data_path="tcp") as writer, fleet.connect() as reader:
+        assert writer.cache(ODD, packed=True).put(keys, blocks) == 12
+        assert reader.cache(ODD).get(keys) == blocks
+
+
+def test_what_cannot_be_meant_is_refused(server):
+    with server.connect() as client, pytest.raises(gpucache.InvalidArgument, match="packed"):
+        client.cache(SMALL, packed="yes")
+    with Wire(server) as wire:
+        for contract, version in ((SMALL, 2), (contract_of(4096), 1)):
+            assert refusal(wire.reserve(contract, chain(contract, 1), packing=version)) == "invalid"
