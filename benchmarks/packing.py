@@ -1,6 +1,6 @@
 """How real KV packs, and what packing and verifying give or cost on the CPU.
 
-    python benchmarks/packing.py [MODEL ...] [--size 512MiB] [--rounds 5] [--only kv]
+    python benchmarks/packing.py [MODEL ...] [--size 1GiB] [--rounds 5] [--only kv]
 
 It prints a JSON object a line. Each model reads this project's manual and code, and its KV is cut
 into blocks of 16 tokens, in the three orders of axes that engines use. The first model's KV is then
@@ -104,7 +104,7 @@ def rates(workload: Workload, content: np.ndarray, path: str) -> dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M"])
-    parser.add_argument("--size", type=argtypes.size, default=512 << 20, metavar="SIZE")
+    parser.add_argument("--size", type=argtypes.size, default=1 << 30, metavar="SIZE")
     parser.add_argument("--rounds", type=argtypes.count(1, 100), default=5)
     parser.add_argument("--only", choices=["kv"])
     options, first = parser.parse_args(), None

@@ -6,7 +6,8 @@
 - What people write: `sizes` reads and prints sizes, `text_files` decodes small files and explains
   their mistakes, and `argtypes` checks the values of flags.
 - The system: `files` replaces a file durably, and `linux` makes the calls that some Pythons lack.
-- `attributes` defines the label and the expiry that travel with a block.
+- `attributes` defines the label and the expiry that travel with a block, and `packing` its
+  packed form.
 - `index` is a hash table for millions of names, with no Python object for each.
 - `exports` lets a package offer a name without importing that name's module.
 """

@@ -13,7 +13,7 @@ Both ways give `routing.ShardedClient` a call with a `Memory`, which is the engi
 Routing picks the shards and turns their faults into a shorter prefix.
 
 A load passes through these files, in this order: `paged_kv` checks it, `transfer_queue` decides
-when it runs, `batch` joins it with others, `routing.executor` and `routing.leases` take its leases,
+when it runs, `batch` joins it with others, `routing.transfers` takes its leases,
 a data path reaches the blocks, and `page_memory` copies them into the pages.
 
 `resources` holds what a Client must give back when it is suspended or closed. Two files serve

@@ -19,10 +19,10 @@ from gpucache.client.transfer import TransferState
 from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
 from gpucache.errors import Fault
 from gpucache.memory.spans import Addresses
-from gpucache.routing.executor import Executor
-from gpucache.routing.plan import Call, Coding
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.executor import Executor
+from gpucache.routing.transfers.plan import Call, Coding
+from gpucache.routing.transfers.terms import Terms
 
 _NONE = np.zeros(0, np.int64)
 

@@ -12,8 +12,8 @@ from gpucache.client.pages.layout import Layout
 from gpucache.client.resources import Resources
 from gpucache.contract import KEY_BYTES, EngineBlockContract, pack_keys, prefix_length
 from gpucache.memory.spans import Addresses, Spans
-from gpucache.routing.plan import Call, Coding
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.plan import Call, Coding
+from gpucache.routing.transfers.terms import Terms
 from gpucache.transport.host_memory import HostMemory
 
 

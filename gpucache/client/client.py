@@ -14,10 +14,10 @@ from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
 from gpucache.errors import Cause, Fault, InvalidArgument, one_line
 from gpucache.routing.lookup import Sources
-from gpucache.routing.overflows import Overflows
-from gpucache.routing.plan import Coding
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.routing.terms import checked_label
+from gpucache.routing.transfers.overflows import Overflows
+from gpucache.routing.transfers.plan import Coding
+from gpucache.routing.transfers.terms import checked_label
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire.messages import MAX_CONTRACTS
 

@@ -20,8 +20,8 @@ from gpucache.client.transfer_queue import TransferQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, integers, listed, pack_keys
 from gpucache.errors import Fault, InvalidArgument, Unavailable
 from gpucache.memory.spans import Addresses
-from gpucache.routing.plan import Coding
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.plan import Coding
+from gpucache.routing.transfers.terms import Terms
 
 Requests = Iterable[tuple[Iterable[bytes], Any]]  # the keys and the page ids of each transfer
 

@@ -25,8 +25,8 @@ from gpucache.client.batch import Batch
 from gpucache.client.transfer import TransferState
 from gpucache.errors import Cause, Fault, InvalidArgument
 from gpucache.memory.spans import Addresses
-from gpucache.routing.plan import CALL_CREDIT_SHARE
 from gpucache.routing.sharded_client import ShardedClient
+from gpucache.routing.transfers.plan import CALL_CREDIT_SHARE
 
 MAX_QUEUED_TRANSFERS = 4096
 LOADS_AT_ONCE = 4

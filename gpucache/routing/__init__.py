@@ -5,9 +5,7 @@ implements it for one server. `fleet.py` implements it for a fleet, with one epo
 `routes.py` and a bounded pool from `connections.py`. `shard_connection.py` dials and redials a
 shard in the background, and `breaker.py` decides whether a caller waits for that.
 
-`lookup.py` is a lookup. A get or a put is a `Call` of `plan.py`, with sources to ask in order.
-`executor.py` runs those and joins their parts into one prefix. `leases.py` runs one shard's part,
-and hands each lease to a data path once `grants.py` has checked it. A source is one of these:
+`lookup.py` is a lookup, and `transfers/` a get or a put. Either has sources to ask in order:
 
 - One server.
 - A fleet, through `locator.py`. It has `search.py` ask the keys' owners where the blocks are, and
@@ -16,8 +14,7 @@ and hands each lease to a data path once `grants.py` has checked it. A source is
   `read_through.py` fills any other.
 
 Commits and invalidations go through `mutation.py`, which retries those that `ledger.py` has
-numbered. `erasure.py` tells every shard, and `terms.py` checks what a put asks for its blocks.
-`overflows.py` decides whether a put packs them.
+numbered. `erasure.py` tells every shard.
 
 A shard's failure is counted and gives a shorter prefix. Only a mistake, an `Error`, reaches the
 caller. Sockets are reached through the context's `Network`, and time and threads through its

@@ -14,10 +14,10 @@ from gpucache.errors import Cause, Error, Fault
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.owners import PartGroups
 from gpucache.routing.placement import Placement
-from gpucache.routing.plan import SHARD_TROUBLES, Call
 from gpucache.routing.routes import NOBODY, Places, Routes, split
 from gpucache.routing.search import Query, Search
 from gpucache.routing.shard_connection import ClientContext
+from gpucache.routing.transfers.plan import SHARD_TROUBLES, Call
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.messages import Purpose
 

@@ -18,10 +18,10 @@ from gpucache.contract import KEY_BYTES, EngineBlockContract, encode
 from gpucache.errors import Cause, Error, Fault, without_traceback
 from gpucache.routing.locator import Locator
 from gpucache.routing.owners import OneServer, ShardPart, batches
-from gpucache.routing.plan import SHARD_TROUBLES
 from gpucache.routing.routes import NOBODY
 from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
+from gpucache.routing.transfers.plan import SHARD_TROUBLES
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.messages import Purpose

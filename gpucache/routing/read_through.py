@@ -13,11 +13,11 @@ from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length, select_keys
 from gpucache.errors import Cause, Error
 from gpucache.memory.spans import Addresses, Spans
-from gpucache.routing.executor import Executor
 from gpucache.routing.local import LocalServer
 from gpucache.routing.owners import Owners, PartGroups
-from gpucache.routing.plan import Call, Coding, PartSource
 from gpucache.routing.shard_connection import ClientContext
+from gpucache.routing.transfers.executor import Executor
+from gpucache.routing.transfers.plan import Call, Coding, PartSource
 from gpucache.transport.data_path import Grant, Places, Stream
 from gpucache.transport.host_memory import HostMemory
 

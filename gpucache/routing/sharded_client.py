@@ -19,18 +19,18 @@ from gpucache.base.threads import JobQueue
 from gpucache.contract import KEY_BYTES, EngineBlockContract, encode, prefix_length
 from gpucache.errors import Cause, Fault, InvalidArgument, Unavailable
 from gpucache.routing.erasure import Erasure
-from gpucache.routing.executor import Executor
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.local import LocalServer
 from gpucache.routing.locator import Locator
 from gpucache.routing.lookup import MAX_LOOKUP_THREADS, MAX_QUEUED_LOOKUPS, Lookup, Sources
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import OneServer, Owners, PartGroups, ShardPart, batches, counted
-from gpucache.routing.plan import SHARD_TROUBLES, Branch, Call, Fallback
 from gpucache.routing.read_through import ReadThrough
 from gpucache.routing.routes import NOBODY, split
 from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
+from gpucache.routing.transfers.executor import Executor
+from gpucache.routing.transfers.plan import SHARD_TROUBLES, Branch, Call, Fallback
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.messages import Purpose

@@ -25,14 +25,13 @@ def by_the_specification(block):
             largest.append(max(values[at] >> 7 & 255 for at in own))
             for at in own:
                 exponent = values[at] >> 7 & 255
-                distance = largest[-1] - exponent
-                codes[at] = 14 if not exponent else distance if distance < 14 else 15
+                codes[at] = min(largest[-1] - exponent, 15)
                 escapes += [exponent] * (codes[at] == 15)
-        if len(escapes) > 96:
+        if len(escapes) > 64:
             return None
         frames.append(bytes((each & 127) << 1 | each >> 15 for each in values))
         frames.append(bytes(codes[at] | codes[at + 2048] << 4 for at in range(2048)))
-        frames.append(bytes(largest) + bytes(escapes).ljust(96, b"\0"))
+        frames.append(bytes(largest) + bytes(escapes).ljust(64, b"\0"))
     return b"".join(frames)
 
 
@@ -52,7 +51,7 @@ def unpack(packed, size_bytes):
 def blocks(draw):
     size_bytes = draw(st.sampled_from([1, 8191, 8192, 8194, 3 * 8192]))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    top, spread = draw(st.integers(0, 255)), draw(st.sampled_from([1, 14, 15, 256]))
+    top, spread = draw(st.integers(0, 255)), draw(st.sampled_from([1, 15, 16, 256]))
     count = -(-size_bytes // 2)
     exponents = np.maximum(top - rng.integers(spread, size=count), 0)
     values = (rng.integers(1 << 16, size=count) & 0x807F | exponents << 7).astype("<u2")
@@ -70,7 +69,7 @@ def test_any_bytes_come_back_exactly_or_do_not_fit(block):
         assert unpack(packed, len(block)) == block
 
 
-@pytest.mark.parametrize(("escapes", "fits"), [(96, True), (97, False)])
+@pytest.mark.parametrize(("escapes", "fits"), [(64, True), (65, False)])
 @pytest.mark.parametrize("frame", [0, 32, 69])
 def test_one_frame_with_too_many_escapes_makes_the_block_overflow(escapes, fits, frame):
     values = np.full((70, 4096), 0x3F80, "<u2")
@@ -96,5 +95,5 @@ def test_the_manual_s_test_vector():
 
 
 def test_only_blocks_that_gain_are_packed():
-    sizes = [4096, 6272, 6273, 8192, 8194, 12544, 12545, 2 << 20]
-    assert [each for each in sizes if packing.shrinks(each)] == [6273, 8192, 12545, 2 << 20]
+    sizes = [4096, 6240, 6241, 8192, 8194, 12480, 12481, 2 << 20]
+    assert [each for each in sizes if packing.shrinks(each)] == [6241, 8192, 12481, 2 << 20]

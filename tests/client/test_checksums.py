@@ -11,8 +11,8 @@ from gpucache.contract import encode
 from gpucache.memory import checksums
 from gpucache.memory.spans import Spans
 from gpucache.transport.wire import messages as m
+from tests.client.damage import flip, stored
 from tests.support.blocks import chain, contract_of, kv_for
-from tests.support.damage import flip, stored
 from tests.support.server_process import acl
 from tests.support.servers import eventually, status
 from tests.support.wire import Wire, refusal

@@ -8,7 +8,7 @@ import torch
 
 import gpucache
 from gpucache.cold.format import Kind
-from gpucache.routing import overflows
+from gpucache.routing.transfers import overflows
 from gpucache.transport.wire import messages as m
 from tests.cli.commands import command, output
 from tests.support.blocks import chain, contract_of, kv_for
@@ -59,7 +59,7 @@ def test_packed_blocks_take_less_room_and_status_says_so(start_server):
                 assert client.cache(LARGE, packed=packed).put(chain(LARGE, 16, salt), blocks) == 16
         held[packed] = status(server)
     assert held[True]["blocks"] / held[False]["blocks"] >= 1.25
-    assert [each["packing_ratio"] for each in held.values()] == [1, 1.306]
+    assert [each["packing_ratio"] for each in held.values()] == [1, 1.313]
     assert held[True]["contracts"][0]["packed_blocks"] == held[True]["blocks"]
     assert "memory holds 1.31 times as much" in output(command("status", server=server))
 
@@ -117,7 +117,7 @@ def test_kept_blocks_are_counted_in_their_own_size(server):
     with server.connect() as client:
         cache = client.cache(SMALL, packed=True)
         assert cache.put(keys, blocks, keep=True, label="one") == 3
-        assert status(server)["tenants"]["default"]["kept_bytes"] == 2 * 12544 + 16384
+        assert status(server)["tenants"]["default"]["kept_bytes"] == 2 * 12480 + 16384
         assert client.erase("one")
     report = status(server)
     assert (report["tenants"]["default"]["kept_bytes"], report["packed_blocks"]) == (0, 0)
@@ -134,7 +134,7 @@ def test_they_stay_packed_in_the_cold_tier_in_objects_that_a_released_shard_leav
     for path, data in directory.objects().items():
         if path.startswith(Kind.PAYLOAD.folder):
             stored_bytes[data[8]] += len(data)
-    assert stored_bytes == pytest.approx({1: 4 * 300_001, 2: 8 * 37 * 6272}, rel=0.001)
+    assert stored_bytes == pytest.approx({1: 4 * 300_001, 2: 8 * 37 * 6240}, rel=0.001)
     client = (server := directory.start()).connect()
     assert client.cache(ODD).get(keys) == blocks
     assert (forms(server, ODD, keys), client.stats.unverified_blocks) == ("rpprrppppppr", 0)
@@ -145,7 +145,11 @@ def test_they_stay_packed_in_the_cold_tier_in_objects_that_a_released_shard_leav
 def test_a_local_server_copies_each_block_in_its_own_form(fleet, request, is_member, packed):
     blocks = kv_for(ODD, keys := chain(ODD, 12, request.node.name), WILD)
     with contextlib.ExitStack() as stack:
-        local = fleet.servers["b"] if is_member else stack.enter_context(fleet.start_outsider(f"near-{packed}"))
+        local = (
+            fleet.servers["b"]
+            if is_member
+            else stack.enter_context(fleet.start_outsider(f"near-{packed}"))
+        )
         writer = stack.enter_context(fleet.connect(local=fleet.servers["a"].address))
         assert writer.cache(ODD, packed=True).put(keys, blocks) == 12
         reader = stack.enter_context(fleet.connect(local=local.address))

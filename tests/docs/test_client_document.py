@@ -11,6 +11,7 @@ def test_the_examples_run_against_the_local_server(reader):
     reader.serve()
     reader.follow("docs/client.md#a-first-example")
     reader.follow("docs/client.md#keeping-expiring-and-erasing")
+    reader.follow("docs/client.md#packing")
     reader.follow("docs/client.md#an-engines-pages")
     assert reader.names["kv_tensors"][31][1, 9].tobytes() == bytes([2]) * (16 * 8 * 128 * 2)
 

@@ -92,7 +92,9 @@ def _pause_midway_in_a_mapping(pipe):
 
     def copying(self, grant, places, deadline):
         def copy(half):
-            part = dataclasses.replace(grant, positions=grant.positions[half])
+            part = dataclasses.replace(
+                grant, positions=grant.positions[half], checks=grant.checks[half]
+            )
             with whole(self, part, Places(places.addresses[half], places.on_gpu[half]), deadline):
                 pass
 

@@ -18,11 +18,11 @@ from gpucache.membership import change
 from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.erasure import Erasure
 from gpucache.routing.fleet import Fleet
-from gpucache.routing.leases import LeasePipeline
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.routes import Routes
 from gpucache.routing.shard_connection import ShardConnection
+from gpucache.routing.transfers.leases import LeasePipeline
 from gpucache.server.peers.announcer import Announcer, Mark
 from gpucache.server.peers.fetches import Fetches
 from gpucache.server.peers.listener import Listener

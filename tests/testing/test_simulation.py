@@ -10,6 +10,7 @@ import pytest
 import gpucache
 from gpucache.server.requests.dispatch import Dispatcher
 from gpucache.testing import HostSimulation
+from gpucache.testing.simulation import clock as clock_module
 from gpucache.testing.simulation import command
 from gpucache.testing.simulation.clock import Clock
 from gpucache.testing.simulation.world import TROUBLES
@@ -77,6 +78,7 @@ def test_an_interrupted_command_says_how_far_it_came(monkeypatch, capsys):
 
 
 def test_a_call_that_never_returns_fails_the_run(monkeypatch):
+    monkeypatch.setattr(clock_module, "_MAX_EVENTS", 5000)
     monkeypatch.setattr(Clock, "sleep", lambda clock, _: clock.result(Future(), None))
     with pytest.raises(AssertionError, match="never ended"):
         HostSimulation(0).run()

@@ -19,12 +19,12 @@ from gpucache.base.threads import JobQueue
 from gpucache.errors import Cause, Error, Fault, PermissionDenied, without_traceback
 from gpucache.membership.snapshot import MAX_SHARDS, Snapshot
 from gpucache.routing.connections import ConnectionPool
-from gpucache.routing.executor import Executor
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.locator import Locator
-from gpucache.routing.plan import Call
 from gpucache.routing.search import Query, Search
 from gpucache.routing.shard_connection import ClientContext, ShardConnection
+from gpucache.routing.transfers.executor import Executor
+from gpucache.routing.transfers.plan import Call
 from gpucache.server.peers.fetches import Fetch, Fetches, Landing
 from gpucache.store.types import UNMAP_WAIT_S
 from gpucache.transport.addresses import Address

@@ -51,7 +51,7 @@ class DamageFinder:
                 self.damaged_blocks += count
                 self._errors.note(
                     "damaged_block",
-                    f"{count} of the tenant {suspects.pin.keyspace.tenant!r}'s blocks failed their "
+                    f"{count} blocks of the tenant {suspects.pin.keyspace.tenant!r} failed their "
                     "checksums and are dropped; check this machine's memory, and the engines that "
                     "map it",
                 )

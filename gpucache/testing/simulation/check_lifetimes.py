@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpucache.base.attributes import PUT_TERMS
 from gpucache.contract import KEY_BYTES
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.terms import Terms
 from gpucache.store.types import Holder
 from gpucache.testing.simulation.check_bytes import Name, names_of
 from gpucache.testing.simulation.shard import SimulatedShard

@@ -14,11 +14,11 @@ from gpucache.routing.connections import ConnectionPool
 from gpucache.routing.fleet import Fleet
 from gpucache.routing.ledger import Ledger
 from gpucache.routing.local import LocalServer
-from gpucache.routing.overflows import Overflows
-from gpucache.routing.plan import Call, Coding
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.sharded_client import ShardedClient
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.overflows import Overflows
+from gpucache.routing.transfers.plan import Call, Coding
+from gpucache.routing.transfers.terms import Terms
 from gpucache.testing.simulation.check_bytes import BlockChecker, names_of, stamp_of
 from gpucache.testing.simulation.check_fleet import FleetChecker
 from gpucache.testing.simulation.check_lifetimes import LifetimeChecker
@@ -96,7 +96,7 @@ class Engine:
         local = LocalServer(lambda: Address(beside, 1), context) if beside else None
         owners = Fleet(functools.partial(_DirectoryFollower, world), context, pool)
         self._shards = ShardedClient(owners, context, local)
-        self._client = Client(self._shards)
+        self._client = Client(self._shards, world.verifies)
 
     def call(self, workload: Workload) -> None:
         world, rng = self._world, self._world.rng
@@ -174,6 +174,8 @@ class Engine:
         stats = self._client.stats
         names = ("packed_blocks", "overflowed_blocks", "damaged_blocks")
         self._world.counts.update({name: n for name in names if (n := getattr(stats, name))})
+        is_explained = self._world.has_damage or not stats.damaged_blocks
+        self._world.require(is_explained, "a block that nobody damaged failed its checksum")
         self._client.close()
 
     def _put(
@@ -258,7 +260,7 @@ class Engine:
 
         clock.after(self._world.rng.uniform(0, 0.015), cancel)
         memory = HostMemory(held.spans, self._shards.pool, self._shards.recorder.fault)
-        coding = Coding(verifies=True, overflows=Overflows() if self._packs else None)
+        coding = Coding(self._world.verifies, overflows=Overflows() if self._packs else None)
         call = Call(contract, is_fill, memory, deadline, terms=terms, coding=coding)
         call.is_provisional = self._world.rng.random() < 0.5
         with contextlib.closing(self._shards.transfer(call, pack_keys(keys))) as transfer:

@@ -187,7 +187,7 @@ class _Run:
             if self._world.happens("partition"):
                 hosts = frozenset(rng.sample([*_NAMES, "engines"], 2))
                 self._world.cuts[hosts] = self._world.clock.time_s + rng.uniform(0.1, 2 * TIMEOUT_S)
-            if self._world.happens("bit_flip"):
+            if self._world.verifies and self._world.happens("bit_flip"):
                 self._some_shard().flip_a_bit()
             engine.call(self._workload)
             self._world.clock.sleep(rng.choice((0.001, 0.02, 0.3)) * rng.random())

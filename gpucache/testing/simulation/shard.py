@@ -109,6 +109,8 @@ class _WatchedStore(MemoryStore):
 
 
 class _Controls(NoControls):
+    """Lets a shard's dispatcher have that shard's blocks read. It keeps nothing of its own."""
+
     def __init__(self, shard: "SimulatedShard") -> None:
         self._shard = shard
 
@@ -272,7 +274,7 @@ class SimulatedShard:
         slots, rng = self.store.blocks.slots, self.world.rng
         is_noticed = ~slots.is_packed | (not self.world.has_released_client)
         if len(rows := np.flatnonzero((slots.keyspace != 0) & is_noticed)):
-            row = rng.choice(rows.tolist())
+            row, self.world.has_damage = rng.choice(rows.tolist()), True
             at = slots.offset[row] + rng.randrange(
                 self.store.blocks.stored_bytes(rows[rows == row])[0]
             )

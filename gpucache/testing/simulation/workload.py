@@ -3,7 +3,7 @@
 import random
 
 from gpucache.contract import EngineBlockContract
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.terms import Terms
 from gpucache.testing.simulation.world import BLOCK_BYTES
 
 # These are two ranks of one engine. Their keys are equal, and their blocks must be kept apart.

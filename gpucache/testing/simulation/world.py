@@ -52,7 +52,9 @@ class World:
         self.cuts: dict[frozenset[str], float] = {}  # until when two hosts cannot reach each other
         self.slow_links: dict[frozenset[str], float] = {}  # added to each message between two hosts
         self.packs = self.rng.random() < 0.3  # whether engines save some blocks packed
-        self.has_released_client = False
+        # A checksum turns a wrong byte into a miss, which would hide it from the checkers.
+        self.verifies = self.rng.random() < 0.4
+        self.has_released_client = self.has_damage = False
         # Each run leaves some troubles out, so that its calls get far enough to meet the others.
         self._rates = {name: rate * self.rng.choice((0, 0.3, 1)) for name, rate in TROUBLES.items()}
 

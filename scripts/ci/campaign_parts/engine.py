@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 import gpucache
-from campaign_parts.records import TIMEOUT_S, ClientConfig, Report, Span
+from campaign_parts.records import DAMAGED_TENANT, TIMEOUT_S, ClientConfig, Report, Span
 from campaign_parts.workload import SHAPES, Workload, WrongResult
 
 _MEAN_PAUSE_S = 0.75
@@ -40,7 +40,7 @@ class Engine:
     def __init__(
         self, client: gpucache.Client, config: ClientConfig, send: Callable[[Report], None]
     ) -> None:
-        self._client, self._send = client, send
+        self._client, self._send, self._tenant = client, send, config.tenant
         self._rng = random.Random(config.seed)
         self._counts: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
@@ -103,6 +103,8 @@ class Engine:
         stats = self._client.stats
         totals = self._counts + Counter({name: getattr(stats, name) for name in _TRAFFIC})
         totals.update({f"fault_{cause}": count for cause, count in stats.faults.items()})
+        if (totals - self._reported)["damaged_blocks"] and self._tenant != DAMAGED_TENANT:
+            self._send(Report(wrong="a block that nobody damaged failed its checksum"))
         self._send(Report(counts=totals - self._reported))
         self._reported = totals
 

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from campaign_parts.processes import Client, Process, Shard, until
-from campaign_parts.records import TENANTS
+from campaign_parts.records import DAMAGED_TENANT, TENANTS
 from campaign_parts.rig import CLIENTS, Rig
 from gpucache.security import credentials
 
 P = TypeVar("P", bound=Process)
 _BURST_LEAD_S = 0.05
-_FLIP_ROUNDS = 2
 _SLOW_BYTES_PER_S = 1 << 20
 _CERTIFICATES_LOCK = threading.Lock()  # A renewal and a rotation must not overlap.
 
@@ -54,12 +53,17 @@ class Injector:
             self._hold()
 
     def flip_bits(self) -> None:
-        """Damages a shard's segments, under blocks that are stored and blocks that are moving."""
-        with self._busy_shard(self._rig.shards) as shard:
-            for _ in range(_FLIP_ROUNDS):
-                shard.flip_bits(self._rng)
-                self._start_burst()
-                time.sleep(self._duration_s / _FLIP_ROUNDS)
+        """Damages the segments that one tenant's clients map, while those clients are busy."""
+        clients = [each for each in self._rig.clients if each.config.tenant == DAMAGED_TENANT]
+        segments: set[int] = set()
+        for client in clients:
+            with client.lock:
+                client.require_alive()
+                segments |= client.segments()
+        for shard in self._rig.shards:
+            with self._one_of([shard]):
+                self._start_burst(*self._rng.sample(clients, 2))
+                shard.flip_bits(segments, self._rng)
 
     def cut_connections(self) -> None:
         with self._busy_shard(self._rig.shards) as shard:

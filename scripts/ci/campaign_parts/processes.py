@@ -118,18 +118,17 @@ class Process:
                     inodes.add(fd.stat().st_ino)
         return inodes
 
-    def flip_bits(self, rng: random.Random) -> None:
-        """Flips one bit in each segment that the process has open."""
-        for fd in self._proc("fd").iterdir():
+    def flip_bits(self, segments: set[int], rng: random.Random) -> None:
+        """Flips one bit in each of the segments with these inodes that the process has open."""
+        for link in self._proc("fd").iterdir():
             with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
-                if "memfd:gpucache" not in os.readlink(fd):
-                    continue
-                stack.callback(os.close, own := os.open(fd, os.O_RDWR | os.O_NONBLOCK))
-                # The number may have passed to another file since it was looked at.
-                is_segment = "memfd:gpucache" in os.readlink(f"/proc/self/fd/{own}")
-                if is_segment and (size_bytes := os.fstat(own).st_size):
-                    (byte,) = os.pread(own, 1, at := rng.randrange(size_bytes))
-                    os.pwrite(own, bytes([byte ^ 1 << rng.randrange(8)]), at)
+                # This holds the file, whose number may pass to another, without opening it.
+                stack.callback(os.close, held := os.open(link, os.O_PATH))
+                path, about = f"/proc/self/fd/{held}", os.fstat(held)
+                if about.st_ino in segments and "memfd:gpucache" in os.readlink(path):
+                    stack.callback(os.close, fd := os.open(path, os.O_RDWR))
+                    (byte,) = os.pread(fd, 1, at := rng.randrange(about.st_size))
+                    os.pwrite(fd, bytes([byte ^ 1 << rng.randrange(8)]), at)
 
     def require_alive(self) -> None:
         if self._child is None or self._child.poll() is not None:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 TIMEOUT_S = 2.0
 TENANTS = ("chat", "code", "search")
+# Only its blocks are damaged. For the others, a checksum that fails is a wrong byte.
+DAMAGED_TENANT = TENANTS[0]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,9 @@ import numpy as np
 
 from gpucache.base.threads import ThreadPool
 from gpucache.contract import KEY_BYTES, prefix_length
-from gpucache.routing.leases import LeasePipeline
 from gpucache.routing.owners import PartGroups, ShardPart
-from gpucache.routing.plan import Branch, Call
+from gpucache.routing.transfers.leases import LeasePipeline
+from gpucache.routing.transfers.plan import Branch, Call
 
 # A shard that has granted nothing after this share of the time is left out, so that the others'
 # blocks can still move. The share exceeds the half for which a shard may let a request wait.

@@ -18,10 +18,10 @@ from gpucache.base.attributes import ATTRIBUTES, are_set
 from gpucache.base.deadline import Deadline
 from gpucache.contract import KEY_BYTES, encode, prefix_length
 from gpucache.errors import Cause, Error, Fault
-from gpucache.routing.grants import Asked, LeaseBlocks
 from gpucache.routing.mutation import Mutation
 from gpucache.routing.owners import ShardPart
-from gpucache.routing.plan import Call, lease_blocks
+from gpucache.routing.transfers.grants import Asked, LeaseBlocks
+from gpucache.routing.transfers.plan import Call, lease_blocks
 from gpucache.transport.checks import Checks
 from gpucache.transport.data_path import Copy
 from gpucache.transport.session import Session

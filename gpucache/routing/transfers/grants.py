@@ -10,7 +10,7 @@ from gpucache.contract import KEY_BYTES, select_keys
 from gpucache.errors import Cause, Fault
 from gpucache.memory import checksums
 from gpucache.memory.spans import Addresses
-from gpucache.routing.plan import Call
+from gpucache.routing.transfers.plan import Call
 from gpucache.transport.checks import Checks
 from gpucache.transport.data_path import Grant
 from gpucache.transport.wire import messages

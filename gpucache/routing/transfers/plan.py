@@ -7,9 +7,9 @@ from gpucache.base.attributes import Attributes
 from gpucache.base.deadline import Deadline
 from gpucache.contract import EngineBlockContract
 from gpucache.errors import Cause
-from gpucache.routing.overflows import Overflows
 from gpucache.routing.owners import PartGroups
-from gpucache.routing.terms import Terms
+from gpucache.routing.transfers.overflows import Overflows
+from gpucache.routing.transfers.terms import Terms
 from gpucache.transport.data_path import Memory
 from gpucache.transport.wire.messages import MAX_KEYS
 
