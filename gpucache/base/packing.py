@@ -65,7 +65,7 @@ def unpack(packed: Bytes, block: Bytes) -> None:
 
 
 def _pack_frames(raw: Bytes, frames: NDArray[np.void]) -> NDArray[np.int64]:
-    count = len(frames)
+    count, real_values = len(frames), -(-len(raw) // 2)
     if len(raw) < count * FRAME_BYTES:
         raw = np.concatenate([raw, np.zeros(count * FRAME_BYTES - len(raw), np.uint8)])
     values = raw.view("<u2").reshape(count, _VALUES)
@@ -74,13 +74,13 @@ def _pack_frames(raw: Bytes, frames: NDArray[np.void]) -> NDArray[np.int64]:
     of_channels = exponents.max(axis=1).reshape(count, _COLUMNS, _CELL)
     frames["largest"] = largest = np.ascontiguousarray(of_channels.transpose(2, 0, 1)).max(axis=0)
     codes = (_spread(largest) - exponents).ravel()
-    exponents = exponents.ravel()
+    codes[real_values:] = 0  # Otherwise the padding would use up the escapes.
     frame, rank, at = _ranked(np.flatnonzero(codes >= _ESCAPE))
     codes[at] = _ESCAPE
     halves, has_room = codes.reshape(count, 2, -1), rank < MAX_ESCAPES
     frames["codes"] = halves[:, 0] + halves[:, 1] * np.uint8(16)
     frames["escapes"] = 0
-    frames["escapes"][frame[has_room], rank[has_room]] = exponents[at[has_room]]
+    frames["escapes"][frame[has_room], rank[has_room]] = exponents.ravel()[at[has_room]]
     return np.bincount(frame, minlength=count)
 
 

@@ -16,7 +16,7 @@ ODD_VALUES = [0, 0x8000, 1, 0x807F, 0x0080, 0x7F7F, 0xFF7F, 0x7F80, 0xFF80, 0x7F
 
 
 def by_the_specification(block):
-    block, frames = block + bytes(-len(block) % 8192), []
+    size_bytes, block, frames = len(block), block + bytes(-len(block) % 8192), []
     for start in range(0, len(block), 8192):
         values = struct.unpack_from("<4096H", block, start)
         codes, largest, escapes = [0] * 4096, [], []
@@ -25,7 +25,7 @@ def by_the_specification(block):
             largest.append(max(values[at] >> 7 & 255 for at in own))
             for at in own:
                 exponent = values[at] >> 7 & 255
-                codes[at] = min(largest[-1] - exponent, 15)
+                codes[at] = min(largest[-1] - exponent, 15) * (start + 2 * at < size_bytes)
                 escapes += [exponent] * (codes[at] == 15)
         if len(escapes) > 64:
             return None
@@ -78,6 +78,11 @@ def test_one_frame_with_too_many_escapes_makes_the_block_overflow(escapes, fits,
     assert packing.count_escapes(values.ravel().view(np.uint8))[frame] == escapes
     assert (pack(block) is not None) == fits
     assert not fits or unpack(pack(block), len(block)) == block
+
+
+def test_padding_takes_no_escapes():
+    block = np.full(70_272 * 8, 0x3F80, "<u2").tobytes()  # 16 tokens of DeepSeek-V3
+    assert unpack(pack(block), len(block)) == block
 
 
 @pytest.mark.parametrize("fill", [None, 0xFF, 0])
