@@ -83,11 +83,8 @@ class HostBuffers:
 def measure(workload: Workload) -> Iterator[Row]:
     content = fill_at_random(np.empty(workload.size_bytes, np.uint8))
     found = np.ones_like(content)
-    copy = {"memory copy": lambda: gb_per_s(found.size, lambda: np.copyto(found, content))}
     with EmbeddedServer(workload.room_bytes) as server:
-        await_memory(server)
-        with server.connect(timeout=TIMEOUT_S, data_path="shared") as client:
-            yield from HostBuffers(client, workload, content, found).rows("shared", copy, copy)
+        yield from _shared_rows(server, workload, content, found, packed=False)
         with (
             server.connect(timeout=TIMEOUT_S, data_path="tcp") as client,
             PlainSockets(found) as plain,
@@ -101,10 +98,16 @@ def measure_packed(workload: Workload) -> tuple[list[Row], float]:
     blocks = min(workload.blocks, max(1, _MOST_PACKED_BYTES // workload.block_bytes))
     workload = dataclasses.replace(workload, blocks=blocks)
     content = fill_with_bfloat16(np.empty(workload.size_bytes, np.uint8))
-    found = np.ones_like(content)
-    copy = {"memory copy": lambda: gb_per_s(found.size, lambda: np.copyto(found, content))}
     with EmbeddedServer(workload.room_bytes) as server:
-        await_memory(server)
-        with server.connect(timeout=TIMEOUT_S, data_path="shared") as client:
-            ours = HostBuffers(client, workload, content, found, packed=True)
-            return ours.rows("packed shared", copy, copy), read_status(server).packing_ratio
+        rows = _shared_rows(server, workload, content, np.ones_like(content), packed=True)
+        return rows, read_status(server).packing_ratio
+
+
+def _shared_rows(
+    server: EmbeddedServer, workload: Workload, content: Bytes, found: Bytes, *, packed: bool
+) -> list[Row]:
+    copy = {"memory copy": lambda: gb_per_s(found.size, lambda: np.copyto(found, content))}
+    await_memory(server)
+    with server.connect(timeout=TIMEOUT_S, data_path="shared") as client:
+        ours = HostBuffers(client, workload, content, found, packed=packed)
+        return ours.rows("packed shared" if packed else "shared", copy, copy)

@@ -254,7 +254,13 @@ class Blocks:
         slots = self.slots
         self.index.remove(sources)
         self.index.add(slots.name[sources], targets)
-        for column in (slots.stamp, slots.keyspace, slots.is_packed, slots.checksum):
+        for column in (
+            slots.stamp,
+            slots.keyspace,
+            slots.is_packed,
+            slots.checksum,
+            slots.is_damaged,
+        ):
             column[targets] = column[sources]
         slots.keyspace[sources] = 0
         if slots.has_attributes:

@@ -18,7 +18,7 @@ class Suspects:
     """Blocks that a reader found damaged, and the CRC that each should have."""
 
     pin: Lease
-    keys: bytes
+    rows: Rows
     placement: Placement
     crcs: Checksums
 
@@ -37,6 +37,10 @@ class Forms:
 
     def checksums(self, lease: Lease) -> Checksums:
         return self._slots.checksum[lease.rows]
+
+    def begin_fill(self, rows: Rows, is_packed: bool) -> None:
+        slots = self._slots
+        slots.is_packed[rows], slots.checksum[rows], slots.is_damaged[rows] = is_packed, 0, False
 
     def note_filled(
         self, fill: Lease, checksums: Checksums, skipped: NDArray[np.bool_] | None = None
@@ -63,11 +67,17 @@ class Forms:
         if pin.is_fill or pin.was_rechecked or (blocks.view(np.uint64) >= pin.held).any():
             raise Fault(Cause.INVALID, f"lease {number} has no such blocks left to recheck")
         slots, rows = self._slots, pin.rows[np.unique(blocks)]
-        rows = rows[slots.checksum[rows] != 0]
+        rows = rows[(slots.checksum[rows] != 0) & ~slots.is_damaged[rows]]
         keys = keys_of(slots.name[rows])
         crcs = slots.checksum[rows] ^ salts(pin.keyspace.contract, keys, slots.is_packed[rows])
         pin.was_rechecked, pin.copies = True, pin.copies + 1
-        return Suspects(pin, keys, placement_of(slots, pin, rows), crcs)
+        return Suspects(pin, rows, placement_of(slots, pin, rows), crcs)
+
+    def note_damage(self, suspects: Suspects, is_damaged: NDArray[np.bool_]) -> bytes:
+        """Returns the keys to invalidate. Each comes once, since it may then be stored anew."""
+        rows = suspects.rows[is_damaged & ~self._slots.is_damaged[suspects.rows]]
+        self._slots.is_damaged[rows] = True
+        return keys_of(self._slots.name[rows])
 
 
 def placement_of(slots: Slots, lease: Lease, rows: Rows) -> Placement:

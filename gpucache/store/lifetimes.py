@@ -6,6 +6,7 @@ import numpy as np
 
 from gpucache.base.attributes import ATTRIBUTES, PUT_TERMS, Attributes, PutTerms
 from gpucache.base.index import Rows
+from gpucache.contract import prefix_length
 from gpucache.store.blocks import Blocks
 from gpucache.store.keyspaces import Keyspace
 from gpucache.store.tenants import Quota
@@ -63,12 +64,15 @@ class Lifetimes:
     def renew(self, keyspace: Keyspace, rows: Rows, terms: PutTerms) -> int:
         """Lengthen the lives of stored blocks, and keep them. Returns how many were not kept.
 
-        `rows` has the row of each key, or -1. A put with no time to live changes none.
+        `rows` has the row of each key, or -1. A put with no time to live changes none. A block
+        behind a missing one is not kept yet, or it could take the share that its head needs.
         """
+        reachable = prefix_length(rows >= 0)
         blocks, (rows, terms) = self._blocks, (rows[rows >= 0], terms[rows >= 0])
         expiries = blocks.slots.attributes["expires_ms"]
         if (mortal := expiries[rows] != 0).any():
             np.maximum.at(expiries, rows[mortal], self.attributes(terms[mortal])["expires_ms"])
+        rows, terms = rows[:reachable], terms[:reachable]
         wanted = rows[(terms["keep"] != 0) & (blocks.slots.kept[rows] == 0)]
         if not len(wanted):
             return 0

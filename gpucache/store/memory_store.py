@@ -321,7 +321,7 @@ class MemoryStore:
         rows, coming = self._allocator.allocate(
             HOST, keyspace.tenant, lease.filled_bytes, wanted, before, now, may_wait=may_wait
         )
-        blocks.slots.is_packed[rows], blocks.slots.checksum[rows] = lease.is_packed, 0
+        self.forms.begin_fill(rows, lease.is_packed)
         self._add_rows(lease, rows)
         self._writers.note_progress(lease, now)
         if coming and len(rows) < wanted:

@@ -43,9 +43,10 @@ class Slots:
         self.holds = np.zeros(capacity, np.int32)
         self.keyspace = np.zeros(capacity, np.uint32)  # 0 unless it has a committed block
         self.name: Names = np.zeros(capacity, NAME)
-        # A fill sets these two, and they mean nothing in a free slot.
+        # A fill sets these three, and they mean nothing in a free slot.
         self.is_packed = np.zeros(capacity, np.bool_)
         self.checksum = np.zeros(capacity, np.uint32)
+        self.is_damaged = np.zeros(capacity, np.bool_)  # and invalidated, but perhaps still pinned
         # These two are zero in a free slot, and take no memory until a block has either.
         self.attributes: Attributes = np.zeros(capacity, ATTRIBUTES)
         self.kept = np.zeros(capacity, np.uint8)

@@ -126,6 +126,18 @@ def test_a_reader_has_only_damaged_blocks_dropped_and_one_recheck_for_a_pin(laun
     assert status(server)["leases"] == 0
 
 
+def test_a_late_recheck_spares_the_block_that_replaced_the_damaged_one(server):
+    with server.connect() as client, Wire(server) as slow:
+        cache = client.cache(CONTRACT)
+        assert cache.put(KEYS, BLOCKS) == 6
+        flip(server, CONTRACT, KEYS[2])
+        assert slow.pin(CONTRACT, KEYS).count == 6
+        assert (cache.get(KEYS), cache.put(KEYS, BLOCKS)) == (BLOCKS[:2], 6)
+        recheck = m.Recheck(slow.welcome.generation, 1, m.pack_numbers([2]), 5000)
+        assert (slow.ask(recheck), cache.get(KEYS)) == (m.Counted(0), BLOCKS)
+    assert status(server)["damaged_blocks"] == 1
+
+
 def test_damage_that_reached_the_cold_tier_does_not_come_back(directory):
     server = directory.start()
     with Wire(server) as wire:  # This block is damaged before any pack can be made of it.

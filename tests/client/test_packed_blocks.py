@@ -64,6 +64,38 @@ def test_packed_blocks_take_less_room_and_status_says_so(start_server):
     assert "memory holds 1.31 times as much" in output(command("status", server=server))
 
 
+@pytest.mark.parametrize("wild", [[0], range(8), [3, 20]])
+def test_a_put_that_fills_the_room_counts_what_is_stored(start_server, wild):
+    server, contract = start_server(config='[tenants.default]\nmemory = "16MiB"'), contract_of(MIB)
+    blocks = kv_for(contract, keys := chain(contract, 21), wild)
+    with server.connect(timeout=30) as client:
+        cache = client.cache(contract, packed=True)
+        count = cache.put(keys, blocks)
+        assert count == cache.lookup(keys) >= 16
+
+
+def test_the_head_of_a_chain_is_kept_though_it_is_stored_last(start_server):
+    server = start_server(config='[tenants.default]\nmemory = "16MiB"\nkept_memory = "8MiB"')
+    contract = contract_of(MIB)
+    blocks = kv_for(contract, keys := chain(contract, 16), [0, 14])
+    with server.connect(timeout=30) as client:
+        cache = client.cache(contract, packed=True)
+        assert cache.put(keys, blocks, keep=True) == 16
+        for salt in range(3):
+            client.cache(contract).put(chain(contract, 8, salt), blocks[:8])
+        assert cache.lookup(keys) == 10
+
+
+def test_a_block_that_overflows_is_stored_before_later_leases_are(start_server, data_path, sent):
+    server = start_server("64MiB", config='[leases]\nclient_bytes = "16MiB"')
+    blocks = kv_for(LARGE, keys := chain(LARGE, 12), [0])
+    with server.connect(data_path=data_path, timeout=30) as client:
+        assert client.cache(LARGE, packed=True).put(keys, blocks) == 12
+    requests = [each for _, each in sent]
+    fills = {each.lease: each.packing for each in requests if isinstance(each, m.ReservePut)}
+    assert [fills[each.lease] for each in requests if isinstance(each, m.Commit)][:3] == [1, 0, 1]
+
+
 def test_a_contract_that_keeps_overflowing_stops_trying_for_long(server, monkeypatch, caplog):
     monkeypatch.setattr(overflows, "PAUSE_BLOCKS", 200)
     with server.connect() as client:
@@ -171,3 +203,7 @@ def test_what_cannot_be_meant_is_refused(server):
     with Wire(server) as wire:
         for contract, version in ((SMALL, 2), (contract_of(4096), 1)):
             assert refusal(wire.reserve(contract, chain(contract, 1), packing=version)) == "invalid"
+        assert wire.reserve(SMALL, chain(SMALL, 4), packing=1).count == 4
+        for wrong in ({"skipped": bytes(9)}, {"checksums": bytes(12)}):
+            commit = m.Commit(wire.welcome.generation, wire.last_lease, 4, **wrong)
+            assert refusal(wire.ask(commit)) == "invalid"

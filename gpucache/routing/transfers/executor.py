@@ -22,13 +22,9 @@ class Executor:
 
     One thread at a time may call it. The keys are routed by the first `ask_early` or `run`, so a
     transfer that waited in a queue uses the epoch of that moment. Branches fail independently.
-
-    A put learns that a block does not fit its form only once it has a slot. It leaves those blocks
-    out, and then puts the chain again in the other form, which stores just them.
     """
 
     def __init__(self, branches: list[Branch], call: Call, keys: bytes, pool: ThreadPool) -> None:
-        self._plan, self._call, self._keys = branches, call, keys
         self._branches = [_BranchRun(branch, call, keys, pool) for branch in branches]
         self._pool = pool
 
@@ -42,19 +38,7 @@ class Executor:
 
         Nothing is still moving when this returns or raises.
         """
-        call, counts = self._call, self._pool.run([branch.run for branch in self._branches])
-        if not (skipped := [each for each in call.skipped if each < max(counts)]):
-            return max(counts)
-        self.close()
-        end = max(skipped) + 1
-        call = dataclasses.replace(call, is_packed=not call.is_packed, skipped=[], fell_short=None)
-        keys = self._keys[: end * KEY_BYTES]
-        self._branches = [_BranchRun(branch, call, keys, self._pool) for branch in self._plan]
-        again = self._pool.run([branch.run for branch in self._branches])
-        # A copy's block may have been stored anew since, in the first form.
-        ends = [min([count, *call.skipped]) for count in again]
-        whole = (a for a, b in zip(counts, ends, strict=True) if b == end)
-        return max(min(skipped), *ends, *whole)
+        return max(self._pool.run([branch.run for branch in self._branches]))
 
     def close(self) -> None:
         """Release the remaining leases. `run` leaves that out, so that its result comes sooner."""
@@ -67,21 +51,48 @@ class _BranchRun:
 
     One thread at a time calls it. A shard that fails ends the source's prefix at its first key that
     did not move. A get skips the blocks after a miss that it knows of, while a put stores them.
+
+    A put learns that a block does not fit its form only once it has a slot. It skips such blocks,
+    and stops after that lease. It then puts the chain as far as them in the other form, which
+    stores just them. Then it begins again, since they may have evicted the blocks behind them.
     """
 
     def __init__(self, sources: Branch, call: Call, keys: bytes, pool: ThreadPool) -> None:
         self._sources = sources
-        self._whole_call, self._all_keys = call, keys
+        self._first_call, self._chain = call, keys
         self._pool = pool
         self._part_groups: PartGroups | None = None
         self._pipelines: list[LeasePipeline] = []
-        self._turn_to(0, 0)
+        self._begin_pass(len(keys) // KEY_BYTES, call.is_packed)
 
     def ask_early(self) -> None:
         if not self._source.searches:
             self._next_group()
 
     def run(self) -> int:
+        is_packed, total, stored = self._first_call.is_packed, len(self._chain) // KEY_BYTES, 0
+        while True:
+            count, skipped = self._run_pass()
+            if not skipped or skipped[0] < stored:
+                return max(stored, min([count, *skipped]))
+            self._begin_pass(end := skipped[-1] + 1, not is_packed)
+            count, skipped_again = self._run_pass()
+            stored = max(skipped[0], min([count, *skipped_again]))
+            if stored < end or stored == total:
+                return stored
+            self._begin_pass(total, is_packed)
+
+    def _begin_pass(self, blocks: int, is_packed: bool) -> None:
+        self.close()
+        self._whole_call, self._all_keys = self._first_call, self._chain[: blocks * KEY_BYTES]
+        if self._first_call.is_fill:
+            self._whole_call = dataclasses.replace(
+                self._first_call, is_packed=is_packed, skipped=[]
+            )
+        self._turn_to(0, 0)
+
+    def _run_pass(self) -> tuple[int, list[int]]:
+        """Return the length of the prefix, and the positions in it that were only skipped."""
         done = self._run_source()
         for index in range(1, len(self._sources)):
             # After `wait_layer`, an engine may have read a damaged block that no copy can mend.
@@ -92,7 +103,7 @@ class _BranchRun:
                 self._turn_to(index, done)
                 self._call.after = after
                 done += self._run_source()
-        return done
+        return done, sorted(each for each in self._whole_call.skipped if each < done)
 
     def close(self) -> None:
         self._close_pipelines()

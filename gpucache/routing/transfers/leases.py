@@ -45,6 +45,11 @@ class _Lease:
     committed: Mutation | None = None
     ended: bool = False  # whether the lease was released, or needs no release
 
+    @property
+    def has_rejects(self) -> bool:
+        """Whether a block was damaged or did not fit, so that the prefix ends there for now."""
+        return self.blocks is not None and bool(self.blocks.checks.rejected.any())
+
 
 class LeasePipeline:
     """The leases of one shard's part of a call. One thread at a time may call it.
@@ -110,7 +115,7 @@ class LeasePipeline:
                 # By lane the bytes have moved already, and a cancel must not lose them.
                 if self._is_fill and lease.session.attachment is None:
                     self._finish(lease)
-                if not whole or self._call.has_damage:
+                if not whole or any(each.has_rejects for each in self._leases[max(0, index - 1) :]):
                     break
         done = 0
         with self._first_fault_counted():

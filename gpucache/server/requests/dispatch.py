@@ -332,6 +332,10 @@ class Dispatcher:
         lease = holder.leases.get(request.lease)
         attributes = m.unpack_records(request.attributes, ATTRIBUTES, request.count)
         if lease is not None and request.count <= lease.held:
+            if len(request.skipped) not in (0, -(-request.count // 8)):
+                raise Fault(
+                    Cause.INVALID, f"skipped must have a bit for each of {request.count} blocks"
+                )
             checksums = m.unpack_checksums(request.checksums, request.count)
             skipped = m.unpack_bits(request.skipped, request.count) != 0
             self.store.forms.note_filled(lease, checksums, skipped if request.skipped else None)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.cold.catalog import TombstoneRecord
-from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length, select_keys
+from gpucache.contract import KEY_BYTES, EngineBlockContract, prefix_length
 from gpucache.errors import Cause
 from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls
 from gpucache.server.requests.ownership import Ownership
@@ -92,7 +92,7 @@ class Invalidations:
 
         def conclude(is_damaged: NDArray[np.bool_], now: float) -> None:
             nonlocal reply
-            keys = select_keys(suspects.keys, is_damaged)
+            keys = self._store.forms.note_damage(suspects, is_damaged)
             self._remove(keyspace.tenant, keyspace.contract, keys, _DAMAGE_BAR_MS, now)
             self._store.end_copy(suspects.pin, 0, 0)
             reply = m.Counted(len(keys) // KEY_BYTES)

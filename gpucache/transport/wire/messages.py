@@ -544,7 +544,7 @@ def unpack_numbers(packed: bytes) -> NDArray[np.int64]:
 def unpack_checksums(packed: bytes, count: int) -> NDArray[np.uint32]:
     """A new array, which has 0 for each block that has no checksum."""
     if packed and len(packed) != 4 * count:
-        raise Fault(Cause.CORRUPT, f"{len(packed)} bytes are not {count} checksums")
+        raise Fault(Cause.INVALID, f"{len(packed)} bytes are not {count} checksums")
     return np.frombuffer(bytearray(packed or 4 * count), "<u4")
 
 
