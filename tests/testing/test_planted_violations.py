@@ -54,12 +54,12 @@ def plant(invariant, owner, name, finding, seed=0):
     return register
 
 
-@plant(4, Keyspaces, "use", "never committed under that contract")
+@plant(4, Keyspaces, "use", "never committed under that contract", seed=1)
 def contracts_are_not_kept_apart(real, keyspaces, tenant, contract):
     return real(keyspaces, tenant, CONTRACTS[0])
 
 
-@plant(4, MemoryStore, "commit", "never committed", seed=2)
+@plant(4, MemoryStore, "commit", "never committed", seed=91)
 def blocks_that_never_arrived_are_committed(real, store, holder, number, count, *rest):
     if lease := holder.leases.get(number):
         lease.progress[:], count = CopyState.MOVED, len(lease.progress)
@@ -71,13 +71,13 @@ def a_hit_is_served_out_of_order(real, blocks, names):
     return real(blocks, names)[::-1]
 
 
-@plant(4, Checks, "note_crcs", "bytes that are not its key's")
+@plant(4, Checks, "note_crcs", "bytes that are not its key's", seed=70)
 def a_checksum_is_not_checked(real, checks, first, crcs):
     if checks.is_fill:
         real(checks, first, crcs)
 
 
-@plant(4, Forms, "note_filled", "bytes that are not its key's")
+@plant(4, Forms, "note_filled", "bytes that are not its key's", seed=1)
 def a_block_that_overflowed_is_stored(real, forms, fill, checksums, skipped=None):
     real(forms, fill, checksums)
 
@@ -89,44 +89,44 @@ def expiry_skips_the_quarantine(real, store, now):
         store.release(lease.holder, lease.number)
 
 
-@plant(5, MemoryStore, "disconnect", "under a copy")
+@plant(5, MemoryStore, "disconnect", "under a copy", seed=1)
 def a_closed_socket_counts_as_proof(real, store, holder):
     for number in list(holder.leases):
         store.release(holder, number)
     real(store, holder)
 
 
-@plant(5, MemoryStore, "release", "under a copy", seed=5)
+@plant(5, MemoryStore, "release", "under a copy", seed=2)
 def a_release_does_not_wait_for_the_servers_copy(real, store, holder, number):
     if lease := holder.leases.get(number):
         lease.copies = 0
     real(store, holder, number)
 
 
-@plant(6, Credit, "blocks_left", "more than its bound", seed=4)
+@plant(6, Credit, "blocks_left", "more than its bound", seed=10)
 def what_is_held_already_does_not_count(real, credit, limit, block_bytes):
     return real(Credit(), limit, block_bytes)
 
 
-@plant(7, MemoryStore, "open", "granted after its release", seed=4)
+@plant(7, MemoryStore, "open", "granted after its release", seed=2)
 def a_late_lease_is_granted(real, store, holder, number, *args, **terms):
     if number not in holder.leases:
         holder.newest_number = 0
     return real(store, holder, number, *args, **terms)
 
 
-@plant(7, ShardConnection, "release", "never given back")
+@plant(7, ShardConnection, "release", "never given back", seed=3)
 def a_lost_release_is_not_sent_again(real, shard, taken_on, *numbers):
     if taken_on.alive:
         real(shard, taken_on, *numbers)
 
 
-@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=6)
+@plant(7, Dispatcher, "_check_generation", "from before a restart", seed=72)
 def an_old_generation_is_accepted(real, dispatcher, generation):
     pass
 
 
-@plant(8, change, "change_membership", "although its fence had failed", seed=2)
+@plant(8, change, "change_membership", "although its fence had failed", seed=4)
 def a_failed_fence_is_overlooked(real, *args):
     steps, answer = real(*args), None
     with contextlib.suppress(StopIteration):
@@ -136,55 +136,55 @@ def a_failed_fence_is_overlooked(real, *args):
                 answer = {}
 
 
-@plant(8, Ownership, "check_epoch", "before a newer was published", seed=2)
+@plant(8, Ownership, "check_epoch", "before a newer was published", seed=7)
 def a_fence_alone_ends_the_epoch(real, ownership, epoch):
     if ownership.fenced:
         raise Fault(Cause.STALE_EPOCH, "fenced")
     real(ownership, epoch)
 
 
-@plant(8, Fleet, "adopt", "never learnt the last epoch|never recovered", seed=2)
+@plant(8, Fleet, "adopt", "never learnt the last epoch|never recovered", seed=6)
 def a_client_never_refreshes(real, fleet, snapshot):
     if not fleet.epoch:
         real(fleet, snapshot)
 
 
-@plant(9, Routes, "keepers", "a key that it does not own")
+@plant(9, Routes, "keepers", "a key that it does not own", seed=1)
 def a_client_asks_other_shards(real, routes, keys):
     return (real(routes, keys) + 1) % len(routes.addresses)
 
 
-@plant(9, Mark, "is_hopeless", "is not found", seed=43)
+@plant(9, Mark, "is_hopeless", "is not found", seed=57)
 def a_commit_waits_for_no_keeper(real, mark, now):
     return True
 
 
-@plant(9, Announcer, "_scan", "is not found", seed=18)
+@plant(9, Announcer, "_scan", "is not found", seed=9)
 def a_keeper_is_never_told_again(real, announcer, outbox, now):
     outbox.cursor = None
 
 
-@plant(9, Listener, "is_new", "applied twice|is not found", seed=4)
+@plant(9, Listener, "is_new", "applied twice|is not found")
 def a_late_or_doubled_message_is_applied(real, listener, name, message):
     return real(listener, name, message) or True
 
 
-@plant(9, Announcer, "forward", "came back after its invalidation", seed=6)
+@plant(9, Announcer, "forward", "came back after its invalidation", seed=57)
 def an_invalidation_goes_to_the_owner_alone(real, announcer, tenant, contract, keys, *terms):
     return real(announcer, tenant, contract, b"", *terms)
 
 
-@plant(9, Fetches, "void", "came back after its invalidation", seed=318)
+@plant(9, Fetches, "void", "came back after its invalidation", seed=83)
 def an_invalidation_spares_fetches_under_way(real, *args):
     pass
 
 
-@plant(5, Fetches, "land", "bytes that are not its key's", seed=176)
+@plant(5, Fetches, "land", "bytes that are not its key's", seed=227)
 def a_fetch_commits_what_never_arrived(real, fetches, landing, moved):
     real(fetches, landing, len(landing.lease.rows))
 
 
-@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=15)
+@plant(9, MemoryStore, "disown", "in a slot that was lost is a hit", seed=9)
 def lost_slots_are_kept(real, store, *args, **options):
     pass
 
@@ -196,28 +196,28 @@ def an_invalidation_spares_fills_under_way(real, store, *args):
         lease.voided.clear()
 
 
-@plant(9, Fetches, "bar_label", "came back after its erasure", seed=15)
+@plant(9, Fetches, "bar_label", "came back after its erasure", seed=412)
 def an_erasure_spares_fetches_under_way(real, *args):
     pass
 
 
-@plant(9, Erasure, "_tell_all", "came back after its erasure", seed=249)
+@plant(9, Erasure, "_tell_all", "came back after its erasure", seed=876)
 def an_erasure_is_confirmed_whoever_failed(real, erasure, *args):
     real(erasure, *args)
     erasure.faults.clear()
 
 
-@plant(4, MemoryStore, "attributes", "after its time to live|after its erasure", seed=15)
+@plant(4, MemoryStore, "attributes", "after its time to live|after its erasure", seed=23)
 def a_copy_loses_its_attributes(real, store, pin):
     return None
 
 
-@plant(15, MemoryStore, "is_being_written", "two writers took room")
+@plant(15, MemoryStore, "is_being_written", "two writers took room", seed=4)
 def every_writer_takes_room(real, *args):
     return False
 
 
-@plant(10, LeasePipeline, "run", "a Get was sent again", seed=11)
+@plant(10, LeasePipeline, "run", "a Get was sent again", seed=18)
 def a_get_is_retried(real, transfer):
     count, call = real(transfer), transfer._call
     if count or call.is_fill or not transfer._faulted:
@@ -228,23 +228,23 @@ def a_get_is_retried(real, transfer):
     return count
 
 
-@plant(10, Mutation, "__init__", "sent again by default")
+@plant(10, Mutation, "__init__", "sent again by default", seed=11)
 def a_mutation_is_retried_by_default(real, mutation, *args):
     real(mutation, *args)
     mutation._number = mutation._number or -1
 
 
-@plant(10, ReplyCache, "remember", "applied twice", seed=1)
+@plant(10, ReplyCache, "remember", "applied twice")
 def a_shard_forgets_its_mutations(real, cache, holder, number, request, reply, now):
     return reply
 
 
-@plant(10, Ledger, "_check_room", "ledger is over its bound", seed=4)
+@plant(10, Ledger, "_check_room", "ledger is over its bound", seed=8)
 def the_ledger_has_no_bound(real, ledger, now):
     pass
 
 
-@plant(10, ConnectionPool, "_make_room", "too many connections", seed=5)
+@plant(10, ConnectionPool, "_make_room", "too many connections", seed=1)
 def the_pool_has_no_bound(real, pool):
     pass
 
