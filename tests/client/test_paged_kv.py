@@ -104,9 +104,7 @@ def test_every_layout_is_saved_in_the_documented_order_and_loaded_bit_equal(
 
 
 @pytest.mark.parametrize(("block_tokens", "blocks"), [(64, 70), (2200, 2)])
-def test_transfers_larger_than_the_staging_are_bit_equal(
-    machine, server, data_path, block_tokens, blocks
-):
+def test_transfers_larger_than_the_staging_are_bit_equal(machine, data_path, block_tokens, blocks):
     """Both are larger than the whole ring, and one has blocks larger than a slot of it."""
     contract = contract_for(layers=5, kv_heads=8, head_dim=100, block_tokens=block_tokens)
     assert blocks * contract.block_bytes > 2 * max(RING_SLOT_BYTES, BOUNCE_BYTES)
@@ -114,7 +112,8 @@ def test_transfers_larger_than_the_staging_are_bit_equal(
     order = random.Random(1).sample(range(blocks + 1), blocks + 1)
     saved, loaded = order[:-1], order[1:]
     expected = [layer.view(torch.int64)[:, saved] for layer in layers]
-    with server.connect(data_path=data_path, timeout=120) as client:
+    # In a server that other tests have used, the blocks could be too scattered for DMA.
+    with machine.server("256MiB").connect(data_path=data_path, timeout=120) as client:
         pages = machine.register(client.cache(contract), layers)
         assert pages.save(keys, saved).result() == blocks
         [last] = client.cache(contract).get(keys[-1:])
@@ -123,7 +122,6 @@ def test_transfers_larger_than_the_staging_are_bit_equal(
         for layer, bits in zip(layers, expected, strict=True):
             assert torch.equal(layer.view(torch.int64)[:, loaded], bits)
         assert not machine.fake or machine.fake.dma_bytes >= 2 * blocks * contract.block_bytes
-        client.cache(contract).invalidate(keys)  # The next test needs whole segments to be free.
 
 
 @pytest.fixture

@@ -73,9 +73,8 @@ class Requests(ABC):
                 raise self._explain(self.lost)
             if len(self._pending) >= MAX_REQUESTS_IN_FLIGHT:
                 raise Fault(Cause.BUSY, f"{MAX_REQUESTS_IN_FLIGHT} requests await an answer")
-            request_id = next(self._ids)
+            request_id, overdue_at = next(self._ids), self._now() + self._timeout_s
             size_bytes = self._send(request_id, request)
-            overdue_at = self._now() + self._timeout_s
             self._pending[request_id] = _PendingRequest(
                 future, expects, size_bytes, overdue_at, calls_back
             )
