@@ -68,7 +68,7 @@ class BlockCache:
             view = memory.data
             for index, position in enumerate(positions.tolist()):
                 blocks[position] = view[index * size : (index + 1) * size]
-            return Spans.at(memory.ctypes.data, memory.size)
+            return Spans.of_array(memory)
 
         count = self._move(pack_keys(keys), new_memory, is_fill=False)
         return [blocks[position] for position in range(count)]

@@ -74,7 +74,7 @@ class Draft:
         self._manifest = b""
 
     def fill(self, copy_to: Callable[[Spans], None]) -> None:
-        copy_to(Spans.at(self._plain.ctypes.data, len(self._plain)))
+        copy_to(Spans.of_array(self._plain))
 
     def seal(self, keyring: Keyring) -> tuple[Header, Manifest]:
         assert not self._manifest, "a key and nonce must never seal twice"

@@ -27,7 +27,7 @@ from gpucache.measuring.workload import (
     expect_equal,
     fill_at_random,
 )
-from gpucache.memory.spans import view_at
+from gpucache.memory.spans import array_at
 from gpucache.testing import EmbeddedServer
 
 Start = Callable[[], Transfer]
@@ -60,7 +60,7 @@ class GpuMemory(contextlib.ExitStack):
             except Fault as fault:
                 raise Unavailable(f"{device.name} has no room ({fault}); lower --size") from None
             self.content, self.spare = self.pages + size_bytes, self.pages + 2 * size_bytes
-            self.host = fill_at_random(np.frombuffer(view_at(self.pinned, size_bytes), np.uint8))
+            self.host = fill_at_random(array_at(self.pinned, size_bytes))
             self.copy(self.content, self.pinned, size_bytes)
             self.push(undo.pop_all())
 

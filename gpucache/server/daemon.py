@@ -41,7 +41,6 @@ from gpucache.server.peers import service
 from gpucache.server.peers.locations import BYTES_PER_LOCATION
 from gpucache.server.quotas import quotas_of, writers_of
 from gpucache.server.requests.dispatch import Dispatcher
-from gpucache.server.requests.interfaces import OnVerdicts
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.replies import ReplyCache
 from gpucache.server.segments.damage import DamageFinder
@@ -53,7 +52,7 @@ from gpucache.server.signal import Signal
 from gpucache.server.snapshot_reader import SnapshotReader
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.types import Credit, LeaseLimits, Suspects
+from gpucache.store.types import Credit, LeaseLimits, OnVerdicts, Suspects
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.frames import WIRE_VERSION

@@ -1,5 +1,6 @@
 """The forms and checksums of a lease's blocks. Trio thread."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from gpucache.memory.checksums import Checksums, salts
 from gpucache.store.keyspaces import keys_of
 from gpucache.store.leases.lease import Holder, Lease
 from gpucache.store.slots import Placement, Slots
+
+OnVerdicts = Callable[[NDArray[np.bool_], float], None]  # takes which are damaged, and the time
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,9 +2,8 @@
 
 from gpucache.store.accounts import TenantAccounts, TierAccounts
 from gpucache.store.allocator import Move
-from gpucache.store.contents import Described
 from gpucache.store.events import BlockEvent, Change
-from gpucache.store.forms import Suspects
+from gpucache.store.forms import OnVerdicts, Suspects
 from gpucache.store.keyspaces import Keyspace, Selection
 from gpucache.store.leases.lease import Credit, Holder, Lease, LeaseLimits
 from gpucache.store.slots import Placement, SegmentId
@@ -29,13 +28,13 @@ __all__ = [
     "BlockEvent",
     "Change",
     "Credit",
-    "Described",
     "Holder",
     "Keyspace",
     "Lease",
     "LeaseLimits",
     "Miss",
     "Move",
+    "OnVerdicts",
     "Placement",
     "Quota",
     "Segment",

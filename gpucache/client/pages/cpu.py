@@ -14,7 +14,7 @@ from gpucache.base.deadline import Deadline
 from gpucache.client.pages.interface import PageCopy, layer_groups, stretches_of
 from gpucache.client.pages.layout import Layout, Part
 from gpucache.cuda.device import Device
-from gpucache.memory.spans import Addresses, Spans, view_at
+from gpucache.memory.spans import Addresses, Spans, array_at, view_at
 from gpucache.transport.checks import Checks
 
 _STEP_BYTES = 1 << 20  # A gather makes a temporary copy, which should fit in the CPU's cache.
@@ -133,6 +133,6 @@ class CpuPages:
 
 
 def _pages_view(part: Part, page_count: int) -> NDArray[np.uint8]:
-    first_byte = np.frombuffer(view_at(part.address, 1), np.uint8)
+    first_byte = array_at(part.address, 1)
     shape, strides = (page_count, *part.shape, part.run_bytes), (part.page_stride, *part.strides, 1)
     return np.lib.stride_tricks.as_strided(first_byte, shape, strides)

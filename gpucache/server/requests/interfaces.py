@@ -17,10 +17,8 @@ from gpucache.errors import Cause
 from gpucache.membership.snapshot import Snapshot
 from gpucache.security.acl import AclEntry
 from gpucache.server.requests.pending import PendingReply
-from gpucache.store.types import Holder, Lease, Selection, Suspects
+from gpucache.store.types import Holder, Lease, OnVerdicts, Selection, Suspects
 from gpucache.transport.wire import messages as m
-
-OnVerdicts = Callable[[NDArray[np.bool_], float], None]  # takes which are damaged, and the time
 
 
 class SessionRegistry(Protocol):

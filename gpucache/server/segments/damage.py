@@ -6,16 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 import trio
-from numpy.typing import NDArray
 
 from gpucache.errors import Fault
 from gpucache.memory.checksums import read_crcs
 from gpucache.memory.spans import Spans
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.segments.segment_memory import SegmentMemory
-from gpucache.store.types import Suspects
-
-_Then = Callable[[NDArray[np.bool_], float], None]
+from gpucache.store.types import OnVerdicts, Suspects
 
 
 class DamageFinder:
@@ -32,9 +29,9 @@ class DamageFinder:
         self._memory = memory
         self._errors = errors
         self._on_progress = on_progress
-        self._queue, self._queued = trio.open_memory_channel[tuple[Suspects, _Then]](math.inf)
+        self._queue, self._queued = trio.open_memory_channel[tuple[Suspects, OnVerdicts]](math.inf)
 
-    def find(self, suspects: Suspects, then: _Then) -> None:
+    def find(self, suspects: Suspects, then: OnVerdicts) -> None:
         self._queue.send_nowait((suspects, then))
 
     async def run(self) -> None:

@@ -6,8 +6,7 @@ import numpy as np
 
 from gpucache.membership.snapshot import Snapshot
 from gpucache.membership.snapshot_text import from_text
-from gpucache.server.requests.interfaces import OnVerdicts
-from gpucache.store.types import Suspects
+from gpucache.store.types import OnVerdicts, Suspects
 from gpucache.transport.wire import messages as m
 
 

@@ -22,7 +22,6 @@ from gpucache.server.access.sessions import Sessions
 from gpucache.server.peers.links import Links, Loop
 from gpucache.server.peers.member import Member
 from gpucache.server.requests.dispatch import Dispatcher, Peer
-from gpucache.server.requests.interfaces import OnVerdicts
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.memory_store import MemoryStore
@@ -33,6 +32,7 @@ from gpucache.store.types import (
     Lease,
     LeaseLimits,
     Move,
+    OnVerdicts,
     Placement,
     SegmentId,
     Suspects,
