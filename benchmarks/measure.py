@@ -1,6 +1,6 @@
 """Measures every row of docs/performance.md, and writes JSON.
 
-    python benchmarks/measure.py OUT.json [--only GROUP ...] [--tiny]
+    python benchmarks/measure.py OUT.json [--only GROUP ...] [--kv FILE] [--tiny]
 
 Each group of rows runs in a process of its own. A row that fails or overruns is recorded under
 "failures", and the others go on. Rows that OUT.json has already are kept unless measured again.
@@ -30,8 +30,9 @@ from gpucache.errors import Unavailable
 from gpucache.version import VERSION
 
 FORMAT = 1
-GROUPS = ["control", "index", "tcp", "clients", "pages", "ranks", "engine", "mooncake", "pegaflow"]
-NEED_A_GPU = {"pages", "ranks", "engine", "pegaflow"}
+GROUPS = ["control", "index", "tcp", "clients", "pages", "forms", "ranks", "engine"]
+GROUPS += ["mooncake", "pegaflow"]
+NEED_A_GPU = {"pages", "forms", "ranks", "engine", "pegaflow"}
 # These groups run the package of the same name. Its servers may listen on every address, so each
 # group gets a network namespace with nothing but loopback.
 LOOPBACK_ONLY = {"mooncake", "pegaflow"}
@@ -43,11 +44,12 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, metavar="GROUP")
     parser.add_argument("--tiny", action="store_true", help="only see that every row runs")
+    parser.add_argument("--kv", type=Path, help="from packing.py --save; default: random values")
     parser.add_argument("--row-seconds", type=float, default=120, help="default: %(default)s")
     parser.add_argument("--in-group", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.in_group:
-        return measure_group(options.only[0], Scale(options.tiny), options.out)
+        return measure_group(options.only[0], Scale(options.tiny, options.kv), options.out)
     # SIGTERM unwinds the stack as Ctrl-C does, so that the running group is killed too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     machine = describe_machine()
@@ -86,6 +88,7 @@ def run_group(group: str, options: argparse.Namespace) -> Iterator[dict[str, Any
         f"/dev/fd/{theirs}",
     ]
     command += ["--in-group", "--only", group, *(["--tiny"] if options.tiny else [])]
+    command += ["--kv", options.kv] if options.kv else []
     with subprocess.Popen(command, pass_fds=[theirs], process_group=0) as child, open(ours) as pipe:
         os.close(theirs)
 

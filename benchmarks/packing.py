@@ -1,6 +1,6 @@
 """How real KV packs, and what packing and verifying give or cost on the CPU.
 
-    python benchmarks/packing.py [MODEL ...] [--size 1GiB] [--rounds 5] [--only kv]
+    python benchmarks/packing.py [MODEL ...] [--size 1GiB] [--rounds 5] [--only kv] [--save FILE]
 
 It prints a JSON object a line. Each model reads this project's manual and code, and its KV is cut
 into blocks of 16 tokens, in the three orders of axes that engines use. The first model's KV is then
@@ -27,6 +27,7 @@ from gpucache.testing import EmbeddedServer
 ROOT = Path(__file__).parents[1]
 TEXTS = ["README.md", "docs/protocol.md", "docs/performance.json", "gpucache/store/blocks.py"]
 TOKENS, BLOCK_TOKENS, BLOCK_BYTES = 1024, 16, 2 << 20
+SAVED_BYTES = 8 << 20
 # The axes are l: layer, k: K or V, h: head, b: block, t: token, d: channel.
 ORDERS = {"heads first": "blkhtd", "tokens first": "blkthd", "K beside V": "blhtkd"}
 
@@ -107,12 +108,16 @@ def main() -> None:
     parser.add_argument("--size", type=argtypes.size, default=1 << 30, metavar="SIZE")
     parser.add_argument("--rounds", type=argtypes.count(1, 100), default=5)
     parser.add_argument("--only", choices=["kv"])
+    parser.add_argument("--save", type=Path, metavar="FILE", help="some KV, for measure.py --kv")
     options, first = parser.parse_args(), None
     for name in options.models:
         kv = real_kv(name)
         first = kv if first is None else first
         for title, order in ORDERS.items():
             print(json.dumps({"model": name, "order": title, **escapes(blocks_of(kv, order))}))
+    if options.save:
+        blocks = blocks_of(first, ORDERS["tokens first"])
+        blocks[:: -(-blocks.size // SAVED_BYTES)].tofile(options.save)
     if options.only is None:
         workload = Workload.of(options.size, BLOCK_BYTES, options.rounds)
         content = np.resize(blocks_of(first, ORDERS["tokens first"]), workload.size_bytes)

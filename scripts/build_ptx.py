@@ -1,4 +1,4 @@
-"""Builds gpucache/cuda/copy_tiles.ptx from its source, or with --check, says whether they agree."""
+"""Builds gpucache/cuda/copy_frames.ptx from its source, or with --check, compares the two."""
 
 import argparse
 import ctypes
@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parent.parent / "gpucache/cuda/copy_tiles.cu"
+SOURCE = Path(__file__).resolve().parent.parent / "gpucache/cuda/copy_frames.cu"
 PTX = SOURCE.with_suffix(".ptx")
 OPTIONS = [b"--gpu-architecture=compute_70"]
 

@@ -9,10 +9,13 @@ Valkey for comparison.
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from gpucache.base.sizes import format_size
 from gpucache.measuring.rows import Row
-from gpucache.measuring.workload import Workload
+from gpucache.measuring.workload import Bytes, Workload
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SWEEP_BLOCK_BYTES = [16 * KIB, 64 * KIB, 256 * KIB, 2 * MIB, 8 * MIB, 32 * MIB]
@@ -25,6 +28,11 @@ class Scale:
     """The full sizes, or tiny ones that only show that every row runs."""
 
     tiny: bool
+    kv_path: Path | None = None
+
+    def kv(self) -> Bytes | None:
+        """Real KV to fill pages with, if a file of it was given."""
+        return self.kv_path and np.fromfile(self.kv_path, np.uint8)
 
     def of(self, full: int) -> int:
         return max(1, full // 256) if self.tiny else full

@@ -45,7 +45,7 @@ def wait_for_torch() -> None:
 
 
 def matmuls(scale: Scale, client: gpucache.Client) -> list[Row]:
-    workload, side = scale.workload(GIB, 2 * MIB, 7), scale.of(8192)
+    workload, side = scale.workload(GIB, 2 * MIB, 25), scale.of(8192)
     a, b, product = torch.randn(3, side, side, dtype=torch.bfloat16, device=DEVICE)
 
     def tflops(until: Callable[[], bool]) -> float:
@@ -66,18 +66,15 @@ def matmuls(scale: Scale, client: gpucache.Client) -> list[Row]:
         pages.finish(transfer)
         return rate
 
-    with GpuMemory(open_device(0), workload.size_bytes) as memory:
-        pages = EnginePages(client, workload, memory)
-        rows = [
-            in_turns(
-                f"matmuls during a {name}",
-                workload.rounds,
-                {"undisturbed": undisturbed, OURS: partial(during, prepare)},
-                "TFLOP/s",
-            )
-            for name, prepare in [("save", pages.next_save), ("load", pages.next_load)]
-        ]
-        pages.check("a load during matmuls")
+    rows = []
+    with GpuMemory(open_device(0), workload.size_bytes, scale.kv()) as memory:
+        for form in ("", "packed "):
+            pages = EnginePages(client, workload, memory, packed=bool(form))
+            for name, prepare in [("save", pages.next_save), ("load", pages.next_load)]:
+                rates = {"undisturbed": undisturbed, OURS: partial(during, prepare)}
+                work = f"matmuls during a {form}{name}"
+                rows.append(in_turns(work, workload.rounds, rates, "TFLOP/s"))
+            pages.check("a load during matmuls")
     return rows
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from gpucache.client.paged_kv import PagedKV
-from gpucache.client.pages.gpu_copier import GpuCopier
+from gpucache.client.pages.gpu_rounds import Completion
 from gpucache.client.transfer import Mark
 from gpucache.cuda.device import Device
 from gpucache.measuring.pages import EnginePages, Start
@@ -23,7 +23,7 @@ MILESTONES = {
     "engine awaited": (Mark, "wait", min),
     "answer read": (Requests, "_answer", min),
     "first kernel queued": (Device, "launch", min),
-    "copies done": (GpuCopier, "_finish", max),
+    "copies done": (Completion, "wait", max),
 }
 
 

@@ -72,6 +72,13 @@ CACHES = {
     ),
     # With "shared" in place of "auto", a fall back to TCP is an error and not a slow figure.
     "shared": Cache("gpucache, shared path", "GpucacheConnector", {"data_path": "shared"}),
+    "shared-raw": Cache(
+        "gpucache, shared path, not packed",
+        "GpucacheConnector",
+        {"data_path": "shared", "packed": False},
+        needs_gpu=True,
+        is_default=False,
+    ),
     "tcp": Cache("gpucache, TCP", "GpucacheConnector", {"data_path": "tcp"}),
     "tcp-slow": Cache(
         "gpucache, TCP at 1 GB/s", "GpucacheConnector", {"data_path": "tcp"}, link_bytes_per_s=1e9

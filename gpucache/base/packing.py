@@ -29,8 +29,12 @@ _STEP_FRAMES = 32  # The temporary arrays of a step stay in a core's cache.
 Bytes = NDArray[np.uint8]
 
 
+def frames_in(block_bytes: int) -> int:
+    return -(-block_bytes // FRAME_BYTES)
+
+
 def packed_bytes(block_bytes: int) -> int:
-    return -(-block_bytes // FRAME_BYTES) * PACKED_FRAME_BYTES
+    return frames_in(block_bytes) * PACKED_FRAME_BYTES
 
 
 def stored_bytes(block_bytes: int, is_packed: bool) -> int:

@@ -44,13 +44,16 @@ def run(options: argparse.Namespace) -> None:
             if options.only == "gpu":
                 raise
             no_gpu = str(why)
-    rows = []
+    rows, packed, with_cpu = [], [], options.only != "gpu"
     with Console(stderr=True).status("measuring", refresh_per_second=0.2) as progress:
-        for row in _measure(workload, device, with_cpu=options.only != "gpu"):
+        for row in _measure(workload, device, with_cpu=with_cpu):
             rows.append(row.summary())
             progress.update(f"measured {row.work}")
-        packed, ratio = ([], None) if options.only == "gpu" else buffers.measure_packed(workload)
-        rows += [row.summary() for row in packed]
+        if device is not None:
+            packed.append(pages.measure_packed(workload, device))
+        if with_cpu:
+            packed.append(buffers.measure_packed(workload))
+    rows += [row.summary() for own, _ in packed for row in own]
     report = {
         "version": VERSION,
         "gpu": device and device.name,
@@ -61,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
         "block_bytes": workload.block_bytes,
         "rounds": workload.rounds,
         "rows": rows,
-        "packing_ratio": ratio,
+        "packing_ratio": min(ratio for _, ratio in packed),
     }
     if options.json:
         print(json.dumps(report, indent=2))
@@ -106,5 +109,5 @@ def _show(report: dict[str, Any]) -> None:
             f"{ours['median'] / floor['median']:.0%}",
         )
     Console().print(table)
-    if ratio := report["packing_ratio"]:
-        print(f"Packed, memory holds {ratio:.2f} times as many blocks of random bfloat16")
+    ratio = report["packing_ratio"]
+    print(f"Packed, memory holds {ratio:.2f} times as many blocks of random bfloat16")

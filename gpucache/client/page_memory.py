@@ -87,7 +87,7 @@ class PageMemory:
             places = Places(address + np.arange(count) * size, np.zeros(count, np.bool_))
             chosen, device = slice(first, first + count), self.device
             page_ids = self._page_ids[grant.positions[chosen]]
-            checks = dataclasses.replace(grant.checks[chosen], salts=None)  # `move` computes CRCs.
+            checks = (grant.checks if device else grant.checks.without_crcs())[chosen]
             job = PageCopy(places, page_ids, is_load, copy_by, None, grant.is_packed, checks)
             with device.current() if device else contextlib.nullcontext(), self._pages.copying(job):
                 pass

@@ -59,10 +59,6 @@ class PagedKV:
             )
         except Fault as fault:
             raise Unavailable(f"GPU {layout.gpu} cannot take these pages: {fault}") from None
-        if layout.gpu is not None:  # The kernel only copies, so the server unpacks for it.
-            if coding.overflows:
-                resources.recorder.log_once("raw pages", "pages on a GPU are saved raw, not packed")
-            coding = Coding(unpacks=False)
         self._ends = Ends(shards, contract, pages, coding)
         self._queue = TransferQueue(shards, layout.page_count)
         self._tensors = layout.owners

@@ -18,7 +18,14 @@ from gpucache.cuda.allocations import HandleType, tracker_for
 from gpucache.cuda.driver import CudaError, checked
 from gpucache.errors import InvalidArgument, Unavailable
 
-KERNEL_THREADS = 256
+KERNEL_THREADS = 128
+# A kernel's name says whether it copies to the pages, and whether the blocks are packed.
+KERNELS = {
+    (False, False): b"gather",
+    (True, False): b"scatter",
+    (False, True): b"gather_packed",
+    (True, True): b"scatter_packed",
+}
 THREAD_STREAM = 2  # This is CU_STREAM_PER_THREAD, which means a different stream in each thread.
 
 _thread = threading.local()  # Its `device` is that of the innermost `Device.current`.
@@ -92,7 +99,7 @@ class Device:
         self.processors: int = checked(cu.cuDeviceGetAttribute, processors, handle)
         self._context = checked(cu.cuDevicePrimaryCtxRetain, handle)
         self.tracker = tracker_for(cu)
-        self._kernel: Any = None
+        self._kernels: dict[bytes, Any] = {}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -224,18 +231,20 @@ class Device:
         copy.WidthInBytes, copy.Height = width, rows
         checked(cu.cuMemcpy2DAsync, copy, stream)
 
-    def load_kernel(self) -> None:
-        if self._kernel is None:
-            text = resources.files(__package__).joinpath("copy_tiles.ptx").read_bytes() + b"\0"
+    def load_kernels(self) -> None:
+        """The driver compiles them in a few seconds, unless its cache has them."""
+        if not self._kernels:
+            text = resources.files(__package__).joinpath("copy_frames.ptx").read_bytes() + b"\0"
             module = checked(self._cu.cuModuleLoadData, np.frombuffer(text, np.uint8).ctypes.data)
-            self._kernel = checked(self._cu.cuModuleGetFunction, module, b"copy_tiles")
+            find = functools.partial(checked, self._cu.cuModuleGetFunction, module)
+            self._kernels = {name: find(name) for name in KERNELS.values()}
 
-    def launch(self, job: Sequence[int], thread_blocks: int, stream: int) -> None:
-        """Queue the kernel `copy_tiles`. `job` holds the fields of its `Job`, in order."""
+    def launch(self, kernel: bytes, job: Sequence[int], thread_blocks: int, stream: int) -> None:
+        """Queue one of `KERNELS`. `job` holds the fields of its `Job`, in order."""
         # The driver takes an array of pointers to the arguments. Here the array is the first word,
         # and the only argument is the rest.
         words = np.array([0, *job], np.int64)
         pointers = words.ctypes.data
         words[0] = pointers + 8
         shape = (thread_blocks, 1, 1, KERNEL_THREADS, 1, 1)
-        checked(self._cu.cuLaunchKernel, self._kernel, *shape, 0, stream, pointers, 0)
+        checked(self._cu.cuLaunchKernel, self._kernels[kernel], *shape, 0, stream, pointers, 0)

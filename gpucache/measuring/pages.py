@@ -4,6 +4,7 @@ The caller's thread runs it.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,12 +26,14 @@ from gpucache.measuring.workload import (
     await_memory,
     await_promotion,
     expect_equal,
-    fill_at_random,
+    fill_with_bfloat16,
+    read_status,
 )
 from gpucache.memory.spans import array_at
 from gpucache.testing import EmbeddedServer
 
 Start = Callable[[], Transfer]
+_SAMPLE_BYTES = 2053 << 13  # With a prime number of frames, few pages are alike.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +44,14 @@ class _Layer:
 
 
 class GpuMemory(contextlib.ExitStack):
-    """GPU memory for pages, and the same random content in pinned memory and on the GPU.
+    """GPU memory for pages, and the same content in pinned memory and on the GPU.
 
-    It makes the device current on the thread that creates it, and that thread must close it. If an
-    allocation fails, the earlier ones are freed and `Unavailable` is raised.
+    The content is `sample` again and again, or else random bfloat16. It makes the device current
+    on the thread that creates it, and that thread must close it. If an allocation fails, the
+    earlier ones are freed and `Unavailable` is raised.
     """
 
-    def __init__(self, device: Device, size_bytes: int) -> None:
+    def __init__(self, device: Device, size_bytes: int, sample: Bytes | None = None) -> None:
         super().__init__()
         self.device = device
         with contextlib.ExitStack() as undo:
@@ -60,7 +64,11 @@ class GpuMemory(contextlib.ExitStack):
             except Fault as fault:
                 raise Unavailable(f"{device.name} has no room ({fault}); lower --size") from None
             self.content, self.spare = self.pages + size_bytes, self.pages + 2 * size_bytes
-            self.host = fill_at_random(array_at(self.pinned, size_bytes))
+            self.host = array_at(self.pinned, size_bytes)
+            if sample is None:
+                sample = fill_with_bfloat16(np.empty(min(size_bytes, _SAMPLE_BYTES), np.uint8))
+            for start in range(0, size_bytes, len(sample)):
+                self.host[start:][: len(sample)] = sample[: size_bytes - start]
             self.copy(self.content, self.pinned, size_bytes)
             self.push(undo.pop_all())
 
@@ -76,7 +84,9 @@ class EnginePages:
     block does not move they raise `Error`, and a new `save` must succeed before the next `load`.
     """
 
-    def __init__(self, client: Client, workload: Workload, memory: GpuMemory) -> None:
+    def __init__(
+        self, client: Client, workload: Workload, memory: GpuMemory, *, packed: bool = False
+    ) -> None:
         self.workload, self._memory = workload, memory
         self._shape = (2, workload.blocks, workload.block_bytes // (2 * LAYERS))
         step = workload.size_bytes // LAYERS
@@ -84,7 +94,7 @@ class EnginePages:
         layers = [
             _Layer({**interface, "data": (memory.pages + n * step, False)}) for n in range(LAYERS)
         ]
-        self._cache = client.cache(workload.contract)
+        self._cache = client.cache(workload.contract, packed=packed)
         self._pages = self._cache.register(layers, page_axis=1)
         self._random = np.random.default_rng()
         self._chain = Chain(workload)
@@ -130,8 +140,8 @@ class EnginePages:
 
     def host_tier_rows(self) -> list[Row]:
         memory = self._memory
-        copy_in = self._copy_rate(memory.spare, memory.pinned)
-        copy_out = self._copy_rate(memory.pinned, memory.content)
+        copy_in = self.copy_rate(memory.spare, memory.pinned)
+        copy_out = self.copy_rate(memory.pinned, memory.content)
         rounds = self.workload.rounds
         saves = in_turns("pages to host tier", rounds, {"pinned copy": copy_out, OURS: self.save})
         loads = in_turns("host tier to pages", rounds, {"pinned copy": copy_in, OURS: self.load})
@@ -149,13 +159,13 @@ class EnginePages:
 
     def gpu_tier_row(self) -> Row:
         """Measures loads from the GPU tier, so `promote` must come first."""
-        copy = self._copy_rate(self._memory.spare, self._memory.content)
+        copy = self.copy_rate(self._memory.spare, self._memory.content)
         contenders = {"device copy": copy, OURS: self.load}
         loads = in_turns("GPU tier to pages", self.workload.rounds, contenders)
         self.check(loads.work)
         return loads
 
-    def _copy_rate(self, target: int, source: int) -> Callable[[], float]:
+    def copy_rate(self, target: int, source: int) -> Callable[[], float]:
         size = self.workload.size_bytes
         return lambda: gb_per_s(size, functools.partial(self._memory.copy, target, source, size))
 
@@ -171,3 +181,16 @@ def measure(workload: Workload, device: Device) -> Iterator[Row]:
             pages = EnginePages(client, workload, memory)
             pages.promote(server)
             yield pages.gpu_tier_row()
+
+
+def measure_packed(workload: Workload, device: Device) -> tuple[list[Row], float]:
+    """The host tier's rates in raw bytes a second, and the ratio that the server reports."""
+    with (
+        GpuMemory(device, workload.size_bytes) as memory,
+        EmbeddedServer(workload.room_bytes) as server,
+        server.connect(timeout=TIMEOUT_S) as client,
+    ):
+        await_memory(server)
+        rows = EnginePages(client, workload, memory, packed=True).host_tier_rows()
+        named = [dataclasses.replace(row, work=f"{row.work}, packed") for row in rows]
+        return named, read_status(server).packing_ratio

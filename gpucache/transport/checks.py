@@ -1,5 +1,6 @@
 """What is found out about a lease's blocks while they move."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +35,10 @@ class Checks:
     def __getitem__(self, chosen: slice) -> "Checks":
         salts = None if self.salts is None else self.salts[chosen]
         return Checks(self.is_fill, salts, self.checksums[chosen], self.rejected[chosen])
+
+    def without_crcs(self) -> "Checks":
+        """The same entries, for whoever moves blocks whose CRCs are computed elsewhere."""
+        return dataclasses.replace(self, salts=None)
 
     def note_crcs(self, first: int, crcs: Checksums) -> None:
         """These are of the stored bytes of the blocks from `first` on."""

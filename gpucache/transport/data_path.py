@@ -23,7 +23,7 @@ Stream = Callable[[int, Spans], int]
 It returns how many of them are good, and has counted the fault if that is not all. Of a fill that
 fell short, the commit may confirm fewer. Once it returns or raises, it does not touch that memory.
 Several threads may call it at once, for other blocks. The blocks are in their stored form, and it
-notes their CRCs in the grant's `checks`.
+notes their CRCs in the grant's `checks`, unless the `Memory` has a device, which does that sooner.
 """
 
 

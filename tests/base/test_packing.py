@@ -9,10 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpucache.base import packing
+from tests.base.values import odd_values
 from tests.support.manual import text_of
-
-# These are zeros, denormals, the largest numbers, infinities and NaNs.
-ODD_VALUES = [0, 0x8000, 1, 0x807F, 0x0080, 0x7F7F, 0xFF7F, 0x7F80, 0xFF80, 0x7FC0, 0xFFFF]
 
 
 def by_the_specification(block):
@@ -47,21 +45,8 @@ def unpack(packed, size_bytes):
     return memory[1:-1].tobytes()
 
 
-@st.composite
-def blocks(draw):
-    size_bytes = draw(st.sampled_from([1, 8191, 8192, 8194, 3 * 8192]))
-    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    top, spread = draw(st.integers(0, 255)), draw(st.sampled_from([1, 15, 16, 256]))
-    count = -(-size_bytes // 2)
-    exponents = np.maximum(top - rng.integers(spread, size=count), 0)
-    values = (rng.integers(1 << 16, size=count) & 0x807F | exponents << 7).astype("<u2")
-    for value in draw(st.lists(st.sampled_from(ODD_VALUES), max_size=3)):
-        values[rng.integers(count, size=draw(st.sampled_from([1, 40, count])))] = value
-    return values.tobytes()[:size_bytes]
-
-
 @settings(max_examples=120)
-@given(blocks())
+@given(st.sampled_from([1, 8191, 8192, 8194, 3 * 8192]).flatmap(odd_values))
 def test_any_bytes_come_back_exactly_or_do_not_fit(block):
     packed = pack(block)
     assert packed == by_the_specification(block)

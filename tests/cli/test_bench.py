@@ -32,7 +32,13 @@ def _quick_server(monkeypatch):
         ),
         pytest.param(
             "gpu",
-            ["host tier to pages", "pages to host tier", "GPU tier to pages"],
+            [
+                "host tier to pages",
+                "pages to host tier",
+                "GPU tier to pages",
+                "host tier to pages, packed",
+                "pages to host tier, packed",
+            ],
             marks=pytest.mark.gpu,
         ),
     ],
@@ -41,7 +47,7 @@ def test_each_row_stands_beside_its_floor(capsys, only, work):
     assert main([*SMALL, "--only", only, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     rows = report["rows"]
-    assert report["packing_ratio"] == {"cpu": 1.313, "gpu": None}[only]
+    assert report["packing_ratio"] == 1.313
     assert [row["work"] for row in rows] == work
     for row in rows:
         floor, ours = row["figures"].values()

@@ -13,6 +13,7 @@ from gpucache.memory.spans import Spans
 from gpucache.transport.wire import messages as m
 from tests.client.damage import flip, stored
 from tests.support.blocks import chain, contract_of, kv_for
+from tests.support.machines import raw
 from tests.support.server_process import acl
 from tests.support.servers import eventually, status
 from tests.support.wire import Wire, refusal
@@ -74,18 +75,16 @@ def test_a_block_with_its_checksum_does_not_pass_under_another_key(server):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_load_gives_its_verdict_and_the_others_in_its_batch_go_on(server, data_path, packed):
-    layers = (
-        np.frombuffer(b"".join(BLOCKS * 2), np.uint8).reshape(12, 4, -1).transpose(1, 0, 2).copy()
-    )
+def test_a_load_gives_its_verdict_and_the_others_in_its_batch_go_on(machine, data_path, packed):
+    server = machine.server()
+    layers = machine.layers_of(BLOCKS + [bytes(CONTRACT.block_bytes)] * 6, CONTRACT.layers)
     with server.connect(data_path=data_path, timeout=30) as client:
-        pages = client.cache(CONTRACT, packed=packed).register(list(layers), page_axis=0)
+        pages = machine.register(client.cache(CONTRACT, packed=packed), layers, page_axis=0)
         assert pages.save(KEYS, range(6)).result() == 6
         flip(server, CONTRACT, KEYS[1])
-        layers[:, 6:] = 0
         loads = pages.load_batch([(KEYS[:2], [6, 7]), (KEYS[2:], range(8, 12))])
         assert [each.result() for each in loads] == [1, 4]
-        assert np.array_equal(layers[:, [0, 2, 3, 4, 5]], layers[:, [6, 8, 9, 10, 11]])
+        assert all(raw(each[[0, 2, 3, 4, 5]]) == raw(each[[6, 8, 9, 10, 11]]) for each in layers)
         flip(server, CONTRACT, KEYS[4])
         load = pages.load(KEYS[2:], range(6, 10))
         load.wait_layer(0)

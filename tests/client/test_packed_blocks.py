@@ -2,7 +2,6 @@
 
 import contextlib
 
-import numpy as np
 import pytest
 import torch
 
@@ -108,22 +107,23 @@ def test_a_contract_that_keeps_overflowing_stops_trying_for_long(server, monkeyp
     assert caplog.text.count("are saved raw") == 1
 
 
-def test_pages_on_the_cpu_pack_and_unpack(server, data_path):
-    blocks = kv_for(PAGED, keys := chain(PAGED, 12), WILD)
-    layers = np.zeros((4, 2, 24, 12 << 10), np.uint8)
-    layers[:, :, :12] = (
-        np.frombuffer(b"".join(blocks), np.uint8).reshape(12, 4, 2, -1).transpose(1, 2, 0, 3)
-    )
+def test_pages_pack_and_unpack(machine, data_path):
+    server, blocks = machine.server(), kv_for(PAGED, keys := chain(PAGED, 12), WILD)
+    layers = machine.layers_of(blocks + [bytes(PAGED.block_bytes)] * 12, PAGED.layers)
     with server.connect(data_path=data_path, timeout=30) as client:
-        pages = client.cache(PAGED, packed=True).register(list(layers), page_axis=1)
+        pages = machine.register(client.cache(PAGED, packed=True), layers, page_axis=0)
         saves = pages.save_batch([(keys[:5], range(5)), (keys, range(12))])
         assert [each.result() for each in saves] == [5, 12]
         assert forms(server, PAGED, keys) == "rpprrppppppr"
-        assert client.cache(PAGED).get(keys) == blocks
         load = pages.load(keys[:11], range(12, 23))
-        load.wait_layer(3)
-        assert np.array_equal(layers[:, :, :11], layers[:, :, 12:23])
-        assert (load.result(), client.stats.faults) == (11, {})
+        for number, layer in enumerate(layers):
+            load.wait_layer(number)
+            machine.synchronize()
+            assert raw(layer[:11]) == raw(layer[12:23])
+        assert (load.result(), client.cache(PAGED).get(keys)) == (11, blocks)
+        stats = client.stats
+    assert (stats.faults, stats.unverified_blocks) == ({}, 0)
+    assert bool(stats.payload_bytes_received) == (data_path == "tcp")
 
 
 def test_packed_blocks_stay_packed_on_a_gpu_and_load_into_any_pages(machine):
@@ -140,6 +140,7 @@ def test_packed_blocks_stay_packed_on_a_gpu_and_load_into_any_pages(machine):
             assert [b"".join(raw(each[page]) for each in layers) for page in order] == blocks
             if len(status(server)["tiers"]) > 1:
                 eventually(lambda: not status(server)["tiers"]["host"]["blocks"])
+        assert client.stats.payload_bytes_received == 0
         assert client.cache(PAGED).get(keys) == blocks
         assert (forms(server, PAGED, keys), client.stats.faults) == ("rpprrppppppr", {})
 

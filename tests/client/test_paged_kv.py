@@ -12,7 +12,7 @@ import torch
 
 import gpucache
 from gpucache.base.deadline import Deadline
-from gpucache.client.pages.gpu_copier import RING_SLOT_BYTES
+from gpucache.client.pages.gpu_plan import RING_SLOT_BYTES
 from gpucache.client.pages.interface import BOUNCE_BYTES, PageCopy
 from gpucache.memory.spans import view_at
 from gpucache.transport.data_path import Places

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpucache
-from gpucache.engines.vllm.pages import page_views
+from gpucache.engines.vllm.pages import gains_by_packing, page_views
 from tests.support.blocks import chain
 from tests.support.machines import Machine
 from tests.support.servers import eventually, status
@@ -134,3 +134,10 @@ def round_trip(machine, server, near, far, kind, order, split):
         expected[:, loaded] = expected[:, saved]
     expected[:, DECODING_PAGE] += decoder.steps % 256
     assert torch.equal(by_page(memory.cpu()), expected), (order, split)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_only_bfloat16_on_a_gpu_is_packed_by_default(device):
+    kv, indexer = (torch.zeros(1, dtype=t, device=device) for t in (torch.bfloat16, torch.uint8))
+    assert gains_by_packing([kv, kv]) == (device == "cuda")
+    assert not any(map(gains_by_packing, ([kv, indexer], [kv.half()])))

@@ -21,10 +21,10 @@ from collections import defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 from cuda.bindings import driver as bindings
 
 from gpucache.cuda import device, driver
+from tests.cuda import fake_kernels
 
 GPU_BYTES, GRANULE_BYTES = 1 << 30, 2 << 20
 LABELS = [f"GPU-{uuid.UUID(bytes=bytes([0xA0 + n]) * 16)}" for n in range(3)]
@@ -343,15 +343,14 @@ class FakeDriver:
     def _ModuleLoadData(self, _):
         return "module"
 
-    def _ModuleGetFunction(self, *_):
-        return "copy_tiles"
+    def _ModuleGetFunction(self, _, name):
+        return name
 
-    def _LaunchKernel(self, _, thread_blocks, *rest):
+    def _LaunchKernel(self, kernel, thread_blocks, *rest):
         *_, stream, pointers, _ = rest
         _require(not self.broken, "LAUNCH_FAILED")
         _require(thread_blocks > 0)
-        job = _words(int(_words(pointers, 1)[0]), 9).tolist()
-        self._queue(stream).append(lambda: _copy_tiles(*job))
+        self._queue(stream).append(fake_kernels.launch(kernel, pointers))
 
     # The checkpoint
 
@@ -377,20 +376,6 @@ class FakeDriver:
 
     def _CheckpointProcessUnlock(self, *_):
         self._step("LOCKED", "RUNNING")
-
-
-def _words(address, count):
-    return np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(address))
-
-
-def _copy_tiles(tiles, tile_count, count, addresses, first, pitch, page_ids, per_block, to_pages):
-    tiles = _words(tiles, 5 * tile_count).reshape(-1, 5).tolist()
-    blocks = _words(addresses, count) if addresses else first + pitch * np.arange(count)
-    pages = _words(page_ids, count * per_block).reshape(count, -1).tolist()
-    for block, ids in zip(blocks.tolist(), pages, strict=True):
-        for offset, size, address, stride, index in tiles:
-            ends = (address + ids[index] * stride, block + offset)
-            ctypes.memmove(*(ends if to_pages else ends[::-1]), size)
 
 
 class OnFakeGpu:

@@ -30,6 +30,11 @@ class Machine:
         bits = self._bits.random_raw(-(-size_bytes // 8)).view(np.uint8)[:size_bytes]
         return torch.from_numpy(bits).to(self.device).view(dtype).view(shape)
 
+    def layers_of(self, blocks, layers):
+        """Page `n` of each has its share of block `n`."""
+        whole = torch.frombuffer(bytearray().join(blocks), dtype=torch.uint8).to(self.device)
+        return list(whole.view(len(blocks), layers, -1).transpose(0, 1).contiguous())
+
     def register(self, cache, layers, **options):
         def wrapped(layer):
             return tuple(map(wrapped, layer)) if isinstance(layer, tuple) else OnFakeGpu(layer)

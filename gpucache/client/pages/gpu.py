@@ -1,8 +1,4 @@
-"""Pages on a GPU: cuts them into tiles for the kernel, and orders copies with the engine's work.
-
-A tile is a piece of a block that is contiguous in its page too, and one warp copies it. The table
-of tiles is the same for every block, so it is uploaded once, at `register`.
-"""
+"""Pages on a GPU: holds the kernels' tables, and orders copies with the engine's work."""
 
 import contextlib
 import sys
@@ -11,43 +7,34 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from gpucache.base.deadline import Deadline
-from gpucache.client.pages.gpu_copier import RING_SLOT_BYTES, Band, GpuCopier
-from gpucache.client.pages.interface import PageCopy, layer_groups
-from gpucache.client.pages.layout import Layout, Part
+from gpucache.client.pages.gpu_copier import GpuCopier
+from gpucache.client.pages.gpu_plan import Tables
+from gpucache.client.pages.interface import PageCopy
+from gpucache.client.pages.layout import Layout
 from gpucache.cuda.device import Device
 from gpucache.errors import Fault, InvalidArgument
-from gpucache.memory.spans import Addresses
 
-_TILE_BYTES = 8 << 10
 _LONGEST_PAUSE_S = 500e-6  # A short pause between looks at a mark doubles up to this.
 
 
 class GpuPages:
     """`Pages` on one GPU. The engine's threads and the workers may all call at once.
 
-    It owns only the table of tiles, which `close` or the garbage collector frees. The copiers
+    It owns only the kernels' tables, which `close` or the garbage collector frees. The copiers
     belong to the client. A driver call that fails raises a `Fault` and changes nothing here.
     """
 
     def __init__(self, layout: Layout, loader: GpuCopier, saver: GpuCopier) -> None:
         self._device = device = loader.device
-        self._layout = layout
         self._loader, self._saver = loader, saver
-        by_part = [_tiles(part, layout.pages_per_block) for part in layout.parts]
-        tiles = np.concatenate(by_part)
-        tiles = np.ascontiguousarray(tiles[np.argsort(tiles[:, 0])])
+        tables = Tables(layout)
         with device.current():
-            self._tiles_at = device.allocate(tiles.nbytes)
-            self._free = weakref.finalize(self, loader.release, device.free, self._tiles_at)
+            address = device.allocate(tables.words.nbytes)
+            self._free = weakref.finalize(self, loader.release, device.free, address)
             self._free.atexit = False
-            loader.upload(self._tiles_at, tiles)
-        self._bands = {
-            by_layer: self._bands_of(tiles, layer_groups(layout.layers, by_layer=by_layer))
-            for by_layer in (False, True)
-        }
+            loader.upload(address, tables.words)
+        self._plans = {is_packed: tables.plan(address, is_packed) for is_packed in (False, True)}
 
     @property
     def device(self) -> Device:
@@ -81,7 +68,7 @@ class GpuPages:
 
     def copying(self, job: PageCopy) -> AbstractContextManager[None]:
         copier = self._loader if job.to_pages else self._saver
-        return copier.copying(job, self._bands[job.on_layers is not None], self._layout.block_bytes)
+        return copier.copying(job, self._plans[job.is_packed])
 
     def bounce(
         self, size_bytes: int, deadline: Deadline, *, to_pages: bool
@@ -90,46 +77,6 @@ class GpuPages:
 
     def close(self) -> None:
         self._free()
-
-    def _bands_of(self, tiles: Addresses, group_ends: list[int]) -> list[Band]:
-        """Cut the tiles into bands, so that none crosses the end of a group of layers."""
-        layout = self._layout
-        layer_starts = {part.layer: part.block_offset for part in reversed(layout.parts)}
-        bounds = np.append(tiles[:, 0], layout.block_bytes)
-        bands, first = [], 0
-        for layers in group_ends:
-            group_stop = layer_starts.get(layers, layout.block_bytes)
-            while (start := int(bounds[first])) < group_stop:
-                end = (
-                    int(bounds.searchsorted(min(group_stop, start + RING_SLOT_BYTES), "right")) - 1
-                )
-                stop = int(bounds[end])
-                address = self._tiles_at + first * tiles.strides[0]
-                bands.append(
-                    Band(address, end - first, start, stop, layers if stop == group_stop else None)
-                )
-                first = end
-        return bands
-
-
-def _tiles(part: Part, pages_per_block: int) -> Addresses:
-    """Return a row for each of the part's tiles, with the fields of the kernel's `Tile`."""
-    run_offsets = np.zeros(1, np.int64)
-    for count, stride in zip(part.shape, part.strides, strict=True):
-        run_offsets = (run_offsets[:, None] + np.arange(count) * stride).ravel()
-    page, run, inner = np.meshgrid(
-        np.arange(pages_per_block),
-        np.arange(len(run_offsets)),
-        np.arange(0, part.run_bytes, _TILE_BYTES),
-    )
-    columns = (
-        part.block_offset + page * part.block_stride + run * part.run_bytes + inner,
-        np.minimum(_TILE_BYTES, part.run_bytes - inner),
-        part.address + run_offsets[run] + inner,
-        np.full_like(page, part.page_stride),
-        page,
-    )
-    return np.stack([column.ravel() for column in columns], axis=1)
 
 
 def _stream_handle(stream: Any, ordinal: int) -> int:

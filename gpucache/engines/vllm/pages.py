@@ -42,6 +42,11 @@ def page_views(layers: Sequence[torch.Tensor], block_states: Sequence[int]) -> P
     return PageViews(views, [view[0].numel() for view in views], ", ".join(orders))
 
 
+def gains_by_packing(layers: Sequence[torch.Tensor]) -> bool:
+    """Other types do not fit the packed form, and a CPU packs more slowly than it copies."""
+    return all(layer.is_cuda and layer.dtype is torch.bfloat16 for layer in layers)
+
+
 def _is_paged(layer: object, states: int) -> bool:
     if not isinstance(layer, torch.Tensor) or layer.ndim != 4 or layer.stride(3) != 1:
         return False

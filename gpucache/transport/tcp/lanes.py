@@ -93,9 +93,12 @@ class Lanes:
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """The blocks have moved when this returns."""
+        own = grant
+        if memory.device:
+            own = dataclasses.replace(grant, checks=grant.checks.without_crcs())
 
         def move(first: int, spans: Spans) -> int:
-            return self.move(grant, first, spans, deadline, memory.is_background)
+            return self.move(own, first, spans, deadline, memory.is_background)
 
         return Copy(memory.stream(grant, move, deadline))
 

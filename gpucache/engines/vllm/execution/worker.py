@@ -30,7 +30,7 @@ from gpucache.engines.vllm.messages import (
     WorkerReport,
 )
 from gpucache.engines.vllm.options import connect_with, count_error
-from gpucache.engines.vllm.pages import page_views
+from gpucache.engines.vllm.pages import gains_by_packing, page_views
 from gpucache.engines.vllm.startup.caches import layer_specs
 from gpucache.engines.vllm.startup.one_cache import describe_cache
 from gpucache.engines.vllm.wait_budget import WaitBudget
@@ -75,7 +75,8 @@ class ConnectorWorker:
         self._kv_cache_config = kv_cache_config
         options = config.kv_transfer_config.kv_connector_extra_config
         self._client = connect_with(options)
-        self._packs: bool = options.get("packed", False)
+        self._packs: bool | None = options.get("packed")
+        self._packed_groups: set[int] = set()
         self._is_first_replica = config.parallel_config.rank % kv_cache_config.kv_tp_replicas == 0
         self._layers: dict[int, tuple[EngineBlockContract, list[torch.Tensor]]] = {}  # by group
         self._released_contracts: dict[int, EngineBlockContract] = {}
@@ -108,11 +109,12 @@ class ConnectorWorker:
         owners = {name for tensor in kv_config.kv_cache_tensors for name in tensor.layers}
         for index, group in enumerate(kv_config.kv_cache_groups):
             if specs := {name: spec for name, spec in layer_specs(group).items() if name in owners}:
-                views = page_views(
-                    [kv_caches[name] for name in specs], [s.num_states for s in specs.values()]
-                )
+                tensors = [kv_caches[name] for name in specs]
+                views = page_views(tensors, [spec.num_states for spec in specs.values()])
                 contract = contract_of(self.config, index, specs, views, kv_config.kv_tp_replicas)
                 self._layers[index] = contract, views.layers
+                if gains_by_packing(tensors) if self._packs is None else self._packs:
+                    self._packed_groups.add(index)
                 # The first release refused the models whose pages vLLM zeroes.
                 released = released_contract(self.config, contract)
                 if released and not kv_config.needs_kv_cache_zeroing:
@@ -124,7 +126,7 @@ class ConnectorWorker:
             contracts = {False: contract, True: self._released_contracts.get(group)}
             for is_released, each in contracts.items():
                 if each and (group, is_released) not in self._pages:
-                    cache = self._client.cache(each, packed=self._packs)
+                    cache = self._client.cache(each, packed=group in self._packed_groups)
                     self._pages[group, is_released] = cache.register(layers, page_axis=0)
 
     def close_pages(self) -> None:
