@@ -61,7 +61,10 @@ class Tally:
             return figures, answers
         traffic, size = engine.server.take_traffic(), engine.block_tokens
         if link := engine.server.link:
-            figures |= _link_shares(link, traffic.saved_bytes, time.perf_counter() - started)
+            kept_bytes = traffic.saved_bytes / traffic.packing_ratio
+            figures |= _link_shares(link, kept_bytes, time.perf_counter() - started)
+        if traffic.packing_ratio > 1:
+            figures["packing_ratio"] = traffic.packing_ratio
         blocks = sum((len(prompt) + new_tokens - 1) // size for prompt in prompts)
         block_bytes = size * engine.model.kv_bytes_per_token
         saved_bytes = traffic.saved_bytes - traffic.copied_blocks * block_bytes

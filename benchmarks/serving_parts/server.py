@@ -24,10 +24,11 @@ _METRICS_AGE_S = 0.25  # the server answers with the same metrics for this long
 class Traffic:
     """What a server did in some span of time."""
 
-    saved_bytes: float
+    saved_bytes: float  # raw, whichever form the blocks have
     hit_blocks: float
     gpu_tier_hit_blocks: float
     copied_blocks: float = 0  # from another member, which count among the saved bytes too
+    packing_ratio: float = 1.0  # of all that it holds at the end
 
 
 class Server:
@@ -67,6 +68,7 @@ class Server:
             added["gpucache_written_bytes_total"],
             added["gpucache_hit_blocks_total"],
             added["gpucache_hit_blocks_total", "gpu"],
+            packing_ratio=totals["gpucache_packing_ratio"],
         )
 
     def close(self) -> None:
@@ -110,7 +112,7 @@ class Members:
         while totals["filling"]:
             totals = self._figures()
         added, self._totals = totals - self._totals, totals
-        return Traffic(added["written"], added["hit"], 0, added["copied"])
+        return Traffic(added["written"], added["hit"], 0, added["copied"], totals["ratio"])
 
     def empty(self, index: int) -> float:
         """Empties one member, and returns the moment from which it fetches again."""
@@ -120,6 +122,7 @@ class Members:
     def _figures(self) -> collections.Counter:
         figures = collections.Counter()
         for status in self._fleet.statuses():
+            figures["ratio"] = max(figures["ratio"], status["packing_ratio"])
             figures["copied"] += status["peers"]["copied_blocks"]
             figures["filling"] += status["tiers"]["host"]["filling_bytes"]
             for tenant in status["tenants"].values():

@@ -20,6 +20,7 @@ TABLES = {
     "Hits and saves": {
         "hit_percent": "% of prompt tokens not computed",
         "saved_percent": "% saved of the blocks that the server lacked",
+        "packing_ratio": "times as many blocks in the same memory",
         "fetched_percent": "% of blocks fetched from the other member",
         "gpu_tier_percent": "% of loaded blocks from the GPU tier",
     },

@@ -174,7 +174,7 @@ class PagedKV:
             raise InvalidArgument(
                 f"page ids must be from 0 to {self._page_count - 1}, not {wrong[0]}"
             )
-        if distinct and len(set(ids.tolist())) < len(ids):
+        if distinct and not np.diff(np.sort(ids)).all():
             raise InvalidArgument(f"page {np.bincount(ids).argmax()} is named twice in one load")
 
 

@@ -19,6 +19,9 @@ from gpucache.transport.wire.messages import MAX_KEYS
 _FIRST_FILL_BYTES = 128 << 20
 _FILL_BYTES = 256 << 20
 _LAST_FILL_BYTES = 48 << 20
+# A pin of many keys takes the server a millisecond or more, while a GPU's link is idle. So a short
+# pin comes first, whose copy takes about as long as the request for the rest.
+_MANY_KEYS, _FIRST_PIN_BYTES, _FIRST_PIN_BYTES_PER_KEY = 1024, 96 << 20, 64 << 10
 # One lease of the server's largest size may take all of a client's credit. A call holds at most
 # this share of that size, which leaves the rest to short calls.
 CALL_CREDIT_SHARE = 0.75
@@ -123,4 +126,8 @@ def lease_blocks(
         before_last = (keys - done) * size - _LAST_FILL_BYTES
         wanted = min(max(before_last, _LAST_FILL_BYTES), _FILL_BYTES)
         most_bytes = min(most_bytes, wanted if done else _FIRST_FILL_BYTES)
+    elif is_shared and call.memory.device and keys >= _MANY_KEYS and not done:
+        first_bytes = _FIRST_PIN_BYTES + keys * _FIRST_PIN_BYTES_PER_KEY
+        if 2 * first_bytes <= keys * size:
+            most_bytes = min(most_bytes, first_bytes)
     return max(1, min(most_bytes // size, -(-path_bytes // size), MAX_KEYS))
