@@ -7,6 +7,7 @@ by lane pass through bounce buffers.
 import contextlib
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -55,6 +56,7 @@ class PageMemory:
         self._on_layers = on_layers
         self._on_blocks = on_blocks
         self._awaited = np.ones(len(page_ids), np.bool_)  # the blocks with no copy queued yet
+        self._latest_copies: dict[int, contextlib.ExitStack] = {}  # by thread
 
     @property
     def device(self) -> Device | None:
@@ -67,13 +69,11 @@ class PageMemory:
     def copying(self, grant: Grant, places: Places, deadline: Deadline) -> Iterator[int]:
         self._mark.wait(deadline)
         with contextlib.ExitStack() as copies:
-            earlier = None
             for chosen in self._slices(grant, places):
                 latest = copies.enter_context(contextlib.ExitStack())
                 latest.enter_context(self._copying(grant, chosen, places, deadline))
-                if earlier is not None:
-                    earlier.close()
-                earlier = latest
+                if self._on_blocks:
+                    self._end_the_one_before(latest)
             yield len(grant.positions)
 
     def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
@@ -109,6 +109,17 @@ class PageMemory:
             self._shards.recorder.fault(fault)
         self._awaited[grant.positions[:good]] = False
         return good
+
+    def _end_the_one_before(self, latest: contextlib.ExitStack) -> None:
+        """Report the blocks of this thread's last copy, which may be those of an earlier grant."""
+        thread = threading.get_ident()
+        earlier, self._latest_copies[thread] = self._latest_copies.get(thread), latest
+        if earlier is not None:
+            try:
+                earlier.close()
+            except BaseException as error:
+                earlier.callback(_raise, error)  # Its own grant must fail too.
+                raise
 
     def _slices(self, grant: Grant, places: Places) -> list[slice]:
         count, step = len(grant.positions), max(1, SLICE_BYTES // grant.block_bytes)
@@ -150,3 +161,7 @@ class PageMemory:
         others = self._awaited.copy()
         others[positions] = False
         return not others.any()
+
+
+def _raise(error: BaseException) -> None:
+    raise error

@@ -39,7 +39,7 @@ struct Result {
 struct Job {
     const Run* runs;
     const i64* first_runs;  // for each frame
-    i64 is_aligned;         // whether every run begins and ends at a multiple of 16 bytes
+    i64 run_bits;           // the OR of all runs' ends, addresses and strides, for their alignment
     i64 block_bytes;
     const CrcFactors* factors;  // If this is null, no CRC is computed.
     i64 first_frame;
@@ -90,35 +90,41 @@ struct InPages {
 
 __device__ int lane() { return threadIdx.x % LANES; }
 
+// An array that is indexed at run time cannot be in registers, so this takes a copy of the column.
+template <bool STORES, typename Unit, int WORDS, int HEIGHT, typename Place>
+__device__ void copy_in_units(Column<WORDS, HEIGHT>& column, Place place, int size) {
+    constexpr int CELL_BYTES = 4 * WORDS;
+#pragma unroll 1
+    for (int at = 0; at < HEIGHT * CELL_BYTES; at += sizeof(Unit)) {
+        const int offset = (at / CELL_BYTES * LANES + lane()) * CELL_BYTES + at % CELL_BYTES;
+        if (offset >= size) break;
+        Unit *theirs = (Unit*)place.at(offset), *own = (Unit*)&column + at / sizeof(Unit);
+        if (STORES) *theirs = *own;
+        else *own = *theirs;
+    }
+}
+
 // Copies between a column and a frame of `size` bytes. Beyond those, a column holds zeros.
 template <bool STORES, int WORDS, int HEIGHT, typename Place>
-__device__ void copy(Column<WORDS, HEIGHT>& column, Place place, int size, bool is_aligned) {
-    constexpr int CELL_BYTES = 4 * WORDS;
-    if (is_aligned) {
-#pragma unroll
-        for (int row = 0; row < HEIGHT; row++) {
-            const int offset = (row * LANES + lane()) * CELL_BYTES;
-            if (!STORES) column.cells[row] = {};
-            if (offset >= size) continue;
-            Cell<WORDS>* cell = (Cell<WORDS>*)place.at(offset);
-            __builtin_assume(__isGlobal(cell));
-            if (STORES) *cell = column.cells[row];
-            else column.cells[row] = *cell;
-        }
+__device__ void copy(Column<WORDS, HEIGHT>& column, Place place, int size, int odd_bits) {
+    if (odd_bits) {
+        Column<WORDS, HEIGHT> staged = {};
+        if (STORES) staged = column;
+        if (odd_bits % 4) copy_in_units<STORES, u8>(staged, place, size);
+        else copy_in_units<STORES, u32>(staged, place, size);
+        if (!STORES) column = staged;
         return;
     }
-    // An array that is indexed at run time cannot be in registers, so this path has its own.
-    Column<WORDS, HEIGHT> bytes = {};
-    if (STORES) bytes = column;
-#pragma unroll 1
-    for (int index = 0; index < HEIGHT * CELL_BYTES; index++) {
-        const int offset = (index / CELL_BYTES * LANES + lane()) * CELL_BYTES + index % CELL_BYTES;
-        if (offset >= size) break;
-        u8* byte = (u8*)place.at(offset);
-        if (STORES) *byte = ((u8*)&bytes)[index];
-        else ((u8*)&bytes)[index] = *byte;
+#pragma unroll
+    for (int row = 0; row < HEIGHT; row++) {
+        const int offset = (row * LANES + lane()) * sizeof(Cell<WORDS>);
+        if (!STORES) column.cells[row] = {};
+        if (offset >= size) continue;
+        Cell<WORDS>* cell = (Cell<WORDS>*)place.at(offset);
+        __builtin_assume(__isGlobal(cell));
+        if (STORES) *cell = column.cells[row];
+        else column.cells[row] = *cell;
     }
-    if (!STORES) column = bytes;
 }
 
 // The checksum
@@ -302,7 +308,7 @@ __device__ void copy_frames(const Job& job) {
         const int stop = min(first + span, job.first_frame + job.frame_count);
         const i64 block =
             job.block_addresses ? job.block_addresses[b] : job.first_block + b * job.block_pitch;
-        const bool is_aligned = job.is_aligned && block % 16 == 0;
+        const int odd_bits = (job.run_bits | block) & 15;
         u32 crc = 0;
         bool fits = true;
         for (int frame = first; frame < stop; frame++) {
@@ -313,18 +319,18 @@ __device__ void copy_frames(const Job& job) {
             };
             Raw raw;
             u32 own = 0;
-            if (!TO_PAGES) copy<false>(raw, pages, size, is_aligned);
+            if (!TO_PAGES) copy<false>(raw, pages, size, odd_bits);
             if (IS_PACKED) {
                 Packed packed;
                 const InBlock stored = {block + (i64)frame * PACKED_FRAME_BYTES};
                 if (!TO_PAGES) fits &= pack(raw, size, packed, tail);
-                copy<!TO_PAGES>(packed, stored, PACKED_FRAME_BYTES, is_aligned);
+                copy<!TO_PAGES>(packed, stored, PACKED_FRAME_BYTES, odd_bits);
                 if (job.factors) own = crc_of(packed, next_row, next_word);
                 if (TO_PAGES) unpack(packed, raw, tail);
             } else {
-                copy<!TO_PAGES>(raw, InBlock{block + offset}, size, is_aligned);
+                copy<!TO_PAGES>(raw, InBlock{block + offset}, size, odd_bits);
             }
-            if (TO_PAGES) copy<true>(raw, pages, size, is_aligned);
+            if (TO_PAGES) copy<true>(raw, pages, size, odd_bits);
             if (!job.factors) continue;
             if (!IS_PACKED) own = crc_of(raw, next_row, next_word);
             crc ^= multiply(own, job.factors->frame[frame]);

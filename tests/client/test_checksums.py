@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpucache
+from gpucache.client.transfer import TransferState
 from gpucache.contract import encode
 from gpucache.memory import checksums
 from gpucache.memory.spans import Spans
@@ -160,3 +161,22 @@ def test_damage_that_a_member_fetched_goes_from_its_holder_too(fleet):
         assert reader.cache(CONTRACT).get(keys) == blocks[:1]
         with Wire(a) as wire:
             eventually(lambda: wire.contains(CONTRACT, keys) == [True, False, True])
+
+
+@pytest.mark.parametrize("machine", ["fake-gpu"], indirect=True)
+def test_no_other_source_mends_a_layer_that_was_reported_without_a_verdict(
+    machine, fleet, monkeypatch
+):
+    arrived = TransferState.layers_arrived
+
+    def then_fail(*arguments):
+        arrived(*arguments)
+        machine.fake.fail("cuEventCreate")
+
+    with fleet.start_outsider("unjudged") as near, fleet.connect(local=near.address) as client:
+        assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 6
+        layers = machine.layers_of(BLOCKS, CONTRACT.layers)
+        pages = machine.register(client.cache(CONTRACT), layers, page_axis=0)
+        monkeypatch.setattr(TransferState, "layers_arrived", then_fail)
+        assert pages.load(KEYS, range(6)).result() == 0
+        assert (client.stats.faults, client.stats.payload_bytes_received) == ({"gpu_failed": 1}, 0)

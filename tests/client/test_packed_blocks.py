@@ -1,11 +1,13 @@
 """Packed blocks beside raw ones, in buffers and in pages, and in every tier."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
 
 import gpucache
+from gpucache.client.pages.gpu import GpuPages
 from gpucache.cold.format import Kind
 from gpucache.routing.transfers import overflows
 from gpucache.transport.wire import messages as m
@@ -208,3 +210,29 @@ def test_what_cannot_be_meant_is_refused(server):
         for wrong in ({"skipped": bytes(9)}, {"checksums": bytes(12)}):
             commit = m.Commit(wire.welcome.generation, wire.last_lease, 4, **wrong)
             assert refusal(wire.ask(commit)) == "invalid"
+
+
+@pytest.mark.parametrize("machine", ["fake-gpu"], indirect=True)
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_short_load_does_not_wait_for_all_the_runs_of_a_mixed_chain(machine, monkeypatch, fails):
+    short, long, queued = chain(PAGED, 2, "short"), chain(PAGED, 12), []
+    copying = GpuPages.copying
+
+    def note(pages, job):
+        queued.append(loads[0].done())
+        if fails and len(queued) == 2:  # This is the wait for the short load's copy.
+            machine.fake.fail("cuEventSynchronize")
+        return copying(pages, job)
+
+    with machine.server().connect() as client:
+        cache = client.cache(PAGED, packed=True)
+        assert cache.put(short, kv_for(PAGED, short)) == 2
+        assert cache.put(long, kv_for(PAGED, long, WILD)) == 12
+        layers = machine.layers_of([bytes(PAGED.block_bytes)] * 14, PAGED.layers)
+        pages, started = machine.register(cache, layers, page_axis=0), threading.Event()
+        monkeypatch.setattr(GpuPages, "copying", lambda *each: started.wait(30) and note(*each))
+        loads = pages.load_batch([(short, range(2)), (long, range(2, 14))])
+        started.set()
+        assert [each.result() for each in loads] == [2, 12]
+    # After the failure both are loaded again, and the short one is not done before that.
+    assert queued[:3] == [False, False, not fails]

@@ -12,7 +12,7 @@ from gpucache.memory.spans import array_at
 
 Job = namedtuple(
     "Job",
-    "runs first_runs is_aligned block_bytes factors first_frame frame_count block_count "
+    "runs first_runs run_bits block_bytes factors first_frame frame_count block_count "
     "block_addresses first_block block_pitch page_ids pages_per_block sums results",
 )
 OVERFLOWED = 1 << 31
@@ -56,7 +56,7 @@ def _pieces(job, start, stop):
     at, run = start, job.runs + 32 * int(_words(job.first_runs + 8 * job.first_frame, 1)[0])
     while at < stop:
         end, address, stride, index = _words(run, 4).tolist()
-        assert at < end and not (job.is_aligned and (end | address | stride) % 16)
+        assert at < end and not (end | address | stride) & ~job.run_bits
         yield at - start, min(end, stop) - at, address + at, stride, index
         at, run = end, run + 32
 

@@ -15,6 +15,7 @@ from gpucache.client.pages import gpu_copier, gpu_plan, gpu_rounds
 from gpucache.client.pages.gpu import GpuPages
 from gpucache.client.pages.interface import PageCopy
 from gpucache.client.pages.layout import Layout, Part
+from gpucache.cuda.crc_factors import _multiply, crc_factors, crc_of_zeros
 from gpucache.cuda.device import open_device
 from gpucache.errors import Fault
 from gpucache.memory.spans import array_at
@@ -154,7 +155,7 @@ def rig(request, monkeypatch, tmp_path):
 
 @st.composite
 def arrangements(draw):
-    run_bytes = draw(st.sampled_from([2, 16, 144, 1001, 4096, 8192, 8208, 24576]))
+    run_bytes = draw(st.sampled_from([2, 16, 132, 144, 1001, 4096, 8192, 8208, 24576]))
     shape = (*(draw(st.sampled_from(each)) for each in ([1, 2, 5], [1, 2], [1, 3])), run_bytes)
     places = {
         "on_gpu": [0, 0.5, 1],
@@ -244,3 +245,23 @@ def test_a_round_that_fails_while_it_is_queued_ends_before_another_may_take_its_
         with pytest.raises(Fault), registered.copying(blocks.job(True, None)):
             pass
     assert landed == [8192]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_factors_give_the_crc_when_they_are_applied_as_the_kernels_do(is_packed):
+    """The fake driver does not read them."""
+    frame_bytes, rows, words = (6240, 25, 2) if is_packed else (8192, 16, 4)
+    stored = np.random.default_rng(0).bytes(packing.stored_bytes(20_001, is_packed))
+    factors = crc_factors(20_001, is_packed)
+    (next_row, next_word), lanes = factors[:448].reshape(2, 7, 32), factors[448:480].tolist()
+    crc = crc_of_zeros(len(stored))
+    for frame, factor in enumerate(factors[480:].tolist()):
+        padded = stored[frame * frame_bytes :][:frame_bytes].ljust(rows * words * 128, b"\0")
+        sums = np.zeros(32, np.uint32)
+        for row in np.frombuffer(padded, "<u4").reshape(rows, 32, words):
+            for tables, word in zip([next_row, *[next_word] * (words - 1)], row.T, strict=True):
+                entries = [table[sums >> 5 * digit & 31] for digit, table in enumerate(tables)]
+                sums = np.bitwise_xor.reduce([word, *entries])
+        for own, lane in zip(sums.tolist(), lanes, strict=True):
+            crc ^= _multiply(_multiply(own, factor), lane)
+    assert crc == crc32c.crc32c(stored)

@@ -1,6 +1,7 @@
 """vLLM's pages go through PagedKV bit for bit while the engine replays a CUDA graph."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -136,8 +137,8 @@ def round_trip(machine, server, near, far, kind, order, split):
     assert torch.equal(by_page(memory.cpu()), expected), (order, split)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_only_bfloat16_on_a_gpu_is_packed_by_default(device):
-    kv, indexer = (torch.zeros(1, dtype=t, device=device) for t in (torch.bfloat16, torch.uint8))
-    assert gains_by_packing([kv, kv]) == (device == "cuda")
-    assert not any(map(gains_by_packing, ([kv, indexer], [kv.half()])))
+def test_only_bfloat16_on_a_gpu_is_packed_by_default():
+    types = (torch.bfloat16, torch.uint8, torch.float16)
+    kv, indexer, half = (SimpleNamespace(is_cuda=True, dtype=each) for each in types)
+    assert gains_by_packing([kv, kv])
+    assert not any(map(gains_by_packing, ([kv, indexer], [half], [torch.zeros(1).bfloat16()])))

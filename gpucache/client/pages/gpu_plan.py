@@ -48,7 +48,7 @@ class Tables:
         self._layout = layout
         runs = np.concatenate([_runs(part, layout.pages_per_block) for part in layout.parts])
         runs = runs[np.argsort(runs[:, 0])]
-        self._is_aligned = not (runs[:, :3] % 16).any()
+        self._run_bits = int(np.bitwise_or.reduce(runs[:, :3], axis=None))
         frames = np.arange(0, layout.block_bytes, FRAME_BYTES)
         factors = [crc_factors(layout.block_bytes, is_packed) for is_packed in (False, True)]
         tables = [runs, runs[:, 0].searchsorted(frames, "right"), *factors]
@@ -61,7 +61,7 @@ class Tables:
         block_bytes = self._layout.block_bytes
         stored_bytes = packing.stored_bytes(block_bytes, is_packed)
         return Plan(
-            (runs_at, first_runs_at, self._is_aligned, block_bytes),
+            (runs_at, first_runs_at, self._run_bits, block_bytes),
             factors_at[is_packed],
             packing.frames_in(block_bytes),
             stored_bytes,

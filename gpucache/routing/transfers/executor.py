@@ -96,7 +96,7 @@ class _BranchRun:
         done = self._run_source()
         for index in range(1, len(self._sources)):
             # After `wait_layer`, an engine may have read a damaged block that no copy can mend.
-            if done * KEY_BYTES == len(self._all_keys) or self._call.has_damage:
+            if done * KEY_BYTES == len(self._all_keys) or self._call.may_have_damage:
                 break
             if self._sources[index].takes_over(after := self._call.fell_short, done):
                 self.close()

@@ -273,7 +273,7 @@ class LeasePipeline:
             session.recorder.add(unverified_blocks=int(np.count_nonzero(checksums == 0)))
         if not len(damaged := np.flatnonzero(checks.rejected)):
             return
-        call.has_damage = True
+        call.may_have_damage = True
         session.recorder.add(damaged_blocks=len(damaged))
         self._count(
             Fault(Cause.CORRUPT, f"a block from {session.control.address} failed its checksum")
@@ -331,6 +331,7 @@ class LeasePipeline:
         try:
             yield
         except Fault as fault:
+            self._call.may_have_damage |= fault.cause is Cause.GPU_FAILED
             self._count(fault)
 
     def _count(self, fault: Fault) -> None:

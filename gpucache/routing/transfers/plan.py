@@ -74,7 +74,7 @@ class Call:
     is_packed: bool = False  # the form in which a put stores its blocks
     # These are the positions of a put's blocks that need the other form. All its parts share them.
     skipped: list[int] = field(default_factory=list)
-    has_damage: bool = False  # A block of a get has failed its checksum.
+    may_have_damage: bool = False  # A block failed its checksum, or a GPU gave no verdict.
     after: Cause | None = None  # why the source before this one gave less, if a fault was why
     fell_short: Cause | None = None  # likewise for this one, once it has run
 
