@@ -4,8 +4,8 @@ import argparse
 import json
 import os
 import platform
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.table import Table
@@ -15,12 +15,14 @@ from gpucache.base.sizes import format_size
 from gpucache.cli import arguments
 from gpucache.cuda.device import Device, open_device
 from gpucache.errors import ConfigError, Unavailable
-from gpucache.measuring import buffers, pages
+from gpucache.measuring import buffers, fetch, pages
 from gpucache.measuring.rows import OURS, Row
 from gpucache.measuring.workload import BLOCK_UNIT_BYTES, Workload
 from gpucache.memory.headroom import headroom
+from gpucache.transport.rdma.environment import environment_for
 from gpucache.version import VERSION
 
+T = TypeVar("T")
 _COPIES_IN_MEMORY = 5
 _MAX_BLOCKS = 1 << 17
 
@@ -30,21 +32,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--size", type=argtypes.size, default=1 << 30, help="bytes a transfer; default: 1GiB")
     add("--block-bytes", type=argtypes.size, default=2 << 20, metavar="SIZE", help="default: 2MiB")
     add("--rounds", type=argtypes.count(1, 1000), default=9, metavar="N", help="default: 9")
-    add("--only", choices=["gpu", "cpu"], help="default: both, where there is a GPU")
+    add("--only", choices=["gpu", "cpu", "rdma"], help="default: all that this machine has")
     arguments.add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     workload = _workload(options)
-    device, no_gpu = None, None
-    if options.only != "cpu":
-        try:
-            device = open_device(0)
-        except Unavailable as why:
-            if options.only == "gpu":
-                raise
-            no_gpu = str(why)
-    rows, packed, with_cpu = [], [], options.only != "gpu"
+    device, no_gpu = _find("gpu", options.only, lambda: open_device(0))
+    has_rdma, no_rdma = _find("rdma", options.only, lambda: environment_for(()))
+    rows, packed, with_cpu, transport = [], [], options.only in (None, "cpu"), None
     with Console(stderr=True).status("measuring", refresh_per_second=0.2) as progress:
         for row in _measure(workload, device, with_cpu=with_cpu):
             rows.append(row.summary())
@@ -53,6 +49,9 @@ def run(options: argparse.Namespace) -> None:
             packed.append(pages.measure_packed(workload, device))
         if with_cpu:
             packed.append(buffers.measure_packed(workload))
+        if has_rdma:
+            row, transport = fetch.measure(workload)
+            rows.append(row.summary())
     rows += [row.summary() for own, _ in packed for row in own]
     report = {
         "version": VERSION,
@@ -64,12 +63,24 @@ def run(options: argparse.Namespace) -> None:
         "block_bytes": workload.block_bytes,
         "rounds": workload.rounds,
         "rows": rows,
-        "packing_ratio": min(ratio for _, ratio in packed),
+        "packing_ratio": min((ratio for _, ratio in packed), default=None),
+        "rdma_transport": transport,
+        "rdma_row_skipped": no_rdma,
     }
     if options.json:
         print(json.dumps(report, indent=2))
     else:
         _show(report)
+
+
+def _find(part: str, only: str | None, find: Callable[[], T]) -> tuple[T | None, str | None]:
+    """What some rows need, or why they are skipped. If only they were asked for, that raises."""
+    try:
+        return find() if only in (None, part) else None, None
+    except Unavailable as why:
+        if only == part:
+            raise
+        return None, str(why)
 
 
 def _workload(options: argparse.Namespace) -> Workload:
@@ -109,5 +120,10 @@ def _show(report: dict[str, Any]) -> None:
             f"{ours['median'] / floor['median']:.0%}",
         )
     Console().print(table)
-    ratio = report["packing_ratio"]
-    print(f"Packed, memory holds {ratio:.2f} times as many blocks of random bfloat16")
+    if ratio := report["packing_ratio"]:
+        print(f"Packed, memory holds {ratio:.2f} times as many blocks of random bfloat16")
+    for figures in (row["figures"] for row in report["rows"] if fetch.BY_CPU in row["figures"]):
+        print(
+            f"UCX chose {report['rdma_transport']}. The two servers' CPU time for a fetch would "
+            f"allow {figures[fetch.BY_CPU]['median']:.0f} GB/s"
+        )

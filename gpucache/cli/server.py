@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from gpucache.base import argtypes
 from gpucache.cli import arguments
-from gpucache.errors import Unavailable
 from gpucache.server import daemon, logs, settings
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.version import VERSION
@@ -19,11 +18,7 @@ def main(argv: Sequence[str] | None = None, timings: Timings = DEFAULT_TIMINGS) 
         load = functools.partial(settings.load, **flags)
         chosen = load()
         logs.start(chosen.log_format)
-        try:
-            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load, timings)
-        except Unavailable as missing:
-            cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
-            raise Unavailable(f"{missing}{cure}") from None
+        daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load, timings)
 
     return arguments.run(parser.prog, serve)
 
@@ -65,6 +60,12 @@ def _parser() -> arguments.Parser:
     add("--cold", metavar="PLACE", help="s3://BUCKET/PREFIX or a directory, for the cold tier")
     add("--membership", metavar="DIRECTORY", help="its fleet's snapshot: a path or an etcd:// URL")
     add("--name", metavar="NAME", help="its name in that snapshot")
+    add(
+        "--rdma",
+        action="store_true",
+        default=None,
+        help="read other members' blocks through NIXL; it is not encrypted",
+    )
     add("--metrics", metavar="HOST:PORT", help="serve /metrics, /healthz and /readyz over HTTP")
     add("--log-format", type=logs.LogFormat, choices=list(logs.LogFormat), help="default: text")
     return parser

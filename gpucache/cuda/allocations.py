@@ -310,7 +310,13 @@ class Tracker:
             raise
 
     def _create(self, ordinal: int, size_bytes: int, handle_types: int) -> Any:
-        return checked(self._cu.cuMemCreate, size_bytes, self._properties(ordinal, handle_types), 0)
+        cu, properties = self._cu, self._properties(ordinal, handle_types)
+        if handle_types:  # Otherwise no RDMA card could register a segment.
+            known = cu.CUdevice_attribute
+            which = known.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+            is_offered = checked(cu.cuDeviceGetAttribute, which, checked(cu.cuDeviceGet, ordinal))
+            properties.allocFlags.gpuDirectRDMACapable = bool(is_offered)
+        return checked(cu.cuMemCreate, size_bytes, properties, 0)
 
     def _import(self, fd: int) -> Any:
         return checked(self._cu.cuMemImportFromShareableHandle, fd, self._fd_type)

@@ -2,7 +2,8 @@
 
 `workload` describes the blocks of a transfer, and `rows` times contenders in turns. With those,
 `buffers` measures host buffers beside the plain sockets of `sockets`, and `pages` measures GPU
-pages beside plain copies. Both check the bytes that they moved before they give a rate.
+pages beside plain copies. `fetch` measures RDMA between two members beside NIXL alone. All check the
+bytes that they moved before they give a rate.
 
 `trace` reads a file of requests, and `replay` sends them through a cache. `hit_curve` predicts
 their hits at every size.

@@ -67,9 +67,17 @@ class HostMapping:
         """Fault the pages in, and keep them out of swap where the limits allow."""
         if self._is_shared:
             self._make_pages_huge()
-        if _libc.madvise(self.address, self.size_bytes, _MADV_POPULATE_WRITE):
+        if not self.populate():
             ctypes.memset(self.address, 0, self.size_bytes)
         _libc.mlock(self.address, self.size_bytes)
+
+    def populate(self) -> bool:
+        """Fault the pages in without changing them, and return whether this kernel can."""
+        return not _libc.madvise(self.address, self.size_bytes, _MADV_POPULATE_WRITE)
+
+    def vacate(self) -> None:
+        """Let go of the memory, and keep its addresses, which then fault."""
+        _mmap(self.address, self.size_bytes, _PROT_NONE, _ANONYMOUS | _MAP_FIXED, -1)
 
     def pin_for(self, device: Device) -> None:
         """Pin the memory for DMA. The first call does so for all of this process's GPUs."""
@@ -117,6 +125,11 @@ class GpuMapping:
         with self.device.current():
             return self.device.tracker.export(self.allocation)
 
+    def vacate(self) -> None:
+        """Let go of the memory, and keep its addresses, which then fault."""
+        with self.device.current():
+            self.device.vacate(self.address)
+
     def close(self) -> None:
         with self.device.current():
             self.device.tracker.unmap(self.address)
@@ -125,10 +138,12 @@ class GpuMapping:
 Mapping = HostMapping | GpuMapping
 
 
-def create_host(size_bytes: int, device: Device | None) -> tuple[int, HostMapping]:
+def create_host(
+    size_bytes: int, device: Device | None, name: str = "gpucache"
+) -> tuple[int, HostMapping]:
     """Make a host segment, pinned for `device` if there is one. Return its FD and mapping."""
     with contextlib.ExitStack() as undo:
-        fd = linux.memfd("gpucache")
+        fd = linux.memfd(name)
         undo.callback(os.close, fd)
         os.ftruncate(fd, size_bytes)
         linux.seal(fd, _SEALS)

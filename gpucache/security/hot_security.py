@@ -52,6 +52,7 @@ class HotSecurity:
     def __init__(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         self._buckets: dict[tuple[str, Account], list[_Bucket | None]] = {}
         self._members: dict[str, AclEntry] = {}
+        self._watchers: list[Callable[[], None]] = []
         self.configure(acl, rates)
         self.set_revocations(Revocations())
 
@@ -65,11 +66,16 @@ class HotSecurity:
             both, key = (each.items_per_second, each.bytes_per_second), (tenant, account)
             self._buckets[key] = list(map(_bucket, both, earlier.get(key, (None, None))))
 
+    def watch(self, on_change: Callable[[], None]) -> None:
+        """Have it called whenever a member may have lost its access."""
+        self._watchers.append(on_change)
+
     def set_members(self, names: Iterable[str]) -> None:
         """Admit these shards as members, in place of the earlier ones. Members have no rate."""
         identities = (MEMBER_PREFIX + name for name in names)
         reads = frozenset({Permission.READ})
         self._members = {each: AclEntry(each, NO_TENANT, reads) for each in identities}
+        self._notify()
 
     def is_member(self, identity: str) -> bool:
         return identity in self._members
@@ -78,6 +84,7 @@ class HotSecurity:
         self.revocations = revocations
         self._banned = {each.identity for each in revocations.revoked if each.key is None}
         self._revoked_keys = {each.key for each in revocations.revoked if each.key}
+        self._notify()
 
     def most_connections(self, tenant: str) -> int | None:
         return self._rates[tenant].connections if tenant in self._rates else None
@@ -156,6 +163,10 @@ class HotSecurity:
         """Give back admitted bytes whose blocks turned out to be absent, or stored already."""
         for bucket, _ in self._charges(tenant, 0, size_bytes, Account.CALLS):
             bucket.level = min(bucket.rate, bucket.level + size_bytes)
+
+    def _notify(self) -> None:
+        for each in self._watchers:
+            each()
 
     def _charges(
         self, tenant: str, items: int, size_bytes: int, account: Account

@@ -37,7 +37,7 @@ from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
 from gpucache.server.monitoring import status
 from gpucache.server.monitoring.tenant_status import describe_tenants
-from gpucache.server.peers import service
+from gpucache.server.peers import rdma, service
 from gpucache.server.peers.locations import BYTES_PER_LOCATION
 from gpucache.server.quotas import quotas_of, writers_of
 from gpucache.server.requests.dispatch import Dispatcher
@@ -54,6 +54,7 @@ from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import Credit, LeaseLimits, OnVerdicts, Suspects
 from gpucache.transport.addresses import Address
+from gpucache.transport.rdma.environment import environment_for
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.frames import WIRE_VERSION
 from gpucache.transport.wire.status import Status, to_report
@@ -105,6 +106,8 @@ class Server:
         self._state = State(settings.state_dir.absolute())
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
         devices = open_gpus(settings.gpus, settings.gpu_memory)
+        nixl_environment = environment_for(settings.rdma.devices) if settings.rdma.enabled else None
+        rdma_bytes = rdma.STAGING_BYTES if nixl_environment else 0
         cold_staging_bytes, cold_index_bytes = memory_needs(settings.cold)
         as_member = service.member_credentials(settings)
         self._budget = budget = MemoryBudget.plan(
@@ -112,6 +115,7 @@ class Server:
             settings.gpu_memory * len(devices),
             lane_workers.STAGING_BYTES
             + cold_staging_bytes
+            + rdma_bytes
             + (service.STAGING_BYTES if as_member else 0),
             headroom(),
             cold_index_bytes + (service.INDEX_BYTES if as_member else 0),
@@ -160,11 +164,28 @@ class Server:
             )
         cold, generation = self._cold.requests if self._cold else None, secrets.token_bytes(16)
         security = HotSecurity(settings.acl, settings.tenants)
-        self._peers = None
+        self._rdma = self._peers = None
+        if nixl_environment:
+            budget.charge("staging", rdma_bytes)
+            self._rdma = rdma.RdmaService(
+                nixl_environment,
+                timings.peer_timeout_s,
+                self._store,
+                self._memory,
+                security,
+                (self._segments, self._progress),
+                self._errors,
+            )
         if as_member:
             parts = (self._store, self._ownership, cold, security, self._memory, budget)
             self._peers = service.PeerService(
-                as_member, timings.peer_timeout_s, generation, *parts, self._progress, self._errors
+                as_member,
+                timings.peer_timeout_s,
+                generation,
+                *parts,
+                self._progress,
+                self._errors,
+                self._rdma.pairs if self._rdma else None,
             )
             if self._cold is not None:
                 self._cold.await_slots()
@@ -183,6 +204,7 @@ class Server:
             ownership=self._ownership,
             cold=cold,
             peers=self._peers.member if self._peers else None,
+            rdma=self._rdma,
             generation=generation,
             replies=ReplyCache(settings.retry_seconds),
             ticket_ttl_s=timings.ticket_ttl_s,
@@ -217,6 +239,8 @@ class Server:
             )
             serve_endpoints = self._open_endpoints(stack)
             stack.callback(self._memory.close)
+            if self._rdma is not None:
+                stack.enter_context(self._rdma.started())
             self._address = Address(self._address.host, tcp.getsockname()[1])
             self._state.announce(self._address)
             self._log_start()
@@ -242,6 +266,8 @@ class Server:
                     nursery.start_soon(self._membership.follow)
                 if self._peers is not None:
                     nursery.start_soon(self._peers.run)
+                if self._rdma is not None:
+                    nursery.start_soon(self._rdma.run)
                 for tier in self._store.room.tier_ids:
                     nursery.start_soon(self._memory.keep_segments, tier, self._segments)
                 nursery.start_soon(self._suspension.run)
@@ -359,6 +385,8 @@ class Server:
         ]
         holders, blocks = list(store.holders), len(store.contents)
         peers = self._peers.member.describe(trio.current_time()) if self._peers else None
+        if peers and self._rdma:
+            peers = self._rdma.added_to(peers)
         location_bytes = peers.locations * BYTES_PER_LOCATION if peers else 0
         return Status(
             address=str(self._address),
@@ -405,6 +433,12 @@ class Server:
             log.warning("the ACL is empty, so nobody is admitted")
         if not self._settings.seal_lanes:
             log.warning("lanes are not sealed: blocks cross the network in the clear")
+        if self._rdma is not None:
+            log.warning(
+                "RDMA is on: blocks cross the network in the clear, and a member can reach them all"
+                if self._peers
+                else "RDMA is on, but only a member of a fleet uses it"
+            )
 
 
 def _lease_limits(settings: Settings) -> LeaseLimits:

@@ -55,6 +55,12 @@ class ColdSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class RdmaSettings:
+    enabled: bool = False
+    devices: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     listen: str = "127.0.0.1:7380"
     state_dir: Path = field(default_factory=lambda: StateDirectory.default().path)
@@ -74,6 +80,7 @@ class Settings:
     retry_seconds: Annotated[float, Meta(ge=1, le=86400)] = DEFAULT_RETENTION_S
     leases: LeaseSettings = LeaseSettings()
     cold: ColdSettings = ColdSettings()
+    rdma: RdmaSettings = RdmaSettings()
     tenants: dict[str, TenantLimits] = field(default_factory=dict)
     acl: tuple[AclEntry, ...] = (AclEntry("default", "default", frozenset(Permission)),)
 
@@ -87,6 +94,8 @@ def load(config: Path | None, *, is_server: bool = True, **flags: Any) -> Settin
     given = {name: value for name, value in flags.items() if value is not None}
     if "cold" in given:
         given["cold"] = dataclasses.replace(settings.cold, location=given["cold"])
+    if "rdma" in given:
+        given["rdma"] = dataclasses.replace(settings.rdma, enabled=given["rdma"])
     settings = dataclasses.replace(settings, **given)
     if is_server:
         _check(settings)
@@ -118,6 +127,8 @@ def _read(path: Path) -> Settings:
         _refuse_unknown_words(table, Settings, text, ())
         if isinstance(place := table.get("membership"), str) and "://" not in place:
             table["membership"] = str(with_place(Path, place))
+        if isinstance(table.get("rdma"), bool):
+            table["rdma"] = {"enabled": table["rdma"]}
         if isinstance(cold := table.get("cold"), str):
             cold = table["cold"] = {"location": cold}
         place = cold.get("location") if isinstance(cold, dict) else None

@@ -71,7 +71,8 @@ class MemoryStore:
         unix_time: Callable[[], float] = time.time,
     ) -> None:
         self.limits = limits
-        self.served_blocks = self.served_bytes = 0  # to other members
+        self.served_blocks = self.served_bytes = 0  # to other members; the bytes are by lane
+        self.read_by_peers_bytes = 0
         self._blocks = blocks = Blocks(sizes, on_segments, unix_time)
         self._allocator = Allocator(blocks, on_moves)
         self._sweep = KeySweep(blocks)
@@ -392,6 +393,15 @@ class MemoryStore:
         lease.copies -= 1
         self._settle(lease)
 
+    def confirm_read(self, holder: Holder, number: int, first: int, count: int, now: float) -> None:
+        """A member has read these blocks itself. Unless this raises, they were held throughout."""
+        pin = self.begin_copy(holder, number, first, count, is_fill=False)
+        self.end_copy(pin, first, 0)
+        pin.progress[first : first + count] = CopyState.READ
+        size_bytes = sum(self.placement(pin, first, count).sizes)
+        self.read_by_peers_bytes += size_bytes
+        self.extend(pin, size_bytes, now)
+
     # Ending a lease
 
     def commit(
@@ -523,9 +533,10 @@ class MemoryStore:
 
     def _note_copied(self, pin: Lease) -> None:
         """Another member has these blocks now, so they go next, unless they were in use lately."""
-        rows = pin.rows[pin.progress == CopyState.MOVED]
+        rows = pin.rows[pin.progress >= CopyState.MOVED]
+        by_lane = pin.rows[pin.progress == CopyState.MOVED]
         self.served_blocks += len(rows)
-        self.served_bytes += sum(placement_of(self._blocks.slots, pin, rows).sizes)
+        self.served_bytes += sum(placement_of(self._blocks.slots, pin, by_lane).sizes)
         oldest, latest = self._blocks.evicted_stamp, self._blocks.latest_stamp
         lately = latest - (latest - oldest) // _LATELY_DIVISOR
         self._blocks.age(rows[self._blocks.slots.stamp[rows] < lately], oldest)

@@ -1,7 +1,8 @@
 """For tests of programs that use gpucache.
 
-`embedded` starts a real server in a child process, whose program is `_child`. `simulation` runs the
-real client and the server's request handling under a seeded clock and network, with faults.
+`embedded` starts a real server in a child process, whose program is `_child`, and `_members` starts
+one as a member of a fleet. `simulation` runs the real client and the server's request handling
+under a seeded clock and network, with faults.
 """
 
 from typing import TYPE_CHECKING

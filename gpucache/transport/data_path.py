@@ -39,11 +39,12 @@ class Grant:
     is_fill: bool
     block_bytes: int  # as they are stored
     positions: Addresses  # each block's index among the caller's keys
-    segments: Addresses  # each block's segment; empty unless the shared path was asked for
+    segments: Addresses  # each block's segment; empty unless it can be mapped, or read by RDMA
     offsets: Addresses
     checks: Checks
     is_packed: bool = False
     first: int = 0  # how many of the lease's blocks are before these
+    agent: str = ""  # The segments can be read by RDMA from the NIXL agent of this name.
 
 
 @dataclass(frozen=True, slots=True)

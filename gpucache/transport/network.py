@@ -13,6 +13,8 @@ from gpucache.transport.control.connection import Control
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.control.tls import ClientTls
 from gpucache.transport.data_path import DataPath
+from gpucache.transport.rdma.pairs import Pairs
+from gpucache.transport.rdma.path import RdmaPath
 from gpucache.transport.shared.attachment import Attachment, Attachments
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.tcp.lanes import LanePool, Lanes
@@ -48,7 +50,9 @@ class Sockets:
         recorder: StatsRecorder,
         threads: ThreadPool,
         step_bytes: int | None = None,
+        rdma: Pairs | None = None,
     ) -> None:
+        self._rdma = rdma
         self._threads = threads
         self._tls = tls
         self._step_bytes = step_bytes
@@ -66,7 +70,8 @@ class Sockets:
         return Control(address, self._tls, self._timeout_s, self._recorder, on_lost)
 
     def lanes(self, control: Requests) -> DataPath:
-        return Lanes(control, self._lane_pool, self._timeout_s, self._recorder)
+        lanes = Lanes(control, self._lane_pool, self._timeout_s, self._recorder)
+        return RdmaPath(control, lanes, self._rdma, self._recorder) if self._rdma else lanes
 
     def attach(
         self, ticket: AttachTicket, deadline: Deadline, on_lost: Callable[[], None]

@@ -16,7 +16,7 @@ from gpucache.server.peers.member import MAX_SEARCHED_KEYS
 from gpucache.transport.wire import messages as m
 from tests.cold.rig import hits, put
 from tests.support.blocks import blocks_for, chain, contract_of
-from tests.support.members import CONTRACT, Members, keys_owned, stopped
+from tests.support.members import BY_RDMA, CONTRACT, Members, keys_owned, stopped
 from tests.support.proxy import Proxy, on_lanes
 from tests.support.servers import eventually, operate
 from tests.support.wire import Wire
@@ -177,8 +177,9 @@ def test_an_engine_beside_a_member_talks_to_it_alone_and_moves_no_byte_by_tcp(
     assert {address for address, _ in sent} == {fleet.servers["a"].address}
     assert (stats.payload_bytes_sent, stats.payload_bytes_received, stats.faults) == (0, 0, {})
     assert list(map(bytes, memory[:5])) == blocks_for(CONTRACT, keys[:5])
-    received = fleet.peers("a")["tcp_bytes_received"] - before["tcp_bytes_received"]
-    assert received == 5 * CONTRACT.block_bytes
+    counters = ["tcp_bytes_received", "rdma_bytes_received"]
+    received = [fleet.peers("a")[each] - before[each] for each in counters]
+    assert (sum(received), received[BY_RDMA]) == (5 * CONTRACT.block_bytes,) * 2
     eventually(lambda: fleet.peers("b")["served_blocks"] == served + 5)
     assert held(fleet, keys) == {"a": 6, "b": 5}
 

@@ -13,6 +13,8 @@ from tests.support.forked import ForkedServer
 from tests.support.servers import eventually, freeze, status
 
 CONTRACT = contract_of(4096)
+# With this variable, every member has RDMA on, so that the same tests run over NIXL.
+BY_RDMA = bool(os.environ.get("GPUCACHE_TEST_RDMA"))
 
 
 def snapshot_of(epoch, names):
@@ -71,7 +73,7 @@ class Members(contextlib.ExitStack):
         self.credentials = self._state.credentials_file()
         self.plane = gpucache.ControlPlane(self.location, self.credentials)
 
-    def start(self, name, listen="127.0.0.1:0", more="", room="16MiB"):
+    def start(self, name, listen="127.0.0.1:0", more="", room="16MiB", rdma=None):
         """Starts a shard. One that is started again gets the same state directory."""
         pem = self._state.shard_credentials_file(name)
         pem.unlink(missing_ok=True)
@@ -79,6 +81,7 @@ class Members(contextlib.ExitStack):
         if name in self.plain:
             pem.write_bytes(self._state.authority().server_credentials())
         config = f'name = "{name}"\nmembership = "{self.location}"\ncredentials = "{pem}"\n'
+        config += "rdma = true\n" * (BY_RDMA if rdma is None else rdma)
         self.servers[name] = self.start_outsider(name, config + more, listen, room)
         return self.servers[name]
 

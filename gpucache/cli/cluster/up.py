@@ -5,16 +5,12 @@ A pool of threads starts the shards. The main thread then waits for a signal.
 
 import argparse
 import contextlib
-import json
 import os
 import signal
 import sys
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from gpucache.base import argtypes
-from gpucache.base.files import write_atomically
 from gpucache.cli import arguments, operating
 from gpucache.client.control_plane import ControlPlane
 from gpucache.errors import ConfigError, Unavailable
@@ -25,7 +21,7 @@ from gpucache.memory.headroom import Headroom, headroom
 from gpucache.security.state_directory import State
 from gpucache.server.connections.lane_workers import STAGING_BYTES
 from gpucache.server.peers import service
-from gpucache.testing.embedded import EmbeddedServer
+from gpucache.testing._members import start_member
 
 MAX_SHARDS = 64
 
@@ -59,7 +55,7 @@ def _up(options: argparse.Namespace) -> None:
         state.address_file.unlink(missing_ok=True)
 
         def start(name: str) -> tuple[Member, int]:
-            server = running.enter_context(_start(state, name, snapshot, room_bytes))
+            server = running.enter_context(start_member(state, name, snapshot, room_bytes))
             return Member(name, server.address), server.pid
 
         names = [f"shard-{number}" for number in range(1, options.shards + 1)]
@@ -83,26 +79,3 @@ def _room_bytes(asked_bytes: int | None, shards: int) -> int:
     staging_bytes = STAGING_BYTES + service.STAGING_BYTES
     index = (service.INDEX_BYTES, service.INDEX_BYTES_PER_HOST_BLOCK)
     return MemoryBudget.plan(asked_bytes, 0, staging_bytes, part, *index).limits["host"]
-
-
-def _start(state: State, name: str, snapshot: Path, room_bytes: int) -> EmbeddedServer:
-    home = state.path / "shards" / name
-    credentials = state.shard_credentials_file(name)
-    credentials.unlink(missing_ok=True)  # An earlier CA may have signed the old file.
-    state.issue_shard(name)
-    settings = {
-        "name": name,
-        "membership": snapshot,
-        "credentials": credentials,
-        "revocations": state.revocations_file,
-    }
-    server = EmbeddedServer(room_bytes, config=_as_config(settings), state_dir=home)
-    # With this file, gpucache-server can replace a shard that was stopped.
-    again = settings | {"listen": server.address, "state_dir": home, "host_memory": room_bytes}
-    write_atomically(home / "config.toml", _as_config(again).encode(), 0o644)
-    return server
-
-
-def _as_config(settings: Mapping[str, object]) -> str:
-    quoted = {key: json.dumps(str(value), ensure_ascii=False) for key, value in settings.items()}
-    return "".join(f"{key} = {text}\n" for key, text in quoted.items())

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from gpucache.base import argtypes
 from gpucache.cli import arguments, operating, screen
-from gpucache.cli.doctor import gpu, machine
+from gpucache.cli.doctor import gpu, machine, rdma
 from gpucache.cli.doctor.outcome import Failed, NotRun
 from gpucache.cli.doctor.service import Service
 from gpucache.errors import Error
@@ -20,6 +20,7 @@ _STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_server_flags(parser)
     parser.add_argument("--gpu", action="store_true", help="fail if there is no GPU")
+    parser.add_argument("--rdma", action="store_true", help="fail if RDMA is not there")
     parser.add_argument(
         "--host-memory",
         type=argtypes.size,
@@ -36,6 +37,7 @@ def run(options: argparse.Namespace) -> int:
         "pinning": gpu.pinning,
         "sharing": gpu.sharing,
         "pcie": gpu.pcie,
+        "rdma": functools.partial(rdma.transfer, options.rdma),
         "memory": functools.partial(machine.memory, options.host_memory),
         "files": machine.files,
         "certificates": service.certificates,

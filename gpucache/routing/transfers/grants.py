@@ -59,11 +59,13 @@ class LeaseBlocks:
             salts = checksums.salts(call.contract, select_keys(asked.keys, indices), is_packed)
         positions, checks = wanted[indices], Checks.of(call.is_fill, found, salts)
 
+        agent = reply.agent if len(segments) else ""
+
         def grant(start: int, stop: int) -> Grant:
             run, form = slice(start, stop), bool(is_packed[start])
             size = packing.stored_bytes(call.contract.block_bytes, form)
             blocks = (positions[run], segments[run], offsets[run], checks[run])
-            return Grant(asked.number, call.is_fill, size, *blocks, form, start)
+            return Grant(asked.number, call.is_fill, size, *blocks, form, start, agent)
 
         changes = (np.flatnonzero(np.diff(is_packed)) + 1).tolist() if reply.packed else []
         runs = itertools.pairwise([0, *changes, len(indices)] if len(indices) else [])

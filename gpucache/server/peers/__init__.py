@@ -10,5 +10,6 @@
   those that lookups have found.
 
 `links` makes the blocking calls, as a client of the fleet. The simulation runs all of those.
-`service` gives them the server's sockets and threads.
+`service` gives them the server's sockets and threads, and `rdma` its two NIXL processes, each of
+which a `nixl_keeper` restarts.
 """

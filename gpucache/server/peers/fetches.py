@@ -72,7 +72,7 @@ class Fetches:
         spans: Callable[[Placement], Spans],
         on_progress: Callable[[], None],
     ) -> None:
-        self.fetched_blocks = self.fetched_bytes = self.copied_blocks = self.pending_bytes = 0
+        self.fetched_blocks = self.copied_blocks = self.pending_bytes = 0
         self.store = store
         self._bars = bars
         self._start = start
@@ -193,7 +193,6 @@ class Fetches:
             store.release(lease.holder, lease.number)
             store.disconnect(lease.holder)
         self.fetched_blocks += moved
-        self.fetched_bytes += moved * lease.filled_bytes
         self.copied_blocks += lease.keyspace.blocks - before
         if moved == lease.held:
             self._forget(fetch, fetch.names[landing.positions[: landing.count]])

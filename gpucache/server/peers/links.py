@@ -97,6 +97,11 @@ class Links:
         self._sizer = _PieceSizer()
         self._open = Deadline(np.inf, context.scheduler).cancellable()
 
+    @property
+    def lane_bytes(self) -> int:
+        """The bytes of blocks that have come by lanes."""
+        return self._context.recorder.snapshot().payload_bytes_received
+
     def adopt(self, snapshot: Snapshot) -> None:
         self._fleet.adopt(snapshot)
 

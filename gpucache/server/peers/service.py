@@ -26,6 +26,7 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.network import Sockets
 from gpucache.transport.parts import lanes_per_shard
+from gpucache.transport.rdma.pairs import Pairs
 from gpucache.transport.stats import StatsRecorder
 
 LOCATIONS_PER_BLOCK = 2  # for each block that the host tier can index
@@ -82,11 +83,12 @@ class PeerService:
         budget: MemoryBudget,
         progress: Signal,
         errors: ErrorCounts,
+        rdma: Pairs | None = None,
     ) -> None:
         recorder = _ErrorRecorder(from_any_thread(lambda error: errors.note(*error)))
         pool = ThreadPool(helpers=_HELPERS)
         tls = ClientTls(credentials, os.environ.get("GPUCACHE_SERVER_NAME") or None)
-        self._network = Sockets(tls, timeout_s, recorder, pool, _STEP_BYTES)
+        self._network = Sockets(tls, timeout_s, recorder, pool, _STEP_BYTES, rdma)
         context = ClientContext(self._network, timeout_s, "tcp", recorder, pool)
         loop = Loop(from_any_thread(lambda work: work()), trio.current_time)
         self._links = Links(context, loop, ownership.on_behind)

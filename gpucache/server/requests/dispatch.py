@@ -15,7 +15,13 @@ from gpucache.membership.ownership_table import SlotChange
 from gpucache.security.acl import MEMBER_PREFIX, NO_TENANT, Permission
 from gpucache.security.hot_security import Account, HotSecurity
 from gpucache.server.latencies import Latencies
-from gpucache.server.requests.interfaces import ColdBlocks, Peers, ServerControls, SessionRegistry
+from gpucache.server.requests.interfaces import (
+    ColdBlocks,
+    MemoryKeys,
+    Peers,
+    ServerControls,
+    SessionRegistry,
+)
 from gpucache.server.requests.invalidation import Invalidations
 from gpucache.server.requests.leasing import Leasing
 from gpucache.server.requests.lookups import Lookups
@@ -90,6 +96,7 @@ class Dispatcher:
         replies: ReplyCache | None = None,
         cold: ColdBlocks | None = None,
         peers: Peers | None = None,
+        rdma: MemoryKeys | None = None,
         generation: bytes | None = None,
         ticket_ttl_s: float = DEFAULT_TIMINGS.ticket_ttl_s,
     ) -> None:
@@ -101,12 +108,13 @@ class Dispatcher:
         self._replies = replies or ReplyCache()
         self._cold = cold
         self._peers = peers
+        self._rdma = rdma
         self.lane_tickets: Tickets[LaneGrant] = Tickets(ticket_ttl_s)
         self.attach_tickets: Tickets[AttachGrant] = Tickets(ticket_ttl_s)
         self.shortfalls: Counter[str] = Counter()
         self.latencies = Latencies()
         self._operations = Operations(store, self._ownership, cold, peers, controls)
-        self._leasing = Leasing(store, security, self._ownership, cold, peers)
+        self._leasing = Leasing(store, security, self._ownership, cold, peers, rdma)
         self._lookups = Lookups(store, self._ownership, cold, peers)
         self._invalidations = Invalidations(store, self._ownership, cold, peers, controls)
         self._socket_path = socket_path
@@ -151,7 +159,7 @@ class Dispatcher:
         if holder.tenant == NO_TENANT and not isinstance(request, _NAMING_NO_TENANT):
             return self._from_member(peer, holder, request, now)
         match request:
-            case m.Fetch() | m.Announce() | m.Forget():
+            case m.Fetch() | m.AskKey() | m.ConfirmRead() | m.Announce() | m.Forget():
                 raise Fault(Cause.DENIED, f"{peer.identity!r} is no member of this server's fleet")
             case m.Lookup():
                 contracts, keys, limited = _admitted_lookup(admit, request)
@@ -259,6 +267,8 @@ class Dispatcher:
         self, peer: Peer, holder: Holder, request: m.Request, now: float
     ) -> m.Reply | PendingReply:
         """The request that this one serves was admitted by its sender, so no rate is charged."""
+        if isinstance(request, m.AskKey | m.ConfirmRead):
+            return self._for_rdma(peer, holder, request, now)
         if not isinstance(request, m.Announce | m.Forget | m.Locate | m.Fetch):
             raise Fault(Cause.DENIED, "a member may only announce, locate and fetch")
         self._check_listed(peer, request.epoch)
@@ -271,6 +281,18 @@ class Dispatcher:
         if isinstance(request, m.Locate):
             return self._locate(request.tenant, request, _admitted_lookup(admit, request), now)
         return self._lease(holder, msgspec.structs.replace(request, held=True), admit, now)
+
+    def _for_rdma(
+        self, peer: Peer, holder: Holder, request: m.AskKey | m.ConfirmRead, now: float
+    ) -> m.Reply | PendingReply:
+        self.security.identify(peer.identity, peer.key)
+        if self._rdma is None:
+            raise Fault(Cause.UNSUPPORTED, "this member was started without --rdma")
+        if isinstance(request, m.AskKey):
+            pending = self._rdma.give_key(peer.identity, peer.key, request, now)
+            return pending.advance(now, may_wait=now < pending.until)
+        self.store.confirm_read(holder, request.lease, request.first, request.count, now)
+        return m.Counted(request.count)
 
     def _locate(
         self, tenant: str, request: m.Locate, admitted: "_Admitted", now: float

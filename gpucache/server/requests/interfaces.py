@@ -50,6 +50,17 @@ class ServerControls(Protocol):
         """Starts to read the blocks. It always calls `then` later, which counts as progress."""
 
 
+class MemoryKeys(Protocol):
+    """Lets other members read this one's segments by RDMA."""
+
+    @property
+    def agent(self) -> str:
+        """The name of the NIXL agent that they read from, or empty while there is none."""
+
+    def give_key(self, identity: str, key: str, request: m.AskKey, now: float) -> PendingReply:
+        """`key` identifies the certificate's key of the member that asks."""
+
+
 class WaitingGet(Protocol):
     """A Get that waits for blocks from the cold tier or from other members."""
 

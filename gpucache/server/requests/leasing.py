@@ -14,7 +14,7 @@ from gpucache.base.attributes import MAX_TTL_S, PUT_TERMS, PutTerms
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.errors import Cause, Fault
 from gpucache.security.hot_security import HotSecurity
-from gpucache.server.requests.interfaces import ColdBlocks, Peers, WaitingGet
+from gpucache.server.requests.interfaces import ColdBlocks, MemoryKeys, Peers, WaitingGet
 from gpucache.server.requests.ownership import Ownership
 from gpucache.server.requests.pending import PendingReply
 from gpucache.store.memory_store import MemoryStore
@@ -36,12 +36,14 @@ class Leasing:
         ownership: Ownership,
         cold: ColdBlocks | None,
         peers: Peers | None,
+        rdma: MemoryKeys | None,
     ) -> None:
         self._store = store
         self._security = security
         self._ownership = ownership
         self._cold = cold
         self._peers = peers
+        self._rdma = rdma
 
     def grant_pin(
         self,
@@ -194,10 +196,14 @@ class Leasing:
         self._refund(lease, len(keys) // KEY_BYTES - lease.held)
         if not lease.held:
             self._store.release(lease.holder, lease.number)
-        placed = self._store.placement(lease, 0, None if lease.shared else 0)
+        is_direct = lease.is_peers and not lease.is_unpacked
+        agent = self._rdma.agent if self._rdma and is_direct else ""
+        placed = self._store.placement(lease, 0, None if lease.shared or agent else 0)
         arrays = (lease.positions, placed.segments, placed.offsets)
         positions, segments, offsets = map(m.pack_numbers, arrays)
-        return m.Granted(count, positions, segments, offsets, cause, unkept=lease.unkept)
+        return m.Granted(
+            count, positions, segments, offsets, cause, unkept=lease.unkept, agent=agent
+        )
 
 
 def _is_packed(request: m.ReservePut, contract: EngineBlockContract) -> bool:

@@ -8,7 +8,7 @@ import trio
 
 from gpucache.base.sizes import format_size
 from gpucache.cuda.device import Device, open_device, open_labelled
-from gpucache.errors import ConfigError, Error, Fault
+from gpucache.errors import ConfigError, Error, Fault, Unavailable
 from gpucache.memory.budget import MemoryBudget, max_blocks
 from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.store.types import HOST, MAX_GPUS, MAX_SEGMENTS, TierId, TierSize
@@ -25,7 +25,10 @@ def open_gpus(labels: Sequence[str], size_bytes: int) -> dict[TierId, Device]:
         raise ConfigError(f"--gpus takes up to {MAX_GPUS} GPUs, each named once")
     if not size_bytes:
         return {}
-    devices = [open_labelled(each) for each in labels] or [open_device(0)]
+    try:
+        devices = [open_labelled(each) for each in labels] or [open_device(0)]
+    except Unavailable as missing:
+        raise Unavailable(f"{missing}; run where there is one, or without --gpu-memory") from None
     for device in devices:
         with device.current():
             free_bytes, least_bytes = device.free_bytes(), device.granule_bytes

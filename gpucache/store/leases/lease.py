@@ -65,11 +65,12 @@ class Holder:
 
 
 class CopyState(IntEnum):
-    """How far the server has moved one block of a lease over a lane."""
+    """How far the server has moved one block of a lease over a lane, or that it need not."""
 
     UNTOUCHED = 0
     BEGUN = 1
     MOVED = 2
+    READ = 3  # Another member has read it by RDMA.
 
 
 class LeaseState(Enum):

@@ -36,6 +36,7 @@ Numbers = Annotated[bytes, Meta(max_length=MAX_KEYS * 8)]
 PackedTerms = Annotated[bytes, Meta(max_length=MAX_KEYS * PUT_TERMS.itemsize)]
 PackedAttributes = Annotated[bytes, Meta(max_length=MAX_KEYS * ATTRIBUTES.itemsize)]
 PackedChecksums = Annotated[bytes, Meta(max_length=MAX_KEYS * 4)]
+Agent = Annotated[str, Meta(max_length=64)]
 Wait = Annotated[int, Meta(ge=0, le=MAX_WAIT_MS)]
 
 
@@ -189,6 +190,21 @@ class Fetch(Get, frozen=True):
     tenant: str = ""
 
 
+class AskKey(Message, frozen=True):
+    """Asks a member for the RDMA key of a segment, or with 0, of a page that holds nothing."""
+
+    segment: Number
+    wait_ms: Wait = 0  # for the segment to be registered
+
+
+class ConfirmRead(Message, frozen=True):
+    """Says that some of a pin's blocks were read by RDMA. It is refused unless the pin is live."""
+
+    lease: Number
+    first: Number
+    count: Number
+
+
 class Announce(Message, frozen=True):
     """Tells an owner or a standby which of its keys' blocks this member holds, and which not."""
 
@@ -296,7 +312,7 @@ class Publish(Message, frozen=True):
 Operation = Status | Drain | Suspend | Resume | CutOff | Revoke | Flush | Fence | Publish
 Request = (
     (Hello | Lookup | Get | ReservePut | Commit | Recheck | ReleaseCancel | Invalidate | Erase)
-    | (Locate | Register | Fetch | Announce | Forget)
+    | (Locate | Register | Fetch | AskKey | ConfirmRead | Announce | Forget)
     | (ReadSnapshot | Sample | OpenLane | Attach | Operation)
 )
 
@@ -357,10 +373,11 @@ class Granted(Message, frozen=True):
     unkept: Number = 0  # how many stored blocks did not fit the tenant's kept share
     checksums: PackedChecksums = b""  # for each block of a pin, or empty if none has one
     packed: Numbers = b""  # one bit for each block of a pin; empty if all are raw
+    agent: Agent = ""  # A member can read the blocks by RDMA from the NIXL agent of this name.
 
 
 class Counted(Message, frozen=True):
-    """Answers `Commit`, `Recheck`, `ReleaseCancel`, `Invalidate` and `Erase`."""
+    """Answers `Commit`, `Recheck`, `ConfirmRead`, `ReleaseCancel`, `Invalidate` and `Erase`."""
 
     count: Number
     cause: Cause | None = None
@@ -382,6 +399,16 @@ class AttachTicket(Message, frozen=True):
     ticket: Token
     proof: Token
     path: bytes
+
+
+class MemoryKey(Message, frozen=True):
+    """Answers `AskKey`."""
+
+    agent: Agent
+    metadata: Annotated[bytes, Meta(max_length=64 << 10)] = b""  # NIXL's; empty if there is no key
+    address: Annotated[int, Meta(ge=0, le=2**60)] = 0  # of the segment, in that agent's process
+    size_bytes: Annotated[int, Meta(ge=0, le=2**60)] = 0
+    on_gpu: bool = False
 
 
 class Published(Message, frozen=True):
@@ -419,6 +446,7 @@ Reply = (
     | Counted
     | LaneTicket
     | AttachTicket
+    | MemoryKey
     | Published
     | Sampled
     | Report

@@ -169,6 +169,12 @@ class ColdStatus(Struct, frozen=True):
     flush_is_listed: bool = True  # The store has been listed since the last flush.
 
 
+class RdmaStatus(Struct, frozen=True):
+    registered_bytes: int  # of the segments that other members can read
+    pids: dict[str, int]  # of the NIXL processes that are running, by role
+    on_lanes: list[str]  # the members that were last read by lanes instead, each with the reason
+
+
 class PeerStatus(Struct, frozen=True):
     """A member's dealings with the other members."""
 
@@ -185,6 +191,10 @@ class PeerStatus(Struct, frozen=True):
     filling: bool  # Some member has yet to tell this one of its blocks.
     down: list[str]
     not_members: list[str]
+    rdma_bytes_received: int = 0  # all that NIXL moved, by whichever transport
+    rdma_transport: str | None = None  # as UCX names it; None until the first read
+    rdma_bytes_sent: int = 0
+    rdma: RdmaStatus | None = None  # None unless RDMA is on
 
 
 class SecurityStatus(Struct, frozen=True):
