@@ -25,12 +25,6 @@ def _why_no_gpu():
     return None
 
 
-def pytest_configure():
-    """Unless a transport is named, NIXL runs over TCP, and listens on loopback alone."""
-    if "UCX_TLS" not in os.environ:
-        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
-
-
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Tests that read a GPU's free memory need it to themselves."""

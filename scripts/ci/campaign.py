@@ -93,6 +93,8 @@ def summary(evidence: Evidence, took_s: float, cpu_s: float) -> list[str]:
         f"{calls:,} calls; {hits:,} of {counts['asked_blocks']:,} blocks hit, at least "
         f"{counts['cold_hit_blocks']:,} from S3 and {counts['fetched_blocks']:,} fetched; "
         f"{counts['checked_bytes'] / 2**30:.1f} GiB checked",
+        f"members read {counts['rdma_bytes'] >> 20:,} MiB through NIXL and "
+        f"{counts['peer_lane_bytes'] >> 20:,} MiB by lanes",
         f"fell short: {', '.join(f'{count:,} {cause}' for cause, count in causes.items())}",
         f"{counts['packed_blocks']:,} blocks were packed and {counts['overflowed_blocks']:,} did "
         f"not fit; {counts['damaged_blocks']:,} failed their checksums",

@@ -6,6 +6,7 @@ from gpucache.cli.main import main
 from gpucache.measuring import buffers
 from gpucache.memory.spans import Spans
 from gpucache.transport.checks import Checks
+from tests.cli.commands import command, output
 from tests.support.forked import ForkedServer
 
 SMALL = ["bench", "--size", "8MiB", "--block-bytes", "512KiB", "--rounds", "1"]
@@ -77,3 +78,16 @@ def test_an_impossible_size_is_refused_in_one_line(capsys, flags, complaint):
     assert main(["bench", *flags]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert complaint in line
+
+
+@pytest.mark.rdma
+def test_a_fetch_by_rdma_stands_beside_nixl_alone():
+    report = json.loads(output(command(*SMALL, "--only", "rdma", "--json")))
+    ((work, figures),) = ((row["work"], row["figures"]) for row in report["rows"])
+    assert (work, *figures) == (
+        "fetch by RDMA",
+        "NIXL alone",
+        "gpucache",
+        "by the servers' CPU time",
+    )
+    assert all(each["min"] > 0 for each in figures.values()) and "/" in report["rdma_transport"]

@@ -52,7 +52,7 @@ def test_a_bare_machine_fails_nothing(no_gpu):
     result = command("doctor")
     lines = [line.split(None, 3) for line in result.stdout.splitlines()]
     assert [line[1] for line in lines if line[0] == "passed"] == ["memory", "files"]
-    assert [line[2] for line in lines if line[0] == "not"] == [*GPU_CHECKS, *SERVICE_CHECKS]
+    assert [line[2] for line in lines if line[0] == "not"] == [*GPU_CHECKS, "rdma", *SERVICE_CHECKS]
     assert result.returncode == 0
 
 

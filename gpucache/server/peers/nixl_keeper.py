@@ -9,18 +9,20 @@ import trio
 
 from gpucache.server.error_counts import ErrorCounts
 from gpucache.server.signal import Signal, from_any_thread
+from gpucache.transport.rdma import trial
 from gpucache.transport.rdma.environment import locking_advice
 from gpucache.transport.rdma.process import NixlProcess
 from gpucache.transport.rdma.regions import PROBE, Region, Regions
 
+HANG_S = 30.0  # Registering the segments that are asked for at once can take seconds.
 RESTART_PAUSE_S = (0.1, 60.0)  # It doubles for as long as a process ends sooner than the longest.
 
 
 class NixlKeeper:
     """The NIXL process of one role, across its restarts. The trio thread calls it, but for `ready`.
 
-    A process that ends is counted as an error, and replaced. A segment that cannot be registered is
-    counted too, and is not tried again before that.
+    A process that ends or hangs is counted as an error, and replaced. A segment that cannot be
+    registered is counted too, and is not tried again before that.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class NixlKeeper:
             began_at = trio.current_time()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._register_all, process)
+                nursery.start_soon(self._watch, process)
                 await _done(process.ended)
                 nursery.cancel_scope.cancel()
             self._errors.note(f"rdma_{self.role}_ended", process.why_ended)
@@ -73,13 +76,13 @@ class NixlKeeper:
     async def drop(self, region: Region, timeout_s: float) -> None:
         """Returns once the process does not have the region, if need be because it was ended."""
         self._registered.pop(region.id, None)
-        if (process := self.process) is None or not self.takes(region):
-            return
-        with trio.move_on_after(timeout_s):
-            if not (await _done(process.drop(region.id))).exception():
-                return
-        process.kill()
-        await _done(process.ended)
+        if self.process and self.takes(region):
+            await _drop_or_end(self.process, region.id, timeout_s)
+
+    async def _watch(self, process: NixlProcess) -> None:
+        while True:
+            await _drop_or_end(process, trial.SOURCE, HANG_S if self.is_started else trial.START_S)
+            await trio.sleep(HANG_S / 4)
 
     async def _register_all(self, process: NixlProcess) -> None:
         """It takes one at a time, so that a segment which a read needs can come in between."""
@@ -97,6 +100,15 @@ class NixlKeeper:
                     if error:
                         self._errors.note("rdma_segment", f"{error}{locking_advice()}")
             await changed.wait()
+
+
+async def _drop_or_end(process: NixlProcess, segment: int, timeout_s: float) -> None:
+    """Dropping a segment that it does not have only shows that the process answers."""
+    with trio.move_on_after(timeout_s):
+        if not (await _done(process.drop(segment))).exception():
+            return
+    process.kill()
+    await _done(process.ended)
 
 
 async def _done(future: Future[Any]) -> Future[Any]:

@@ -1,6 +1,7 @@
 """The kinds of fault. Each runs in a thread of its own, and is undone before it returns."""
 
 import contextlib
+import os
 import random
 import signal
 import threading
@@ -8,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from campaign_parts.processes import Client, Process, Shard, until
+from campaign_parts.processes import Client, Process, Shard, nixl_pids, until
 from campaign_parts.records import DAMAGED_TENANT, TENANTS
-from campaign_parts.rig import CLIENTS, Rig
+from campaign_parts.rig import CLIENTS, RDMA_SHARDS, Rig
 from gpucache.security import credentials
 
 P = TypeVar("P", bound=Process)
@@ -51,6 +52,22 @@ class Injector:
     def stop_shard(self) -> None:
         with self._busy_shard(self._rig.shards) as shard, shard.stopped():
             self._hold()
+
+    def stop_and_kill_nixl(self) -> None:
+        """Stops one of a shard's NIXL processes, so that reads are under way when it dies."""
+        role, pids = self._rng.choice(["serving", "reading"]), {}
+        with self._one_of(self._rig.shards[:RDMA_SHARDS]) as shard:
+
+            def is_running() -> bool:
+                pids.update(nixl_pids(shard.status(self._rig.state.credentials_file())))
+                return role in pids
+
+            until(f"{shard.name} to have a {role} process", is_running)
+            with contextlib.suppress(ProcessLookupError):  # The shard may end it first.
+                os.kill(pids[role], signal.SIGSTOP)
+                self._start_burst(*(each for each in self._rig.clients if each.config.local))
+                self._hold()
+                os.kill(pids[role], signal.SIGKILL)
 
     def flip_bits(self) -> None:
         """Damages the segments that one tenant's clients map, while those clients are busy."""

@@ -16,7 +16,7 @@ GROWTH_ALLOWED = {
 _FEW_RESTS = 8  # With fewer rests the pools are still filling, so twice the growth is allowed.
 MUST_HAPPEN = (
     "get_hit_blocks", "get_into_hit_blocks", "load_hit_blocks", "cold_hit_blocks",
-    "fetched_blocks", "expired_chains", "erased_chains",
+    "fetched_blocks", "rdma_bytes", "peer_lane_bytes", "expired_chains", "erased_chains",
     "packed_blocks", "overflowed_blocks", "damaged_blocks",
     "put_calls", "save_calls", "lookup_calls", "invalidate_calls",
     "payload_bytes_sent", "payload_bytes_received", "shared_bytes_written", "shared_bytes_read",

@@ -50,6 +50,21 @@ def until(what: str, done: Callable[[], object]) -> None:
     raise Stuck(f"waited {WAIT_LIMIT_S:.0f} s for {what}{why}")
 
 
+def segments_of(pid: int) -> set[int]:
+    """Returns the inodes of the segments that a process has mapped or open."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    inodes = {int(line.split()[4]) for line in lines if "memfd:gpucache" in line}
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:gpucache" in os.readlink(fd):
+                inodes.add(fd.stat().st_ino)
+    return inodes
+
+
+def nixl_pids(status: dict[str, Any]) -> dict[str, int]:
+    return rdma["pids"] if (rdma := status["peers"]["rdma"]) else {}
+
+
 # By default each thread's arena keeps freed megabytes, which would hide a leak or look like one.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "2"}
 
@@ -109,14 +124,8 @@ class Process:
         return Footprint(fds, int(fields["Threads"]), int(fields["RssAnon"]) << 10)
 
     def segments(self) -> set[int]:
-        """Returns the inodes of the segments that the process has mapped or open."""
-        lines = self._proc("maps").read_text().splitlines()
-        inodes = {int(line.split()[4]) for line in lines if "memfd:gpucache" in line}
-        for fd in self._proc("fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                if "memfd:gpucache" in os.readlink(fd):
-                    inodes.add(fd.stat().st_ino)
-        return inodes
+        assert self._child is not None
+        return segments_of(self._child.pid)
 
     def flip_bits(self, segments: set[int], rng: random.Random) -> None:
         """Flips one bit in each of the segments with these inodes that the process has open."""

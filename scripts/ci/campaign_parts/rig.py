@@ -5,19 +5,21 @@ import importlib
 import os
 import signal
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
 import gpucache
 from campaign_parts import judges
-from campaign_parts.processes import Client, Process, Shard, Stuck, until
+from campaign_parts.processes import Client, Process, Shard, Stuck, nixl_pids, segments_of, until
 from campaign_parts.records import TENANTS, ClientConfig, Evidence
 from campaign_parts.relay import Relay
 from gpucache.cold.keyring import Keyring
 from gpucache.security.state_directory import State
 
 SHARDS, CLIENTS = 3, 16
+RDMA_SHARDS = 2  # The first ones read from each other through NIXL, and the others by lanes.
 _PATHS: tuple[Literal["auto", "tcp", "shared"], ...] = ("tcp", "shared", "tcp", "auto")
 
 # Sizes and times are small, so that eviction, expiry and reclaim all happen many times.
@@ -66,15 +68,15 @@ class Rig(contextlib.ExitStack):
     def __init__(self, seed: int, logs: Path, evidence: Evidence) -> None:
         super().__init__()
         self._evidence = evidence
-        self._cold_hits: dict[str, int] = {}  # Each generation of a shard counts from zero.
-        self._fetched: dict[str, int] = {}
+        # Each generation of a shard counts from zero.
+        self._counts: dict[str, dict[str, int]] = defaultdict(dict)
         self._home = home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="campaign")))
         self.state = state = State(home / "ca")
         with state.locked():
             state.make_authority()
         self.plane = gpucache.ControlPlane(home / "fleet.toml", state.credentials_file())
         self.s3_relay = self.enter_context(Relay())
-        self.shards = [self._shard(f"shard-{n}", logs) for n in range(SHARDS)]
+        self.shards = [self._shard(f"shard-{n}", logs, n < RDMA_SHARDS) for n in range(SHARDS)]
         for tenant in TENANTS:
             state.issue(tenant)
         self.clients = [self._client(n, seed, logs) for n in range(CLIENTS)]
@@ -85,6 +87,7 @@ class Rig(contextlib.ExitStack):
     def start(self) -> None:
         s3_server = importlib.import_module("tests.cold.s3_server")  # It has no types for mypy.
         s3_server.use_own_credentials(os.environ)
+        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
         s3 = self.enter_context(s3_server.S3Server(self._home / "s3"))
         self.s3_relay.target_port = s3.port
         config = _CONFIG.format(
@@ -165,6 +168,11 @@ class Rig(contextlib.ExitStack):
             held = judges.held_at_rest(status, len(segments), clients_are_gone)
             leaks += [f"{shard.name}: {each}" for each in held]
             served |= segments
+            for role, pid in nixl_pids(status).items():
+                if dead := segments_of(pid) - segments:
+                    leaks.append(
+                        f"{shard.name}: {len(dead)} retired segments in its {role} process"
+                    )
         for client in () if clients_are_gone else self.clients:
             if dead := client.segments() - served:
                 leaks.append(f"{client.name}: {len(dead)} segments that no shard has")
@@ -172,15 +180,20 @@ class Rig(contextlib.ExitStack):
 
     def _status(self, shard: Shard) -> dict[str, Any]:
         status = shard.status(self.state.credentials_file())
-        self._cold_hits[status["generation"]] = status["cold"]["hit_blocks"]
-        self._evidence.counts["cold_hit_blocks"] = sum(self._cold_hits.values())
-        self._fetched[status["generation"]] = status["peers"]["copied_blocks"]
-        self._evidence.counts["fetched_blocks"] = sum(self._fetched.values())
+        for name, count in {
+            "cold_hit_blocks": status["cold"]["hit_blocks"],
+            "fetched_blocks": status["peers"]["copied_blocks"],
+            "rdma_bytes": status["peers"]["rdma_bytes_received"],
+            "peer_lane_bytes": status["peers"]["tcp_bytes_received"],
+        }.items():
+            self._counts[name][status["generation"]] = count
+            self._evidence.counts[name] = sum(self._counts[name].values())
         self._evidence.statuses[shard.name] = status
         return status
 
-    def _shard(self, name: str, logs: Path) -> Shard:
+    def _shard(self, name: str, logs: Path, has_rdma: bool) -> Shard:
         flags = ["--config", str(self._home / "shard.toml"), "--state-dir", str(self._home / name)]
+        flags += ["--rdma"] * has_rdma
         shard = Shard(name, logs, self._evidence, flags, self.state.issue_shard(name))
         self.enter_context(shard.relay)
         return shard

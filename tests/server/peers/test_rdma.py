@@ -14,6 +14,8 @@ from gpucache.contract import encode
 from gpucache.errors import Cause, Fault
 from gpucache.memory.spans import array_at
 from gpucache.security import credentials
+from gpucache.security.acl import MEMBER_PREFIX
+from gpucache.security.revocations import Revocation
 from gpucache.security.state_directory import State
 from gpucache.transport.rdma import trial
 from gpucache.transport.rdma.environment import environment_for
@@ -59,10 +61,13 @@ class Fleet(Members):
         return tuple((after[way] - before[way]) / contract.block_bytes for way in ways)
 
     def nixl(self, name, role):
-        return SimpleNamespace(pid=eventually(lambda: self.peers(name)["rdma"]["pids"].get(role), 120))
+        return SimpleNamespace(
+            pid=eventually(lambda: self.peers(name)["rdma"]["pids"].get(role), 120)
+        )
 
-    def await_rdma(self):
-        eventually(lambda: self.get(self.put(1)) == (1, 0), 120)
+    def await_rdma(self, blocks=1):
+        """32 blocks fill a, so that b then has the keys of all its segments."""
+        eventually(lambda: self.get(self.put(blocks)) == (blocks, 0), 120)
 
     def as_member(self, name="b"):
         wire = Wire(self.servers["a"], self.home / f"shards/{name}.pem", hello=False)
@@ -72,7 +77,9 @@ class Fleet(Members):
 
 
 def fetch(wire, keys):
-    return wire.ask(m.Fetch(1, encode(CONTRACT), b"".join(keys), epoch=wire.epoch, tenant="default"))
+    return wire.ask(
+        m.Fetch(1, encode(CONTRACT), b"".join(keys), epoch=wire.epoch, tenant="default")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -116,13 +123,13 @@ def test_blocks_of_both_forms_come_by_rdma_alone_and_status_names_the_transport(
     assert peers["rdma_bytes_received"] - before["rdma_bytes_received"] == stored_bytes
     assert fleet.peers("a")["rdma_bytes_sent"] - sent == stored_bytes
     assert peers["tcp_bytes_received"] == before["tcp_bytes_received"]
-    assert peers["rdma_transport"].startswith(("tcp/lo", "rc_")[os.environ["UCX_TLS"] != "tcp"])
+    assert peers["rdma_transport"].startswith(("tcp/lo", "rc_")[os.environ.get("UCX_TLS") != "tcp"])
     allocated = fleet.status("a")["tiers"]["host"]["allocated_bytes"]
     eventually(lambda: fleet.peers("a")["rdma"]["registered_bytes"] == allocated)
 
 
 def test_thousands_of_scattered_blocks_come_whole(fleet):
-    contract = contract_of(1000, block_tokens=1)
+    contract = contract_of(4099, block_tokens=1)
     keys = fleet.put(3000, contract=contract)
     assert fleet.get(keys[::-1], contract=contract) == (3000, 0)
 
@@ -176,7 +183,7 @@ def test_a_read_that_outlives_its_pin_is_thrown_away_and_holds_its_fill_meanwhil
 
 
 def test_a_read_that_stalls_ends_its_process_and_then_comes_by_lanes(fleet):
-    fleet.await_rdma()
+    fleet.await_rdma(blocks=32)
     freeze(reading := fleet.nixl("b", "reading"))
     assert fleet.get(fleet.put()) == (0, 4)
     assert not Path(f"/proc/{reading.pid}").exists()
@@ -187,7 +194,7 @@ def test_a_read_that_stalls_ends_its_process_and_then_comes_by_lanes(fleet):
 
 @pytest.mark.parametrize("dies", ["its NIXL process", "the whole holder"])
 def test_a_death_in_mid_read_costs_at_most_a_miss(fleet, dies):
-    fleet.await_rdma()
+    fleet.await_rdma(blocks=32)
     keys, serving = fleet.put(), fleet.nixl("a", "serving")
     with ThreadPoolExecutor() as threads:
         with stopped(fleet.nixl("b", "reading")):
@@ -215,8 +222,7 @@ def test_a_retired_segment_loses_its_key_though_a_stuck_client_still_maps_it(fle
         attachment = stuck.attach()
         eventually(lambda: fleet.peers("a")["rdma"]["registered_bytes"] == 64 * MIB)
         for segment in range(1, 200):
-            if (fd := attachment.want(segment)[1]) is not None:
-                os.close(fd)
+            attachment.want(segment)
         operate(fleet.servers["a"], m.CutOff(stuck.name))
         maps = Path(f"/proc/{fleet.nixl('a', 'serving').pid}/maps")
         eventually(lambda: "memfd:gpucache" not in maps.read_text())
@@ -240,7 +246,7 @@ def test_a_member_that_loses_its_access_loses_its_keys(tmp_path, how):
             if how == "removed":
                 fleet.apply("a")
             else:
-                credentials.revoke(State(tmp_path), "b")
+                credentials.revoke(State(tmp_path), Revocation(MEMBER_PREFIX + "b", None))
             eventually(lambda: not running(serving.pid))
             with pytest.raises(Fault, match="DISCONNECT"):
                 read()

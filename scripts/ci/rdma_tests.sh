@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Runs the tests of RDMA, and those of a fleet's members again with RDMA on. Arguments go to pytest.
+# NIXL runs over UCX's TCP on loopback, unless the first argument is --card.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+
+if [[ ${1:-} == --card ]]; then
+    shift
+else
+    export UCX_TLS=tcp UCX_NET_DEVICES=lo
+fi
+export PATH=$PWD/.venv/bin:$PATH
+python -m pytest -m rdma tests/server/peers/test_rdma.py tests/transport/test_rdma.py \
+    tests/cli/test_bench.py "$@"
+GPUCACHE_TEST_RDMA=1 python -m pytest tests/routing/test_members.py tests/routing/test_lifetimes.py \
+    tests/server/peers/test_cold.py "$@"
