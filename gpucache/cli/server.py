@@ -1,12 +1,12 @@
 """`gpucache-server`: reads the flags and the config, and runs the daemon on the main thread."""
 
-import functools
 from collections.abc import Sequence
 
 from gpucache.base import argtypes
 from gpucache.cli import arguments
 from gpucache.errors import Unavailable
-from gpucache.server import daemon, logs, settings
+from gpucache.server import daemon, logs
+from gpucache.server.config_file import ConfigFile
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.version import VERSION
 
@@ -16,11 +16,13 @@ def main(argv: Sequence[str] | None = None, timings: Timings = DEFAULT_TIMINGS) 
     flags = vars(parser.parse_args(argv))
 
     def serve() -> None:
-        load = functools.partial(settings.load, **flags)
-        chosen = load()
+        config = ConfigFile(**flags)
+        chosen = config.load()
         logs.start(chosen.log_format)
         try:
-            daemon.run(chosen, lambda address: print(f"ready {address}", flush=True), load, timings)
+            daemon.run(
+                chosen, lambda address: print(f"ready {address}", flush=True), config, timings
+            )
         except Unavailable as missing:
             cure = "; run where there is one, or without --gpu-memory" if chosen.gpu_memory else ""
             raise Unavailable(f"{missing}{cure}") from None
@@ -63,7 +65,7 @@ def _parser() -> arguments.Parser:
         help="its key, certificate and CA; default: from a CA of its own",
     )
     add("--cold", metavar="PLACE", help="s3://BUCKET/PREFIX or a directory, for the cold tier")
-    add("--membership", metavar="DIRECTORY", help="its fleet's snapshot: a path or an etcd:// URL")
+    add("--membership", metavar="DIRECTORY", help="its fleet's snapshot: a path or a URL")
     add("--name", metavar="NAME", help="its name in that snapshot")
     add("--metrics", metavar="HOST:PORT", help="serve /metrics, /healthz and /readyz over HTTP")
     add("--log-format", type=logs.LogFormat, choices=list(logs.LogFormat), help="default: text")

@@ -27,6 +27,7 @@ from gpucache.server import systemd
 from gpucache.server.access.reload import AccessReloader
 from gpucache.server.access.sessions import Sessions
 from gpucache.server.cold_tier.tier import ColdTier, memory_needs
+from gpucache.server.config_file import ConfigFile
 from gpucache.server.connections import lane_workers, lanes, listeners
 from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
@@ -70,10 +71,10 @@ _TLS_HANDSHAKE = b"\x16"
 def run(
     settings: Settings,
     on_ready: Callable[[Address], None],
-    reread: Callable[[], Settings],
+    config: ConfigFile,
     timings: Timings = DEFAULT_TIMINGS,
 ) -> None:
-    """Serve until SIGTERM or SIGINT, and `reread` at SIGHUP. Call it on the main thread."""
+    """Serve until SIGTERM or SIGINT, and follow `config`. Call it on the main thread."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.freeze()  # so that a full collection does not walk every imported module
@@ -84,7 +85,7 @@ def run(
             trio.open_signal_receiver(signal.SIGHUP) as reloads,
         ):
             server = Server(settings, timings)
-            await server.serve(on_ready, stops.__anext__, reloads, reread)
+            await server.serve(on_ready, stops.__anext__, reloads, config)
             return server.is_suspended
 
     if trio.run(main):  # the driver's own exit handler crashes a process that it has checkpointed
@@ -202,9 +203,9 @@ class Server:
         on_ready: Callable[[Address], None],
         told_to_stop: Callable[[], Awaitable[object]],
         reloads: AsyncIterator[object],
-        reread: Callable[[], Settings],
+        config: ConfigFile,
     ) -> None:
-        """Runs until `told_to_stop` returns. At each of `reloads`, it calls `reread`."""
+        """Runs until `told_to_stop` returns. At each of `reloads`, it loads `config` again."""
         settings = self._settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._state.locked())
@@ -235,7 +236,7 @@ class Server:
                 nursery.start_soon(acceptor.accept, unix, self._serve_unix)
                 nursery.start_soon(self._expire_and_clean_up)
                 nursery.start_soon(systemd.feed_watchdog)
-                nursery.start_soon(self._access.keep, reloads, reread)
+                nursery.start_soon(self._access.keep, reloads, config)
                 if serve_endpoints is not None:
                     nursery.start_soon(serve_endpoints)
                 if self._membership is not None:

@@ -27,7 +27,7 @@ from gpucache.transport.control.tls import Credentials
 DEFAULT_RETENTION_S = 60.0
 
 
-_MAX_FILE_BYTES = 4 << 20
+MAX_FILE_BYTES = 4 << 20
 _MAX_SIZE_BYTES = 1 << 50
 _URL = re.compile(r"\s*(s3a?:|[a-z][a-z0-9+]+:[/\\])|.*://", re.IGNORECASE)  # or a mistyped one
 _keys_of: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
@@ -113,7 +113,7 @@ def _read(path: Path) -> Settings:
 
     try:
         with path.open("rb") as file:
-            text = text_files.decode(file.read(_MAX_FILE_BYTES + 1), _MAX_FILE_BYTES)
+            text = text_files.decode(file.read(MAX_FILE_BYTES + 1), MAX_FILE_BYTES)
         table = text_files.parse_toml(text)
         _refuse_unknown_words(table, Settings, text, ())
         if isinstance(place := table.get("membership"), str) and "://" not in place:

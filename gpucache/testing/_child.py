@@ -1,6 +1,5 @@
 """The process behind an EmbeddedServer. It stops when its parent does, however that ends."""
 
-import functools
 import json
 import logging
 import os
@@ -12,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gpucache.errors import Error
-from gpucache.server import daemon, settings
+from gpucache.server import daemon
+from gpucache.server.config_file import ConfigFile
 
 
 def _stop_with_parent(pid: int) -> None:
@@ -25,8 +25,8 @@ def serve(flags: dict[str, Any]) -> None:
     config, state_dir = Path(flags.pop("config")), Path(flags.pop("state_dir"))
     logging.basicConfig(level=logging.WARNING, format="gpucache-server: %(message)s")
     try:
-        load = functools.partial(settings.load, config, state_dir=state_dir, **flags)
-        daemon.run(load(), lambda address: print(f"ready {address}", flush=True), load)
+        file = ConfigFile(config, state_dir=state_dir, **flags)
+        daemon.run(file.load(), lambda address: print(f"ready {address}", flush=True), file)
     except Error as mistake:
         print(f"failed {mistake}", flush=True)
         sys.exit(1)

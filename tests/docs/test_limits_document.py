@@ -168,7 +168,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Tombstones that are not yet durable": tombstones.MAX_PENDING,
         "Tombstones' share of `cold.catalog_memory`": f"{tombstones._MAX_SHARE:.0%}",
         "Keys in the key file": keyring.MAX_KEYS,
-        "A config": size(settings._MAX_FILE_BYTES),
+        "A config": size(settings.MAX_FILE_BYTES),
         "A size in a config": size(settings._MAX_SIZE_BYTES),
         "Nesting in a config or a snapshot": f"{text_files.MAX_DEPTH} levels",
         "A trace; one of its lines": (

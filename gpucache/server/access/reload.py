@@ -17,6 +17,7 @@ from gpucache.security.state_directory import State
 from gpucache.server.access.audit import Audit
 from gpucache.server.access.identity import ServerIdentity
 from gpucache.server.access.sessions import Sessions
+from gpucache.server.config_file import ConfigFile
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.settings import Settings
 from gpucache.server.timings import Timings
@@ -74,12 +75,13 @@ class AccessReloader:
     def context(self) -> ssl.SSLContext:
         return self._identity.context
 
-    async def keep(self, reloads: AsyncIterator[object], reread: Callable[[], Settings]) -> None:
+    async def keep(self, reloads: AsyncIterator[object], config: ConfigFile) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.audit.keep)
-            nursery.start_soon(self._follow_files)
+            nursery.start_soon(self._follow_files, config)
             async for _ in reloads:
-                await self._reload(reread)
+                async with self._reading:
+                    await self._reload(config.load)
 
     def revoke(self, text: bytes) -> None:
         """Blocks the trio thread until the list is on disk, since the reply promises that."""
@@ -97,11 +99,17 @@ class AccessReloader:
             trouble=dict(self._troubles),
         )
 
-    async def _follow_files(self) -> None:
+    async def _follow_files(self, config: ConfigFile) -> None:
         while True:
             await trio.sleep(self._timings.access_poll_s)
             async with self._reading:
-                await self._take_files()
+                times = trio.current_time(), self._timings.config_settle_s
+                if await trio.to_thread.run_sync(
+                    config.has_changed, *times, abandon_on_cancel=True
+                ):
+                    await self._reload(config.load_change)
+                else:
+                    await self._take_files()
 
     async def _take_files(self) -> None:
         requests = self._revoke_requests
@@ -139,22 +147,19 @@ class AccessReloader:
             trio.from_thread.run_sync(self._set_quotas, settings)  # Last, as it takes effect.
             return settings, identity, revocations
 
-        async with self._reading:
-            requests = self._revoke_requests
-            self._troubles.pop("reload", None)  # so that every SIGHUP gets a line in the log
-            if (outcome := await self._attempt("reload", read)) is None:
-                # The cause is left out: it may quote the file, which may hold a secret.
-                self.audit.record("reload", None, applied=False)
-            else:
-                settings, identity, listed = outcome
-                meanwhile = (
-                    self._security.revocations
-                    if requests != self._revoke_requests
-                    else Revocations()
-                )
-                self._adopt(settings, identity, listed | meanwhile)
-            await self._take_files()
-            self._reloads += 1
+        requests = self._revoke_requests
+        self._troubles.pop("reload", None)  # so that every reload gets a line in the log
+        if (outcome := await self._attempt("reload", read)) is None:
+            # The cause is left out: it may quote the file, which may hold a secret.
+            self.audit.record("reload", None, applied=False)
+        else:
+            settings, identity, listed = outcome
+            meanwhile = (
+                self._security.revocations if requests != self._revoke_requests else Revocations()
+            )
+            self._adopt(settings, identity, listed | meanwhile)
+        await self._take_files()
+        self._reloads += 1
 
     def _adopt(self, settings: Settings, identity: ServerIdentity, listed: Revocations) -> None:
         changed = [name for name in _differences(self._settings, settings) if name in RELOADABLE]

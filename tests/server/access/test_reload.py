@@ -1,9 +1,14 @@
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
 import gpucache
 from gpucache.errors import Cause
+from gpucache.server import settings
+from gpucache.server.config_file import ConfigFile
+from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from tests.support.access import audited, reload
 from tests.support.blocks import blocks_for, chain, contract_of
@@ -149,3 +154,57 @@ def test_a_reload_can_move_the_server_to_other_credentials(launch, tmp_path):
     with pytest.raises(gpucache.AuthenticationError):
         status(server)
     round_trip(server.address, directory_of(tmp_path / "c", certify("default", ca), ca))
+
+
+def test_a_changed_config_takes_effect_with_no_signal(launch):
+    server = launch(config=BASE, timings=Timings(access_poll_s=0.01, config_settle_s=0.05))
+    path = server.log.with_name("config.toml")
+    path.write_text("not toml")
+    assert "not TOML" in eventually(lambda: status(server)["security"]["trouble"])["reload"]
+    path.write_text(BASE + acl("new", "t"))
+    eventually(lambda: status(server)["security"]["reloads"] == 2)
+    round_trip(server.address, server.credentials_of("new"))
+    assert status(server)["security"]["trouble"] == {}
+
+
+def test_a_config_counts_as_changed_once_it_is_whole_and_has_settled(tmp_path):
+    (path := tmp_path / "config.toml").write_text(BASE)
+    config = ConfigFile(path)
+    config.load()
+
+    def changes(text, *times):
+        path.unlink() if text is None else path.write_text(text)
+        return [config.has_changed(now, settle_s=2) for now in times]
+
+    assert changes(BASE, 0, 10) == changes("", 11, 20) == changes(None, 21, 30) == [False, False]
+    assert changes(OPERATOR, 31, 32) == [False, False]
+    assert changes(BASE + acl("new", "t"), 33, 34, 35) == [False, False, True]
+    assert len(config.load_change().acl) == 3
+    assert not config.has_changed(40, settle_s=2)
+
+
+@pytest.mark.parametrize("is_during_the_load", [False, True])
+def test_a_write_that_begins_after_a_change_has_settled_waits_its_turn(
+    tmp_path, monkeypatch, is_during_the_load
+):
+    (path := tmp_path / "config.toml").write_text(BASE)
+    config, load = ConfigFile(path), settings.load
+    assert config.has_changed(0, settle_s=0)
+    if is_during_the_load:
+        monkeypatch.setattr(settings, "load", lambda _: path.write_text(OPERATOR) and load(path))
+    else:
+        path.write_text(OPERATOR)
+    with pytest.raises(gpucache.ConfigError, match="changed while it was read"):
+        config.load_change()
+    path.write_text(BASE)
+    assert config.has_changed(1, settle_s=0)
+
+
+def test_a_config_from_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "w") as pipe:
+            pipe.write(BASE)
+        config = ConfigFile(Path(f"/proc/self/fd/{reading}"))
+        assert len(config.load().acl) == 2
+        assert not config.has_changed(0, settle_s=0)
