@@ -5,6 +5,7 @@ or folder of the command that was named:
 
 - `status` and `doctor` look at a server or a fleet.
 - `cluster`, `credentials`, `flush`, `cold`, `suspend` and `resume` change one.
+- `kubernetes` has what the Helm chart's pods run.
 - `demo`, `bench`, `replay` and `engine_spike` try gpucache on a model, a machine or a trace.
 
 The commands share three modules: `arguments` has the common flags and turns an error into one line,

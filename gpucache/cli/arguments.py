@@ -21,7 +21,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--address",
         metavar="ADDRESS",
-        help="HOST:PORT, or a fleet's snapshot path or etcd:// URL; default: $GPUCACHE_ADDRESS, "
+        help="HOST:PORT, or a fleet's snapshot path or URL; default: $GPUCACHE_ADDRESS, "
         "then the local server",
     )
     parser.add_argument(

@@ -23,6 +23,7 @@ _COMMANDS = {
         "issue, list, renew and revoke credentials, and rotate their CA",
     ),
     "cluster": ("cluster.command", "make, show and change a fleet of shards"),
+    "kubernetes": ("kubernetes", "run the controller, and the steps that start a member's pod"),
     "flush": ("flush", "forget the blocks of a tenant, a namespace or a model"),
     "cold": ("cold", "look after the cold tier: collect orphans, rotate its key"),
     "engine-spike": (

@@ -32,7 +32,7 @@ def directory(options: argparse.Namespace) -> str:
     if (found := directory_named(options)) is None:
         raise ConfigError(
             "no fleet is named; give --address, or set GPUCACHE_ADDRESS, to its snapshot's path "
-            "(such as ./fleet.toml) or etcd:// URL"
+            "(such as ./fleet.toml) or URL"
         )
     return found
 

@@ -99,13 +99,15 @@ class Keyring:
         info = b"".join(struct.pack("<I", len(part)) + part for part in parts)
         return HKDFExpand(SHA256(), 32, info).derive(self.keys[number])
 
-    def _write(self, path: Path, *, overwrite: bool) -> None:
+    def to_json(self) -> bytes:
         keys = {number: key.hex() for number, key in self.keys.items()}
-        text = json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2) + "\n"
+        return json.dumps({"format": _FILE_FORMAT, "keys": keys}, indent=2).encode() + b"\n"
+
+    def _write(self, path: Path, *, overwrite: bool) -> None:
         try:
             # The key may be in any folder, and that folder's owner must not be able to read it.
             write_atomically(
-                path, text.encode(), overwrite=overwrite, keep_access=True, inherit_owner=False
+                path, self.to_json(), overwrite=overwrite, keep_access=True, inherit_owner=False
             )
         except OSError as error:
             raise ConfigError(f"cannot write the cold key {path}: {error.strerror}") from None

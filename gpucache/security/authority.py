@@ -45,7 +45,7 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, f"gpucache CA {secrets.token_hex(4)}"),
             ]
         )
-        return cls(key, _sign(name, key, name, key, _LIFETIME, is_ca=True))
+        return cls(key, _sign(name, key.public_key(), name, key, _LIFETIME, is_ca=True))
 
     @classmethod
     def from_pem(cls, pem: bytes) -> "Authority":
@@ -59,7 +59,7 @@ class Authority:
         return cls(key, certificate, tuple(overlap))
 
     def to_pem(self) -> bytes:
-        return _pem(self.key, self.certificate, *self.overlap)
+        return pem_of(self.key, self.certificate, *self.overlap)
 
     def successor(self) -> "Authority":
         """Make the next CA. There is no overlap if this one is out of date and cannot sign."""
@@ -67,8 +67,9 @@ class Authority:
         if why_out_of_date(self.certificate):
             return new
         left = self.certificate.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
-        issuer = self.certificate.subject, self.key
-        cross_signed = _sign(new.certificate.subject, new.key, *issuer, left, is_ca=True)
+        cross_signed = self._certify(
+            new.certificate.subject, new.key.public_key(), left, is_ca=True
+        )
         return Authority(new.key, new.certificate, (cross_signed, self.certificate))
 
     def client_credentials(
@@ -85,15 +86,18 @@ class Authority:
 
     def member_credentials(self, name: str, lifetime: datetime.timedelta | None = None) -> bytes:
         """Issue a server's credentials, with which it can also prove its name to other shards."""
-        usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-        identity = x509.UniformResourceIdentifier(MEMBER_PREFIX + name)
-        names = x509.SubjectAlternativeName([x509.DNSName(SHARD_NAME), identity])
-        return self._issue(SHARD_NAME, lifetime, x509.ExtendedKeyUsage(usages), names)
+        return self._issue(SHARD_NAME, lifetime, *_member_extensions(name))
+
+    def member_certificate(
+        self, name: str, public_key: ec.EllipticCurvePublicKey, lifetime: datetime.timedelta
+    ) -> x509.Certificate:
+        """Issue the certificate of `member_credentials`, for a key that the member made itself."""
+        return self._certify(_named(SHARD_NAME), public_key, lifetime, *_member_extensions(name))
 
     def with_own_chain(self, credentials: bytes) -> bytes:
         """Keep the credentials' key and certificate, and put this CA's chain after them."""
         key = serialization.load_pem_private_key(credentials, None)
-        return _pem(key, x509.load_pem_x509_certificate(credentials), *self._chain)
+        return pem_of(key, x509.load_pem_x509_certificate(credentials), *self._chain)
 
     @property
     def _chain(self) -> tuple[x509.Certificate, ...]:
@@ -105,10 +109,37 @@ class Authority:
         self, common_name: str, lifetime: datetime.timedelta | None, *extensions: x509.ExtensionType
     ) -> bytes:
         key = ec.generate_private_key(ec.SECP256R1())
-        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+        subject, lifetime = _named(common_name), lifetime or _LIFETIME
+        certificate = self._certify(subject, key.public_key(), lifetime, *extensions)
+        return pem_of(key, certificate, *self._chain)
+
+    def _certify(
+        self,
+        subject: x509.Name,
+        public_key: ec.EllipticCurvePublicKey,
+        lifetime: datetime.timedelta,
+        *extensions: x509.ExtensionType,
+        is_ca: bool = False,
+    ) -> x509.Certificate:
+        # A CA that was made elsewhere may derive its key's identifier in another way than we do.
+        with contextlib.suppress(x509.ExtensionNotFound):
+            own = self.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
+            extensions += (
+                x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own.value),
+            )
         issuer = self.certificate.subject, self.key
-        certificate = _sign(subject, key, *issuer, lifetime or _LIFETIME, *extensions, is_ca=False)
-        return _pem(key, certificate, *self._chain)
+        return _sign(subject, public_key, *issuer, lifetime, *extensions, is_ca=is_ca)
+
+
+def _named(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _member_extensions(name: str) -> tuple[x509.ExtensionType, ...]:
+    usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    identity = x509.UniformResourceIdentifier(MEMBER_PREFIX + name)
+    names = x509.SubjectAlternativeName([x509.DNSName(SHARD_NAME), identity])
+    return x509.ExtendedKeyUsage(usages), names
 
 
 def key_id(certificate: x509.Certificate) -> str:
@@ -192,7 +223,7 @@ def why_out_of_date(certificate: x509.Certificate) -> str | None:
 
 def _sign(
     subject: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
+    public_key: ec.EllipticCurvePublicKey,
     issuer: x509.Name,
     issuer_key: ec.EllipticCurvePrivateKey,
     lifetime: datetime.timedelta,
@@ -215,20 +246,18 @@ def _sign(
         x509.CertificateBuilder()
         .issuer_name(issuer)
         .subject_name(subject)
-        .public_key(key.public_key())
+        .public_key(public_key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SKEW)
         .not_valid_after(now + lifetime)
         .add_extension(x509.BasicConstraints(is_ca, None), critical=True)
         .add_extension(usage, critical=True)
     )
-    holder = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
-    signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key())
-    for extension in (holder, signer, *extensions):
+    for extension in (x509.SubjectKeyIdentifier.from_public_key(public_key), *extensions):
         builder = builder.add_extension(extension, critical=False)
     return builder.sign(issuer_key, hashes.SHA256())
 
 
-def _pem(key: PrivateKeyTypes, *certificates: x509.Certificate) -> bytes:
+def pem_of(key: PrivateKeyTypes, *certificates: x509.Certificate) -> bytes:
     plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     return key.private_bytes(_PEM, *plain) + b"".join(c.public_bytes(_PEM) for c in certificates)

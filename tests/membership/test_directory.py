@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import os
 import queue
@@ -22,14 +23,14 @@ from tests.support.servers import eventually
 class Etcd(contextlib.ExitStack):
     """A real etcd, which requires TLS and a client's certificate."""
 
-    def __init__(self, home):
+    def __init__(self, home, client_name="gpucache"):
         super().__init__()
         if shutil.which("etcd") is None:
             pytest.skip("no etcd on PATH: install Debian's etcd-server, or conda-forge's etcd")
         ca, self._home = certify("etcd CA"), home
         names = [LOOPBACK, x509.DNSName("localhost")]
         self._own = directory_of(home / "own", certify("etcd", ca, names), ca)
-        files = directory_of(home / "client", certify("gpucache", ca), ca)
+        files = directory_of(home / "client", certify(client_name, ca, names), ca)
         self.query = f"?cacert={files}/ca.crt&cert={files}/tls.crt&key={files}/tls.key"
         with (
             socket.create_server(("127.0.0.1", 0)) as a,
@@ -60,6 +61,7 @@ class Etcd(contextlib.ExitStack):
             "key-file": own / "tls.key",
             "trusted-ca-file": own / "ca.crt",
             "client-cert-auth": "true",
+            "bcrypt-cost": 4,
         }
         words = ["etcd", *(f"--{name}={value}" for name, value in flags.items())]
         self._process = self.enter_context(subprocess.Popen(words, stderr=subprocess.DEVNULL))
@@ -69,6 +71,10 @@ class Etcd(contextlib.ExitStack):
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+    def post(self, route, **request):
+        with open_directory(self.url("none"))._client(0) as client:
+            return client.post(client.get_url(route), json=request)
 
     def _answers(self):
         with contextlib.suppress(Unavailable):
@@ -167,6 +173,41 @@ def test_etcd_and_its_client_must_trust_each_other(etcd, tmp_path):
             open_directory(url).read()
 
 
+def test_with_authentication_a_user_publishes_follows_and_logs_in_again(tmp_path):
+    password, heard = tmp_path / "password", queue.Queue()
+    # With authentication, etcd's gateway refuses a certificate that has a common name.
+    with Etcd(tmp_path, client_name="") as etcd:
+        for name in ("root", "fleet"):
+            etcd.post("/auth/user/add", name=name, password="sécret &")
+            etcd.post("/auth/role/add", name=name)
+            etcd.post("/auth/user/grant", user=name, role=name)
+        permission = {"permType": "READWRITE", "key": base64.b64encode(b"/ours").decode()}
+        etcd.post("/auth/role/grant", name="fleet", perm=permission)
+        etcd.post("/auth/enable")
+        with pytest.raises(Unavailable, match="user name is empty"):
+            open_directory(etcd.url("ours")).read()
+
+        password.write_text("wrong")
+        etcd.query += f"&user=fleet&password_file={password}"
+        directory = open_directory(etcd.url("ours"))
+        with pytest.raises(Unavailable, match="invalid user ID or password"):
+            directory.read()
+        password.write_bytes("sécret &\r\n".encode())
+        with pytest.raises(Unavailable, match="permission denied"):
+            open_directory(etcd.url("theirs")).read()
+
+        directory._poll_s = 3600  # Only the watch can report a change.
+        with contextlib.closing(Follower(directory, heard.put)):
+            for snapshot in (snapshot_of(1, "a"), snapshot_of(2, "ab")):
+                assert open_directory(etcd.url("ours"))._publish(snapshot)
+                while heard.get(timeout=30) != snapshot:
+                    pass
+        token = directory._token
+        assert directory.read() and directory._token == token
+        directory._token = "expired.1"
+        assert directory.read() == snapshot_of(2, "ab")
+
+
 @pytest.mark.parametrize(
     ("location", "cause"),
     [
@@ -176,6 +217,12 @@ def test_etcd_and_its_client_must_trust_each_other(etcd, tmp_path):
         ("etcd://host:2379/key?ca=x", "no option 'ca'"),
         ("etcd://host:2379/key?cacert=/no/such", "cannot read etcd's cacert"),
         (f"etcd://host:2379/key?cert={__file__}", "needs cacert"),
+        ("etcd://host:2379/key?user=me", "both user and password_file"),
+        ("etcd://host:2379/key?user=me&password=secret", "no option 'password'"),
+        ("kubernetes://name", "needs a namespace and a name"),
+        ("kubernetes://Upper/case", "lowercase"),
+        ("kubernetes://a/b?kubeconfig=/no/such", "cannot read Kubernetes's kubeconfig"),
+        ("kubernetes://a/b?token=secret", "no option 'token'"),
         ("consul://host:1/key", "not known"),
         ("", "a path or"),
     ],
@@ -186,10 +233,14 @@ def test_a_wrong_location_is_refused_before_anything_is_dialled(location, cause)
     assert "secret" not in str(refusal.value)
 
 
-def test_without_the_extra_an_etcd_url_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "etcd3gw.client", None)
-    with pytest.raises(ConfigError, match=r"gpucache\[etcd\]"):
-        open_directory("etcd://host:2379/key")
+@pytest.mark.parametrize(
+    ("module", "url"),
+    [("etcd3gw.client", "etcd://host:2379/key"), ("lightkube", "kubernetes://a/b")],
+)
+def test_without_its_extra_a_url_says_what_to_install(monkeypatch, module, url):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigError, match=rf"gpucache\[{url.partition(':')[0]}\]"):
+        open_directory(url)
 
 
 def test_publishing_keeps_a_file_s_mode_and_a_link_to_it(tmp_path):
