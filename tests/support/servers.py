@@ -33,10 +33,10 @@ def freeze(server):
     eventually(lambda: all(map(is_stopped, Path(f"/proc/{server.pid}/task").iterdir())))
 
 
-def eventually(condition, within_s=30):
+def eventually(condition, within_s=30, pause_s=0.01):
     """Returns the condition's first true value. The limit only keeps a failure from hanging."""
     give_up_at = time.monotonic() + within_s
     while not (value := condition()):
         assert time.monotonic() < give_up_at, f"{condition.__code__} never came true"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return value

@@ -1,0 +1,42 @@
+# Prometheus rules. $JOB stands for the label `job` of the fleet's members.
+groups:
+  - name: gpucache
+    rules:
+      - alert: GpucacheMemberDown
+        expr: up{job="$JOB"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The member {{ $labels.instance }} does not answer Prometheus."}
+      - alert: GpucacheNoMembers
+        expr: absent(gpucache_ready{job="$JOB"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "No member is ready, so every request misses."}
+      - alert: GpucacheMemberNotReady
+        expr: gpucache_ready{job="$JOB"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The member {{ $labels.instance }} is not ready. Its /readyz says why."}
+      - alert: GpucachePeersDown
+        expr: gpucache_peers_down{job="$JOB"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot reach a member that is still in the fleet."}
+      - alert: GpucacheDamagedBlocks
+        expr: increase(gpucache_damaged_blocks_total{job="$JOB"}[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Blocks on {{ $labels.instance }} failed their checksums."}
+      - alert: GpucacheQuarantineLasts
+        expr: gpucache_memory_bytes{job="$JOB",state="quarantined"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "An engine on {{ $labels.instance }} is stuck in a copy."}
+      - alert: GpucacheColdTierFailing
+        expr: gpucache_cold_failing{job="$JOB"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot use the cold tier's store."}
+      - alert: GpucacheColdTierDamaged
+        expr: gpucache_cold_damaged{job="$JOB"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} found an altered object in the cold tier."}
