@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import re
 import signal
 
@@ -95,6 +96,9 @@ def _run_controller(options: argparse.Namespace) -> None:
         has_outside_ca=options.outside_ca,
     )
     logs.start(logs.LogFormat.JSON)
+    # The controller reports a shard that is down once, where the client would in every round.
+    logging.getLogger("gpucache").setLevel(logging.ERROR)
+    logging.getLogger("gpucache.controller").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         Controller(settings).run()

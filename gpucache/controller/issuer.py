@@ -27,7 +27,7 @@ _RENEW_WITH_LEFT = LIFETIME / 3
 _OWN_IDENTITY = "controller"
 _PEM = serialization.Encoding.PEM
 
-log = logging.getLogger("gpucache")
+log = logging.getLogger("gpucache.controller")
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from gpucache.transport.wire.status import from_report
 
 _PAUSE_S = 2.0
 
-log = logging.getLogger("gpucache")
+log = logging.getLogger("gpucache.controller")
 
 
 @dataclass(frozen=True, slots=True)

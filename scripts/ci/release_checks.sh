@@ -27,6 +27,9 @@ start services scripts/ci/install_services.sh
 start install python3 scripts/run.py install
 finish
 
+start kubernetes scripts/ci/install_kubernetes.sh
+finish
+
 # The campaign fails on a late call, so it has the machine to itself.
 start campaign .venv/bin/python scripts/ci/campaign.py --minutes $minutes --output "$evidence/campaign"
 finish

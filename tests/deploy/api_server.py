@@ -86,11 +86,11 @@ class ApiServer(contextlib.ExitStack):
             token_auth_file=self.home / "tokens",
             authorization_mode="RBAC",
             service_account_issuer=self.url,
-            service_account_key_file=self.tls / "tls.key",
+            service_account_key_file=self.tls / "tls.crt",
             service_account_signing_key_file=self.tls / "tls.key",
             service_cluster_ip_range="192.0.2.0/24",
         )
-        eventually(self._is_ready, 180)
+        eventually(self._is_ready, 180, pause_s=0.5)
 
     def stop(self):
         self._process.kill()
@@ -110,6 +110,9 @@ class ApiServer(contextlib.ExitStack):
         self.enter_context(process)
         self.callback(process.kill)
         return process
+
+    def url_of(self, namespace, name, kubeconfig=None):
+        return f"kubernetes://{namespace}/{name}?kubeconfig={kubeconfig or self.kubeconfig}"
 
     def write_kubeconfig(self, path, token):
         cluster = {"server": self.url, "certificate-authority": str(self.tls / "ca.crt")}
@@ -146,5 +149,6 @@ class ApiServer(contextlib.ExitStack):
         return {"PATH": os.environ["PATH"], "HOME": str(self.home)}
 
     def _is_ready(self):
+        assert self._process.poll() is None, (self.home / "kube-apiserver.log").read_text()[-2000:]
         with contextlib.suppress(httpx2.TransportError):
             return self._http.get("/readyz").is_success

@@ -57,7 +57,7 @@ class Pod:
     def sync(self):
         if self.described["metadata"].get("deletionTimestamp"):
             return self._stop()
-        if not all([self._fill(each) for each in self.spec["volumes"]]):
+        if not all(map(self._fill, self.spec["volumes"])):
             return None
         if self.process and self.process.poll() is not None:
             if self._steps and self.process.returncode == 0:

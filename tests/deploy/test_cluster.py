@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -25,7 +24,7 @@ class Release:
 
     def __init__(self, api, nodes, home):
         self.api, self.nodes, self._file = api, nodes, home / "values.yaml"
-        self.directory = open_directory(f"kubernetes://gpucache/gpucache?kubeconfig={api.kubeconfig}")
+        self.directory = open_directory(api.url_of("gpucache", "gpucache"))
         port, metrics_port = free_ports(2)
         self.values = yaml.safe_load(snippets(STEPS, "yaml")[0].text)
         self.values |= {"hostMemory": "64Mi", "port": port, "metricsPort": metrics_port}
@@ -74,7 +73,7 @@ class Release:
         return wait_for(epoch)
 
     def check_load(self, epoch):
-        """Waits for both engines to hit each other's new blocks by the shared path in this epoch."""
+        """Waits until both engines hit each other's new blocks in this epoch."""
         for pod in wait_for(lambda: len(found := self.nodes.find("engine-")) == 2 and found):
             before = wait_for(lambda pod=pod: counts_of(pod))
 
@@ -201,19 +200,3 @@ def check_nodes_join_and_leave(release, epoch):
     release.api.command("kubectl", "label", "node", "gpu-d", "nvidia.com/gpu.present-")
     assert release.await_members("gpu-a", "gpu-b") == epoch + 2
     release.check_load(epoch + 2)
-
-
-def test_the_image_serves_by_itself_as_a_user_other_than_root(image):
-    def command(*words):
-        return image.command(words, {}, image.config["User"], is_read_only=False)
-
-    assert image.config["User"] == "7380:7380"
-    words = command(*image.config["Cmd"], "--listen=127.0.0.1:0", "--host-memory=64MiB")
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout.readline().startswith("ready 127.0.0.1:")
-            run(*command("python", "-c", snippets("README.md", "python")[0].text))
-            assert json.loads(run(*command("gpucache", "status", "--json")))["blocks"] == 4
-        finally:
-            server.terminate()
-    assert server.returncode == 0

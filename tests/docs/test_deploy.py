@@ -6,20 +6,22 @@ import shutil
 import socket
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
 from gpucache.server import settings
+from gpucache.version import VERSION
 from tests.support.blocks import blocks_for, chain, contract_of
+from tests.support.manual import check_without_running, text_of
 from tests.support.server_process import ServerProcess
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 ENGINE = """
 import gpucache
+from gpucache.version import VERSION
 from tests.support.blocks import blocks_for, chain, contract_of
 contract = contract_of()
 keys, more = chain(contract, 8), chain(contract, 8, "from the container")
@@ -64,17 +66,23 @@ def test_the_unit_s_config_loads(tmp_path):
     assert loaded.socket.parent == Path("/run/gpucache")
 
 
-def test_the_manifest_s_config_loads_and_fits_its_pod(tmp_path):
-    objects = {o["kind"]: o for o in yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())}
-    text = objects["ConfigMap"]["data"]["config.toml"]
+def test_the_manifest_has_this_release_s_image_and_commands_and_a_config_that_loads(tmp_path):
+    objects = list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))
+    [text] = [each["data"]["config.toml"] for each in objects if each["kind"] == "ConfigMap"]
     (tmp_path / "config.toml").write_text(re.sub("credentials = .*", "", text))
-    loaded = settings.load(tmp_path / "config.toml")
-    [container] = objects["DaemonSet"]["spec"]["template"]["spec"]["containers"]
-    ports = [str(port["containerPort"]) for port in container["ports"]]
-    assert ports == [each.split(":")[1] for each in (loaded.listen, loaded.metrics)]
-    used = [Path(container["command"][-1]).parent, tomllib.loads(text)["credentials"]]
-    used += [loaded.state_dir, loaded.socket.parent]
-    assert [mount["mountPath"] for mount in container["volumeMounts"]] == list(map(str, used))
+    loaded = settings.load(tmp_path / "config.toml", name="node")
+    assert [each.identity for each in loaded.acl] == ["controller", "operator", "engine"]
+    for pod in (each["spec"]["template"]["spec"] for each in objects if "spec" in each):
+        for container in (*pod.get("initContainers", ()), *pod["containers"]):
+            assert container["image"] == f"gpucache:{VERSION}"
+            check_without_running(container["command"])
+
+
+def test_the_alerts_use_metrics_that_the_manual_lists():
+    used = re.findall(r"gpucache_(\w+)", (DEPLOY / "helm/gpucache/alerts.yaml").read_text())
+    assert (
+        used and [each for each in used if f"`{each}`" not in text_of("docs/monitoring.md")] == []
+    )
 
 
 def test_an_engine_in_other_pid_ipc_and_mount_namespaces_takes_the_shared_path(

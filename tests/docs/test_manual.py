@@ -40,7 +40,7 @@ def test_the_manual_is_short_and_the_readme_leads_to_every_page():
 def test_the_pages_that_other_files_name_exist():
     folders = ["benchmarks", "deploy", "examples", "gpucache", "scripts"]
     for path in (each for folder in folders for each in (ROOT / folder).rglob("*")):
-        if path.suffix in (".py", ".sh", ".service", ".toml", ".yaml"):
+        if path.suffix in (".py", ".sh", ".service", ".toml", ".txt", ".yaml"):
             for place in re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", path.read_text()):
                 assert text_of(place), path
 

@@ -2,6 +2,7 @@ import base64
 import contextlib
 import os
 import queue
+import secrets
 import shutil
 import socket
 import subprocess
@@ -87,10 +88,12 @@ def etcd(tmp_path_factory):
         yield etcd
 
 
-@pytest.fixture(params=["file", "etcd"])
+@pytest.fixture(params=["file", "etcd", pytest.param("kubernetes", marks=pytest.mark.release)])
 def location(request, tmp_path):
     if request.param == "file":
         return tmp_path / "fleet.toml"
+    if request.param == "kubernetes":
+        return request.getfixturevalue("api").url_of("default", f"fleet-{secrets.token_hex(4)}")
     return request.getfixturevalue("etcd").url(tmp_path.name)
 
 
@@ -241,6 +244,16 @@ def test_without_its_extra_a_url_says_what_to_install(monkeypatch, module, url):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=rf"gpucache\[{url.partition(':')[0]}\]"):
         open_directory(url)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "token: [secret", "clusters: []\ncontexts: []\ncurrent-context: none", "- secret"]
+)
+def test_a_wrong_kubeconfig_is_named_and_not_quoted(tmp_path, text):
+    (path := tmp_path / "kubeconfig").write_text(text)
+    with pytest.raises(Unavailable, match=r"is not a kubeconfig|'none' not found") as refusal:
+        open_directory(f"kubernetes://a/b?kubeconfig={path}").read()
+    assert "secret" not in str(refusal.value).replace(str(path), "")
 
 
 def test_publishing_keeps_a_file_s_mode_and_a_link_to_it(tmp_path):

@@ -38,6 +38,8 @@ PROGRAMS = {"gpucache": main.main, "gpucache-server": server.main}
 NOT_RUN = {
     r"\bpip install|scripts/run\.py": "installs packages; .ci/run does",
     r"^(useradd|install|systemctl) ": "needs root and systemd",
+    r"^(docker|helm|kubectl) ": "needs a cluster; the release checks follow that page",
+    r"^(scp|ssh) ": "needs other machines",
     r"^vllm |sglang\.launch_server|_tests\.sh": "needs a real engine",
     r"--gpu|^gpucache (suspend|resume)": "needs a GPU",
     r"s3://|etcd://": "names a store that is the reader's own",
@@ -173,6 +175,8 @@ class Reader(contextlib.ExitStack):
                     json.loads(each)
             case "yaml":
                 pytest.importorskip("yaml").safe_load(text)
+            case "text" if named := re.match(r"# (\S+\.txt)\n", text):
+                Path(named[1]).write_text(text)
             case other:
                 assert other in ("", "text", "mermaid"), f"nothing runs {other}; mark it as text"
 

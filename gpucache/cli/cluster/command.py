@@ -3,9 +3,11 @@
 import argparse
 
 from gpucache.cli.cluster import drain, membership, up
+from gpucache.cli.cluster.bundle import command as bundle
 
 _ACTIONS = {
     "up": ("run a fleet on this machine until it is stopped", up.configure),
+    "bundle": ("write all that each machine on a list needs to be a member", bundle.configure),
     "init": ("publish a new fleet's first snapshot", membership.configure_init),
     "show": ("print the published snapshot", membership.configure_show),
     "apply": ("fence the shards, and publish the next epoch", membership.configure_apply),

@@ -1,0 +1,113 @@
+"""Makes what is missing of a fleet's CA, credentials and first snapshot, and writes its bundles.
+
+A second run keeps all of those, so it may be repeated after a failure or with a longer list.
+"""
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+
+from gpucache.base import argtypes
+from gpucache.base.files import write_atomically
+from gpucache.cli.cluster.bundle.config import ENGINE, common_settings, config_of
+from gpucache.cli.cluster.bundle.hosts import read_hosts
+from gpucache.cold.keyring import Keyring, key_file_of
+from gpucache.errors import ConfigError
+from gpucache.membership.directory import published
+from gpucache.membership.opening import open_directory
+from gpucache.membership.snapshot import Member, Snapshot
+from gpucache.membership.snapshot_text import to_text
+from gpucache.security.state_directory import State
+from gpucache.transport.control.tls import read_pem
+
+_INSTALLED = Path("/etc/gpucache")  # This is where install.sh puts a bundle's files.
+_SNAPSHOT = "fleet.toml"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(act=_bundle)
+    add = parser.add_argument
+    add("hosts", type=argtypes.path, metavar="HOSTS", help="a file with one HOST[:PORT] a line")
+    add(
+        "--state-dir",
+        type=argtypes.path,
+        required=True,
+        metavar="DIR",
+        help="gets the fleet's CA, and bundles/HOST for each machine",
+    )
+    add("--host-memory", type=argtypes.size, metavar="SIZE", help="room for blocks on each machine")
+    add("--config", type=argtypes.path, metavar="FILE", help="more settings, for every machine")
+    add(
+        "--membership",
+        metavar="DIRECTORY",
+        help="a path or URL that every machine can read; default: each gets a copy of the snapshot",
+    )
+
+
+def _bundle(options: argparse.Namespace) -> None:
+    members = read_hosts(options.hosts)
+    common = common_settings(options.config, options.host_memory)
+    state = State(options.state_dir.absolute())
+    directory = open_directory(options.membership or state.path / _SNAPSHOT)
+    shared = options.membership and (
+        options.membership if "://" in options.membership else directory.location
+    )
+    with state.locked():
+        state.make_authority()
+        if directory.read() is None:
+            directory._publish(Snapshot(1, members))  # A new fleet needs no fence.
+        snapshot = published(directory)
+        files = _common_files(state) | ({} if shared else {_SNAPSHOT: to_text(snapshot)})
+        for member in members:
+            own = _own_files(state, member, shared, common)
+            print(_write(state.path / "bundles" / member.name, files | own))
+        if snapshot.shards != members:
+            _write(state.path, {"next.toml": to_text(Snapshot(snapshot.epoch + 1, members))})
+            words = (
+                "--address",
+                shared or directory.location,
+                "--credentials",
+                state.credentials_file(),
+            )
+            apply = shlex.join(map(str, (state.path / "next.toml", *words)))
+            print(
+                f"Epoch {snapshot.epoch} has other shards. Install the new machines, and then run:"
+            )
+            print(f"  gpucache cluster apply {apply}")
+
+
+def _common_files(state: State) -> dict[str, bytes]:
+    if not (engine := state.credentials_file(ENGINE)).exists():
+        state.issue(ENGINE)
+    fixed = resources.files(__package__)
+    return {name: (fixed / name).read_bytes() for name in ("install.sh", "gpucache.service")} | {
+        "engine.pem": read_pem(engine),
+        "cold.key": Keyring.read_or_create(key_file_of(state.path)).to_json(),
+    }
+
+
+def _own_files(state: State, member: Member, shared: str | None, common: str) -> dict[str, bytes]:
+    if not (credentials := state.shard_credentials_file(member.name)).exists():
+        state.issue_shard(member.name)
+    variables = {
+        "GPUCACHE_ADDRESS": shared or _INSTALLED / _SNAPSHOT,
+        "GPUCACHE_LOCAL": member.address,
+        "GPUCACHE_CREDENTIALS": _INSTALLED / "engine.pem",
+    }
+    lines = (f"{name}={shlex.quote(str(value))}\n" for name, value in variables.items())
+    return {
+        "shard.pem": read_pem(credentials),
+        "config.toml": config_of(member, shared or _SNAPSHOT, common).encode(),
+        "engine.env": "".join(lines).encode(),
+    }
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> Path:
+    try:
+        for name, data in files.items():
+            write_atomically(folder / name, data)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
+    return folder
