@@ -333,13 +333,15 @@ spec:
             - kubernetes
             - control
             - kubernetes://gpucache/gpucache
+            - --credentials=$(GPUCACHE_CREDENTIALS)
             - --port=7380
             - --grace=300
             - --client=engine=gpucache/gpucache-engine
             - --client=operator=gpucache/gpucache-operator
           env:
-            # With this, a command under `kubectl exec` needs no flags.
+            # With these, a command under `kubectl exec` needs no flags.
             - {name: GPUCACHE_ADDRESS, value: "kubernetes://gpucache/gpucache"}
+            - {name: GPUCACHE_CREDENTIALS, value: /var/lib/gpucache/tls}
           resources:
             requests:
               cpu: 100m

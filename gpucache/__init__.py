@@ -5,7 +5,7 @@ Everything else may change in any release. A package imports only from the rows 
 
 - `cli` has the commands, and `measuring` has the workloads that they share with the benchmarks.
 - `engines` connects vLLM, SGLang and Transformers. `testing` starts servers for other programs'
-  tests, and `vmm` shares GPU memory between processes.
+  tests, `vmm` shares GPU memory between processes, and `controller` runs a fleet on Kubernetes.
 - `client` is the interface that an engine calls, and `server` is the daemon.
 - `routing` chooses a shard for each key and copes with its failures. `cold` keeps blocks on disk
   or in S3, and `security` decides who may do what.

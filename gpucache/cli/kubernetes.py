@@ -7,11 +7,10 @@ import re
 import signal
 
 from gpucache.base import argtypes
-from gpucache.cli import arguments
 from gpucache.controller import member_key
 from gpucache.errors import ConfigError
 from gpucache.membership.opening import open_directory
-from gpucache.security.state_directory import State, check_identity
+from gpucache.security.state_directory import check_identity
 from gpucache.server import logs
 
 MAX_GRACE_S = 86400
@@ -52,7 +51,13 @@ def _control(parser: argparse.ArgumentParser) -> None:
         help="keep that identity's credentials in that Secret; may be repeated",
     )
     add("--outside-ca", action="store_true", help="never make the Secret NAME-ca, but wait for it")
-    arguments.add_state_flag(parser)
+    add(
+        "--credentials",
+        type=argtypes.path,
+        required=True,
+        metavar="DIR",
+        help="where it keeps the credentials that it issues to itself",
+    )
 
 
 def _make_key(parser: argparse.ArgumentParser) -> None:
@@ -85,13 +90,11 @@ def _run_controller(options: argparse.Namespace) -> None:
     from gpucache.controller.issuer import ClientSecret
     from gpucache.controller.loop import Controller, ControllerSettings
 
-    # Other commands in the controller's pod find its credentials there by themselves.
-    state = State(options.state_dir) if options.state_dir else State.default()
     settings = ControllerSettings(
         url=options.url,
         port=options.port,
         grace_s=options.grace,
-        credentials=state.credentials_file(),
+        credentials=options.credentials,
         clients=[ClientSecret(*_parse_client(each)) for each in options.client],
         has_outside_ca=options.outside_ca,
     )

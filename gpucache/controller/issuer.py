@@ -53,27 +53,24 @@ class Issuer:
         self._authority = _read_authority(client, secret)
         self._ca = self._authority.certificate.public_bytes(_PEM)
 
-    def keep_own(self, path: Path) -> None:
-        """Keep the controller's own credentials in this file."""
+    def keep_own(self, directory: Path) -> None:
+        """Keep the controller's own credentials. A single file would have to hold a root CA."""
         try:
-            pem = path.read_bytes() if path.exists() else b""
-            if not (pem.endswith(self._ca) and _is_fresh(_parsed(pem))):
-                write_atomically(path, self._authority.client_credentials(_OWN_IDENTITY, LIFETIME))
+            present = {each.name: each.read_bytes() for each in directory.glob("*.crt")}
+            for name, data in self._renewed(_OWN_IDENTITY, present).items():
+                write_atomically(directory / name, data)
         except OSError as error:
-            raise ConfigError(f"cannot use {path}: {error.strerror}; give a --state-dir") from None
+            raise ConfigError(
+                f"cannot use {directory}: {error.strerror}; give other --credentials"
+            ) from None
 
     def keep_client(self, wanted: ClientSecret) -> None:
         """Fill a Secret that the chart has made, so that no right to create one is needed there."""
         secret = self._client.get(Secret, wanted.name, namespace=wanted.namespace)
-        files = _decoded(secret)
-        certificate = _parsed(files.get("tls.crt", b""))
-        is_right = certificate is not None and identity_of(certificate) == wanted.identity
-        if is_right and _is_fresh(certificate) and files.get("ca.crt") == self._ca:
-            return
-        pem = self._authority.client_credentials(wanted.identity, LIFETIME)
-        secret.data = _encoded(_files_of(pem) | {"ca.crt": self._ca})
-        if store(self._client, secret, is_new=False):
-            log.info("issued %s in %s/%s", wanted.identity, wanted.namespace, wanted.name)
+        if files := self._renewed(wanted.identity, _decoded(secret)):
+            secret.data = _encoded(files)
+            if store(self._client, secret, is_new=False):
+                log.info("issued %s in %s/%s", wanted.identity, wanted.namespace, wanted.name)
 
     def keep_member(self, pod: MemberPod) -> None:
         certificate = _parsed(pod.certificate)
@@ -91,6 +88,15 @@ class Issuer:
         certificate = self._authority.member_certificate(pod.node, public_key, LIFETIME)
         give_certificate(self._client, pod, certificate.public_bytes(_PEM), self._ca)
         log.info("issued the member %s in the pod %s", pod.node, pod.name)
+
+    def _renewed(self, identity: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Return a client's new files, or none if the present ones will do."""
+        certificate = _parsed(files.get("tls.crt", b""))
+        is_right = certificate is not None and identity_of(certificate) == identity
+        if is_right and _is_fresh(certificate) and files.get("ca.crt") == self._ca:
+            return {}
+        pem = self._authority.client_credentials(identity, LIFETIME)
+        return _files_of(pem) | {"ca.crt": self._ca}
 
 
 def make_cold_key(client: lightkube.Client, secret: str) -> None:

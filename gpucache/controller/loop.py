@@ -26,7 +26,7 @@ log = logging.getLogger("gpucache.controller")
 
 @dataclass(frozen=True, slots=True)
 class ControllerSettings:
-    """`url` names the snapshot. The controller keeps its own credentials at `credentials`."""
+    """`url` names the snapshot. The controller keeps its own credentials in `credentials`."""
 
     url: str
     port: int

@@ -38,7 +38,8 @@ def test_bundles_make_a_fleet_and_a_second_run_adds_a_machine(reader, monkeypatc
     Path("hosts.txt").write_text(f"127.0.0.1:{first}\n")
     reader.run(BUNDLE)
     before, one = files_in(f"fleet/bundles/127.0.0.1-{first}"), start(reader, first)
-    assert put(one, key := key_owned())
+    key = key_owned()
+    assert put(one, key)
 
     Path("hosts.txt").write_text(f"# two\n127.0.0.1:{first}\n\n127.0.0.1:{second}  # new\n")
     apply = reader.run(BUNDLE).splitlines()[-1]

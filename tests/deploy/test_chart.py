@@ -22,7 +22,7 @@ MONITORED = {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"
 def render(api, **values):
     """Returns the objects by kind and name."""
     words = "template", "kv", CHART, "--namespace=ours", "--values=-"
-    found = yaml.safe_load_all(api.command("helm", *words, input=json.dumps(values)))
+    found = yaml.safe_load_all(api.command("helm", *words, input=yaml.safe_dump(values)))
     return {(each["kind"], each["metadata"]["name"]): each for each in found if each}
 
 
@@ -106,6 +106,7 @@ def test_prometheus_takes_the_rules_and_notices_a_member_that_dies(api, launch, 
             rules = answer["data"]["groups"][0]["rules"]
             if all(each["health"] == "ok" for each in rules):
                 return {each["name"] for each in rules if each["state"] != "inactive"}
+        return None
 
     eventually(lambda: raised() == set(), 120, pause_s=0.5)
     server.process.kill()

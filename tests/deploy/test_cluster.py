@@ -137,6 +137,8 @@ def check_a_new_acl_restarts_nobody(release, epoch):
     wait_for(lambda: release.api.call("GET", secret).get("data"))
     wait_for(lambda: all(each["security"]["reloads"] for each in release.statuses().values()))
     assert [each["security"]["trouble"] for each in release.statuses().values()] == [{}, {}]
+    release.gpucache("credentials", "revoke", "--identity=batch")
+    assert [each["security"]["revocations"] for each in release.statuses().values()] == [1, 1]
     assert release.generations() == generations
     release.check_load(epoch)
 

@@ -40,7 +40,7 @@ class Scene:
 
     def controller(self, *more_clients, has_outside_ca=False):
         clients = [*more_clients, ClientSecret("engine", self.namespace, "kv-engine")]
-        own = self.home / "controller.pem"
+        own = self.home / "controller"
         return Controller(ControllerSettings(self.url, self.port, 0, own, clients, has_outside_ca))
 
     def add_pod(self, node, message=None):
@@ -143,7 +143,7 @@ def test_under_an_outside_ca_a_fleet_trusts_only_that_ca_and_follows_its_renewal
 
 def test_certificates_are_renewed_in_their_last_third_and_keys_are_made_once(scene, monkeypatch):
     def certificates():
-        own = (scene.home / "controller.pem").read_bytes()
+        own = (scene.home / "controller/tls.crt").read_bytes()
         return [own, scene.secret("kv-engine"), scene.annotations("a")]
 
     scene.add_pod("a")

@@ -14,7 +14,7 @@ from gpucache.client.pages import interface as pages
 from gpucache.cold import backlog, catalog, keyring
 from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
-from gpucache.membership import etcd
+from gpucache.membership import etcd, snapshot_text
 from gpucache.memory import budget
 from gpucache.routing import connections, fleet, ledger, lookup, mutation
 from gpucache.security import revocations
@@ -173,6 +173,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Nesting in a config or a snapshot": f"{text_files.MAX_DEPTH} levels",
         "A trace; one of its lines": (
             f"{trace.MAX_BLOCKS:,} blocks; {trace.MAX_LINE_CHARS:,} characters"
+        ),
+        "A list of hosts; etcd's password file": (
+            f"{size(snapshot_text.MAX_TEXT_BYTES)}; {size(etcd._MAX_PASSWORD_BYTES)}"
         ),
         "An ABI file": size(abi_file.MAX_FILE_BYTES),
         "A PEM file": size(tls.MAX_PEM_BYTES),

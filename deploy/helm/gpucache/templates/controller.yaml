@@ -51,6 +51,7 @@ spec:
             - kubernetes
             - control
             - {{ include "gpucache.url" . }}
+            - --credentials=$(GPUCACHE_CREDENTIALS)
             - --port={{ .Values.port }}
             - --grace={{ .Values.controller.graceSeconds }}
             {{- if .Values.certManager.issuerRef }}
@@ -62,8 +63,9 @@ spec:
             {{- end }}
             {{- end }}
           env:
-            # With this, a command under `kubectl exec` needs no flags.
+            # With these, a command under `kubectl exec` needs no flags.
             - {name: GPUCACHE_ADDRESS, value: {{ include "gpucache.url" . | quote }}}
+            - {name: GPUCACHE_CREDENTIALS, value: /var/lib/gpucache/tls}
           resources: {{- toYaml .Values.controller.resources | nindent 12 }}
           volumeMounts:
             - {name: state, mountPath: /var/lib/gpucache}
