@@ -83,6 +83,8 @@ def test_a_shared_snapshot_and_more_settings_reach_every_bundle(reader):
         files = files_in(f"fleet/bundles/{name}")
         assert f"GPUCACHE_ADDRESS={shared}" in shlex.split(files["engine.env"].decode())
         assert "fleet.toml" not in files
+    Path(shared).write_text(Path(shared).read_text().replace("weight = 1", "weight = 2"))
+    assert "apply" not in reader.run(f"{BUNDLE} --membership 'our fleet.toml'")
 
 
 @pytest.mark.parametrize(

@@ -103,10 +103,9 @@ class AccessReloader:
         while True:
             await trio.sleep(self._timings.access_poll_s)
             async with self._reading:
-                times = trio.current_time(), self._timings.config_settle_s
-                if await trio.to_thread.run_sync(
-                    config.has_changed, *times, abandon_on_cancel=True
-                ):
+                now, settle_s = trio.current_time(), self._timings.config_settle_s
+                has_changed = functools.partial(config.has_changed, now, settle_s)
+                if await trio.to_thread.run_sync(has_changed, abandon_on_cancel=True):
                     await self._reload(config.load_change)
                 else:
                     await self._take_files()

@@ -5,7 +5,8 @@ A second run keeps all of those, so it may be repeated after a failure or with a
 
 import argparse
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -63,19 +64,21 @@ def _bundle(options: argparse.Namespace) -> None:
         for member in members:
             own = _own_files(state, member, shared, common)
             print(_write(state.path / "bundles" / member.name, files | own))
-        if snapshot.shards != members:
-            _write(state.path, {"next.toml": to_text(Snapshot(snapshot.epoch + 1, members))})
-            words = (
-                "--address",
-                shared or directory.location,
-                "--credentials",
-                state.credentials_file(),
-            )
-            apply = shlex.join(map(str, (state.path / "next.toml", *words)))
-            print(
-                f"Epoch {snapshot.epoch} has other shards. Install the new machines, and then run:"
-            )
-            print(f"  gpucache cluster apply {apply}")
+        _propose_change(state, shared or directory.location, snapshot, members)
+
+
+def _propose_change(
+    state: State, location: str, current: Snapshot, members: Sequence[Member]
+) -> None:
+    """The operator applies it, since its fence needs the new machines to be running."""
+    weights = {each.name: each.weight for each in current.shards}
+    weighted = (replace(each, weight=weights.get(each.name, 1)) for each in members)
+    if (wanted := Snapshot(current.epoch + 1, weighted)).shards == current.shards:
+        return
+    batch = _write(state.path, {"next.toml": to_text(wanted)}) / "next.toml"
+    words = batch, "--address", location, "--credentials", state.credentials_file()
+    print(f"Epoch {current.epoch} has other shards. Install the new machines, and then run:")
+    print(f"  gpucache cluster apply {shlex.join(map(str, words))}")
 
 
 def _common_files(state: State) -> dict[str, bytes]:
