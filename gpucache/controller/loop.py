@@ -1,6 +1,7 @@
 """The controller's rounds. Main thread."""
 
 import contextlib
+import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,6 @@ from gpucache.membership.kubernetes_api import explained
 from gpucache.membership.snapshot import Member, Snapshot, check_name
 from gpucache.transport.addresses import Address
 from gpucache.transport.wire import messages
-from gpucache.transport.wire.status import from_report
 
 _PAUSE_S = 2.0
 
@@ -143,7 +143,8 @@ class Controller:
 def _epoch_reported(name: str, answer: messages.Report | Error) -> int:
     if isinstance(answer, Error):
         raise answer
-    membership = from_report(answer).membership
-    if membership is None or membership.name != name:  # A lost node's address may be given again.
+    # Only these keys are read, since during an upgrade the rest is another release's.
+    membership = json.loads(answer.json).get("membership") or {}
+    if membership.get("name") != name:  # A lost node's address may be given again.
         raise Unavailable("another server has its address")
-    return membership.epoch
+    return int(membership["epoch"])
