@@ -109,15 +109,17 @@ def test_a_pair_that_cannot_connect_says_why_once_and_is_tried_again_ever_later(
         probes.append(clock.now)
         return [done(None if clock.now > 700 else Fault(Cause.UNREACHABLE, "no route"))]
 
-    probes, clock = [], SimpleNamespace(now=0)
+    probes, jobs, clock = [], [], SimpleNamespace(now=0)
     monkeypatch.setattr(pairs, "SYSTEM", SimpleNamespace(now=lambda: clock.now))
-    monkeypatch.setattr(ThreadPool, "start", lambda _, job: job())
+    monkeypatch.setattr(ThreadPool, "start", lambda _, job: jobs.append(job))
     control = SimpleNamespace(address="far:1", ask=lambda *_: done(m.MemoryKey("agent", b"key")))
     orders = dict.fromkeys(["learn", "register"], lambda _: done(SimpleNamespace(address=0)))
     process = SimpleNamespace(is_alive=True, read=read, **orders)
     shared = pairs.Pairs(lambda: process, Regions(), ThreadPool(), 6)
     caplog.set_level(logging.INFO)
     while not shared.link(control, "agent", Deadline.after(60)):
+        while jobs:
+            jobs.pop()()
         assert shared.on_lanes() == ["far:1: a first read failed: no route"]
         clock.now += 1
     assert probes == [0, 1, 3, 7, 15, 31, 63, 127, 255, 511, 811]

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +32,9 @@ def environment_for(devices: Sequence[str]) -> dict[str, str]:
         _check_cards(devices)
     own = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     chosen = {"UCX_NET_DEVICES": ",".join(devices)} if devices else {}
-    return {"UCX_TLS": _CARDS_ONLY} | own | chosen | _FIXED
+    return (
+        {"UCX_TLS": _CARDS_ONLY} | own | chosen | _FIXED | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    )
 
 
 def locking_advice() -> str:
