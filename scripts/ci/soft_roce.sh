@@ -31,7 +31,7 @@ grep -E '/(9p|9pnet_virtio|virtio_pci|crc32_generic|ib_uverbs|rdma_rxe)\.ko:' \
 cat > "$work/first/init" << EOF
 #!/bin/busybox sh
 export PATH=/bin
-busybox --install -s /bin
+/bin/busybox --install -s /bin
 modprobe -a virtio_pci 9pnet_virtio 9p crc32_generic ib_uverbs rdma_rxe
 mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 host /host
 mount -t proc proc /host/proc
