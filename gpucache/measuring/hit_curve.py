@@ -5,6 +5,7 @@ capacity at which it hits: the number of distinct blocks used since, itself incl
 that the curve agrees with MemoryStore.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -29,28 +30,59 @@ class HitCurve:
         return int(self.needs[hits - 1]) if hits else 0
 
 
-def hit_curve(requests: Iterable[Sequence[int]], blocks: int) -> HitCurve:
-    """Each request gets its stored prefix, then puts its chain. `blocks` is their total length."""
-    last_use: dict[int, int] = {}
-    superseded, now = _CountingSet(blocks), 0
-    needs = [np.empty(0, np.int64)]
-    for chain in requests:
-        uses = np.array([last_use.get(block, -1) for block in chain], np.int64)
+def hit_curve(
+    requests: Iterable[Sequence[int]], blocks: int, engine_hits: Iterable[int] = ()
+) -> HitCurve:
+    """Each request gets its stored prefix, then puts its chain. `blocks` is their total length.
+
+    `engine_hits` has the blocks at the head of each request that its engine needs no load for.
+    """
+    order, needs = _UseOrder(blocks), [np.empty(0, np.int64)]
+    for chain, own in zip(
+        requests, itertools.chain(engine_hits, itertools.repeat(0)), strict=False
+    ):
+        needs.append(order.use(chain)[own:])
+    return HitCurve(blocks, len(order), np.sort(np.concatenate(needs)))
+
+
+def hits_in_engines(requests: Sequence[Sequence[int]], engines: int, capacity: int) -> list[int]:
+    """Each request's hits in its engine's own cache, if the engines take the requests in turn."""
+    hits = [0] * len(requests)
+    for engine in range(engines):
+        own = requests[engine::engines]
+        order = _UseOrder(sum(map(len, own)))
+        hits[engine::engines] = [int((order.use(chain) <= capacity).sum()) for chain in own]
+    return hits
+
+
+class _UseOrder:
+    """The order in which blocks were last used, over at most `uses` uses. One call owns it."""
+
+    def __init__(self, uses: int) -> None:
+        self._last_use: dict[int, int] = {}
+        self._superseded = _CountingSet(uses)
+        self._now = 0
+
+    def __len__(self) -> int:
+        return len(self._last_use)
+
+    def use(self, chain: Sequence[int]) -> NDArray[np.int64]:
+        """Returns the least capacity at which each block of the chain's known prefix hits."""
+        uses = np.array([self._last_use.get(block, -1) for block in chain], np.int64)
         prefix = uses[np.logical_and.accumulate(uses >= 0)]
-        if len(prefix):
-            needs.append(np.maximum.accumulate(now - prefix - superseded.count_from(prefix)))
-        superseded.add(np.unique(uses[uses >= 0]))
+        needs = np.maximum.accumulate(self._now - prefix - self._superseded.count_from(prefix))
+        self._superseded.add(np.unique(uses[uses >= 0]))
         distinct = dict.fromkeys(chain)
-        last_use.update(zip(reversed(distinct), range(now, now + len(distinct)), strict=True))
-        now += len(distinct)
-    return HitCurve(blocks, len(last_use), np.sort(np.concatenate(needs)))
+        self._last_use.update(zip(reversed(distinct), itertools.count(self._now)))
+        self._now += len(distinct)
+        return needs
 
 
 class _CountingSet:
     """A set of numbers below `size` that can count its members from any number upwards.
 
     It is a tree of prefix sums with 64 children a node, so that a batch takes a few NumPy calls.
-    One call of `hit_curve` owns it.
+    One `_UseOrder` owns it.
     """
 
     def __init__(self, size: int) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import xxhash
 
 from gpucache.base.text_files import GZIP_MAGIC
 from gpucache.errors import ConfigError
@@ -31,8 +32,12 @@ class _Line(msgspec.Struct):
 
 
 def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
-    """Returns the ids of each request's whole blocks. Any bad line raises `ConfigError`."""
+    """Returns the ids of each request's whole blocks. Any bad line raises `ConfigError`.
+
+    Equal ids in the result stand for equal prefixes, even where the file's name a block's content.
+    """
     requests, blocks = [], 0
+    first_parents: dict[int, int | None] = {}
     try:
         with _opened(path) as text:
             for number in itertools.count(1):
@@ -44,7 +49,7 @@ def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
                 except ValueError as error:
                     why = str(error).replace("`$.", "`")
                     raise ConfigError(f"{path}, line {number}: {why}") from None
-                requests.append(ids)
+                requests.append(_chained(ids, first_parents))
                 if (blocks := blocks + max(1, len(ids))) > MAX_BLOCKS:
                     raise ConfigError(f"{path} has over {MAX_BLOCKS} blocks; split it")
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
@@ -53,6 +58,16 @@ def read_trace(path: Path, block_tokens: int) -> list[list[int]]:
     if not requests:
         raise ConfigError(f"{path} holds no request; a trace has one JSON object a line")
     return requests
+
+
+def _chained(ids: list[int], first_parents: dict[int, int | None]) -> list[int]:
+    """An id stands after the prefix with which it first came. After any other it gets a new one."""
+    chain, parent = [], None
+    for block in ids:
+        if first_parents.setdefault(block, parent) != parent:
+            block = xxhash.xxh3_128_intdigest(f"{parent} {block}".encode())
+        chain.append(parent := block)
+    return chain
 
 
 @contextlib.contextmanager

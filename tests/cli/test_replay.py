@@ -112,6 +112,27 @@ def test_a_sweep_needs_no_server_and_gives_the_hits_at_each_capacity(trace):
     assert found["enough"][-1]["capacity_bytes"] == 6 * 1024
 
 
+@pytest.mark.parametrize(("engines", "own"), [(1, 3), (2, 2), (5, 0)])
+def test_a_sweep_counts_only_what_the_engines_own_caches_miss(trace, engines, own):
+    flags = ["--sweep", "--engine-cache", "8KiB", "--engines", engines]
+    found = report(run_replay(None, trace, *flags, "--json"))
+    assert (found["engine_hit_blocks"], found["best_hit_blocks"]) == (own, 5 - own)
+
+
+def test_a_sweep_and_a_server_agree_on_ids_that_are_not_chained(server, tmp_path):
+    trace = write_trace(tmp_path / "trace", [[0, 1, 2], [0, 2, 1], [0, 2, 3]])
+    assert report(run_replay(None, trace, "--sweep", "--json"))["best_hit_blocks"] == 3
+    assert report(run_replay(server, trace, "--json"))["hit_blocks"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [(["--engine-cache", "1GiB"], "for --sweep"), (["--sweep", "--engines", 2], "--engine-cache")],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(trace, flags, why):
+    assert why in complaint(run_replay(None, trace, *flags))
+
+
 def test_the_manuals_trace_is_swept_and_replayed_and_is_drawn_in_blocks_without_a_size(reader):
     (trace := Path("trace.jsonl")).write_text(snippets("docs/deploying.md#sizing", "json")[0].text)
     reader.serve()
@@ -125,7 +146,9 @@ def test_a_sweep_of_a_trace_that_never_repeats_says_so(tmp_path, chains):
     assert "With room for all, 0.0% hit" in drawn
 
 
-@pytest.mark.parametrize("flags", [[], ["--sweep", "--capacity", "1GiB"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--sweep", "--capacity", "1GiB"], ["--sweep", "--engine-cache", "1GiB"]]
+)
 def test_a_block_size_is_asked_for_where_it_is_needed(trace, flags):
     result = command("replay", trace, *flags)
     assert result.returncode == 1

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpucache.measuring.hit_curve import hit_curve
+from gpucache.measuring.hit_curve import hit_curve, hits_in_engines
 from tests.store.rig import KIB, Rig
 
 
@@ -26,6 +26,20 @@ def test_the_curve_is_what_the_store_itself_hits(capacity):
     blocks = sum(map(len, chains))
     assert blocks > 64 * 64, "or the counting tree has too few levels"
     assert 0 < hits == hit_curve(chains, blocks).hits(capacity)
+
+
+@pytest.mark.parametrize("engines", [1, 3])
+def test_the_curve_leaves_out_what_stores_in_front_of_it_hit(engines):
+    chains, shared = conversations(engines, 120), Rig(128 * 4 * KIB)
+    own, own_hits, added = [Rig(32 * 4 * KIB) for _ in range(engines)], [], 0
+    for number, chain in enumerate(chains):
+        keys, engine = b"".join(block.to_bytes(32) for block in chain), own[number % engines]
+        own_hits.append(engine.get(keys))
+        added += max(0, shared.get(keys) - own_hits[-1])
+        engine.put(keys)
+        shared.put(keys)
+    assert hits_in_engines(chains, engines, 32) == own_hits
+    assert 0 < added == hit_curve(chains, sum(map(len, chains)), own_hits).hits(128)
 
 
 def test_a_block_after_a_miss_is_no_hit_and_a_repeated_one_takes_room_once():

@@ -77,3 +77,12 @@ def test_a_trace_past_a_limit_is_refused(read, monkeypatch, limit, why):
     monkeypatch.setattr(trace, limit, 4)
     with pytest.raises(gpucache.ConfigError, match=why):
         read(TEXT.encode())
+
+
+def test_an_id_after_another_prefix_is_another_block(read):
+    passages = [[0, 1, 2], [0, 2, 1], [0, 2, 1], [1, 1, 2], [0, 1, 2]]
+    lines = (f'{{"input_length": 1536, "hash_ids": {ids}}}\n' for ids in passages)
+    first, swapped, again, other, last = read("".join(lines).encode())
+    assert first == last == [0, 1, 2]
+    assert swapped == again and swapped[0] == 0
+    assert len({*first, *swapped, *other}) == 8

@@ -16,6 +16,7 @@ from gpucache.cli.replay import sweep
 from gpucache.client.client import Client
 from gpucache.contract import MAX_BLOCK_BYTES, encode
 from gpucache.errors import Cause, Error, InvalidArgument
+from gpucache.measuring.hit_curve import hits_in_engines
 from gpucache.measuring.replay import TRACE_BLOCK_TOKENS, Replay, replay_contract
 from gpucache.measuring.trace import read_trace
 from gpucache.transport.wire import messages
@@ -44,6 +45,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="with --sweep, a memory size to try, as often as you like; default: doublings",
     )
+    add(
+        "--engine-cache",
+        type=argtypes.size,
+        metavar="SIZE",
+        help="with --sweep, the KV memory of one engine, whose own hits are then left out",
+    )
+    add(
+        "--engines",
+        type=argtypes.count(1, 4096),
+        metavar="N",
+        help="with --engine-cache, how many engines take the requests in turn; default: 1",
+    )
     add("--data-path", choices=["auto", "tcp", "shared"], default="auto", help="default: auto")
     arguments.add_server_flags(parser)
     arguments.add_json_flag(parser)
@@ -52,9 +65,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.capacity and not options.sweep:
         raise InvalidArgument("--capacity is for --sweep; a server's own is its --host-memory")
+    if options.engine_cache is not None and not options.sweep:
+        raise InvalidArgument("--engine-cache is for --sweep; a server gets every request")
+    if options.engines and options.engine_cache is None:
+        raise InvalidArgument("--engines needs --engine-cache, the KV memory of each")
     if options.block_bytes is not None:
         _check_block_bytes(options.block_bytes)
-    elif options.capacity or not options.sweep:
+    elif options.capacity or options.engine_cache or not options.sweep:
         raise InvalidArgument("give --block-bytes: the size of one of the trace's blocks")
     (_sweep if options.sweep else _replay)(options)
 
@@ -63,7 +80,11 @@ def _sweep(options: argparse.Namespace) -> None:
     requests = read_trace(options.trace, options.block_tokens)
     capacities = [size_bytes // options.block_bytes for size_bytes in options.capacity]
     blocks = sum(map(len, requests))
-    found = sweep.sweep(_tracked(requests), blocks, options.block_bytes, capacities)
+    engine_hits = []
+    if options.engine_cache:
+        engine_blocks = options.engine_cache // options.block_bytes
+        engine_hits = hits_in_engines(requests, options.engines or 1, engine_blocks)
+    found = sweep.sweep(_tracked(requests), blocks, options.block_bytes, capacities, engine_hits)
     report = {"requests": len(requests), **found}
     if options.json:
         print(json.dumps(report))

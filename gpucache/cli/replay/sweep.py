@@ -20,9 +20,13 @@ def sweep(
     blocks: int,
     block_bytes: int | None,
     capacities: Sequence[int],
+    engine_hits: Sequence[int],
 ) -> dict[str, Any]:
-    """`capacities` are in blocks. If it is empty, they double until nothing more would hit."""
-    curve = hit_curve(requests, blocks)
+    """`capacities` are in blocks. If it is empty, they double until nothing more would hit.
+
+    `engine_hits` has each request's hits in its engine, which the curve leaves out, or is empty.
+    """
+    curve = hit_curve(requests, blocks, engine_hits)
     best = len(curve.needs)
 
     def point(capacity: int) -> dict[str, Any]:
@@ -37,6 +41,8 @@ def sweep(
         "blocks": blocks,
         "distinct_blocks": curve.distinct_blocks,
         "block_bytes": block_bytes,
+        "engine_hit_blocks": sum(engine_hits),
+        "engine_hit_rate": sum(engine_hits) / max(1, blocks),
         "best_hit_blocks": best,
         "best_hit_rate": best / max(1, blocks),
         "curve": [point(each) for each in sorted(set(capacities)) or _doublings(curve)],
@@ -49,10 +55,14 @@ def sweep(
 
 def draw(report: dict[str, Any]) -> None:
     console = Console(highlight=False)
-    console.print(
-        "{blocks:,} blocks, {distinct_blocks:,} of them distinct. "
-        "With room for all, {best_hit_rate:.1%} hit.\n".format_map(report)
-    )
+    best = "With room for all, {best_hit_rate:.1%} hit."
+    if report["engine_hit_blocks"]:
+        best = (
+            "The engines hit {engine_hit_rate:.1%} by themselves.\n"
+            "With room for all, gpucache adds {best_hit_rate:.1%}. Only what it adds counts below."
+        )
+    title = "{blocks:,} blocks, {distinct_blocks:,} of them distinct. " + best
+    console.print(title.format_map(report), "", sep="\n", soft_wrap=True)
     names = ["memory", "blocks", "hits"] if report["block_bytes"] else ["blocks", "hits"]
     columns = (Column(name, justify="right", no_wrap=True) for name in names)
     table = Table(*columns, Column(ratio=1), box=None, pad_edge=False, expand=True)
