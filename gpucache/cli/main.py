@@ -14,6 +14,7 @@ _COMMANDS = {
     "demo": ("demo.command", "run a model twice, and restore its KV the second time"),
     "status": ("status.command", "show what a server holds, and why requests miss"),
     "doctor": ("doctor.command", "try this machine's GPU, its limits, and the way to a server"),
+    "size": ("size.command", "say what a model's KV takes, and from what link speed loading pays"),
     "replay": ("replay.command", "send a trace of requests through a server, checking every byte"),
     "bench": ("bench", "measure this machine's rates beside the hardware's own"),
     "suspend": ("suspend", "have a server give its GPU memory back, keeping the blocks"),

@@ -8,6 +8,7 @@ from gpucache import contract
 from gpucache.base import attributes, text_files, threads
 from gpucache.base.sizes import format_size as size
 from gpucache.cli.engine_spike import abi_file
+from gpucache.cli.size import layers, model_config
 from gpucache.client import connecting, transfer_queue
 from gpucache.client.pages import bounce, layout
 from gpucache.client.pages import interface as pages
@@ -178,6 +179,10 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"{size(snapshot_text.MAX_TEXT_BYTES)}; {size(etcd._MAX_PASSWORD_BYTES)}"
         ),
         "An ABI file": size(abi_file.MAX_FILE_BYTES),
+        "A model's config; its layers; its other counts": (
+            f"{size(model_config.MAX_FILE_BYTES)}; {layers.MAX_LAYERS:,}; "
+            f"{model_config.MAX_COUNT:,}"
+        ),
         "A PEM file": size(tls.MAX_PEM_BYTES),
         "A list of revocations": size(revocations.Revocations.most_bytes()),
         "The list of issued keys": size(revocations.Issued.most_bytes()),

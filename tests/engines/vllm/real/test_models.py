@@ -14,6 +14,8 @@ from model_table import ROWS, Row
 from processes import ON_GPU
 from tiny_model import write_eagle
 
+from gpucache.cli.size.layers import layers_of
+from gpucache.cli.size.model_config import read_config
 from gpucache.testing import EmbeddedServer
 
 FORKS = ["fork", "fork-across-engines"]
@@ -174,6 +176,17 @@ def test_an_engine_that_loads_and_saves_answers_as_vllms_own_cache_does(run, con
         pytest.skip("two runs of this model differ too much, even where nothing is loaded")
     for got, own in zip(conversation.earlier_answers, conversation.own_answers, strict=False):
         assert got.is_near(own, most_rounding(run)), (got, own)
+
+
+def test_gpucache_size_gives_the_bytes_that_the_engine_stores(run, models):
+    if run.row.draft or "kv_cache_dtype" in run.row.arguments:
+        pytest.skip("the config does not show these caches")
+    dtype = "float32" if run.is_float32 else "bfloat16"
+    config = read_config(models(run.row.architecture) / "config.json").changed({"dtype": dtype})
+    layers, stored = layers_of(config, dtype), run.conversations["same-prompt"].saves
+    block_bytes = sum(e.attention.token_bytes * run.block_tokens for e in layers if e.attention)
+    block_bytes += sum(each.recurrence.state_bytes for each in layers if each.recurrence)
+    assert block_bytes == sum(contract.block_bytes for contract in stored)
 
 
 def test_altered_blocks_of_any_cache_group_change_the_answer(run, conversation):
