@@ -37,6 +37,7 @@ from gpucache.server.connections.shared import AttachedClient
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
 from gpucache.server.monitoring import status
+from gpucache.server.monitoring.sizing import describe_sizing
 from gpucache.server.monitoring.tenant_status import describe_tenants
 from gpucache.server.peers import rdma, service
 from gpucache.server.peers.locations import BYTES_PER_LOCATION
@@ -53,7 +54,7 @@ from gpucache.server.signal import Signal
 from gpucache.server.snapshot_reader import SnapshotReader
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.types import Credit, LeaseLimits, OnVerdicts, Suspects
+from gpucache.store.types import REUSE_SAMPLE_BYTES, Credit, LeaseLimits, OnVerdicts, Suspects
 from gpucache.transport.addresses import Address
 from gpucache.transport.rdma.environment import environment_for
 from gpucache.transport.wire import messages
@@ -119,7 +120,7 @@ class Server:
             + rdma_bytes
             + (service.STAGING_BYTES if as_member else 0),
             headroom(),
-            cold_index_bytes + (service.INDEX_BYTES if as_member else 0),
+            REUSE_SAMPLE_BYTES + cold_index_bytes + (service.INDEX_BYTES if as_member else 0),
             service.INDEX_BYTES_PER_HOST_BLOCK if as_member else 0,
         )
         self._errors = ErrorCounts()
@@ -358,7 +359,8 @@ class Server:
 
     async def _expire_and_clean_up(self) -> None:
         while True:
-            await trio.sleep(_CLEANUP_PAUSE_S if self._store.clean_up() else _TICK_S)
+            has_more = self._store.clean_up() | self._store.reuse.step()
+            await trio.sleep(_CLEANUP_PAUSE_S if has_more else _TICK_S)
             self._store.expire(trio.current_time())
 
     async def _drain(self) -> None:
@@ -381,9 +383,7 @@ class Server:
 
     def _status(self) -> Status:
         store, moves = self._store, self._store.moves
-        keyspaces = [
-            each for each in store.contents.keyspaces() if each.blocks or each.asked_blocks
-        ]
+        keyspaces = status.keyspaces_in_use(store)
         holders, blocks = list(store.holders), len(store.contents)
         peers = self._peers.member.describe(trio.current_time()) if self._peers else None
         if peers and self._rdma:
@@ -425,6 +425,7 @@ class Server:
             shortfalls=dict(self._dispatcher.shortfalls),
             errors=dict(self._errors.counts),
             peers=peers,
+            sizing=describe_sizing(store),
         )
 
     def _log_start(self) -> None:

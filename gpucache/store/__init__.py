@@ -17,6 +17,7 @@ nothing except through `MemoryStore` and these of its attributes:
 - `holders`, from `leases`, has the clients and the segments that they map.
 - `room` says which segments to make and destroy, and `moves` which blocks to copy.
 - `forms` has the forms and checksums of a lease's blocks.
+- `reuse` estimates the hits at other sizes of memory.
 
 Behind those:
 

@@ -14,6 +14,7 @@ from gpucache.base.index import NO_ROWS, Index, Names, Rows
 from gpucache.contract import prefix_length
 from gpucache.store.events import BlockEvent, Change, Events
 from gpucache.store.keyspaces import Keyspace, Keyspaces, keys_of
+from gpucache.store.reuse import ReuseSample, Use
 from gpucache.store.slots import KEPT_ON_GPU, KEPT_ON_HOST, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
 from gpucache.store.tiers.inventory import OnChange
@@ -48,6 +49,8 @@ class Blocks:
         self.tiers = {
             name: Tier(name, size, self.slots, ids, on_change) for name, size in sizes.items()
         }
+        room_bytes = sum(size.room_bytes for size in sizes.values())
+        self.reuse = ReuseSample(room_bytes, sizes[HOST].least_slot_bytes)
         self.held_by_server = NO_ROWS
         self.gpu_suspended = False  # While it is true, blocks on a GPU are kept but not found.
         self.evicted_stamp = 0  # of the oldest block in the latest eviction
@@ -229,6 +232,9 @@ class Blocks:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""
         self.index.remove(rows)
         self._tell(why, rows)
+        if why is not Change.EVICTED:
+            for keyspace, keys in self.by_keyspace(rows):
+                self.reuse.note(Use.REMOVED, keyspace, keys)
         if self.slots.has_kept:
             self.stop_keeping(rows)
         for keyspace_id, count in Counter(self.slots.keyspace[rows].tolist()).items():

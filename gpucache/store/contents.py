@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.base.attributes import ATTRIBUTES, Attributes
-from gpucache.base.index import Names
 from gpucache.contract import KEY_BYTES, EngineBlockContract
 from gpucache.store.blocks import Blocks
 from gpucache.store.cleanup import KeySweep
 from gpucache.store.keyspaces import Keyspace, keys_of
+from gpucache.store.reuse import Use
 from gpucache.store.slots import Placement
-from gpucache.store.tenants import Miss
 
 Flags = NDArray[np.bool_]  # one for each key
 
@@ -81,11 +80,10 @@ class Contents:
             keyspace = self._blocks.keyspaces.use(tenant, contract)
             if keyspace is None:
                 return np.zeros_like(present)
-            names = keyspace.names(keys)
-            found = self._blocks.find(names) >= 0
+            found = self._blocks.find(keyspace.names(keys)) >= 0
             if elsewhere is not None:
                 elsewhere(keyspace, keys, found)
-            self._count_lookup(keyspace, names, found)
+            self._count_lookup(keyspace, keys, found)
             present &= found
         return present
 
@@ -157,20 +155,28 @@ class Contents:
         """Like `use`, for a contract that may have no blocks."""
         if (keyspace := self.find_keyspace(tenant, contract)) is not None:
             self.use(keyspace, keys)
+            self._blocks.reuse.note(Use.STORED, keyspace, keys)
 
     def count_lookup(
         self, tenant: str, contract: EngineBlockContract, keys: bytes, found: Flags, *, is_get: bool
     ) -> None:
         """Count a search of the fleet. A get does not count again what its lookup has missed."""
         if (keyspace := self._blocks.keyspaces.use(tenant, contract)) is not None:
-            names = keyspace.names(keys)
-            first = b"" if found.all() else names[found.argmin()].tobytes()
-            if not (is_get and (not first or self._blocks.tenants[tenant].was_counted(first))):
-                self._count_lookup(keyspace, names, found)
+            counts = self._blocks.tenants[tenant]
+            if not (
+                is_get and (found.all() or counts.was_counted(keyspace, _first_miss(keys, found)))
+            ):
+                self._count_lookup(keyspace, keys, found)
 
-    def _count_lookup(self, keyspace: Keyspace, names: Names, found: Flags) -> None:
-        keyspace.asked_blocks += len(found)
-        keyspace.found_blocks += int(np.count_nonzero(found))
-        if missed := len(found) - int(np.count_nonzero(found)):
-            tenant, first = self._blocks.tenants[keyspace.tenant], names[found.argmin()].tobytes()
-            tenant.note_lookup_misses(Miss.on(keyspace), missed, first)
+    def _count_lookup(self, keyspace: Keyspace, keys: bytes, found: Flags) -> None:
+        """What a lookup finds is a hit only once a get takes it."""
+        keyspace.located_blocks += (located := int(np.count_nonzero(found)))
+        if missed := len(found) - located:
+            tenant = self._blocks.tenants[keyspace.tenant]
+            tenant.count_lookup_misses(keyspace, missed, _first_miss(keys, found))
+            self._blocks.reuse.note(Use.MISSED, keyspace, keys, found if located else None)
+
+
+def _first_miss(keys: bytes, found: Flags) -> bytes:
+    start = int(found.argmin()) * KEY_BYTES
+    return keys[start : start + KEY_BYTES]

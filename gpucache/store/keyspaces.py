@@ -27,9 +27,14 @@ class Keyspace:
     blocks: int = 0
     kept_blocks: int = 0
     packed_blocks: int = 0
-    asked_blocks: int = 0
-    found_blocks: int = 0
+    hit_blocks: int = 0  # These two are counted as its tenant's are.
+    missed_blocks: int = 0
+    located_blocks: int = 0  # found by lookups, whether or not a get followed
     flushed: bool = False  # Its blocks cannot be found, but keep their slots until Cleanup runs.
+
+    @property
+    def asked_blocks(self) -> int:
+        return self.hit_blocks + self.missed_blocks
 
     def stored_bytes(self, is_packed: bool) -> int:
         return packing.stored_bytes(self.contract.block_bytes, is_packed)

@@ -35,9 +35,10 @@ from gpucache.store.leases.lease import (
 from gpucache.store.leases.writers import PATIENCE_S, Writers
 from gpucache.store.lifetimes import Lifetimes
 from gpucache.store.moves import Moves
+from gpucache.store.reuse import Use
 from gpucache.store.room import Room
 from gpucache.store.slots import Placement
-from gpucache.store.tenants import Miss, Quota
+from gpucache.store.tenants import Quota
 from gpucache.store.tiers.inventory import OnChange
 from gpucache.store.tiers.segments import HOST, TierId, TierSize
 
@@ -84,6 +85,7 @@ class MemoryStore:
         self._is_draining = False
         self._active: dict[Lease, None] = {}  # oldest first
         self.events = blocks.events
+        self.reuse = blocks.reuse
         self.contents = Contents(blocks, self._sweep)
         self.holders = Holders(blocks, on_segments)
         self.room = Room(blocks)
@@ -253,16 +255,15 @@ class MemoryStore:
 
     def pin(self, lease: Lease, keys: bytes, *, counts_misses: bool = True) -> Cause | None:
         """Hold the stored prefix of `keys`. If only a part of it can be held, returns the cause."""
-        names, tenant = lease.keyspace.names(keys), self._blocks.tenants[lease.keyspace.tenant]
-        rows = self._blocks.stored_prefix(names)
-        stored = len(rows)
-        if not counts_misses:
-            names = names[:stored]
-        if stored < len(names) and not tenant.was_counted(names[stored].tobytes()):
-            lease.missed = len(names) - stored
-        lease.keyspace.asked_blocks += len(names)
+        keyspace, tenant = lease.keyspace, self._blocks.tenants[lease.keyspace.tenant]
+        rows = self._blocks.stored_prefix(keyspace.names(keys))
+        rest = keys[len(rows) * KEY_BYTES :] if counts_misses else b""
+        if rest and not tenant.was_counted(keyspace, rest[:KEY_BYTES]):
+            lease.missed = len(rest) // KEY_BYTES
+            self.reuse.note(Use.MISSED, keyspace, rest)
         tenant.hit_blocks.update(self._blocks.count_by_tier(self._hold(lease, rows)))
-        return Cause.BUSY if lease.held < stored else None
+        self.reuse.note(Use.HIT, keyspace, keys[: lease.held * KEY_BYTES])
+        return Cause.BUSY if lease.held < len(rows) else None
 
     def pin_for_peer(self, lease: Lease, keys: bytes, *, only_plain: bool) -> Cause | None:
         """Like `pin`, for a member that copies the blocks. It counts as no hit, and as no use.
@@ -308,6 +309,7 @@ class MemoryStore:
             lease.names = keyspace.names(keys)
             rows = blocks.find_anywhere(lease.names)
             blocks.touch_chain(lease.stamp, rows)
+            self.reuse.note(Use.STORED, keyspace, keys)
             # The lease that follows this one may be opened while this one waits for room.
             self._note_chain_end(lease, len(rows))
             lease.positions = np.flatnonzero(rows < 0)
@@ -525,9 +527,7 @@ class MemoryStore:
         if lease.expired:
             self._note_quarantine(lease, -1)
         if lease.missed:
-            self._blocks.tenants[lease.keyspace.tenant].missed_blocks[Miss.on(lease.keyspace)] += (
-                lease.missed
-            )
+            self._blocks.tenants[lease.keyspace.tenant].count_misses(lease.keyspace, lease.missed)
         del lease.holder.leases[lease.number]
         self.holders.forget_if_idle(lease.holder)
 
@@ -572,7 +572,7 @@ class MemoryStore:
         rows = found[: self._credits.blocks_allowed(pin)]
         self._blocks.hold(rows)
         if not pin.is_peers:
-            pin.keyspace.found_blocks += len(found)
+            pin.keyspace.hit_blocks += len(rows)
             self._blocks.tenants[pin.keyspace.tenant].read_bytes += len(rows) * pin.block_bytes
             self._blocks.touch_chain(pin.stamp - pin.held, rows)
         self._add_rows(pin, rows)

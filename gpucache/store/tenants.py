@@ -43,10 +43,6 @@ class Miss(StrEnum):
     CONTRACT = "contract"  # Memory holds no block of that contract.
     KEY = "key"
 
-    @classmethod
-    def on(cls, keyspace: Keyspace) -> "Miss":
-        return cls.KEY if keyspace.blocks else cls.CONTRACT
-
 
 @dataclass(slots=True, eq=False)
 class Tenant:
@@ -69,23 +65,27 @@ class Tenant:
     flushed_blocks: int = 0
     read_bytes: int = 0
     written_bytes: int = 0
-    _first_misses: dict[bytes, None] = field(default_factory=dict)
+    _first_misses: dict[tuple[int, bytes], None] = field(default_factory=dict)
 
     @property
     def quarantine_is_full(self) -> bool:
         most = self.quota.quarantined_bytes
         return most is not None and self.quarantined_bytes >= most
 
-    def note_lookup_misses(self, why: Miss, count: int, first_name: bytes) -> None:
-        self.missed_blocks[why] += count
-        self._first_misses[first_name] = None
+    def count_misses(self, keyspace: Keyspace, count: int) -> None:
+        self.missed_blocks[Miss.KEY if keyspace.blocks else Miss.CONTRACT] += count
+        keyspace.missed_blocks += count
+
+    def count_lookup_misses(self, keyspace: Keyspace, count: int, first_key: bytes) -> None:
+        self.count_misses(keyspace, count)
+        self._first_misses[keyspace.id, first_key] = None
         if len(self._first_misses) > _MISSES_REMEMBERED:
             del self._first_misses[next(iter(self._first_misses))]
 
-    def was_counted(self, first_name: bytes) -> bool:
-        """Whether a get that misses from this name on only repeats what its lookup missed."""
-        counted = first_name in self._first_misses
-        self._first_misses.pop(first_name, None)
+    def was_counted(self, keyspace: Keyspace, first_key: bytes) -> bool:
+        """Whether a get that misses from this key on only repeats what its lookup missed."""
+        counted = (keyspace.id, first_key) in self._first_misses
+        self._first_misses.pop((keyspace.id, first_key), None)
         return counted
 
 

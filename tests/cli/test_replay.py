@@ -9,7 +9,7 @@ import pytest
 from gpucache.measuring import replay
 from tests.cli.commands import command, complaint, output, report
 from tests.support.manual import snippets, text_of
-from tests.support.servers import status
+from tests.support.servers import eventually, status
 
 CONVERSATION = os.environ.get("MOONCAKE_TRACE")
 needs_conversation = pytest.mark.skipif(
@@ -161,10 +161,16 @@ def test_chats_in_little_room_hit_within_a_point_of_exact_lru(start_server, tmp_
     chats = [[0, *range(first, first + rng.randrange(1, 40))] for first in firsts]
     trace = write_trace(tmp_path / "trace", chats)
     exact = report(run_replay(None, trace, "--sweep", "--capacity", room_bytes, "--json"))
-    found = report(run_replay(start_server(room_bytes), trace, "--json"))
+    found = report(run_replay(server := start_server(room_bytes), trace, "--json"))
     assert found["corrupt_blocks"] == 0
     assert found["hit_rate"] == pytest.approx(exact["curve"][0]["hit_rate"], abs=0.01)
     assert found["hit_rate"] < exact["best_hit_rate"] - 0.1, "the room must be too small for all"
+    sizes = [word for factor in (0.5, 2, 4) for word in ("--capacity", int(factor * room_bytes))]
+    curve = report(run_replay(None, trace, "--sweep", *sizes, "--json"))["curve"]
+    eventually(lambda: status(server)["sizing"]["sampled_blocks"] == found["blocks"])
+    estimates = [each["hit_rate"] for each in status(server)["sizing"]["estimates"]]
+    assert estimates == pytest.approx([each["hit_rate"] for each in curve], abs=0.02)
+    assert f"{estimates[1]:.1%} with 4 MiB" in output(command("status", server=server))
 
 
 @needs_conversation

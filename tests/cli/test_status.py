@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.commands import command, complaint, contract, output, report
+from tests.support.servers import eventually, status
 
 TOKENS = range(64)
 
@@ -46,6 +47,17 @@ def test_status_names_the_field_in_which_the_nearest_contract_differs(
     store(client, contract(**stored))
     assert ask(client, contract(**asked)) == 0
     assert f"differs in:\n    {difference}\n\n" in output(command("status", server=server))
+
+
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_a_contract_and_its_tenant_have_the_same_hit_rate(server, client, looks_up):
+    store(client, contract())
+    cache, keys = client.cache(contract()), contract().keys(range(160))
+    assert not looks_up or cache.lookup(keys) == 4
+    assert len(cache.get(keys)) == 4
+    eventually(lambda: not status(server)["leases"])
+    lines = output(command("status", server=server)).splitlines()
+    assert [line.split().count("40.0%") for line in lines if "%" in line] == [1, 3, 1, 1]
 
 
 def test_status_says_when_only_the_keys_differ(server, client):

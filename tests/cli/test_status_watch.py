@@ -78,7 +78,7 @@ def test_a_time_without_hits_is_explained(start_server):
     with server.connect(timeout=60) as client:
         assert "No engine asks" in remarks_on(lambda: None)
         assert "ask but save nothing" in remarks_on(lambda: ask(client, contract()))
-        assert "replay --sweep" in remarks_on(churn)
+        assert "estimates other sizes" in remarks_on(churn)
         command("cluster", "drain", server=server)
         keys = contract().keys(TOKENS, b"19")
         assert "1 requests met a drain" in remarks_on(lambda: client.cache(contract()).get(keys))

@@ -37,7 +37,7 @@ from gpucache.server.peers import (
     service,
 )
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store import moves
+from gpucache.store import moves, reuse
 from gpucache.store.leases import lease as leases
 from gpucache.store.leases import writers
 from gpucache.store.tiers import segments
@@ -189,6 +189,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "The cold tier's key file": size(keyring._MAX_FILE_BYTES),
         "Tenants in status and metrics": tenant_status.MAX_TENANTS,
         "Contracts in status": status._MAX_CONTRACTS,
+        "Keys in the sample for [sizing](sizing.md#a-running-server); keys waiting to be sampled": (
+            f"{reuse.SAMPLED_KEYS:,}, or a third more if packed; {reuse.MAX_QUEUED_KEYS:,}"
+        ),
         "Holders in status": status._MAX_HOLDERS,
         "Audit records of one event": (
             f"{audit.MAX_OF_ONE_EVENT} in {DEFAULT_TIMINGS.audit_window_s:g} s"

@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> None:
     for section in (
         _server,
         _memory,
+        _sizing,
         _cold,
         _peers,
         tenants.section,
@@ -124,6 +125,15 @@ def _memory(report: Status) -> Iterator[RenderableType]:
                 f"Driver: {gpu.tier} has {tracked} of {gpu.name} ({gpu.uuid}), where "
                 f"{free} of {total} is free"
             )
+
+
+def _sizing(report: Status) -> Iterator[RenderableType]:
+    if sizing := report.sizing:
+        yield text(f"Memory gave {sizing.hit_rate:.1%} of {sizing.asked_blocks:,} blocks asked for")
+        estimates = (
+            f"{e.hit_rate:.1%} with {format_size(e.memory_bytes)}" for e in sizing.estimates
+        )
+        yield text(f"  Estimated from a sample: {', '.join(estimates)}")
 
 
 def _cold(report: Status) -> Iterator[RenderableType]:

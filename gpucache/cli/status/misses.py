@@ -73,4 +73,4 @@ def why_no_hits(counts: Counter[str]) -> Iterator[str]:
     elif not counts["stored"]:
         yield "Engines ask but save nothing: check their 'write' permission, and read their logs."
     elif counts["evicted"]:
-        yield "Blocks may go before they are used again: size it with gpucache replay --sweep."
+        yield "Blocks may go before they are used again: gpucache status estimates other sizes."

@@ -53,6 +53,11 @@ def describe_budget(budget: MemoryBudget, blocks: int, location_bytes: int) -> B
     )
 
 
+def keyspaces_in_use(store: MemoryStore) -> list[Keyspace]:
+    keyspaces = store.contents.keyspaces()
+    return [each for each in keyspaces if each.blocks or each.asked_blocks or each.located_blocks]
+
+
 def describe_contracts(keyspaces: list[Keyspace]) -> list[ContractStatus]:
     """Those with the most blocks, and then those that were most asked for."""
     largest = heapq.nlargest(_MAX_CONTRACTS // 2, keyspaces, key=lambda each: each.blocks)
@@ -79,14 +84,15 @@ def packing_ratio(keyspaces: list[Keyspace]) -> float:
 
 
 def _describe_keyspace(keyspace: Keyspace, keyspaces: list[Keyspace]) -> ContractStatus:
-    never_hit = keyspace.asked_blocks and not keyspace.found_blocks
+    never_hit = keyspace.missed_blocks and not (keyspace.hit_blocks or keyspace.located_blocks)
     return ContractStatus(
         tenant=keyspace.tenant,
         contract=describe(keyspace.contract),
         block_bytes=keyspace.contract.block_bytes,
         blocks=keyspace.blocks,
         asked_blocks=keyspace.asked_blocks,
-        found_blocks=keyspace.found_blocks,
+        found_blocks=keyspace.hit_blocks,
+        located_blocks=keyspace.located_blocks,
         nearest_stored=_nearest_stored(keyspace, keyspaces) if never_hit else msgspec.UNSET,
         packed_blocks=keyspace.packed_blocks,
         packing_ratio=packing_ratio([keyspace]),

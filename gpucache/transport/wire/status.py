@@ -119,6 +119,7 @@ class ContractStatus(Struct, frozen=True):
     nearest_stored: list[Difference] | UnsetType | None = UNSET
     packed_blocks: int = 0
     packing_ratio: float = 1.0
+    located_blocks: int = 0  # found by lookups, whether or not a get followed
 
 
 class HolderStatus(Struct, frozen=True):
@@ -205,6 +206,22 @@ class SecurityStatus(Struct, frozen=True):
     trouble: dict[str, str]
 
 
+class Estimate(Struct, frozen=True):
+    factor: float
+    memory_bytes: int
+    hit_rate: float
+
+
+class SizingStatus(Struct, frozen=True):
+    """The share of the blocks asked for that memory gave, and would have given at other sizes."""
+
+    asked_blocks: int
+    sampled_blocks: int
+    memory_bytes: int
+    hit_rate: float
+    estimates: list[Estimate]
+
+
 class Status(Struct, frozen=True):
     """One server. `flushed_blocks` is set only in the answer to a flush."""
 
@@ -244,6 +261,7 @@ class Status(Struct, frozen=True):
     damaged_blocks: int = 0
     packed_blocks: int = 0
     packing_ratio: float = 1.0
+    sizing: SizingStatus | None = None
 
 
 # Both directions use the json module: a path may hold a lone surrogate, which msgspec refuses.
