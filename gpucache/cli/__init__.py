@@ -4,7 +4,7 @@
 or folder of the command that was named:
 
 - `status` and `doctor` look at a server or a fleet.
-- `cluster`, `credentials`, `flush`, `cold`, `suspend` and `resume` change one.
+- `cluster`, `credentials` with `revoke`, `flush`, `cold`, `suspend` and `resume` change one.
 - `kubernetes` has what the Helm chart's pods run.
 - `demo`, `bench`, `replay` and `engine_spike` try gpucache on a model, a machine or a trace.
 - `size` reads a model's config.

@@ -1,6 +1,6 @@
 """`gpucache credentials` issues, renews and revokes credentials in the state directory.
 
-Only `revoke` contacts servers, to send them the list of revocations.
+Only `revoke`, which has a module of its own, contacts servers.
 """
 
 import argparse
@@ -13,15 +13,10 @@ from pathlib import Path
 import msgspec
 
 from gpucache.base import argtypes
-from gpucache.cli import arguments, operating
-from gpucache.client.control_plane import ask_shards
-from gpucache.errors import ConfigError, Error, Unavailable, one_line
-from gpucache.membership.directory import names_directory, published
-from gpucache.membership.opening import open_directory
+from gpucache.cli import arguments, revoke
+from gpucache.errors import one_line
 from gpucache.security import credentials
-from gpucache.security.revocations import Revocation, Revocations
 from gpucache.security.state_directory import State
-from gpucache.transport.wire import messages
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,13 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_json_flag(add("list", "show what was issued, and what is revoked", _list))
     renew = add("renew", "put a new key and certificate in a file, and print its path", _renew)
     renew.add_argument("name", metavar="NAME", help="an identity, or a shard")
-    revoke = add("revoke", "add to the list of revocations, and send it to the servers", _revoke)
-    what = revoke.add_mutually_exclusive_group(required=True).add_argument
-    what("name", nargs="?", metavar="IDENTITY", help="every key issued to it here so far")
-    what("--certificate", type=argtypes.path, metavar="PATH", help="this one's key, of any CA")
-    what("--identity", metavar="IDENTITY", help="the name itself, whatever certificate it shows")
-    what("--resend", action="store_true", help="add nothing, and send the list again")
-    arguments.add_server_flags(revoke)
+    about_revoke = "add to the list of revocations, and send it to the servers"
+    revoke.configure(add("revoke", about_revoke, revoke.run))
     rotate = add("rotate", "begin to replace the CA, and print the files to hand out", _rotate)
     rotate.add_argument("--finish", action="store_true", help="stop trusting the earlier CA")
 
@@ -119,64 +109,6 @@ def _rotate(state: State, options: argparse.Namespace) -> None:
             _print_paths(
                 [], f"The files of {one_line(names)} are not here: issue them again before that."
             )
-
-
-def _revoke(state: State, options: argparse.Namespace) -> None:
-    if options.name is not None:
-        revocations = credentials.revoke_issued(state, options.name)
-    elif options.certificate:
-        revocations = credentials.revoke_certificate(state, options.certificate)
-    elif options.resend:
-        revocations = Revocations.read(state.revocations_file)
-    elif (identity := options.identity) and identity.isprintable() and identity == identity.strip():
-        revocations = credentials.revoke(state, Revocation(identity))
-    else:
-        raise ConfigError(f"{identity!a:.80} is empty, or has an invisible character; correct it")
-    print(state.revocations_file, flush=True)
-    _send(state, revocations, options)
-
-
-def _send(state: State, revocations: Revocations, options: argparse.Namespace) -> None:
-    """Sends the list to the servers that were named, or else to the state directory's own."""
-    named = options.address or os.environ.get("GPUCACHE_ADDRESS")
-    if not named and os.path.exists(state.address_file):
-        address = str(state.address())
-    elif not (address := named or "") and os.path.exists(state.path / "fleet.toml"):
-        address = str(state.path / "fleet.toml")
-    if not address:
-        _print_paths(
-            [], "No server was told. Run this again with --resend and the --address of each."
-        )
-        return
-    pem = options.credentials or os.environ.get("GPUCACHE_CREDENTIALS")
-    if not pem and os.path.exists(state.credentials_file()):
-        pem = str(state.credentials_file())
-    try:
-        confirmed_by = _ask(address, pem, messages.Revoke(revocations.to_json()))
-    except Error as trouble:
-        if named or names_directory(address):
-            raise Unavailable(
-                f"it is listed, but not confirmed ({trouble}); run this again with --resend"
-            ) from None
-        _print_paths([], "The local server follows that file, and reads it when it starts.")
-    else:
-        _print_paths([], f"In force on {confirmed_by}.")
-
-
-def _ask(address: str, pem: str | None, request: messages.Revoke) -> str:
-    """Returns the words for who has confirmed, or raises if any server has not."""
-    if not names_directory(address):
-        where = argparse.Namespace(address=address, credentials=pem)
-        with operating.connected(where) as server:
-            operating.ask(server, request)
-        return address
-    directory = open_directory(address)
-    with operating.quiet():
-        calls = [(member, request) for member in published(directory).shards]
-        answers = ask_shards(calls, directory, pem)
-    if failed := {name: each for name, each in answers.items() if isinstance(each, Error)}:
-        raise Unavailable(f"by {', '.join(failed)}: {next(iter(failed.values()))}")
-    return "every shard"
 
 
 def _print_paths(paths: Iterable[Path], advice: str) -> None:

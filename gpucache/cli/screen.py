@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -22,3 +23,9 @@ def table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[
 
 def text(words: str, style: str = "") -> Text:
     return Text(one_line(words), style)
+
+
+def show(console: Console, parts: Iterable[RenderableType]) -> None:
+    for part in parts:
+        # A line stays whole, so that a name or a command in it can be copied.
+        console.print(part, soft_wrap=isinstance(part, Text))

@@ -107,8 +107,8 @@ def renew(state: State, name: str) -> list[Path]:
     return [each.path for each in named]
 
 
-def revoke_issued(state: State, identity: str) -> Revocations:
-    """Revoke every key that was issued to the identity so far, and return all revocations."""
+def revocations_of_issued(state: State, identity: str) -> list[Revocation]:
+    """What `revoke` takes to revoke every key that was issued to the identity so far."""
     state.require_authority()
     with state.changing():
         keys = [each.key for each in _issued_keys(state) if each.identity == identity]
@@ -117,10 +117,10 @@ def revoke_issued(state: State, identity: str) -> Revocations:
         if any(each.kind == "shard" and each.name == identity for each in _files(state)):
             raise _not_a_client(identity)
         raise _unknown(state, identity, "; under an outside CA use --certificate or --identity")
-    return revoke(state, *(Revocation(identity, key) for key in dict.fromkeys(keys)))
+    return [Revocation(identity, key) for key in dict.fromkeys(keys)]
 
 
-def revoke_certificate(state: State, path: Path) -> Revocations:
+def revocation_of_certificate(path: Path) -> Revocation:
     certificate = _certificate(Credentials.at(path).certificate)
     for extension in certificate.extensions:
         if isinstance(extension.value, x509.BasicConstraints) and extension.value.ca:
@@ -131,7 +131,7 @@ def revoke_certificate(state: State, path: Path) -> Revocations:
     record = IssuedKey.of(certificate)
     if record.identity == SHARD_NAME or record.identity.startswith(MEMBER_PREFIX):
         raise _not_a_client(str(path))
-    return revoke(state, Revocation(record.identity, record.key))
+    return Revocation(record.identity, record.key)
 
 
 def revoke(state: State, *more: Revocation) -> Revocations:

@@ -59,6 +59,7 @@ class HotSecurity:
     def configure(self, acl: Iterable[AclEntry], rates: Mapping[str, TenantLimits]) -> None:
         """Replace the ACL and the limits. Buckets keep their levels, so a reload refills none."""
         self._acl = {entry.identity: entry for entry in acl}
+        self.entries = self._acl.values()
         self.tenants = frozenset(entry.tenant for entry in self._acl.values())
         self.tenant_count = len(self.tenants)
         self._rates, earlier, self._buckets = rates, self._buckets, {}

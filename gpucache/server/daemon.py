@@ -311,7 +311,9 @@ class Server:
         self._endpoints_address = Address(asked.host, listener.getsockname()[1])
         log.info("metrics at http://%s/metrics", self._endpoints_address)
         metrics = Metrics(self._status, self._dispatcher.latencies)
-        endpoints = HttpEndpoints(metrics.render, self._why_not_ready)
+        endpoints = HttpEndpoints(
+            metrics.render, self._why_not_ready, lambda: self._ownership.is_left_out
+        )
         acceptor = Acceptor(self._errors, self._timings.authenticate_s)
         # No HTTP client authenticates, so the acceptor bounds their time and their number.
         return functools.partial(acceptor.accept, listener, lambda sock, _: endpoints.serve(sock))
@@ -426,6 +428,7 @@ class Server:
             errors=dict(self._errors.counts),
             peers=peers,
             sizing=describe_sizing(store),
+            tenants_that_map=status.tenants_that_map(self._dispatcher.security.entries),
         )
 
     def _log_start(self) -> None:

@@ -87,6 +87,7 @@ class Membership:
             dropped_blocks=self._store.swept_blocks,
             directory=self._directory.location,
             directory_trouble=self._trouble,
+            is_left_out=self.ownership.is_left_out,
         )
 
     def _take_reading(self, outcome: Snapshot | Error) -> None:

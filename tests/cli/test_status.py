@@ -1,3 +1,7 @@
+import itertools
+import json
+import re
+
 import pytest
 
 from tests.cli.commands import command, complaint, contract, output, report
@@ -60,6 +64,63 @@ def test_a_contract_and_its_tenant_have_the_same_hit_rate(server, client, looks_
     assert [line.split().count("40.0%") for line in lines if "%" in line] == [1, 3, 1, 1]
 
 
+def serve_chats(client, contracts, users):
+    """An engine asks for each prompt and saves it, so it soon finds its own system prompt."""
+    for user, each in itertools.product(users, contracts):
+        cache, keys = client.cache(each), each.keys([*TOKENS, *[user] * 32])
+        cache.get(keys[: cache.lookup(keys)])
+        cache.put(keys, [bytes(each.block_bytes)] * len(keys))
+
+
+def engine(tp_size=2, extra=(), **changes):
+    """The contracts of an engine that has several ranks, and two cache groups."""
+    return [
+        contract(
+            tp_rank=rank,
+            tp_size=tp_size,
+            extra={"group": group, "layer_specs": repr((group, changes)), **dict(extra)},
+            **changes,
+        )
+        for rank, group in itertools.product(range(tp_size), range(2))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "difference"),
+    [
+        ({"block_tokens": 32}, "block_tokens (the engine's block size): asked 32, stored 16"),
+        ({"tp_size": 1}, "tp_size (the tensor-parallel size): asked 1, stored 2"),
+        ({"revision": "two"}, "revision: asked 'two', stored 'one'"),
+        ({"extra": {"hash_seed": "7"}}, "PYTHONHASHSEED): asked '7', stored unset"),
+    ],
+)
+def test_the_differing_field_is_still_named_once_each_engine_hits_its_own_blocks(
+    server, client, changes, difference
+):
+    serve_chats(client, engine(), range(3))
+    serve_chats(client, engine(**changes), range(2))
+    text = output(command("status", server=server))
+    assert "never hit" not in text
+    [told] = re.findall(r"cannot use the blocks of Contract \d+. They differ in:\n(.*)\n\n", text)
+    assert told.endswith(difference)
+
+
+def test_one_engines_ranks_and_groups_and_other_models_are_not_blamed(server, client):
+    serve_chats(client, engine(), range(1))
+    assert "differs in" not in output(command("status", server=server))
+    others = [*engine(layers=3), *engine(model="org/other", revision="two")]
+    serve_chats(client, engine() + others, range(2))
+    assert "differ" not in output(command("status", server=server))
+
+
+def test_a_check_fails_while_the_server_drains(server):
+    assert "blocks" in output(command("status", "--check", server=server))
+    command("cluster", "drain", server=server)
+    result = command("status", "--check", "--json", server=server)
+    assert "draining" in complaint(result) and json.loads(result.stdout)["draining"]
+    assert "one of them" in complaint(command("status", "--check", "--watch", server=server))
+
+
 def test_status_says_when_only_the_keys_differ(server, client):
     store(client, contract(), salt=b"another")
     assert ask(client, contract()) == 0
@@ -103,4 +164,5 @@ def test_status_needs_the_operate_permission(start_server):
 
 def test_another_servers_credentials_get_one_line(server, start_server):
     flags = ["--address", server.address, "--credentials", start_server().credentials]
-    assert "not trusted" in complaint(command("status", *flags))
+    line = complaint(command("status", *flags))
+    assert "not trusted" in line and "GPUCACHE_SERVER_NAME" not in line

@@ -125,7 +125,7 @@ def test_a_client_can_name_the_server_that_it_expects(launch, tmp_path, monkeypa
         round_trip(server.address, client)
     for name in ("", engine, f"{cache}/more", "other.example.test"):
         monkeypatch.setenv("GPUCACHE_SERVER_NAME", name)
-        with pytest.raises(gpucache.AuthenticationError, match="is not trusted"):
+        with pytest.raises(gpucache.AuthenticationError, match=r"not trusted.*set GPUCACHE_SERVER"):
             round_trip(server.address, client)
     monkeypatch.setenv("GPUCACHE_SERVER_NAME", ".example.test")  # OpenSSL's "any name below"
     with pytest.raises(gpucache.ConfigError, match="GPUCACHE_SERVER_NAME"):

@@ -28,6 +28,10 @@ def lines(cold: ColdStatus) -> Iterator[tuple[str, str]]:
         f"{cold.lost_blocks:,} gone before their turn",
     ):
         yield line, ""
+    yield from troubles(cold)
+
+
+def troubles(cold: ColdStatus) -> Iterator[tuple[str, str]]:
     if cold.trouble:
         yield f"  Now: {cold.trouble}", "red"
     for path in cold.damaged:

@@ -4,14 +4,13 @@ import argparse
 import datetime
 from collections.abc import Iterator
 
-import msgspec
 from rich.console import Console, RenderableType
-from rich.text import Text
 
 from gpucache.base.sizes import format_size
 from gpucache.cli import arguments, operating
-from gpucache.cli.screen import table, text
+from gpucache.cli.screen import show, table, text
 from gpucache.cli.status import cold, fleet, misses, tenants, watch
+from gpucache.errors import InvalidArgument, Unavailable
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.status import Status, from_report
 
@@ -23,9 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     arguments.add_json_flag(form)
     form.add_argument("--watch", action="store_true", help="show rates live, until Ctrl-C")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 unless every shard serves"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.watch and options.check:
+        raise InvalidArgument("--check looks once, and --watch never ends; give one of them")
     if options.watch:
         watch.run(options)
     if operating.directory_named(options) is not None:
@@ -34,16 +38,22 @@ def run(options: argparse.Namespace) -> None:
     with operating.connected(options) as shards:
         reply = shards.operate(messages.Status(), messages.Report)
     if options.json:
-        print(reply.json.decode())  # as it came, with any keys of a later release
-        return
-    report, console = from_report(reply), Console()
+        print(reply.json.decode(), flush=True)  # as it came, with any keys of a later release
+    else:
+        _print(from_report(reply))
+    if options.check and (why := fleet.why_not_serving(from_report(reply))):
+        raise Unavailable(f"the server does not serve: {why}")
+
+
+def _print(report: Status) -> None:
+    console = Console()
     for section in (
         _server,
         _memory,
         _sizing,
         _cold,
         _peers,
-        tenants.section,
+        _tenants,
         _contracts,
         _holders,
         _trouble,
@@ -51,9 +61,7 @@ def run(options: argparse.Namespace) -> None:
         parts = list(section(report))
         if parts and section is not _server:
             console.print()
-        for part in parts:
-            # A line stays whole, so that a name or a command in it can be copied.
-            console.print(part, soft_wrap=isinstance(part, Text))
+        show(console, parts)
 
 
 def _server(report: Status) -> Iterator[RenderableType]:
@@ -65,6 +73,10 @@ def _server(report: Status) -> Iterator[RenderableType]:
             f"{member.share:.1%} of the keys; {member.dropped_blocks:,} blocks dropped with "
             "their slots"
         )
+        if member.is_left_out:
+            yield text(
+                "The snapshot does not name it; add it with gpucache cluster apply", "yellow"
+            )
         if member.directory_trouble:
             yield text(f"Not following: {member.directory_trouble}", "yellow")
     if report.draining:
@@ -156,6 +168,10 @@ def _peers(report: Status) -> Iterator[RenderableType]:
             yield text(f"  These shards {what}: {', '.join(names)}", "yellow")
 
 
+def _tenants(report: Status) -> Iterator[RenderableType]:
+    return tenants.section(report.tenants)
+
+
 def _contracts(report: Status) -> Iterator[RenderableType]:
     keyspaces = report.contracts
     if not keyspaces:
@@ -173,13 +189,11 @@ def _contracts(report: Status) -> Iterator[RenderableType]:
         )
         for number, keyspace in enumerate(keyspaces, 1)
     )
-    yield table(["#", "tenant", "contract"], ["block", "stored", "asked", "found"], rows)
+    yield table(["#", "tenant", "contract"], ["block", "stored", "asked", "hit"], rows)
     if more := report.contract_count - len(keyspaces):
         yield text(f"... and {more:,} more contracts")
-    for number, keyspace in enumerate(keyspaces, 1):
-        if (nearest := keyspace.nearest_stored) is not msgspec.UNSET:
-            why = misses.why_it_never_hits(f"Contract {number}", keyspace.blocks, nearest)
-            yield from (text(line, "yellow") for line in why)
+    numbered = [(f"Contract {number}", each) for number, each in enumerate(keyspaces, 1)]
+    yield from (text(line, "yellow") for line in misses.explain(numbered))
 
 
 def _holders(report: Status) -> Iterator[RenderableType]:

@@ -1,14 +1,19 @@
-"""`gpucache status` for a fleet: a line for each shard."""
+"""`gpucache status` for a fleet: a line for each shard, and then the sums over them."""
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+from rich.console import Console, RenderableType
+
 from gpucache.base.sizes import format_size
 from gpucache.cli import operating
-from gpucache.cli.status import misses
+from gpucache.cli.screen import show, table, text
+from gpucache.cli.status import cold, misses, tenants
 from gpucache.client.control_plane import ask_shards
 from gpucache.errors import Error, Unavailable, one_line
 from gpucache.membership.directory import published
@@ -36,6 +41,11 @@ class FleetAnswer:
     shards: list[ShardAnswer]  # in the snapshot's order
 
     @property
+    def reports(self) -> dict[str, Status]:
+        """Those of the shards that answered, by name."""
+        return {each.name: each.status for each in self.shards if each.status}
+
+    @property
     def title(self) -> str:
         return f"Epoch {self.snapshot.epoch} of {self.directory}"
 
@@ -61,10 +71,33 @@ def ask_fleet(options: argparse.Namespace) -> FleetAnswer:
 
 def run(options: argparse.Namespace) -> None:
     fleet = ask_fleet(options)
-    for line in [_as_json(fleet)] if options.json else _in_words(fleet):
+    for line in [_as_json(fleet)] if options.json else _shard_lines(fleet):
         print(one_line(line), flush=True)
-    if all(shard.status is None for shard in fleet.shards):
+    if not fleet.reports:
         raise Unavailable(f"no shard answers: {fleet.shards[0].trouble}")
+    if not options.json:
+        console = Console()
+        for section in (_hits, _cold, _misses):
+            if parts := list(section(fleet.reports)):
+                show(console, ["", *parts])
+    if options.check:
+        _check(fleet)
+
+
+def why_not_serving(status: Status) -> str | None:
+    is_left_out = status.membership and status.membership.is_left_out
+    return status.not_ready or ("its fleet's snapshot does not name it" if is_left_out else None)
+
+
+def _check(fleet: FleetAnswer) -> None:
+    failing = {
+        each.name: why
+        for each in fleet.shards
+        if (why := each.trouble or (each.status and why_not_serving(each.status)))
+    }
+    if failing:
+        name, why = next(iter(failing.items()))
+        raise Unavailable(f"{len(failing)} of {len(fleet.shards)} shards fail; {name}: {why}")
 
 
 def _read(name: str, snapshot: Snapshot, answer: messages.Report | Error) -> ShardAnswer:
@@ -92,24 +125,57 @@ def _as_json(fleet: FleetAnswer) -> str:
             "status": shard.report and json.loads(shard.report.json),
             "trouble": shard.trouble,
         }
-    return json.dumps(described)
+    summed = tenants.summed(fleet.reports.values())
+    described["hit_rate"] = tenants.hit_rate(summed.values())
+    return json.dumps(described | {"tenants": msgspec.to_builtins(summed)})
 
 
-def _in_words(fleet: FleetAnswer) -> Iterator[str]:
-    rows = [["shard", "address", "keys", "blocks", "live", "room", "quarantined", "state"]]
+def _shard_lines(fleet: FleetAnswer) -> Iterator[str]:
+    rows = [["shard", "address", "keys", "blocks", "live", "room", "quarantined", "hit", "state"]]
     members = zip(fleet.snapshot.shards, shares(fleet.snapshot), fleet.shards, strict=True)
     for member, share, shard in members:
-        figures = _figures(shard.status) if shard.status else ["", "", "", "", "no answer"]
+        figures = _figures(shard.status) if shard.status else [""] * 5 + ["no answer"]
         rows.append([member.name, member.address, f"{share:.1%}", *figures])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield fleet.title
     for row in rows:
-        cells = zip(row, "<<>>>>><", widths, strict=True)
+        cells = zip(row, "<<>>>>>><", widths, strict=True)
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
     for shard in fleet.shards:
         if shard.trouble:
             yield f"{shard.name}: {shard.trouble}"
-    yield from misses.never_hit(shard.status for shard in fleet.shards if shard.status)
+
+
+def _hits(reports: Mapping[str, Status]) -> Iterator[RenderableType]:
+    summed = tenants.summed(reports.values())
+    if (rate := tenants.hit_rate(summed.values())) is not None:
+        by_tier = sum((Counter(each.hit_blocks) for each in summed.values()), Counter[str]())
+        asked = sum(each.asked_blocks for each in summed.values())
+        tiers = "".join(f", {count / asked:.1%} from {tier}" for tier, count in by_tier.items())
+        yield text(f"The fleet hit {rate:.1%} of {asked:,} blocks asked for{tiers}")
+    yield from tenants.section(summed)
+
+
+def _cold(reports: Mapping[str, Status]) -> Iterator[RenderableType]:
+    """The shards share one store, and two of them know each block, so nothing is added up."""
+    tiers = {name: each.cold for name, each in reports.items() if each.cold}
+    if not tiers:
+        return
+    yield text(f"Cold tier {', '.join(dict.fromkeys(each.location for each in tiers.values()))}")
+    rows = (
+        (
+            *(name, each.state, f"{each.blocks:,}", f"{each.hit_blocks:,}"),
+            *map(format_size, (each.refilled_bytes, each.written_bytes, each.queued_bytes)),
+        )
+        for name, each in tiers.items()
+    )
+    yield table(["shard", "state"], ["blocks", "hits", "refilled", "written", "queued"], rows)
+    for name, each in tiers.items():
+        yield from (text(f"{name}: {line.strip()}", style) for line, style in cold.troubles(each))
+
+
+def _misses(reports: Mapping[str, Status]) -> Iterator[RenderableType]:
+    return (text(line, "yellow") for line in misses.explain_shards(reports.values()))
 
 
 def memory_of(status: Status) -> dict[str, int]:
@@ -128,4 +194,6 @@ def _figures(status: Status) -> list[str]:
         flags |= {"fenced": member.fenced, "dropping": member.dropping}
         flags["no member"] = status.peers is None
     state = ", ".join(name for name, is_set in flags.items() if is_set) or "serving"
-    return [f"{status.blocks:,}", *map(format_size, memory_of(status).values()), state]
+    rate, sizes = tenants.hit_rate(status.tenants.values()), memory_of(status).values()
+    hit = "" if rate is None else f"{rate:.1%}"
+    return [f"{status.blocks:,}", *map(format_size, sizes), hit, state]

@@ -1,7 +1,10 @@
 """The tenants' section of `gpucache status`."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+import msgspec
 from rich.console import RenderableType
 
 from gpucache.base.sizes import format_size
@@ -9,8 +12,24 @@ from gpucache.cli.screen import table, text
 from gpucache.transport.wire.status import Status, TenantStatus
 
 
-def section(report: Status) -> Iterator[RenderableType]:
-    tenants = {name: each for name, each in report.tenants.items() if _is_of_note(each)}
+def summed(reports: Iterable[Status]) -> dict[str, TenantStatus]:
+    """Each tenant's figures over a fleet's shards."""
+    parts: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+    for report in reports:
+        for name, tenant in report.tenants.items():
+            parts[name].append(msgspec.structs.astuple(tenant))
+    return {name: TenantStatus(*map(_total, *parts[name])) for name in sorted(parts)}
+
+
+def hit_rate(tenants: Iterable[TenantStatus]) -> float | None:
+    """None if they have asked for nothing."""
+    counts = [(sum(each.hit_blocks.values()), each.asked_blocks) for each in tenants]
+    asked = sum(asked for _, asked in counts)
+    return sum(hits for hits, _ in counts) / asked if asked else None
+
+
+def section(all_tenants: Mapping[str, TenantStatus]) -> Iterator[RenderableType]:
+    tenants = {name: each for name, each in all_tenants.items() if _is_of_note(each)}
     if tenants:
         rows = ([name, *_figures(each)] for name, each in tenants.items())
         yield table(["tenant"], ["held", "guaranteed", "quota", "asked", "hit", "evicted"], rows)
@@ -22,6 +41,18 @@ def section(report: Status) -> Iterator[RenderableType]:
             yield text(f"{name} is over its quarantined_memory, so it is served by lane", "yellow")
 
 
+def _total(*figures: Any) -> Any:
+    """A tenant that has no quota on one shard has none in the fleet."""
+    if None in figures:
+        return None
+    if isinstance(figures[0], dict):
+        total = Counter[str]()
+        for counts in figures:
+            total.update(counts)
+        return dict(total)
+    return any(figures) if isinstance(figures[0], bool) else sum(figures)
+
+
 def _is_of_note(tenant: TenantStatus) -> bool:
     is_active = tenant.stored_blocks or tenant.asked_blocks or tenant.leased_bytes
     return bool(is_active or tenant.guaranteed_bytes or tenant.quota_bytes)
@@ -29,11 +60,11 @@ def _is_of_note(tenant: TenantStatus) -> bool:
 
 def _figures(tenant: TenantStatus) -> list[str]:
     limits = (tenant.guaranteed_bytes, tenant.quota_bytes)
-    asked = tenant.asked_blocks
+    rate = hit_rate([tenant])
     return [
         format_size(tenant.held_bytes),
         *(format_size(each) if each else "" for each in limits),
-        f"{asked:,}",
-        f"{sum(tenant.hit_blocks.values()) / asked:.1%}" if asked else "",
+        f"{tenant.asked_blocks:,}",
+        "" if rate is None else f"{rate:.1%}",
         f"{tenant.evicted_blocks:,}",
     ]

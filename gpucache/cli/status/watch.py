@@ -91,7 +91,7 @@ def _remarks(poll: Poll, counts: Counter[str], elapsed_s: float) -> Iterator[str
         cold = shard.status.cold if shard.status else None
         if trouble := shard.trouble or (cold and cold.trouble):
             yield f"{shard.name}: {trouble}"
-    yield from misses.never_hit(reports)
+    yield from misses.explain_shards(reports)
     if reports and elapsed_s and not counts["hit"]:
         yield from misses.why_no_hits(counts)
 

@@ -12,6 +12,7 @@ import trio
 
 MAX_REQUEST_BYTES = 16 << 10
 _METRICS_FRESH_S = 0.25  # so that no flood of scrapes can take the loop from clients
+_LEFT_OUT = b"ready to join; its fleet's snapshot does not name it, so it owns no key\n"
 _PLAIN = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -22,10 +23,14 @@ class HttpEndpoints:
     """
 
     def __init__(
-        self, metrics: Callable[[], bytes], why_not_ready: Callable[[], str | None]
+        self,
+        metrics: Callable[[], bytes],
+        why_not_ready: Callable[[], str | None],
+        is_left_out: Callable[[], bool] = lambda: False,
     ) -> None:
         self._metrics = metrics
         self._why_not_ready = why_not_ready
+        self._is_left_out = is_left_out
         self._scraped = (b"", -_METRICS_FRESH_S)
 
     async def serve(self, sock: socket.socket) -> None:
@@ -60,5 +65,6 @@ class HttpEndpoints:
             case b"/readyz":
                 if why := self._why_not_ready():
                     return HTTPStatus.SERVICE_UNAVAILABLE, f"{why}\n".encode()
-                return HTTPStatus.OK, b"ready\n"
+                # A shard that is left out stays ready, since whatever admits it may wait for that.
+                return HTTPStatus.OK, _LEFT_OUT if self._is_left_out() else b"ready\n"
         return HTTPStatus.NOT_FOUND, b"the routes are /metrics, /healthz and /readyz\n"

@@ -3,6 +3,7 @@
 A label's values come from the config or from a fixed list, never from a client.
 """
 
+import datetime
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -102,6 +103,9 @@ def _server(report: Status) -> Iterator[Metric]:
     yield _gauge("packing_ratio", about_ratio, "", [[report.packing_ratio]])
     about_damage = "Blocks that failed their checksums, and were dropped"
     yield _counter("damaged_blocks", about_damage, "", [[report.damaged_blocks]])
+    if expires := report.security.certificate_expires:
+        at = [[datetime.datetime.fromisoformat(expires).timestamp()]]
+        yield _gauge("certificate_expiry_timestamp_seconds", "When its certificate ends", "", at)
 
 
 def _memory(report: Status) -> Iterator[Metric]:

@@ -5,12 +5,14 @@ Each list is cut to a fixed length, so that the report fits in a frame.
 
 import dataclasses
 import heapq
-import json
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
 from gpucache.contract import describe
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
+from gpucache.security.acl import AclEntry, Permission
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import HOST, Holder, Keyspace
 from gpucache.transport.wire.status import (
@@ -19,12 +21,12 @@ from gpucache.transport.wire.status import (
     Difference,
     HolderStatus,
     TierStatus,
+    differences,
 )
 
 _MAX_CONTRACTS = 64
 _MAX_HOLDERS = 128
-_MAX_DIFFERENCES = 16
-_MAX_TEXT_BYTES = 160
+_MAX_MAPPING_IDENTITIES = 256
 
 
 def describe_tiers(store: MemoryStore, budget: MemoryBudget) -> dict[str, TierStatus]:
@@ -74,6 +76,12 @@ def describe_holders(store: MemoryStore, now: float) -> list[HolderStatus]:
     )
 
 
+def tenants_that_map(acl: Iterable[AclEntry]) -> dict[str, str] | None:
+    """The tenant of each identity that may map memory, or None if those are too many to list."""
+    tenants = {each.identity: each.tenant for each in acl if Permission.MAP in each.permissions}
+    return tenants if len(tenants) <= _MAX_MAPPING_IDENTITIES else None
+
+
 def packing_ratio(keyspaces: list[Keyspace]) -> float:
     """The size that their blocks in memory would have raw, over the size that they have."""
     raw_bytes = sum(each.blocks * each.stored_bytes(False) for each in keyspaces)
@@ -103,33 +111,12 @@ def _nearest_stored(keyspace: Keyspace, keyspaces: list[Keyspace]) -> list[Diffe
     stored = (other for other in keyspaces if other.blocks and other is not keyspace)
     largest = heapq.nlargest(_MAX_CONTRACTS, stored, key=lambda other: other.blocks)
     asked = _identity(keyspace)
-    return min((_differences(asked, _identity(other)) for other in largest), key=len, default=None)
+    return min((differences(asked, _identity(other)) for other in largest), key=len, default=None)
 
 
-def _identity(keyspace: Keyspace) -> dict[str, str]:
-    """The fields that separate keyspaces. They are compared as text, since in Python True == 1."""
-    fields = {"tenant": keyspace.tenant, **describe(keyspace.contract)}
-    extra = {f"extra.{name}": value for name, value in fields.pop("extra").items()}
-    return {name: repr(value) for name, value in (fields | extra).items()}
-
-
-def _differences(asked: dict[str, str], stored: dict[str, str]) -> list[Difference]:
-    names = [name for name in asked | stored if asked.get(name) != stored.get(name)]
-    return [
-        Difference(
-            field=_shortened(name),
-            asked=_shortened(asked.get(name, "unset")),
-            stored=_shortened(stored.get(name, "unset")),
-        )
-        for name in names[:_MAX_DIFFERENCES]
-    ]
-
-
-def _shortened(text: str) -> str:
-    if len(json.dumps(text)) <= _MAX_TEXT_BYTES:
-        return text
-    kept = _MAX_TEXT_BYTES // (4 if text.isascii() else 24)  # JSON spends up to 12 on a character
-    return f"{text[:kept]}...{text[-kept:]}"
+def _identity(keyspace: Keyspace) -> dict[str, Any]:
+    """The fields that separate keyspaces."""
+    return {"tenant": keyspace.tenant, **describe(keyspace.contract)}
 
 
 def _describe_holder(holder: Holder, overdue_bytes: int) -> HolderStatus:

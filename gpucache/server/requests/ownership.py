@@ -63,6 +63,12 @@ class Ownership:
         """The part of all keys that it owns."""
         return float(self._owned.mean())
 
+    @property
+    def is_left_out(self) -> bool:
+        """Whether it knows a snapshot, and that does not name it."""
+        snapshot = self.snapshot
+        return snapshot is not None and all(each.name != self.name for each in snapshot.shards)
+
     def watch(self, watcher: Callable[[SlotChange], None]) -> None:
         """Have `watcher` called after each new snapshot."""
         self._watchers.append(watcher)

@@ -14,6 +14,8 @@ from gpucache.errors import AuthenticationError, ConfigError
 OWN_CA_ORGANIZATION = "gpucache"
 SHARD_NAME = "shard.gpucache.invalid"
 MAX_PEM_BYTES = 4 << 20
+_OTHER_NAME_CODES = (62, 64)  # OpenSSL's, for a certificate that lacks the host's name or its IP
+_NAME_HINT = "if it is the right server, set GPUCACHE_SERVER_NAME to a name in its certificate"
 _SERVER_NAME = re.compile(
     r"[a-z][a-z0-9+.-]*://[!-~]{1,2048}|[\w:-]{1,63}(\.[\w-]{1,63}){0,30}", re.A
 )
@@ -180,8 +182,7 @@ class TlsSession:
     def _decrypt(self, pieces: list[bytes]) -> None:
         with contextlib.suppress(ssl.SSLWantReadError):
             if not self.established:
-                self._tls.do_handshake()
-                self._check_server_uri()
+                self._shake_hands()
                 self.established = True
             while self._incoming.pending and not self.closed_by_peer:
                 pieces.append(self._tls.read(_RECORD_BYTES))
@@ -202,8 +203,14 @@ class TlsSession:
         certificate: Any = self._tls.getpeercert()
         return [value for kind, value in certificate.get("subjectAltName", ()) if kind == "URI"]
 
-    def _check_server_uri(self) -> None:
+    def _shake_hands(self) -> None:
+        try:
+            self._tls.do_handshake()
+        except ssl.SSLCertVerificationError as refusal:
+            if refusal.verify_code in _OTHER_NAME_CODES:
+                refusal.verify_message = f"{refusal.verify_message.rstrip('.')}; {_NAME_HINT}"
+            raise
         if self._server_uri and self._server_uri not in self._peer_uris():
             error = ssl.SSLCertVerificationError()
-            error.verify_message = f"it does not carry the URI {self._server_uri}"
+            error.verify_message = f"it does not carry the URI {self._server_uri}; {_NAME_HINT}"
             raise error

@@ -13,6 +13,9 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gpucache.transport.wire.messages import Report
 
+_MAX_DIFFERENCES = 16
+_MAX_TEXT_BYTES = 160
+
 
 class GpuStatus(Struct, frozen=True):
     """The last two figures are None while the server is suspended, or if the driver gave none."""
@@ -42,6 +45,7 @@ class MembershipStatus(Struct, frozen=True):
     dropped_blocks: int
     directory: str
     directory_trouble: str | None
+    is_left_out: bool = False  # It knows a snapshot, which does not name it.
 
 
 class TierStatus(Struct, frozen=True):
@@ -262,6 +266,30 @@ class Status(Struct, frozen=True):
     packed_blocks: int = 0
     packing_ratio: float = 1.0
     sizing: SizingStatus | None = None
+    tenants_that_map: dict[str, str] | None = None  # by identity; None if they are too many
+
+
+def differences(asked: Mapping[str, Any], stored: Mapping[str, Any]) -> list[Difference]:
+    """The first few of two contracts' fields that are unequal, with long texts shortened."""
+    one, other = _as_texts(asked), _as_texts(stored)
+    names = [name for name in one | other if one.get(name) != other.get(name)]
+    return [
+        Difference(*map(_shortened, (name, one.get(name, "unset"), other.get(name, "unset"))))
+        for name in names[:_MAX_DIFFERENCES]
+    ]
+
+
+def _as_texts(fields: Mapping[str, Any]) -> dict[str, str]:
+    """Fields are compared as text, since in Python True == 1."""
+    extra = {f"extra.{name}": value for name, value in fields["extra"].items()}
+    return {name: repr(value) for name, value in {**fields, **extra}.items() if name != "extra"}
+
+
+def _shortened(text: str) -> str:
+    if len(json.dumps(text)) <= _MAX_TEXT_BYTES:
+        return text
+    kept = _MAX_TEXT_BYTES // (4 if text.isascii() else 24)  # JSON spends up to 12 on a character
+    return f"{text[:kept]}...{text[-kept:]}"
 
 
 # Both directions use the json module: a path may hold a lone surrogate, which msgspec refuses.

@@ -12,7 +12,7 @@ from gpucache.security.state_directory import State
 from gpucache.server.timings import Timings
 from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import Op
-from tests.cli.commands import command, complaint, output, report
+from tests.cli.commands import command, output, report
 from tests.support.access import audited
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.certificates import LOOPBACK, certify, directory_of, round_trip
@@ -40,9 +40,17 @@ def is_denied(address, credentials):
     return False
 
 
+def revoke_issued(state, identity):
+    return credentials.revoke(state, *credentials.revocations_of_issued(state, identity))
+
+
+def revoke_certificate(state, path):
+    return credentials.revoke(state, credentials.revocation_of_certificate(path))
+
+
 def revoke(server, identity):
     """Through the file alone."""
-    count = len(credentials.revoke_issued(State(server.state_dir), identity).revoked)
+    count = len(revoke_issued(State(server.state_dir), identity).revoked)
     eventually(lambda: status(server)["security"]["revocations"] == count)
 
 
@@ -144,7 +152,9 @@ def test_a_fleet_s_shards_are_all_told_and_one_that_is_down_is_named(tmp_path):
         wire = fleet.enter_context(Wire(a, stolen))
         fleet.kill("b")
         words = ("credentials", "revoke", "--state-dir", tmp_path / "fleet")
-        assert "by b:" in complaint(command(*words, "default"))
+        result = command(*words, "default")
+        cost, failure = result.stderr.splitlines()
+        assert result.returncode == 1 and "cost on b is not known" in cost and "by b:" in failure
         assert until_closed(wire.socket) == b""
         b = fleet.start("b")
         fleet.apply("ab")
@@ -212,7 +222,7 @@ def test_list_shows_each_key_s_standing(tmp_path):
     state.issue("lost")
     state.issue_shard("a")
     credentials.renew(state, "brief")
-    credentials.revoke_issued(state, "lost")
+    revoke_issued(state, "lost")
     credentials.revoke(state, Revocation("spiffe://x/\x1b[2J"))
     listed = report(command("credentials", "list", "--json", "--state-dir", tmp_path))
     rows = listed["credentials"]
@@ -236,12 +246,12 @@ def test_a_mistaken_revocation_is_explained_and_lists_nothing(tmp_path):
         state.make_authority()
     state.issue_shard("a")
     for act, what, why in (
-        (credentials.revoke_issued, "defualt", "no credentials for 'defualt'"),
-        (credentials.revoke_issued, "../private/ca", "no credentials for"),
-        (credentials.revoke_issued, "a", "is a shard"),
-        (credentials.revoke_certificate, state.shard_credentials_file("a"), "is a shard"),
-        (credentials.revoke_certificate, state.ca_file, "is a CA's"),
-        (credentials.revoke_certificate, tmp_path / "format", "holds no PEM certificate"),
+        (revoke_issued, "defualt", "no credentials for 'defualt'"),
+        (revoke_issued, "../private/ca", "no credentials for"),
+        (revoke_issued, "a", "is a shard"),
+        (revoke_certificate, state.shard_credentials_file("a"), "is a shard"),
+        (revoke_certificate, state.ca_file, "is a CA's"),
+        (revoke_certificate, tmp_path / "format", "holds no PEM certificate"),
         (credentials.revoke, Revocation("x" * 3000), "length <= 2048"),
     ):
         with pytest.raises(gpucache.ConfigError, match=why):

@@ -1,3 +1,4 @@
+import datetime
 import json
 import re
 import shutil
@@ -92,6 +93,8 @@ def test_metrics_count_what_a_client_did(watched):
     assert figure("request_seconds_sum", request="Lookup") > 0
     assert figure("errors_total", kind="connection_tls") == 1
     assert figure("cold_errors_total", stage="payload", cause="timeout") == 2
+    expires = datetime.datetime.fromisoformat(status(watched)["security"]["certificate_expires"])
+    assert figure("certificate_expiry_timestamp_seconds") == expires.timestamp()
     assert "forged" not in watched.scraped
 
 
