@@ -3,7 +3,8 @@
 `sharded_client.py` is the entry. `owners.py` defines the interface to a client's shards, and
 implements it for one server. `fleet.py` implements it for a fleet, with one epoch's table from
 `routes.py` and a bounded pool from `connections.py`. `shard_connection.py` dials and redials a
-shard in the background, and `breaker.py` decides whether a caller waits for that.
+shard in the background, `breaker.py` decides whether a caller waits for that, and `outage_log.py`
+says when a shard goes and comes back.
 
 `lookup.py` is a lookup, and `transfers/` a get or a put. Either has sources to ask in order:
 

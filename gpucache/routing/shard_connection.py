@@ -16,6 +16,7 @@ from gpucache.base.threads import SYSTEM, Scheduler, ThreadPool
 from gpucache.errors import Cause, Error, Fault, PermissionDenied, Unavailable, without_traceback
 from gpucache.routing.breaker import Breaker
 from gpucache.routing.ledger import Ledger
+from gpucache.routing.outage_log import OutageLog
 from gpucache.transport.addresses import Address
 from gpucache.transport.control.requests import Requests
 from gpucache.transport.data_path import DataPath, Unmappable
@@ -67,6 +68,8 @@ class ShardConnection:
         self.welcome: messages.Welcome | None = None  # of the latest session
         self.is_member = False
         self._locate = locate
+        self._address: Address | None = None  # that was dialled last
+        self._outages = OutageLog()
         self._now = context.scheduler.now
         self._closed = False
         self._reset(breaker or Breaker())
@@ -224,7 +227,17 @@ class ShardConnection:
     def _was_slow(self, began: float) -> bool:
         return self._now() - began > _SLOW_SHARE * self.context.timeout_s
 
+    def _name(self) -> str:
+        name = f"the shard {self.welcome.shard}" if self.welcome and self.welcome.shard else None
+        return (name or "the server") + (f" at {self._address}" if self._address else "")
+
+    def _note_outage(self, why: Exception) -> None:
+        if not self._closed:
+            self._outages.down(self._name(), why, self._now())
+
     def _dial_until_connected(self) -> None:
+        if hang := self.breaker.tripped_by:
+            self._note_outage(hang)
         while self._await_next_attempt():
             began = self._now()
             try:
@@ -234,6 +247,7 @@ class ShardConnection:
                 if not isinstance(why, Error | Fault):  # FDs or threads may have run out.
                     why = Fault(Cause.UNREACHABLE, f"cannot connect: {error!r}")
                 slow = why if isinstance(why, Fault) and self._was_slow(began) else None
+                self._note_outage(why)
                 with self._lock:
                     self.breaker.failed(self._now(), slow)
                     self._finish_attempt(why)
@@ -250,6 +264,7 @@ class ShardConnection:
                 if self._unreleased:
                     self.release(session)
                 self._finish_attempt(session)
+            self._outages.up(self._name(), self._now())
             if closed:
                 self._end(session)
 
@@ -288,7 +303,8 @@ class ShardConnection:
                     attachment.close()
                 attachment = None
         deadline = context.deadline()
-        control = context.network.control(self._locate(), _weakly(self.dial))
+        self._address = self._locate()
+        control = context.network.control(self._address, _weakly(self.dial))
         try:
             welcome = deadline.wait(control.ask(context.hello(self._client_id), messages.Welcome))
             if context.ledger:

@@ -1,6 +1,7 @@
 """A server that restarts, hangs, drips or is not there."""
 
 import os
+import re
 import signal
 import socket
 import threading
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpucache
+from gpucache.routing import outage_log
 from gpucache.transport import network
 from gpucache.transport.control.connection import Control
 from gpucache.transport.shared import packets
@@ -17,6 +19,7 @@ from gpucache.transport.shared.attachment import Attachment
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.footprint import client_threads, mapped_segments
 from tests.support.forked import ForkedServer
+from tests.support.members import Members
 from tests.support.module_server import module_server
 from tests.support.proxy import Proxy, swallow
 from tests.support.servers import eventually, freeze, status
@@ -52,7 +55,8 @@ def assert_every_call_misses_with_a_timeout(client, caplog):
     for _ in range(5):
         assert every_call(client) == [0] * 7
     assert client.stats.faults == {"timeout": 36}
-    assert len(caplog.records) == 1
+    assert sum("counted as" in line for line in caplog.messages) == 1
+    eventually(lambda: sum("is down" in line for line in caplog.messages) == 1)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +141,37 @@ def test_a_server_that_is_not_up_yet_gives_misses_until_it_is(start_server, tmp_
         assert every_call(client) == [0] * 7
     with client:
         assert client.stats.faults == {"unreachable": 8}
-        (record,) = caplog.records
-        assert address in record.message
+        assert [address in line for line in caplog.messages] == [True, True]
         start_server("64MiB", state_dir=tmp_path, listen=address)
         assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 4
+
+
+def test_each_outage_of_a_shard_and_its_end_are_logged_with_its_name(tmp_path, caplog):
+    def events():
+        return re.findall(rf"the shard a at {address} is (down|back)", caplog.text)
+
+    caplog.set_level("INFO", "gpucache")
+    with Members(tmp_path) as fleet:
+        address = fleet.start("a").address
+        fleet.apply("a")
+        with fleet.connect() as client:
+            assert client.cache(CONTRACT).put(KEYS, BLOCKS) == 4
+            for outages in range(2):
+                fleet.kill("a")
+                eventually(lambda n=outages: events() == ["down", "back"] * n + ["down"])
+                fleet.restart("a")
+                eventually(lambda n=outages: events() == ["down", "back"] * (n + 1))
+
+
+def test_a_shard_that_comes_and_goes_does_not_flood_the_log(caplog):
+    log, why = outage_log.OutageLog(), Exception("refused")
+    for now in range(50):
+        log.down("a", why, now)
+        log.up("a", now)
+    assert caplog.text.count("a is down") == outage_log.MAX_OUTAGES
+    for now in range(50, 100):
+        log.down("a", why, now)
+    assert caplog.text.count("a is down") == outage_log.MAX_OUTAGES + 1
 
 
 def test_a_lookup_that_times_out_is_counted_once(server):

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -26,6 +27,8 @@ from gpucache import (
 from gpucache.engines.sglang.contract import contract_for, with_weights
 from gpucache.engines.sglang.identity import Use, find_identity
 from gpucache.engines.sglang.pool import EarlierHashes, StoredPool
+from gpucache.engines.sglang.rates import Rates
+from gpucache.engines.start_line import log_start
 
 _log = logging.getLogger("gpucache")
 _T = TypeVar("_T")
@@ -61,6 +64,7 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         self._pools: dict[str, tuple[str, StoredPool]] = {}  # each with the name of its weights
         self._stopped = False
         self._error_counts: Counter[str] = Counter()
+        self._rates = Rates()
         self._lock = threading.Lock()
         self._client = connect(
             **{name: options[name] for name in _CONNECT_OPTIONS if name in options}
@@ -68,6 +72,7 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
+        log_start(self._client, [self._registered[_KV][0]])
         if mem_pool_host.page_size < _MIN_PAGE_TOKENS:
             _log.warning(
                 "SGLang's pages hold %d token(s), and each is a block of its own in gpucache, "
@@ -119,6 +124,9 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
         return self._move_each("save", transfers, extra_info)
 
+    def get_stats(self) -> Any:
+        return self._rates.take()
+
     def clear(self) -> None:
         """Stops using the stored blocks. They are not deleted, because other engines share them."""
         self._stopped = True
@@ -161,8 +169,11 @@ class GpucacheStorage(HiCacheStorage):  # type: ignore[misc]
         is_window: bool = False,
     ) -> list[bool]:
         before, indices = _before(extra_info), () if host_indices is None else host_indices
-        move = _MOVES[use, is_window]
+        move, began_at = _MOVES[use, is_window], time.perf_counter()
         count = self._or_miss(use, name, lambda pool: move(pool, keys, before, indices), 0)
+        if count:
+            size_bytes = count * self._registered[name][0].block_bytes
+            self._rates.add(use, count, size_bytes, time.perf_counter() - began_at)
         if is_window and count:
             # A window or a state needs none of the earlier ones, but all the KV up to its end.
             self._or_miss("lookup", _KV, lambda pool: pool.refresh([*(before or ()), *keys]), None)

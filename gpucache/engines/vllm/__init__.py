@@ -7,7 +7,7 @@ own (options.py).
 
 `startup` refuses the engines that cannot be served, and `identity` says which engines may share
 blocks. pages.py views vLLM's tensors as pages. wait_budget.py bounds the engine's waits, and
-stats.py carries counts to its log. plugin.py gives the connector its short name.
+stats.py carries figures to its log and metrics. plugin.py gives the connector its short name.
 """
 
 from typing import TYPE_CHECKING

@@ -4,6 +4,7 @@ Loads and saves start before a step. No hook does anything inside a forward pass
 keeps its full CUDA graphs.
 """
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from gpucache.engines.vllm.scheduling.scheduler import ConnectorScheduler
 from gpucache.engines.vllm.startup.caches import check_caches
 from gpucache.engines.vllm.startup.cautions import warn_of_side_effects
 from gpucache.engines.vllm.startup.support import check_engine
-from gpucache.engines.vllm.stats import ConnectorStats
+from gpucache.engines.vllm.stats import ConnectorMetrics, ConnectorStats
 
 # vLLM's front end makes no connector, but it imports this module to check its config.
 mark_chosen_ids()
@@ -36,6 +37,7 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        _log_through_vllm()
         check_options(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config)
         check_caches(vllm_config, kv_cache_config)
@@ -58,10 +60,15 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return ConnectorStats(data or {})
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
-        counts = (
-            self._scheduler.loads.take_counts() if self.role is KVConnectorRole.SCHEDULER else None
-        )
-        return ConnectorStats(counts) if counts else None
+        """The workers' counts come with their reports, so only the scheduler has any."""
+        figures = self._scheduler.take_figures() if self.role is KVConnectorRole.SCHEDULER else None
+        return ConnectorStats(figures) if figures else None
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> ConnectorMetrics:
+        return ConnectorMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
@@ -159,3 +166,11 @@ class GpucacheConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Any:
         return self._worker.report()
+
+
+def _log_through_vllm() -> None:
+    """vLLM sets up only its own logger, so ours takes that one's level, format and stream."""
+    ours = logging.getLogger("gpucache")
+    if not ours.handlers:
+        ours.parent = logging.getLogger("vllm")
+        ours.setLevel(ours.level)  # This makes it forget which levels were off.

@@ -1,5 +1,6 @@
 """The records between the connector's scheduler and workers. vLLM pickles and delivers them."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
@@ -77,6 +78,7 @@ class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
     outdated_weights: frozenset[bytes | None]  # the names that an update has made wrong
     load_times: list[tuple[Source, int, float]]  # each with its bytes and its seconds
     step_times: list[tuple[int, float]]  # each with its tokens and its seconds
+    counts: Counter[str]  # as stats.py names them
 
     def aggregate(self, other: Self) -> "WorkerReport":
         return WorkerReport(
@@ -84,4 +86,5 @@ class WorkerReport(KVConnectorWorkerMetadata):  # type: ignore[misc]
             self.outdated_weights | other.outdated_weights,
             self.load_times + other.load_times,
             self.step_times + other.step_times,
+            self.counts + other.counts,
         )

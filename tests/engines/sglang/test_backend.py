@@ -11,6 +11,7 @@ from pools import hashes, indices, read, scrambled
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo as Info
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.observability.metrics_collector import StorageMetrics
 
 import gpucache
 from tests.support.servers import eventually
@@ -186,6 +187,18 @@ def test_a_pool_that_cannot_be_stored_is_refused_by_name(attach):
 def test_small_pages_work_with_a_warning(attach, caplog, page):
     save(attach(pool := pools.mha(page=page)), pool)
     assert ("--page-size 64" in caplog.text) == (page < 16)
+
+
+def test_sglang_gets_each_batchs_pages_and_rate_once_and_a_line_at_the_start(attach, caplog):
+    caplog.set_level("INFO")
+    save(backend := attach(pool := pools.mha()), pool)
+    assert backend.batch_get_v1(hashes(5), indices(pool, range(5))) == [True] * 4 + [False]
+    save_extra(backend, PoolName.KV, pool, [0, 1])
+    stats = backend.get_stats()
+    assert (stats.backup_pgs, stats.prefetch_pgs) == ([4, 2], [4])
+    assert [rate > 0 for rate in stats.backup_bandwidth + stats.prefetch_bandwidth] == [True] * 3
+    assert backend.get_stats() == StorageMetrics()
+    assert caplog.text.count("caches 'org/model' in the namespace 'default'") == 1
 
 
 def test_a_denied_namespace_stops_the_start_and_a_denied_write_is_a_miss(

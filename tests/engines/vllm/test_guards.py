@@ -53,7 +53,7 @@ def adding_layers_to(config):
 
 
 def warnings_in(caplog):
-    return [r.getMessage() for r in caplog.records if r.name == "gpucache"]
+    return [r.message for r in caplog.records if (r.name, r.levelname) == ("gpucache", "WARNING")]
 
 
 def test_hrm_text_is_refused_by_its_architecture_and_by_its_layers(tmp_path):

@@ -114,13 +114,13 @@ def test_a_decode_waits_no_longer_than_the_timeout_and_takes_what_is_there(start
     for _ in range(5):
         engine.step()
     assert not state.admitted
-    planner = engine.scheduler.connector._scheduler.loads
-    take = planner.take_counts
-    monkeypatch.setattr(planner, "take_counts", lambda: counts.append(take()))
+    scheduler = engine.scheduler.connector._scheduler
+    take = scheduler.take_figures
+    monkeypatch.setattr(scheduler, "take_figures", lambda: counts.extend(take().items()))
     clock.monotonic = lambda: 30
     engine.run()
     assert job.hit == 4 * BLOCK
-    assert {"hand_overs": 1, "hand_over_missing_tokens": 16 * BLOCK} in counts
+    assert ("hand_overs", 1) in counts and ("hand_over_missing_tokens", 16 * BLOCK) in counts
 
 
 def test_a_decode_does_not_wait_for_a_server_that_is_down(start, own_server):

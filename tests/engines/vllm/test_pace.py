@@ -262,7 +262,8 @@ def test_a_hit_on_a_link_that_was_slow_is_declined_and_counted(
 
     monkeypatch.setattr(engine.scheduler.connector, "get_kv_connector_stats", take_and_log)
     assert engine.generate(prompt(len(PROMPT), 2)).hit == hit
-    assert logged.reduce() == ({} if hit else {"declined_hits": 1, "declined_tokens": 10 * BLOCK})
+    declined = {name: count for name, count in logged.reduce().items() if "declined" in name}
+    assert declined == ({} if hit else {"declined_hits": 1, "declined_tokens": 10 * BLOCK})
 
 
 def test_always_load_must_be_a_boolean(start):

@@ -102,7 +102,7 @@ def test_the_page_lists_exactly_the_metrics(watched, tmp_path):
     with Members(tmp_path) as fleet:
         fleet.start("a", more='metrics = "127.0.0.1:0"')
         scraped = watched.scraped + fetch(fleet.status("a")["metrics_address"], "/metrics")[1]
-    table = (ROOT / "docs/monitoring.md").read_text().partition("| Metric |")[2]
+    table = (ROOT / "docs/monitoring.md").read_text().partition("| Metric |")[2].split("\n\n")[0]
     rows = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     exported = set(re.findall(r"^# TYPE gpucache_(\w+)", scraped, re.MULTILINE))
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(exported)

@@ -7,7 +7,7 @@ still reads one is cancelled.
 import contextlib
 import time
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +33,7 @@ from gpucache.engines.vllm.options import connect_with, count_error
 from gpucache.engines.vllm.pages import gains_by_packing, page_views
 from gpucache.engines.vllm.startup.caches import layer_specs
 from gpucache.engines.vllm.startup.one_cache import describe_cache
+from gpucache.engines.vllm.stats import ClientCounts
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
@@ -55,6 +56,10 @@ class _RunTransfer:
 
     def done(self) -> bool:
         return self.transfer is None or self.transfer.done()
+
+    def was_shed(self) -> bool:
+        """Whether a save that is done never began, or was cancelled for its pages."""
+        return self.transfer is None or self.transfer.timing() is None
 
     def cancel(self) -> None:
         if self.transfer is not None:
@@ -92,6 +97,7 @@ class ConnectorWorker:
         self._last_save = 0
         self._passes = 0
         self._plan_number = self._closed_after = 0  # What the pages held until that plan is lost.
+        self._counts, self._has_loaded = ClientCounts(self._client), False
         self._grace = WaitBudget(SAVE_GRACE_S)
         self._load_times: dict[Source, tuple[int, float]] = {}  # bytes and seconds, to report
         self._last_load_ends: dict[Source, float] = defaultdict(float)
@@ -199,6 +205,7 @@ class ConnectorWorker:
         ended = [each for each in self._loads.values() if all(part.done() for part in each[1])]
         for load, parts in ended:
             del self._loads[load.request_id]
+            self._has_loaded = True
             results.finished_recving.add(load.request_id)
             missing = [
                 page for each in parts for page in each.run.page_ids[self._usable_blocks(each) :]
@@ -217,15 +224,17 @@ class ConnectorWorker:
 
     def report(self) -> WorkerReport | None:
         ended = [number for number, save in self._saves.items() if save.done()]
+        shed = self._is_first_replica and sum(self._saves[number].was_shed() for number in ended)
         for number in ended:
             self._usable_blocks(self._saves.pop(number))
         step_times = self._timer.take()
-        if not (ended or self._outdated or self._load_times or step_times):
+        if not (ended or self._outdated or self._has_loaded or step_times):
             return None
         load_times = [(source, *sums) for source, sums in self._load_times.items()]
-        self._load_times = {}
+        self._load_times, self._has_loaded = {}, False
+        counts = self._counts.take() + Counter(shed_saves=shed)
         outdated = frozenset([self._weights] if self._outdated else [])
-        return WorkerReport(ended, outdated, load_times, step_times)
+        return WorkerReport(ended, outdated, load_times, step_times, counts)
 
     def close(self) -> None:
         self._client.close()

@@ -1,7 +1,6 @@
 """Decides what each request loads. It runs on the thread of vLLM's scheduler."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from gpucache import Client, Error, Source
 from gpucache.engines.vllm.messages import BlockRun, Load, WorkerReport
 from gpucache.engines.vllm.options import count_error
 from gpucache.engines.vllm.scheduling.costs import Costs, Hit, whole_hit
+from gpucache.engines.vllm.scheduling.figures import Figures
 from gpucache.engines.vllm.scheduling.groups import FullGroup, fork_tokens
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.lookups import Lookups
@@ -42,7 +42,7 @@ class LoadPlanner:
         self._hand_overs = hand_overs
         self.lookups = Lookups(client, requests, self._loadable_tokens)
         self._costs = Costs()
-        self._counts: Counter[str] = Counter()
+        self.figures = Figures(client)
         self._loads: list[Load] = []
         self.plans_by_load: dict[str, int] = {}  # the number of the plan of each load under way
 
@@ -87,9 +87,11 @@ class LoadPlanner:
         self.lookups.forget(request.request_id)
         if hit and state.hand_over:
             missing = min(state.hand_over.tokens, loadable_tokens) - hit.tokens
-            self._counts.update(hand_overs=1, hand_over_missing_tokens=max(0, missing))
+            self.figures.counts.update(hand_overs=1, hand_over_missing_tokens=max(0, missing))
         if hit and hit.tokens < hit.offered_tokens:
-            self._counts.update(declined_hits=1, declined_tokens=hit.offered_tokens - hit.tokens)
+            self.figures.counts.update(
+                declined_hits=1, declined_tokens=hit.offered_tokens - hit.tokens
+            )
         if not load_tokens:
             self._costs.will_compute(request.num_tokens - state.held_tokens)
             return
@@ -105,6 +107,7 @@ class LoadPlanner:
         slowest, size_bytes = max(hit.size_bytes, default=Source.SHARED), hit.size_bytes.values()
         self._loads.append(Load(request.request_id, runs, keeps_prefix, slowest, sum(size_bytes)))
         self._costs.will_load(request.request_id, hit.size_bytes, time.monotonic())
+        self.figures.on_load(request.request_id, slowest, load_tokens)
 
     def plan(self, number: int, step: Any) -> tuple[list[Load], int]:
         """The step's loads, and its tokens if the workers are to time it, or else 0."""
@@ -116,6 +119,7 @@ class LoadPlanner:
         return loads, step.total_num_scheduled_tokens if is_prefill and not self._always_load else 0
 
     def on_report(self, report: WorkerReport) -> None:
+        self.figures.counts.update(report.counts)
         for source, size_bytes, seconds in report.load_times:
             self._costs.loaded(source, size_bytes, seconds, time.monotonic())
         for tokens, seconds in report.step_times:
@@ -123,16 +127,13 @@ class LoadPlanner:
 
     def on_loaded(self, request_id: str) -> None:
         self.plans_by_load.pop(request_id, None)
+        self.figures.on_loaded(request_id)
         self.forget(request_id)
 
     def forget(self, request_id: str) -> None:
         """Call this when the request has ended. Its load may not have."""
         self.lookups.forget(request_id)
         self._costs.load_ended(request_id)
-
-    def take_counts(self) -> dict[str, int]:
-        counts, self._counts = self._counts, Counter()
-        return dict(counts)
 
     def _loadable_tokens(self, state: RequestState) -> int:
         request = state.request

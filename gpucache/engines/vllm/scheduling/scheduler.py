@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpucache import KEY_BYTES, ConfigError, EngineBlockContract
+from gpucache.engines.start_line import log_start
 from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
@@ -78,6 +79,7 @@ class ConnectorScheduler:
         for group in self._requests.groups:
             # A denied namespace must stop the start, since later it is only a miss.
             self._client.lookup_async(group.contracts, [bytes(KEY_BYTES)]).result()
+        log_start(self._client, [e for group in self._requests.groups for e in group.contracts])
         self._name_weights(at_start=True)
         if all(each.released_contracts.keys() == each.contracts.keys() for each in workers):
             fallback = self.loads.lookups.fallback
@@ -149,6 +151,9 @@ class ConnectorScheduler:
         self._requests.states.pop(request.request_id, None)
         self.loads.forget(request.request_id)
         return parameters
+
+    def take_figures(self) -> dict[str, Any]:
+        return self.loads.figures.take(is_idle=not self._requests.states)
 
     def reset(self) -> None:
         """vLLM calls this after a reset of its own cache, if the caller asked for it."""

@@ -83,10 +83,10 @@ class ApiServer:
         if self.post("/reset_prefix_cache") != {"success": True}:
             raise RuntimeError("vLLM did not reset its prefix cache")
 
-    def metric(self, name):
+    def metric(self, name, label=""):
         with self._request("GET", "/metrics") as reply:
             lines = reply.read().decode().splitlines()
-        (line,) = (line for line in lines if line.startswith(name + "{"))
+        (line,) = (line for line in lines if line.startswith(name + "{") and label in line)
         return float(line.split()[-1])
 
     def log(self):

@@ -131,6 +131,8 @@ class TestTheApiServer:
     def test_the_manuals_flag_loads_what_another_engine_saved(self, server, saved):
         assert self.ask(server) == saved[1]
         assert server.metric("vllm:external_prefix_cache_hits_total") == WHOLE
+        assert server.metric("vllm:gpucache_hit_tokens_total", 'source="shared"') == WHOLE
+        assert re.search(r"INFO .* gpucache \S+ caches 'LlamaForCausalLM'", server.log())
 
     def test_a_server_that_is_killed_mid_run_costs_only_recomputation(self, server, cache, saved):
         cold, own = saved
@@ -142,6 +144,8 @@ class TestTheApiServer:
         assert (got.cached_tokens, len(got.tokens)) == (WHOLE, 6 * BLOCK)
         assert got.tokens[:NEW_TOKENS] == own.tokens
         assert self.ask(server) == cold
+        eventually(lambda: self.ask(server) and server.metric("vllm:gpucache_shards_down") == 1)
+        assert re.search(f"WARNING .* the server at {cache.address} is down", server.log())
 
         def whole_hit():
             got = self.ask(server)
