@@ -130,6 +130,7 @@ def test_a_config_gives_the_same_however_it_was_saved(size, data):
         (LLAMA_8B | {"num_hidden_layers": 10**6}, "from 1 to 1024"),
         (LLAMA_8B | {"num_key_value_heads": -8}, "num_key_value_heads is -8"),
         (LLAMA_8B | {"num_key_value_heads": [8, 4]}, "num_key_value_heads is [8, 4]"),
+        (LLAMA_8B | {"hidden_size": "\ud800"}, r"hidden_size is '\ud800'"),
         (LLAMA_8B | {"torch_dtype": "int4"}, "'int4' is none of"),
         (LLAMA_8B | {"layer_types": ["full_attention"]}, "1 layers, but has 32"),
         (LLAMA_8B | {"layer_types": ["cross_attention"] * 32}, "'cross_attention' layers"),

@@ -78,7 +78,11 @@ def engine(tp_size=2, extra=(), **changes):
         contract(
             tp_rank=rank,
             tp_size=tp_size,
-            extra={"group": group, "layer_specs": repr((group, changes)), **dict(extra)},
+            extra={
+                "group": group,
+                "layer_specs": f"{group} {changes.get('block_tokens')}",
+                **dict(extra),
+            },
             **changes,
         )
         for rank, group in itertools.product(range(tp_size), range(2))
@@ -89,8 +93,8 @@ def engine(tp_size=2, extra=(), **changes):
     ("changes", "difference"),
     [
         ({"block_tokens": 32}, "block_tokens (the engine's block size): asked 32, stored 16"),
+        ({"model": "/models/one"}, "model: asked '/models/one', stored 'org/model'"),
         ({"tp_size": 1}, "tp_size (the tensor-parallel size): asked 1, stored 2"),
-        ({"revision": "two"}, "revision: asked 'two', stored 'one'"),
         ({"extra": {"hash_seed": "7"}}, "PYTHONHASHSEED): asked '7', stored unset"),
     ],
 )

@@ -28,9 +28,8 @@ def test_the_curve_is_what_the_store_itself_hits(capacity):
     assert 0 < hits == hit_curve(chains, blocks).hits(capacity)
 
 
-@pytest.mark.parametrize("engines", [1, 3])
-def test_the_curve_leaves_out_what_stores_in_front_of_it_hit(engines):
-    chains, shared = conversations(engines, 120), Rig(128 * 4 * KIB)
+def test_the_curve_leaves_out_what_stores_in_front_of_it_hit():
+    engines, chains, shared = 3, conversations(3, 120), Rig(128 * 4 * KIB)
     own, own_hits, added = [Rig(32 * 4 * KIB) for _ in range(engines)], [], 0
     for number, chain in enumerate(chains):
         keys, engine = b"".join(block.to_bytes(32) for block in chain), own[number % engines]

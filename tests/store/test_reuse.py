@@ -47,7 +47,7 @@ def assert_near_a_replay(chains, capacity, size, *, looks_up):
     return found
 
 
-@pytest.mark.parametrize("looks_up", [False, True])
+@pytest.mark.parametrize("looks_up", [pytest.param(False, marks=pytest.mark.release), True])
 def test_the_estimates_are_within_two_points_of_a_replay(looks_up):
     found = assert_near_a_replay(documents(400, 500, 250), 16_384, 2 * MIB, looks_up=looks_up)
     half, twice, four_times = (each.hit_rate for each in found.estimates)

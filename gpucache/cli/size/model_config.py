@@ -40,7 +40,7 @@ class ModelConfig:
             if (value := self.fields.get(name)) is not None:
                 try:
                     return msgspec.convert(value, kind, strict=False)
-                except msgspec.ValidationError as why:
+                except (msgspec.ValidationError, UnicodeError) as why:
                     raise ConfigError(f"{name} is {value!a:.60}: {why}") from None
         return None
 

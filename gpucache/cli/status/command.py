@@ -74,9 +74,7 @@ def _server(report: Status) -> Iterator[RenderableType]:
             "their slots"
         )
         if member.is_left_out:
-            yield text(
-                "The snapshot does not name it; add it with gpucache cluster apply", "yellow"
-            )
+            yield text("The snapshot does not name it; see gpucache cluster apply", "yellow")
         if member.directory_trouble:
             yield text(f"Not following: {member.directory_trouble}", "yellow")
     if report.draining:

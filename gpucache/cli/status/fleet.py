@@ -90,14 +90,17 @@ def why_not_serving(status: Status) -> str | None:
 
 
 def _check(fleet: FleetAnswer) -> None:
-    failing = {
-        each.name: why
-        for each in fleet.shards
-        if (why := each.trouble or (each.status and why_not_serving(each.status)))
-    }
-    if failing:
+    if failing := {each.name: why for each in fleet.shards if (why := _why_it_fails(each))}:
         name, why = next(iter(failing.items()))
         raise Unavailable(f"{len(failing)} of {len(fleet.shards)} shards fail; {name}: {why}")
+
+
+def _why_it_fails(shard: ShardAnswer) -> str | None:
+    """A shard that cannot read the directory for now still serves, and so passes."""
+    status = shard.status
+    if status and status.membership and status.membership.name == shard.name:
+        return why_not_serving(status)
+    return shard.trouble
 
 
 def _read(name: str, snapshot: Snapshot, answer: messages.Report | Error) -> ShardAnswer:

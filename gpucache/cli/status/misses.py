@@ -63,13 +63,14 @@ def explain(contracts: Sequence[tuple[str, ContractStatus]]) -> Iterator[str]:
 
     Each contract comes with the name to call it by.
     """
-    told: set[frozenset[object]] = set()
+    told: set[object] = set()
     # Of two engines that differ, the one with fewer blocks is the likelier to be wrong.
     for name, own in sorted(contracts, key=lambda each: each[1].blocks):
         twin, unequal = _nearest_twin(own, contracts)
         # Each part of two engines' caches differs in the same way, in both directions.
         ways = frozenset((e.field, frozenset([e.asked, e.stored])) for e in unequal)
-        signature = frozenset([own.tenant, own.contract["model"], ways])
+        is_renamed = any(each.field == "model" for each in unequal)
+        signature = (own.tenant, None if is_renamed else own.contract["model"], ways)
         if own.asked_blocks and not (own.found_blocks or own.located_blocks):
             yield from _why_it_never_hits(name, own, unequal)
         elif unequal and own.asked_blocks > own.found_blocks and signature not in told:

@@ -11,6 +11,9 @@ from fuzzing.wire import CONTRACTS
 from gpucache.base import linux
 from gpucache.base.sizes import format_size, parse_size
 from gpucache.cli.engine_spike.abi_file import read_abi
+from gpucache.cli.size.layers import kv_dtype_of, layers_of
+from gpucache.cli.size.model_config import read_config
+from gpucache.cli.size.prefill import operations_per_token
 from gpucache.cold.keyring import Keyring
 from gpucache.errors import ConfigError
 from gpucache.measuring.trace import read_trace
@@ -20,6 +23,14 @@ from gpucache.security.revocations import Issued, Revocations
 from gpucache.server import settings
 from gpucache.transport.addresses import Address
 
+_SHAPE = {"num_hidden_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "ffn_dim": 8}
+_LATENT = {"qk_nope_head_dim": 8, "v_head_dim": 8, "index_topk_pattern": "FS"}
+_CONVOLUTION = {"layer_types": ["conv", "full_attention"], "conv_L_cache": 3}
+_MODELS = [
+    {"model_type": "gemma3", "dtype": "float16", "text_config": {"per_layer_config": {"1": {}}}},
+    {"model_type": "deepseek_v32", **_SHAPE, **_LATENT},
+    {"model_type": "lfm2", "quantization_config": {}, **_SHAPE, **_CONVOLUTION},
+]
 # No sample sets `credentials`, because the loader would open whatever path a mutation made.
 _CONFIGS = [
     b"""\
@@ -93,6 +104,7 @@ def parsers(scratch: Path) -> list[Parser]:
         of_toml("snapshots", _read_snapshot, [_SNAPSHOT]),
         Parser("traces", trace, ConfigError, [_TRACE], _as_lines, 40, wrap=reencoded),
         of_json("abi-files", read_abi, CONTRACTS[0] | {"block_bytes": 4096}, CONTRACTS[1]),
+        of_json("model-configs", _size_model, *_MODELS),
         of_json("cold-keys", lambda path: Keyring.read(path).cluster_id, _COLD_KEY),
         of_json("revocations", lambda path: Revocations.read(path).to_json(), _REVOKED),
         of_json(
@@ -108,6 +120,11 @@ def parsers(scratch: Path) -> list[Parser]:
 
 def _as_lines(value: object) -> bytes:
     return b"\n".join(map(as_json, value if isinstance(value, list) else [value]))
+
+
+def _size_model(path: Path) -> None:
+    config = read_config(path)
+    operations_per_token(layers_of(config, kv_dtype_of(config)), 8192)
 
 
 def _read_snapshot(data: bytes) -> None:

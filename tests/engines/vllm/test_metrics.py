@@ -73,7 +73,9 @@ def test_shed_saves_are_counted(start, gate, monkeypatch):
     assert figure("shed_saves_total") == figure("faults_total", cause="busy") == 2
 
 
+@pytest.mark.release
 def test_an_outage_and_its_end_show_in_the_metrics_and_in_vllms_log(start, own_server, request):
+    start()  # vLLM replaces its logger's handlers when its first engine starts.
     lines, handler, log = [], logging.Handler(), logging.getLogger("vllm")
     handler.emit = lambda record: lines.append(record.getMessage())
     log.addHandler(handler)
