@@ -22,6 +22,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} cannot reach a member that is still in the fleet."}
+      - alert: GpucacheCertificateExpires
+        expr: gpucache_certificate_expiry_timestamp_seconds{job="$JOB"} - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The certificate of {{ $labels.instance }} ends within a week."}
       - alert: GpucacheDamagedBlocks
         expr: increase(gpucache_damaged_blocks_total{job="$JOB"}[15m]) > 0
         labels: {severity: critical}
