@@ -9,7 +9,7 @@ import pytest
 from gpucache.measuring import replay
 from tests.cli.commands import command, complaint, output, report
 from tests.support.manual import snippets, text_of
-from tests.support.servers import status
+from tests.support.servers import eventually, status
 
 CONVERSATION = os.environ.get("MOONCAKE_TRACE")
 needs_conversation = pytest.mark.skipif(
@@ -112,6 +112,27 @@ def test_a_sweep_needs_no_server_and_gives_the_hits_at_each_capacity(trace):
     assert found["enough"][-1]["capacity_bytes"] == 6 * 1024
 
 
+@pytest.mark.parametrize(("engines", "own"), [(1, 3), (2, 2), (5, 0)])
+def test_a_sweep_counts_only_what_the_engines_own_caches_miss(trace, engines, own):
+    flags = ["--sweep", "--engine-cache", "8KiB", "--engines", engines]
+    found = report(run_replay(None, trace, *flags, "--json"))
+    assert (found["engine_hit_blocks"], found["best_hit_blocks"]) == (own, 5 - own)
+
+
+def test_a_sweep_and_a_server_agree_on_ids_that_are_not_chained(server, tmp_path):
+    trace = write_trace(tmp_path / "trace", [[0, 1, 2], [0, 2, 1], [0, 2, 3]])
+    assert report(run_replay(None, trace, "--sweep", "--json"))["best_hit_blocks"] == 3
+    assert report(run_replay(server, trace, "--json"))["hit_blocks"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [(["--engine-cache", "1GiB"], "for --sweep"), (["--sweep", "--engines", 2], "--engine-cache")],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(trace, flags, why):
+    assert why in complaint(run_replay(None, trace, *flags))
+
+
 def test_the_manuals_trace_is_swept_and_replayed_and_is_drawn_in_blocks_without_a_size(reader):
     (trace := Path("trace.jsonl")).write_text(snippets("docs/deploying.md#sizing", "json")[0].text)
     reader.serve()
@@ -125,7 +146,9 @@ def test_a_sweep_of_a_trace_that_never_repeats_says_so(tmp_path, chains):
     assert "With room for all, 0.0% hit" in drawn
 
 
-@pytest.mark.parametrize("flags", [[], ["--sweep", "--capacity", "1GiB"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--sweep", "--capacity", "1GiB"], ["--sweep", "--engine-cache", "1GiB"]]
+)
 def test_a_block_size_is_asked_for_where_it_is_needed(trace, flags):
     result = command("replay", trace, *flags)
     assert result.returncode == 1
@@ -138,10 +161,16 @@ def test_chats_in_little_room_hit_within_a_point_of_exact_lru(start_server, tmp_
     chats = [[0, *range(first, first + rng.randrange(1, 40))] for first in firsts]
     trace = write_trace(tmp_path / "trace", chats)
     exact = report(run_replay(None, trace, "--sweep", "--capacity", room_bytes, "--json"))
-    found = report(run_replay(start_server(room_bytes), trace, "--json"))
+    found = report(run_replay(server := start_server(room_bytes), trace, "--json"))
     assert found["corrupt_blocks"] == 0
     assert found["hit_rate"] == pytest.approx(exact["curve"][0]["hit_rate"], abs=0.01)
     assert found["hit_rate"] < exact["best_hit_rate"] - 0.1, "the room must be too small for all"
+    sizes = [word for factor in (0.5, 2, 4) for word in ("--capacity", int(factor * room_bytes))]
+    curve = report(run_replay(None, trace, "--sweep", *sizes, "--json"))["curve"]
+    eventually(lambda: status(server)["sizing"]["sampled_blocks"] == found["blocks"])
+    estimates = [each["hit_rate"] for each in status(server)["sizing"]["estimates"]]
+    assert estimates == pytest.approx([each["hit_rate"] for each in curve], abs=0.02)
+    assert f"{estimates[1]:.1%} with 4 MiB" in output(command("status", server=server))
 
 
 @needs_conversation

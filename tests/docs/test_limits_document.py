@@ -8,6 +8,7 @@ from gpucache import contract
 from gpucache.base import attributes, text_files, threads
 from gpucache.base.sizes import format_size as size
 from gpucache.cli.engine_spike import abi_file
+from gpucache.cli.size import layers, model_config
 from gpucache.client import connecting, transfer_queue
 from gpucache.client.pages import bounce, layout
 from gpucache.client.pages import interface as pages
@@ -36,7 +37,7 @@ from gpucache.server.peers import (
     service,
 )
 from gpucache.server.timings import DEFAULT_TIMINGS
-from gpucache.store import moves
+from gpucache.store import moves, reuse
 from gpucache.store.leases import lease as leases
 from gpucache.store.leases import writers
 from gpucache.store.tiers import segments
@@ -178,12 +179,19 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"{size(snapshot_text.MAX_TEXT_BYTES)}; {size(etcd._MAX_PASSWORD_BYTES)}"
         ),
         "An ABI file": size(abi_file.MAX_FILE_BYTES),
+        "A model's config; its layers; its other counts": (
+            f"{size(model_config.MAX_FILE_BYTES)}; {layers.MAX_LAYERS:,}; "
+            f"{model_config.MAX_COUNT:,}"
+        ),
         "A PEM file": size(tls.MAX_PEM_BYTES),
         "A list of revocations": size(revocations.Revocations.most_bytes()),
         "The list of issued keys": size(revocations.Issued.most_bytes()),
         "The cold tier's key file": size(keyring._MAX_FILE_BYTES),
         "Tenants in status and metrics": tenant_status.MAX_TENANTS,
         "Contracts in status": status._MAX_CONTRACTS,
+        "Keys in the sample for [sizing](sizing.md#a-running-server); keys waiting to be sampled": (
+            f"{reuse.SAMPLED_KEYS:,}, or a third more if packed; {reuse.MAX_QUEUED_KEYS:,}"
+        ),
         "Holders in status": status._MAX_HOLDERS,
         "Audit records of one event": (
             f"{audit.MAX_OF_ONE_EVENT} in {DEFAULT_TIMINGS.audit_window_s:g} s"

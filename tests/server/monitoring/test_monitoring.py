@@ -1,3 +1,4 @@
+import datetime
 import json
 import re
 import shutil
@@ -92,6 +93,8 @@ def test_metrics_count_what_a_client_did(watched):
     assert figure("request_seconds_sum", request="Lookup") > 0
     assert figure("errors_total", kind="connection_tls") == 1
     assert figure("cold_errors_total", stage="payload", cause="timeout") == 2
+    expires = datetime.datetime.fromisoformat(status(watched)["security"]["certificate_expires"])
+    assert figure("certificate_expiry_timestamp_seconds") == expires.timestamp()
     assert "forged" not in watched.scraped
 
 
@@ -99,7 +102,7 @@ def test_the_page_lists_exactly_the_metrics(watched, tmp_path):
     with Members(tmp_path) as fleet:
         fleet.start("a", more='metrics = "127.0.0.1:0"')
         scraped = watched.scraped + fetch(fleet.status("a")["metrics_address"], "/metrics")[1]
-    table = (ROOT / "docs/monitoring.md").read_text().partition("| Metric |")[2]
+    table = (ROOT / "docs/monitoring.md").read_text().partition("| Metric |")[2].split("\n\n")[0]
     rows = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     exported = set(re.findall(r"^# TYPE gpucache_(\w+)", scraped, re.MULTILINE))
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(exported)
