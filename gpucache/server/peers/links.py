@@ -40,6 +40,9 @@ FETCH_TIMEOUTS = 5  # A fetch may take this many times as long as one request.
 # waits for all of it, so a fetch is cut into a piece for each lane if those are not tiny.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_S = 1 << 20, 128 << 20, 0.25
 _LEAST_SHARE_BYTES = 8 << 20
+# A card needs no threads to fill it, and at its rate the calls for each piece would bind.
+_RDMA_PIECES, _RDMA_PIECES_AT_ONCE = 4, 3
+_MOST_RDMA_PIECE_BYTES, _LEAST_RDMA_SHARE_BYTES = 1 << 30, 256 << 20
 _ROOM_PAUSE_S = 0.005
 
 
@@ -72,7 +75,7 @@ class _PieceSizer:
             wanted = int(size_bytes * _PIECE_S / took_s)
         else:
             wanted = max(self.size_bytes, 2 * size_bytes)
-        self.size_bytes = min(max(wanted, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+        self.size_bytes = min(max(wanted, _LEAST_PIECE_BYTES), _MOST_RDMA_PIECE_BYTES)
 
 
 class Links:
@@ -224,7 +227,13 @@ class _Landings:
     def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
         size, clock = grant.block_bytes, self.context.scheduler.now
         total, lanes = len(grant.positions), lanes_per_shard()
-        share_blocks = max(-(-total // lanes), _LEAST_SHARE_BYTES // size)
+        if grant.agent:
+            threads = _RDMA_PIECES_AT_ONCE
+            share_blocks = max(-(-total // _RDMA_PIECES), _LEAST_RDMA_SHARE_BYTES // size)
+        else:
+            # With a thread more than lanes, no lane waits while a piece is reserved or committed.
+            threads, share_blocks = lanes + 1, max(-(-total // lanes), _LEAST_SHARE_BYTES // size)
+            share_blocks = min(share_blocks, _MOST_PIECE_BYTES // size)
 
         def piece_blocks() -> int:
             return max(1, min(self.sizer.size_bytes // size, share_blocks))
@@ -242,8 +251,7 @@ class _Landings:
             new = landing.lease.positions
             return int(new[moved]) if moved < len(new) else landing.count
 
-        # With a thread more than lanes, no lane waits while a piece is reserved or committed.
-        good, fault = move_in_parts(total, piece_blocks, move_piece, self.context.pool, lanes + 1)
+        good, fault = move_in_parts(total, piece_blocks, move_piece, self.context.pool, threads)
         if fault and not self.refusal:
             self.refusal = fault.cause
         return good

@@ -77,7 +77,7 @@ class Pairs:
         self.received_bytes = 0
         self._process = process
         self._threads = threads
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pairs: dict[Address, _Pair] = {}  # the least recently used first
 
     def on_lanes(self) -> list[str]:
@@ -104,6 +104,10 @@ class Pairs:
             return None
         return link
 
+    def is_current(self, address: Address, link: Link) -> bool:
+        with self._lock:
+            return self._pair(address).link is link and link.process.is_alive
+
     def note_read(self, address: Address, size_bytes: int) -> None:
         with self._lock:
             self.received_bytes += size_bytes
@@ -119,7 +123,8 @@ class Pairs:
     def fail(self, address: Address, link: Link, why: object) -> None:
         with self._lock:
             # A link whose process was ended for another's sake is not to blame.
-            if (pair := self._pair(address)).link is link and link.process.is_alive:
+            if self.is_current(address, link):
+                pair = self._pair(address)
                 self._note(address, str(why), logging.WARNING)
                 first_s, longest_s = RETRY_PAUSE_S
                 pair.pause_s = min(max(2 * pair.pause_s, first_s), longest_s)

@@ -44,13 +44,17 @@ class RdmaPath:
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """The blocks have moved when this returns."""
+        link = self._pairs.link(self._control, grant.agent, deadline)
+        self._has_link = link is not None
+        if link is None:
+            return self._lanes.start(grant, memory, deadline)
 
         def move(first: int, spans: Spans) -> int:
             count = spans.size_bytes // grant.block_bytes
             deadline.left_s()
-            link = self._pairs.link(self._control, grant.agent, deadline)
-            self._has_link = link is not None
-            if link is None or not self._read(link, grant, first, spans, deadline):
+            if not self._pairs.is_current(self._control.address, link) or not self._read(
+                link, grant, first, spans, deadline
+            ):
                 return self._lanes.move(grant, first, spans, deadline)
             try:
                 confirm = m.ConfirmRead(grant.number, grant.first + first, count)

@@ -93,7 +93,7 @@ class Lanes:
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """The blocks have moved when this returns."""
-        own = grant
+        own = grant = dataclasses.replace(grant, agent="") if grant.agent else grant
         if memory.device:
             own = dataclasses.replace(grant, checks=grant.checks.without_crcs())
 
