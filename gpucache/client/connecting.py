@@ -39,7 +39,7 @@ def connect(
     retry_mutations: bool = False,
     verify: bool = True,
 ) -> Client:
-    """Connect to a server, "host:port", or to a fleet: its snapshot's path or `etcd://` URL.
+    """Connect to a server, "host:port", or to a fleet: its snapshot's path or URL.
 
     `credentials` is one PEM file with key, certificate and CA, or a directory with `tls.key`,
     `tls.crt` and `ca.crt`. Both default to `GPUCACHE_ADDRESS` and `GPUCACHE_CREDENTIALS`, and then

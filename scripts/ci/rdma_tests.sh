@@ -10,7 +10,9 @@ else
     export UCX_TLS=tcp UCX_NET_DEVICES=lo
 fi
 export PATH=$PWD/.venv/bin:$PATH
+status=0
 python -m pytest -m rdma tests/server/peers/test_rdma.py tests/transport/test_rdma.py \
-    tests/cli/test_bench.py "$@"
+    tests/cli/test_bench.py "$@" || status=1
 GPUCACHE_TEST_RDMA=1 python -m pytest tests/routing/test_members.py tests/routing/test_lifetimes.py \
-    tests/server/peers/test_cold.py "$@"
+    tests/server/peers/test_cold.py "$@" || status=1
+exit $status

@@ -3,7 +3,7 @@
 #
 #   release_checks.sh           runs them in full; the fault campaign alone takes 30 minutes
 #   release_checks.sh --short   tries this script in minutes: it makes short campaigns, only lists
-#                               the long tests, and leaves out vm_regression.py
+#                               the long tests, and leaves out Soft-RoCE and vm_regression.py
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
@@ -51,6 +51,9 @@ start "vLLM's models" scripts/ci/vllm_tests.sh 0.32 --quiet -m release "${pytest
 finish
 
 if (($# == 0)); then
+    start Soft-RoCE scripts/ci/soft_roce.sh --quiet
+    finish
+
     profile=cpu
     nvidia-smi > /dev/null 2>&1 && profile=gpu
     start regression python3 scripts/ci/vm_regression.py \

@@ -32,6 +32,7 @@ from gpucache.server.peers import (
     links,
     locations,
     member,
+    nixl_keeper,
     outbox,
     prefetches,
     service,
@@ -42,6 +43,7 @@ from gpucache.store.leases import lease as leases
 from gpucache.store.leases import writers
 from gpucache.store.tiers import segments
 from gpucache.transport.control import requests, tls
+from gpucache.transport.rdma import pairs, process
 from gpucache.transport.tcp import lanes, pace
 from gpucache.transport.wire import messages
 from gpucache.vmm import creator
@@ -107,6 +109,15 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
             f"of {fetches.MAX_BLOCKS:,} blocks in all"
         ),
         "One fetch": f"{links.FETCH_TIMEOUTS * DEFAULT_TIMINGS.peer_timeout_s:g} s",
+        "One read by RDMA": (
+            f"{size(links._MOST_RDMA_PIECE_BYTES)}, in {DEFAULT_TIMINGS.peer_timeout_s:g} s"
+        ),
+        "A first fetch's wait for RDMA to connect": (
+            f"{pairs._PROBE_WAIT_SHARE * DEFAULT_TIMINGS.peer_timeout_s:g} s"
+        ),
+        "Keys in the life of one NIXL process; its silence": (
+            f"{process.MAX_KEYS:,}; {nixl_keeper.HANG_S:g} s"
+        ),
         "Searches of the fleet": (
             f"{links.SEARCHES_AT_ONCE} at once, {links.MAX_QUEUED_SEARCHES:,} waiting, "
             f"of {member.MAX_SEARCHED_KEYS:,} keys in all; a tenant may have half"

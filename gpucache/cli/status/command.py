@@ -156,11 +156,19 @@ def _peers(report: Status) -> Iterator[RenderableType]:
         return
     yield text(
         f"Peers: {peers.fetched_blocks:,} blocks fetched "
-        f"({format_size(peers.tcp_bytes_received)}), "
+        f"({format_size(peers.tcp_bytes_received + peers.rdma_bytes_received)}), "
         f"{peers.copied_blocks:,} copied, {peers.served_blocks:,} served "
-        f"({format_size(peers.tcp_bytes_sent)}); {peers.locations:,} locations of "
-        f"{peers.location_limit:,}, {peers.stale_locations:,} found stale"
+        f"({format_size(peers.tcp_bytes_sent + peers.rdma_bytes_sent)}); "
+        f"{peers.locations:,} locations of {peers.location_limit:,}, "
+        f"{peers.stale_locations:,} found stale"
     )
+    if rdma := peers.rdma:
+        yield text(
+            f"  RDMA: {format_size(peers.rdma_bytes_received)} read over "
+            f"{peers.rdma_transport or 'no transport yet'}, "
+            f"{format_size(rdma.registered_bytes)} registered"
+        )
+        yield from (text(f"  By lanes from {each}", "yellow") for each in rdma.on_lanes)
     for names, what in ((peers.down, "do not answer"), (peers.not_members, "are no members")):
         if names:
             yield text(f"  These shards {what}: {', '.join(names)}", "yellow")

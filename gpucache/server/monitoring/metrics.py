@@ -61,8 +61,10 @@ _PEER_COUNTERS = {
     "fetched_blocks": "Blocks received from other members",
     "copied_blocks": "Fetched blocks that were stored",
     "served_blocks": "Blocks sent to other members",
-    "tcp_bytes_received": "Bytes of the blocks received from other members",
-    "tcp_bytes_sent": "Bytes of the blocks sent to other members",
+    "tcp_bytes_received": "Bytes of the blocks received from other members by lanes",
+    "tcp_bytes_sent": "Bytes of the blocks sent to other members by lanes",
+    "rdma_bytes_received": "Bytes that NIXL read from other members",
+    "rdma_bytes_sent": "Bytes that other members read through NIXL",
     "stale_locations": "Blocks that an owner took to be here, and that had gone",
 }
 
@@ -156,6 +158,8 @@ def _peers(report: Status) -> Iterator[Metric]:
     if not (peers := report.peers):
         return
     yield _gauge("peers_down", "Other members that do not answer", "", [[len(peers.down)]])
+    on_lanes = [[len(peers.rdma.on_lanes) if peers.rdma else 0]]
+    yield _gauge("peers_on_lanes", "Other members that it cannot read by RDMA", "", on_lanes)
     for make, figures in ((_gauge, _PEER_GAUGES), (_counter, _PEER_COUNTERS)):
         for name, meaning in figures.items():
             yield make(f"peer_{name}", meaning, "", [[getattr(peers, name)]])

@@ -112,6 +112,7 @@ def holding_a_key(fleet):
 
 
 def test_blocks_of_both_forms_come_by_rdma_alone_and_status_names_the_transport(fleet):
+    fleet.await_rdma()
     blocks = kv_for(CONTRACT, keys := chain(CONTRACT, 20, "forms"), wild=[0, 7, 8])
     (a, b), before = (fleet.servers[name].address for name in "ab"), fleet.peers("b")
     sent = fleet.peers("a")["rdma_bytes_sent"]
