@@ -73,7 +73,7 @@ class Members(contextlib.ExitStack):
         self.credentials = self._state.credentials_file()
         self.plane = gpucache.ControlPlane(self.location, self.credentials)
 
-    def start(self, name, listen="127.0.0.1:0", more="", room="16MiB", rdma=None):
+    def start(self, name, listen="127.0.0.1:0", more="", room="16MiB", rdma=None, gpu="0"):
         """Starts a shard. One that is started again gets the same state directory."""
         pem = self._state.shard_credentials_file(name)
         pem.unlink(missing_ok=True)
@@ -82,14 +82,14 @@ class Members(contextlib.ExitStack):
             pem.write_bytes(self._state.authority().server_credentials())
         config = f'name = "{name}"\nmembership = "{self.location}"\ncredentials = "{pem}"\n'
         config += "rdma = true\n" * (BY_RDMA if rdma is None else rdma)
-        self.servers[name] = self.start_outsider(name, config + more, listen, room)
+        self.servers[name] = self.start_outsider(name, config + more, listen, room, gpu)
         return self.servers[name]
 
-    def start_outsider(self, name, config=None, listen="127.0.0.1:0", room="16MiB"):
+    def start_outsider(self, name, config=None, listen="127.0.0.1:0", room="16MiB", gpu="0"):
         """Starts a server under the same CA. By default it is in no fleet."""
         config = config or f'credentials = "{self._state.issue_shard(name)}"'
         options = {"config": config, "state_dir": self._state.path / name, "listen": listen}
-        server = self.enter_context(ForkedServer(room, **options))
+        server = self.enter_context(ForkedServer(room, gpu, **options))
         server.credentials = self.credentials
         return server
 

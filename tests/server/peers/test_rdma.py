@@ -34,11 +34,11 @@ CONTRACT = contract_of(2 * MIB)
 class Fleet(Members):
     """Blocks are put beside a and read beside b. The member c has no RDMA."""
 
-    def __init__(self, home, names="ab", more=""):
+    def __init__(self, home, names="ab", more="", gpu="0"):
         super().__init__(home)
         self.home, self._chains = home, 0
         for name in names:
-            self.start(name, more=more, room="64MiB", rdma=name != "c")
+            self.start(name, more=more, room="64MiB", rdma=name != "c", gpu=gpu)
         self.apply(names)
         self.await_tables(names)
 
@@ -251,3 +251,32 @@ def test_a_member_that_loses_its_access_loses_its_keys(tmp_path, how):
             eventually(lambda: not running(serving.pid))
             with pytest.raises(Fault, match="DISCONNECT"):
                 read()
+
+
+@pytest.mark.gpu
+def test_blocks_on_the_holder_s_gpu_are_read_too_and_a_suspend_still_frees_it(
+    tmp_path, monkeypatch
+):
+    if os.environ.get("UCX_TLS") == "tcp":
+        monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy")
+
+    def promoted(count):
+        keys, before = fleet.put(count), fleet.status("a")["promoted_blocks"]
+        with Wire(fleet.servers["a"]) as wire:
+            wire.get(CONTRACT, keys)
+        eventually(lambda: fleet.status("a")["promoted_blocks"] == before + count)
+        return keys
+
+    def change(request, phase):
+        operate(fleet.servers["a"], request)
+        eventually(lambda: fleet.status("a")["suspension"]["phase"] == phase)
+
+    with Fleet(tmp_path, gpu="32MiB") as fleet:
+        fleet.await_rdma()
+        assert fleet.get(promoted(4) + fleet.put(2) + promoted(3)) == (9, 0), fleet.peers("b")
+        later, serving = promoted(4), fleet.nixl("a", "serving")
+        change(m.Suspend(30_000), "suspended")
+        assert not running(serving.pid)
+        fleet.await_rdma()
+        change(m.Resume(30_000), "serving")
+        assert fleet.get(later) == (4, 0)
