@@ -10,9 +10,7 @@ from gpucache.cuda import driver
 from tests.support.forked import ForkedServer
 from tests.support.manual import Reader
 
-pytest_plugins = [
-    f"tests.fixtures.{name}" for name in ("cold", "driver", "fleet", "kubernetes", "launch")
-]
+pytest_plugins = [f"tests.fixtures.{name}" for name in ("cold", "driver", "fleet", "launch")]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -59,6 +59,9 @@ def test_each_thing_that_is_missing_is_named_with_its_cure(machine, monkeypatch,
         "n",
     ]
     assert "secret" not in found.values()
+    for given, used in {"tcp": "tcp,cuda_copy", "all": "all", "^tcp": "^tcp"}.items():
+        monkeypatch.setenv("UCX_TLS", given)
+        assert environment.environment_for(())["UCX_TLS"] == used
     monkeypatch.setattr(agent, "_BUILDS", ["no_such_nixl"])
     assert "pip install 'gpucache[rdma]'" in complaint()
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))

@@ -38,7 +38,7 @@ _RING_SLOTS = 2
 _ROUNDS_QUEUED = 2
 _LEAST_DMA_BYTES = 1 << 20
 _THREAD_BLOCKS_OVER_PCIE = 32  # This many fill the link, and leave most of the GPU to the engine.
-_THREAD_BLOCKS_PER_PROCESSOR = 3  # The kernels' registers allow no more at once.
+_THREAD_BLOCKS_PER_PROCESSOR = 12  # Three run at once. Four waves of them end more evenly.
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ class NixlKeeper:
         return process if process and self.is_started and process.is_alive else None
 
     def takes(self, region: Region) -> bool:
-        return region.gpu is None or self._environment.get("CUDA_VISIBLE_DEVICES") != ""
+        return region.gpu is None or self.role == "serving"  # Reads go to host memory.
 
     def spawn(self) -> NixlProcess:
         self.is_started, self._registered = False, {}

@@ -61,7 +61,8 @@ class RdmaService:
         no_gpus = {**environment, "CUDA_VISIBLE_DEVICES": ""}
         self._serving, self._reading = self._keepers = (
             NixlKeeper("serving", environment if memory.devices else no_gpus, regions, errors),
-            NixlKeeper("reading", no_gpus, regions, errors),
+            # UCX reads another machine's GPU by TCP only if it sees one here. It makes no context.
+            NixlKeeper("reading", environment, regions, errors),
         )
         # For each identity and certificate's key, this has the last process that it got keys of.
         self._recipients: dict[tuple[str, str], NixlProcess] = {}

@@ -12,7 +12,8 @@ from gpucache.transport.rdma.agent import find_library
 
 CARDS, CARD_FILES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 # Left to itself, UCX would also listen by TCP on every interface, with no authentication.
-_CARDS_ONLY = "ib,cuda_copy"
+_CARDS_ONLY = "ib"
+_GPU_MEMORY = "cuda_copy"  # Beside a GPU, NIXL refuses a list of transports that lacks this.
 # Another member can read the whole process, so it gets no variable that may hold a secret.
 _PASSED_ON = ("CUDA_", "IBV_", "LD_", "MLX", "NIXL_", "PATH", "PYTHON", "RDMAV_", "UCX_")
 _FIXED = {
@@ -32,9 +33,11 @@ def environment_for(devices: Sequence[str]) -> dict[str, str]:
         _check_cards(devices)
     own = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     chosen = {"UCX_NET_DEVICES": ",".join(devices)} if devices else {}
-    return (
-        {"UCX_TLS": _CARDS_ONLY} | own | chosen | _FIXED | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    )
+    transports = own.get("UCX_TLS", _CARDS_ONLY)
+    if not transports.startswith("^") and not {"all", _GPU_MEMORY} & set(transports.split(",")):
+        transports += f",{_GPU_MEMORY}"
+    derived = {"UCX_TLS": transports, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return own | chosen | derived | _FIXED
 
 
 def locking_advice() -> str:

@@ -21,7 +21,7 @@ from gpucache.transport.rdma.regions import Region, Regions
 # A process keeps the address of each segment that it ever had, and each key that it has learnt. So
 # it ends after this many of them, and a new one takes its place.
 MAX_KEYS = 1 << 16
-_COMPLAINT = re.compile(r"(?:UCX +(?:ERROR|FATAL)|Fatal:|^\w+Error:) +(.*)")
+_COMPLAINT = re.compile(r"(?:UCX +(?:ERROR|FATAL)|Fatal:|^[\w.]+Error:|^E\d{4} [^]]*]) +(.*)")
 _READ_TITLE = re.compile(r"\| +remote memory read by ")
 # This row of UCX's table has the transports for the longest reads, as in "rc_mlx5/mlx5_0:1".
 _LAST_ROW = re.compile(r"\| +\w+\.\.inf +\|[^|]*\|([^|]*)\|")

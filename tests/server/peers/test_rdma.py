@@ -124,7 +124,8 @@ def test_blocks_of_both_forms_come_by_rdma_alone_and_status_names_the_transport(
     assert peers["rdma_bytes_received"] - before["rdma_bytes_received"] == stored_bytes
     assert fleet.peers("a")["rdma_bytes_sent"] - sent == stored_bytes
     assert peers["tcp_bytes_received"] == before["tcp_bytes_received"]
-    assert peers["rdma_transport"].startswith(("tcp/lo", "rc_")[os.environ.get("UCX_TLS") != "tcp"])
+    transport = "tcp/lo" if os.environ.get("UCX_TLS") == "tcp" else "rc_"
+    assert peers["rdma_transport"].startswith(transport)
     allocated = fleet.status("a")["tiers"]["host"]["allocated_bytes"]
     eventually(lambda: fleet.peers("a")["rdma"]["registered_bytes"] == allocated)
 
@@ -254,12 +255,7 @@ def test_a_member_that_loses_its_access_loses_its_keys(tmp_path, how):
 
 
 @pytest.mark.gpu
-def test_blocks_on_the_holder_s_gpu_are_read_too_and_a_suspend_still_frees_it(
-    tmp_path, monkeypatch
-):
-    if os.environ.get("UCX_TLS") == "tcp":
-        monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy")
-
+def test_blocks_on_the_holder_s_gpu_are_read_too_and_a_suspend_still_frees_it(tmp_path):
     def promoted(count):
         keys, before = fleet.put(count), fleet.status("a")["promoted_blocks"]
         with Wire(fleet.servers["a"]) as wire:
