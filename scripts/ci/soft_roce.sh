@@ -47,11 +47,20 @@ EOF
 chmod +x "$work/first/init"
 (cd "$work/first" && find . | "$busybox" cpio -o -H newc > ../initrd 2> /dev/null)
 
+# Opening a file of that view is slow, so the guest keeps what each NIXL process imports in memory.
+.venv/bin/python -m compileall -q gpucache tests
+often_read=("$PWD/gpucache" "$(.venv/bin/python -c 'import os; print(os.path.dirname(os.__file__))')")
+often_read+=("$PWD"/.venv/lib/*/site-packages/{numpy,numpy.libs,nixl_cu1?,nixl_cu1?.libs})
+tar -cPf "$work/often_read.tar" --exclude={'*/test','*/tests','*.opt-?.pyc','*.a'} \
+    --exclude="${often_read[1]}/site-packages" "${often_read[@]}"
+
 # NIXL's wheel has a libibverbs under a name of its own, and no driver for Soft-RoCE.
 libraries=$work/packages/usr/lib/x86_64-linux-gnu
 ln -s "$PWD"/.venv/lib/*/site-packages/nixl_cu*.libs/libibverbs-* "$libraries/libibverbs.so.1"
 cat > "$work/guest.sh" << EOF
 set -e
+tar -xf $work/often_read.tar -C /dev/shm 2> /dev/null
+for folder in ${often_read[*]@Q}; do mount --bind "/dev/shm\$folder" "\$folder"; done
 cd $(printf %q "$PWD")
 export PATH=/usr/sbin:/usr/bin:/bin TMPDIR=/dev/shm HOME=/dev/shm PYTHONPATH=\$PWD
 export LD_LIBRARY_PATH=$libraries RDMAV_DRIVERS=$libraries/libibverbs/librxe UCX_IB_GID_INDEX=1
@@ -60,9 +69,13 @@ ulimit -l unlimited -n 65536
 scripts/ci/rdma_tests.sh --card -p no:cacheprovider --color=no --timeout 1200 ${*@Q}
 EOF
 
-qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 6G -nic none -nographic -no-reboot \
+# The emulated processor is too slow for the tests' leases and timeouts. So the guest is told that
+# its clock ticks five times as fast as it does, which slows its time by as much.
+clock_khz=$(awk '/cpu MHz/ {printf "%d", 5000 * $4; exit}' /proc/cpuinfo)
+clock="tsc_early_khz=$clock_khz tsc=reliable clocksource=tsc"
+qemu-system-x86_64 -accel tcg -cpu max,la57=off -smp 2 -m 6G -nic none -nographic -no-reboot \
     -kernel "$work/packages/boot/vmlinuz-$version" -initrd "$work/initrd" \
-    -append "console=ttyS0 quiet panic=-1 mitigations=off" \
+    -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps $clock" \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     < /dev/null | tee "$work/console"
 grep -q "the guest ended with status 0" "$work/console"
