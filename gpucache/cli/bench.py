@@ -125,5 +125,6 @@ def _show(report: dict[str, Any]) -> None:
     for figures in (row["figures"] for row in report["rows"] if fetch.BY_CPU in row["figures"]):
         print(
             f"UCX chose {report['rdma_transport']}. The two servers' CPU time for a fetch would "
-            f"allow {figures[fetch.BY_CPU]['median']:.0f} GB/s"
+            f"allow {figures[fetch.BY_CPU]['median']:.0f} GB/s, and the fetching one's "
+            f"{figures[fetch.BY_FETCHER_CPU]['median']:.0f}"
         )

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
 
 from gpucache.base.deadline import Deadline
 from gpucache.client.client import Client
@@ -44,10 +45,13 @@ from gpucache.transport.rdma.environment import environment_for
 from gpucache.transport.rdma.path import merged
 from gpucache.transport.stats import StatsRecorder
 from gpucache.transport.wire import messages as m
+from gpucache.transport.wire.status import PeerStatus
 
-ALONE, BY_CPU = "NIXL alone", "by the servers' CPU time"
+ALONE = "NIXL alone"
+BY_CPU, BY_FETCHER_CPU = "by the servers' CPU time", "by the fetching server's CPU time"
 _AFTERWARDS_S = 0.05  # The servers' CPU time includes what a fetch leaves them to do.
 _POLL_S = 100e-6
+_WARM_UPS = 10
 _SNAPSHOT = "fleet.toml"
 
 
@@ -148,7 +152,8 @@ def measure(workload: Workload) -> tuple[Row, str | None]:
             _Unread(np.zeros(workload.blocks, np.int64)),
         )
         content = fill_at_random(np.empty(workload.size_bytes, np.uint8))
-        saved, cpu_rates = HostBuffers(writer, workload, content, content), []
+        saved = HostBuffers(writer, workload, content, content)
+        cpu_rates: dict[str, list[float]] = {BY_CPU: [], BY_FETCHER_CPU: []}
 
         def fetch() -> float:
             saved.put()
@@ -157,21 +162,26 @@ def measure(workload: Workload) -> tuple[Row, str | None]:
             with contextlib.closing(shards.transfer(call, b"".join(saved.chain.keys))) as get:
                 rate = gb_per_s(content.size, lambda: expect_count(get.run(), workload.blocks))
             time.sleep(_AFTERWARDS_S)
-            cpu_rates.append(content.size / 1e9 / (_cpu_s(holder, fetcher) - began_s))
+            holder_s, fetcher_s = (_cpu_s(holder, fetcher) - began_s).tolist()
+            cpu_rates[BY_CPU].append(content.size / 1e9 / (holder_s + fetcher_s))
+            cpu_rates[BY_FETCHER_CPU].append(content.size / 1e9 / fetcher_s)
             return rate
 
-        fetch()
+        for _ in range(_WARM_UPS):  # Blocks come by lanes until the pair's first read has worked.
+            fetch()
+            if (before := _peers(fetcher)).rdma_bytes_received:
+                break
         contenders = {ALONE: lambda: alone.rate(saved.chain.keys, slots.addresses), OURS: fetch}
         row = in_turns("fetch by RDMA", workload.rounds, contenders)
         loaded = HostBuffers(reader, workload, content, np.ones_like(content))
         loaded.chain = saved.chain
         loaded.get()
         loaded.check(row.work)
-        peers = read_status(fetcher).peers
-    assert peers is not None and peers.rdma is not None
-    if peers.tcp_bytes_received:
+        peers = _peers(fetcher)
+    assert peers.rdma is not None
+    if peers.tcp_bytes_received > before.tcp_bytes_received:
         raise Error(f"some blocks came by lanes: {'; '.join(peers.rdma.on_lanes) or 'see the log'}")
-    samples = {**row.samples, BY_CPU: cpu_rates[-workload.rounds :]}
+    samples = {**row.samples, **{n: each[-workload.rounds :] for n, each in cpu_rates.items()}}
     return Row(row.work, row.unit, samples), peers.rdma_transport
 
 
@@ -194,6 +204,12 @@ def _start_fleet(
     return holder, fetcher, plane.snapshot().epoch
 
 
-def _cpu_s(*servers: EmbeddedServer) -> float:
+def _peers(member: EmbeddedServer) -> PeerStatus:
+    peers = read_status(member).peers
+    assert peers is not None
+    return peers
+
+
+def _cpu_s(*servers: EmbeddedServer) -> npt.NDArray[np.float64]:
     """This is how Linux numbers the clock of a process's CPU time."""
-    return sum(time.clock_gettime(~each.pid << 3 | 2) for each in servers)
+    return np.array([time.clock_gettime(~each.pid << 3 | 2) for each in servers])

@@ -89,5 +89,6 @@ def test_a_fetch_by_rdma_stands_beside_nixl_alone():
         "NIXL alone",
         "gpucache",
         "by the servers' CPU time",
+        "by the fetching server's CPU time",
     )
     assert all(each["min"] > 0 for each in figures.values()) and "/" in report["rdma_transport"]

@@ -41,7 +41,7 @@ FETCH_TIMEOUTS = 5  # A fetch may take this many times as long as one request.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_S = 1 << 20, 128 << 20, 0.25
 _LEAST_SHARE_BYTES = 8 << 20
 # A card needs no threads to fill it, and at its rate the calls for each piece would bind.
-_RDMA_PIECES, _RDMA_PIECES_AT_ONCE = 4, 3
+_RDMA_PIECES, _RDMA_PIECES_AT_ONCE = 4, 2
 _MOST_RDMA_PIECE_BYTES, _LEAST_RDMA_SHARE_BYTES = 1 << 30, 256 << 20
 _ROOM_PAUSE_S = 0.005
 
