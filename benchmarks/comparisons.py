@@ -66,6 +66,19 @@ ON_THE_GPU = [
     Comparison("The slowest of them", "slowest of 8 ranks"),
 ]
 
+BY_FORM = [
+    *(
+        Comparison(f"{way.capitalize()}, {form}", f"{way}, by form", floor, form)
+        for way, floor in [
+            *((each, "pinned copy") for each in _HOST_TIER_WAYS),
+            ("GPU tier to pages", "device copy"),
+        ]
+        for form in ("unverified", "verified", "packed")
+    ),
+    _as_named("matmuls during a packed load", "undisturbed"),
+    _as_named("matmuls during a packed save", "undisturbed"),
+]
+
 OVER_TCP = [
     *_get_and_put("Sealed {}", "TCP {}", "plain sockets"),
     *_get_and_put("Sealed {}", "TCP {}", "Valkey"),

@@ -62,6 +62,8 @@ def line(comparison: Comparison, rows: Rows) -> list[str]:
 def inside_vllm() -> dict[str, str]:
     runs = serving_results.read(DOCS / "serving.json")
     small = serving_results.read(DOCS / "serving-small.json")
+    paths = serving_results.read(DOCS / "serving-paths.json")
+    packing = serving_results.read(DOCS / "serving-packing.json")
     members, pairs = ([run] for run in serving_results.read(DOCS / "serving-fleet.json"))
     speed, rows = serving_tables.TABLES["Speed"], runs[0].rows
     short = {name: title.partition(":")[0] for name, title in rows.items()}
@@ -82,10 +84,11 @@ def inside_vllm() -> dict[str, str]:
         "SERVING_SMALL": table_of(small[0].rows, of("none", "shared", among=small), speed),
         "SERVING_MEMBERS": table_of(members[0].rows, of("none", "members", among=members), speed),
         "SERVING_PAIRS": table_of(pairs[0].rows, of(*pairs[0].columns, among=pairs), speed),
-        "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier"), speed),
-        "SERVING_TCP": table_of(short, of("none", "tcp", "tcp-slow"), speed),
+        "SERVING_PACKING": table_of(short, of("shared-raw", "shared", among=packing), speed),
+        "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier", among=paths), speed),
+        "SERVING_TCP": table_of(short, of("none", "tcp", "tcp-slow", among=paths), speed),
         "SERVING_TCP_SHARES": table_of(
-            under_load, of("tcp", "tcp-slow"), shares, with_spread=False
+            under_load, of("tcp", "tcp-slow", among=paths), shares, with_spread=False
         ),
     }
 
@@ -100,7 +103,7 @@ def page(text: str, results: dict[str, Any]) -> str:
         **inside_vllm(),
         **{
             name: table(heads, (line(each, rows) for each in getattr(comparisons, name)))
-            for name in ("ON_THE_GPU", "OVER_TCP", "BESIDE_MOONCAKE", "WITHOUT_BLOCKS")
+            for name in ("ON_THE_GPU", "BY_FORM", "OVER_TCP", "BESIDE_MOONCAKE", "WITHOUT_BLOCKS")
         },
     }
     between = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"

@@ -45,6 +45,7 @@ start "SGLang variants" scripts/ci/sglang_tests.sh --quiet -m release "${pytest_
 finish
 
 start "vLLM 0.32" scripts/ci/vllm_tests.sh 0.32 --quiet "${pytest_flags[@]}"
+start "vLLM 0.35" scripts/ci/vllm_tests.sh 0.35 --quiet "${pytest_flags[@]}"
 finish
 
 start "vLLM's models" scripts/ci/vllm_tests.sh 0.32 --quiet -m release "${pytest_flags[@]}"

@@ -29,8 +29,9 @@ def test_the_tables_are_those_of_a_full_run_with_no_failure(report, name):
     assert (RESULTS["tiny"], RESULTS["failures"]) == (False, {})
 
 
-def test_the_figures_inside_vllm_are_from_one_machine_and_passed_their_checks(report):
-    runs = report.serving_results.read(ROOT / "docs/serving.json")
+@pytest.mark.parametrize("name", ["serving", "serving-packing", "serving-paths"])
+def test_the_figures_inside_vllm_are_from_one_machine_and_passed_their_checks(report, name):
+    runs = report.serving_results.read(ROOT / f"docs/{name}.json")
     assert [text for run in runs for text in run.failures()] == []
     assert len({run.machine.boot_id for run in runs}) == 1
 
