@@ -22,7 +22,7 @@ from gpucache.memory.spans import Addresses
 from gpucache.routing.sharded_client import ShardedClient
 from gpucache.routing.transfers.executor import Executor
 from gpucache.routing.transfers.plan import Call, Coding
-from gpucache.routing.transfers.terms import Terms
+from gpucache.routing.transfers.terms import MixedTerms
 
 _NONE = np.zeros(0, np.int64)
 
@@ -69,7 +69,6 @@ class Batch:
         is_alone: bool,
         is_urgent: bool = False,
         may_shed: bool = True,
-        terms: Terms | None = None,
     ) -> None:
         self.states = states
         self.deadline = deadline.cancellable()
@@ -80,7 +79,6 @@ class Batch:
         self.is_alone = is_alone
         self.may_shed = may_shed
         self._is_urgent = is_urgent
-        self._terms = terms
         self._members: list[_Member] = []
         self._executor: Executor | None = None
         self._lock = threading.Lock()
@@ -97,7 +95,7 @@ class Batch:
             return
         ends, members = self._ends, list(_laid_out(states, is_load=self.is_load))
         self._members = members
-        keys = b"".join([each.state.keys[each.skipped * KEY_BYTES :] for each in members])
+        chains = [each.state.keys[each.skipped * KEY_BYTES :] for each in members]
         page_ids = np.concatenate([each.state.page_ids[each.skipped :] for each in members])
         is_provisional = self.is_load and not self.is_alone
         if self.is_load and len(members) > 1:
@@ -114,8 +112,10 @@ class Batch:
         )
         spin = self._is_urgent and ends.pages.device is not None
         call = Call(ends.contract, not self.is_load, memory, self.deadline, spin, is_provisional)
-        call.terms, call.coding = self._terms, ends.coding
-        self._executor = ends.shards.transfer(call, keys)
+        terms = [each.state.terms for each in members]
+        call.terms = terms[0] if len(set(terms)) == 1 else MixedTerms(chains, terms)
+        call.coding = ends.coding
+        self._executor = ends.shards.transfer(call, b"".join(chains))
         self._executor.ask_early()
 
     def run(self) -> list["Batch"]:
@@ -176,11 +176,7 @@ class Batch:
                 # Only the transfer in which the prefix ended is known to lack a block.
                 kind = {"is_load": self.is_load, "is_alone": count >= member.start}
                 kind["may_shed"] = self.may_shed
-                again.append(
-                    Batch(
-                        self._owner, self._ends, [state], self.deadline, terms=self._terms, **kind
-                    )
-                )
+                again.append(Batch(self._owner, self._ends, [state], self.deadline, **kind))
         return again
 
 

@@ -5,7 +5,7 @@ client's threads do the rest.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -87,7 +87,7 @@ class PagedKV:
         Returns at once. Do not write to the pages until the transfer is done or cancelled. `label`,
         `ttl_s` and `keep` are those of `BlockCache.put`.
         """
-        terms = Terms.of(label, ttl_s, keep)
+        terms = [Terms.of(label, ttl_s, keep)]
         return self._start([(keys, page_ids)], stream, is_load=False, is_alone=True, terms=terms)[0]
 
     def load_batch(self, loads: Requests, *, stream: Any = None) -> list[Transfer]:
@@ -103,15 +103,22 @@ class PagedKV:
         *,
         stream: Any = None,
         may_shed: bool = True,
-        label: str | None = None,
+        label: str | list[str | None] | None = None,
         ttl_s: float | None = None,
         keep: bool = False,
     ) -> list[Transfer]:
         """Do `save` for each pair of keys and page ids, at about the cost of one.
 
         Without `may_shed`, they run for their whole timeout however many saves wait behind them.
+        `label` is that of all the saves, or a list with each one's own.
         """
-        pairs, terms = _pairs("saves", saves), Terms.of(label, ttl_s, keep)
+        pairs = _pairs("saves", saves)
+        if not isinstance(label, list):
+            terms = [Terms.of(label, ttl_s, keep)] * len(pairs)
+        elif len(label) == len(pairs):
+            terms = [Terms.of(each, ttl_s, keep) for each in label]
+        else:
+            raise InvalidArgument(f"label has {len(label)} items for {len(pairs)} saves")
         return self._start(
             pairs, stream, is_load=False, is_alone=False, may_shed=may_shed, terms=terms
         )
@@ -137,7 +144,7 @@ class PagedKV:
         is_load: bool,
         is_alone: bool,
         may_shed: bool = True,
-        terms: Terms | None = None,
+        terms: Sequence[Terms | None] = (),
     ) -> list[Transfer]:
         if self._pid != os.getpid():
             raise InvalidArgument("these pages were registered before a fork; register them again")
@@ -147,15 +154,15 @@ class PagedKV:
             packed = pack_keys(keys)
             ids = self._by_block(page_ids, len(packed) // KEY_BYTES)
             states.append(TransferState(ends.pages, ends.contract.layers, packed, ids, mark))
+        for state, own in zip(states, terms, strict=False):
+            state.terms = own
         if not states:
             return []
         all_ids = np.concatenate([state.page_ids for state in states], axis=None)
         self._check(all_ids, distinct=is_load)
         kind = {"is_load": is_load, "is_alone": is_alone, "is_urgent": is_alone}
         self._queue.add(
-            Batch(self, ends, states, deadline, may_shed=may_shed, terms=terms, **kind),
-            all_ids,
-            stream,
+            Batch(self, ends, states, deadline, may_shed=may_shed, **kind), all_ids, stream
         )
         return [Transfer(state) for state in states]
 
@@ -178,7 +185,7 @@ class PagedKV:
             raise InvalidArgument(f"page {np.bincount(ids).argmax()} is named twice in one load")
 
 
-def _pairs(name: str, requests: Requests) -> Requests:
+def _pairs(name: str, requests: Requests) -> list[Any]:
     pairs = listed(name, requests)
     if not all(isinstance(each, tuple | list) and len(each) == 2 for each in pairs):
         raise InvalidArgument(f"each of {name} must be a pair of keys and page ids")

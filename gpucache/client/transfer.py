@@ -10,6 +10,7 @@ from gpucache.base.deadline import Deadline
 from gpucache.client.pages.interface import Pages
 from gpucache.errors import Fault, InvalidArgument
 from gpucache.memory.spans import Addresses
+from gpucache.routing.transfers.terms import Terms
 
 
 class Transfer:
@@ -105,6 +106,7 @@ class TransferState:
         self, pages: Pages, layers: int, keys: bytes, page_ids: Addresses, mark: Mark
     ) -> None:
         self.keys = keys
+        self.terms: Terms | None = None  # of a save
         self.page_ids = page_ids  # It has a row for each key.
         self.mark = mark
         self.done = self.cancelled = False

@@ -146,6 +146,20 @@ def test_copies_on_other_members_expire_and_are_erased(fleet, new_keys):
         assert put(here, labelled, label="ann") == hits(there, labelled) == 4
 
 
+def test_each_save_of_a_batch_has_its_own_label_on_whatever_shard_it_lands(fleet):
+    labels = [None, *(f"user {n}" for n in range(7))]
+    chains = [chain(CONTRACT, 20, f"batch {each}") for each in labels]
+    with fleet.connect() as client:
+        cache = client.cache(CONTRACT)
+        pages = cache.register([np.ones((2, 20, 2048), np.uint8)], page_axis=1)
+        saves = [(keys, range(20)) for keys in chains]
+        with pytest.raises(gpucache.InvalidArgument, match="1 items for 8 saves"):
+            pages.save_batch(saves, label=["one"])
+        assert [each.result() for each in pages.save_batch(saves, label=labels)] == [20] * 8
+        assert all(map(client.erase, labels[1::2]))
+        assert [sum(cache.contains(keys)) for keys in chains] == [20, 0] * 4
+
+
 def test_an_erasure_needs_every_shard_of_the_fleet(fleet):
     with fleet.connect(timeout=0.5) as client, stopped(fleet.servers["b"]):
         assert not client.erase("ann")

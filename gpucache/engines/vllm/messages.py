@@ -24,6 +24,15 @@ class Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
 
 @dataclass(frozen=True, slots=True)
+class SaveTerms:
+    """The arguments of `PagedKV.save` that a request decides."""
+
+    label: str | None = None
+    ttl_s: float | None = None
+    keep: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class BlockRun:
     """Consecutive blocks of one request in one cache group."""
 
@@ -52,6 +61,7 @@ class Save:
     run: BlockRun
     step: int  # the number of the latest plan at the time when the pages were known to be right
     is_hand_over: bool  # A decode engine waits for it, so it is never shed.
+    terms: SaveTerms
 
 
 @dataclass(frozen=True, slots=True)

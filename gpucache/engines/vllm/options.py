@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpucache import Client, ConfigError, Error, InvalidArgument, connect
+from gpucache.base.attributes import MAX_TTL_S
 
-_SWITCHES = ("always_load", "packed", "trust_media_uuids")
-_OWN_OPTIONS = ("revision", "namespace", *_SWITCHES)
+_SWITCHES = ("allow_keep", "always_load", "packed", "trust_media_uuids")
+_OWN_OPTIONS = ("revision", "namespace", "max_ttl_s", *_SWITCHES)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -21,6 +22,9 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name in _SWITCHES:
         if not isinstance(value := options.get(name, False), bool):
             raise ConfigError(f"{name} must be true or false, not {value!r:.60}")
+    ttl_s = options.get("max_ttl_s", MAX_TTL_S)
+    if type(ttl_s) not in (int, float) or not 0 < ttl_s <= MAX_TTL_S:
+        raise ConfigError(f"max_ttl_s must be above 0 and at most {MAX_TTL_S}, not {ttl_s!r:.60}")
 
 
 def connect_with(options: Mapping[str, Any]) -> Client:

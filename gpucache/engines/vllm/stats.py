@@ -32,6 +32,7 @@ _COUNTERS: dict[str, tuple[str, dict[str, list[str]]]] = {
     "loaded_bytes": ("Bytes that the workers loaded", {"path": _PATHS}),
     "saved_bytes": ("Bytes that the workers saved", {"path": _PATHS}),
     "shed_saves": ("Saves that were dropped, so that the engine need not wait", {}),
+    "ignored_controls": ("Requests' controls that were wrong or not allowed", {}),
     "faults": ("Calls that fell short", {"cause": ["unreachable", "timeout", "busy", "full"]}),
 }
 _LOAD_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)

@@ -213,10 +213,7 @@ class LeasePipeline:
         if self._is_fill and session.welcome.limits_fills and not (last and last.is_all_new):
             count = messages.MAX_KEYS
         keys = self._keys[start * KEY_BYTES : (start + count) * KEY_BYTES]
-        terms, is_copy = (
-            self._terms(session, len(keys) // KEY_BYTES),
-            self._call.attributes is not None,
-        )
+        terms, is_copy = self._terms(session, keys), self._call.attributes is not None
         is_offered = messages.PACKING in session.welcome.features
         is_wanted = self._call.is_packed if self._is_fill else self._call.coding.unpacks
         version = packing.VERSION if is_offered and is_wanted else 0
@@ -244,13 +241,13 @@ class LeasePipeline:
         asked = Asked(number, keys, version)
         self._leases.append(_Lease(session, start, len(keys) // KEY_BYTES, asked, granted, blocks))
 
-    def _terms(self, session: Session, count: int) -> bytes:
+    def _terms(self, session: Session, keys: bytes) -> bytes:
         if (terms := self._call.terms) is None:
             return b""
         if messages.LIFETIMES in session.welcome.features:
-            return terms.packed(session.welcome.tenant, count)
+            return terms.packed(session.welcome.tenant, keys)
         why = f"{session.control.address} is too old for label, ttl_s and keep; upgrade it"
-        if terms.label or terms.ttl_ms:  # It would hold the blocks past their erasure or expiry.
+        if terms.ends_life:  # It would hold the blocks past their erasure or expiry.
             raise Fault(Cause.UNSUPPORTED, why)
         if terms.keep and not self._leases:
             self._shard.count(Fault(Cause.UNSUPPORTED, why))

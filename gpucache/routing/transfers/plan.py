@@ -9,7 +9,7 @@ from gpucache.contract import EngineBlockContract
 from gpucache.errors import Cause
 from gpucache.routing.owners import PartGroups
 from gpucache.routing.transfers.overflows import Overflows
-from gpucache.routing.transfers.terms import Terms
+from gpucache.routing.transfers.terms import MixedTerms, Terms
 from gpucache.transport.data_path import Memory
 from gpucache.transport.wire.messages import MAX_KEYS
 
@@ -67,7 +67,7 @@ class Call:
     start: int = 0  # the number of the caller's keys before these, which are done already
     is_final: bool = True  # whether a miss ends the call
     tenant: str = ""  # A member fetches for this tenant.
-    terms: Terms | None = None  # of a put
+    terms: Terms | MixedTerms | None = None  # of a put
     # A copy has these for each key. Its get sets them before a block moves, and its put sends them.
     attributes: Attributes | None = None
     coding: Coding = Coding()

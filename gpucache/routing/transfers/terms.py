@@ -2,12 +2,16 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpucache.base.attributes import MAX_LABEL_CHARS, MAX_TTL_S, PUT_TERMS, hash_label
+from gpucache.contract import KEY_BYTES
 from gpucache.errors import InvalidArgument
+
+_KEY = np.dtype(f"S{KEY_BYTES}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +29,36 @@ class Terms:
             raise InvalidArgument(f"keep must be True or False, not {keep!r:.40}")
         return cls("" if label is None else checked_label(label), _milliseconds(ttl_s), bool(keep))
 
-    def packed(self, tenant: str, count: int) -> bytes:
-        """The terms of `count` keys, as they go on the wire."""
-        one = np.array((hash_label(tenant, self.label), self.ttl_ms, self.keep), PUT_TERMS)
-        return one.tobytes() * count
+    @property
+    def ends_life(self) -> bool:
+        """Whether the blocks can be erased or can expire."""
+        return bool(self.label or self.ttl_ms)
+
+    def record(self, tenant: str) -> tuple[int, int, bool]:
+        return hash_label(tenant, self.label), self.ttl_ms, self.keep
+
+    def packed(self, tenant: str, keys: bytes) -> bytes:
+        """The keys' terms, as they go on the wire."""
+        return np.array(self.record(tenant), PUT_TERMS).tobytes() * (len(keys) // KEY_BYTES)
+
+
+class MixedTerms:
+    """The terms of a put whose chains each have their own. It never changes. Any thread calls it.
+
+    It finds them by key, since each shard and each lease gets only a part of the put's keys.
+    """
+
+    def __init__(self, chains: Sequence[bytes], terms: Sequence[Terms | None]) -> None:
+        self._terms = [each or Terms("", 0, False) for each in terms]
+        self.ends_life = any(each.ends_life for each in self._terms)
+        self.keep = any(each.keep for each in self._terms)
+        keys = np.frombuffer(b"".join(chains), _KEY)
+        order, counts = keys.argsort(kind="stable"), [len(each) // KEY_BYTES for each in chains]
+        self._keys, self._chains = keys[order], np.arange(len(chains)).repeat(counts)[order]
+
+    def packed(self, tenant: str, keys: bytes) -> bytes:
+        records = np.array([each.record(tenant) for each in self._terms], PUT_TERMS)
+        return records[self._chains[self._keys.searchsorted(np.frombuffer(keys, _KEY))]].tobytes()
 
 
 def checked_label(label: object) -> str:

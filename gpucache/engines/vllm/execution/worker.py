@@ -10,7 +10,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -36,6 +36,7 @@ from gpucache.engines.vllm.startup.one_cache import describe_cache
 from gpucache.engines.vllm.stats import ClientCounts
 from gpucache.engines.vllm.wait_budget import WaitBudget
 
+T = TypeVar("T")
 SAVE_GRACE_S = 0.05  # the longest that one step waits for the saves whose pages it reuses
 # New saves are shed while one is this many seconds and steps old. In a longer queue, pages would
 # be reused in the middle of their saves. The steps allow for those still queued on the GPU.
@@ -185,12 +186,13 @@ class ConnectorWorker:
         """A save that is shed or left to a replica is reported too, as the scheduler awaits all."""
         self._saves.update((each.number, _RunTransfer(each.run, None)) for each in saves)
         self._last_save = max([self._last_save, *(each.number for each in saves)])
-        intact = [each for each in saves if each.step > self._closed_after]
-        for may_shed in (False, True) if self._is_first_replica else ():
-            alike = [each for each in intact if each.is_hand_over != may_shed]
-            if alike and (not may_shed or self._has_room_for_saves()):
-                move = PagedKV.save_batch if may_shed else _save_unshed
-                started = self._start(move, [each.run for each in alike])
+        batches: dict[tuple[bool, float | None, bool], list[Save]] = defaultdict(list)
+        for each in saves if self._is_first_replica else ():
+            if each.step > self._closed_after:
+                batches[each.is_hand_over, each.terms.ttl_s, each.terms.keep].append(each)
+        for alike in sorted(batches.values(), key=lambda alike: not alike[0].is_hand_over):
+            if alike[0].is_hand_over or self._has_room_for_saves():
+                started = self._start(_save_batch, alike, [each.run for each in alike])
                 self._saves.update(zip((each.number for each in alike), started, strict=True))
 
     def end_saves(self) -> None:
@@ -252,7 +254,8 @@ class ConnectorWorker:
 
     def _load(self, loads: list[Load]) -> None:
         runs = [[run for run in load.runs if run.group in self._layers] for load in loads]
-        started = iter(self._start(PagedKV.load_batch, [run for each in runs for run in each]))
+        joined = [run for each in runs for run in each]
+        started = iter(self._start(_load_batch, joined, joined))
         for load, own in zip(loads, runs, strict=True):
             self._loads[load.request_id] = load, [next(started) for _ in own]
 
@@ -268,18 +271,18 @@ class ConnectorWorker:
         return False
 
     def _start(
-        self, move: Callable[[PagedKV, Any], list[Transfer]], runs: Sequence[BlockRun]
+        self,
+        move: Callable[[PagedKV, list[T]], list[Transfer]],
+        items: Sequence[T],
+        runs: Sequence[BlockRun],
     ) -> list[_RunTransfer]:
-        """Starts the runs as one batch for each cache group, and returns them in their order."""
+        """Starts the items, each with its run, as a batch for each group. Keeps their order."""
         transfers: dict[int, Transfer] = {}
         for place, pages in () if self._outdated else self._pages.items():
-            own = {
-                n: (run.keys, run.page_ids)
-                for n, run in enumerate(runs)
-                if (run.group, run.is_released) == place
-            }
+            own = [n for n, run in enumerate(runs) if (run.group, run.is_released) == place]
             try:
-                transfers.update(zip(own, move(pages, own.values()) if own else (), strict=True))
+                started = move(pages, [items[n] for n in own]) if own else ()
+                transfers.update(zip(own, started, strict=True))
             except Error as error:
                 count_error(self._client, error)
         now = time.monotonic()
@@ -339,5 +342,17 @@ class ConnectorWorker:
                 part.cancel()
 
 
-def _save_unshed(pages: PagedKV, saves: Any) -> list[Transfer]:
-    return pages.save_batch(saves, may_shed=False)
+def _load_batch(pages: PagedKV, runs: list[BlockRun]) -> list[Transfer]:
+    return pages.load_batch([(each.keys, each.page_ids) for each in runs])
+
+
+def _save_batch(pages: PagedKV, saves: list[Save]) -> list[Transfer]:
+    """The saves may differ only in their runs and their labels."""
+    first = saves[0]
+    return pages.save_batch(
+        [(each.run.keys, each.run.page_ids) for each in saves],
+        may_shed=not first.is_hand_over,
+        label=[each.terms.label for each in saves],
+        ttl_s=first.terms.ttl_s,
+        keep=first.terms.keep,
+    )

@@ -9,6 +9,6 @@ decides what each loads. groups.py says which blocks make a hit, and costs.py ho
 
 saves.py turns accepted steps into saves, with the windows and states that resume_points.py chooses.
 save_queue.py keeps each save, and any pages that it holds, until every worker has reported it.
-hand_over.py has the rules for a prompt that one engine computes for another. figures.py gathers
-what vLLM logs and serves as metrics.
+hand_over.py has the rules for a prompt that one engine computes for another, and controls.py
+reads what a request's caller asks for. figures.py gathers what vLLM logs and serves as metrics.
 """

@@ -42,5 +42,6 @@ class Figures:
                 taken[SHARDS_DOWN] = self._client_counts.shards_down
         if self.counts or self._load_seconds:
             taken |= {**self.counts, **self._load_seconds}
-            self.counts, self._load_seconds = Counter(), defaultdict(list)
+            self.counts.clear()
+            self._load_seconds.clear()
         return taken

@@ -28,7 +28,12 @@ class LoadPlanner:
     """
 
     def __init__(
-        self, config: Any, client: Client, requests: Requests, hand_overs: HandOvers
+        self,
+        config: Any,
+        client: Client,
+        requests: Requests,
+        hand_overs: HandOvers,
+        figures: Figures,
     ) -> None:
         transfer = config.kv_transfer_config
         self._reads = transfer.is_kv_consumer
@@ -42,7 +47,7 @@ class LoadPlanner:
         self._hand_overs = hand_overs
         self.lookups = Lookups(client, requests, self._loadable_tokens)
         self._costs = Costs()
-        self.figures = Figures(client)
+        self._figures = figures
         self._loads: list[Load] = []
         self.plans_by_load: dict[str, int] = {}  # the number of the plan of each load under way
 
@@ -87,9 +92,9 @@ class LoadPlanner:
         self.lookups.forget(request.request_id)
         if hit and state.hand_over:
             missing = min(state.hand_over.tokens, loadable_tokens) - hit.tokens
-            self.figures.counts.update(hand_overs=1, hand_over_missing_tokens=max(0, missing))
+            self._figures.counts.update(hand_overs=1, hand_over_missing_tokens=max(0, missing))
         if hit and hit.tokens < hit.offered_tokens:
-            self.figures.counts.update(
+            self._figures.counts.update(
                 declined_hits=1, declined_tokens=hit.offered_tokens - hit.tokens
             )
         if not load_tokens:
@@ -107,7 +112,7 @@ class LoadPlanner:
         slowest, size_bytes = max(hit.size_bytes, default=Source.SHARED), hit.size_bytes.values()
         self._loads.append(Load(request.request_id, runs, keeps_prefix, slowest, sum(size_bytes)))
         self._costs.will_load(request.request_id, hit.size_bytes, time.monotonic())
-        self.figures.on_load(request.request_id, slowest, load_tokens)
+        self._figures.on_load(request.request_id, slowest, load_tokens)
 
     def plan(self, number: int, step: Any) -> tuple[list[Load], int]:
         """The step's loads, and its tokens if the workers are to time it, or else 0."""
@@ -119,7 +124,7 @@ class LoadPlanner:
         return loads, step.total_num_scheduled_tokens if is_prefill and not self._always_load else 0
 
     def on_report(self, report: WorkerReport) -> None:
-        self.figures.counts.update(report.counts)
+        self._figures.counts.update(report.counts)
         for source, size_bytes, seconds in report.load_times:
             self._costs.loaded(source, size_bytes, seconds, time.monotonic())
         for tokens, seconds in report.step_times:
@@ -127,7 +132,7 @@ class LoadPlanner:
 
     def on_loaded(self, request_id: str) -> None:
         self.plans_by_load.pop(request_id, None)
-        self.figures.on_loaded(request_id)
+        self._figures.on_loaded(request_id)
         self.forget(request_id)
 
     def forget(self, request_id: str) -> None:
@@ -138,7 +143,7 @@ class LoadPlanner:
     def _loadable_tokens(self, state: RequestState) -> int:
         request = state.request
         may_load = self._reads and not state.admitted and self._requests.is_cacheable(request)
-        if not may_load or _must_recompute(request):
+        if not (may_load and state.controls.may_load) or _must_recompute(request):
             return 0
         # vLLM computes the last token for its logits, even after loading it. Only full attention
         # can step back by one token.

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 
 from gpucache.engines.vllm.identity.lora import Adapters
 from gpucache.engines.vllm.identity.media import first_chosen_id
+from gpucache.engines.vllm.scheduling.controls import ControlReader, Controls
 from gpucache.engines.vllm.scheduling.costs import Hit
 from gpucache.engines.vllm.scheduling.groups import Group
 from gpucache.engines.vllm.scheduling.hand_over import Awaited, awaited_by
@@ -43,6 +45,7 @@ class RequestState:
     adapter_stamp: bytes
     most_tokens: int  # From here on, vLLM's hashes do not identify the KV.
     hand_over: Awaited | None  # what a prefill engine is storing for it
+    controls: Controls
     lookup: Lookup | None = None
     was_considered: bool = False  # whether vLLM has asked what it could load
     local_tokens: int = 0
@@ -66,7 +69,7 @@ class Requests:
     Only the scheduler's thread calls it. While the weights have no name, no request is cacheable.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, counts: Counter[str]) -> None:
         media = config.model_config.multimodal_config
         # With both of its own caches off, vLLM numbers images instead of hashing them.
         hashes_media = config.cache_config.enable_prefix_caching or (
@@ -74,6 +77,7 @@ class Requests:
         )
         options = config.kv_transfer_config.kv_connector_extra_config
         self._trusts_media_ids = hashes_media and options.get("trust_media_uuids", False)
+        self._controls = ControlReader(options, counts)
         self.adapters = Adapters()
         self.states: dict[str, RequestState] = {}
         self.groups: list[Group] = []
@@ -98,6 +102,7 @@ class Requests:
                 self.adapters.stamp(request.lora_request),
                 sys.maxsize if chosen_at is None else chosen_at,
                 None if request.num_preemptions else awaited_by(request),
+                state.controls if state else self._controls.read(request),
             )
         return state
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpucache.engines.vllm.messages import BlockRun, Save
+from gpucache.engines.vllm.messages import BlockRun, Save, SaveTerms
 
 GATHER_S = 0.1
 
@@ -85,14 +85,16 @@ class SaveQueue:
     def is_due(self) -> bool:
         return self.has_gathered and time.monotonic() >= self._gathered[0].added_at + GATHER_S
 
-    def add(self, run: BlockRun, *, holds_pages: bool, is_hand_over: bool) -> None:
+    def add(
+        self, run: BlockRun, terms: SaveTerms, *, holds_pages: bool, is_hand_over: bool
+    ) -> None:
         holds_pages |= is_hand_over
         if holds_pages:
             self._holds.hold(run.page_ids)
         else:
             self.gathered_page_ids.update(run.page_ids)
         self._added += 1
-        save = Save(self._added, run, self.step, is_hand_over)
+        save = Save(self._added, run, self.step, is_hand_over, terms)
         self._gathered.append(_Entry(save, run.page_ids if holds_pages else (), time.monotonic()))
 
     def take(self) -> list[Save]:

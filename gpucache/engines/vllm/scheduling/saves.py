@@ -197,7 +197,8 @@ class SavePlanner:
         )
         if accepted <= progress.first_tokens:
             return
-        if state.has_old_kv or not self._requests.is_cacheable(request):
+        may_save = state.controls.may_save and not state.has_old_kv
+        if not (may_save and self._requests.is_cacheable(request)):
             progress.next_block_tokens = request.num_prompt_tokens + request.max_tokens
             if points:
                 points.release()
@@ -226,16 +227,18 @@ class SavePlanner:
             if isinstance(group, FullGroup):
                 own = keys[group.index]
                 run = BlockRun(group.index, own, tables[group.index][: len(own)])
-                self.queue.add(
-                    run, holds_pages=self._holds_chains, is_hand_over=progress.is_hand_over
-                )
+                self._queue_run(progress, run, holds_pages=self._holds_chains)
 
     def _queue_points(self, progress: _Progress, points: ResumePoints, tokens: int) -> None:
         for pages in points.take(tokens):
             keys = self._requests.keys(progress.state, pages.tokens)[pages.group.index]
             run = BlockRun(pages.group.index, keys[-len(pages.page_ids) :], pages.page_ids)
-            self.queue.add(run, holds_pages=True, is_hand_over=progress.is_hand_over)
+            self._queue_run(progress, run, holds_pages=True)
             self._holds.release(pages.page_ids)
+
+    def _queue_run(self, progress: _Progress, run: BlockRun, *, holds_pages: bool) -> None:
+        terms = progress.state.controls.terms
+        self.queue.add(run, terms, holds_pages=holds_pages, is_hand_over=progress.is_hand_over)
 
     def _needed_page_ids(self, free_pages: int) -> set[int]:
         if self._engine_is_blocked:

@@ -10,6 +10,7 @@ from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
 from gpucache.engines.vllm.scheduling.engine_core import intercept
+from gpucache.engines.vllm.scheduling.figures import Figures
 from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.loads import LoadPlanner
@@ -39,12 +40,15 @@ class ConnectorScheduler:
         self._core = self._namer.core
         self._is_in_callers_process = bool(self._core and self._core.is_in_callers_process)
         self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
-        self._requests = Requests(config)
+        self._figures = Figures(self._client)
+        self._requests = Requests(config, self._figures.counts)
         transfer = config.kv_transfer_config
         has_others = is_beside_others(transfer)
         self._hand_overs = HandOvers(transfer, self._client, has_other_connectors=has_others)
         self._old_kv = OldKv(has_other_connectors=has_others)
-        self.loads = LoadPlanner(config, self._client, self._requests, self._hand_overs)
+        self.loads = LoadPlanner(
+            config, self._client, self._requests, self._hand_overs, self._figures
+        )
         self._steps = 0
         self._admitted_page_ids: set[int] = set()
 
@@ -153,7 +157,7 @@ class ConnectorScheduler:
         return parameters
 
     def take_figures(self) -> dict[str, Any]:
-        return self.loads.figures.take(is_idle=not self._requests.states)
+        return self._figures.take(is_idle=not self._requests.states)
 
     def reset(self) -> None:
         """vLLM calls this after a reset of its own cache, if the caller asked for it."""
