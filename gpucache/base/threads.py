@@ -206,7 +206,7 @@ class PromptExecutor(Executor):
 
     def _work(self, own: ThreadPoolExecutor) -> None:
         while taken := self._next(own):
-            _run(*taken)
+            run_into(*taken)
 
     def _next(self, own: ThreadPoolExecutor) -> tuple[Future[Any], Callable[[], Any]] | None:
         with self._lock:
@@ -218,7 +218,8 @@ class PromptExecutor(Executor):
             return None
 
 
-def _run(future: Future[T], job: Callable[[], T]) -> None:
+def run_into(future: Future[T], job: Callable[[], T]) -> None:
+    """Runs the job unless `future` was cancelled, and gives `future` its outcome."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(job())

@@ -4,7 +4,7 @@
 `BlockCache` (`block_cache`) for each contract, and blocks move in one of two ways:
 
 - `BlockCache.get` and `put` move them to and from host memory, which `buffers` checks. These calls
-  block.
+  block, and `aio` has them for asyncio programs.
 - `BlockCache.register` returns a `PagedKV` (`paged_kv`), which moves them to and from the engine's
   own pages in the background. The engine follows each load or save through a `Transfer`
   (`transfer`). The folder `pages` works out where the pages are, and does the copying.

@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from gpucache.base import packing
 from gpucache.client import suspending
+from gpucache.client.aio import AioClient
 from gpucache.client.block_cache import BlockCache
 from gpucache.client.resources import Resources
 from gpucache.contract import EngineBlockContract, listed, pack_keys, prefix_length
@@ -49,6 +50,11 @@ class Client:
         packs = packing.shrinks(_checked(contract).block_bytes) and packed
         coding = Coding(self._verifies, overflows=self._overflows_of(contract) if packs else None)
         return BlockCache(self, self._resources, contract, coding)
+
+    @property
+    def aio(self) -> AioClient:
+        """`lookup`, `get` and `put` for asyncio programs."""
+        return AioClient(self, self._resources)
 
     def lookup_async(
         self, contracts: Sequence[EngineBlockContract], keys: Iterable[bytes]

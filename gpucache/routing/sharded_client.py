@@ -36,6 +36,7 @@ from gpucache.transport.wire import messages
 from gpucache.transport.wire.messages import Purpose
 
 T = TypeVar("T")
+CALLS_AT_ONCE, MAX_QUEUED_CALLS = 16, 4096
 _Tell = Callable[[ShardPart, EngineBlockContract, Deadline], int]  # It counts the confirmed keys.
 # Of the local server and the fleet, the one that is asked first gets this share of the timeout.
 _FIRST_SHARE = 0.6
@@ -58,6 +59,7 @@ class ShardedClient:
         self.recorder = context.recorder
         self.network = context.network
         self.pool = context.pool
+        self.calls = JobQueue(self.pool, CALLS_AT_ONCE, MAX_QUEUED_CALLS)  # for `Client.aio`
         self._context = context
         self._owners = owners
         self._local = local
@@ -270,7 +272,7 @@ class ShardedClient:
         context = self._context
         parts = (self.recorder, *self._sources, context.network, context.ledger)
         locator = self._far if isinstance(self._far, Locator) else None
-        for part in (*parts, locator, self._lookups, self.pool):
+        for part in (*parts, locator, self._lookups, self.calls, self.pool):
             if part is not None:
                 part.after_fork()
 

@@ -17,7 +17,7 @@ from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
 from gpucache.membership import etcd, snapshot_text
 from gpucache.memory import budget
-from gpucache.routing import connections, fleet, ledger, lookup, mutation
+from gpucache.routing import connections, fleet, ledger, lookup, mutation, sharded_client
 from gpucache.security import revocations
 from gpucache.server import settings
 from gpucache.server.access import audit
@@ -132,6 +132,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Shards under way in one call": fleet.MAX_PARTS_AT_ONCE,
         "Requests that one shard has not answered": requests.MAX_REQUESTS_IN_FLIGHT,
         "Lookups waiting for a thread": lookup.MAX_QUEUED_LOOKUPS,
+        "Gets and puts of `client.aio`": (
+            f"{sharded_client.CALLS_AT_ONCE} at once, {sharded_client.MAX_QUEUED_CALLS:,} waiting"
+        ),
         "Loads and saves queued on one `PagedKV`": transfer_queue.MAX_QUEUED_TRANSFERS,
         "Batches under way on one `PagedKV`": (
             f"{transfer_queue.LOADS_AT_ONCE} of loads and 1 of saves, "

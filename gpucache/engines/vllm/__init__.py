@@ -8,6 +8,7 @@ own (options.py).
 `startup` refuses the engines that cannot be served, and `identity` says which engines may share
 blocks. pages.py views vLLM's tensors as pages. wait_budget.py bounds the engine's waits, and
 stats.py carries figures to its log and metrics. plugin.py gives the connector its short name.
+`routers` has what a router needs to find an engine's blocks.
 """
 
 from typing import TYPE_CHECKING
@@ -16,7 +17,8 @@ from gpucache.base.exports import lazy_exports
 
 if TYPE_CHECKING:
     from gpucache.engines.vllm.connector import GpucacheConnector
+    from gpucache.engines.vllm.routers.keys import EngineKeys
 else:
-    __getattr__ = lazy_exports(__name__, GpucacheConnector="connector")
+    __getattr__ = lazy_exports(__name__, EngineKeys="routers.keys", GpucacheConnector="connector")
 
-__all__ = ["GpucacheConnector"]
+__all__ = ["EngineKeys", "GpucacheConnector"]

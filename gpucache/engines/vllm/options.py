@@ -8,7 +8,7 @@ from gpucache import Client, ConfigError, Error, InvalidArgument, connect
 from gpucache.base.attributes import MAX_TTL_S
 
 _SWITCHES = ("allow_keep", "always_load", "packed", "trust_media_uuids")
-_OWN_OPTIONS = ("revision", "namespace", "max_ttl_s", *_SWITCHES)
+_OWN_OPTIONS = ("revision", "namespace", "keys_file", "max_ttl_s", *_SWITCHES)
 
 
 def check_options(options: Mapping[str, Any]) -> None:

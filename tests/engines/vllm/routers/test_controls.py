@@ -49,7 +49,8 @@ def test_a_request_can_forgo_its_saves_or_its_load(start, batches, layers):
 
 def test_a_steps_salts_share_one_batch_and_each_is_erased_alone(start, server, batches):
     engine, salts = start(), ["ann", None, "b\u00e9a\n", "c" * 5000]
-    jobs = [engine.add(PROMPT, cache_salt=each) for each in salts]
+    # With no lookup to wait for, they all run in the first step.
+    jobs = [engine.add(PROMPT, cache_salt=each, **asking({"load": False})) for each in salts]
     engine.run()
     assert len(batches) == 1
     with server.connect() as client:
