@@ -19,6 +19,7 @@ from gpucache.routing.sharded_client import ShardedClient
 from gpucache.routing.transfers.overflows import Overflows
 from gpucache.routing.transfers.plan import Coding
 from gpucache.routing.transfers.terms import checked_label
+from gpucache.routing.watch import Watch
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire.messages import MAX_CONTRACTS
 
@@ -76,6 +77,10 @@ class Client:
     ) -> Future[bytes]:
         """Like `lookup_async`, but gives a byte for each key, which is its `Source`."""
         return self._look_up(contracts, keys, lambda found: found.tobytes())
+
+    def watch(self, contracts: Sequence[EngineBlockContract]) -> Watch:
+        """Follow which blocks the local server, or the only one, has in memory under them all."""
+        return self._resources.shards().watch(_checked_list(contracts))
 
     def erase(self, label: str) -> bool:
         """Remove this tenant's blocks that were put with `label`, from every tier and shard.
@@ -146,15 +151,8 @@ class Client:
         keys: Iterable[bytes],
         convert: Callable[[Sources], T],
     ) -> Future[T]:
-        each = (
-            [contracts]
-            if isinstance(contracts, EngineBlockContract)
-            else listed("contracts", contracts)
-        )
-        if not 0 < len(each) <= MAX_CONTRACTS:
-            raise InvalidArgument(f"give 1 to {MAX_CONTRACTS} contracts, not {len(each)}")
-        shards = self._resources.shards()
-        return shards.locate_async(list(map(_checked, each)), pack_keys(keys), convert)
+        each = _checked_list(contracts)
+        return self._resources.shards().locate_async(each, pack_keys(keys), convert)
 
 
 def _close_abandoned(resources: Resources) -> None:
@@ -163,6 +161,14 @@ def _close_abandoned(resources: Resources) -> None:
         return
     # The collector runs in any thread, even one of ours that holds a lock which closing needs.
     threading.Thread(target=resources.close, name="gpucache-close", daemon=True).start()
+
+
+def _checked_list(contracts: object) -> list[EngineBlockContract]:
+    is_one = isinstance(contracts, EngineBlockContract)
+    each = [contracts] if is_one else listed("contracts", contracts)
+    if not 0 < len(each) <= MAX_CONTRACTS:
+        raise InvalidArgument(f"give 1 to {MAX_CONTRACTS} contracts, not {len(each)}")
+    return list(map(_checked, each))
 
 
 def _checked(contract: object) -> EngineBlockContract:

@@ -15,7 +15,7 @@ says when a shard goes and comes back.
   `read_through.py` fills any other.
 
 Commits and invalidations go through `mutation.py`, which retries those that `ledger.py` has
-numbered. `erasure.py` tells every shard.
+numbered. `erasure.py` tells every shard. `watch.py` follows what one server holds.
 
 A shard's failure is counted and gives a shorter prefix. Only a mistake, an `Error`, reaches the
 caller. Sockets are reached through the context's `Network`, and time and threads through its

@@ -31,6 +31,7 @@ from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.transfers.executor import Executor
 from gpucache.routing.transfers.plan import SHARD_TROUBLES, Branch, Call, Fallback
+from gpucache.routing.watch import Watch
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.messages import Purpose
@@ -135,6 +136,11 @@ class ShardedClient:
             ):
                 parts = source.fleet.part_groups(search.routes, keys, split(search.holders[0]))
                 self._tell(_touch, parts, contract, keys, deadline)
+
+    def watch(self, contracts: Sequence[EngineBlockContract]) -> Watch:
+        if not isinstance(server := self._sources[0], OneServer):
+            raise InvalidArgument("a watch is of one server; in a fleet, connect with local")
+        return Watch(server.open_shards()[0], contracts)
 
     def operate(self, request: messages.Message, expects: type[T]) -> T:
         """Send an operator's request to the one server, or raise `Unavailable`."""

@@ -17,6 +17,7 @@ class Account(Enum):
     SEARCHES = auto()  # asking owners before a get or put
     CHECKS = auto()  # asking holders
     EARLY_FETCHES = auto()  # the blocks that a lookup has fetched
+    WATCHES = auto()  # asking what one server holds, for a router
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ def test_the_examples_run_against_the_local_server(reader):
     reader.serve()
     reader.follow("docs/client.md#a-first-example")
     reader.follow("docs/client.md#in-an-asyncio-program")
+    reader.follow("docs/client.md#watching-a-server")
     reader.follow("docs/client.md#keeping-expiring-and-erasing")
     reader.follow("docs/client.md#packing")
     reader.follow("docs/client.md#an-engines-pages")

@@ -17,7 +17,7 @@ from gpucache.cold import format as cold_format
 from gpucache.measuring import trace
 from gpucache.membership import etcd, snapshot_text
 from gpucache.memory import budget
-from gpucache.routing import connections, fleet, ledger, lookup, mutation, sharded_client
+from gpucache.routing import connections, fleet, ledger, lookup, mutation, sharded_client, watch
 from gpucache.security import revocations
 from gpucache.server import settings
 from gpucache.server.access import audit
@@ -36,6 +36,7 @@ from gpucache.server.peers import (
     prefetches,
     service,
 )
+from gpucache.server.requests import feeds
 from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store import moves, reuse
 from gpucache.store.leases import lease as leases
@@ -91,6 +92,9 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "Reads waiting for promotion to a GPU": moves._MAX_REQUESTS,
         "One promotion": size(moves._MAX_MOVE_BYTES),
         "Time for leases to end after SIGTERM": f"{DEFAULT_TIMINGS.stop_grace_s:g} s",
+        "Changes that a watch may fall behind; a tenant's watched namespaces": (
+            f"{messages.MAX_FEED_BLOCKS:,} blocks; {feeds.MAX_FEEDS_PER_TENANT}"
+        ),
         "An HTTP request to `--metrics`": (
             f"{size(routes.MAX_REQUEST_BYTES)}, in {DEFAULT_TIMINGS.authenticate_s:g} s"
         ),
@@ -149,6 +153,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         "A lane's buffer in a batch, or while the engine keeps the GIL busy": (
             f"{lanes.MOST_STEP_BYTES >> 20} MiB"
         ),
+        "Keys in a watch": watch.MAX_WATCHED_KEYS,
         "`timeout`": f"{connecting._MAX_TIMEOUT_S:,} s",
         "`ttl_s`; a label": (
             f"{attributes.MAX_TTL_S:,} s; {attributes.MAX_LABEL_CHARS:,} characters"

@@ -15,6 +15,7 @@ from gpucache.membership.ownership_table import SlotChange
 from gpucache.security.acl import MEMBER_PREFIX, NO_TENANT, Permission
 from gpucache.security.hot_security import Account, HotSecurity
 from gpucache.server.latencies import Latencies
+from gpucache.server.requests.feeds import Feeds
 from gpucache.server.requests.interfaces import (
     ColdBlocks,
     MemoryKeys,
@@ -38,7 +39,7 @@ from gpucache.transport.wire import messages as m
 from gpucache.transport.wire.records import MAX_RECORD_BYTES
 
 _LANE_KEY_BYTES = 32
-_FEATURES = (m.LIFETIMES, m.PACKING)
+_FEATURES = (m.LIFETIMES, m.PACKING, m.WATCHES)
 _ACCOUNTS = {
     m.Purpose.GET: Account.SEARCHES,
     m.Purpose.PUT: Account.SEARCHES,
@@ -117,6 +118,7 @@ class Dispatcher:
         self._leasing = Leasing(store, security, self._ownership, cold, peers, rdma)
         self._lookups = Lookups(store, self._ownership, cold, peers)
         self._invalidations = Invalidations(store, self._ownership, cold, peers, controls)
+        self._feeds = Feeds(store)
         self._socket_path = socket_path
         self._lane_key_bytes = _LANE_KEY_BYTES if seal_lanes else 0
         if peers is not None:
@@ -208,6 +210,10 @@ class Dispatcher:
                 contract = _decode(request.contract)
                 admit(Permission.READ, namespaces=[contract.namespace], keys=1)
                 return m.Sampled(*sample(self.store, holder.tenant, contract))
+            case m.Watch():
+                admit = functools.partial(admit, account=Account.WATCHES)
+                contracts, keys, _ = _admitted_lookup(admit, request)
+                return self._feeds.answer(holder.tenant, contracts, keys, request)
             case m.OpenLane():
                 self.security.identify(peer.identity)
                 secret = [secrets.token_bytes(self._lane_key_bytes) for _ in range(2)]
@@ -409,7 +415,7 @@ _Admitted = tuple[list[EngineBlockContract], bytes, Cause | None]
 
 def _admitted_lookup(
     admit: Callable[..., int],
-    request: m.Lookup | m.Locate,
+    request: m.Lookup | m.Locate | m.Watch,
     permission: Permission = Permission.READ,
 ) -> _Admitted:
     if len(request.contracts) * len(request.keys) > m.MAX_LOOKUP_PAIRS * KEY_BYTES:

@@ -25,6 +25,9 @@ FLUSH_BAR_S = 10  # For this long after a flush, a member fetches none of its bl
 LOCATIONS = "locations"  # the feature of a member: it holds any key, and speaks to its peers
 LIFETIMES = "lifetimes"  # the feature of a server that labels, keeps, expires and erases blocks
 PACKING = "packing"  # the feature of a server that stores packed blocks, and checksums
+WATCHES = "watches"  # the feature of a server that answers `Watch`
+KEY_END_BYTES = 8  # A feed names a block by this many of its key's last bytes.
+MAX_FEED_BLOCKS = 65_536
 MAX_BAR_MS = 60_000
 MAX_RECHECKED = 64  # blocks of one pin
 
@@ -244,6 +247,15 @@ class Sample(Message, frozen=True):
     contract: Contract
 
 
+class Watch(Message, frozen=True):
+    """Asks which blocks have come or gone since `cursor`, and which of `keys` are in memory."""
+
+    contracts: Annotated[list[Contract], Meta(min_length=1, max_length=MAX_CONTRACTS)]
+    keys: Keys
+    feed: Annotated[bytes, Meta(max_length=16)] = b""  # Both are those of the last `Watched`.
+    cursor: Number = 0
+
+
 class OpenLane(Message, frozen=True):
     """Asks for a ticket that opens one lane."""
 
@@ -313,7 +325,7 @@ Operation = Status | Drain | Suspend | Resume | CutOff | Revoke | Flush | Fence 
 Request = (
     (Hello | Lookup | Get | ReservePut | Commit | Recheck | ReleaseCancel | Invalidate | Erase)
     | (Locate | Register | Fetch | AskKey | ConfirmRead | Announce | Forget)
-    | (ReadSnapshot | Sample | OpenLane | Attach | Operation)
+    | (ReadSnapshot | Sample | Watch | OpenLane | Attach | Operation)
 )
 
 # Replies
@@ -424,6 +436,17 @@ class Sampled(Message, frozen=True):
     key: Annotated[bytes, Meta(max_length=KEY_BYTES)]
 
 
+class Watched(Message, frozen=True):
+    """Answers `Watch`."""
+
+    feed: Token
+    cursor: Number
+    changed: Annotated[bytes, Meta(max_length=MAX_FEED_BLOCKS * KEY_END_BYTES)]
+    has_gap: bool  # Any block may have changed.
+    count: Number  # of the keys, those that the tenant's rate admitted
+    held: Numbers  # one bit for each of those
+
+
 class Report(Message, frozen=True):
     """Answers an operator's request with the status after it took effect."""
 
@@ -449,6 +472,7 @@ Reply = (
     | MemoryKey
     | Published
     | Sampled
+    | Watched
     | Report
     | Refused
 )

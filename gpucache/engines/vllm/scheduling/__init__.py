@@ -11,4 +11,5 @@ saves.py turns accepted steps into saves, with the windows and states that resum
 save_queue.py keeps each save, and any pages that it holds, until every worker has reported it.
 hand_over.py has the rules for a prompt that one engine computes for another, and controls.py
 reads what a request's caller asks for. figures.py gathers what vLLM logs and serves as metrics.
+routers.py passes the weights' name and each request that ends to the package `routers`.
 """

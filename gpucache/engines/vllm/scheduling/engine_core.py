@@ -42,6 +42,11 @@ class EngineCore:
         """Whether the engine is paused or asleep, so that its weights may be gone."""
         return bool(self._core.is_sleeping())
 
+    @property
+    def event_publisher(self) -> Any:
+        """vLLM makes it after the connector. Any thread may publish."""
+        return self._core.scheduler.kv_event_publisher
+
     def call_workers(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Runs one of execution/calls.py after the steps under way, and waits for every rank."""
         executor = self._core.model_executor

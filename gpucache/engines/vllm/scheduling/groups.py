@@ -75,11 +75,6 @@ KINDS_BY_MANAGER: dict[str, type[Group]] = {
 }
 
 
-def main_group(groups: Sequence[Group]) -> Group:
-    """The one that stands for all before a router: the first with full attention, if any has."""
-    return next((each for each in groups if isinstance(each, FullGroup)), groups[0])
-
-
 def longest_hit(groups: Sequence[Group], stored: Sequence[StoredFlags], local_tokens: int) -> int:
     """The longest prefix, in tokens, for which every group has the blocks that it needs."""
     unit = math.lcm(*(group.block_tokens for group in groups))

@@ -9,15 +9,15 @@ from gpucache.engines.start_line import log_start
 from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
-from gpucache.engines.vllm.routers.keys_file import KeysFile
 from gpucache.engines.vllm.scheduling.engine_core import intercept
 from gpucache.engines.vllm.scheduling.figures import Figures
-from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group, main_group
+from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.loads import LoadPlanner
 from gpucache.engines.vllm.scheduling.naming import WeightsNamer
 from gpucache.engines.vllm.scheduling.old_kv import OldKv
 from gpucache.engines.vllm.scheduling.request_state import Requests
+from gpucache.engines.vllm.scheduling.routers import Routers
 from gpucache.engines.vllm.scheduling.saves import SavePlanner
 from gpucache.engines.vllm.startup.caches import cannot_store
 from gpucache.engines.vllm.startup.failure_policy import is_beside_others
@@ -50,7 +50,7 @@ class ConnectorScheduler:
         self.loads = LoadPlanner(
             config, self._client, self._requests, self._hand_overs, self._figures
         )
-        self._keys_file: KeysFile | None = None
+        self._routers = Routers(config, self._requests)
         self._steps = 0
         self._admitted_page_ids: set[int] = set()
 
@@ -86,12 +86,7 @@ class ConnectorScheduler:
             # A denied namespace must stop the start, since later it is only a miss.
             self._client.lookup_async(group.contracts, [bytes(KEY_BYTES)]).result()
         log_start(self._client, [e for group in self._requests.groups for e in group.contracts])
-        options = self._config.kv_transfer_config.kv_connector_extra_config
-        if "keys_file" in options:
-            group = main_group(self._requests.groups)
-            self._keys_file = KeysFile(
-                self._config, options["keys_file"], group.contracts, group.hash_tokens
-            )
+        self._routers.start(self._client, self._core)
         self._name_weights(at_start=True)
         if all(each.released_contracts.keys() == each.contracts.keys() for each in workers):
             fallback = self.loads.lookups.fallback
@@ -160,6 +155,7 @@ class ConnectorScheduler:
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` of the request's answer."""
         parameters = self.saves.on_finished(request)
+        self._routers.on_finished(request)
         self._requests.states.pop(request.request_id, None)
         self.loads.forget(request.request_id)
         return parameters
@@ -174,6 +170,7 @@ class ConnectorScheduler:
             self._name_weights()
 
     def close(self) -> None:
+        self._routers.close()
         self._client.close()
 
     def _groups(self, by_rank: Sequence[Mapping[int, EngineBlockContract]]) -> list[Group]:
@@ -219,8 +216,7 @@ class ConnectorScheduler:
         self.saves.release_resume_points()
         self.saves.queue.drop_gathered()
         self._old_kv.on_new_weights()
-        if self._keys_file and name is not None:
-            self._keys_file.write(name)
+        self._routers.set_weights(name)
         if name is None:
             _log.warning(
                 "gpucache: vLLM's weights changed, and nothing is cached until they are named"
