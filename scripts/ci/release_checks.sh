@@ -50,6 +50,9 @@ finish
 start "vLLM's models" scripts/ci/vllm_tests.sh 0.32 --quiet -m release "${pytest_flags[@]}"
 finish
 
+start routers scripts/ci/router_tests.sh --quiet "${pytest_flags[@]}"
+finish
+
 if (($# == 0)); then
     profile=cpu
     nvidia-smi > /dev/null 2>&1 && profile=gpu

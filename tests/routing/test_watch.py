@@ -9,7 +9,7 @@ from gpucache.contract import encode
 from gpucache.server.requests.feeds import MAX_FEEDS_PER_TENANT
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain, contract_of
-from tests.support.members import CONTRACT
+from tests.support.members import CONTRACT, Members
 from tests.support.server_process import acl
 from tests.support.servers import eventually, status
 from tests.support.wire import Wire
@@ -110,7 +110,18 @@ def test_a_rate_delays_a_watch_and_takes_nothing_from_the_tenants_calls(connect)
     follow(watch, set(), keys[1000:])
 
 
-def test_a_member_is_watched_for_its_own_memory_across_a_restart(fleet):
+@pytest.fixture
+def own_fleet(tmp_path):
+    with Members(tmp_path) as fleet:
+        fleet.start("a")
+        fleet.start("b")
+        fleet.apply("ab")
+        fleet.await_tables("ab")
+        yield fleet
+
+
+def test_a_member_is_watched_for_its_own_memory_across_a_restart(own_fleet):
+    fleet = own_fleet
     keys, held = chain(CONTRACT, 4, "member"), set()
     with fleet.connect() as far, pytest.raises(gpucache.InvalidArgument, match="with local"):
         far.watch([CONTRACT])

@@ -25,19 +25,24 @@ _ENVIRONMENT = {
 }
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class ApiServer:
     """Serves from the start of its `with` block, and ends with all its processes at the end."""
 
-    def __init__(self, model, cache, environment):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+    def __init__(self, model, cache, environment, more_flags=()):
+        self._port = free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
         flags = [
             f"--{name}" if value is True else f"--{name}={value}"
             for name, value in ARGUMENTS.items()
         ]
         command = [sys.executable, "-m", SERVE, "--model", model]
         command += ["--host", "127.0.0.1", "--port", str(self._port), "--served-model-name", "base"]
-        command += ["--enable-prompt-tokens-details", *manuals_flag(), *flags]
+        command += ["--enable-prompt-tokens-details", *manuals_flag(), *flags, *more_flags]
         environment = {
             **os.environ,
             **ENVIRONMENT,
