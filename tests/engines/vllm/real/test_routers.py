@@ -12,15 +12,21 @@ import urllib.request
 
 import pytest
 import tiny_model
+import yaml
 from api_server import ApiServer, free_port
-from engine import BLOCK, MANUAL, prompt
+from engine import BLOCK, prompt
 
 from gpucache.engines.vllm import EngineKeys
+from tests.support.manual import snippets
 from tests.support.members import Members
 from tests.support.servers import eventually
 
 PYTHON = os.environ.get("ROUTERS_PYTHON")
 IS_APART = [name for _, name in socket.if_nameindex() if name != "lo"] == []
+HOSTS = {  # the engines' names in each place of the manual that sets a router up
+    "docs/vllm.md#routers": ("a", "b"),
+    "docs/kubernetes.md#from-nothing-to-a-fleet": ("vllm-0.vllm", "vllm-1.vllm"),
+}
 SYSTEM = prompt("system", 2 * BLOCK)
 
 pytestmark = [
@@ -29,12 +35,19 @@ pytestmark = [
 ]
 
 
-def manuals_words(after, changes):
-    """The rest of a command in the manual, with this test's addresses."""
-    text = re.search(rf"{after} (.*?)```", MANUAL.read_text(), re.DOTALL)[1].replace("\\\n", "")
-    for old, new in changes.items():
-        text = text.replace(old, new)
-    return shlex.split(text)
+def manuals_flags(place):
+    """The arguments that a page gives to an engine and to the router."""
+    if "kubernetes" in place:
+        engine, objects = (yaml.safe_load(each.text) for each in snippets(place, "yaml")[2:4])
+        [router] = objects["items"][-1]["spec"]["template"]["spec"]["containers"]
+        return engine, router["command"][1:] + router["args"]
+    engine, router = (shlex.split(each.text.replace("\\\n", "")) for each in snippets(place))
+    return engine[engine.index("--served-model-name") :], router[1:]
+
+
+def replaced(words, changes):
+    pattern = "|".join(map(re.escape, changes))
+    return [re.sub(pattern, lambda found: changes[found[0]], each) for each in words]
 
 
 def ask(url, body=None):
@@ -70,38 +83,40 @@ def write_chat_model(folder):
     return str(folder)
 
 
-@pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
+@pytest.fixture(scope="module", params=HOSTS)
+def nodes(tmp_path_factory, request):
     home = tmp_path_factory.mktemp("nodes")
-    model, engines = write_chat_model(home / "model"), {}
-    addresses = {}  # by those in the manual
+    model, keys_file, engines, events = write_chat_model(home / "model"), home / "keys.json", {}, {}
+    engine_flags, router_flags = manuals_flags(request.param)
+    options = {"always_load": True, "keys_file": str(keys_file)}
+    transfer = {"kv_connector": "gpucache", "kv_connector_extra_config": options}
     with Members(home / "fleet") as fleet:
         for name in "ab":
             fleet.start(name, room="64MiB")
         fleet.apply("ab")
         cache = types.SimpleNamespace(address=fleet.location, credentials=fleet.credentials)
-        options = {"always_load": True, "keys_file": str(home / "keys.json")}
-        transfer = {"kv_connector": "gpucache", "kv_connector_extra_config": options}
-        for name in "ab":
-            ports = {each: free_port() for each in (5557, 5558)}
-            flags = manuals_words(
-                "--served-model-name chat", {f":{k}": f":{v}" for k, v in ports.items()}
-            )
-            flags += ["--kv-transfer-config", json.dumps(transfer)]
+        for name, host in zip("ab", HOSTS[request.param], strict=True):
+            ports = {f":{each}": f":{free_port()}" for each in (5557, 5558)}
+            flags = [*replaced(engine_flags, ports), "--kv-transfer-config", json.dumps(transfer)]
             local = {"GPUCACHE_LOCAL": fleet.servers[name].address}
             engines[name] = fleet.enter_context(ApiServer(model, cache, local, flags))
-            addresses[f"http://{name}:8000"] = engines[name].url
-            addresses |= {f"tcp://{name}:{k}": f"tcp://127.0.0.1:{v}" for k, v in ports.items()}
+            addresses = {f"tcp://{host}{k}": f"tcp://127.0.0.1{v}" for k, v in ports.items()}
+            events[name] = addresses[f"tcp://{host}:5557"]
+            addresses[f"http://{host}:8000"] = engines[name].url
+            router_flags = replaced(router_flags, addresses)
         yield types.SimpleNamespace(
-            fleet=fleet, engines=engines, addresses=addresses, keys_file=home / "keys.json"
+            fleet=fleet,
+            engines=engines,
+            events=events,
+            router_flags=router_flags,
+            keys_file=keys_file,
         )
 
 
 @pytest.fixture(scope="module")
 def indexer(nodes):
     """Gives the tokens of a prompt that Dynamo's indexer credits to each node's server."""
-    sources = (nodes.addresses[f"tcp://{name}:5557"] for name in "ab")
-    workers = ",".join(f"{number}={each}" for number, each in enumerate(sources))
+    workers = ",".join(f"{number}={each}" for number, each in enumerate(nodes.events.values()))
     with serving("dynamo.indexer", "--block-size", str(BLOCK), "--workers", workers) as url:
 
         def credit(tokens):
@@ -121,7 +136,7 @@ def indexer(nodes):
 def chat(url, *turns, **fields):
     """Returns how many of the prompt's tokens were cached."""
     messages = [{"role": "user", "content": " ".join(f"w{n}" for n in each)} for each in turns]
-    body = {"model": "base", "messages": messages, "max_tokens": 1, **fields}
+    body = {"model": "chat", "messages": messages, "max_tokens": 1, **fields}
     usage = ask(f"{url}/v1/chat/completions", body)["usage"]
     assert usage["prompt_tokens"] == sum(map(len, turns))
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
@@ -148,11 +163,13 @@ def test_dynamos_indexer_follows_stores_resets_fetches_and_a_restart(nodes, inde
     nodes.fleet.await_tables("ab")
 
     def is_back():
+        """The engine's clients may not have reconnected by the first request."""
+        credit = indexer(tokens)
         chat(nodes.engines["a"].url, tokens)
         empty_engines(nodes)
-        return indexer(tokens) == {"a": whole, "b": whole}
+        return credit == {"a": whole, "b": whole}
 
-    eventually(is_back, pause_s=0.2)
+    eventually(is_back, pause_s=1)
 
 
 def test_a_callers_controls_and_the_engines_keys_work_through_the_api(nodes):
@@ -170,22 +187,29 @@ def test_a_callers_controls_and_the_engines_keys_work_through_the_api(nodes):
 
 
 def test_vllm_router_sends_a_chats_next_turn_to_the_node_whose_server_has_it(nodes, indexer):
+    homes = list("abbaaabbbaababbaabab")
+
     def prompt_tokens():
         return {name: e.metric("vllm:prompt_tokens_total") for name, e in nodes.engines.items()}
 
-    def node_of(url, *turns):
+    def route(url, *turns):
         before, cached = prompt_tokens(), chat(url, *turns)
         [name] = eventually(lambda: [n for n, now in prompt_tokens().items() if now > before[n]])
         return name, cached
 
-    flags = manuals_words("\nvllm-router", nodes.addresses | {"chat": "base"})
-    with serving("vllm_router.launch_router", *flags, "--prometheus-port", str(free_port())) as url:
-        homes = dict(enumerate("abbaaabbbaab"))
-        firsts = {n: prompt(f"chat {n}", 6 * BLOCK + 5) for n in homes}
-        for n, name in homes.items():
-            chat(nodes.engines[name].url, SYSTEM, firsts[n])
+    def next_turns(url, *, save):
+        firsts = [prompt(f"chat {n} {save}", 6 * BLOCK + 5) for n in range(len(homes))]
+        for first, name in zip(firsts, homes, strict=True):
+            controls = {"gpucache": {"save": save}}
+            chat(nodes.engines[name].url, SYSTEM, first, kv_transfer_params=controls)
         empty_engines(nodes)
-        for n, name in homes.items():
-            eventually(lambda n=n, name=name: indexer(SYSTEM + firsts[n])[name] == 8 * BLOCK)
-        for n, name in homes.items():
-            assert node_of(url, SYSTEM, firsts[n], prompt(n, 20)) == (name, 8 * BLOCK)
+        told = zip(firsts, homes, strict=True) if save else ()
+        for first, name in told:
+            eventually(lambda first=first, name=name: indexer(SYSTEM + first)[name] == 8 * BLOCK)
+        return [route(url, SYSTEM, first, prompt("next", 20)) for first in firsts]
+
+    flags = *nodes.router_flags, "--prometheus-port", str(free_port())
+    with serving("vllm_router.launch_router", *flags) as url:
+        # As a control, vLLM's own events do not lead there once its cache is empty.
+        assert [name for name, _ in next_turns(url, save=False)] != homes
+        assert next_turns(url, save=True) == [(name, 8 * BLOCK) for name in homes]
