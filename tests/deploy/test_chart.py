@@ -35,6 +35,12 @@ def test_the_manifest_is_the_chart_s_and_applies(api):
     assert "0 chart(s) failed" in api.command("helm", "lint", "--strict", CHART)
 
 
+def test_the_manuals_router_is_valid(api):
+    text = snippets("docs/kubernetes.md#from-nothing-to-a-fleet", "yaml")[3].text
+    flags = "--validate=strict", "--dry-run=server", "--filename=-"
+    assert "deployment.apps/router created" in api.command("kubectl", "apply", *flags, input=text)
+
+
 def test_settings_keep_their_types_and_text(api, tmp_path):
     tenant = 'a "tenant" = <ü> \\ {{ .Values }} 😀'
     cold = yaml.safe_load(snippets("docs/kubernetes.md#values", "yaml")[0].text)

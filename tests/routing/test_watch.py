@@ -84,6 +84,7 @@ def test_a_feed_has_only_the_ends_of_its_own_tenants_and_namespaces_keys(server,
         assert not wire.ask(again).has_gap
 
 
+@pytest.mark.release
 def test_a_watch_that_has_fallen_behind_the_feed_catches_up(connect):
     client, keys, held = connect(), chain(TINY, 4, "behind"), set()
     watch, current = client.watch([TINY]), client.watch([TINY])
@@ -120,6 +121,7 @@ def own_fleet(tmp_path):
         yield fleet
 
 
+@pytest.mark.release
 def test_a_member_is_watched_for_its_own_memory_across_a_restart(own_fleet):
     fleet = own_fleet
     keys, held = chain(CONTRACT, 4, "member"), set()

@@ -60,6 +60,7 @@ def test_a_steps_salts_share_one_batch_and_each_is_erased_alone(start, server, b
         assert [stored(engine, server, each) for each in jobs] == [0, 4, 0, 0]
 
 
+@pytest.mark.release
 def test_allowed_controls_reach_the_server(start, own_server):
     engine = start(server=own_server, options={"allow_keep": True, "max_ttl_s": 3600})
     kept = engine.add(PROMPT, **asking({"keep": True}))

@@ -78,6 +78,7 @@ def test_stored_blocks_are_described_as_vllm_describes_its_own_and_only_once(rou
     assert router.stores == 13
 
 
+@pytest.mark.release
 def test_an_idle_engine_tells_of_what_another_evicts_and_stores_again(routed, start):
     with EmbeddedServer("2MiB") as server, server.connect() as client:
         engine, router = routed(server=server)
@@ -94,6 +95,7 @@ def test_an_idle_engine_tells_of_what_another_evicts_and_stores_again(routed, st
         router.holds(0)
 
 
+@pytest.mark.release
 def test_a_reset_of_vllms_cache_keeps_our_blocks_unless_the_weights_are_new(routed):
     engine, router = routed(("full", "mamba"))
     engine.generate(PROMPT)
@@ -108,6 +110,7 @@ def test_a_reset_of_vllms_cache_keeps_our_blocks_unless_the_weights_are_new(rout
     router.holds(2)
 
 
+@pytest.mark.release
 def test_past_the_limit_the_chains_used_longest_ago_are_withdrawn(routed, monkeypatch):
     monkeypatch.setattr(events, "MAX_BLOCKS", 8)
     engine, router = routed()
@@ -118,6 +121,7 @@ def test_past_the_limit_the_chains_used_longest_ago_are_withdrawn(routed, monkey
     assert [prompt(BLOCK, seed) in tokens for seed in (1, 2, 3)] == [True, False, True]
 
 
+@pytest.mark.release
 def test_without_events_or_a_server_of_its_own_an_engine_starts_no_thread(
     routed, start, tmp_path, caplog
 ):

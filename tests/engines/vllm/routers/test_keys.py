@@ -22,7 +22,11 @@ def stored_tokens(server, *arguments):
         return asyncio.run(names["stored_tokens"](client, *arguments))
 
 
-@pytest.mark.parametrize("layers", [("full",), ("narrow window", "full")], ids="+".join)
+@pytest.mark.parametrize(
+    "layers",
+    [("full",), pytest.param(("narrow window", "full"), marks=pytest.mark.release)],
+    ids="+".join,
+)
 def test_the_manuals_program_finds_what_the_engine_saved(start, server, tmp_path, layers):
     path = tmp_path / "keys.json"
     engine = start(layers, tp=2, options={"keys_file": str(path)})
@@ -41,6 +45,7 @@ def test_the_manuals_program_finds_what_the_engine_saved(start, server, tmp_path
         EngineKeys.read(path).keys("text")
 
 
+@pytest.mark.release
 def test_a_file_that_cannot_be_right_stops_the_start(start, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="cannot write keys_file"):
