@@ -115,7 +115,7 @@ def test_the_last_tokens_block_is_computed_beside_routed_experts(start):
     config = copy.deepcopy(engine.scheduler.vllm_config)
     config.aux_output_config.enable_return_routed_experts = True
     ours = engine.scheduler.connector._scheduler
-    ours.loads = LoadPlanner(config, ours._client, ours._requests, ours._hand_overs)
+    ours.loads = LoadPlanner(config, ours._client, ours._requests, ours._hand_overs, ours._figures)
     assert engine.generate(PROMPT[: 10 * BLOCK]).hit == 9 * BLOCK
 
 

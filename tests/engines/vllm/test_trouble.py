@@ -179,7 +179,7 @@ def test_a_preempted_request_loads_what_it_had_computed(start, monkeypatch):
 
 @pytest.mark.parametrize("method", ["load", "save"])
 def test_a_mistake_after_start_up_is_a_counted_miss(start, monkeypatch, method):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise gpucache.PermissionDenied("no")
 
     start().generate(PROMPT)

@@ -1,6 +1,5 @@
 """Keeps the option `keys_file` true. It runs on the thread of vLLM's scheduler."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from gpucache.engines.vllm.routers.keys import HASH_ALGORITHM, EngineKeys, write
 class KeysFile:
     """The file that `EngineKeys.read` takes. Only the scheduler's thread calls it.
 
-    A failure to write it stops the engine's start. A later one is logged, and leaves the old file,
-    whose keys then miss.
+    A write that fails raises `ConfigError`, and leaves the old file, whose keys then miss.
     """
 
     def __init__(
@@ -35,14 +33,10 @@ class KeysFile:
         self._path = Path(path)
         self._contracts = contracts
         self._hash_tokens = hash_tokens
-        self._was_written = False
 
     def write(self, weights: bytes) -> None:
         keys = EngineKeys(self._contracts, weights, self._first_parent, self._hash_tokens)
         try:
             write_keys(self._path, keys)
         except (OSError, ValueError) as why:
-            if not self._was_written:
-                raise ConfigError(f"cannot write keys_file: {why}") from None
-            logging.getLogger("gpucache").warning("gpucache: keys_file is out of date: %s", why)
-        self._was_written = True
+            raise ConfigError(f"cannot write keys_file: {why}") from None

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from gpucache import Client, InvalidArgument
+from gpucache import Client, ConfigError, InvalidArgument
 from gpucache.engines.vllm.routers.blocks import BlockShape
 from gpucache.engines.vllm.routers.events import KvEvents
 from gpucache.engines.vllm.routers.keys_file import KeysFile
@@ -11,12 +11,14 @@ from gpucache.engines.vllm.scheduling.engine_core import EngineCore, intercept
 from gpucache.engines.vllm.scheduling.groups import FullGroup
 from gpucache.engines.vllm.scheduling.request_state import Requests
 
+_log = logging.getLogger("gpucache")
+
 
 class Routers:
     """The keys' file and the KV events, each only if it was asked for. No step calls it.
 
-    The scheduler's thread calls it, `start` once the groups are known. Events that cannot be sent
-    give a warning, since vLLM's own still are.
+    The scheduler's thread calls it, `start` once the weights have first been named. Only that call
+    raises. Events that cannot be sent give a warning, since vLLM's own still are.
     """
 
     def __init__(self, config: Any, requests: Requests) -> None:
@@ -33,16 +35,21 @@ class Routers:
         if "keys_file" in options:
             path = options["keys_file"]
             self._keys_file = KeysFile(config, path, group.contracts, group.hash_tokens)
+            if self._requests.weights is not None:
+                self._keys_file.write(self._requests.weights)
         wants_events = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         if wants_events and config.kv_transfer_config.is_kv_consumer:
             try:
                 self._start_events(client, core)
             except InvalidArgument as why:
-                logging.getLogger("gpucache").warning("gpucache: sends no KV events: %s", why)
+                _log.warning("gpucache: sends no KV events: %s", why)
 
     def set_weights(self, name: bytes | None) -> None:
         if self._keys_file and name is not None:
-            self._keys_file.write(name)
+            try:
+                self._keys_file.write(name)
+            except ConfigError as why:
+                _log.warning("gpucache: %s", why)
         if self._events:
             self._events.weights = name
 
@@ -62,4 +69,5 @@ class Routers:
         group, publisher = self._group, core.event_publisher
         shape = BlockShape(group.index, group.block_tokens, group.hash_tokens)
         self._events = KvEvents(client, group.contracts, shape, publisher.publish)
+        self._events.weights = self._requests.weights
         intercept(publisher, "publish", self._events.on_publish)

@@ -86,8 +86,8 @@ class ConnectorScheduler:
             # A denied namespace must stop the start, since later it is only a miss.
             self._client.lookup_async(group.contracts, [bytes(KEY_BYTES)]).result()
         log_start(self._client, [e for group in self._requests.groups for e in group.contracts])
-        self._routers.start(self._client, self._core)
         self._name_weights(at_start=True)
+        self._routers.start(self._client, self._core)
         if all(each.released_contracts.keys() == each.contracts.keys() for each in workers):
             fallback = self.loads.lookups.fallback
             fallback.groups = self._groups([each.released_contracts for each in workers])

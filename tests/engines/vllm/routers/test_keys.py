@@ -55,6 +55,17 @@ def test_a_file_that_cannot_be_right_stops_the_start(start, tmp_path):
         start(options={"keys_file": str(tmp_path / "keys.json")}, changes=changes)
 
 
+@pytest.mark.release
+def test_a_file_that_cannot_be_rewritten_leaves_the_engine_serving(start, tmp_path, caplog):
+    engine = start(options={"keys_file": str(path := tmp_path / "keys.json")})
+    path.unlink()
+    path.mkdir()
+    engine.write_weights(1)
+    assert engine.scheduler.reset_prefix_cache()
+    engine.generate(PROMPT)
+    assert "cannot write keys_file" in caplog.text
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "contracts": [{}]}'])
 def test_another_file_is_refused_by_name(tmp_path, text):
     (path := tmp_path / "other.json").write_text(text)
