@@ -31,11 +31,13 @@ from gpucache.routing.search import Query
 from gpucache.routing.shard_connection import ClientContext
 from gpucache.routing.transfers.executor import Executor
 from gpucache.routing.transfers.plan import SHARD_TROUBLES, Branch, Call, Fallback
+from gpucache.routing.watch import Watch
 from gpucache.transport.stats import ClientIoStats
 from gpucache.transport.wire import messages
 from gpucache.transport.wire.messages import Purpose
 
 T = TypeVar("T")
+CALLS_AT_ONCE, MAX_QUEUED_CALLS = 16, 4096
 _Tell = Callable[[ShardPart, EngineBlockContract, Deadline], int]  # It counts the confirmed keys.
 # Of the local server and the fleet, the one that is asked first gets this share of the timeout.
 _FIRST_SHARE = 0.6
@@ -58,6 +60,7 @@ class ShardedClient:
         self.recorder = context.recorder
         self.network = context.network
         self.pool = context.pool
+        self.calls = JobQueue(self.pool, CALLS_AT_ONCE, MAX_QUEUED_CALLS)  # for `Client.aio`
         self._context = context
         self._owners = owners
         self._local = local
@@ -133,6 +136,11 @@ class ShardedClient:
             ):
                 parts = source.fleet.part_groups(search.routes, keys, split(search.holders[0]))
                 self._tell(_touch, parts, contract, keys, deadline)
+
+    def watch(self, contracts: Sequence[EngineBlockContract]) -> Watch:
+        if not isinstance(server := self._sources[0], OneServer):
+            raise InvalidArgument("a watch is of one server; in a fleet, connect with local")
+        return Watch(server.open_shards()[0], contracts)
 
     def operate(self, request: messages.Message, expects: type[T]) -> T:
         """Send an operator's request to the one server, or raise `Unavailable`."""
@@ -270,7 +278,7 @@ class ShardedClient:
         context = self._context
         parts = (self.recorder, *self._sources, context.network, context.ledger)
         locator = self._far if isinstance(self._far, Locator) else None
-        for part in (*parts, locator, self._lookups, self.pool):
+        for part in (*parts, locator, self._lookups, self.calls, self.pool):
             if part is not None:
                 part.after_fork()
 

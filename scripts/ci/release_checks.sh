@@ -51,6 +51,9 @@ finish
 start "vLLM's models" scripts/ci/vllm_tests.sh 0.32 --quiet -m release "${pytest_flags[@]}"
 finish
 
+start routers scripts/ci/router_tests.sh --quiet "${pytest_flags[@]}"
+finish
+
 if (($# == 0)); then
     start Soft-RoCE scripts/ci/soft_roce.sh --quiet
     finish

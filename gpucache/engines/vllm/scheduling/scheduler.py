@@ -10,12 +10,14 @@ from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.messages import Handshake, StepPlan, WorkerReport
 from gpucache.engines.vllm.options import connect_with
 from gpucache.engines.vllm.scheduling.engine_core import intercept
+from gpucache.engines.vllm.scheduling.figures import Figures
 from gpucache.engines.vllm.scheduling.groups import KINDS_BY_MANAGER, Group
 from gpucache.engines.vllm.scheduling.hand_over import HandOvers
 from gpucache.engines.vllm.scheduling.loads import LoadPlanner
 from gpucache.engines.vllm.scheduling.naming import WeightsNamer
 from gpucache.engines.vllm.scheduling.old_kv import OldKv
 from gpucache.engines.vllm.scheduling.request_state import Requests
+from gpucache.engines.vllm.scheduling.routers import Routers
 from gpucache.engines.vllm.scheduling.saves import SavePlanner
 from gpucache.engines.vllm.startup.caches import cannot_store
 from gpucache.engines.vllm.startup.failure_policy import is_beside_others
@@ -39,12 +41,16 @@ class ConnectorScheduler:
         self._core = self._namer.core
         self._is_in_callers_process = bool(self._core and self._core.is_in_callers_process)
         self._client = connect_with(config.kv_transfer_config.kv_connector_extra_config)
-        self._requests = Requests(config)
+        self._figures = Figures(self._client)
+        self._requests = Requests(config, self._figures.counts)
         transfer = config.kv_transfer_config
         has_others = is_beside_others(transfer)
         self._hand_overs = HandOvers(transfer, self._client, has_other_connectors=has_others)
         self._old_kv = OldKv(has_other_connectors=has_others)
-        self.loads = LoadPlanner(config, self._client, self._requests, self._hand_overs)
+        self.loads = LoadPlanner(
+            config, self._client, self._requests, self._hand_overs, self._figures
+        )
+        self._routers = Routers(config, self._requests)
         self._steps = 0
         self._admitted_page_ids: set[int] = set()
 
@@ -81,6 +87,7 @@ class ConnectorScheduler:
             self._client.lookup_async(group.contracts, [bytes(KEY_BYTES)]).result()
         log_start(self._client, [e for group in self._requests.groups for e in group.contracts])
         self._name_weights(at_start=True)
+        self._routers.start(self._client, self._core)
         if all(each.released_contracts.keys() == each.contracts.keys() for each in workers):
             fallback = self.loads.lookups.fallback
             fallback.groups = self._groups([each.released_contracts for each in workers])
@@ -148,12 +155,13 @@ class ConnectorScheduler:
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` of the request's answer."""
         parameters = self.saves.on_finished(request)
+        self._routers.on_finished(request)
         self._requests.states.pop(request.request_id, None)
         self.loads.forget(request.request_id)
         return parameters
 
     def take_figures(self) -> dict[str, Any]:
-        return self.loads.figures.take(is_idle=not self._requests.states)
+        return self._figures.take(is_idle=not self._requests.states)
 
     def reset(self) -> None:
         """vLLM calls this after a reset of its own cache, if the caller asked for it."""
@@ -162,6 +170,7 @@ class ConnectorScheduler:
             self._name_weights()
 
     def close(self) -> None:
+        self._routers.close()
         self._client.close()
 
     def _groups(self, by_rank: Sequence[Mapping[int, EngineBlockContract]]) -> list[Group]:
@@ -207,6 +216,7 @@ class ConnectorScheduler:
         self.saves.release_resume_points()
         self.saves.queue.drop_gathered()
         self._old_kv.on_new_weights()
+        self._routers.set_weights(name)
         if name is None:
             _log.warning(
                 "gpucache: vLLM's weights changed, and nothing is cached until they are named"
