@@ -14,12 +14,11 @@ from gpucache.base import argtypes
 from gpucache.base.sizes import format_size
 from gpucache.cli import arguments
 from gpucache.cuda.device import Device, open_device
-from gpucache.errors import ConfigError, Unavailable
+from gpucache.errors import ConfigError, Error
 from gpucache.measuring import buffers, fetch, pages
 from gpucache.measuring.rows import OURS, Row
 from gpucache.measuring.workload import BLOCK_UNIT_BYTES, Workload
 from gpucache.memory.headroom import headroom
-from gpucache.transport.rdma.environment import environment_for
 from gpucache.version import VERSION
 
 T = TypeVar("T")
@@ -39,8 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     workload = _workload(options)
     device, no_gpu = _find("gpu", options.only, lambda: open_device(0))
-    has_rdma, no_rdma = _find("rdma", options.only, lambda: environment_for(()))
-    rows, packed, with_cpu, transport = [], [], options.only in (None, "cpu"), None
+    rows, packed, with_cpu = [], [], options.only in (None, "cpu")
     with Console(stderr=True).status("measuring", refresh_per_second=0.2) as progress:
         for row in _measure(workload, device, with_cpu=with_cpu):
             rows.append(row.summary())
@@ -49,9 +47,8 @@ def run(options: argparse.Namespace) -> None:
             packed.append(pages.measure_packed(workload, device))
         if with_cpu:
             packed.append(buffers.measure_packed(workload))
-        if has_rdma:
-            row, transport = fetch.measure(workload)
-            rows.append(row.summary())
+        fetched, no_rdma = _find("rdma", options.only, lambda: fetch.measure(workload))
+    rows += [fetched[0].summary()] if fetched else []
     rows += [row.summary() for own, _ in packed for row in own]
     report = {
         "version": VERSION,
@@ -64,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
         "rounds": workload.rounds,
         "rows": rows,
         "packing_ratio": min((ratio for _, ratio in packed), default=None),
-        "rdma_transport": transport,
+        "rdma_transport": fetched and fetched[1],
         "rdma_row_skipped": no_rdma,
     }
     if options.json:
@@ -77,7 +74,7 @@ def _find(part: str, only: str | None, find: Callable[[], T]) -> tuple[T | None,
     """What some rows need, or why they are skipped. If only they were asked for, that raises."""
     try:
         return find() if only in (None, part) else None, None
-    except Unavailable as why:
+    except Error as why:
         if only == part:
             raise
         return None, str(why)

@@ -108,8 +108,7 @@ class Server:
         self._state = State(settings.state_dir.absolute())
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
         devices = open_gpus(settings.gpus, settings.gpu_memory)
-        nixl_environment = environment_for(settings.rdma.devices) if settings.rdma.enabled else None
-        rdma_bytes = rdma.STAGING_BYTES if nixl_environment else 0
+        rdma_bytes = rdma.STAGING_BYTES if settings.rdma.enabled else 0
         cold_staging_bytes, cold_index_bytes = memory_needs(settings.cold)
         as_member = service.member_credentials(settings)
         self._budget = budget = MemoryBudget.plan(
@@ -167,10 +166,10 @@ class Server:
         cold, generation = self._cold.requests if self._cold else None, secrets.token_bytes(16)
         security = HotSecurity(settings.acl, settings.tenants)
         self._rdma = self._peers = None
-        if nixl_environment:
+        if settings.rdma.enabled:
             budget.charge("staging", rdma_bytes)
             self._rdma = rdma.RdmaService(
-                nixl_environment,
+                environment_for(settings.rdma.devices, budget.limits["host"]),
                 timings.peer_timeout_s,
                 self._store,
                 self._memory,
@@ -444,6 +443,8 @@ class Server:
                 if self._peers
                 else "RDMA is on, but only a member of a fleet uses it"
             )
+        elif self._settings.rdma.devices:
+            log.warning("RDMA is off, though it has devices; set rdma.enabled or pass --rdma")
 
 
 def _lease_limits(settings: Settings) -> LeaseLimits:

@@ -41,7 +41,9 @@ def test_each_thing_that_is_missing_is_named_with_its_cure(machine, monkeypatch,
             environment.environment_for(devices)
         return str(refusal.value)
 
-    assert "no RDMA device; load its card's driver, or set UCX_TLS=tcp" in complaint()
+    for inherited in ("all", "^cuda_ipc", "tcp,rc_x", ""):
+        monkeypatch.setenv("UCX_TLS", inherited)
+        assert "no RDMA device; load its card's driver, or set UCX_TLS=tcp" in complaint()
     machine("mlx5_0", "1: DOWN\n")
     assert "no port of an RDMA device is active (mlx5_0:1)" in complaint()
     machine("mlx5_1", "4: ACTIVE\n")
@@ -62,10 +64,17 @@ def test_each_thing_that_is_missing_is_named_with_its_cure(machine, monkeypatch,
     for given, used in {"tcp": "tcp,cuda_copy", "all": "all", "^tcp": "^tcp"}.items():
         monkeypatch.setenv("UCX_TLS", given)
         assert environment.environment_for(())["UCX_TLS"] == used
+    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
+    assert environment.environment_for(())["UCX_NET_DEVICES"] == "mlx5_1:1"
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
+    monkeypatch.setattr(environment, "OWN_STATUS", own := tmp_path / "status")
+    own.write_text("CapEff:\t0000000000004000\n")
+    assert environment.environment_for((), 1 << 30)
+    own.write_text("CapEff:\t0000000000003fff\n")
+    with pytest.raises(gpucache.Unavailable, match=r"lock 1 GiB.*limited to 8 MiB, so set ulimit"):
+        environment.environment_for((), 1 << 30)
     monkeypatch.setattr(agent, "_BUILDS", ["no_such_nixl"])
     assert "pip install 'gpucache[rdma]'" in complaint()
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
-    assert "limited to 8 MiB, so set ulimit -l" in environment.locking_advice()
 
 
 @pytest.mark.parametrize(
@@ -127,9 +136,15 @@ def test_a_pair_that_cannot_connect_says_why_once_and_is_tried_again_ever_later(
         clock.now += 1
     assert probes == [0, 1, 3, 7, 15, 31, 63, 127, 255, 511, 811]
     shared.note_read(control.address, 1)
+    for _ in range(3):
+        shared.note_lanes(
+            control.address, shared.link(control, "agent", Deadline.after(60)), "some"
+        )
+        shared.note_read(control.address, 1)
     assert [each.getMessage() for each in caplog.records] == [
         "blocks from far:1 come by lanes, not by RDMA: a first read failed: no route",
         "blocks from far:1 come by RDMA again",
+        "blocks from far:1 come by lanes, not by RDMA: some",
     ]
 
 

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         "pinning": gpu.pinning,
         "sharing": gpu.sharing,
         "pcie": gpu.pcie,
-        "rdma": functools.partial(rdma.transfer, options.rdma),
+        "rdma": functools.partial(rdma.transfer, options.rdma, options.host_memory or 0),
         "memory": functools.partial(machine.memory, options.host_memory),
         "files": machine.files,
         "certificates": service.certificates,

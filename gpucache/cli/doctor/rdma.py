@@ -7,9 +7,9 @@ from gpucache.transport.rdma.environment import environment_for
 from gpucache.transport.rdma.trial import TRIAL_BYTES, try_transfer
 
 
-def transfer(is_required: bool) -> str:
+def transfer(is_required: bool, host_bytes: int) -> str:
     try:
-        environment = environment_for(())
+        environment = environment_for((), host_bytes)
     except Unavailable as missing:
         if is_required:
             raise

@@ -15,7 +15,7 @@ from gpucache.transport.rdma.process import NixlProcess
 from gpucache.transport.rdma.regions import PROBE, Region, Regions
 
 HANG_S = 30.0  # Registering the segments that are asked for at once can take seconds.
-RESTART_PAUSE_S = (0.1, 60.0)  # It doubles for as long as a process ends sooner than the longest.
+RESTART_PAUSE_S = (0.1, 60.0)  # It doubles while processes crash sooner than the longest pause.
 
 
 class NixlKeeper:
@@ -45,9 +45,6 @@ class NixlKeeper:
         process = self.process
         return process if process and self.is_started and process.is_alive else None
 
-    def takes(self, region: Region) -> bool:
-        return region.gpu is None or self.role == "serving"  # Reads go to host memory.
-
     def spawn(self) -> NixlProcess:
         self.is_started, self._registered = False, {}
         self.process = NixlProcess(self._environment, self._regions)
@@ -67,8 +64,9 @@ class NixlKeeper:
                 await _done(process.ended)
                 nursery.cancel_scope.cancel()
             self._errors.note(f"rdma_{self.role}_ended", process.why_ended)
-            has_lasted = trio.current_time() - began_at > longest_s
-            pause_s = RESTART_PAUSE_S[0] if has_lasted else min(2 * pause_s, longest_s)
+            has_failed = process.has_crashed or not self.is_started
+            is_failing = has_failed and trio.current_time() - began_at < longest_s
+            pause_s = min(2 * pause_s, longest_s) if is_failing else RESTART_PAUSE_S[0]
             await trio.sleep(pause_s)
             with contextlib.suppress(OSError):  # The old process then stands for this one.
                 self.spawn()
@@ -76,7 +74,7 @@ class NixlKeeper:
     async def drop(self, region: Region, timeout_s: float) -> None:
         """Returns once the process does not have the region, if need be because it was ended."""
         self._registered.pop(region.id, None)
-        if self.process and self.takes(region):
+        if self.process and self.process.was_given(region.id):
             await _drop_or_end(self.process, region.id, timeout_s)
 
     async def _watch(self, process: NixlProcess) -> None:
@@ -92,7 +90,8 @@ class NixlKeeper:
         while process.is_alive:
             changed = self.more_regions.next
             for region in list(self._regions.by_id.values()):
-                if region.id == PROBE or region.id in self._registered or not self.takes(region):
+                is_needed = region.gpu is None or self.role == "serving"  # Reads go to the host.
+                if region.id == PROBE or region.id in self._registered or not is_needed:
                     continue
                 error = (await _done(process.register(region.id))).exception()
                 if region.id in self._regions.by_id and process.is_alive:

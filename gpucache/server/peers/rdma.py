@@ -39,7 +39,7 @@ class RdmaService:
 
     A process that ends is started again, and meanwhile blocks travel by lane. A segment counts as
     imported until neither process has it, so its room is not given out before. When a member that
-    has keys loses its access, the serving process is ended, which voids all keys.
+    has keys loses its access, both processes are ended, which voids all keys.
     """
 
     def __init__(
@@ -147,7 +147,8 @@ class RdmaService:
                 del self._recipients[recipient]
                 if process.is_alive:
                     log.info("voiding all RDMA keys, since %s", fault)
-                    process.kill()
+                    for keeper in self._keepers:  # The reading one may be connected to it too.
+                        keeper.kill()
 
     # Segments
 

@@ -23,6 +23,7 @@ from gpucache.server.segments.segment_memory import SegmentMemory
 from gpucache.server.settings import Settings
 from gpucache.server.signal import Signal, from_any_thread
 from gpucache.store.memory_store import MemoryStore
+from gpucache.transport.addresses import Address
 from gpucache.transport.control.tls import ClientTls, Credentials
 from gpucache.transport.network import Sockets
 from gpucache.transport.parts import lanes_per_shard
@@ -92,6 +93,10 @@ class PeerService:
         context = ClientContext(self._network, timeout_s, "tcp", recorder, pool)
         loop = Loop(from_any_thread(lambda work: work()), trio.current_time)
         self._links = Links(context, loop, ownership.on_behind)
+        if rdma:
+            ownership.watch(
+                lambda new: rdma.keep_only([Address.parse(m.address) for m in new.snapshot.shards])
+            )
         self._budget = budget
         self._staging_bytes = 0
         self._wake = Signal()

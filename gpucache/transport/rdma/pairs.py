@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -20,6 +20,7 @@ from gpucache.transport.wire import messages as m
 
 MAX_PAIRS = 4096
 RETRY_PAUSE_S = (1.0, 300.0)  # the first and the longest, which doubles
+_QUIET_S = 30.0  # A pair that has worked this long begins again with the first pause.
 _PROBE_WAIT_SHARE = 0.25  # of the timeout; a first fetch waits this long for its pair's probe
 _log = logging.getLogger("gpucache.server")
 
@@ -34,6 +35,7 @@ class Link:
     process: NixlProcess
     agent: str
     probed: Future[None] = field(default_factory=Future)
+    lacks_segments: bool = False  # Some blocks come by lanes, though others can be read.
     _keys: dict[int, m.MemoryKey] = field(default_factory=dict)  # those that the process has
 
     def keys(self, control: Requests, segments: list[int], by: Deadline) -> list[m.MemoryKey]:
@@ -97,7 +99,7 @@ class Pairs:
                 link = Link(process, agent)
                 self._threads.start(functools.partial(self._probe, control, link))
                 pair.link = link
-            wait_s = 0 if pair.pause_s else _PROBE_WAIT_SHARE * self.timeout_s
+            wait_s = 0 if pair.why_not else _PROBE_WAIT_SHARE * self.timeout_s
         try:
             deadline.by(SYSTEM.now() + wait_s).wait(link.probed)
         except Fault:
@@ -111,24 +113,35 @@ class Pairs:
     def note_read(self, address: Address, size_bytes: int) -> None:
         with self._lock:
             self.received_bytes += size_bytes
-            if (pair := self._pair(address)).why_not:
+            pair = self._pair(address)
+            if pair.why_not and pair.link and not pair.link.lacks_segments:
                 _log.info("blocks from %s come by RDMA again", address)
-            pair.why_not, pair.pause_s = None, 0.0
+                pair.why_not = None
 
-    def note_lanes(self, address: Address, why: str) -> None:
+    def note_lanes(self, address: Address, link: Link, why: str) -> None:
         """Some blocks cannot be read by RDMA, though the pair works."""
         with self._lock:
+            link.lacks_segments = True
             self._note(address, why, logging.WARNING)
 
     def fail(self, address: Address, link: Link, why: object) -> None:
         with self._lock:
             # A link whose process was ended for another's sake is not to blame.
-            if self.is_current(address, link):
-                pair = self._pair(address)
+            pair, process = self._pair(address), link.process
+            if pair.link is link and (process.is_alive or process.has_crashed):
                 self._note(address, str(why), logging.WARNING)
                 first_s, longest_s = RETRY_PAUSE_S
+                if SYSTEM.now() > pair.retry_at + _QUIET_S:
+                    pair.pause_s = 0
                 pair.pause_s = min(max(2 * pair.pause_s, first_s), longest_s)
                 pair.link, pair.retry_at = None, SYSTEM.now() + pair.pause_s
+
+    def keep_only(self, addresses: Collection[Address]) -> None:
+        """Forget the other members, and end the process if it is connected to one of them."""
+        with self._lock:
+            for address in self._pairs.keys() - addresses:
+                if link := self._pairs.pop(address).link:
+                    link.process.kill()
 
     def _probe(self, control: Requests, link: Link) -> None:
         by, process = Deadline.after(self.timeout_s), link.process

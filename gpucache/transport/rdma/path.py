@@ -105,7 +105,7 @@ class RdmaPath:
         self, link: Link, grant: Grant, first: int, spans: Spans, by: Deadline
     ) -> list[tuple[Addresses, bool]] | None:
         """The runs to read from the holder's host memory and from its GPUs, if all can be."""
-        size = grant.block_bytes
+        size, address = grant.block_bytes, self._control.address
         starts = np.arange(0, spans.size_bytes, size)
         pieces = spans.bounds.searchsorted(starts, "right") - 1
         own = self._pairs.regions.locate(spans.addresses[pieces] + starts - spans.bounds[pieces])
@@ -118,10 +118,12 @@ class RdmaPath:
         keys = link.keys(self._control, segments.tolist(), by)
         try:
             here = np.array([by.wait(each).address for each in registrations])[own_index] + own[1]
-        except Fault:  # It is no fault of the pair's, and the server has counted it.
+        except Fault as fault:
+            if link.process.is_alive:
+                self._pairs.note_lanes(address, link, f"a segment here has no key: {fault}")
             return None
         if not all(key.metadata for key in keys):
-            self._pairs.note_lanes(self._control.address, "it could not register some segments")
+            self._pairs.note_lanes(address, link, "it could not register some segments")
             return None
         bases, sizes, on_gpu = np.array([(k.address, k.size_bytes, k.on_gpu) for k in keys])[
             index

@@ -38,6 +38,7 @@ class NixlProcess:
     def __init__(self, environment: Mapping[str, str], regions: Regions) -> None:
         self.name = secrets.token_hex(16)
         self.is_alive = True  # It is False from the moment of a `kill`.
+        self.has_crashed = False  # whether it ended with no `kill`
         self.ended: Future[None] = Future()
         self.transports: frozenset[str] = frozenset()  # those that UCX chose for its reads
         self._regions = regions
@@ -81,6 +82,10 @@ class NixlProcess:
             self._registrations[segment] = registration = self._ask(order, region)
             return registration
 
+    def was_given(self, segment: int) -> bool:
+        with self._lock:
+            return segment in self._registrations
+
     def drop(self, segment: int) -> Future[orders.Done]:
         """The segment must have left the regions. Once this is done, its FD is not used again."""
         with self._lock:
@@ -118,6 +123,8 @@ class NixlProcess:
                 orders.send(self._socket, number, order, [] if fd is None else [fd])
         except Fault as fault:
             self._conclude(number, orders.Failed(str(fault)))
+        except ConnectionError:
+            pass  # The process has ended, which `_receive` hears too.
         except OSError:
             self.kill()
 
@@ -136,6 +143,7 @@ class NixlProcess:
                     self._conclude(*orders.receive(self._socket, orders.ANSWERS)[:2])
         finally:
             with self._lock:
+                self.has_crashed = self.is_alive
                 self.kill()
             self._process.wait()
             self._sender.shutdown()

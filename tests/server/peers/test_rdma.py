@@ -120,7 +120,8 @@ def test_blocks_of_both_forms_come_by_rdma_alone_and_status_names_the_transport(
     sent = fleet.peers("a")["rdma_bytes_sent"]
     with fleet.connect(local=a) as writer, fleet.connect(local=b) as reader:
         eventually(lambda: writer.cache(CONTRACT, packed=True).put(keys, blocks) == 20)
-        eventually(lambda: reader.cache(CONTRACT).get(keys) == blocks)
+        while fleet.peers("b")["copied_blocks"] < before["copied_blocks"] + 20:
+            assert reader.cache(CONTRACT).get(keys) == blocks  # b may lack room at first.
         assert reader.stats.unverified_blocks == 0
     peers, stored_bytes = fleet.peers("b"), 3 * 2 * MIB + 17 * 256 * 6240
     assert peers["rdma_bytes_received"] - before["rdma_bytes_received"] == stored_bytes
@@ -214,6 +215,23 @@ def test_a_death_in_mid_read_costs_at_most_a_miss(fleet, dies):
     assert fleet.status("b")["leases"] == 0
 
 
+def test_a_pair_whose_read_ends_the_reading_process_is_blamed_until_it_leaves(tmp_path):
+    with Fleet(tmp_path) as fleet, ThreadPoolExecutor() as threads:
+        fleet.await_rdma()
+        keys, reading = fleet.put(), fleet.nixl("b", "reading")
+        freeze(reading)
+        got = threads.submit(fleet.get, keys)
+        eventually(lambda: fleet.status("b")["tiers"]["host"]["filling_bytes"])
+        os.kill(reading.pid, signal.SIGKILL)
+        assert got.result() == (0, 4)
+        assert "process has ended" in fleet.peers("b")["rdma"]["on_lanes"][0]
+        fleet.await_rdma()
+        reading = fleet.nixl("b", "reading")
+        fleet.apply("b")
+        eventually(lambda: not running(reading.pid))
+        assert fleet.peers("b")["rdma"]["on_lanes"] == []
+
+
 def running(pid):
     with contextlib.suppress(OSError):
         return "zombie" not in Path(f"/proc/{pid}/status").read_text()
@@ -221,6 +239,7 @@ def running(pid):
 
 
 def test_a_retired_segment_loses_its_key_though_a_stuck_client_still_maps_it(fleet):
+    fleet.put(32)
     with holding_a_key(fleet) as read, Wire(fleet.servers["a"]) as stuck:
         attachment = stuck.attach()
         eventually(lambda: fleet.peers("a")["rdma"]["registered_bytes"] == 64 * MIB)
