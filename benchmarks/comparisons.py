@@ -68,7 +68,7 @@ ON_THE_GPU = [
 
 BY_FORM = [
     *(
-        Comparison(f"{way.capitalize()}, {form}", f"{way}, by form", floor, form)
+        Comparison(f"{way[0].upper()}{way[1:]}, {form}", f"{way}, by form", floor, form)
         for way, floor in [
             *((each, "pinned copy") for each in _HOST_TIER_WAYS),
             ("GPU tier to pages", "device copy"),
