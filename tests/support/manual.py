@@ -41,6 +41,7 @@ NOT_RUN = {
     r"^(docker|helm|kubectl) ": "needs a cluster; the release checks follow that page",
     r"^(scp|ssh) ": "needs other machines",
     r"^vllm |sglang\.launch_server|_tests\.sh": "needs a real engine",
+    r"soft_roce\.sh": "starts a virtual machine; the release checks run it",
     r"--gpu|^gpucache (suspend|resume)": "needs a GPU",
     r"s3://|etcd://": "names a store that is the reader's own",
     r"^gpucache demo": "downloads a model; .ci/run runs it",

@@ -36,7 +36,7 @@ def peer_requests(epoch, key):
 
 def test_a_client_may_not_announce_forget_or_name_a_tenant(fleet, new_key):
     with Wire(fleet.servers["a"]) as wire:
-        assert wire.welcome.features == ["locations", "lifetimes", "packing"]
+        assert wire.welcome.features == ["locations", "lifetimes", "packing", "watches"]
         wire.put(CONTRACT, [key := new_key(ab="a")])
         for request in peer_requests(fleet.plane.snapshot().epoch, key):
             assert refusal(wire.ask(request)) is Cause.DENIED
@@ -94,7 +94,7 @@ def test_a_member_that_has_forgotten_a_block_does_not_fetch_it_while_it_is_barre
 @pytest.mark.plain_shards
 def test_a_shard_with_no_member_certificate_offers_nothing_and_admits_no_member(fleet, new_key):
     with Wire(fleet.servers["a"]) as wire:
-        assert wire.welcome.features == ["lifetimes", "packing"]
+        assert wire.welcome.features == ["lifetimes", "packing", "watches"]
         assert refusal(wire.ask(m.Register(ENCODED))) is Cause.NOT_OWNER
     assert fleet.peers("a") is None
 
