@@ -44,7 +44,7 @@ report_step() {
     wait "$pid" || verdict="FAILED with status $?" step_failures=$((step_failures + 1))
     kill -KILL -- "-$pid" 2> /dev/null || true
     unset "step_names[$pid]"
-    printf -v line '%-16s %5d s  %s' "$name" $((SECONDS - step_starts[$pid])) "$verdict"
+    printf -v line '%-18s %5d s  %s' "$name" $((SECONDS - step_starts[$pid])) "$verdict"
     step_summary+=("$line")
     echo "=== $line"
     cat "$step_logs/$name"
@@ -55,7 +55,7 @@ stop_steps_and_summarize() {
     wait_for_steps
     rm -rf "$step_logs"
     printf '%s\n' "" "${step_summary[@]}"
-    printf '%-16s %5d s\n' "in all" "$SECONDS"
+    printf '%-18s %5d s\n' "in all" "$SECONDS"
 }
 
 trap stop_steps_and_summarize EXIT

@@ -82,6 +82,7 @@ def refusal(*flags):
     return complaint(result)
 
 
+@pytest.mark.release
 def test_a_fresh_process_restores_what_the_first_computed(capfd):
     report = passing_report(capfd, "--model", "random:tiny", "--tokens", "128")
     assert report["restored_tokens"] == 112
@@ -136,6 +137,7 @@ def test_a_model_with_a_sliding_window_gets_one_line(steps_in_this_process, monk
     assert "needs full attention" in refusal("--model", "random:tiny", "--tokens", "64")
 
 
+@pytest.mark.release
 def test_a_failure_in_an_engine_process_is_one_line_and_nothing_else(quick_server, capfd):
     assert main(["demo", "--model", "no-such/model\x1b[2J"]) == 1
     [line] = capfd.readouterr().err.splitlines()

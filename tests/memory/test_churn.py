@@ -3,6 +3,8 @@
 import contextlib
 import random
 
+import pytest
+
 import gpucache
 from tests.support.blocks import contract_of
 from tests.support.server_process import ServerProcess, acl
@@ -14,6 +16,7 @@ TENANTS = {"default": "shared", "ann": "tcp", "bob": "shared"}
 BLOCK_BYTES = [4096, 40_000, 300_000, MIB, 5 * MIB]
 
 
+@pytest.mark.release
 def test_under_churn_at_ten_times_its_room_a_server_stays_within_its_budget(tmp_path):
     config = "".join(acl(name, name) for name in TENANTS)
     dice, written, payload = random.Random(3), 0, memoryview(bytes(5 * MIB))

@@ -114,6 +114,7 @@ def test_the_dashboard_names_only_real_metrics(watched):
     assert named <= {sample.name for sample in samples(watched)}
 
 
+@pytest.mark.release
 def test_every_query_of_the_dashboard_finds_data_in_prometheus(watched, tmp_path):
     if not shutil.which("prometheus"):
         pytest.skip("needs prometheus on PATH: install Debian's or conda-forge's package")
