@@ -46,6 +46,7 @@ finish
 
 start "vLLM 0.32" scripts/ci/vllm_tests.sh 0.32 --quiet "${pytest_flags[@]}"
 start "vLLM 0.35" scripts/ci/vllm_tests.sh 0.35 --quiet "${pytest_flags[@]}"
+start "vLLM 0.36" scripts/ci/vllm_tests.sh 0.36 --quiet "${pytest_flags[@]}"
 finish
 
 start "vLLM's models" scripts/ci/vllm_tests.sh 0.32 --quiet -m release "${pytest_flags[@]}"
