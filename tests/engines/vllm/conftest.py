@@ -28,6 +28,14 @@ def _saves_are_not_gathered(monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.scheduling.save_queue.GATHER_S", 0)
 
 
+@pytest.fixture
+def _patient(monkeypatch):
+    """For a test that counts steps. A busy machine answers a lookup after the step that asked."""
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.lookups.LOOKUP_WAIT_S", 60)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.lookups._LATE_S", 3600)
+    monkeypatch.setattr("gpucache.engines.vllm.scheduling.loads._LOOKUP_LIFE_S", 3600)
+
+
 @pytest.fixture(scope="session")
 def server():
     with EmbeddedServer("256MiB") as server:

@@ -61,6 +61,7 @@ def test_a_hit_is_counted_by_its_source_with_the_bytes_of_every_rank(start, path
     assert loaded("hits_total", source="cold") == saved("shed_saves_total") == 0
 
 
+@pytest.mark.usefixtures("_patient")
 def test_shed_saves_are_counted(start, gate, monkeypatch):
     monkeypatch.setattr("gpucache.engines.vllm.execution.worker.SAVE_BACKLOG_S", 0)
     figure = Scraper(engine := start())
@@ -70,8 +71,7 @@ def test_shed_saves_are_counted(start, gate, monkeypatch):
     engine.step()
     gate.set()
     engine.run()
-    # How many are shed depends on the steps that pass while each lookup is answered.
-    assert 2 <= figure("shed_saves_total") == figure("faults_total", cause="busy") <= 5
+    assert figure("shed_saves_total") == figure("faults_total", cause="busy") == 2
 
 
 @pytest.mark.release

@@ -17,14 +17,6 @@ from gpucache.engines.vllm.scheduling.costs import Costs
 PROMPT = prompt(10 * BLOCK + 5)
 
 
-@pytest.fixture
-def _patient(monkeypatch):
-    """A busy machine answers a lookup later than a step would wait for it."""
-    monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", 60)
-    monkeypatch.setattr(lookups, "_LATE_S", 3600)
-    monkeypatch.setattr(loads, "_LOOKUP_LIFE_S", 3600)
-
-
 def spy(monkeypatch, owner, name):
     """Returns the list that gets the first argument of each call, unless that is empty."""
     calls, real = [], getattr(owner, name)
