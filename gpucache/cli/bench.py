@@ -14,7 +14,7 @@ from gpucache.base import argtypes
 from gpucache.base.sizes import format_size
 from gpucache.cli import arguments
 from gpucache.cuda.device import Device, open_device
-from gpucache.errors import ConfigError, Error
+from gpucache.errors import ConfigError, Unavailable
 from gpucache.measuring import buffers, fetch, pages
 from gpucache.measuring.rows import OURS, Row
 from gpucache.measuring.workload import BLOCK_UNIT_BYTES, Workload
@@ -71,10 +71,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _find(part: str, only: str | None, find: Callable[[], T]) -> tuple[T | None, str | None]:
-    """What some rows need, or why they are skipped. If only they were asked for, that raises."""
+    """The result of `find`, or what this machine lacks for it. A lack in `only` raises."""
     try:
         return find() if only in (None, part) else None, None
-    except Error as why:
+    except Unavailable as why:
         if only == part:
             raise
         return None, str(why)
@@ -117,6 +117,8 @@ def _show(report: dict[str, Any]) -> None:
             f"{ours['median'] / floor['median']:.0%}",
         )
     Console().print(table)
+    if why := report["rdma_row_skipped"]:
+        print(f"RDMA was not measured: {why}")
     if ratio := report["packing_ratio"]:
         print(f"Packed, memory holds {ratio:.2f} times as many blocks of random bfloat16")
     for figures in (row["figures"] for row in report["rows"] if fetch.BY_CPU in row["figures"]):

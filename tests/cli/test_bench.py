@@ -1,9 +1,12 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 
+from gpucache.cli import bench
 from gpucache.cli.main import main
-from gpucache.measuring import buffers
+from gpucache.errors import Error, Unavailable
+from gpucache.measuring import buffers, fetch
 from gpucache.memory.spans import Spans
 from gpucache.transport.checks import Checks
 from tests.cli.commands import command, output
@@ -64,6 +67,16 @@ def test_a_path_that_loses_bytes_gets_no_rate(capsys, monkeypatch):
         capsys.readouterr().err.strip()
         == "gpucache bench: shared get gave wrong bytes; please report this"
     )
+
+
+@pytest.mark.parametrize(("error", "status"), [(Unavailable, 0), (Error, 1)])
+def test_only_what_the_machine_lacks_skips_the_rdma_row(capsys, monkeypatch, error, status):
+    monkeypatch.setattr(bench, "open_device", Mock(side_effect=Unavailable("no GPU")))
+    monkeypatch.setattr(buffers, "measure", Mock(return_value=[]))
+    monkeypatch.setattr(buffers, "measure_packed", Mock(return_value=([], 1.3)))
+    monkeypatch.setattr(fetch, "measure", Mock(side_effect=error("the cause")))
+    assert main(SMALL) == status
+    assert "the cause" in capsys.readouterr()[status]
 
 
 @pytest.mark.parametrize(
