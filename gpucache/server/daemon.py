@@ -19,16 +19,15 @@ import trio
 
 from gpucache.base.sizes import format_size
 from gpucache.membership.snapshot import Snapshot
-from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import cgroup_limit_bytes, headroom, resident_bytes
 from gpucache.security.hot_security import HotSecurity
 from gpucache.security.state_directory import State
 from gpucache.server import systemd
 from gpucache.server.access.reload import AccessReloader
 from gpucache.server.access.sessions import Sessions
-from gpucache.server.cold_tier.tier import ColdTier, memory_needs
+from gpucache.server.cold_tier.tier import ColdTier
 from gpucache.server.config_file import ConfigFile
-from gpucache.server.connections import lane_workers, lanes, listeners
+from gpucache.server.connections import lanes, listeners
 from gpucache.server.connections.acceptor import Acceptor, OnAuthenticated
 from gpucache.server.connections.control import ControlConnection
 from gpucache.server.connections.fairness import TenantFairness
@@ -36,6 +35,7 @@ from gpucache.server.connections.request_memory import RequestMemory
 from gpucache.server.connections.shared import AttachedClient
 from gpucache.server.error_counts import ErrorCounts, log
 from gpucache.server.membership import Membership
+from gpucache.server.memory_plan import plan_memory
 from gpucache.server.monitoring import status
 from gpucache.server.monitoring.sizing import describe_sizing
 from gpucache.server.monitoring.tenant_status import describe_tenants
@@ -54,7 +54,7 @@ from gpucache.server.signal import Signal
 from gpucache.server.snapshot_reader import SnapshotReader
 from gpucache.server.timings import DEFAULT_TIMINGS, Timings
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.types import REUSE_SAMPLE_BYTES, Credit, LeaseLimits, OnVerdicts, Suspects
+from gpucache.store.types import Credit, LeaseLimits, OnVerdicts, Suspects
 from gpucache.transport.addresses import Address
 from gpucache.transport.rdma.environment import environment_for
 from gpucache.transport.wire import messages
@@ -108,19 +108,9 @@ class Server:
         self._state = State(settings.state_dir.absolute())
         self._socket_path = settings.socket or self._state.path / "socket" / "shared.sock"
         devices = open_gpus(settings.gpus, settings.gpu_memory)
-        rdma_bytes = rdma.STAGING_BYTES if settings.rdma.enabled else 0
-        cold_staging_bytes, cold_index_bytes = memory_needs(settings.cold)
         as_member = service.member_credentials(settings)
-        self._budget = budget = MemoryBudget.plan(
-            settings.host_memory,
-            settings.gpu_memory * len(devices),
-            lane_workers.STAGING_BYTES
-            + cold_staging_bytes
-            + rdma_bytes
-            + (service.STAGING_BYTES if as_member else 0),
-            headroom(),
-            REUSE_SAMPLE_BYTES + cold_index_bytes + (service.INDEX_BYTES if as_member else 0),
-            service.INDEX_BYTES_PER_HOST_BLOCK if as_member else 0,
+        self._budget = budget = plan_memory(
+            settings, headroom(), gpus=len(devices), is_member=as_member is not None
         )
         self._errors = ErrorCounts()
         self._segments, self._moves, self._progress = Signal(), Signal(), Signal()
@@ -167,7 +157,7 @@ class Server:
         security = HotSecurity(settings.acl, settings.tenants)
         self._rdma = self._peers = None
         if settings.rdma.enabled:
-            budget.charge("staging", rdma_bytes)
+            budget.charge("staging", rdma.STAGING_BYTES)
             self._rdma = rdma.RdmaService(
                 environment_for(settings.rdma.devices, budget.limits["host"]),
                 timings.peer_timeout_s,

@@ -11,16 +11,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from gpucache.base import argtypes
+from gpucache.base.sizes import Size
 from gpucache.cli import arguments, operating
 from gpucache.client.control_plane import ControlPlane
 from gpucache.errors import ConfigError, Unavailable
 from gpucache.membership.opening import open_directory
 from gpucache.membership.snapshot import Member
-from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import Headroom, headroom
 from gpucache.security.state_directory import State
-from gpucache.server.connections.lane_workers import STAGING_BYTES
-from gpucache.server.peers import service
+from gpucache.server.memory_plan import plan_memory
+from gpucache.server.settings import Settings
 from gpucache.testing._members import start_member
 
 MAX_SHARDS = 64
@@ -72,10 +72,8 @@ def _up(options: argparse.Namespace) -> None:
             signal.pause()
 
 
-def _room_bytes(asked_bytes: int | None, shards: int) -> int:
+def _room_bytes(asked_bytes: Size | None, shards: int) -> int:
     """Divides the free memory between the shards, since each would count all of it as its own."""
     free = headroom()
     part = Headroom(free.size_bytes // shards, f"{free.source} for each of {shards} shards")
-    staging_bytes = STAGING_BYTES + service.STAGING_BYTES
-    index = (service.INDEX_BYTES, service.INDEX_BYTES_PER_HOST_BLOCK)
-    return MemoryBudget.plan(asked_bytes, 0, staging_bytes, part, *index).limits["host"]
+    return plan_memory(Settings(host_memory=asked_bytes), part, is_member=True).limits["host"]

@@ -2,21 +2,21 @@
 
 import resource
 
-from gpucache.base.sizes import format_size
+from gpucache.base.sizes import Size, format_size
 from gpucache.cli.doctor.outcome import Failed
 from gpucache.errors import ConfigError
-from gpucache.memory.budget import MemoryBudget
 from gpucache.memory.headroom import headroom
-from gpucache.server.connections.lane_workers import STAGING_BYTES
+from gpucache.server.memory_plan import plan_memory
+from gpucache.server.settings import Settings
 
 LEAST_FILES = 4096
 
 
-def memory(host_bytes: int | None) -> str:
+def memory(host_bytes: Size | None) -> str:
     """Plans the memory as a server would, so that the two cannot disagree."""
     found = headroom()
     try:
-        budget = MemoryBudget.plan(host_bytes, 0, STAGING_BYTES, found)
+        budget = plan_memory(Settings(host_memory=host_bytes), found)
     except ConfigError as refusal:
         raise Failed(f"{refusal}, or raise the limit") from None
     return (
