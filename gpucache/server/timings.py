@@ -15,7 +15,7 @@ class Timings:
     ticket_ttl_s: float = 10.0
     peer_timeout_s: float = 6.0  # for another member's reply, which may wait 5 s for its cold tier
     stop_grace_s: float = 2.0  # for leases to end after SIGTERM
-    access_poll_s: float = 0.25  # between two reads of the config, credentials and revocations
+    access_poll_s: float = 0.5  # between two reads of the config, credentials and revocations
     config_settle_s: float = 2.0  # for which a changed config must stay the same
     audit_window_s: float = 10.0
     cold_start_wait_s: float = 1.0  # so that a small catalog is loaded before the first request

@@ -45,6 +45,7 @@ class Grant:
     is_packed: bool = False
     first: int = 0  # how many of the lease's blocks are before these
     agent: str = ""  # The segments can be read by RDMA from the NIXL agent of this name.
+    by_rdma: bool = False  # The data path that does so sets this, for the `Memory`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,7 @@ from gpucache.server.peers import (
     prefetches,
     service,
 )
+from gpucache.server.peers.pieces import PieceSizer
 from gpucache.server.requests import feeds
 from gpucache.server.timings import DEFAULT_TIMINGS
 from gpucache.store import moves, reuse
@@ -114,7 +115,7 @@ def test_every_row_has_the_code_s_figure(monkeypatch):
         ),
         "One fetch": f"{links.FETCH_TIMEOUTS * DEFAULT_TIMINGS.peer_timeout_s:g} s",
         "One read by RDMA": (
-            f"{size(links._MOST_RDMA_PIECE_BYTES)}, in {DEFAULT_TIMINGS.peer_timeout_s:g} s"
+            f"{size(PieceSizer.for_rdma().most_bytes)}, in {DEFAULT_TIMINGS.peer_timeout_s:g} s"
         ),
         "A first fetch's wait for RDMA to connect": (
             f"{pairs._PROBE_WAIT_SHARE * DEFAULT_TIMINGS.peer_timeout_s:g} s"

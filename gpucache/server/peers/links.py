@@ -26,23 +26,17 @@ from gpucache.routing.shard_connection import ClientContext, ShardConnection
 from gpucache.routing.transfers.executor import Executor
 from gpucache.routing.transfers.plan import Call
 from gpucache.server.peers.fetches import Fetch, Fetches, Landing
+from gpucache.server.peers.pieces import PieceSizer
 from gpucache.store.types import UNMAP_WAIT_S
 from gpucache.transport.addresses import Address
 from gpucache.transport.data_path import Grant, Places, Stream, Unmappable
-from gpucache.transport.parts import lanes_per_shard, move_in_parts
+from gpucache.transport.parts import move_in_parts
 from gpucache.transport.wire import messages as m
 
 T = TypeVar("T")
 FETCHES_AT_ONCE, MAX_QUEUED_FETCHES = 8, 1024
 SEARCHES_AT_ONCE, MAX_QUEUED_SEARCHES = 32, 4096
 FETCH_TIMEOUTS = 5  # A fetch may take this many times as long as one request.
-# A piece costs the trio thread three calls, during which the lanes wait for the GIL. But a reader
-# waits for all of it, so a fetch is cut into a piece for each lane if those are not tiny.
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_S = 1 << 20, 128 << 20, 0.25
-_LEAST_SHARE_BYTES = 8 << 20
-# A card needs no threads to fill it, and at its rate the calls for each piece would bind.
-_RDMA_PIECES, _RDMA_PIECES_AT_ONCE = 4, 2
-_MOST_RDMA_PIECE_BYTES, _LEAST_RDMA_SHARE_BYTES = 1 << 30, 256 << 20
 _ROOM_PAUSE_S = 0.005
 
 
@@ -64,20 +58,6 @@ class _Snapshots:
         pass
 
 
-@dataclass(slots=True)
-class _PieceSizer:
-    """Sizes pieces by how long the last ones took. A lost update only changes a piece's size."""
-
-    size_bytes: int = _LEAST_PIECE_BYTES
-
-    def note(self, size_bytes: int, took_s: float) -> None:
-        if took_s > _PIECE_S:
-            wanted = int(size_bytes * _PIECE_S / took_s)
-        else:
-            wanted = max(self.size_bytes, 2 * size_bytes)
-        self.size_bytes = min(max(wanted, _LEAST_PIECE_BYTES), _MOST_RDMA_PIECE_BYTES)
-
-
 class Links:
     """The connections to the other members, and the threads that use them.
 
@@ -97,7 +77,7 @@ class Links:
         self._locator = Locator(self._fleet, context)
         self._searches = JobQueue(context.pool, SEARCHES_AT_ONCE, MAX_QUEUED_SEARCHES)
         self._fetches = JobQueue(context.pool, FETCHES_AT_ONCE, MAX_QUEUED_FETCHES)
-        self._sizer = _PieceSizer()
+        self._sizers = PieceSizer.for_lanes(), PieceSizer.for_rdma()
         self._open = Deadline(np.inf, context.scheduler).cancellable()
 
     @property
@@ -183,7 +163,7 @@ class Links:
             cause: Cause | None = Cause.UNREACHABLE
             deadline = self._open.by(context.scheduler.now() + FETCH_TIMEOUTS * context.timeout_s)
             memory, keyspace = (
-                _Landings(fetches, fetch, context, self.loop, self._sizer),
+                _Landings(fetches, fetch, context, self.loop, *self._sizers),
                 fetch.keyspace,
             )
             call = Call(keyspace.contract, False, memory, deadline, tenant=keyspace.tenant)
@@ -211,7 +191,8 @@ class _Landings:
     fetch: Fetch
     context: ClientContext
     loop: Loop
-    sizer: _PieceSizer
+    by_lanes: PieceSizer
+    by_rdma: PieceSizer
     refusal: Cause | None = None  # why this server had no room for a piece
     device: None = None
     is_background: bool = False
@@ -226,17 +207,8 @@ class _Landings:
 
     def stream(self, grant: Grant, move: Stream, deadline: Deadline) -> int:
         size, clock = grant.block_bytes, self.context.scheduler.now
-        total, lanes = len(grant.positions), lanes_per_shard()
-        if grant.agent:
-            threads = _RDMA_PIECES_AT_ONCE
-            share_blocks = max(-(-total // _RDMA_PIECES), _LEAST_RDMA_SHARE_BYTES // size)
-        else:
-            # With a thread more than lanes, no lane waits while a piece is reserved or committed.
-            threads, share_blocks = lanes + 1, max(-(-total // lanes), _LEAST_SHARE_BYTES // size)
-            share_blocks = min(share_blocks, _MOST_PIECE_BYTES // size)
-
-        def piece_blocks() -> int:
-            return max(1, min(self.sizer.size_bytes // size, share_blocks))
+        total, sizer = len(grant.positions), self.by_rdma if grant.by_rdma else self.by_lanes
+        lease_s = self.fetches.store.limits.ttl_s
 
         def move_piece(first: int, count: int) -> int:
             piece, moved = slice(first, first + count), 0
@@ -245,13 +217,14 @@ class _Landings:
                 self._reserve(landing, deadline)
                 began_at = clock()
                 moved = _fill(landing, first, move)
-                self.sizer.note(moved * size, clock() - began_at)
+                sizer.note(moved * size, clock() - began_at, lease_s)
             finally:
                 self._on_loop(lambda _: self.fetches.land(landing, moved))
             new = landing.lease.positions
             return int(new[moved]) if moved < len(new) else landing.count
 
-        good, fault = move_in_parts(total, piece_blocks, move_piece, self.context.pool, threads)
+        blocks = functools.partial(sizer.blocks, total, size)
+        good, fault = move_in_parts(total, blocks, move_piece, self.context.pool, sizer.at_once)
         if fault and not self.refusal:
             self.refusal = fault.cause
         return good

@@ -64,7 +64,7 @@ class RdmaPath:
                 return 0
             return count
 
-        return Copy(memory.stream(grant, move, deadline))
+        return Copy(memory.stream(dataclasses.replace(grant, by_rdma=True), move, deadline))
 
     def close(self) -> None:
         self._lanes.close()

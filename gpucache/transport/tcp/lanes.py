@@ -93,8 +93,7 @@ class Lanes:
 
     def start(self, grant: Grant, memory: Memory, deadline: Deadline) -> Copy:
         """The blocks have moved when this returns."""
-        # The memory cuts a grant that names an agent into pieces that are too large for lanes.
-        own = grant = dataclasses.replace(grant, agent="") if grant.agent else grant
+        own = grant
         if memory.device:
             own = dataclasses.replace(grant, checks=grant.checks.without_crcs())
 
