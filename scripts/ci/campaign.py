@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import random
 import resource
 import shutil
@@ -93,7 +94,8 @@ def summary(evidence: Evidence, took_s: float, cpu_s: float) -> list[str]:
         f"{calls:,} calls; {hits:,} of {counts['asked_blocks']:,} blocks hit, at least "
         f"{counts['cold_hit_blocks']:,} from S3 and {counts['fetched_blocks']:,} fetched; "
         f"{counts['checked_bytes'] / 2**30:.1f} GiB checked",
-        f"members read {counts['rdma_bytes'] >> 20:,} MiB through NIXL and "
+        f"members read {counts['rdma_bytes'] >> 20:,} MiB through NIXL "
+        f"({', '.join(sorted(evidence.transports))}) and "
         f"{counts['peer_lane_bytes'] >> 20:,} MiB by lanes",
         f"fell short: {', '.join(f'{count:,} {cause}' for cause, count in causes.items())}",
         f"{counts['packed_blocks']:,} blocks were packed and {counts['overflowed_blocks']:,} did "
@@ -117,6 +119,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=30, help="default: 30")
     parser.add_argument("--seed", type=int, default=1, help="default: 1")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="new or empty")
+    parser.add_argument("--card", action="store_true", help="NIXL uses it, and not UCX's TCP")
     options = parser.parse_args()
     output: Path = options.output.absolute()
     if not 0 < options.minutes <= 24 * 60:
@@ -130,6 +133,8 @@ def main() -> int:
     log.setLevel(logging.INFO)
     # SIGTERM unwinds the stack as Ctrl-C does, so that no child process is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not options.card:
+        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
     sys.path.append(str(ROOT))  # The rig imports the tests' S3 server from there.
 
     evidence, began = Evidence(), time.monotonic()

@@ -1,12 +1,22 @@
 #!/usr/bin/env bash
-# Runs rdma_tests.sh over verbs, with Soft-RoCE in a virtual machine that has no network device.
-# It shows that RDMA is right, and nothing of its speed. Arguments go to pytest.
+# Runs rdma_tests.sh and a short fault campaign over verbs, with Soft-RoCE in a virtual machine that
+# has no network device. It shows that RDMA is right, and nothing of its speed.
+# Usage: soft_roce.sh [tests|campaign] [arguments of pytest]. By default both run.
 #
-# It needs Debian 12 on x86-64 with qemu-system-x86, and the .venv of `scripts/run.py install`. It
-# downloads a kernel and a few packages, and installs none. The guest runs this machine's programs,
-# from a read-only view of its files.
+# It needs Debian 12 on x86-64 with qemu-system-x86, the .venv of `scripts/run.py install`, and minio
+# on PATH. It downloads a kernel and a few packages, and installs none. The guest runs this machine's
+# programs, from a read-only view of its files.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+only=
+if [[ ${1:-} =~ ^(tests|campaign)$ ]]; then
+    only=$1
+    shift
+fi
+[[ $only == tests ]] || minio=$(command -v minio) || {
+    echo "no minio on PATH: install conda-forge's minio-server" >&2
+    exit 2
+}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -66,16 +76,29 @@ export PATH=/usr/sbin:/usr/bin:/bin TMPDIR=/dev/shm HOME=/dev/shm PYTHONPATH=\$P
 export LD_LIBRARY_PATH=$libraries RDMAV_DRIVERS=$libraries/libibverbs/librxe UCX_IB_GID_INDEX=1
 ulimit -l unlimited -n 65536
 \$(find $work/packages -name rdma -type f) link add rxe0 type rxe netdev lo
+source $work/commands.sh
+EOF
+
+# The emulated processor is too slow for leases and timeouts. So the guest is told that its clock
+# ticks $1 times as fast as it does, which slows its time by as much. Its commands come on stdin.
+run_guest() {
+    cat > "$work/commands.sh"
+    clock_khz=$(awk -v times="$1" '/cpu MHz/ {printf "%d", times * 1000 * $4; exit}' /proc/cpuinfo)
+    clock="tsc_early_khz=$clock_khz tsc=reliable clocksource=tsc"
+    qemu-system-x86_64 -accel tcg -cpu max,la57=off -smp 2 -m 6G -nic none -nographic -no-reboot \
+        -kernel "$work/packages/boot/vmlinuz-$version" -initrd "$work/initrd" \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps $clock" \
+        -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
+        < /dev/null | tee "$work/console"
+    grep -q "the guest ended with status 0" "$work/console"
+}
+
+[[ $only == campaign ]] || run_guest 5 << EOF
 scripts/ci/rdma_tests.sh --card -p no:cacheprovider --color=no --timeout 1200 ${*@Q}
 EOF
 
-# The emulated processor is too slow for the tests' leases and timeouts. So the guest is told that
-# its clock ticks five times as fast as it does, which slows its time by as much.
-clock_khz=$(awk '/cpu MHz/ {printf "%d", 5000 * $4; exit}' /proc/cpuinfo)
-clock="tsc_early_khz=$clock_khz tsc=reliable clocksource=tsc"
-qemu-system-x86_64 -accel tcg -cpu max,la57=off -smp 2 -m 6G -nic none -nographic -no-reboot \
-    -kernel "$work/packages/boot/vmlinuz-$version" -initrd "$work/initrd" \
-    -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps $clock" \
-    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
-    < /dev/null | tee "$work/console"
-grep -q "the guest ended with status 0" "$work/console"
+# The guest's files end with it, so it prints the end of each log if the campaign fails.
+[[ $only == tests ]] || run_guest 15 << EOF
+PATH=\$PATH:$(printf %q "${minio%/*}") .venv/bin/python scripts/ci/campaign.py \\
+    --card --minutes 1 --output /dev/shm/campaign || { tail -n 40 /dev/shm/campaign/*.log; exit 1; }
+EOF

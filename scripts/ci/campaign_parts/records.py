@@ -61,6 +61,7 @@ class Evidence:
 
     counts: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
+    transports: set[str] = field(default_factory=set)  # those that UCX chose
     wrong: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     leaks: list[str] = field(default_factory=list)

@@ -87,7 +87,6 @@ class Rig(contextlib.ExitStack):
     def start(self) -> None:
         s3_server = importlib.import_module("tests.cold.s3_server")  # It has no types for mypy.
         s3_server.use_own_credentials(os.environ)
-        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
         s3 = self.enter_context(s3_server.S3Server(self._home / "s3"))
         self.s3_relay.target_port = s3.port
         config = _CONFIG.format(
@@ -189,6 +188,8 @@ class Rig(contextlib.ExitStack):
             self._counts[name][status["generation"]] = count
             self._evidence.counts[name] = sum(self._counts[name].values())
         self._evidence.statuses[shard.name] = status
+        if transport := status["peers"]["rdma_transport"]:
+            self._evidence.transports.add(transport)
         return status
 
     def _shard(self, name: str, logs: Path, has_rdma: bool) -> Shard:
