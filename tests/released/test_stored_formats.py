@@ -12,7 +12,7 @@ import pytest
 import gpucache
 from gpucache.cli.main import main
 from gpucache.testing import EmbeddedServer
-from tests.support.blocks import blocks_for, contract_of
+from tests.support.blocks import blocks_for, contract_of, kv_for
 from tests.support.servers import eventually
 
 HERE = Path(__file__).parent
@@ -72,6 +72,23 @@ def test_a_server_serves_the_blocks_of_cold_format_1(tmp_path, run):
         assert client.cache(flushed).get(keys) == []
         cold = status(run, server, server.credentials)["cold"]
     assert (cold["key"], cold["tombstones"], cold["unreadable"], cold["errors"]) == (2, 2, {}, {})
+
+
+def test_a_server_serves_the_packed_and_labelled_blocks_of_cold_format_2(tmp_path, run):
+    sample, contract = copy_of(HERE / "cold_format_2", tmp_path), contract_of(8192)
+    keys = [bytes([number]) * 32 for number in range(4)]
+    config = f'[cold]\nkey_file = "{sample}/cold.key"'
+    with (
+        EmbeddedServer("16MiB", config=config, cold=sample / "cold") as server,
+        server.connect(timeout=120) as client,
+    ):
+        eventually(lambda: status(run, server, server.credentials)["cold"]["state"] == "ready")
+        # Block 1 did not fit its packed form. Block 3 had a label that was erased.
+        assert client.cache(contract).get(keys) == kv_for(contract, keys, wild=[1])[:3]
+        assert client.stats.unverified_blocks == 0
+        assert status(run, server, server.credentials)["packed_blocks"] == 2
+        assert client.erase("stays")
+        assert len(client.cache(contract).get(keys)) == 2
 
 
 def test_a_snapshot_gives_its_epoch_and_members(release):
