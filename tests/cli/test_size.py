@@ -59,7 +59,7 @@ def size(tmp_path):
 # Each has the bytes of a token, and those of windows and of state at the end of a long prompt.
 SIZES = {
     "grouped heads": (LLAMA_8B, 131_072, 0, 0),
-    "float32": (LLAMA_8B | {"torch_dtype": "float32"}, 262_144, 0, 0),
+    "float32, served in 16 bits": (LLAMA_8B | {"torch_dtype": "float32"}, 131_072, 0, 0),
     "KV quantised": (LLAMA_8B | FP8_KV, 65_536, 0, 0),
     "a head's own size": (LLAMA_8B | {"head_dim": 64}, 65_536, 0, 0),
     "MLA": (DEEPSEEK, 70_272, 0, 0),
@@ -83,6 +83,11 @@ def test_each_kind_of_cache_has_its_own_size(size, kind):
     prompt_bytes = 10_000 * expected[0] + sum(expected[1:])
     assert found["memory_tokens"] == 10_000 * 2**40 // prompt_bytes
     assert f"{expected[0]:,} bytes" in output(size(config))
+
+
+def test_float32_counts_only_where_the_flag_asks_for_it(size):
+    assert report(size(LLAMA_8B, "--json", "--kv-dtype", "float32"))["bytes_per_token"] == 262_144
+    assert output(size(QWEN_NEXT | {"dtype": "float32"})) == output(size(QWEN_NEXT))
 
 
 def test_a_prompt_shorter_than_a_window_stores_only_its_own_tokens(size):

@@ -49,7 +49,7 @@ def kv_dtype_of(config: ModelConfig) -> str:
     quantization = ModelConfig("", config.get(dict[str, Any], "quantization_config") or {})
     match quantization.get(Any, "kv_cache_scheme", "kv_cache_quant_algo"):
         case None:
-            return _dtype(config, "dtype", "torch_dtype") or "bfloat16"
+            return _served_dtype(config)
         case {"num_bits": 8} | "FP8" | "fp8":
             return "fp8"
         case scheme:
@@ -193,7 +193,7 @@ def _recurrence(config: ModelConfig) -> Recurrence:
             matrices, kernel = width * state_dim, config.count("mamba_d_conv", "conv_kernel")
         case _:
             raise ConfigError(f"recurrent layers in {config.model_type} are not known here")
-    dtype = _dtype(config, "dtype", "torch_dtype") or "bfloat16"
+    dtype = _served_dtype(config)
     matrix_dtype = _dtype(config, "mamba_ssm_cache_dtype", "mamba_ssm_dtype") or dtype
     input_bytes = (kernel - 1) * channels * VALUE_BYTES[dtype]
     return Recurrence(kind, input_bytes + matrices * VALUE_BYTES[matrix_dtype], channels, width)
@@ -204,6 +204,11 @@ def _mamba_width(config: ModelConfig) -> int:
         return config.count("mamba_num_heads") * config.count("mamba_head_dim")
     stated = config.count_or_zero("mamba_d_ssm")
     return stated or config.count("mamba_expand", "expand") * hidden_size(config)
+
+
+def _served_dtype(config: ModelConfig) -> str:
+    """Unless it is told otherwise, vLLM serves a checkpoint of float32 in 16 bits."""
+    return "float16" if _dtype(config, "dtype", "torch_dtype") == "float16" else "bfloat16"
 
 
 def _dtype(config: ModelConfig, *names: str) -> str | None:
