@@ -1,5 +1,8 @@
 import json
+import os
+import signal
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +56,20 @@ def test_a_shard_that_is_left_out_says_so_and_stays_ready(fleet):
     assert "snapshot does not name it" in readiness("c")
     assert readiness("a") == "ready\n"
     assert "does not name it" in complaint(command("status", "--check", server=fleet.servers["c"]))
+
+
+def test_status_says_what_a_shard_has_not_taken_from_its_config(fleet):
+    server = fleet.servers["a"]
+    file = Path(server._scratch.name, "config.toml")
+    config = file.read_text()
+    for changed, said in [
+        (config + "[tenants.gone]", "The config did not load: [tenants] names 'gone'"),
+        ("retry_seconds = 7\n" + config, "These settings wait for a restart: retry_seconds"),
+    ]:
+        file.write_text(changed)
+        os.kill(server.pid, signal.SIGHUP)
+        eventually(lambda said=said: f"a: {said}" in output(fleet_status(fleet, "--check")))
+        assert said in output(command("status", server=server))
 
 
 def test_a_check_fails_when_a_shard_is_down(fleet):

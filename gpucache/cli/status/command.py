@@ -77,6 +77,7 @@ def _server(report: Status) -> Iterator[RenderableType]:
             yield text("The snapshot does not name it; see gpucache cluster apply", "yellow")
         if member.directory_trouble:
             yield text(f"Not following: {member.directory_trouble}", "yellow")
+    yield from (text(line, "yellow") for line in fleet.not_applied(report))
     if report.draining:
         yield text("Draining: new leases are refused until gpucache cluster drain --undo", "yellow")
     yield text(

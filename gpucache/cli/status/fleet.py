@@ -89,6 +89,14 @@ def why_not_serving(status: Status) -> str | None:
     return status.not_ready or ("its fleet's snapshot does not name it" if is_left_out else None)
 
 
+def not_applied(status: Status) -> Iterator[str]:
+    """What the server's files say, and it does not follow."""
+    for kind, why in status.security.trouble.items():
+        yield f"The {'config' if kind == 'reload' else kind} did not load: {why}"
+    if names := ", ".join(status.security.needs_restart):
+        yield f"These settings wait for a restart: {names}"
+
+
 def _check(fleet: FleetAnswer) -> None:
     if failing := {each.name: why for each in fleet.shards if (why := _why_it_fails(each))}:
         name, why = next(iter(failing.items()))
@@ -147,6 +155,8 @@ def _shard_lines(fleet: FleetAnswer) -> Iterator[str]:
     for shard in fleet.shards:
         if shard.trouble:
             yield f"{shard.name}: {shard.trouble}"
+        if shard.status:
+            yield from (f"{shard.name}: {line}" for line in not_applied(shard.status))
 
 
 def _hits(reports: Mapping[str, Status]) -> Iterator[RenderableType]:
