@@ -11,6 +11,7 @@ import yaml
 
 from gpucache.server import settings
 from tests.deploy.api_server import CHART, free_ports, require, run
+from tests.support.access import reload
 from tests.support.manual import ROOT, snippets
 from tests.support.servers import eventually, status
 
@@ -62,6 +63,15 @@ def test_settings_keep_their_types_and_text(api, tmp_path):
     assert server["envFrom"] == cold["members"]["envFrom"]
 
 
+def test_an_engine_with_some_namespaces_and_empty_values_give_a_config_that_loads(api, tmp_path):
+    config = {"rdma": None, "leases": {"seconds": None}, "tenants": {"gone": None}}
+    objects = render(api, config=config, engines=[{"name": "a", "contractNamespaces": ["x"]}])
+    text = objects["ConfigMap", "kv-config"]["data"]["config.toml"]
+    (tmp_path / "config.toml").write_text(text.replace("credentials =", "#"))
+    loaded = settings.load(tmp_path / "config.toml", name="node")
+    assert loaded.acl[-1].permissions == {"read", "write", "invalidate"}
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
@@ -70,6 +80,9 @@ def test_settings_keep_their_types_and_text(api, tmp_path):
         ({"engines": [{"name": "a"}, {"name": "a", "namespace": "b"}]}, "name a is taken"),
         ({"engines": [{"name": "ca"}]}, "name ca is taken"),
         ({"engines": [{"name": "a", "permissions": ["operate"]}]}, "permissions"),
+        ({"engines": [{"name": "a", "permissions": ["read", "map"]}]}, "a has map"),
+        ({"engines": [{"name": "a", "contractNamespaces": ["x*"]}]}, "contractNamespaces"),
+        ({"config": {"tenants": {"gone": {}}}}, "gone, which is no engine's tenant"),
         ({"config": {"acl": []}}, "config.acl is set by the chart"),
         ({"monitoring": {"alerts": True}}, "needs monitoring.podMonitor"),
     ],
@@ -88,7 +101,7 @@ def test_with_an_issuer_the_controller_waits_for_cert_manager_s_ca(api):
     assert "--outside-ca" in controller["command"]
 
 
-def test_prometheus_takes_the_rules_and_notices_a_member_that_dies(api, launch, tmp_path):
+def test_prometheus_notices_a_refused_config_and_a_member_that_dies(api, launch, tmp_path):
     require("prometheus")
     objects = render(api, monitoring=MONITORED)
     dashboard = objects["ConfigMap", "kv-dashboard"]
@@ -115,5 +128,7 @@ def test_prometheus_takes_the_rules_and_notices_a_member_that_dies(api, launch, 
         return None
 
     eventually(lambda: raised() == set(), 120, pause_s=0.5)
+    reload(server, "a mistake")
+    eventually(lambda: raised() == {"GpucacheReloadFailed"}, 120, pause_s=0.5)
     server.process.kill()
     eventually(lambda: raised() == {"GpucacheMemberDown", "GpucacheNoMembers"}, 120, pause_s=0.5)

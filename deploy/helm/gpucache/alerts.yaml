@@ -27,6 +27,13 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "The certificate of {{ $labels.instance }} ends within a week."}
+      - alert: GpucacheReloadFailed
+        # The series begins at the first failure, in which increase() would see no rise.
+        expr: >-
+          gpucache_errors_total{job="$JOB",kind=~"reload|credentials|revocations"}
+          > (gpucache_errors_total offset 1h or gpucache_errors_total * 0)
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} refused a changed file. gpucache status says why."}
       - alert: GpucacheDamagedBlocks
         expr: increase(gpucache_damaged_blocks_total{job="$JOB"}[15m]) > 0
         labels: {severity: critical}

@@ -6,7 +6,9 @@ metadata:
 data:
   config.toml: |
     {{- range $key, $value := omit $settings "acl" }}
+    {{- if not (kindIs "invalid" $value) }}
     {{ $key }} = {{ include "gpucache.toml" $value }}
+    {{- end }}
     {{- end }}
     acl = [
       {{- range $settings.acl }}
