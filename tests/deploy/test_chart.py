@@ -58,7 +58,7 @@ def test_settings_keep_their_types_and_text(api, tmp_path):
     last = loaded.acl[-1]
     assert (last.identity, last.permissions, last.namespaces) == ("123", {"read"}, {"x"})
     [server] = objects["DaemonSet", "kv-member"]["spec"]["template"]["spec"]["containers"]
-    assert server["resources"]["limits"] == {"memory": f"{(1 << 20) + 4096}Mi"}
+    assert server["resources"]["limits"] == {"memory": f"{(1 << 20) + 6144}Mi"}
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in server["env"]
     assert server["envFrom"] == cold["members"]["envFrom"]
 

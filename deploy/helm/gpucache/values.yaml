@@ -28,7 +28,7 @@ members:
   affinity: {}
   tolerations:
     - {operator: Exists, effect: NoSchedule}
-  # The memory's request and limit default to hostMemory plus 4Gi.
+  # The memory's request and limit default to hostMemory plus 4Gi, or 6Gi with config.gpu_memory.
   resources:
     requests: {cpu: "2"}
   # How many restart at once in an upgrade.

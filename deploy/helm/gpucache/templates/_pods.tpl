@@ -40,7 +40,9 @@ securityContext:
 {{- define "gpucache.memberResources" -}}
 {{- $count := regexFind "^[0-9]+" .Values.hostMemory | atoi }}
 {{- $unitMi := get (dict "M" 1 "G" 1024 "T" 1048576) (regexFind "[MGT]" .Values.hostMemory) }}
-{{- $memory := printf "%dMi" (add (mul $count $unitMi) 4096) }}
+{{- /* GPU tiers have an index of their own in host memory. */}}
+{{- $moreMi := ternary 4096 6144 (empty (get (.Values.config | default dict) "gpu_memory")) }}
+{{- $memory := printf "%dMi" (add (mul $count $unitMi) $moreMi) }}
 {{- $defaults := dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory) }}
 {{- toYaml (mergeOverwrite $defaults (.Values.members.resources | default dict)) }}
 {{- end }}
