@@ -21,6 +21,7 @@ from gpucache.controller.pods import MemberPod, give_certificate
 from gpucache.errors import ConfigError, Unavailable
 from gpucache.membership.kubernetes_api import find, store
 from gpucache.security.authority import Authority, identity_of, pem_of, why_out_of_date
+from gpucache.transport.control.tls import OWN_CA_ORGANIZATION
 
 LIFETIME = datetime.timedelta(days=90)
 _RENEW_WITH_LEFT = LIFETIME / 3
@@ -127,10 +128,21 @@ def _read_authority(client: lightkube.Client, name: str) -> Authority:
             f"the Secret {name} needs a CA's elliptic-curve key in tls.key, and its certificate in "
             "tls.crt; restore it, or delete it"
         )
+    if not _is_named_as_ours(read.certificate):
+        raise ConfigError(
+            f"the CA in the Secret {name} needs O={OWN_CA_ORGANIZATION} in its subject, or no "
+            "client would trust a member; issue it again with that, or delete it"
+        )
     if why := why_out_of_date(read.certificate):
         raise ConfigError(f"the CA in the Secret {name} {why}; renew it, or delete it")
     # The CAs above it are left out, so that nothing else that they sign can claim an identity.
     return Authority(read.key, read.certificate)
+
+
+def _is_named_as_ours(certificate: x509.Certificate) -> bool:
+    """Under any other CA, a client wants the address that it dials in a member's certificate."""
+    ours = x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, OWN_CA_ORGANIZATION)
+    return x509.RelativeDistinguishedName([ours]) in certificate.subject.rdns
 
 
 def _public_key_of(pod: MemberPod) -> object:

@@ -179,12 +179,16 @@ def test_each_trouble_is_logged_once_and_holds_nothing_else_up(scene, caplog):
         assert caplog.text.count(trouble) == 1, caplog.text
 
 
-def test_a_secret_that_is_no_ca_is_reported_and_not_replaced(scene, caplog):
-    leaf = certify("leaf", Authority.create())
-    scene.put_ca(leaf.key, [leaf.certificate])
+@pytest.mark.parametrize(
+    ("is_ca", "cause"), [(False, "needs a CA's elliptic-curve key"), (True, "needs O=gpucache")]
+)
+def test_a_secret_that_is_no_fleet_s_ca_is_reported_and_not_used(scene, caplog, is_ca, cause):
+    given = certify("ours", Authority.create(), is_ca=is_ca)
+    scene.put_ca(given.key, [given.certificate])
     scene.controller().run_round()
-    assert "needs a CA's elliptic-curve key" in caplog.text
-    assert scene.secret("kv-ca")["tls.crt"] == leaf.certificate.public_bytes(PEM)
+    assert cause in caplog.text
+    assert scene.secret("kv-ca")["tls.crt"] == given.certificate.public_bytes(PEM)
+    assert scene.secret("kv-engine") == {}
 
 
 def test_a_member_s_account_may_read_the_snapshot_and_not_publish_one(scene):
