@@ -91,6 +91,8 @@ class Controller:
                     issuer.keep_member(pod)
 
     def _change_fleet(self, pods: Sequence[MemberPod]) -> None:
+        if not pods:
+            raise Unavailable("no member's pod is on a node; check members.nodeSelector and taints")
         current = self._directory.read()
         present, known_epoch = self._find_present(current, pods)
         if (members := self._policy.next_members(current, present, time.monotonic())) is None:

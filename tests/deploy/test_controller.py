@@ -163,6 +163,7 @@ def test_certificates_are_renewed_in_their_last_third_and_keys_are_made_once(sce
 
 def test_each_trouble_is_logged_once_and_holds_nothing_else_up(scene, caplog):
     controller = scene.controller(ClientSecret("lost", "default", "kv-lost"))
+    controller.run_round()
     scene.add_pod("a"), scene.add_pod("b", message="no key"), scene.add_pod("n" * 64)
     controller.run_round()
     with scene.serve("a"):
@@ -172,6 +173,7 @@ def test_each_trouble_is_logged_once_and_holds_nothing_else_up(scene, caplog):
     assert scene.secret("kv-engine")
     for trouble in (
         'secrets "kv-lost" is forbidden',
+        "no member's pod is on a node",
         "b reported no elliptic-curve public key",
         "a shard's name is up to 63",
         "reaching b failed: another server has its address",
