@@ -127,7 +127,11 @@ def test_a_sweep_and_a_server_agree_on_ids_that_are_not_chained(server, tmp_path
 
 @pytest.mark.parametrize(
     ("flags", "why"),
-    [(["--engine-cache", "1GiB"], "for --sweep"), (["--sweep", "--engines", 2], "--engine-cache")],
+    [
+        (["--engine-cache", "1GiB"], "for --sweep"),
+        (["--sweep", "--engines", 2], "--engine-cache"),
+        (["--sweep", "--engine-cache", 48], "give a unit"),
+    ],
 )
 def test_a_flag_that_would_have_no_effect_is_refused(trace, flags, why):
     assert why in complaint(run_replay(None, trace, *flags))

@@ -82,7 +82,8 @@ def _sweep(options: argparse.Namespace) -> None:
     blocks = sum(map(len, requests))
     engine_hits = []
     if options.engine_cache:
-        engine_blocks = options.engine_cache // options.block_bytes
+        if not (engine_blocks := options.engine_cache // options.block_bytes):
+            raise InvalidArgument("--engine-cache is less than a block; give a unit, as in 48GiB")
         engine_hits = hits_in_engines(requests, options.engines or 1, engine_blocks)
     found = sweep.sweep(_tracked(requests), blocks, options.block_bytes, capacities, engine_hits)
     report = {"requests": len(requests), **found}
