@@ -85,6 +85,7 @@ def test_a_shared_snapshot_and_more_settings_reach_every_bundle(reader):
         assert "fleet.toml" not in files
     Path(shared).write_text(Path(shared).read_text().replace("weight = 1", "weight = 2"))
     assert "apply" not in reader.run(f"{BUNDLE} --membership 'our fleet.toml'")
+    assert "give the same --membership" in reader.run(BUNDLE, 1)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_a_shared_snapshot_and_more_settings_reach_every_bundle(reader):
         ("# none", "", "no shard"),
         ("a\nA", "", "listed twice"),
         ("a\nb c", "", "line 2: 'b c' is not a host"),
+        ("[db]\na", "", "line 1: '[db]' is a heading"),
         ("../a", "", "is not a host"),
         ("0.0.0.0", "", "no client can dial"),
         (f"{'a' * 40}.{'b' * 40}", "", "line 1: a shard's name is up to 63"),

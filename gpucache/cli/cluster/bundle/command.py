@@ -58,6 +58,12 @@ def _bundle(options: argparse.Namespace) -> None:
     with state.locked():
         state.make_authority()
         if directory.read() is None:
+            if (bundles := state.path / "bundles").exists():
+                raise ConfigError(
+                    f"there is no snapshot at {directory.location}, but {bundles} is a fleet's "
+                    "already; give the same --membership as before, or delete that folder to "
+                    "start a new fleet"
+                )
             directory._publish(Snapshot(1, members))  # A new fleet needs no fence.
         snapshot = published(directory)
         files = _common_files(state) | ({} if shared else {_SNAPSHOT: to_text(snapshot)})

@@ -26,6 +26,8 @@ def read_hosts(path: Path) -> tuple[Member, ...]:
 def _member(number: int, entry: str) -> Member:
     """The name is the host, and its port if that is not the usual one."""
     has_port = ":" in entry and not entry.endswith("]")
+    if entry.startswith("[") and ":" not in entry:  # An inventory's `[db]` would pass for IPv6.
+        raise ConfigError(f"line {number}: {entry!a:.80} is a heading; list only the hosts")
     try:
         address = Address.parse(entry if has_port else f"{entry}:{_DEFAULT_PORT}")
     except ConfigError:
