@@ -163,6 +163,7 @@ def test_certificates_are_renewed_in_their_last_third_and_keys_are_made_once(sce
 
 def test_each_trouble_is_logged_once_and_holds_nothing_else_up(scene, caplog):
     controller = scene.controller(ClientSecret("lost", "default", "kv-lost"))
+    controller.run_round()
     scene.add_pod("a"), scene.add_pod("b", message="no key"), scene.add_pod("n" * 64)
     controller.run_round()
     with scene.serve("a"):
@@ -172,6 +173,7 @@ def test_each_trouble_is_logged_once_and_holds_nothing_else_up(scene, caplog):
     assert scene.secret("kv-engine")
     for trouble in (
         'secrets "kv-lost" is forbidden',
+        "no member's pod is on a node",
         "b reported no elliptic-curve public key",
         "a shard's name is up to 63",
         "reaching b failed: another server has its address",
@@ -179,12 +181,16 @@ def test_each_trouble_is_logged_once_and_holds_nothing_else_up(scene, caplog):
         assert caplog.text.count(trouble) == 1, caplog.text
 
 
-def test_a_secret_that_is_no_ca_is_reported_and_not_replaced(scene, caplog):
-    leaf = certify("leaf", Authority.create())
-    scene.put_ca(leaf.key, [leaf.certificate])
+@pytest.mark.parametrize(
+    ("is_ca", "cause"), [(False, "needs a CA's elliptic-curve key"), (True, "needs O=gpucache")]
+)
+def test_a_secret_that_is_no_fleet_s_ca_is_reported_and_not_used(scene, caplog, is_ca, cause):
+    given = certify("ours", Authority.create(), is_ca=is_ca)
+    scene.put_ca(given.key, [given.certificate])
     scene.controller().run_round()
-    assert "needs a CA's elliptic-curve key" in caplog.text
-    assert scene.secret("kv-ca")["tls.crt"] == leaf.certificate.public_bytes(PEM)
+    assert cause in caplog.text
+    assert scene.secret("kv-ca")["tls.crt"] == given.certificate.public_bytes(PEM)
+    assert scene.secret("kv-engine") == {}
 
 
 def test_a_member_s_account_may_read_the_snapshot_and_not_publish_one(scene):
