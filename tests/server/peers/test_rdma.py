@@ -209,9 +209,9 @@ def test_a_death_in_mid_read_costs_at_most_a_miss(fleet, dies):
             else:
                 os.kill(serving.pid, signal.SIGKILL)
             eventually(lambda: not running(serving.pid))
-        assert got.result() == (0, 0 if dies == "the whole holder" else 4)
     if dies == "the whole holder":
         fleet.restart("a", room="64MiB", rdma=True)
+    assert got.result() == (0, 0 if dies == "the whole holder" else 4)
     assert fleet.status("b")["leases"] == 0
 
 
@@ -233,8 +233,10 @@ def test_a_pair_whose_read_ends_the_reading_process_is_blamed_until_it_leaves(tm
 
 
 def running(pid):
+    """A process shows as a zombie while its other threads exit, and its keys work until then."""
     with contextlib.suppress(OSError):
-        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+        status = Path(f"/proc/{pid}/status").read_text()
+        return "zombie" not in status or "Threads:\t1\n" not in status
     return False
 
 
