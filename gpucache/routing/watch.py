@@ -71,6 +71,8 @@ class Watch:
         if messages.WATCHES not in session.welcome.features:
             why = f"{session.control.address} is too old to say what it holds; upgrade it"
             raise Fault(Cause.UNSUPPORTED, why)
+        # A timeout would undo all that was found, so no request begins with little time left.
+        last_ask_at = deadline.share(0.5).at
         for _ in range(_MOST_REQUESTS):
             keys = list(itertools.islice(self._doubted, self._most_keys))
             request = messages.Watch(self._contracts, b"".join(keys), self._feed, self._cursor)
@@ -85,7 +87,8 @@ class Watch:
             for key, is_held in zip(keys, held, strict=False):
                 found[key] = bool(is_held)
                 self._doubted.pop(key, None)
-            if not self._doubted or reply.count < len(keys):
+            is_late = deadline.scheduler.now() > last_ask_at
+            if not self._doubted or reply.count < len(keys) or is_late:
                 return
 
 

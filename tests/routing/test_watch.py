@@ -1,12 +1,14 @@
 """A watch learns what one server holds, whoever changed that, and of its own tenant only."""
 
 import contextlib
+from concurrent.futures import Future
 
 import pytest
 
 import gpucache
 from gpucache.contract import encode
 from gpucache.server.requests.feeds import MAX_FEEDS_PER_TENANT
+from gpucache.transport.control.requests import Requests
 from gpucache.transport.wire import messages as m
 from tests.support.blocks import blocks_for, chain, contract_of
 from tests.support.members import CONTRACT, Members
@@ -109,6 +111,29 @@ def test_a_rate_delays_a_watch_and_takes_nothing_from_the_tenants_calls(connect)
     put(client, keys[200:], TINY)
     watch.discard(keys[:1000])
     follow(watch, set(), keys[1000:])
+
+
+def test_a_watch_with_more_to_ask_than_time_allows_goes_on_at_the_next_poll(
+    server, clock, monkeypatch
+):
+    def ask_slowly(*arguments):
+        answer = ask(*arguments)
+        answer.result(60)
+        clock.skip_to(clock.now() + clock.timeout_s * 0.3)
+        return answer if clock.now() < give_up_at else Future()
+
+    pem = server.credentials_of("default")
+    with gpucache.connect(server.address, pem, timeout=clock.timeout_s) as client:
+        keys, told = chain(TINY, 6, "late"), {}
+        put(client, keys, TINY)
+        monkeypatch.setattr(m, "MAX_KEYS", 1)
+        watch, ask = client.watch([TINY]), Requests.ask
+        watch.add(keys)
+        monkeypatch.setattr(Requests, "ask", ask_slowly)
+        for _ in range(4):
+            give_up_at = clock.now() + clock.timeout_s
+            told |= watch.poll()
+        assert told == dict.fromkeys(keys, True) and not client.stats.faults
 
 
 @pytest.fixture
