@@ -109,6 +109,16 @@ def test_the_differing_field_is_still_named_once_each_engine_hits_its_own_blocks
     assert told.endswith(difference)
 
 
+def test_the_differing_field_is_named_among_more_contracts_than_status_lists(server, client):
+    for number in range(32):
+        large = contract(model=f"org/{number}", revision=str(number))
+        client.cache(large).put(large.keys(range(160)), [bytes(large.block_bytes)] * 10)
+    ranks = [contract(model="org/wide", revision="wide", tp_rank=n, tp_size=32) for n in range(32)]
+    assert client.lookup_async(ranks, ranks[0].keys(range(320))).result() == 0
+    serve_chats(client, [contract(), contract(dtype="bfloat16")], range(2))
+    assert re.search("dtype: asked '.?float16', stored", output(command("status", server=server)))
+
+
 def test_one_engines_ranks_and_groups_and_other_models_are_not_blamed(server, client):
     serve_chats(client, engine(), range(1))
     assert "differs in" not in output(command("status", server=server))

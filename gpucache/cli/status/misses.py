@@ -11,7 +11,13 @@ from typing import Any
 
 import msgspec
 
-from gpucache.transport.wire.status import ContractStatus, Difference, Status, differences
+from gpucache.transport.wire.status import (
+    CACHE_PARTS,
+    ContractStatus,
+    Difference,
+    Status,
+    differences,
+)
 
 _KEYS_DIFFER = (
     "its {blocks:,} stored blocks have other keys. Either no prefix has come twice yet, or the "
@@ -19,7 +25,7 @@ _KEYS_DIFFER = (
 )
 # One engine has a contract for each rank, and for each part of its cache. These fields say which.
 _RANKS = ("tp_rank", "pp_rank", "cp_rank")
-_PARTS = ("extra.group", "extra.pool", "extra.part")
+_PARTS = tuple(f"extra.{name}" for name in CACHE_PARTS)
 # A difference in these follows from most others, so it is named only if there is no other.
 _DERIVED = ("layer_bytes", "extra.layer_specs", "extra.byte_order")
 _MEANINGS = {

@@ -5,17 +5,19 @@ Each list is cut to a fixed length, so that the report fits in a frame.
 
 import dataclasses
 import heapq
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from gpucache.contract import describe
+from gpucache.contract import EngineBlockContract, describe
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, MemoryBudget
 from gpucache.security.acl import AclEntry, Permission
 from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import HOST, Holder, Keyspace
 from gpucache.transport.wire.status import (
+    CACHE_PARTS,
     BudgetStatus,
     ContractStatus,
     Difference,
@@ -61,11 +63,22 @@ def keyspaces_in_use(store: MemoryStore) -> list[Keyspace]:
 
 
 def describe_contracts(keyspaces: list[Keyspace]) -> list[ContractStatus]:
-    """Those with the most blocks, and then those that were most asked for."""
+    """Those with the most blocks, and then those that best show why something misses.
+
+    An engine's first rank stands for its others. One that has never hit, or that has a twin which
+    runs the same model, comes before those that were only asked for more.
+    """
+    roles = {each: _role(each) for each in keyspaces if _is_first_rank(each.contract)}
+    engines = Counter(roles.values())
+
+    def interest(each: Keyspace) -> tuple[bool, bool, int]:
+        has_twin = each in roles and engines[roles[each]] > 1
+        return each in roles, has_twin or _never_hit(each), each.asked_blocks
+
     largest = heapq.nlargest(_MAX_CONTRACTS // 2, keyspaces, key=lambda each: each.blocks)
     others = (each for each in keyspaces if each not in largest)
-    asked = heapq.nlargest(_MAX_CONTRACTS // 2, others, key=lambda each: each.asked_blocks)
-    return [_describe_keyspace(each, keyspaces) for each in largest + asked]
+    telling = heapq.nlargest(_MAX_CONTRACTS // 2, others, key=interest)
+    return [_describe_keyspace(each, keyspaces) for each in largest + telling]
 
 
 def describe_holders(store: MemoryStore, now: float) -> list[HolderStatus]:
@@ -91,8 +104,22 @@ def packing_ratio(keyspaces: list[Keyspace]) -> float:
     return round(raw_bytes / (raw_bytes - saved_bytes), 3) if raw_bytes else 1.0
 
 
+def _is_first_rank(contract: EngineBlockContract) -> bool:
+    return not (contract.tp_rank or contract.pp_rank or contract.cp_rank)
+
+
+def _role(keyspace: Keyspace) -> tuple[object, ...]:
+    """What two of a tenant's engines have in common for one part of one model's cache."""
+    contract = keyspace.contract
+    return keyspace.tenant, contract.model, *map(contract.extra.get, CACHE_PARTS)
+
+
+def _never_hit(keyspace: Keyspace) -> bool:
+    return keyspace.missed_blocks > 0 and not (keyspace.hit_blocks or keyspace.located_blocks)
+
+
 def _describe_keyspace(keyspace: Keyspace, keyspaces: list[Keyspace]) -> ContractStatus:
-    never_hit = keyspace.missed_blocks and not (keyspace.hit_blocks or keyspace.located_blocks)
+    never_hit = _never_hit(keyspace)
     return ContractStatus(
         tenant=keyspace.tenant,
         contract=describe(keyspace.contract),

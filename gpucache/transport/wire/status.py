@@ -13,6 +13,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gpucache.transport.wire.messages import Report
 
+# One engine has a contract for each part of its cache. These names in `extra` say which.
+CACHE_PARTS = ("group", "pool", "part")
 _MAX_DIFFERENCES = 16
 _MAX_TEXT_BYTES = 160
 
