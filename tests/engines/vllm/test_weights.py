@@ -17,6 +17,7 @@ from gpucache.engines.vllm.execution import calls
 from gpucache.engines.vllm.execution.updates import _UPDATES
 from gpucache.engines.vllm.identity.weights import weights_of
 from gpucache.engines.vllm.scheduling import fallback, naming
+from tests.support.servers import status
 
 PROMPT, OTHER = prompt(10 * BLOCK + 5), prompt(10 * BLOCK + 5, 1)
 WHOLE = 10 * BLOCK
@@ -263,6 +264,7 @@ def test_vllms_worker_has_every_method_that_is_watched():
     assert all(hasattr(Worker, name) for name in [*_UPDATES, "add_lora"])
 
 
+@pytest.mark.usefixtures("_patient")
 class TestTheFirstReleasesBlocks:
     """real/test_weights.py has that release's own code store them."""
 
@@ -322,6 +324,16 @@ class TestTheFirstReleasesBlocks:
             False,
             False,
         ]
+
+    def test_looking_for_them_in_vain_counts_one_miss_and_not_the_whole_prompt(
+        self, start_hub, server
+    ):
+        def missed():
+            return sum(status(server)["tenants"]["default"]["missed_blocks"].values())
+
+        engine, before = start_hub(), missed()
+        assert hits(engine, OTHER) == [0]
+        assert missed() - before == 10 + 1
 
     def test_an_engine_that_finds_none_asks_seldom_until_it_does(self, start_hub, monkeypatch):
         monkeypatch.setattr(fallback, "_MOST_MISSES", 2)

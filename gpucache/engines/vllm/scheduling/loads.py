@@ -70,6 +70,10 @@ class LoadPlanner:
         try:
             if lookup is None or not self.lookups.is_answered(lookup):
                 return None if lookup and now < lookup.asked_at + LOOKUP_TIMEOUT_S else 0
+            if (last := lookup.queries[-1]).is_probe and any(map(any, self.lookups.read(last))):
+                self.lookups.fallback.found_blocks()
+                self.lookups.ask([state])
+                return None
             choices = [(query, self._choose(state, query, now)) for query in lookup.queries]
         except Error as error:
             count_error(self._client, error)

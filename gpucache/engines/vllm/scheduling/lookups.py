@@ -127,7 +127,11 @@ class Lookups:
         if not states:
             return []
         released = self.fallback.groups if is_released else ()
-        keys = [self._requests.keys(each, self._loadable_tokens(each), released) for each in states]
+        is_probe, unit = is_released and self.fallback.probes, self._requests.unit_tokens
+        keys = [
+            self._requests.keys(each, unit if is_probe else self._loadable_tokens(each), released)
+            for each in states
+        ]
         answers, starts = [], []
         for group in released or self._requests.groups:
             chains = [each[group.index] for each in keys]
@@ -135,6 +139,6 @@ class Lookups:
             answers.append(self._client.locate_async(group.contracts, joined))
             starts.append(list(itertools.accumulate(map(len, chains), initial=0)))
         return [
-            Query(own, answers, [each[n] for each in starts], is_released)
+            Query(own, answers, [each[n] for each in starts], is_released, is_probe)
             for n, own in enumerate(keys)
         ]

@@ -26,6 +26,7 @@ class Query:
     answers: list[Future[bytes]]  # Other requests may share them.
     starts: list[int]  # where this request's part of each answer begins
     is_released: bool
+    is_probe: bool  # whether it has only the request's first block
 
 
 @dataclass(frozen=True, slots=True)
