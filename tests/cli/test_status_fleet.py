@@ -24,6 +24,7 @@ def fleet(tmp_path_factory):
             fleet.start(name, more='metrics = "127.0.0.1:0"\n' + cold)
         fleet.apply("ab")
         fleet.await_tables("ab")
+        eventually(lambda: all(fleet.status(name)["cold"]["state"] == "ready" for name in "ab"))
         yield fleet
 
 
