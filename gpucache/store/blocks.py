@@ -14,6 +14,7 @@ from gpucache.base.index import NO_ROWS, Index, Names, Rows
 from gpucache.contract import prefix_length
 from gpucache.store.events import BlockEvent, Change, Events
 from gpucache.store.keyspaces import Keyspace, Keyspaces, keys_of
+from gpucache.store.recent_misses import RecentMisses
 from gpucache.store.reuse import ReuseSample, Use
 from gpucache.store.slots import KEPT_ON_GPU, KEPT_ON_HOST, SegmentId, Slots
 from gpucache.store.tenants import Tenant, Tenants
@@ -51,6 +52,7 @@ class Blocks:
         }
         room_bytes = sum(size.room_bytes for size in sizes.values())
         self.reuse = ReuseSample(room_bytes, sizes[HOST].least_slot_bytes)
+        self.recent_misses = RecentMisses()
         self.held_by_server = NO_ROWS
         self.gpu_suspended = False  # While it is true, blocks on a GPU are kept but not found.
         self.evicted_stamp = 0  # of the oldest block in the latest eviction
@@ -225,8 +227,9 @@ class Blocks:
         keyspace.packed_blocks += int(np.count_nonzero(self.slots.is_packed[rows[won]]))
         tenant.stored_blocks += count
         tenant.written_bytes += count * keyspace.contract.block_bytes
-        if count and self.events.has_listeners:
-            self.events.tell(BlockEvent(Change.STORED, keyspace, keys_of(names[won])))
+        if count:
+            self.recent_misses.forget(keyspace, keys := keys_of(names[won]))
+            self.events.tell(BlockEvent(Change.STORED, keyspace, keys))
 
     def drop(self, rows: Rows, why: Change = Change.REMOVED) -> None:
         """Make distinct committed blocks invisible. Their slots are free once nobody holds them."""

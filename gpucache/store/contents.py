@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.base.attributes import ATTRIBUTES, Attributes
-from gpucache.contract import KEY_BYTES, EngineBlockContract
+from gpucache.contract import KEY_BYTES, EngineBlockContract, select_keys
 from gpucache.store.blocks import Blocks
 from gpucache.store.cleanup import KeySweep
 from gpucache.store.keyspaces import Keyspace, keys_of
@@ -160,23 +160,17 @@ class Contents:
     def count_lookup(
         self, tenant: str, contract: EngineBlockContract, keys: bytes, found: Flags, *, is_get: bool
     ) -> None:
-        """Count a search of the fleet. A get does not count again what its lookup has missed."""
-        if (keyspace := self._blocks.keyspaces.use(tenant, contract)) is not None:
-            counts = self._blocks.tenants[tenant]
-            if not (
-                is_get and (found.all() or counts.was_counted(keyspace, _first_miss(keys, found)))
-            ):
-                self._count_lookup(keyspace, keys, found)
+        """Count a search of the fleet."""
+        keyspace = self._blocks.keyspaces.use(tenant, contract)
+        if keyspace is not None and not (is_get and found.all()):
+            self._count_lookup(keyspace, keys, found)
 
     def _count_lookup(self, keyspace: Keyspace, keys: bytes, found: Flags) -> None:
         """What a lookup finds is a hit only once a get takes it."""
+        blocks = self._blocks
         keyspace.located_blocks += (located := int(np.count_nonzero(found)))
-        if missed := len(found) - located:
-            tenant = self._blocks.tenants[keyspace.tenant]
-            tenant.count_lookup_misses(keyspace, missed, _first_miss(keys, found))
-            self._blocks.reuse.note(Use.MISSED, keyspace, keys, found if located else None)
-
-
-def _first_miss(keys: bytes, found: Flags) -> bytes:
-    start = int(found.argmin()) * KEY_BYTES
-    return keys[start : start + KEY_BYTES]
+        if located < len(found):
+            missed = select_keys(keys, ~found) if located else keys
+            if (new := blocks.recent_misses.add(keyspace, missed, blocks.now_ms())).any():
+                blocks.tenants[keyspace.tenant].count_misses(keyspace, int(new.sum()))
+                blocks.reuse.note(Use.MISSED, keyspace, missed, None if new.all() else ~new)

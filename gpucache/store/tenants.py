@@ -7,8 +7,6 @@ from enum import StrEnum
 from gpucache.store.keyspaces import Keyspace
 from gpucache.store.tiers.segments import Share
 
-_MISSES_REMEMBERED = 1024
-
 
 @dataclass(frozen=True, slots=True)
 class Quota:
@@ -48,9 +46,7 @@ class Miss(StrEnum):
 class Tenant:
     """One tenant's quota and counters, which Blocks and MemoryStore update on the trio thread.
 
-    Every counter but the first two only rises. The tenant also remembers where its recent
-    lookups first missed, so that the get that follows a lookup does not count the same misses
-    again.
+    Every counter but the first two only rises.
     """
 
     quota: Quota = Quota()
@@ -65,7 +61,6 @@ class Tenant:
     flushed_blocks: int = 0
     read_bytes: int = 0
     written_bytes: int = 0
-    _first_misses: dict[tuple[int, bytes], None] = field(default_factory=dict)
 
     @property
     def quarantine_is_full(self) -> bool:
@@ -75,18 +70,6 @@ class Tenant:
     def count_misses(self, keyspace: Keyspace, count: int) -> None:
         self.missed_blocks[Miss.KEY if keyspace.blocks else Miss.CONTRACT] += count
         keyspace.missed_blocks += count
-
-    def count_lookup_misses(self, keyspace: Keyspace, count: int, first_key: bytes) -> None:
-        self.count_misses(keyspace, count)
-        self._first_misses[keyspace.id, first_key] = None
-        if len(self._first_misses) > _MISSES_REMEMBERED:
-            del self._first_misses[next(iter(self._first_misses))]
-
-    def was_counted(self, keyspace: Keyspace, first_key: bytes) -> bool:
-        """Whether a get that misses from this key on only repeats what its lookup missed."""
-        counted = (keyspace.id, first_key) in self._first_misses
-        self._first_misses.pop((keyspace.id, first_key), None)
-        return counted
 
 
 Tenants = defaultdict[str, Tenant]

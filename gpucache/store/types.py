@@ -6,6 +6,7 @@ from gpucache.store.events import BlockEvent, Change
 from gpucache.store.forms import OnVerdicts, Suspects
 from gpucache.store.keyspaces import Keyspace, Selection
 from gpucache.store.leases.lease import Credit, Holder, Lease, LeaseLimits
+from gpucache.store.recent_misses import RECENT_MISSES_BYTES
 from gpucache.store.reuse import REUSE_SAMPLE_BYTES
 from gpucache.store.slots import Placement, SegmentId
 from gpucache.store.tenants import Miss, Quota
@@ -25,6 +26,7 @@ __all__ = [
     "HOST",
     "MAX_GPUS",
     "MAX_SEGMENTS",
+    "RECENT_MISSES_BYTES",
     "REUSE_SAMPLE_BYTES",
     "UNMAP_WAIT_S",
     "BlockEvent",

@@ -3,7 +3,7 @@ import pytest
 from gpucache.errors import Cause, ConfigError
 from gpucache.store import cleanup
 from gpucache.store.types import Miss, Quota
-from tests.store.rig import GPU, KIB, MIB, TTL_S, Rig, keys
+from tests.store.rig import GPU, KIB, MIB, TTL_S, Rig, contract, keys
 
 ROOM = 4 * MIB  # 1024 blocks, in 32 segments
 
@@ -131,11 +131,11 @@ def test_a_tenant_whose_quarantine_is_full_gets_no_shared_leases_until_it_emptie
     assert rig.reserve(keys("c", 4), shared=True).shared
 
 
-@pytest.mark.parametrize(("looks_up", "gets"), [(False, 10), (True, 6), (True, 10)])
-def test_a_block_is_one_hit_or_one_miss_however_the_engine_asks(looks_up, gets):
+@pytest.mark.parametrize(("lookups", "gets"), [(0, 10), (1, 6), (1, 10), (3, 10)])
+def test_a_block_is_one_hit_or_one_miss_however_the_engine_asks(lookups, gets):
     rig = rig_with()
     rig.put(keys("a", 6))
-    if looks_up:
+    for _ in range(lookups):
         rig.stored(keys("a", 10))
     rig.get(keys("a", gets))
     rig.get(keys("a", 3), 8 * KIB)
@@ -143,3 +143,30 @@ def test_a_block_is_one_hit_or_one_miss_however_the_engine_asks(looks_up, gets):
     assert +tenant.hit_blocks == {"host": 6}
     assert tenant.missed_blocks == {Miss.KEY: 4, Miss.CONTRACT: 3}
     assert tenant.read_bytes == tenant.written_bytes == 6 * 4 * KIB
+
+
+def test_requests_of_32k_tokens_that_are_looked_up_together_and_then_alone_miss_once():
+    rig, own = Rig(64 * MIB), [keys(number, 1536) for number in range(4)]
+    rig.put(system := keys("system", 512))
+    rig.stored(b"".join(system + each for each in own))
+    for each in own:
+        rig.stored(system + each)
+        rig.get(system + each)
+    assert 1 <= rig.store._blocks.tenants["t"].missed_blocks.total() / (4 * 1536) < 1.04
+
+
+def test_a_block_misses_again_after_a_while_or_once_it_was_stored():
+    rig, chain = rig_with(), keys("a", 5)
+    missed = rig.store._blocks.tenants["t"].missed_blocks.total
+    rig.stored(chain)
+    rig.stored(chain, 8 * KIB)
+    rig.now = 29
+    rig.stored(chain)
+    assert missed() == 10
+    rig.now = 31
+    rig.stored(chain)
+    assert missed() == 15
+    rig.put(chain)
+    rig.store.invalidate("t", contract(4 * KIB), chain)
+    rig.stored(chain)
+    assert missed() == 20
