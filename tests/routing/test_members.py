@@ -1,6 +1,7 @@
 """Clients of a fleet of members: where blocks go, how they are found, and what a loss costs."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import Counter
@@ -50,6 +51,8 @@ def conversations(salt, count, shared_blocks, own_blocks):
 @pytest.fixture
 def fleet(running, arrange):
     arrange(running.named("abc"))
+    for reader, holder in itertools.permutations("abc", 2) if BY_RDMA else ():
+        running.await_rdma_between(reader, holder)
     return running
 
 

@@ -67,6 +67,7 @@ class Members(contextlib.ExitStack):
         self.plain = set(plain)
         self.location = str(location or home / "fleet.toml")
         self.servers = {}
+        self._rdma_pairs = []
         self._state = State(home)
         with self._state.locked():
             self._state.make_authority()
@@ -123,6 +124,20 @@ class Members(contextlib.ExitStack):
             return peers is None or not (peers["filling"] or peers["unannounced_blocks"])
 
         eventually(lambda: all(is_full(self.peers(name)) for name in names))
+
+    def await_rdma_between(self, reader, holder):
+        """A pair's blocks come by lanes until its first read has worked, and after a restart."""
+
+        def is_read():
+            key, before = chain(CONTRACT, 1, os.urandom(8))[0], self.peers(reader)
+            for name, call in ((holder, put), (reader, hits)):
+                with self.connect(local=self.servers[name].address) as client:
+                    call(client, key)
+            return self.peers(reader)["rdma_bytes_received"] > before["rdma_bytes_received"]
+
+        if (pair := (self.servers[reader], self.servers[holder])) not in self._rdma_pairs:
+            eventually(is_read, 120)
+            self._rdma_pairs.append(pair)
 
     def connect(self, timeout=30, **options):
         return gpucache.connect(self.location, self.credentials, timeout=timeout, **options)

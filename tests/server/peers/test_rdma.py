@@ -200,15 +200,14 @@ def test_a_read_that_stalls_ends_its_process_and_then_comes_by_lanes(fleet):
 def test_a_death_in_mid_read_costs_at_most_a_miss(fleet, dies):
     fleet.await_rdma(blocks=32)
     keys, serving = fleet.put(), fleet.nixl("a", "serving")
-    with ThreadPoolExecutor() as threads:
-        with stopped(fleet.nixl("b", "reading")):
-            got = threads.submit(fleet.get, keys)
-            eventually(lambda: fleet.status("b")["tiers"]["host"]["filling_bytes"])
-            if dies == "the whole holder":
-                fleet.kill("a")
-            else:
-                os.kill(serving.pid, signal.SIGKILL)
-            eventually(lambda: not running(serving.pid))
+    with ThreadPoolExecutor() as threads, stopped(fleet.nixl("b", "reading")):
+        got = threads.submit(fleet.get, keys)
+        eventually(lambda: fleet.status("b")["tiers"]["host"]["filling_bytes"])
+        if dies == "the whole holder":
+            fleet.kill("a")
+        else:
+            os.kill(serving.pid, signal.SIGKILL)
+        eventually(lambda: not running(serving.pid))
     if dies == "the whole holder":
         fleet.restart("a", room="64MiB", rdma=True)
     assert got.result() == (0, 0 if dies == "the whole holder" else 4)
