@@ -126,7 +126,7 @@ class Members(contextlib.ExitStack):
         eventually(lambda: all(is_full(self.peers(name)) for name in names))
 
     def await_rdma_between(self, reader, holder):
-        """A pair's blocks come by lanes until its first read has worked, and after a restart."""
+        """A pair's blocks come by lanes until its NIXL processes have made their first read."""
 
         def is_read():
             key, before = chain(CONTRACT, 1, os.urandom(8))[0], self.peers(reader)
@@ -135,9 +135,13 @@ class Members(contextlib.ExitStack):
                     call(client, key)
             return self.peers(reader)["rdma_bytes_received"] > before["rdma_bytes_received"]
 
-        if (pair := (self.servers[reader], self.servers[holder])) not in self._rdma_pairs:
+        def processes():
+            roles = ((reader, "reading"), (holder, "serving"))
+            return tuple(self.peers(name)["rdma"]["pids"].get(role) for name, role in roles)
+
+        if processes() not in self._rdma_pairs:
             eventually(is_read, 120)
-            self._rdma_pairs.append(pair)
+            self._rdma_pairs.append(processes())
 
     def connect(self, timeout=30, **options):
         return gpucache.connect(self.location, self.credentials, timeout=timeout, **options)
