@@ -98,6 +98,7 @@ class Allocator:
         self, to: TierId, sources: Rows, targets: Rows, size: int, vacates: Segment | None = None
     ) -> Move:
         """Hold the sources of a move, whose targets are held already."""
+        assert len(sources) == len(targets), f"{len(sources)} blocks for {len(targets)} slots"
         self._blocks.hold(sources)
         ends = (self._blocks.slots.placement(rows, size) for rows in (sources, targets))
         return Move(to, next(ends), next(ends), sources, targets, vacates)
