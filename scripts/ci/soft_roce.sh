@@ -74,6 +74,8 @@ for folder in ${often_read[*]@Q}; do mount --bind "/dev/shm\$folder" "\$folder";
 cd $(printf %q "$PWD")
 export PATH=/usr/sbin:/usr/bin:/bin TMPDIR=/dev/shm HOME=/dev/shm PYTHONPATH=\$PWD
 export LD_LIBRARY_PATH=$libraries RDMAV_DRIVERS=$libraries/libibverbs/librxe UCX_IB_GID_INDEX=1
+# On QEMU 7.2's emulated AVX2, NumPy's argsort gives wrong orders.
+export NPY_DISABLE_CPU_FEATURES=X86_V3
 ulimit -l unlimited -n 65536
 \$(find $work/packages -name rdma -type f) link add rxe0 type rxe netdev lo
 source $work/commands.sh
