@@ -88,7 +88,7 @@ class Workload:
         # Invalidations are rare, since each leaves tombstones that every shard reads at its start.
         if rng.random() < 0.005:
             self.invalidate()
-        elif rng.random() < 0.03:
+        elif rng.random() < 0.06:
             self.end_a_life()
         elif rng.random() < 0.2:
             self.look_up(keys)
