@@ -14,6 +14,6 @@ reports on the server. Worker threads copy bytes and make blocking calls, and le
 to the trio thread.
 
 The rest is small and shared: `signal` wakes tasks, `logs`, `error_counts` and `latencies` record
-what happened, `quotas` turns settings into the store's quotas, `config_file` notices a changed
-config, and `systemd` reports to systemd.
+what happened, `quotas` turns settings into the store's quotas and `memory_plan` into a budget,
+`config_file` notices a changed config, and `systemd` reports to systemd.
 """

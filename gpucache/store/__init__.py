@@ -25,5 +25,6 @@ Behind those:
 - `blocks` finds, publishes and drops blocks. It keeps them in `slots`, and finds them through
   `keyspaces`. `lifetimes` keeps, expires and labels them.
 - `allocator` finds slots in the `tiers`, and `eviction` chooses the blocks that give theirs up.
+- `recent_misses` lets a block that is looked up again count as one miss.
 - `cleanup` drops many blocks in short steps, and `accounts` counts the bytes for the status report.
 """

@@ -9,7 +9,7 @@ import pytest
 from gpucache.memory.budget import INDEX_BYTES_PER_BLOCK, max_blocks
 from gpucache.store import keyspaces
 from gpucache.store.memory_store import MemoryStore
-from gpucache.store.types import TierSize
+from gpucache.store.types import RECENT_MISSES_BYTES, TierSize
 from tests.store.rig import HOST, KIB, MIB, Rig, contract, keys
 
 
@@ -40,7 +40,7 @@ def test_the_budget_for_the_index_is_an_upper_bound(traced):
         rig.put(keys(name, 512), 1, "t" if name < blocks // 512 else "u")
         most = max(most, tracemalloc.get_traced_memory()[0] - before)
     assert len(rig.store.contents) == blocks
-    assert 100 < most / blocks <= INDEX_BYTES_PER_BLOCK
+    assert 100 < (most - RECENT_MISSES_BYTES) / blocks <= INDEX_BYTES_PER_BLOCK
 
 
 def test_a_block_costs_no_object_that_the_collector_tracks():

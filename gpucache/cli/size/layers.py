@@ -73,7 +73,7 @@ def layers_of(config: ModelConfig, kv_dtype: str) -> list[Layer]:
             kind, token_bytes = _attention(own, number, VALUE_BYTES[kv_dtype])
             attention = Attention(kind, token_bytes * (number < caching), _window(own, layer_type))
         if layer_type in _RECURRENT:
-            recurrence = _recurrence(own)
+            recurrence = _recurrence(own, kv_dtype)
         if not (attention or recurrence or layer_type in ("mlp", "moe")):
             raise ConfigError(f"the cache of its {layer_type!a:.60} layers is not known here")
         layers.append(Layer(layer_type, own, attention, recurrence))
@@ -174,7 +174,7 @@ def _has_indexer(config: ModelConfig, number: int) -> bool:
     return after_first <= 0 or not after_first % (config.count_or_zero("index_topk_freq") or 1)
 
 
-def _recurrence(config: ModelConfig) -> Recurrence:
+def _recurrence(config: ModelConfig, kv_dtype: str) -> Recurrence:
     """A state has the last inputs of a short convolution, and in most kinds a matrix a head."""
     match config.get(str, "recurrence"):
         case "convolution":
@@ -193,7 +193,8 @@ def _recurrence(config: ModelConfig) -> Recurrence:
             matrices, kernel = width * state_dim, config.count("mamba_d_conv", "conv_kernel")
         case _:
             raise ConfigError(f"recurrent layers in {config.model_type} are not known here")
-    dtype = _served_dtype(config)
+    # KV is in float32 only if the whole model is, and then so is the state.
+    dtype = kv_dtype if kv_dtype == "float32" else _served_dtype(config)
     matrix_dtype = _dtype(config, "mamba_ssm_cache_dtype", "mamba_ssm_dtype") or dtype
     input_bytes = (kernel - 1) * channels * VALUE_BYTES[dtype]
     return Recurrence(kind, input_bytes + matrices * VALUE_BYTES[matrix_dtype], channels, width)

@@ -227,7 +227,8 @@ def test_workers_that_may_only_read_give_a_warning_and_no_refusal(start, caplog)
         namespaces = ["default"]
     """
     with EmbeddedServer("16MiB", config=acl) as server:
-        start(server=server, changes=changes)
+        # An engine that outlived its server would warn of that during the next test.
+        start(server=server, changes=changes).close()
     assert sum("cannot check" in each for each in warnings_in(caplog)) == 1
 
 
