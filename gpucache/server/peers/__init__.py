@@ -9,7 +9,7 @@
   them. `bars` names those that must not be, since they are being invalidated. `prefetches` orders
   those that lookups have found.
 
-`links` makes the blocking calls, as a client of the fleet. The simulation runs all of those.
-`service` gives them the server's sockets and threads, and `rdma` its two NIXL processes, each of
-which a `nixl_keeper` restarts.
+`links` makes the blocking calls, as a client of the fleet, and cuts a fetch into `pieces`. The
+simulation runs all of those. `service` gives them the server's sockets and threads, and `rdma` its
+two NIXL processes, each of which a `nixl_keeper` restarts.
 """
