@@ -3,6 +3,7 @@
 The samples name ports that nothing of the test listens on, so no test connects by way of them.
 """
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -49,6 +50,18 @@ def status(run, server, credentials):
     return run("status", "--address", server.address, "--credentials", credentials)
 
 
+@contextlib.contextmanager
+def serving_cold(sample, run):
+    """Gives a server that has read the sample's catalog, and a client of it."""
+    config = f'[cold]\nkey_file = "{sample}/cold.key"'
+    with (
+        EmbeddedServer("16MiB", config=config, cold=sample / "cold") as server,
+        server.connect(timeout=120) as client,
+    ):
+        eventually(lambda: status(run, server, server.credentials)["cold"]["state"] == "ready")
+        yield server, client
+
+
 def standings(listing):
     """A server replaces its own short-lived certificate when it starts, so its age is no matter."""
     rows = (row for row in listing["credentials"] if row["kind"] != "server")
@@ -59,12 +72,7 @@ def test_a_server_serves_the_blocks_of_cold_format_1(tmp_path, run):
     sample = copy_of(HERE / "cold_format_1", tmp_path)
     kept, flushed = contract_of(100), contract_of(100, model="test/flushed")
     keys = [bytes([number]) * 32 for number in range(4)]
-    config = f'[cold]\nkey_file = "{sample}/cold.key"'
-    with (
-        EmbeddedServer("16MiB", config=config, cold=sample / "cold") as server,
-        server.connect(timeout=120) as client,
-    ):
-        eventually(lambda: status(run, server, server.credentials)["cold"]["state"] == "ready")
+    with serving_cold(sample, run) as (server, client):
         found = [list(map(bytes, client.cache(kept).get([key]))) for key in keys]
         # Keys 1 and 2 were invalidated, and key 1 was put again. The other model was flushed.
         first, second, _, fourth = blocks_for(kept, keys)
@@ -77,12 +85,7 @@ def test_a_server_serves_the_blocks_of_cold_format_1(tmp_path, run):
 def test_a_server_serves_the_packed_and_labelled_blocks_of_cold_format_2(tmp_path, run):
     sample, contract = copy_of(HERE / "cold_format_2", tmp_path), contract_of(8192)
     keys = [bytes([number]) * 32 for number in range(4)]
-    config = f'[cold]\nkey_file = "{sample}/cold.key"'
-    with (
-        EmbeddedServer("16MiB", config=config, cold=sample / "cold") as server,
-        server.connect(timeout=120) as client,
-    ):
-        eventually(lambda: status(run, server, server.credentials)["cold"]["state"] == "ready")
+    with serving_cold(sample, run) as (server, client):
         # Block 1 did not fit its packed form. Block 3 had a label that was erased.
         assert client.cache(contract).get(keys) == kv_for(contract, keys, wild=[1])[:3]
         assert client.stats.unverified_blocks == 0
