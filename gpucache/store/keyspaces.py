@@ -14,6 +14,7 @@ from gpucache.store.slots import NAME
 
 MAX_KEYSPACES_PER_TENANT = 1024
 MAX_SIBLINGS = 64
+HASH_FACTOR = 0x9E3779B97F4A7C15  # This odd number spreads small ids over 64 bits.
 _MAX_ID = (1 << 32) - 1  # An id takes four bytes of a name, and 0 means no keyspace.
 
 

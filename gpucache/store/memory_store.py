@@ -258,8 +258,8 @@ class MemoryStore:
         keyspace, tenant = lease.keyspace, self._blocks.tenants[lease.keyspace.tenant]
         rows = self._blocks.stored_prefix(keyspace.names(keys))
         rest = keys[len(rows) * KEY_BYTES :] if counts_misses else b""
-        counted, now_ms = self._blocks.recent_misses, self._blocks.now_ms()
-        if rest and not counted.has(keyspace, rest[:KEY_BYTES], now_ms):
+        counted = self._blocks.recent_misses
+        if rest and not counted.has(keyspace, rest[:KEY_BYTES], self._blocks.now_ms()):
             lease.missed = len(rest) // KEY_BYTES
             self.reuse.note(Use.MISSED, keyspace, rest)
         tenant.hit_blocks.update(self._blocks.count_by_tier(self._hold(lease, rows)))

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES
-from gpucache.store.keyspaces import Keyspace
+from gpucache.store.keyspaces import HASH_FACTOR, Keyspace
 
 REMEMBERED_MS = 30_000
 _PLACE_BITS = 18
 RECENT_MISSES_BYTES = 16 << _PLACE_BITS
-_FACTORS = np.random.default_rng(0).integers(0, 1 << 63, KEY_BYTES // 8, np.uint64) * 2 + 1
-_KEYSPACE_FACTOR = 0x9E3779B97F4A7C15
+# A keyspace's id and each word of a key are multiplied by their own power of the factor.
+_FACTORS = np.array([pow(HASH_FACTOR, 2 + n, 1 << 64) for n in range(KEY_BYTES // 8)], np.uint64)
 
 
 class RecentMisses:
@@ -54,5 +54,5 @@ class RecentMisses:
 
 def _locate(keyspace: Keyspace, keys: bytes) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
     words = np.frombuffer(keys, np.uint64).reshape(-1, len(_FACTORS))
-    hashes = words.dot(_FACTORS) + np.uint64(keyspace.id * _KEYSPACE_FACTOR % (1 << 64))
+    hashes = words.dot(_FACTORS) + np.uint64(keyspace.id * HASH_FACTOR % (1 << 64))
     return (hashes >> np.uint64(64 - _PLACE_BITS)).view(np.int64), hashes

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucache.contract import KEY_BYTES, select_keys
-from gpucache.store.keyspaces import Keyspace
+from gpucache.store.keyspaces import HASH_FACTOR, Keyspace
 
 MEMORY_FACTORS = (0.5, 2, 4)
 SAMPLED_KEYS = 4096  # or a third more, if their blocks are packed
@@ -27,7 +27,7 @@ REUSE_SAMPLE_BYTES = 6 << 20  # for the sample and the queue
 _KEYS_PER_NOTE = 16  # A note takes the memory of this many keys, besides its own.
 _WORK_PER_STEP = 256  # in notes and sampled keys, which each take about a microsecond
 _WORK_PER_KEY = 1 / 64
-_HASH_FACTOR, _HASHES = 0x9E3779B97F4A7C15, 1 << 64
+_HASHES = 1 << 64
 
 Flags = NDArray[np.bool_]
 
@@ -134,7 +134,7 @@ def _sampled(
 ) -> list[list[int]]:
     """The hashes of each chain's sampled keys. Equal keys of two keyspaces get different ones."""
     counts = [len(keys) // KEY_BYTES for keys in chains]
-    factors = np.array([(2 * e.id + 1) * _HASH_FACTOR % _HASHES for e in keyspaces], np.uint64)
+    factors = np.array([(2 * e.id + 1) * HASH_FACTOR % _HASHES for e in keyspaces], np.uint64)
     limits = np.array([int(share * _HASHES) - 1 for share in shares], np.uint64)
     last_words = np.frombuffer(b"".join(chains), np.uint64).reshape(-1, KEY_BYTES // 8)[:, -1]
     hashes = last_words * factors.repeat(counts)

@@ -13,6 +13,7 @@ import msgspec
 
 from gpucache.transport.wire.status import (
     CACHE_PARTS,
+    RANK_FIELDS,
     ContractStatus,
     Difference,
     Status,
@@ -23,8 +24,6 @@ _KEYS_DIFFER = (
     "its {blocks:,} stored blocks have other keys. Either no prefix has come twice yet, or the "
     "keys differ: compare the tokens, salt, adapter and the engine's hash seed."
 )
-# One engine has a contract for each rank, and for each part of its cache. These fields say which.
-_RANKS = ("tp_rank", "pp_rank", "cp_rank")
 _PARTS = tuple(f"extra.{name}" for name in CACHE_PARTS)
 # A difference in these follows from most others, so it is named only if there is no other.
 _DERIVED = ("layer_bytes", "extra.layer_specs", "extra.byte_order")
@@ -112,7 +111,7 @@ def _why_it_never_hits(name: str, own: ContractStatus, of_twin: list[Difference]
     why = _KEYS_DIFFER.format(blocks=own.blocks) if own.blocks else "none of its blocks is stored."
     yield f"{name} has never hit: {why}"
     nearest = of_twin or _telling(own.nearest_stored or [])
-    if own.blocks and any(each.field in _RANKS + _PARTS for each in nearest):
+    if own.blocks and any(each.field in RANK_FIELDS + _PARTS for each in nearest):
         return  # That is another contract of the same engine.
     if nearest:
         yield "  The nearest stored contract differs in:"
@@ -138,7 +137,7 @@ def _nearest_twin(
 
 def _are_twins(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """Whether two engines seem to run one model, and these are one part of their first ranks."""
-    if any(each[rank] for each in (one, other) for rank in _RANKS):
+    if any(each[rank] for each in (one, other) for rank in RANK_FIELDS):
         return False
     unequal = {each.field for each in differences(one, other)}
     # vLLM names a model by its architecture, which models of other depths have too.

@@ -18,6 +18,7 @@ from gpucache.store.memory_store import MemoryStore
 from gpucache.store.types import HOST, Holder, Keyspace
 from gpucache.transport.wire.status import (
     CACHE_PARTS,
+    RANK_FIELDS,
     BudgetStatus,
     ContractStatus,
     Difference,
@@ -105,7 +106,7 @@ def packing_ratio(keyspaces: list[Keyspace]) -> float:
 
 
 def _is_first_rank(contract: EngineBlockContract) -> bool:
-    return not (contract.tp_rank or contract.pp_rank or contract.cp_rank)
+    return not any(getattr(contract, name) for name in RANK_FIELDS)
 
 
 def _role(keyspace: Keyspace) -> tuple[object, ...]:

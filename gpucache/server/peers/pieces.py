@@ -31,12 +31,20 @@ class PieceSizer:
     def for_lanes(cls) -> Self:
         """With a thread more than lanes, no lane waits while a piece is reserved or committed."""
         lanes = lanes_per_shard()
-        return cls(lanes + 1, lanes, 8 << 20, 128 << 20, 0.25)
+        return cls(
+            at_once=lanes + 1,
+            shares=lanes,
+            least_share_bytes=8 << 20,
+            most_bytes=128 << 20,
+            longest_s=0.25,
+        )
 
     @classmethod
     def for_rdma(cls) -> Self:
         """A card needs no threads to fill it, and at its rate the calls for each piece bind."""
-        return cls(2, 4, 256 << 20, 1 << 30, 1.0)
+        return cls(
+            at_once=2, shares=4, least_share_bytes=256 << 20, most_bytes=1 << 30, longest_s=1.0
+        )
 
     def blocks(self, granted_blocks: int, block_bytes: int) -> int:
         """The size of a grant's next piece."""

@@ -13,7 +13,9 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gpucache.transport.wire.messages import Report
 
-# One engine has a contract for each part of its cache. These names in `extra` say which.
+# One engine has a contract for each rank, and for each part of its cache. These fields, and these
+# names in `extra`, say which.
+RANK_FIELDS = ("tp_rank", "pp_rank", "cp_rank")
 CACHE_PARTS = ("group", "pool", "part")
 _MAX_DIFFERENCES = 16
 _MAX_TEXT_BYTES = 160
