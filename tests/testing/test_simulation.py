@@ -52,6 +52,14 @@ def test_seeds_give_the_same_runs_in_other_processes(capsys):
     assert python("-m", "gpucache.testing.simulation", *words, PYTHONHASHSEED="7") == here
 
 
+def test_the_command_does_not_log_the_outages_that_it_simulates(caplog):
+    assert command.main(["--seeds", "4", "--jobs", "1"]) == 0
+    assert caplog.messages == []
+    for seed in range(4):
+        HostSimulation(seed).run()
+    assert " is down" in caplog.text
+
+
 def test_a_long_run_is_clean():
     counts = HostSimulation(3, calls=200).run().counts
     assert sum(counts[call] for call in ("put", "get", "lookup", "invalidate", "erase")) == 200

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import hashlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -83,7 +84,10 @@ def _outcomes(seeds: range, calls: int, jobs: int) -> Iterator[SimulationReport 
 
 
 def _run(seed: int, calls: int) -> SimulationReport | str:
+    logging.disable(logging.WARNING)  # Each simulated outage would be logged, and bury a finding.
     try:
         return HostSimulation(seed, calls=calls).run()
     except AssertionError as finding:
         return str(finding)
+    finally:
+        logging.disable(logging.NOTSET)
