@@ -63,6 +63,7 @@ def inside_vllm() -> dict[str, str]:
     runs = serving_results.read(DOCS / "serving.json")
     small = serving_results.read(DOCS / "serving-small.json")
     paths = serving_results.read(DOCS / "serving-paths.json")
+    tier = serving_results.read(DOCS / "serving-tier.json")
     packing = serving_results.read(DOCS / "serving-packing.json")
     members, pairs = ([run] for run in serving_results.read(DOCS / "serving-fleet.json"))
     speed, rows = serving_tables.TABLES["Speed"], runs[0].rows
@@ -85,7 +86,7 @@ def inside_vllm() -> dict[str, str]:
         "SERVING_MEMBERS": table_of(members[0].rows, of("none", "members", among=members), speed),
         "SERVING_PAIRS": table_of(pairs[0].rows, of(*pairs[0].columns, among=pairs), speed),
         "SERVING_PACKING": table_of(short, of("shared-raw", "shared", among=packing), speed),
-        "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier", among=paths), speed),
+        "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier", among=tier), speed),
         "SERVING_TCP": table_of(short, of("none", "tcp", "tcp-slow", among=paths), speed),
         "SERVING_TCP_SHARES": table_of(
             under_load, of("tcp", "tcp-slow", among=paths), shares, with_spread=False

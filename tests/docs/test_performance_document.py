@@ -29,9 +29,9 @@ def test_the_tables_are_those_of_a_full_run_with_no_failure(report, name):
     assert (RESULTS["tiny"], RESULTS["failures"]) == (False, {})
 
 
-@pytest.mark.parametrize("name", ["serving", "serving-packing", "serving-paths"])
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("docs/serving*.json")))
 def test_the_figures_inside_vllm_are_from_one_machine_and_passed_their_checks(report, name):
-    runs = report.serving_results.read(ROOT / f"docs/{name}.json")
+    runs = report.serving_results.read(ROOT / "docs" / name)
     assert [text for run in runs for text in run.failures()] == []
     assert len({run.machine.boot_id for run in runs}) == 1
 
