@@ -62,8 +62,11 @@ class Moves:
                 self._requests.popleft()
             elif not self._promote(gpu, keyspace, rows, now):
                 break
-        if queued and not self.under_way:  # A put waits for these.
-            self.under_way = queued.popleft()
+        while queued and not self.under_way:  # A put waits for these.
+            self.under_way = move = queued.popleft()
+            # A client that was cut off meanwhile may still map a target, and must see no new block.
+            if not self._blocks.ready_in(move.to, move.target_rows).all():
+                self.finish(move, now, copied=False)
         return self.under_way
 
     def finish(self, move: Move, now: float, *, copied: bool) -> None:

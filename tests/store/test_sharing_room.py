@@ -57,6 +57,25 @@ def test_room_for_another_block_size_costs_only_the_oldest_blocks_wherever_they_
     assert rig.accounts().live_bytes > 0.95 * GIB
 
 
+def test_no_block_is_copied_to_a_segment_that_was_retired_while_its_move_waited():
+    rig = Rig(GIB)
+    for name in range(512):
+        rig.put(keys(name, 1), 2 * MIB)
+    for name in range(0, 512, 2):
+        rig.get(keys(name, 1), 2 * MIB)
+    fill, moves = rig.open(5 * MIB, is_fill=True), rig.store.moves
+    assert rig.store.reserve(fill, keys("large", 64), rig.now, may_wait=True) is None
+    stuck, mapped = rig.holder(name="stuck"), int(moves.unfinished()[0].target.segments[0])
+    rig.store.holders.mapped(stuck, rig.host.ready[mapped])
+    rig.store.cut_off(stuck, rig.now)
+    while move := moves.plan(rig.now):
+        assert mapped not in move.target.segments
+        moves.finish(move, rig.now, copied=True)
+    rig.now += 2 * UNMAP_WAIT_S  # The put waits this long for the stuck client's segment.
+    assert rig.commit(rig.wait_for_room(fill, keys("large", 64))) == 64
+    assert rig.accounts().filling_bytes == 0
+
+
 @pytest.mark.parametrize("is_known_at_the_start", [True, False])
 def test_a_thousand_tenants_use_nine_tenths_of_64_gib(is_known_at_the_start):
     tenants, choose = [f"t{n}" for n in range(1000)], random.Random(0)
