@@ -31,6 +31,16 @@ def pytest_xdist_auto_num_workers():
     return min(len(os.sched_getaffinity(0)), 8) if _why_no_gpu() else 0
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """However a test of RDMA was chosen, it stays on loopback unless a card was asked for."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("rdma") and "GPUCACHE_TEST_CARD" not in os.environ:
+            patch.setenv("UCX_TLS", "tcp")
+            patch.setenv("UCX_NET_DEVICES", "lo")
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and _why_no_gpu():
         pytest.skip(_why_no_gpu())

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
 if [[ ${1:-} == --card ]]; then
+    export GPUCACHE_TEST_CARD=1
     shift
 else
     export UCX_TLS=tcp UCX_NET_DEVICES=lo
