@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucache.base.index import NO_ROWS, Rows
 from gpucache.store.blocks import Blocks
@@ -24,6 +25,15 @@ class Move:
     source_rows: Rows
     target_rows: Rows
     vacates: Segment | None = None  # It is set if the blocks cannot stay where they are.
+
+    def part(self, chosen: NDArray[np.bool_]) -> "Move":
+        """The move of the chosen blocks alone. They all have one size."""
+        source, target = (
+            Placement(end.segments[chosen], end.offsets[chosen], end.block_bytes)
+            for end in (self.source, self.target)
+        )
+        rows = self.source_rows[chosen], self.target_rows[chosen]
+        return Move(self.to, source, target, *rows, self.vacates)
 
 
 class Allocator:

@@ -63,10 +63,13 @@ class Moves:
             elif not self._promote(gpu, keyspace, rows, now):
                 break
         while queued and not self.under_way:  # A put waits for these.
-            self.under_way = move = queued.popleft()
+            move = queued.popleft()
             # A client that was cut off meanwhile may still map a target, and must see no new block.
-            if not self._blocks.ready_in(move.to, move.target_rows).all():
-                self.finish(move, now, copied=False)
+            is_safe = self._blocks.ready_in(move.to, move.target_rows)
+            if not is_safe.all():
+                self.finish(move.part(~is_safe), now, copied=False)
+            if is_safe.any():
+                self.under_way = move.part(is_safe)
         return self.under_way
 
     def finish(self, move: Move, now: float, *, copied: bool) -> None:

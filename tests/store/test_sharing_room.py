@@ -61,16 +61,18 @@ def test_no_block_is_copied_to_a_segment_that_was_retired_while_its_move_waited(
     rig = Rig(GIB)
     for name in range(512):
         rig.put(keys(name, 1), 2 * MIB)
-    for name in range(0, 512, 2):
+    for name in random.Random(0).sample(range(512), 256):
         rig.get(keys(name, 1), 2 * MIB)
     fill, moves = rig.open(5 * MIB, is_fill=True), rig.store.moves
     assert rig.store.reserve(fill, keys("large", 64), rig.now, may_wait=True) is None
-    stuck, mapped = rig.holder(name="stuck"), int(moves.unfinished()[0].target.segments[0])
+    targets = [move.target.segments for move in moves.unfinished()]
+    stuck, mapped = rig.holder(name="stuck"), next(to[0] for to in targets if len(set(to)) > 1)
     rig.store.holders.mapped(stuck, rig.host.ready[mapped])
     rig.store.cut_off(stuck, rig.now)
     while move := moves.plan(rig.now):
         assert mapped not in move.target.segments
         moves.finish(move, rig.now, copied=True)
+    assert moves.compacted_blocks == sum((to != mapped).sum() for to in targets)
     rig.now += 2 * UNMAP_WAIT_S  # The put waits this long for the stuck client's segment.
     assert rig.commit(rig.wait_for_room(fill, keys("large", 64))) == 64
     assert rig.accounts().filling_bytes == 0
