@@ -9,8 +9,11 @@ import gpucache
 from gpucache.cuda import driver
 from tests.support.forked import ForkedServer
 from tests.support.manual import Reader
+from tests.support.members import BY_RDMA
 
-pytest_plugins = [f"tests.fixtures.{name}" for name in ("cold", "driver", "fleet", "launch")]
+pytest_plugins = [
+    f"tests.fixtures.{name}" for name in ("cold", "driver", "fleet", "kubernetes", "launch")
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,7 +38,8 @@ def pytest_xdist_auto_num_workers():
 def pytest_runtest_protocol(item):
     """However a test of RDMA was chosen, it stays on loopback unless a card was asked for."""
     with pytest.MonkeyPatch.context() as patch:
-        if item.get_closest_marker("rdma") and "GPUCACHE_TEST_CARD" not in os.environ:
+        uses_rdma = item.get_closest_marker("rdma") or BY_RDMA
+        if uses_rdma and "GPUCACHE_TEST_CARD" not in os.environ:
             patch.setenv("UCX_TLS", "tcp")
             patch.setenv("UCX_NET_DEVICES", "lo")
         return (yield)

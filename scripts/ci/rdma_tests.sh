@@ -7,8 +7,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 if [[ ${1:-} == --card ]]; then
     export GPUCACHE_TEST_CARD=1
     shift
-else
-    export UCX_TLS=tcp UCX_NET_DEVICES=lo
 fi
 export PATH=$PWD/.venv/bin:$PATH
 status=0

@@ -16,7 +16,6 @@ from cryptography import x509
 from gpucache import ConfigError, Error, Unavailable
 from gpucache.membership.directory import Follower, names_directory
 from gpucache.membership.opening import open_directory
-from tests.deploy.api_server import ApiServer
 from tests.support.certificates import LOOPBACK, certify, directory_of
 from tests.support.members import Members, hits, key_owned, put, snapshot_of
 from tests.support.servers import eventually
@@ -87,12 +86,6 @@ class Etcd(contextlib.ExitStack):
 def etcd(tmp_path_factory):
     with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
         yield etcd
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with ApiServer(tmp_path_factory.mktemp("api")) as api:
-        yield api
 
 
 @pytest.fixture(params=["file", "etcd", pytest.param("kubernetes", marks=pytest.mark.release)])
