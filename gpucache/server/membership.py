@@ -8,6 +8,7 @@ import trio
 from gpucache.base.files import write_atomically
 from gpucache.errors import Error
 from gpucache.membership.directory import Follower, NothingPublished, published
+from gpucache.membership.file import FileDirectory
 from gpucache.membership.opening import open_directory
 from gpucache.membership.ownership_table import SlotChange
 from gpucache.membership.snapshot import Snapshot
@@ -23,7 +24,7 @@ class Membership:
 
     Only the trio thread calls it; a follower's thread reads the directory. While the directory
     cannot be read, the shard goes on with the newest snapshot that it knows. That one is saved in
-    the file `last_seen`, in case the directory is also down at the next start.
+    the file `last_seen`, in case the directory is down or out of date at the next start.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class Membership:
         except Error as trouble:
             self._take_reading(trouble)
             current = saved
+        if saved and current and current.epoch < saved.epoch and self._is_an_old_copy():
+            current = saved
         if current is not None:
             # Adopting the saved snapshot first reveals what changed while the shard was down.
             if saved is not None and saved.epoch < current.epoch:
@@ -89,6 +92,17 @@ class Membership:
             directory_trouble=self._trouble,
             is_left_out=self.ownership.is_left_out,
         )
+
+    def _is_an_old_copy(self) -> bool:
+        """Whether the directory is a file, such as a bundle's, that predates the saved snapshot.
+
+        Any other directory that has an earlier epoch is a new fleet's, which the shard then joins.
+        """
+        with contextlib.suppress(OSError):
+            if isinstance(self._directory, FileDirectory):
+                written_at = Path(self._directory.location).stat().st_mtime_ns
+                return written_at < self._last_seen.stat().st_mtime_ns
+        return False
 
     def _take_reading(self, outcome: Snapshot | Error) -> None:
         ownership, trouble = self.ownership, None

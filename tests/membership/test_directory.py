@@ -158,6 +158,26 @@ def test_a_fleet_serves_and_restarts_with_etcd_down_and_follows_once_it_is_back(
         assert fleet.membership("b")["directory_trouble"] is None
 
 
+def test_a_restart_goes_back_an_epoch_for_a_new_fleet_and_not_for_an_old_copy(tmp_path):
+    with Members(tmp_path) as fleet:
+        saved = fleet.start("a").state_dir / "last-snapshot.toml"
+        fleet.apply("a")
+        copy = shutil.copy2(fleet.location, tmp_path / "copy.toml")
+        fleet.start("b")
+        fleet.apply("ab")
+        eventually(lambda: "epoch = 2" in saved.read_text())
+        fleet.location = copy
+        for _ in range(2):
+            fleet.kill("a"), fleet.restart("a")
+            assert "behind" in eventually(lambda: fleet.membership("a")["directory_trouble"])
+            assert fleet.membership("a")["epoch"] == 2
+        fleet.kill("a")
+        copy.unlink()
+        assert open_directory(copy)._publish(snapshot_of(1, "a"))
+        fleet.restart("a")
+        assert fleet.membership("a")["epoch"] == 1
+
+
 def test_an_endpoint_that_is_down_is_passed_over(etcd):
     with socket.socket() as closed_port:
         closed_port.bind(("127.0.0.1", 0))
