@@ -98,16 +98,17 @@ def not_applied(status: Status) -> Iterator[str]:
 
 
 def _check(fleet: FleetAnswer) -> None:
-    if failing := {each.name: why for each in fleet.shards if (why := _why_it_fails(each))}:
+    reasons = {each.name: _why_it_fails(each, fleet.snapshot.epoch) for each in fleet.shards}
+    if failing := {name: why for name, why in reasons.items() if why}:
         name, why = next(iter(failing.items()))
         raise Unavailable(f"{len(failing)} of {len(fleet.shards)} shards fail; {name}: {why}")
 
 
-def _why_it_fails(shard: ShardAnswer) -> str | None:
-    """A shard that cannot read the directory for now still serves, and so passes."""
-    status = shard.status
-    if status and status.membership and status.membership.name == shard.name:
-        return why_not_serving(status)
+def _why_it_fails(shard: ShardAnswer, epoch: int) -> str | None:
+    """A shard that cannot read the directory for now serves, and so passes, until it is behind."""
+    member = shard.status and shard.status.membership
+    if shard.status and member and member.name == shard.name and member.epoch >= epoch:
+        return why_not_serving(shard.status)
     return shard.trouble
 
 
