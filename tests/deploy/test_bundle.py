@@ -1,5 +1,6 @@
 """`gpucache cluster bundle`. Each machine is a loopback port."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -52,6 +53,16 @@ def test_bundles_make_a_fleet_and_a_second_run_adds_a_machine(reader, monkeypatc
     assert b"epoch = 2" in files_in(f"fleet/bundles/127.0.0.1-{first}")["fleet.toml"]
     monkeypatch.setenv("GPUCACHE_STATE_DIR", "fleet")
     assert reader.run("gpucache status").count("serving") == 2
+
+
+def test_a_second_run_names_each_key_that_it_replaces_and_each_bundle_that_is_left_over(reader):
+    Path("hosts.txt").write_text("a\nb\nc\n")
+    assert len(reader.run(BUNDLE).splitlines()) == 3
+    Path("fleet/credentials/engine.pem").unlink(), Path("fleet/shards/b.pem").unlink()
+    Path("hosts.txt").write_text("a\nb\nd\n")
+    said = reader.run(BUNDLE)
+    assert re.findall(r"(\w+) has a new key", said) == ["engine", "b"]
+    assert re.findall(r"bundles/(\w+) is for no machine", said) == ["c"]
 
 
 def test_the_manual_s_bundles_are_private_and_lack_the_ca_s_and_the_operator_s_keys(reader):

@@ -51,6 +51,7 @@ def _bundle(options: argparse.Namespace) -> None:
     members = read_hosts(options.hosts)
     common = common_settings(options.config, options.host_memory)
     state = State(options.state_dir.absolute())
+    bundles = state.path / "bundles"
     directory = open_directory(options.membership or state.path / _SNAPSHOT)
     shared = options.membership and (
         options.membership if "://" in options.membership else directory.location
@@ -58,7 +59,7 @@ def _bundle(options: argparse.Namespace) -> None:
     with state.locked():
         state.make_authority()
         if directory.read() is None:
-            if (bundles := state.path / "bundles").exists():
+            if bundles.exists():
                 raise ConfigError(
                     f"there is no snapshot at {directory.location}, but {bundles} is a fleet's "
                     "already; give the same --membership as before, or delete that folder to "
@@ -68,8 +69,9 @@ def _bundle(options: argparse.Namespace) -> None:
         snapshot = published(directory)
         files = _common_files(state) | ({} if shared else {_SNAPSHOT: to_text(snapshot)})
         for member in members:
-            own = _own_files(state, member, shared, common)
-            print(_write(state.path / "bundles" / member.name, files | own))
+            print(_write(bundles / member.name, files | _own_files(state, member, shared, common)))
+        for folder in sorted(set(bundles.iterdir()) - {bundles / each.name for each in members}):
+            print(f"{folder} is for no machine of this list; delete it, and do not install it.")
         _propose_change(state, shared or directory.location, snapshot, members)
 
 
@@ -90,6 +92,7 @@ def _propose_change(
 def _common_files(state: State) -> dict[str, bytes]:
     if not (engine := state.credentials_file(ENGINE)).exists():
         state.issue(ENGINE)
+        _note_new_key(ENGINE, state.path / "bundles")
     fixed = resources.files(__package__)
     return {name: (fixed / name).read_bytes() for name in ("install.sh", "gpucache.service")} | {
         "engine.pem": read_pem(engine),
@@ -100,6 +103,7 @@ def _common_files(state: State) -> dict[str, bytes]:
 def _own_files(state: State, member: Member, shared: str | None, common: str) -> dict[str, bytes]:
     if not (credentials := state.shard_credentials_file(member.name)).exists():
         state.issue_shard(member.name)
+        _note_new_key(member.name, state.path / "bundles" / member.name)
     variables = {
         "GPUCACHE_ADDRESS": shared or _INSTALLED / _SNAPSHOT,
         "GPUCACHE_LOCAL": member.address,
@@ -111,6 +115,11 @@ def _own_files(state: State, member: Member, shared: str | None, common: str) ->
         "config.toml": config_of(member, shared or _SNAPSHOT, common).encode(),
         "engine.env": "".join(lines).encode(),
     }
+
+
+def _note_new_key(name: str, earlier_bundles: Path) -> None:
+    if earlier_bundles.exists():
+        print(f"{name} has a new key, since its last one was revoked or deleted.")
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> Path:
