@@ -76,6 +76,7 @@ def test_an_engine_with_some_namespaces_and_empty_values_give_a_config_that_load
     ("values", "cause"),
     [
         ({"hostMemory": "64"}, "hostMemory"),
+        ({"metricsPort": 7380}, "port and metricsPort are the same"),
         ({"hostMemry": "64Gi"}, "hostMemry"),
         ({"engines": [{"name": "a"}, {"name": "a", "namespace": "b"}]}, "name a is taken"),
         ({"engines": [{"name": "ca"}]}, "name ca is taken"),

@@ -1,5 +1,8 @@
 {{- $name := include "gpucache.name" . }}
 {{- $members := .Values.members }}
+{{- if eq (int .Values.port) (int .Values.metricsPort) }}
+{{- fail "port and metricsPort are the same; give one of them another number" }}
+{{- end }}
 {{- $settings := include "gpucache.settings" . | fromJson -}}
 apiVersion: v1
 kind: ServiceAccount
