@@ -85,6 +85,11 @@ def test_each_kind_of_cache_has_its_own_size(size, kind):
     assert f"{expected[0]:,} bytes" in output(size(config))
 
 
+@pytest.mark.parametrize(("name", "kib"), [("auto", 128), ("fp8_e4m3", 64), ("fp8_e5m2", 64)])
+def test_the_flag_takes_the_names_that_engines_use(size, name, kib):
+    assert report(size(LLAMA_8B, "--json", "--kv-dtype", name))["bytes_per_token"] == kib << 10
+
+
 def test_float32_counts_only_where_the_flag_asks_for_it(size):
     assert report(size(LLAMA_8B, "--json", "--kv-dtype", "float32"))["bytes_per_token"] == 262_144
     assert output(size(QWEN_NEXT | {"dtype": "float32"})) == output(size(QWEN_NEXT))
@@ -161,7 +166,7 @@ def test_a_name_is_looked_for_on_the_hub(tmp_path, monkeypatch):
     assert "the hub did not give" in complaint(command("size", "org/other"))
     assert "No such file" in complaint(command("size", "org/config.json"))
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "needs the package huggingface-hub" in complaint(command("size", "org/model"))
+    assert "needs pip install 'gpucache[hub]'" in complaint(command("size", "org/model"))
 
 
 def test_the_manual_shows_what_the_command_prints(reader):

@@ -21,7 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a config.json, its directory, or a name on Hugging Face")
     add("--memory", type=argtypes.size, default="64GiB", metavar="SIZE", help="default: 64GiB")
-    add("--kv-dtype", choices=VALUE_BYTES, help="that of the engine's KV; default: the config's")
+    add(
+        "--kv-dtype",
+        choices=["auto", *VALUE_BYTES],
+        default="auto",
+        help="that of the engine's KV; default: auto, which is the config's",
+    )
     add(
         "--prompt-tokens",
         type=argtypes.count(1, 1 << 24),
@@ -52,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
     path = find_config(options.model)
     try:
         config = read_config(path)
-        kv_dtype = options.kv_dtype or kv_dtype_of(config)
+        kv_dtype = kv_dtype_of(config) if options.kv_dtype == "auto" else options.kv_dtype
         layers = layers_of(config, kv_dtype)
         report = {"model_type": config.model_type, "kv_dtype": kv_dtype, **_report(layers, options)}
     except ConfigError as mistake:

@@ -7,7 +7,7 @@ from gpucache.cli.size.model_config import MissingField, ModelConfig
 from gpucache.errors import ConfigError
 
 MAX_LAYERS = 1024
-VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _FULL, _WINDOW, _CHUNK = "full_attention", "sliding_attention", "chunked_attention"
 _ATTENDING = (_FULL, _WINDOW, _CHUNK, "attention", "indexed_attention", "hybrid")
 _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")

@@ -66,7 +66,7 @@ def find_config(model: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        why = "fetching a model's config needs the package huggingface-hub"
+        why = "fetching a model's config needs pip install 'gpucache[hub]'"
     else:
         try:
             return Path(hf_hub_download(model, _FILE_NAME))
