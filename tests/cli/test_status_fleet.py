@@ -75,14 +75,13 @@ def test_status_says_what_a_shard_has_not_taken_from_its_config(fleet):
 
 def test_a_check_fails_when_a_shard_is_behind_and_not_when_the_operator_is(tmp_path):
     with Members(tmp_path) as fleet:
-        fleet.start("a")
+        fleet.start("a"), fleet.start("b")
         fleet.apply("a")
         first = Path(fleet.location).read_text()
         eventually(lambda: not fleet.membership("a")["directory_trouble"])
         fleet.location = str(copy := tmp_path / "copy.toml")
         copy.write_text(first.replace("epoch = 1", "epoch = 2"))
         assert "a: it is at epoch 1" in complaint(fleet_status(fleet, "--check"))
-        fleet.start("b")
         fleet.apply("ab")
         copy.write_text(first)
         eventually(lambda: "it is at epoch 2" in output(fleet_status(fleet, "--check")))
