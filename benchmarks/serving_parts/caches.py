@@ -72,13 +72,6 @@ CACHES = {
     ),
     # With "shared" in place of "auto", a fall back to TCP is an error and not a slow figure.
     "shared": Cache("gpucache, shared path", "GpucacheConnector", {"data_path": "shared"}),
-    "shared-raw": Cache(
-        "gpucache, shared path, not packed",
-        "GpucacheConnector",
-        {"data_path": "shared", "packed": False},
-        needs_gpu=True,
-        is_default=False,
-    ),
     "tcp": Cache("gpucache, TCP", "GpucacheConnector", {"data_path": "tcp"}),
     "tcp-slow": Cache(
         "gpucache, TCP at 1 GB/s", "GpucacheConnector", {"data_path": "tcp"}, link_bytes_per_s=1e9
@@ -99,6 +92,17 @@ CACHES = {
         has_members=True,
         is_default=False,
     ),
+}
+CACHES |= {
+    f"{name}-raw": replace(
+        each,
+        title=f"{each.title}, not packed",
+        options={**each.options, "packed": False},
+        needs_gpu=True,
+        is_default=False,
+    )
+    for name, each in CACHES.items()
+    if name in ("shared", "gpu-tier")
 }
 # The offloaders split the host memory between the two engines, which share gpucache's server.
 CACHES |= {
