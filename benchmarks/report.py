@@ -65,7 +65,8 @@ def inside_vllm() -> dict[str, str]:
     paths = serving_results.read(DOCS / "serving-paths.json")
     tier = serving_results.read(DOCS / "serving-tier.json")
     packing = serving_results.read(DOCS / "serving-packing.json")
-    members, pairs = ([run] for run in serving_results.read(DOCS / "serving-fleet.json"))
+    members = serving_results.read(DOCS / "serving-members.json")
+    pairs = serving_results.read(DOCS / "serving-pairs.json")
     speed, rows = serving_tables.TABLES["Speed"], runs[0].rows
     short = {name: title.partition(":")[0] for name, title in rows.items()}
     chats = {name: title for name, title in short.items() if name.startswith("chats")}
@@ -86,7 +87,9 @@ def inside_vllm() -> dict[str, str]:
         "SERVING_MEMBERS": table_of(members[0].rows, of("none", "members", among=members), speed),
         "SERVING_PAIRS": table_of(pairs[0].rows, of(*pairs[0].columns, among=pairs), speed),
         "SERVING_PACKING": table_of(short, of("shared-raw", "shared", among=packing), speed),
-        "SERVING_GPU_TIER": table_of(chats, of("resident", "gpu-tier", among=tier), speed),
+        "SERVING_GPU_TIER": table_of(
+            chats, of("resident", "gpu-tier-raw", "gpu-tier", among=tier), speed
+        ),
         "SERVING_TCP": table_of(short, of("none", "tcp", "tcp-slow", among=paths), speed),
         "SERVING_TCP_SHARES": table_of(
             under_load, of("tcp", "tcp-slow", among=paths), shares, with_spread=False
