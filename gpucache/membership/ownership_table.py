@@ -145,10 +145,12 @@ def _costs(draws: NDArray[np.uint64], weight: int) -> NDArray[np.int64]:
     top = (draws >> np.uint64(33)).astype(np.int64) | 1
     log = np.frexp(top)[1].astype(np.int64) - 1
     mantissa = top << (30 - log)
-    for _ in range(_LOG_BITS):
-        mantissa = mantissa * mantissa >> 30
-        bit = mantissa >> 31
-        mantissa >>= bit
-        log = log << 1 | bit
+    bit = np.empty_like(mantissa)
+    for _ in range(_LOG_BITS):  # Temporary arrays would cost page faults in every client at once.
+        mantissa *= mantissa
+        mantissa >>= 30
+        mantissa >>= np.right_shift(mantissa, 31, out=bit)
+        log <<= 1
+        log |= bit
     costs: NDArray[np.int64] = (((31 << _LOG_BITS) - log) << 16) // weight
     return costs
