@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gpucache.transport.parts import lanes_per_shard, move_in_parts
 
 _PART_BYTES = 8 << 20
 _CHECKED_STEP_BYTES = 1 << 20  # These are still in the CPU's cache when their CRC is computed.
+_UNPACK_S = 0.1  # Blocks that arrived by the deadline may be unpacked for this long after it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,7 @@ class HostMemory:
             return stored.size_bytes // size
 
         # Several threads copy, because one core reaches only a fraction of the memory's bandwidth.
-        if fault := self._in_parts(grant, own, copy, lanes_per_shard())[1]:
+        if fault := self._in_parts(grant, own, copy, lanes_per_shard(), deadline)[1]:
             raise fault
         return contextlib.nullcontext(len(grant.positions))
 
@@ -59,7 +60,9 @@ class HostMemory:
         own = self.locate(grant.positions)
         if not grant.is_packed:
             return move(0, own)
-        good, fault = self._in_parts(grant, own, move, lanes_per_shard() + 1)
+        if not grant.is_fill:
+            deadline = replace(deadline, at=deadline.at + _UNPACK_S)
+        good, fault = self._in_parts(grant, own, move, lanes_per_shard() + 1, deadline)
         if fault:
             self.on_fault(fault)
         return good
@@ -68,26 +71,29 @@ class HostMemory:
         """Nobody uses these blocks before the call has returned."""
 
     def _in_parts(
-        self, grant: Grant, own: Spans, move: Stream, threads: int
+        self, grant: Grant, own: Spans, move: Stream, threads: int, deadline: Deadline
     ) -> tuple[int, Fault | None]:
         total = len(grant.positions)
         size = own.size_bytes // total
 
         def move_part(first: int, count: int) -> int:
             raw = own.window(first * size, (first + count) * size)
-            return (
-                _move_packed(grant, first, raw, size, move) if grant.is_packed else move(first, raw)
-            )
+            if grant.is_packed:
+                return _move_packed(grant, first, raw, size, move, deadline)
+            return move(first, raw)
 
         step = max(1, _PART_BYTES // size)
         return move_in_parts(total, lambda: step, move_part, self.pool, threads)
 
 
-def _move_packed(grant: Grant, first: int, raw: Spans, raw_bytes: int, move: Stream) -> int:
+def _move_packed(
+    grant: Grant, first: int, raw: Spans, raw_bytes: int, move: Stream, deadline: Deadline
+) -> int:
     """Pack a fill's blocks before they move, or unpack a pin's afterwards."""
     packed = np.empty((raw.size_bytes // raw_bytes, grant.block_bytes), np.uint8)
     count = len(packed) if grant.is_fill else move(first, Spans.of_array(packed))
     for index in range(count):
+        deadline.left_s()  # Beside a busy engine, each of NumPy's calls may wait for the GIL.
         pieces = raw.window(index * raw_bytes, (index + 1) * raw_bytes)
         is_whole = len(pieces.addresses) == 1
         block = array_at(*next(pieces.pieces())) if is_whole else np.empty(raw_bytes, np.uint8)

@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
+import time
 
 import pytest
 import torch
 
 import gpucache
+from gpucache.base import packing
 from gpucache.client.pages.gpu import GpuPages
 from gpucache.cold.format import Kind
 from gpucache.routing.transfers import overflows
@@ -126,6 +128,33 @@ def test_pages_pack_and_unpack(machine, data_path):
         stats = client.stats
     assert (stats.faults, stats.unverified_blocks) == ({}, 0)
     assert bool(stats.payload_bytes_received) == (data_path == "tcp")
+
+
+@pytest.mark.parametrize("machine", ["cpu"], indirect=True)
+@pytest.mark.parametrize("call", ["put", "get", "save", "load"])
+def test_packing_on_the_cpu_ends_with_the_call_s_time(machine, data_path, call, monkeypatch):
+    name, began = "pack" if call in ("put", "save") else "unpack", []
+    blocks, real = kv_for(PAGED, keys := chain(PAGED, 12)), getattr(packing, name)
+
+    def outlast_the_call(*arrays):
+        time.sleep(0 if began else 0.7)
+        began.append(name)
+        return real(*arrays)
+
+    with machine.server().connect(data_path=data_path, timeout=0.5) as client:
+        cache = client.cache(PAGED, packed=True)
+        pages = machine.register(cache, machine.layers_of(blocks, PAGED.layers), page_axis=0)
+        if name == "unpack":
+            eventually(lambda: cache.put(keys, blocks) == 12)
+        monkeypatch.setattr(packing, name, outlast_the_call)
+        moved = {
+            "put": lambda: cache.put(keys, blocks),
+            "get": lambda: len(cache.get(keys)),
+            "save": lambda: pages.save(keys, range(12)).result(),
+            "load": lambda: pages.load(keys, range(12)).result(),
+        }[call]()
+        assert moved == 0 and "timeout" in client.stats.faults
+    assert len(began) <= 1
 
 
 def test_packed_blocks_stay_packed_on_a_gpu_and_load_into_any_pages(machine):

@@ -63,11 +63,13 @@ class CpuPages:
             if job.to_pages:
                 slots.copy_to(staged)
                 for index in range(count):
+                    job.deadline.left_s()
                     packing.unpack(stored[index], raw[index])
                 self._copy_raw(part, addresses)
             else:
                 self._copy_raw(part, addresses)
                 for index in range(count) if job.is_packed else ():
+                    job.deadline.left_s()
                     checks.rejected[first + index] = not packing.pack(raw[index], stored[index])
                 staged.copy_to(slots)
             checks.note_bytes(first, staged, size)
