@@ -147,10 +147,10 @@ def test_the_repair_of_an_old_tombstone_spares_the_packs_that_it_cannot_apply_to
 
 
 def test_a_store_at_its_limit_holds_only_blocks_that_can_hit(directory):
-    chains, first = (
-        [chain(CONTRACT, 150, n) for n in range(3)],
-        directory.start("1MiB", size="1MiB"),
-    )
+    # A sync counts twice what is written while it lists, and reclaim would then free more.
+    one_sync = replace(QUICK, cold_sync_pause_s=(3600, 3600))
+    chains = [chain(CONTRACT, 150, n) for n in range(3)]
+    first = directory.start("1MiB", size="1MiB", timings=one_sync)
     for number, keys in enumerate(chains, 1):
         put(first.connect(), keys)
         first.until(lambda cold, count=150 * number: cold["written_blocks"] == count)
