@@ -86,12 +86,13 @@ class World:
 
     def ends(self, move):
         """The places of a move's sources, and of its targets."""
-        ids = self.store._blocks.slots.keyspace[move.source_rows]
-        if move not in self.moved:  # Tiny blocks of several sizes share a pool.
-            by_id = self.store._blocks.keyspaces.by_id
-            self.moved[move] = [by_id[each].contract.block_bytes for each in ids.tolist()]
+        blocks, sources = self.store._blocks, move.source_rows.tolist()
+        for row in sources:  # Tiny blocks of several sizes share a pool, and may go in mid-move.
+            if keyspace := int(blocks.slots.keyspace[row]):
+                self.moved[row] = blocks.keyspaces.by_id[keyspace].contract.block_bytes
+        sizes = [self.moved[row] for row in sources]
         return [
-            [self.places([row], size)[0] for row, size in zip(rows, self.moved[move], strict=True)]
+            [self.places([row], size)[0] for row, size in zip(rows, sizes, strict=True)]
             for rows in (move.source_rows, move.target_rows)
         ]
 
